@@ -1,0 +1,53 @@
+"""Refusing a job before it starts: numbers out of range, and work that would not fit in memory."""
+
+import math
+from collections.abc import Collection
+from difflib import get_close_matches
+from numbers import Integral, Real
+
+import psutil
+
+MAX_SEED = 2**62
+
+
+def whole(name: str, value: object, least: int = 1, most: int | None = None) -> int:
+    """Return ``value`` if it is a whole number in range, and raise ValueError if not."""
+    if isinstance(value, Integral) and least <= int(value) <= (math.inf if most is None else most):
+        return int(value)
+    allowed = f"of at least {least}" if most is None else f"from {least} to {most:,}"
+    raise ValueError(f"{name} must be a whole number {allowed}, not {value!r}.")
+
+
+def number(name: str, value: object, *, positive: bool = False, most: float = math.inf) -> float:
+    """Return ``value`` if it is a finite number in range, and raise ValueError if not."""
+    if isinstance(value, Real):
+        real = float(value)
+        if math.isfinite(real) and 0 <= real <= most and (real > 0 or not positive):
+            return real
+    allowed = "above 0" if positive else "of at least 0"
+    if most < math.inf:
+        allowed += f" and at most {most:g}"
+    raise ValueError(f"{name} must be a number {allowed}, not {value!r}.")
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> str:
+    """Return the choice that ``value`` spells, in any letter case and with ``_`` for ``-``."""
+    spelt = str(value).strip().lower().replace("_", "-")
+    if spelt in choices:
+        return spelt
+    guess = "".join(f" (did you mean {near}?)" for near in get_close_matches(spelt, choices, n=1))
+    raise ValueError(f"Unknown {name} {value!r}{guess}; choose from {', '.join(choices)}.")
+
+
+def free_memory() -> int:
+    """Return the bytes that can be allocated now without swapping."""
+    return psutil.virtual_memory().available
+
+
+def require_memory(size: float, job: str, remedy: str) -> None:
+    """Raise MemoryError, naming the job and a way out, unless ``size`` bytes are free."""
+    if size > 2**26 and size > (free := free_memory()):
+        raise MemoryError(
+            f"{job} needs about {size / 1e9:,.1f} GB of memory but {free / 1e9:,.1f} GB is free; "
+            f"{remedy}."
+        )

@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of outside data: `mnist`, `cifar-10-batches-bin` and `networks`."""
+    if not (folder := os.environ.get("EIGENGOSSIP_DATA")):
+        pytest.skip("EIGENGOSSIP_DATA is not set")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def fashion_mnist():
+    """Where Debian's dataset-fashion-mnist package puts its files."""
+    folder = Path("/usr/share/datasets/fashion-mnist")
+    if not folder.is_dir():
+        pytest.skip("dataset-fashion-mnist is not installed")
+    return folder

@@ -1,0 +1,1 @@
+"""Matrices in, numbers out: eigenvalues, and the noise gain at any scale."""

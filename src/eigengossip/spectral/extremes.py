@@ -1,0 +1,58 @@
+"""The two ends of a Laplacian's spectrum, to fit best-constant and Chebyshev gossip to."""
+
+import math
+from collections.abc import Iterable
+
+from scipy import sparse
+
+from eigengossip.arrays import Sparse
+from eigengossip.spectral import fill, lanczos, spectrum
+from eigengossip.spectral.spectrum import Spectrum
+
+#: Up to this size, a dense decomposition is quicker than loading the sparse machinery.
+SMALL = 1000
+
+
+def range_of(pieces: Iterable[Spectrum]) -> tuple[float, float]:
+    """Return the lowest and highest rate."""
+    low, high = math.inf, -math.inf
+    for rates, _ in pieces:
+        low, high = min(low, float(rates.min())), max(high, float(rates.max()))
+    return low, high
+
+
+def extreme_rates(laplacian: Sparse) -> tuple[float, float]:
+    """Return the lowest and highest rate of a connected graph's weighted Laplacian.
+
+    They are exact unless the matrix can be neither decomposed nor factorised. Then the highest errs
+    upward, as a polynomial fitted too short would amplify the modes that it left out.
+    """
+    n = laplacian.shape[0]
+    if n <= SMALL:
+        return range_of([spectrum.dense(laplacian.toarray())])
+    if fill.front(laplacian) > fill.MAX_FRONT:
+        found = lanczos.ends(
+            laplacian.__matmul__, n, lambda at: max(at.low_error, at.high_error) < 0.01 * at.low
+        )
+        return found.low, found.high + found.high_error
+
+    from eigengossip.spectral.factorisation import (
+        Inverse,
+        NotPositiveDefiniteError,
+        largest_eigenvalue,
+    )
+
+    try:
+        low = 1 / largest_eigenvalue(Inverse(laplacian, singular=True), n)
+    except NotPositiveDefiniteError:
+        low = 0.0
+    rough = lanczos.ends(laplacian.__matmul__, n, lambda _: True, least=200)
+    margin = 1e-9 * rough.high + rough.high_error
+    while True:
+        shift = rough.high + margin
+        try:
+            above = Inverse(shift * sparse.eye_array(n, format="csr") - laplacian)
+        except NotPositiveDefiniteError:
+            margin *= 8
+        else:
+            return low, shift - 1 / largest_eigenvalue(above, n)

@@ -1,0 +1,48 @@
+"""Predicting, in about linear time, whether a sparse factorisation will stay sparse."""
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import dijkstra
+
+from eigengossip import draws
+from eigengossip.arrays import Sparse
+from eigengossip.draws import Purpose
+
+#: The widest front that is factorised unasked. The work grows as its cube.
+MAX_FRONT = 1500
+_PEELED_DEGREE = 8
+
+
+def front(matrix: Sparse) -> int:
+    """Estimate the size of the largest dense block in the factor of a connected symmetric matrix.
+
+    A level of a breadth-first search cuts the graph in two, and elimination turns such a cut into
+    a dense block. Trees and graphs with hubs have wide levels but no fill, so a wide level is
+    believed only once nodes of low degree have been eliminated, as a good ordering would.
+    """
+    pattern = sparse.csr_array(matrix != 0)
+    width = _widest_level(pattern)
+    while width > MAX_FRONT:
+        core = _peeled(pattern)
+        if core.shape[0] > 0.95 * pattern.shape[0]:
+            return min(width, _widest_level(core))
+        pattern = core
+        width = min(width, core.shape[0])
+    return width
+
+
+def _widest_level(pattern: Sparse) -> int:
+    far = np.argmax(dijkstra(pattern, indices=0, unweighted=True))
+    depths = dijkstra(pattern, indices=far, unweighted=True)
+    return int(np.bincount(depths[np.isfinite(depths)].astype(int)).max())
+
+
+def _peeled(pattern: Sparse) -> Sparse:
+    """Eliminate nodes of low degree, no two of them neighbours, linking each one's neighbours."""
+    n = pattern.shape[0]
+    degrees = np.diff(pattern.indptr) - 1  # The diagonal is stored.
+    rank = degrees + draws.uniform(0, Purpose.PROBE, n, np.arange(n))
+    lowest_nearby = np.minimum.reduceat(rank[pattern.indices], pattern.indptr[:-1])
+    gone = (rank == lowest_nearby) & (degrees <= _PEELED_DEGREE)
+    bridges = pattern[gone][:, ~gone]
+    return sparse.csr_array(pattern[~gone][:, ~gone] + bridges.T @ bridges)

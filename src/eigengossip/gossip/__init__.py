@@ -1,0 +1,1 @@
+"""Who talks to whom, with what weights, in each round."""

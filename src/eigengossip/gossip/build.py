@@ -1,0 +1,176 @@
+"""The one way in: gossip from a spec, a file, a graph or a matrix."""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+from eigengossip.gossip import options as apply
+from eigengossip.gossip import spec
+from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.formats import reader
+from eigengossip.gossip.network import Network
+from eigengossip.gossip.raw import READINGS, Links, Matrices, Reading, Understood
+from eigengossip.gossip.weights import metropolis
+from eigengossip.limits import MAX_SEED, choice, whole
+
+#: Whatever `topology` accepts: a spec, a path, a graph, a matrix or a `Gossip`.
+Topology: TypeAlias = Any
+
+_READING = ("read_as", "directed", "signed", "repair")
+_SHAPING = ("largest_component", "weights", "steps", "chebyshev", "drop", "local_steps", "seed")
+_SWITCHES = ("directed", "signed", "repair", "largest_component", "chebyshev")
+
+
+def topology(
+    source: Topology,
+    *,
+    weights: str | None = None,
+    drop: float | None = None,
+    steps: int | None = None,
+    chebyshev: bool | None = None,
+    local_steps: int | None = None,
+    seed: int | None = None,
+    largest_component: bool | None = None,
+    read_as: str | None = None,
+    directed: bool | None = None,
+    signed: bool | None = None,
+    repair: bool | None = None,
+    name: str | None = None,
+) -> Gossip:
+    """Build gossip from a spec, a file, a NetworkX graph or mixing matrices.
+
+    Every option but ``name`` can also follow a spec or a path, as in ``"ring:64,drop=0.1"``, and
+    there it takes precedence.
+
+    Parameters
+    ----------
+    source
+        ``"family:size[,key=value...]"``, a path, a NetworkX graph, a dense or sparse mixing matrix,
+        a list of such matrices to use in turn, or a `Gossip`.
+    weights
+        ``"metropolis"`` (the default for a graph), ``"max-degree"``, ``"best-constant"`` or
+        ``"lazy"``.
+    drop
+        The probability that a link fails, independently in each round.
+    steps, chebyshev
+        The number of gossip steps in a round, and whether they follow Chebyshev's recurrence.
+    local_steps
+        Gossip only in the last of every so many rounds.
+    seed
+        For random graphs and random schedules. The default is 0.
+    largest_component
+        Keep only the largest connected part.
+    read_as
+        What a file or matrix holds: ``"weights"``, ``"adjacency"``, ``"costs"`` or ``"edges"``.
+        A matrix in memory is taken as weights. For a file, `Gossip.notes` says what was assumed.
+    directed
+        Whether links are one-way. The default is what the family, graph or file says.
+    signed, repair
+        Accept negative mixing weights, and mend weights that were rounded.
+    name
+        What tables and figures call it.
+
+    Examples
+    --------
+    >>> topology("torus:4x4", weights="lazy")
+    Gossip('torus:4x4,weights=lazy': 16 nodes, 32 links, static)
+    >>> topology("one-peer-exp:8")
+    Gossip('one-peer-exp:8': 8 nodes, 20 links, period 3, directed)
+    """
+    arguments = locals()
+    given = {key: arguments[key] for key in _SHAPING + _READING if arguments[key] is not None}
+    source, label, written = _split(source)
+    added = [key for key in _SHAPING if key in given and key not in written]
+    label += "".join(f",{key.replace('_', '-')}={str(given[key]).lower()}" for key in added)
+    options = given | written
+
+    own = spec.own_options(spec.family_of(source)) if isinstance(source, str) else _READING
+    for key in written:
+        choice(
+            "option", key, [known.replace("_", "-") for known in dict.fromkeys([*own, *_SHAPING])]
+        )
+    for key in _SWITCHES:
+        if options.get(key, False) not in (True, False):
+            raise ValueError(f"{key} must be true or false, not {options[key]!r}.")
+    if "seed" in options:
+        whole("seed", options["seed"], 0, MAX_SEED)
+    if isinstance(source, str) and options.get("directed") and "directed" not in own:
+        raise ValueError(f"{spec.family_of(source)} has no directed form; leave directed out.")
+
+    gossip = _load(source, {key: options[key] for key in own if key in options}, name or label)
+    return _shape(gossip, options)
+
+
+def _split(source: Topology) -> tuple[Any, str, dict[str, Any]]:
+    """Return the source without its options, a name for it, and those options."""
+    if isinstance(source, Gossip):
+        return source, source.name, {}
+    if not isinstance(source, str | os.PathLike):
+        return source, (source.name or "graph") if _is_graph(source) else "matrix", {}
+    text = os.fspath(source).strip()
+    whole_path = not isinstance(source, str) or os.path.isfile(text)  # noqa: PTH113
+    head, written = (text, {}) if whole_path else spec.split(text)
+    path = Path(head).expanduser()
+    if path.is_file():
+        return path, path.name + text[len(head) :].replace(" ", ""), written
+    if path.is_dir() and ":" not in head and head not in spec.FAMILIES:
+        raise ValueError(
+            f"{head or 'An empty name'} is a folder; "
+            "give a network file, or a spec such as ring:64."
+        )
+    if whole_path or any(mark in head.partition(":")[0] for mark in "./\\"):
+        raise FileNotFoundError(
+            f"There is no file {head}; check the path, or give a spec such as ring:64."
+        )
+    return head, text.replace(" ", ""), written
+
+
+def _is_graph(source: Any) -> bool:
+    return "networkx" in sys.modules and isinstance(source, sys.modules["networkx"].Graph)
+
+
+def _load(source: Any, own: dict[str, Any], name: str) -> Gossip:
+    if isinstance(source, str):
+        result, notes = Understood(spec.build(source, own))
+    else:
+        reading = Reading(**own)
+        if reading.read_as is not None:
+            reading = replace(reading, read_as=choice("read_as", reading.read_as, READINGS))
+        if isinstance(source, Path):
+            source = reader.read(source, reading.read_as)
+        elif _is_graph(source):
+            source = Links.of_graph(source)
+        elif not isinstance(source, Gossip):
+            source = Matrices(list(source) if _is_stack(source) else [source])
+            reading = replace(reading, read_as=reading.read_as or "weights")
+        if isinstance(source, Gossip):
+            return source if source.name == name else replace(source, name=name)
+        result, notes = source.understand(reading)
+    return Gossip(name, metropolis(result) if isinstance(result, Network) else result, notes=notes)
+
+
+def _is_stack(source: Any) -> bool:
+    if not isinstance(source, list | tuple | np.ndarray) or len(source) == 0:
+        return False
+    return sparse.issparse(source[0]) or np.ndim(source[0]) == 2
+
+
+def _shape(gossip: Gossip, options: dict[str, Any]) -> Gossip:
+    if options.get("largest_component"):
+        gossip = apply.largest_component(gossip)
+    if "weights" in options:
+        gossip = apply.with_weights(gossip, options["weights"])
+    if "steps" in options:
+        gossip = apply.with_steps(gossip, options["steps"], options.get("chebyshev", False))
+    elif options.get("chebyshev"):
+        raise ValueError("chebyshev needs a number of gossip steps; add steps, as in steps=4.")
+    if "drop" in options:
+        gossip = apply.with_drops(gossip, options["drop"])
+    if "local_steps" in options:
+        gossip = apply.with_local_steps(gossip, options["local_steps"])
+    return gossip.reseeded(options["seed"]) if "seed" in options else gossip

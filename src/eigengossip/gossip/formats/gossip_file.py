@@ -1,0 +1,176 @@
+"""The gossip file: versioned JSON that holds static, periodic and random gossip exactly.
+
+A reader ignores keys that it does not know, so other results can travel in the same file.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from eigengossip.arrays import Array, Indices
+from eigengossip.gossip import graphs
+from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.mixing import TOLERANCE, Mixing
+from eigengossip.gossip.network import Network
+from eigengossip.gossip.random import EquiDyn, RandomLinks, RandomMatching
+from eigengossip.gossip.schedules import Circulants, Cycle, Schedule, Shifts, Uniform
+from eigengossip.gossip.spec import MAX_NODES
+from eigengossip.gossip.steps import MAX_STEPS, Steps
+from eigengossip.limits import MAX_SEED, number, whole
+
+FORMAT = "eigengossip.gossip"
+VERSION = 1
+
+
+def encode(gossip: Gossip) -> dict[str, Any]:
+    """Return the document for a gossip."""
+    network = gossip.network
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "name": gossip.name,
+        "nodes": network.n,
+        "names": network.names,
+        "links": "all" if network.complete else network.links.tolist(),
+        "costs": {name: values.tolist() for name, values in network.costs.items()},
+        "schedule": _encode_schedule(gossip.schedule),
+        "steps": gossip.steps.count,
+        "chebyshev": gossip.steps.interval,
+        "local_steps": gossip.local_steps,
+        "seed": gossip.seed,
+    }
+
+
+def _encode_schedule(schedule: Schedule) -> dict[str, Any]:
+    match schedule:
+        case Uniform():
+            return {"kind": "uniform", "weight": schedule.weight}
+        case Cycle():
+            return {"kind": "cycle", "matrices": [_encode_mixing(m) for m in schedule.mixings]}
+        case Circulants():
+            shifts = [{"offsets": u.tolist(), "weights": w.tolist()} for u, w in schedule.shifts]
+            return {"kind": "circulants", "shifts": shifts}
+        case RandomLinks():
+            fields = ("links", "weights", "groups", "probabilities")
+            return {"kind": "random-links"} | {
+                key: getattr(schedule, key).tolist() for key in fields
+            }
+        case RandomMatching():
+            return {"kind": "random-matching"}
+        case EquiDyn():
+            return {"kind": "equidyn", "weight": schedule.weight, "directed": schedule.directed}
+    raise ValueError(f"A gossip file cannot hold a schedule of type {type(schedule).__name__}.")
+
+
+def _encode_mixing(mixing: Mixing) -> dict[str, Any]:
+    entries = mixing.direct.tocoo()
+    parts = {"rows": entries.row, "columns": entries.col, "values": entries.data}
+    if mixing.rank:
+        parts |= {"left": mixing.left, "right": mixing.right}
+    return {key: array.tolist() for key, array in parts.items()}
+
+
+def decode(document: dict[str, Any], path: Path) -> Gossip:
+    """Return the gossip in a document, having checked it as any other input."""
+    if (version := document.get("version")) != VERSION:
+        raise ValueError(
+            f"{path} is a gossip file of version {version}, and this release reads version "
+            f"{VERSION}; upgrade eigengossip."
+        )
+    try:
+        schedule = _decode_schedule(document["schedule"], _decode_network(document))
+        interval = None
+        if document["chebyshev"] is not None:
+            low, high = (number("chebyshev", end, positive=True) for end in document["chebyshev"])
+            interval = low, high
+        steps = Steps(whole("steps", document["steps"], 1, MAX_STEPS), interval)
+        _check(
+            steps.single or (schedule.period == 1 and schedule.symmetric),
+            "steps need a static symmetric matrix",
+        )
+        local_steps = whole("local_steps", document["local_steps"])
+        seed = whole("seed", document["seed"], 0, 2 * MAX_SEED)
+        return Gossip(str(document["name"]), schedule, steps, local_steps, seed)
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise ValueError(f"{path} is a damaged gossip file ({reason}); write it again.") from error
+
+
+def _decode_network(document: dict[str, Any]) -> Network:
+    n = whole("nodes", document["nodes"], 1, MAX_NODES)
+    names = document["names"] and tuple(map(str, document["names"]))
+    _check(names is None or len(names) == n, "each node needs one name")
+    costs = {name: np.array(values, float) for name, values in document["costs"].items()}
+    links = None if document["links"] == "all" else _indices(document["links"], n).reshape(-1, 2)
+    count = n * (n - 1) // 2 if links is None else len(links)
+    _check(all(values.shape == (count,) for values in costs.values()), "each link needs one cost")
+    if links is None:
+        return replace(graphs.complete(n), names=names, costs=costs)
+    return Network.from_links(n, links, names, costs)
+
+
+def _decode_schedule(entry: dict[str, Any], network: Network) -> Schedule:
+    n = network.n
+    match entry["kind"]:
+        case "uniform":
+            return Uniform(network, number("weight", entry["weight"], positive=True))
+        case "cycle":
+            _check(len(entry["matrices"]) > 0, "it has no matrix")
+            return Cycle(network, tuple(_decode_mixing(matrix, n) for matrix in entry["matrices"]))
+        case "circulants":
+            shifts = [
+                Shifts(_indices(s["offsets"], n), _finite(s["weights"])) for s in entry["shifts"]
+            ]
+            paired = all(w.shape == np.unique(u[u > 0]).shape == u.shape for u, w in shifts)
+            _check(bool(shifts) and paired, "each distinct offset needs one weight")
+            return Circulants(network, tuple(shifts))
+        case "random-links":
+            links, weights = _indices(entry["links"], n).reshape(-1, 2), _finite(entry["weights"])
+            chances = _finite(entry["probabilities"])
+            groups = _indices(entry["groups"], len(chances))
+            _check(
+                len(links) == len(weights) == len(groups), "each link needs a weight and a group"
+            )
+            _check(Network.from_links(n, links).link_count == len(links), "a link is repeated")
+            _check(bool(np.all((chances >= 0) & (chances <= 1))), "a probability is outside 0 to 1")
+            return RandomLinks(network, links, weights, groups, chances)
+        case "random-matching":
+            return RandomMatching(network)
+        case "equidyn":
+            whole("nodes", n, 2)
+            weight = number("weight", entry["weight"], positive=True, most=1)
+            return EquiDyn(network, weight, bool(entry["directed"]))
+    raise ValueError(f"{entry['kind']!r} is not a kind of schedule")
+
+
+def _decode_mixing(entry: dict[str, Any], n: int) -> Mixing:
+    at = _indices(entry["rows"], n), _indices(entry["columns"], n)
+    mixing = Mixing.of(sparse.csr_array((_finite(entry["values"]), at), shape=(n, n)))
+    if "left" in entry:
+        left, right = (_finite(entry[side]).reshape(n, -1) for side in ("left", "right"))
+        mixing = Mixing(mixing.direct, left, right)
+    error = np.abs(mixing.transposed() @ np.ones(n) - 1).max()
+    _check(error <= 1000 * TOLERANCE, "a column of a matrix does not sum to 1")
+    return mixing
+
+
+def _indices(values: Any, bound: int) -> Indices:
+    array = np.array(values, np.int64)
+    _check(
+        bool(np.all((array >= 0) & (array < bound) & (array == values))), "an index is out of range"
+    )
+    return array
+
+
+def _finite(values: Any) -> Array:
+    array = np.array(values, float)
+    _check(bool(np.isfinite(array).all()), "a weight is not a number")
+    return array
+
+
+def _check(condition: bool, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)

@@ -1,0 +1,138 @@
+"""Reading a network in whichever format its suffix names."""
+
+import io
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from eigengossip.arrays import Array
+from eigengossip.files import arrays_of, lines_of, reading, suffix_of
+from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.formats import edge_list, gossip_file, matrix_table
+from eigengossip.gossip.raw import Links, Matrices
+from eigengossip.gossip.spec import MAX_NODES
+from eigengossip.limits import require_memory
+from eigengossip.tables import Table
+
+
+def read(path: Path, read_as: str | None) -> Links | Matrices | Gossip:
+    """Return what a file holds, not yet interpreted."""
+    match suffix_of(path):
+        case ".graphml" | ".xml":
+            return _graphml(path)
+        case ".gml":
+            return _gml(path)
+        case ".json":
+            return _json(path)
+        case ".mtx":
+            return _matrix_market(path)
+        case ".npy" | ".npz":
+            return _numpy(path, read_as)
+        case ".pkl" | ".pickle" | ".gpickle" | ".pt" | ".xls" | ".xlsx" | ".mat":
+            raise ValueError(
+                f"{path} is in a format that is not read; save the network as an edge list, "
+                "GraphML, GML, node-link JSON, Matrix Market, CSV, .npy or .npz."
+            )
+    table = Table.open(path)
+    matrix = None if read_as == "edges" else matrix_table.read(table, certain=read_as is not None)
+    return matrix or edge_list.read(table, certain=read_as == "edges")
+
+
+@contextmanager
+def _parsing(path: Path, kind: str) -> Iterator[None]:
+    """Report whatever another library's parser raises as a fault of the file."""
+    try:
+        yield
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise ValueError(f"{path} is not valid {kind} ({reason}); export it again.") from error
+
+
+def _graphml(path: Path) -> Links:
+    import networkx as nx
+
+    with reading(path) as file, _parsing(path, "GraphML"):
+        graph = nx.read_graphml(file, force_multigraph=True)
+    return Links.of_graph(graph, labels=True)
+
+
+def _gml(path: Path) -> Links:
+    import networkx as nx
+
+    # Many files repeat a link without declaring a multigraph, and repeat or omit labels.
+    text = re.sub(r"(?m)^\s*multigraph\s+\d\s*$", "", "".join(lines_of(path)))
+    text = re.sub(r"\bgraph\s*\[", "graph [ multigraph 1 ", text, count=1)
+    with _parsing(path, "GML"):
+        graph = nx.parse_gml(text, label="id")
+    return Links.of_graph(graph, labels=True)
+
+
+def _json(path: Path) -> Links | Matrices | Gossip:
+    text = "".join(lines_of(path))
+    with _parsing(path, "JSON"):
+        document: Any = json.loads(text)
+    if isinstance(document, list):
+        return Matrices([document])
+    if isinstance(document, dict) and document.get("format") == gossip_file.FORMAT:
+        return gossip_file.decode(document, path)
+
+    import networkx as nx
+
+    with _parsing(path, "node-link JSON"):
+        key = "links" if "links" in document else "edges"
+        graph = nx.node_link_graph(document | {"multigraph": True}, edges=key)
+    if len(graph) > len(document["nodes"]) > 0:
+        stray = list(graph)[len(document["nodes"])]
+        raise ValueError(f"{path} has a link to {stray!r}, which is not among its nodes; add it.")
+    return Links.of_graph(graph, labels=True)
+
+
+def _matrix_market(path: Path) -> Matrices:
+    from scipy.io import mminfo, mmread
+
+    text = "".join(lines_of(path))
+    with _parsing(path, "Matrix Market"):
+        rows, columns, entries = mminfo(io.StringIO(text))[:3]
+    if max(rows, columns) > MAX_NODES:
+        raise ValueError(f"{path} has more than {MAX_NODES:,} nodes, which is the limit.")
+    require_memory(200 * (rows + entries), f"Reading {path}", "use a smaller network")
+    with _parsing(path, "Matrix Market"):
+        return Matrices([mmread(io.StringIO(text))])
+
+
+def _numpy(path: Path, read_as: str | None) -> Links | Matrices:
+    arrays = arrays_of(path)
+    if {"format", "shape", "data"} <= arrays.keys():
+        with _parsing(path, "output of scipy.sparse.save_npz"):
+            matrix = sparse.csr_array(sparse.load_npz(path))
+            matrix.check_format()
+        return Matrices([matrix])
+
+    tables = {key: array for key, array in arrays.items() if array.ndim in (2, 3)}
+    if len(tables) != 1:
+        found = f"several matrices ({', '.join(tables)})" if tables else "no matrix"
+        raise ValueError(f"{path} holds {found}; save exactly one, and the nodes' names if any.")
+    (table,) = tables.values()
+    paired = table.ndim == 2 and table.dtype.kind in "iu" and 2 in table.shape
+    if paired and (table.shape != (2, 2) or read_as == "edges"):
+        return _pairs(table if table.shape[1] == 2 else table.T)
+    names = [
+        array.astype(str).tolist()
+        for key, array in arrays.items()
+        if array.shape == table.shape[-1:]
+        and (array.dtype.kind in "US" or key.lower() in ("names", "labels", "nodes"))
+    ]
+    return Matrices(list(table) if table.ndim == 3 else [table], names[0] if names else None)
+
+
+def _pairs(ends: Array) -> Links:
+    nodes, pairs = np.unique(ends, return_inverse=True)
+    return Links(nodes.astype(str).tolist(), pairs.reshape(-1, 2))

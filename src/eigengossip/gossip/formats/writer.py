@@ -1,0 +1,77 @@
+"""Writing gossip in whichever format a suffix names."""
+
+import math
+from pathlib import Path
+
+from scipy import sparse
+
+from eigengossip.files import PathLike, replacing, strict_json, write_csv, write_text
+from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.formats import gossip_file
+from eigengossip.gossip.raw import WEIGHT_ATTRIBUTE
+
+MAX_CSV_NODES = 5000
+
+
+def save(gossip: Gossip, path: PathLike) -> None:
+    """Write gossip to a file that `eigengossip.topology` reads back.
+
+    ======== ==========================================================================
+    .json    The gossip file, which holds any gossip exactly, with names and costs.
+    .graphml Static gossip: links with ``mixing_weight`` and costs, and labelled nodes.
+    .mtx     Static gossip: the sparse matrix.
+    .csv     Static gossip: the dense matrix with labels, up to 5,000 nodes.
+    ======== ==========================================================================
+    """
+    path = Path(path)
+    exports = {".graphml": _graphml, ".mtx": _matrix_market, ".csv": _csv}
+    suffix = path.suffix.lower()
+    if suffix == ".json":
+        write_text(path, strict_json(gossip_file.encode(gossip), indent=None))
+    elif suffix not in exports:
+        raise ValueError(
+            f"Cannot tell a format from {path.name!r}; end it in .json, .graphml, .mtx or .csv."
+        )
+    elif gossip.period != 1:
+        raise ValueError(
+            f"A {suffix} file holds one matrix, and {gossip.name} changes from round to round; "
+            "use .json."
+        )
+    else:
+        exports[suffix](gossip, path)
+
+
+def _graphml(gossip: Gossip, path: Path) -> None:
+    import networkx as nx
+
+    network, matrix = gossip.network, gossip.matrix()
+    graph = nx.Graph() if gossip.symmetric else nx.DiGraph()
+    graph.add_nodes_from((node, {"label": network.name_of(node)}) for node in range(network.n))
+    entries = (sparse.triu(matrix) if gossip.symmetric else matrix).tocoo()
+    arcs = zip(entries.col.tolist(), entries.row.tolist(), entries.data.tolist(), strict=True)
+    graph.add_weighted_edges_from(arcs, weight=WEIGHT_ATTRIBUTE)
+    for name, costs in network.costs.items():
+        for (i, j), cost in zip(network.links.tolist(), costs.tolist(), strict=True):
+            for arc in ((i, j), (j, i)):
+                if graph.has_edge(*arc) and not math.isnan(cost):
+                    graph.edges[arc][name] = cost
+    with replacing(path) as scratch:
+        nx.write_graphml(graph, scratch)
+
+
+def _matrix_market(gossip: Gossip, path: Path) -> None:
+    from scipy.io import mmwrite
+
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        mmwrite(file, gossip.matrix(), comment=" W[i, j] weighs what node i receives from node j")
+
+
+def _csv(gossip: Gossip, path: Path) -> None:
+    if gossip.n > MAX_CSV_NODES:
+        raise ValueError(f"A CSV matrix is limited to {MAX_CSV_NODES:,} nodes; use .mtx or .json.")
+    names = [gossip.network.name_of(node) for node in range(gossip.n)]
+    if len(set(map(str.casefold, names))) < len(names):
+        names = [f"{name} ({node})" for node, name in enumerate(names)]
+    matrix = gossip.matrix()
+    rows = ([name, *matrix[[node]].toarray()[0].tolist()] for node, name in enumerate(names))
+    write_csv(path, ["node", *names], rows)

@@ -1,0 +1,182 @@
+"""What a user hands over, links or a matrix, and how it becomes a network or a schedule."""
+
+import math
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from eigengossip.arrays import Array, Indices, Sparse
+from eigengossip.gossip import matrices
+from eigengossip.gossip.network import Network
+from eigengossip.gossip.schedules import Schedule
+
+READINGS = ("weights", "adjacency", "costs", "edges")
+#: The one attribute of a link that is taken as a mixing weight without being asked.
+WEIGHT_ATTRIBUTE = "mixing_weight"
+_NOT_COSTS = ("id", "key")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How the user wants a source to be understood. See `eigengossip.topology`."""
+
+    read_as: str | None = None
+    directed: bool | None = None
+    signed: bool = False
+    repair: bool = False
+
+
+class Understood(NamedTuple):
+    """A network still to be weighed, or a finished schedule, with what was assumed on the way."""
+
+    result: Network | Schedule
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Links:
+    """Pairs of nodes as listed, repeats and self-loops included, with the numbers beside them."""
+
+    names: Sequence[str]
+    pairs: Indices
+    values: Mapping[str, Array] = field(default_factory=dict)
+    directed: bool = False
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of_graph(cls, graph: Any, labels: bool = False) -> "Links":
+        """List a NetworkX graph. With ``labels``, nodes are named by their label or name."""
+        nodes = in_order(graph)
+        if not nodes:
+            raise ValueError("The graph has no nodes; add at least one.")
+        number = {node: index for index, node in enumerate(nodes)}
+        shown: list[Any] = [graph.nodes[node] if labels else {} for node in nodes]
+        names = [
+            str(of.get("label", of.get("name", node)))
+            for node, of in zip(nodes, shown, strict=True)
+        ]
+        pairs = np.fromiter(((number[u], number[v]) for u, v in graph.edges()), (np.int64, 2))
+        attributes = (values for _, _, values in graph.edges(data=True))
+        return cls(names, pairs, numeric_attributes(attributes, len(pairs)), graph.is_directed())
+
+    def understand(self, reading: Reading) -> Understood:
+        """Return the simple graph, or gossip along one-way arcs, or the listed mixing weights."""
+        n = len(self.names)
+        directed = self.directed if reading.directed is None else reading.directed
+        if reading.read_as == "weights" or (
+            not reading.read_as and WEIGHT_ATTRIBUTE in self.values
+        ):
+            return self._as_weights(directed, reading)
+        network = Network.from_links(n, self.pairs, self.names, self.values)
+        notes = self.notes
+        if self.values:
+            notes += (f"Kept as link costs, not used as mixing weights: {', '.join(self.values)}.",)
+        if directed:
+            arcs = sparse.csr_array((np.ones(len(self.pairs), bool), tuple(self.pairs.T)), (n, n))
+            if (arcs != arcs.T).nnz:
+                note = (
+                    "Some links are one-way, so each node splits its value equally among itself "
+                    "and its receivers; use directed=False (--undirected) to make them two-way."
+                )
+                return Understood(matrices.from_arcs(arcs, network), (*notes, note))
+        return Understood(network, notes)
+
+    def _as_weights(self, directed: bool, reading: Reading) -> Understood:
+        n = len(self.names)
+        keys = [key for key in (WEIGHT_ATTRIBUTE, "weight") if key in self.values] or [*self.values]
+        if not keys or (len(keys) > 1 and keys[0] != WEIGHT_ATTRIBUTE):
+            raise ValueError(
+                f"To read links as weights, give each a number called {WEIGHT_ATTRIBUTE}."
+            )
+        (senders, receivers), weights = self.pairs.T, self.values[keys[0]]
+        if not directed:
+            senders, receivers = np.append(senders, receivers), np.append(receivers, senders)
+            weights = np.tile(weights, 2)
+        entries = np.unique(np.column_stack([receivers, senders, weights]), axis=0)
+        at = entries[:, :2].astype(np.int64)
+        if len(twice := at[1:][(at[1:] == at[:-1]).all(axis=1)]):
+            ends = " and ".join(self.names[node] for node in twice[0])
+            raise ValueError(f"The link between {ends} has two different weights; keep one.")
+        matrix = matrices.square(sparse.csr_array((entries[:, 2], tuple(at.T)), (n, n)))
+        unstated = ~np.isin(np.arange(n), at[at[:, 0] == at[:, 1], 0])
+        matrix = matrices.square(matrix + sparse.diags_array((1 - matrix.sum(axis=0)) * unstated))
+        cycle = matrices.from_weights(
+            [matrix], self.names, signed=reading.signed, repair=reading.repair
+        )
+        costs = {key: values for key, values in self.values.items() if key != keys[0]}
+        network = Network.from_links(n, self.pairs, self.names, costs)
+        note = f"The links' {keys[0]} was taken as mixing weights."
+        return Understood(type(cycle)(network, cycle.mixings), (*self.notes, note))
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """One square matrix, or the several of a period, with the nodes' names if there are any."""
+
+    arrays: Sequence[Any]
+    names: Sequence[str] | None = None
+
+    def understand(self, reading: Reading) -> Understood:
+        """Take the entries as the user says, or else as they look."""
+        kind = reading.read_as
+        if kind == "edges":
+            raise ValueError("This is a matrix, not a list of edges; leave read_as out.")
+        if kind == "weights" or len(self.arrays) > 1:
+            kind, squares = "weights", [matrices.square(array) for array in self.arrays]
+        else:
+            squares = [matrices.square(self.arrays[0], gaps=True)]
+            kind = kind or _looks_like(squares[0])
+        meaning = {"weights": "mixing weights", "adjacency": "adjacency", "costs": "link costs"}
+        note = f"The matrix was taken as {meaning[kind]}; read_as (--read-as) can say otherwise."
+        notes: tuple[str, ...] = () if reading.read_as else (note,)
+        if kind == "weights":
+            cycle = matrices.from_weights(
+                squares, self.names, signed=reading.signed, repair=reading.repair
+            )
+            return Understood(cycle, notes)
+
+        matrix, entries = squares[0], squares[0].tocoo()
+        if reading.directed is None and ((matrix != 0) != (matrix.T != 0)).nnz:
+            notes += (
+                "One-way entries were made two-way; use directed=True (--directed) to keep them.",
+            )
+        names = self.names or [str(node) for node in range(matrix.shape[0])]
+        costs = {"cost": entries.data} if kind == "costs" else {}
+        links = Links(names, np.column_stack([entries.row, entries.col]), costs)
+        result, more = links.understand(Reading(directed=reading.directed))
+        return Understood(result, (*notes, *more[len(costs) :]))
+
+
+def _looks_like(matrix: Sparse) -> str:
+    if np.all(matrix.data == 1):
+        return "adjacency"
+    fractions = (
+        np.abs(matrix.data).max() <= 1 and 2 * np.count_nonzero(matrix.diagonal()) > matrix.shape[0]
+    )
+    # Broken weights must be refused as such, not quietly replaced by Metropolis weights.
+    return "weights" if fractions or matrices.nearly_stochastic(matrix) else "costs"
+
+
+def in_order(nodes: Iterable[Hashable]) -> list[Any]:
+    """Order nodes by value if all are integers, however spelt, and leave them as given if not."""
+    listed: list[Any] = list(nodes)
+    if all(isinstance(node, Integral) or re.fullmatch(r"[-+]?\d+", str(node)) for node in listed):
+        listed.sort(key=int)
+    return listed
+
+
+def numeric_attributes(links: Iterable[Mapping[str, Any]], count: int) -> dict[str, Array]:
+    """Collect each attribute that is a number on some link, with NaN on the others."""
+    columns: dict[str, Array] = {}
+    for index, attributes in enumerate(links):
+        for key, value in attributes.items():
+            if isinstance(value, Real) and not isinstance(value, bool) and key not in _NOT_COSTS:
+                if str(key) not in columns:
+                    columns[str(key)] = np.full(count, math.nan)
+                columns[str(key)][index] = value
+    return columns

@@ -1,0 +1,215 @@
+"""Fixed schedules: one mixing matrix, or several in turn."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from eigengossip.arrays import Array, Indices
+from eigengossip.gossip.mixing import TOLERANCE, Mixing
+from eigengossip.gossip.network import Network, components
+from eigengossip.limits import require_memory
+from eigengossip.spectral import spectrum
+from eigengossip.spectral.spectrum import ClosedForm, Spectrum
+
+
+class Traffic(NamedTuple):
+    """The mean number of messages a node sends in one step, and the most it sends or receives."""
+
+    messages: float
+    max_degree: int
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule(ABC):
+    """The matrix of each gossip step, on a network that has every link the steps use."""
+
+    network: Network
+
+    @abstractmethod
+    def mixing(self, t: int, seed: int) -> Mixing:
+        """Return the matrix of step ``t``."""
+
+    @property
+    @abstractmethod
+    def period(self) -> int | None:
+        """The number of matrices that repeat, or None if they are random."""
+
+    @abstractmethod
+    def traffic(self) -> Traffic:
+        """Count the messages."""
+
+    @property
+    def symmetric(self) -> bool:
+        """Whether every matrix is symmetric."""
+        return True
+
+    @property
+    def doubly_stochastic(self) -> bool:
+        """Whether every row of every matrix sums to 1, as every column does."""
+        return True
+
+    @property
+    def connected(self) -> bool:
+        """Whether every node hears from every other, sooner or later."""
+        return self.network.connected
+
+    def components(self) -> Indices:
+        """Return a label for each node, from 0, that is equal where nodes hear from each other."""
+        return components(self.network.n, self.network.links)
+
+    @property
+    def closed_form(self) -> ClosedForm | None:
+        """The spectrum of ``I - W``, if there is one symmetric W and it has a closed form."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Uniform(Schedule):
+    """The same weight on every link."""
+
+    weight: float
+
+    @property
+    def period(self) -> int:
+        """One matrix."""
+        return 1
+
+    def mixing(self, t: int, seed: int) -> Mixing:
+        """Return the one matrix."""
+        return self._mixing
+
+    @cached_property
+    def _mixing(self) -> Mixing:
+        n = self.network.n
+        if self.network.complete and n > 3:
+            return Mixing.averaging(n, n * self.weight)
+        return Mixing.from_links(n, self.network.links, self.weight)
+
+    def traffic(self) -> Traffic:
+        """Count two messages for each link."""
+        return Traffic(2 * self.network.link_count / self.network.n, self.network.max_degree)
+
+    @property
+    def closed_form(self) -> ClosedForm | None:
+        """The network's spectrum, times the weight."""
+        return None if self.network.spectrum is None else self._spectrum
+
+    def _spectrum(self) -> Iterator[Spectrum]:
+        assert self.network.spectrum is not None
+        for rates, counts in self.network.spectrum():
+            yield Spectrum(self.weight * rates, counts)
+
+
+@dataclass(frozen=True, eq=False)
+class Cycle(Schedule):
+    """Given matrices, in turn. A single one is static gossip."""
+
+    mixings: tuple[Mixing, ...]
+
+    @property
+    def period(self) -> int:
+        """The number of matrices."""
+        return len(self.mixings)
+
+    def mixing(self, t: int, seed: int) -> Mixing:
+        """Return the matrix whose turn it is."""
+        return self.mixings[t % self.period]
+
+    def traffic(self) -> Traffic:
+        """Count the entries off the diagonal."""
+        totals, degrees = zip(*(mixing.traffic() for mixing in self.mixings), strict=True)
+        return Traffic(sum(totals) / (self.period * self.network.n), max(degrees))
+
+    @property
+    def symmetric(self) -> bool:
+        """Whether every matrix is symmetric."""
+        return all(mixing.symmetric for mixing in self.mixings)
+
+    @property
+    def doubly_stochastic(self) -> bool:
+        """Whether every row of every matrix sums to 1."""
+        return all(mixing.doubly_stochastic for mixing in self.mixings)
+
+    @cached_property
+    def connected(self) -> bool:
+        """Whether the links that carry weight lead from every node to every other."""
+        return any(mixing.rank for mixing in self.mixings) or not self.components().any()
+
+    def components(self) -> Indices:
+        """Return the strong components of the links that carry weight."""
+        used = sum(abs(mixing.direct) for mixing in self.mixings)
+        return connected_components(used, connection="strong")[1]
+
+
+class Shifts(NamedTuple):
+    """A circulant matrix: node ``i`` gives these weights to nodes ``i + offsets``.
+
+    The offsets are distinct and lie in ``1 .. n - 1``. The node keeps the rest of its row.
+    """
+
+    offsets: Indices
+    weights: Array
+
+    def mixing(self, n: int) -> Mixing:
+        """Write the matrix out."""
+        width = len(self.offsets) + 1
+        require_memory(40 * n * width, f"Mixing {n:,} nodes", "use a smaller topology")
+        columns = (np.arange(n)[:, None] + np.append(self.offsets, 0)) % n
+        values = np.tile(np.append(self.weights, 1 - self.weights.sum()), n)
+        matrix = sparse.csr_array((values, columns.ravel(), width * np.arange(n + 1)), shape=(n, n))
+        matrix.sort_indices()
+        return Mixing.of(matrix)
+
+    def is_symmetric(self, n: int) -> bool:
+        """Return whether each offset has its opposite, at the same weight."""
+        weight_of = dict(zip(self.offsets.tolist(), self.weights.tolist(), strict=True))
+        return all(
+            math.isclose(weight_of.get(n - u, 0), w, abs_tol=TOLERANCE)
+            for u, w in weight_of.items()
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Circulants(Schedule):
+    """Circulant matrices in turn. Fourier modes diagonalise them all, at any size."""
+
+    shifts: tuple[Shifts, ...]
+
+    @property
+    def period(self) -> int:
+        """The number of matrices."""
+        return len(self.shifts)
+
+    def mixing(self, t: int, seed: int) -> Mixing:
+        """Return the matrix whose turn it is."""
+        return self._mixings[t % self.period]
+
+    @cached_property
+    def _mixings(self) -> list[Mixing]:
+        return [shifts.mixing(self.network.n) for shifts in self.shifts]
+
+    def traffic(self) -> Traffic:
+        """Count one message for each offset."""
+        degrees = [len(shifts.offsets) for shifts in self.shifts]
+        return Traffic(sum(degrees) / self.period, max(degrees))
+
+    @property
+    def symmetric(self) -> bool:
+        """Whether every matrix is symmetric."""
+        return all(shifts.is_symmetric(self.network.n) for shifts in self.shifts)
+
+    @property
+    def closed_form(self) -> ClosedForm | None:
+        """The spectrum, if there is one symmetric matrix."""
+        return self._spectrum if self.period == 1 and self.symmetric else None
+
+    def _spectrum(self) -> Iterator[Spectrum]:
+        for rates, counts in spectrum.circulant(self.network.n, *self.shifts[0]):
+            yield Spectrum(rates.real, counts)

@@ -1,0 +1,1 @@
+"""What a topology costs, worked out without training."""

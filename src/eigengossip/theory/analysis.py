@@ -1,0 +1,139 @@
+"""The numbers that describe a topology."""
+
+import math
+from dataclasses import dataclass
+
+from eigengossip.arrays import Array
+from eigengossip.gossip.build import Topology, topology
+from eigengossip.limits import MAX_SEED, choice, whole
+from eigengossip.spectral import gains
+from eigengossip.spectral.moments import per_step
+from eigengossip.theory import exact, gain
+from eigengossip.theory.assumption import violations
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """What `analyze` found. A number that is not defined for this gossip is None.
+
+    Attributes
+    ----------
+    topology
+        The gossip's name.
+    nodes, edges
+        How many nodes there are, and how many pairs of them ever talk.
+    max_degree
+        The most messages that a node sends, or receives, in one gossip step.
+    connected
+        Whether every node hears from every other, sooner or later.
+    period
+        1 if static, None if random.
+    spectral_gap
+        ``p = 1 - max_{i>=2} lambda_i^2``: the least share of disagreement that a round removes. For
+        periodic gossip it is the rate per round over a period, and for random gossip the mean.
+    spectral_gap_error
+        0 if the gap is exact. Otherwise the true gap is lower, by about this much at most.
+    gap_bound
+        ``(1 - p) / p``, which older analyses put in place of the noise gain.
+    noise_gain
+        ``Q = (1/n) sum_{i>=2} lambda_i^2 / (1 - lambda_i^2)``: the steady consensus error under
+        unit noise, which defines it for any other gossip too.
+    noise_gain_error
+        Its standard error, 0 if it is exact.
+    method
+        ``closed-form``, ``dense``, ``factorisation`` or ``stochastic``; ``connectivity`` if the
+        graph alone decides, and ``none`` if the numbers are not defined.
+    messages_per_round
+        The mean number of messages that a node sends in a round.
+    violations
+        The parts of the paper's Assumption 1 that fail, each with what was found: ``static``,
+        ``symmetric``, ``doubly-stochastic``, ``non-negative``, ``connected``, ``aperiodic``.
+    """
+
+    topology: str
+    nodes: int
+    edges: int
+    max_degree: int
+    connected: bool
+    period: int | None
+    spectral_gap: float | None
+    spectral_gap_error: float | None
+    gap_bound: float | None
+    noise_gain: float | None
+    noise_gain_error: float | None
+    method: str
+    messages_per_round: float
+    violations: dict[str, str]
+
+    def bytes_per_round(self, parameters: int, bytes_each: int = 4) -> float:
+        """Return the mean number of bytes that a node sends in a round of D-SGD."""
+        return self.messages_per_round * parameters * bytes_each
+
+
+def analyze(gossip: Topology, *, method: str = "auto", seed: int = 0) -> Analysis:
+    """Compute the noise gain and the spectral gap, and check the paper's Assumption 1.
+
+    Parameters
+    ----------
+    gossip
+        A `Gossip`, or anything that `topology` accepts.
+    method
+        ``auto`` picks an exact method if one is affordable. Or name one; see `Analysis`.
+    seed
+        For the probes of a stochastic estimate.
+
+    Examples
+    --------
+    >>> ring = analyze("ring:64")
+    >>> round(ring.noise_gain, 3), round(ring.gap_bound, 3), ring.method
+    (7.443, 155.005, 'closed-form')
+    >>> analyze("isolated:2").violations
+    {'connected': 'the network is disconnected, in 2 components: (0); (1)'}
+    """
+    gossip = topology(gossip)
+    choice("method", method, gain.METHODS)
+    whole("seed", seed, 0, MAX_SEED)
+    n, k = gossip.n, gossip.local_steps
+    gap = gap_error = noise = noise_error = bound = None
+    if not gossip.doubly_stochastic:
+        method = "none"
+    elif not gossip.connected:
+        method, gap, gap_error, noise, noise_error = "connectivity", 0.0, 0.0, math.inf, 0.0
+    else:
+        method = gain.choose_method(gossip, method)
+        step_gap, total = gain.cost(gossip, method, seed)
+        gap = per_step(step_gap.value, k)
+        gap_error = gap - per_step(step_gap.value - step_gap.error, k)
+        noise, noise_error = gains.with_local_steps(total.value, n - 1, k) / n, k * total.error / n
+    if gap is not None and k == 1 and gossip.period in (1, None):
+        bound = (1 - gap) / gap if gap else math.inf
+    traffic = gossip.schedule.traffic()
+    return Analysis(
+        topology=gossip.name,
+        nodes=n,
+        edges=gossip.network.link_count,
+        max_degree=traffic.max_degree,
+        connected=gossip.connected,
+        period=gossip.period,
+        spectral_gap=gap,
+        spectral_gap_error=gap_error,
+        gap_bound=bound,
+        noise_gain=noise,
+        noise_gain_error=noise_error,
+        method=method,
+        messages_per_round=traffic.messages * gossip.steps.count / k,
+        violations=violations(gossip, gap),
+    )
+
+
+def eigenvalues(gossip: Topology) -> Array:
+    """Return all eigenvalues of static symmetric gossip, largest first.
+
+    They are exact. Without a closed form they take ``O(n^3)`` time, up to 20,000 nodes.
+
+    Examples
+    --------
+    >>> eigenvalues("hypercube:8").round(2)
+    array([ 1. ,  0.5,  0.5,  0.5,  0. ,  0. ,  0. , -0.5])
+    """
+    return exact.eigenvalues(topology(gossip))

@@ -1,0 +1,1 @@
+"""What the nodes minimise: data sets, their partition, and the models."""

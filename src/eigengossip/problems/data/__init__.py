@@ -1,0 +1,1 @@
+"""Data sets by name, from a folder, from a file or from arrays."""

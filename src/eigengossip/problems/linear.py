@@ -1,0 +1,261 @@
+"""Logistic and ridge regression."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from eigengossip import draws
+from eigengossip.arrays import Array, Indices
+from eigengossip.draws import Purpose
+from eigengossip.gossip.core import Gossip
+from eigengossip.limits import number
+from eigengossip.problems.data.dataset import Dataset
+from eigengossip.problems.data.load import Data, load_data
+from eigengossip.problems.partitions import Partition, Shares
+from eigengossip.problems.task import DIVERGED, Metrics, grid_around, scipy_mixer
+
+if TYPE_CHECKING:
+    from eigengossip.problems.tiles import Design
+
+_NODE_LOSS_PAIRS = 4096  # pairs of a node and an example
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LinearProblem:
+    """See `logistic` and `ridge`.
+
+    A model is a matrix of shape ``(outputs, features)`` whose last column is the intercept.
+    """
+
+    model: str
+    dataset: Dataset
+    l2: float
+    partition: Partition
+    _designs: dict[np.dtype[Any], tuple["Design", "Design"]] = field(default_factory=dict)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What was assumed about the data."""
+        return self.dataset.notes
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The shape of one model."""
+        train, classes = self.dataset.train, self.dataset.classes
+        return len(classes) if classes else train.targets.shape[1], train.stored[0].size + 1
+
+    def designs(self, dtype: np.dtype[Any]) -> tuple["Design", "Design"]:
+        """Return the training and test data in this precision. All nodes and runs share them."""
+        from eigengossip.problems.tiles import Design
+
+        if dtype not in self._designs:
+            self._designs[dtype] = (
+                Design(self.dataset.train, dtype),
+                Design(self.dataset.test, dtype),
+            )
+        return self._designs[dtype]
+
+    def targets(self, examples: Indices | slice, dtype: np.dtype[Any]) -> Array:
+        """Return the targets of some training examples, one-hot for classes."""
+        chosen = self.dataset.train.targets[examples]
+        if self.dataset.classes is None:
+            return chosen.astype(dtype)
+        return (chosen[..., None] == np.arange(self.shape[0])).astype(dtype)
+
+    def predictions(self, outputs: Array) -> Array:
+        """Apply the link along the last axis. Less the targets, this is the loss's gradient."""
+        if self.model == "ridge":
+            return outputs
+        exponentials = np.exp(outputs - outputs.max(axis=-1, keepdims=True))
+        return exponentials / exponentials.sum(axis=-1, keepdims=True)
+
+    def potential(self, outputs: Array, axis: int) -> Array:
+        """Return the convex function whose gradient `predictions` is."""
+        if self.model == "ridge":
+            return np.square(outputs).sum(axis) / 2
+        top = outputs.max(axis, keepdims=True)
+        return np.log(np.exp(outputs - top).sum(axis)) + top.squeeze(axis)
+
+    def settings(self) -> dict[str, Any]:
+        """Return the model, the data and the partition."""
+        return {
+            "model": self.model,
+            "data": self.dataset.name,
+            "training_examples": len(self.dataset.train),
+            "classes": self.dataset.classes and len(self.dataset.classes),
+            "l2": self.l2,
+            "partition": str(self.partition),
+        }
+
+    def step_sizes(self) -> list[float]:
+        """Return a grid scaled to the mean squared norm of an example."""
+        train = self.dataset.train
+        sample = train.stored[:: max(1, len(train) // 1000)]
+        curvature = np.square(sample / train.scale, dtype=float).sum() / len(sample) + 1
+        factors = (3, 10, 30, 100) if self.model == "logistic" else (0.03, 0.1, 0.3, 1)
+        return grid_around(1 / (curvature + factors[-1] * self.l2), factors)
+
+    def footprint(self, n: int, batch_size: int) -> tuple[int, int]:
+        """Count the padded parameters, and a minibatch's features and outputs."""
+        outputs, features = self.shape
+        return n * outputs * (features + 64), n * batch_size * (features + 64 + 8 * outputs)
+
+    def task(self, n: int, seed: int, batch_size: int, dtype: np.dtype[Any]) -> "LinearTask":
+        """Deal the training examples to the nodes."""
+        shares = self.partition.deal(self.dataset.train.targets, n, seed)
+        return LinearTask(self, *self.designs(dtype), shares, seed, batch_size)
+
+    def __repr__(self) -> str:
+        return f"{self.model}({self.dataset.name!r}, l2={self.l2:g}, partition='{self.partition}')"
+
+
+@dataclass(frozen=True, eq=False)
+class LinearTask:
+    """A `LinearProblem` on given nodes."""
+
+    problem: LinearProblem
+    train: "Design"
+    test: "Design"
+    shares: Shares
+    seed: int
+    batch_size: int
+
+    @property
+    def n(self) -> int:
+        """The number of nodes."""
+        return len(self.shares.sizes)
+
+    def start(self) -> Array:
+        """Start at zero."""
+        return np.zeros((self.n, math.prod(self.problem.shape)), self.train.dtype)
+
+    def minibatches(self, start: int, stop: int) -> Indices:
+        """Return the examples of these rounds, in the shape ``(rounds, nodes, batch_size)``."""
+        return self.shares.minibatches(self.seed, np.arange(start, stop), self.batch_size)
+
+    def gradients(self, x: Array, t: int) -> Array:
+        """Return each node's gradient on its minibatch."""
+        problem, (examples,) = self.problem, self.minibatches(t, t + 1)
+        features = self.train.rows(examples)
+        outputs = features @ x.reshape(self.n, *problem.shape).mT
+        residuals = problem.predictions(outputs) - problem.targets(examples, x.dtype)
+        return (residuals.mT @ features).reshape(x.shape) / self.batch_size + problem.l2 * x
+
+    def mixer(self, gossip: Gossip) -> Callable[[int], Callable[[Array], Array]]:
+        """Mix with SciPy."""
+        return scipy_mixer(gossip, self.train.dtype)
+
+    def evaluate(self, x: Array) -> Metrics:
+        """Measure the parameters."""
+        return self.evaluate_tiles(self.train.tiled(x))
+
+    def evaluate_tiles(self, tiles: Array) -> Metrics:
+        """Measure parameters in the layout of `Design.tiled`.
+
+        Everything is exact but the node loss. Its excess over the train loss is the mean over nodes
+        of the Bregman divergence from the mean model, since the linear terms cancel. A small sample
+        estimates that without bias, far more closely than the losses themselves, and never below 0.
+        """
+        problem = self.problem
+        model, consensus_error, shifts = self._spread(tiles)
+        outputs = self._outputs(self.train, model)
+        centre = np.moveaxis(outputs[:, self._sample], 0, -1).astype(float)
+        excess = problem.potential(centre + shifts, -1) - problem.potential(centre, -1)
+        excess -= np.einsum("isk,isk->is", problem.predictions(centre), shifts)
+
+        penalty = problem.l2 / 2
+        train_loss = self._loss(outputs) + penalty * float(np.square(model, dtype=float).sum())
+        node_loss = train_loss + max(float(excess.mean()), 0.0) + penalty * consensus_error
+        accuracy = math.nan
+        if problem.dataset.classes:
+            guesses = self._outputs(self.test, model).argmax(axis=0)
+            accuracy = float(np.mean(guesses == problem.dataset.test.targets))
+        return Metrics(train_loss, node_loss, consensus_error, accuracy)
+
+    def loss_ceiling(self) -> float:
+        """Scale the ceiling to the loss at the start."""
+        targets = self.problem.dataset.train.targets
+        return DIVERGED * (
+            1.0 if self.problem.dataset.classes else float(np.square(targets).sum(axis=1).mean())
+        )
+
+    @cached_property
+    def _sample(self) -> Indices:
+        """The examples on which each node is measured, the same for every seed and round."""
+        count, each = len(self.train.table), max(2, _NODE_LOSS_PAIRS // self.n)
+        if each >= count:
+            return np.tile(np.arange(count), (self.n, 1))
+        return draws.integers(count, 0, Purpose.EVALUATION, *np.ogrid[: self.n, :each])
+
+    def _spread(self, tiles: Array) -> tuple[Array, float, Array]:
+        """Return the mean model, the consensus error, and each node's outputs less the mean's."""
+        from eigengossip.problems.tiles import score
+
+        train, squares = self.train, 0.0
+        means, deviations = np.empty_like(tiles[:, :1]), np.empty_like(tiles[0])
+        shifts, parts = np.zeros((2, *self._sample.shape, self.problem.shape[0]), train.dtype)
+        for index, tile in enumerate(tiles):
+            # Measuring from node 0 keeps the digits that matter, and gives 0 when all nodes agree.
+            offset = np.subtract(tile, tile[0], out=deviations).mean(axis=0)
+            means[index] = tile[0] + offset
+            deviations -= offset
+            squares += float(np.vecdot(deviations, deviations).sum(dtype=float))
+            score(deviations, train.table, index * train.strip, self._sample, parts)
+            shifts += parts
+        return (
+            train.untiled(means).reshape(self.problem.shape),
+            squares / self.n,
+            shifts * train.unit,
+        )
+
+    @staticmethod
+    def _outputs(design: "Design", model: Array) -> Array:
+        return (
+            design.outputs(model)
+            if model.any()
+            else np.zeros((len(model), len(design.table)), model.dtype)
+        )
+
+    def _loss(self, outputs: Array) -> float:
+        problem, targets = self.problem, self.problem.dataset.train.targets
+        if problem.dataset.classes is None:
+            return float(problem.potential(outputs - targets.T, 0).mean())
+        losses = problem.potential(outputs, 0) - outputs[targets, np.arange(len(targets))]
+        return float(losses.mean(dtype=float)) + (0.5 if problem.model == "ridge" else 0.0)
+
+
+def logistic(data: Data = "digits", *, l2: float = 0.0, partition: str = "shared") -> LinearProblem:
+    """Return softmax regression with an intercept: cross-entropy plus ``l2/2 ||x||^2``.
+
+    Parameters
+    ----------
+    data
+        A `Dataset`, or anything that `load_data` accepts.
+    partition
+        ``shared`` (every node sees all the data, as in the paper), ``iid``, ``shards:2`` (so many
+        runs of examples sorted by label for each node) or ``dirichlet:0.1`` (each node's mix of
+        labels is drawn with this concentration). Each seed deals the data afresh.
+
+    Examples
+    --------
+    >>> logistic("digits", partition="dirichlet:0.5")
+    logistic('digits', l2=0, partition='dirichlet:0.5')
+    """
+    dealing, l2 = Partition.parse(partition), number("l2", l2)
+    dataset = load_data(data, targets="classes")
+    if dataset.classes is None:
+        raise ValueError(f"The targets of {dataset.name} are real values; use ridge regression.")
+    return LinearProblem("logistic", dataset, l2, dealing)
+
+
+def ridge(data: Data = "digits", *, l2: float = 0.0, partition: str = "shared") -> LinearProblem:
+    """Return least squares with an intercept: half the squared error plus ``l2/2 ||x||^2``.
+
+    Class labels become one-hot targets. The arguments are those of `logistic`.
+    """
+    dealing, l2 = Partition.parse(partition), number("l2", l2)
+    return LinearProblem("ridge", load_data(data), l2, dealing)

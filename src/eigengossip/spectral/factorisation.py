@@ -118,6 +118,16 @@ class Resolvent:
         return min(1.0, 1 / largest_eigenvalue(self, self.n))
 
 
+def damped_gain(matrix: Sparse, decay: float) -> float:
+    """Return ``sum_{i>=2} lambda_i^2 / (1 - decay lambda_i^2)``, for a decay in (0, 1)."""
+    identity, root = sparse.eye_array(matrix.shape[0], format="csr"), decay**0.5
+    try:
+        halves = [Inverse(identity + sign * root * matrix).trace() for sign in (-1, 1)]
+    except NotPositiveDefiniteError:
+        return np.inf
+    return (sum(halves) / 2 - (matrix.shape[0] - 1)) / decay
+
+
 def largest_eigenvalue(inverse: Callable[[Array], Array], n: int) -> float:
     """Return it to full precision. Inversion spreads the top of a spectrum, so this is quick."""
     return lanczos.ends(inverse, n, lambda ends: ends.high_error < 1e-9 * ends.high, least=8).high

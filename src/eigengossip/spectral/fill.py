@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import dijkstra
+from scipy.sparse.csgraph import connected_components, dijkstra
 
 from eigengossip import draws
 from eigengossip.arrays import Sparse
@@ -14,13 +14,13 @@ _PEELED_DEGREE = 8
 
 
 def front(matrix: Sparse) -> int:
-    """Estimate the size of the largest dense block in the factor of a connected symmetric matrix.
+    """Estimate the size of the largest dense block in the factor of a symmetric matrix.
 
     A level of a breadth-first search cuts the graph in two, and elimination turns such a cut into
     a dense block. Trees and graphs with hubs have wide levels but no fill, so a wide level is
     believed only once nodes of low degree have been eliminated, as a good ordering would.
     """
-    pattern = sparse.csr_array(matrix != 0)
+    pattern = sparse.csr_array((matrix != 0) + sparse.eye_array(matrix.shape[0], dtype=bool))
     width = _widest_level(pattern)
     while width > MAX_FRONT:
         core = _peeled(pattern)
@@ -32,9 +32,14 @@ def front(matrix: Sparse) -> int:
 
 
 def _widest_level(pattern: Sparse) -> int:
-    far = np.argmax(dijkstra(pattern, indices=0, unweighted=True))
-    depths = dijkstra(pattern, indices=far, unweighted=True)
-    return int(np.bincount(depths[np.isfinite(depths)].astype(int)).max())
+    """Search each component from any node, and again from the node that was found last."""
+    labels = connected_components(pattern, connection="strong")[1]
+    sizes = np.bincount(labels)
+    ends, depths = np.cumsum(sizes), np.zeros(len(labels))
+    for _ in range(2):
+        farthest = np.lexsort((depths, labels))[ends - 1]
+        depths = dijkstra(pattern, indices=farthest, unweighted=True, min_only=True)
+    return int(np.bincount((ends - sizes)[labels] + depths.astype(int)).max())
 
 
 def _peeled(pattern: Sparse) -> Sparse:

@@ -15,26 +15,22 @@ def with_local_steps(gain: float, modes: float, k: int) -> float:
     return k * gain + (k - 1) / 2 * modes
 
 
-def dsgd(moments: Moments, local_steps: int = 1) -> float:
+def dsgd(moments: Moments) -> float:
     """Return the steady ``E||x||^2`` of ``x <- W (x + noise)``."""
-    gain = moments.trace(moments.steady(moments.unit))
-    return with_local_steps(gain, moments.trace(moments.unit), local_steps)
+    return moments.trace(moments.steady(moments.unit))
 
 
 def tracking(moments: Moments, local_steps: int = 1) -> float:
     """Return it for gradient tracking: ``y = c + noise; x <- W (x - y); c <- W y - noise``."""
-    k, unit, drift = local_steps, moments.unit, moments.drift()
+    k, unit, (move, square) = local_steps, moments.unit, moments.movement()
     # E[c c'], E[x c' + c x'] and E[x x'] just after a step. Each is driven by those before it.
-    correction = moments.steady(unit, unit - drift)
-    cross = moments.steady(-2 * (k * correction + unit), drift)
+    correction = moments.steady(0 * unit, square)
+    cross = moments.steady(-2 * k * correction, move - 2 * square)
     own = moments.steady(k * (k * correction - cross + unit))
     between = (k - 1) / 2 * (unit - cross + (2 * k - 1) / 3 * correction)
     return moments.trace(own + between)
 
 
-def damped(moments: Moments, decay: float, local_steps: int = 1) -> float:
+def damped(moments: Moments, decay: float) -> float:
     """Return it for ``x <- W (sqrt(decay) x + noise)``."""
-    k, limit = local_steps, 1 / (1 - decay)
-    piled = (1 - decay**k) * limit
-    after_step = piled * moments.trace(moments.steady(moments.unit, decay=decay**k))
-    return after_step * piled / k + limit * (1 - piled / k) * moments.trace(moments.unit)
+    return moments.trace(moments.steady(moments.unit, decay=decay))

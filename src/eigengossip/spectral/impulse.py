@@ -64,7 +64,7 @@ def energy(
     def follow(trial: int, phase: int) -> Array:
         nonlocal lasted
         impulse = probes(n, width, seed, trial * phases + phase)
-        total, earlier, left = np.zeros(width), math.inf, 0.0
+        total, earlier, left, busy = np.zeros(width), math.inf, 0.0, 0
         matrices = (rounds(t, trial) for t in count(phase))
         for t, x in enumerate(response(impulse, matrices), start=1):
             now = np.einsum("ij,ij->j", x, x)
@@ -73,10 +73,10 @@ def energy(
                 return np.full(width, math.inf)
             if t % (4 * phases) == 0:
                 # Extrapolate the decay between the last two windows as a geometric series.
-                if (
-                    left <= 1e-20
-                    or left**2 <= _UNCOUNTED * total.sum() * (earlier - left) < math.inf
-                ):
+                if not left**2 <= _UNCOUNTED * total.sum() * (earlier - left) < math.inf:
+                    busy = t
+                # The lull must last, as tracking's response passes through zero and comes back.
+                if left <= 1e-20 or t >= 1.2 * busy:
                     break
                 require_work(n, phases, t)
                 earlier, left = left, 0.0

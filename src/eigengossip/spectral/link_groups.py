@@ -66,9 +66,10 @@ class DenseLinkGroups(DenseMoments):
         self._mean = sparse.eye_array(n, format="csr") - groups.mean
         self._eigenvalues, self._basis = np.linalg.eigh(self._mean @ self._centring)
 
-    def drift(self) -> Array:
-        """Return twice the mean matrix."""
-        return 2 * (self._mean @ self._centring)[None]
+    def movement(self) -> tuple[Array, Array]:
+        """Return ``2 E[L]`` and ``E[L^2]``."""
+        twice = 2 * self._groups.mean
+        return twice.toarray()[None], (twice - self._groups.square()).toarray()[None]
 
     def _step(self, covariance: Array) -> Array:
         covariance = covariance - covariance.mean(axis=0)

@@ -27,8 +27,8 @@ class Moments(Protocol):
     def unit(self) -> Array:
         """The covariance of unit white noise."""
 
-    def drift(self) -> Array:
-        """Return ``E[W + W']`` in each phase."""
+    def movement(self) -> tuple[Array, Array]:
+        """Return ``E[L + L']`` and ``E[L L']`` in each phase, where ``L = I - W``."""
 
     def steady(self, before: Array, after: Array | float = 0.0, decay: float = 1.0) -> Array:
         """Solve ``S[t + 1] = E[W_t (decay S[t] + before[t]) W_t'] + after[t]`` for periodic S."""
@@ -64,15 +64,16 @@ class Modes:
         self._rates, self._counts = rates.real, counts
         if np.iscomplexobj(rates):
             variance = variance + rates.imag**2
+        self._variance = variance
         self._kept = (1 - self._rates) ** 2 + variance
         # Not 1 - kept, which would round the slow modes away.
         self._removed = self._rates * (2 - self._rates) - variance
         self._removed[np.abs(self._removed) < ROUNDING * np.abs(self._rates)] = 0
         self.unit = np.broadcast_to(1.0, rates.shape)
 
-    def drift(self) -> Array:
-        """Return twice the real part of each eigenvalue."""
-        return 2 * (1 - self._rates)
+    def movement(self) -> tuple[Array, Array]:
+        """Work from the rates, so that slow modes keep their digits."""
+        return 2 * self._rates, self._rates**2 + self._variance
 
     def _removed_in_a_period(self, decay: float) -> Array:
         first, *later = self._removed if decay == 1 else 1 - decay + decay * self._removed
@@ -115,9 +116,10 @@ class CoupledModes:
         self._transfer, self._means = transfer, means
         self.unit = np.ones((1, len(means)))
 
-    def drift(self) -> Array:
-        """Return twice the mean eigenvalues."""
-        return 2 * self._means[None]
+    def movement(self) -> tuple[Array, Array]:
+        """Expand ``(I - W)(I - W)'``."""
+        means = self._means[None]
+        return 2 * (1 - means), 1 - 2 * means + self._transfer.sum(axis=1)
 
     def steady(self, before: Array, after: Array | float = 0.0, decay: float = 1.0) -> Array:
         """Solve one linear system."""
@@ -155,10 +157,10 @@ class DenseCycle(DenseMoments):
         for matrix in matrices:
             self._product = matrix @ self._product
 
-    def drift(self) -> Array:
-        """Return ``W + W'`` in each phase."""
-        centred = np.array([matrix @ self._centring for matrix in self._matrices])
-        return centred + centred.swapaxes(1, 2)
+    def movement(self) -> tuple[Array, Array]:
+        """Return ``L + L'`` and ``L L'`` in each phase."""
+        moves = np.array([self._centring - matrix @ self._centring for matrix in self._matrices])
+        return moves + moves.swapaxes(1, 2), moves @ moves.swapaxes(1, 2)
 
     def steady(self, before: Array, after: Array | float = 0.0, decay: float = 1.0) -> Array:
         """Sum the effect of all earlier periods, twice as many in each pass (Smith, 1968)."""

@@ -8,20 +8,19 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from eigengossip import draws
-from eigengossip.arrays import Array, Sparse
-from eigengossip.draws import Purpose
+from eigengossip.arrays import Sparse
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.random import EquiDyn, RandomLinks, pair_counts
-from eigengossip.limits import MAX_SEED, choice
-from eigengossip.spectral import fill, gains, impulse, lanczos
+from eigengossip.gossip.random import EquiDyn
+from eigengossip.limits import choice
+from eigengossip.spectral import fill, gains, lanczos
 from eigengossip.spectral.estimate import Estimate
 from eigengossip.spectral.extremes import SMALL
-from eigengossip.spectral.moments import ROUNDING, Modes, Moments, UnstableError, per_step
+from eigengossip.spectral.moments import ROUNDING, Modes, Moments, UnstableError
 from eigengossip.spectral.spectrum import Spectrum
-from eigengossip.theory import exact
+from eigengossip.theory import exact, probing
 
 METHODS = ("auto", "closed-form", "dense", "factorisation", "stochastic")
+EXACT_MOMENTS = ("closed-form", "dense")
 MAX_SPARSE_LINKS = 5 * 10**7
 # The most nodes for which dense algebra is chosen unasked: a few seconds' work for each kind.
 _DENSE_IF_FACTORS_FILL = 4000
@@ -83,28 +82,36 @@ def _factors_stay_sparse(gossip: Gossip) -> bool:
 
 def cost(gossip: Gossip, method: str, seed: int) -> Cost:
     """Compute the gap and the gain of connected gossip, leaving its local steps aside."""
-    if method in ("closed-form", "dense"):
+    if method in EXACT_MOMENTS:
         gap, total = 1.0, 0.0
         for piece in exact.moments(gossip, dense=method == "dense"):
             gap, total = min(gap, piece.gap()), total + finite_or_not(gains.dsgd, piece)
         return Cost(Estimate(gap), Estimate(total))
     if not exact.is_plain(gossip):
-        return _schedule_by_probes(gossip, seed)
-    laplacian = exact.step_laplacian(gossip)
-    if gossip.steps.interval is None and _oscillates(laplacian):
-        return _NO_MIXING
+        gap_found = probing.gap(gossip)
+        return Cost(gap_found, probing.noise(gossip, gap_found.value, seed))
     if method == "stochastic":
-        return _by_quadrature(gossip, laplacian, seed)
+        return by_quadrature(gossip, gains.dsgd, seed)
+    if gossip.steps.interval is None and _oscillates(exact.step_laplacian(gossip)):
+        return _NO_MIXING
 
     from eigengossip.spectral.factorisation import NotPositiveDefiniteError, Resolvent
 
-    if not gossip.steps.single:
-        laplacian = sparse.eye_array(gossip.n, format="csr") - gossip.matrix(gossip.local_steps - 1)
+    identity = sparse.eye_array(gossip.n, format="csr")
     try:
-        resolvent = Resolvent(laplacian)
+        resolvent = Resolvent(identity - gossip.matrix(gossip.local_steps - 1))
     except NotPositiveDefiniteError:
         return _NO_MIXING
     return Cost(Estimate(resolvent.gap()), Estimate(gossip.n * resolvent.noise_gain()))
+
+
+def gap_alone(gossip: Gossip, method: str) -> Estimate:
+    """Return the gap that `cost` finds, without waiting for an estimate of the gain."""
+    if not gossip.connected:
+        return Estimate(0.0)
+    if method != "stochastic":
+        return cost(gossip, method, 0).gap
+    return _gap_by_lanczos(gossip)[0] if exact.is_plain(gossip) else probing.gap(gossip)
 
 
 def finite_or_not(gain: Callable[[Moments], float], piece: Moments) -> float:
@@ -122,11 +129,6 @@ def over_rates(gossip: Gossip, gain: Callable[[Moments], float]) -> Callable[[Sp
     )
 
 
-def trial_seed(seed: int, trial: int) -> int:
-    """Return the seed of a random schedule in one trial of an estimate."""
-    return int(draws.bits(seed, Purpose.PROBE, 0, 0, trial)) % MAX_SEED
-
-
 def _oscillates(laplacian: Sparse) -> bool:
     """Return whether -1 is an eigenvalue because nodes keep nothing and the graph is bipartite."""
     if np.any(np.abs(laplacian.diagonal() - 1) > ROUNDING):
@@ -138,7 +140,21 @@ def _oscillates(laplacian: Sparse) -> bool:
     return connected_components(cover, directed=False, return_labels=False) > 1
 
 
-def _by_quadrature(gossip: Gossip, laplacian: Sparse, seed: int) -> Cost:
+def by_quadrature(gossip: Gossip, gain: Callable[[Moments], float], seed: int) -> Cost:
+    """Estimate the gap of plain gossip, and a gain that is finite only if there is a gap."""
+    gap, ends = _gap_by_lanczos(gossip)
+    if gap.value == 0:
+        return _NO_MIXING
+    poles = ends if gossip.steps.interval is None else None
+    total = lanczos.trace(exact.step_laplacian(gossip), over_rates(gossip, gain), seed, poles)
+    return Cost(gap, total)
+
+
+def _gap_by_lanczos(gossip: Gossip) -> tuple[Estimate, lanczos.Ends | None]:
+    laplacian = exact.step_laplacian(gossip)
+    if gossip.steps.interval is None and _oscillates(laplacian):
+        return Estimate(0.0), None
+
     def gap_between(low: float, high: float) -> float:
         return Modes(gossip.steps.rates(np.array([[low, high]])), np.ones(2)).gap()
 
@@ -146,86 +162,5 @@ def _by_quadrature(gossip: Gossip, laplacian: Sparse, seed: int) -> Cost:
         gap = gap_between(at.low, at.high)
         return Estimate(gap, abs(gap - gap_between(at.low - at.low_error, at.high + at.high_error)))
 
-    ends = lanczos.ends(laplacian.__matmul__, gossip.n, lambda at: _close(gap_of(at)))
-    if gap_of(ends).value == 0:
-        return _NO_MIXING
-    poles = ends if gossip.steps.interval is None else None
-    return Cost(gap_of(ends), lanczos.trace(laplacian, over_rates(gossip, gains.dsgd), seed, poles))
-
-
-def _close(gap: Estimate) -> bool:
-    return gap.error <= 0.005 * gap.value
-
-
-def _lowest_rate(apply: Callable[[Array], Array], n: int) -> Estimate:
-    ends = lanczos.ends(
-        apply, n, lambda at: at.low < ROUNDING or _close(Estimate(at.low, at.low_error))
-    )
-    return Estimate(ends.low, ends.low_error) if ends.low > ROUNDING else Estimate(0.0)
-
-
-def _schedule_by_probes(gossip: Gossip, seed: int) -> Cost:
-    schedule, n = gossip.schedule, gossip.n
-
-    def rounds(t: int, trial: int) -> object:
-        return schedule.mixing(t, trial_seed(seed, trial) if schedule.period is None else 0)
-
-    if isinstance(schedule, RandomLinks):
-        groups = exact.link_groups(schedule)
-        square = groups.square()
-        if 2 * fill.front(groups.mean) <= fill.MAX_FRONT and (
-            known := _beyond_mean(groups.mean, square, rounds, seed)
-        ):
-            return known
-        gap = _lowest_rate(square.__matmul__, n)
-    elif isinstance(schedule, EquiDyn) and not schedule.directed:
-        # In a matching W^2 = I - 2w(1 - w)L, and the mean of L is circulant.
-        chances = np.append(0, pair_counts(n, np.arange(1, n))) / (n * (n - 1.0))
-        rates = 2 * (chances.sum() - np.fft.rfft(chances).real[1:])
-        gap = Estimate(2 * schedule.weight * (1 - schedule.weight) * float(rates.min()))
-    elif exact.has_closed_form(gossip):
-        gap = Estimate(min(piece.gap() for piece in exact.moments(gossip)))
-    else:
-        gap = _periodic_gap(gossip)
-    phases = schedule.period or 1
-    if gap.value > 0:
-        impulse.require_work(n, phases, 3 / gap.value)
-    return Cost(gap, impulse.energy(rounds, n, phases, schedule.period is None, impulse.dsgd, seed))
-
-
-def _beyond_mean(mean: Sparse, square: Sparse, rounds: impulse.Rounds, seed: int) -> Cost | None:
-    """Factorise the mean matrix, and estimate only what randomness adds. None without a gap."""
-    from eigengossip.spectral.factorisation import (
-        Inverse,
-        NotPositiveDefiniteError,
-        Resolvent,
-        largest_eigenvalue,
-    )
-
-    n = mean.shape[0]
-    try:
-        resolvent = Resolvent(mean)
-        gap = 1 / largest_eigenvalue(Inverse(square, singular=True), n)
-    except NotPositiveDefiniteError:
-        return None
-    known = n * resolvent.noise_gain()
-    matrix = sparse.eye_array(n, format="csr") - mean
-    excess = impulse.excess_over_mean(rounds, matrix, resolvent, known, seed)
-    return Cost(Estimate(gap), Estimate(known + excess.value, excess.error))
-
-
-def _periodic_gap(gossip: Gossip) -> Estimate:
-    period = gossip.schedule.period
-    assert period is not None
-    forward = [gossip.schedule.mixing(t, 0) for t in range(period)]
-    there_and_back = forward + [mixing.transposed() for mixing in reversed(forward)]
-
-    def removed(x: Array) -> Array:
-        kept = x
-        for mixing in there_and_back:
-            kept = mixing @ kept
-        return x - kept
-
-    value, error = _lowest_rate(removed, gossip.n)
-    gap = per_step(value, period)
-    return Estimate(gap, 0.0 if gap == 1 else gap - per_step(value - error, period))
+    ends = lanczos.ends(laplacian.__matmul__, gossip.n, lambda at: probing.is_close(gap_of(at)))
+    return gap_of(ends), ends

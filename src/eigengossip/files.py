@@ -1,18 +1,19 @@
 """Reading files, and writing them so that a reader sees the old contents or the new, whole."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import math
 import os
 import uuid
-import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, TypeAlias, cast
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 
@@ -20,11 +21,16 @@ from eigengossip.arrays import Array
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path, with the same suffix, that takes the place of ``path`` on success."""
-    path = Path(path)
+    path = Path(path).expanduser()
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; give the name of a file to write.")
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     try:
@@ -46,6 +52,8 @@ def strict_json(value: Any, indent: int | None = 2) -> str:
 
 
 def _finite(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -59,35 +67,45 @@ def write_text(path: PathLike, text: str) -> None:
         scratch.write_text(text + "\n", encoding="utf-8")
 
 
-def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
-    """Write a table. Missing numbers are empty, and no text can act as a spreadsheet formula."""
+def write_csv(
+    path: PathLike, header: Sequence[str], rows: Iterable[Iterable[Any]], quoted: bool = False
+) -> None:
+    """Write a table. Missing numbers are empty, and no text can act as a spreadsheet formula.
+
+    With ``quoted``, all text is in quotes, so none of it can pass for a comment.
+    """
     with replacing(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC if quoted else csv.QUOTE_MINIMAL)
         writer.writerow(map(_cell, header))
         writer.writerows(map(_cell, row) for row in rows)
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
         return "'" + value
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
+def unguarded(cell: str) -> str:
+    """Remove the apostrophe that keeps a spreadsheet from running a cell as a formula."""
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
+
+
 def suffix_of(path: Path) -> str:
-    """Return the suffix that tells a file's format: in lower case, and before any ``.gz``."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """Return the suffix that tells a file's format: in lower case, and before any compression."""
+    return (Path(path.stem) if path.suffix.lower() in _OPENERS else path).suffix.lower()
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file, gzipped if its name says so, and name it in any complaint about its bytes."""
-    try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-            yield cast(IO[bytes], file)
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it again as UTF-8.") from None
-    except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"{path} is truncated or damaged ({error}); get it again.") from None
+    """Open a file, compressed if its name says so, and name it in any complaint about its bytes."""
+    with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
+        try:
+            yield file
+        except UnicodeDecodeError:
+            raise ValueError(f"{path} is not UTF-8 text; save it again as UTF-8.") from None
+        except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+            raise ValueError(f"{path} is truncated or damaged ({error}); get it again.") from None
 
 
 def lines_of(path: Path) -> Iterator[str]:
@@ -101,8 +119,11 @@ def arrays_of(path: Path) -> dict[str, Array]:
     with reading(path) as file:
         try:
             stored = np.load(file, allow_pickle=False)
-            return {"": stored} if isinstance(stored, np.ndarray) else dict(stored)
-        except ValueError:
+            named = {"": stored} if isinstance(stored, np.ndarray) else stored
+            return {name: np.asarray(array) for name, array in named.items()}
+        except MemoryError:
+            raise
+        except Exception:  # A damaged header or archive can raise nearly anything.
             raise ValueError(
                 f"{path} is damaged or holds Python objects, which are not safe to load; "
                 "save plain arrays with numpy.save or numpy.savez."

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,10 +12,16 @@ from typing import NamedTuple
 
 from eigengossip.files import lines_of
 
+#: How people write that there is no value, in lower case.
+MISSING = frozenset(("", "-", "--", "na", "n/a", "#n/a", "nan", "none", "null"))
+
 _SAMPLE_ROWS = 200
 _SEPARATORS = ("\t", ";", "|", ",")
-_COMMENTS = ("#", "%", "//")
-_NUMBER = re.compile(r"[-+\u2212]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|inf(inity)?|nan)", re.IGNORECASE)
+# A spreadsheet's failed formula, such as #DIV/0!, is a bad value and not a comment.
+_COMMENT = re.compile(r"#(?!N/A|NAME\?|[A-Z/0]+!)|%|//")
+_NUMBER = re.compile(
+    r"[-+\u2212]?((\d+([.,]\d{3})*([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|inf(inity)?|nan)", re.IGNORECASE
+)
 _COMMA_GROUPS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _POINT_GROUPS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?")
 
@@ -30,6 +37,11 @@ class Row(NamedTuple):
 def is_number(cell: str) -> bool:
     """Return whether a cell is a number in any spelling that `Table.number` may accept."""
     return _NUMBER.fullmatch(cell) is not None
+
+
+def folded(name: str) -> str:
+    """Return what is left of a name without its letter case, width and final full stop."""
+    return unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
 
 
 @dataclass(frozen=True)
@@ -77,9 +89,11 @@ class Table:
             if 2 * sum(is_number("".join(row.cells[column : column + 1])) for row in later)
             > len(later)
         ]
-        top = next((i for i, row in enumerate(rows) if not _is_heading(row, width, numeric)), 0)
+        top = next(
+            (i for i, row in enumerate(rows) if not _is_heading(row, rows, width, numeric)), 0
+        )
         above = [line.strip() for line in islice(lines_of(path), rows[top].line - 1)]
-        comments = [line.lstrip("#%/ ") for line in above if line.startswith(_COMMENTS)]
+        comments = [line.lstrip("#%/ ") for line in above if _COMMENT.match(line)]
         comment = _cells(comments[-1], separator) if comments else []
         body = rows[top:]
         return cls(path, separator, margin, rows[:top], comment, body, width, _decimal_mark(body))
@@ -88,14 +102,20 @@ class Table:
         """Yield the rows below the head."""
         return islice(_rows(self.path, self.separator, self.margin), len(self.head), None)
 
+    def plain_numbers(self, cells: list[str]) -> list[float] | None:
+        """Read many cells fast, or return None if any of them needs `number`."""
+        try:
+            return None if self.decimal_mark == "," else list(map(float, cells))
+        except ValueError:
+            return None
+
     def number(self, cell: str, row: Row) -> float:
         """Read a cell as a number, or raise ValueError naming its line."""
         text = cell.replace("\u2212", "-")
         if self.decimal_mark == ",":
-            text = (text.replace(".", "") if _POINT_GROUPS.fullmatch(text) else text).replace(
-                ",", "."
-            )
-        elif _COMMA_GROUPS.fullmatch(text):
+            text = text.replace(".", "") if _POINT_GROUPS.fullmatch(text) else text
+            text = text.replace(",", ".")
+        elif "," in text and _COMMA_GROUPS.fullmatch(text):
             if self.decimal_mark is None:
                 raise self.error(
                     row, f"{cell!r} could be thousands or a decimal; write it without a comma"
@@ -118,9 +138,16 @@ def _content(path: Path) -> Iterator[tuple[int, str, str]]:
         bare = line.strip()
         if "\0" in bare:
             raise ValueError(f"{path} is not UTF-8 text; save it again as UTF-8.")
-        if bare and not bare.startswith(_COMMENTS):
-            cut = line.find("{") if bare.endswith("}") else -1
-            yield (number, line, "") if cut <= 0 else (number, line[:cut], line[cut:].strip())
+        if not bare or _COMMENT.match(bare):
+            continue
+        line = unicodedata.normalize("NFC", line)
+        cut = line.find("{") if bare.endswith("}") else -1
+        text, braces = (line, "") if cut <= 0 else (line[:cut], line[cut:].strip())
+        if '"' in text and text.count('"') % 2:
+            raise ValueError(
+                f"{path}, line {number}: a quote is not closed; keep each row on one line."
+            )
+        yield number, text, braces
 
 
 def _rows(path: Path, separator: str | None, margin: int) -> Iterator[Row]:
@@ -136,8 +163,11 @@ def _cells(text: str, separator: str | None) -> list[str]:
         cells = text.split(separator)
     else:
         text = text.rstrip("\r\n") if separator else " ".join(text.split())
-        cells = next(csv.reader([text], delimiter=separator or " ", skipinitialspace=True))
-    cells = [cell.strip() for cell in cells]
+        try:
+            cells = next(csv.reader([text], delimiter=separator or " ", skipinitialspace=True))
+        except csv.Error:  # One huge cell, so this is not the separator.
+            cells = [text]
+    cells = list(map(str.strip, cells))
     while cells and not cells[-1]:
         cells.pop()
     return cells
@@ -145,31 +175,43 @@ def _cells(text: str, separator: str | None) -> list[str]:
 
 def _separator(lines: list[str]) -> str | None:
     """Return the mark that splits most lines, or None for runs of white space."""
-    lines = lines[len(lines) // 2 :]
     for mark in _SEPARATORS:
-        split = [line for line in lines if len(_cells(line, mark)) > 1]
-        if not split or 2 * len(split) < sum(bool(_cells(line, mark)) for line in lines):
+        rows = [(_cells(line, mark), line) for line in lines]
+        later = [(cells, line) for cells, line in rows[len(rows) // 2 :] if cells]
+        split = [(cells, line) for cells, line in later if len(cells) > 1]
+        if not split or 2 * len(split) < len(later):
             continue
-        words = [_cells(line, None) for line in split]
-        only_spacing = words == [_cells(line, mark) for line in split]
-        only_decimals = all(
-            len(row) > 1 and all(is_number(word) and word[-1] != "," for word in row)
-            for row in words
-        )
-        if not only_spacing and not (mark == "," and only_decimals):
+        only_spacing = all(cells == _cells(line, None) for cells, line in rows if len(cells) > 1)
+        if not only_spacing and not all(_are_spaced_numbers(*row) for row in split):
             return mark
     return None
 
 
-def _is_heading(row: Row, width: int, numeric: list[int]) -> bool:
+def _are_spaced_numbers(cells: list[str], line: str) -> bool:
+    """Return whether a line such as ``0,5 0,5`` is numbers, and these cells cut across them."""
+    words = _cells(line, None)
+    return any(len(cell.split()) > 1 for cell in cells) and all(
+        is_number(word) and word[-1] != "," for word in words
+    )
+
+
+def _is_heading(row: Row, rows: list[Row], width: int, numeric: list[int]) -> bool:
     """Return whether a row has words where the body has numbers, or is a lone cell."""
-    filled = [row.cells[column] for column in numeric if column < len(row.cells)]
-    words = sum(bool(re.search(r"[^\W\d]", cell)) and not is_number(cell) for cell in filled)
     if len(row.cells) == 1 < width:
         return True
+    # A row that shares a name with the others is one of them, with a bad or missing value.
+    text = set(range(width)).difference(numeric)
+    others = [other.cells for other in rows if other.cells != row.cells]
+    names = {cell for cells in others for i, cell in enumerate(cells) if i in text} - MISSING
+    shares = any(cell in names for i, cell in enumerate(row.cells) if i in text)
+    if shares and (len(row.cells) == width or len(text) > 1):
+        return False
     if len(row.cells) != width and not any(map(is_number, row.cells)):
         return True
-    return 2 * words > sum(map(bool, filled))
+    filled = [row.cells[column] for column in numeric if column < len(row.cells)]
+    filled = [cell for cell in filled if cell.lower() not in MISSING]
+    words = sum(bool(re.search(r"[^\W\d]", cell)) and not is_number(cell) for cell in filled)
+    return 2 * words > len(filled)
 
 
 def _decimal_mark(rows: list[Row]) -> str | None:

@@ -38,7 +38,7 @@ def square(matrix: Any, gaps: bool = False) -> Sparse:
     if gaps:
         matrix.data[~np.isfinite(matrix.data)] = 0
     matrix.eliminate_zeros()
-    _refuse_entry(matrix, ~np.isfinite(matrix.data), "write 0 where nodes do not talk")
+    refuse_entry(matrix, ~np.isfinite(matrix.data), "write 0 where nodes do not talk")
     return matrix
 
 
@@ -62,7 +62,7 @@ def from_weights(
     for matrix in matrices:
         if not signed:
             remedy = "use signed=True (--signed) if negative weights are meant"
-            _refuse_entry(matrix, matrix.data < -TOLERANCE, remedy)
+            refuse_entry(matrix, matrix.data < -TOLERANCE, remedy)
     mixings = tuple(Mixing.of(_stochastic(matrix, repair)) for matrix in matrices)
     return Cycle(support(matrices, names), mixings)
 
@@ -76,7 +76,8 @@ def from_arcs(arcs: Sparse, network: Network) -> Cycle:
     return Cycle(network, (Mixing.of(sparse.csr_array(reach / reach.sum(axis=0))),))
 
 
-def _refuse_entry(matrix: Sparse, bad: Array, remedy: str) -> None:
+def refuse_entry(matrix: Sparse, bad: Array, remedy: str) -> None:
+    """Raise ValueError about the first stored entry that is bad, if any is."""
     if bad.any():
         entries, at = matrix.tocoo(), np.argmax(bad)
         row, column, value = entries.row[at], entries.col[at], entries.data[at]
@@ -99,9 +100,8 @@ def _stochastic(matrix: Sparse, repair: bool) -> Sparse:
     if error <= TOLERANCE and not TOLERANCE < skew <= _STORAGE_ROUNDING:
         return matrix
 
-    if skew <= _STORAGE_ROUNDING and matrix.diagonal().min() >= error:
-        mended = (matrix + matrix.T) / 2
-        mended = mended + sparse.diags_array(1 - mended.sum(axis=1))
+    if skew <= _STORAGE_ROUNDING and matrix.diagonal().any():
+        mended = _with_new_diagonal(matrix)
     else:
         mended = _balanced(matrix) if doubly else matrix / columns
     change = np.abs((mended - matrix).data).max(initial=0)
@@ -111,6 +111,14 @@ def _stochastic(matrix: Sparse, repair: bool) -> Sparse:
         stacklevel=2,
     )
     return sparse.csr_array(mended)
+
+
+def _with_new_diagonal(matrix: Sparse) -> Sparse:
+    """Give each node the rest of its row, shrinking the links if that would turn it negative."""
+    links = (matrix + matrix.T) / 2 - sparse.diags_array(matrix.diagonal())
+    if matrix.min() >= 0:
+        links /= max(1, links.sum(axis=1).max())
+    return links + sparse.diags_array(1 - links.sum(axis=1))
 
 
 def _balanced(matrix: Sparse) -> Sparse:

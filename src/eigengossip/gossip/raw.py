@@ -2,6 +2,8 @@
 
 import math
 import re
+from array import array
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -18,7 +20,8 @@ from eigengossip.gossip.schedules import Schedule
 READINGS = ("weights", "adjacency", "costs", "edges")
 #: The one attribute of a link that is taken as a mixing weight without being asked.
 WEIGHT_ATTRIBUTE = "mixing_weight"
-_NOT_COSTS = ("id", "key")
+_NOT_COSTS = ("id", "key", "label", "name")
+_DECIMAL = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Links:
         ]
         pairs = np.fromiter(((number[u], number[v]) for u, v in graph.edges()), (np.int64, 2))
         attributes = (values for _, _, values in graph.edges(data=True))
-        return cls(names, pairs, numeric_attributes(attributes, len(pairs)), graph.is_directed())
+        return cls(names, pairs, numeric_attributes(attributes), graph.is_directed())
 
     def understand(self, reading: Reading) -> Understood:
         """Return the simple graph, or gossip along one-way arcs, or the listed mixing weights."""
@@ -72,10 +75,11 @@ class Links:
             not reading.read_as and WEIGHT_ATTRIBUTE in self.values
         ):
             return self._as_weights(directed, reading)
-        network = Network.from_links(n, self.pairs, self.names, self.values)
+        costs = {key: values for key, values in self.values.items() if key != WEIGHT_ATTRIBUTE}
+        network = Network.from_links(n, self.pairs, self.names, costs)
         notes = self.notes
-        if self.values:
-            notes += (f"Kept as link costs, not used as mixing weights: {', '.join(self.values)}.",)
+        if costs:
+            notes += (f"Kept as link costs, not used as mixing weights: {', '.join(costs)}.",)
         if directed:
             arcs = sparse.csr_array((np.ones(len(self.pairs), bool), tuple(self.pairs.T)), (n, n))
             if (arcs != arcs.T).nnz:
@@ -94,6 +98,9 @@ class Links:
                 f"To read links as weights, give each a number called {WEIGHT_ATTRIBUTE}."
             )
         (senders, receivers), weights = self.pairs.T, self.values[keys[0]]
+        if np.isnan(weights).any():
+            ends = " and ".join(self.names[node] for node in self.pairs[np.isnan(weights)][0])
+            raise ValueError(f"The link between {ends} has no {keys[0]}; give it one.")
         if not directed:
             senders, receivers = np.append(senders, receivers), np.append(receivers, senders)
             weights = np.tile(weights, 2)
@@ -141,6 +148,9 @@ class Matrices:
             return Understood(cycle, notes)
 
         matrix, entries = squares[0], squares[0].tocoo()
+        if not reading.read_as:
+            remedy = "write 0 for no link, or use read_as (--read-as) to say what the matrix holds"
+            matrices.refuse_entry(matrix, matrix.data < 0, remedy)
         if reading.directed is None and ((matrix != 0) != (matrix.T != 0)).nnz:
             notes += (
                 "One-way entries were made two-way; use directed=True (--directed) to keep them.",
@@ -170,13 +180,23 @@ def in_order(nodes: Iterable[Hashable]) -> list[Any]:
     return listed
 
 
-def numeric_attributes(links: Iterable[Mapping[str, Any]], count: int) -> dict[str, Array]:
+def numeric_attributes(links: Iterable[Mapping[str, Any]]) -> dict[str, Array]:
     """Collect each attribute that is a number on some link, with NaN on the others."""
-    columns: dict[str, Array] = {}
-    for index, attributes in enumerate(links):
+    found: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    count = 0
+    for attributes in links:
         for key, value in attributes.items():
-            if isinstance(value, Real) and not isinstance(value, bool) and key not in _NOT_COSTS:
-                if str(key) not in columns:
-                    columns[str(key)] = np.full(count, math.nan)
-                columns[str(key)][index] = value
+            if _is_amount(value) and key not in _NOT_COSTS:
+                found[str(key)].extend((count, float(value)))
+        count += 1
+    columns = {key: np.full(count, math.nan) for key in found}
+    for key, entries in found.items():
+        places, values = np.frombuffer(entries).reshape(-1, 2).T
+        columns[key][places.astype(np.int64)] = values
     return columns
+
+
+def _is_amount(value: Any) -> bool:
+    if isinstance(value, str):
+        return _DECIMAL.fullmatch(value) is not None
+    return isinstance(value, float | Real) and not isinstance(value, bool)

@@ -5,6 +5,7 @@ import math
 import re
 from array import array
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -15,7 +16,7 @@ from eigengossip.gossip.network import Network
 from eigengossip.gossip.raw import Links, in_order, numeric_attributes
 from eigengossip.gossip.spec import MAX_NODES
 from eigengossip.limits import require_memory
-from eigengossip.tables import Row, Table, is_number
+from eigengossip.tables import MISSING, Row, Table, folded, is_number
 
 _MOST_UNNAMED_COLUMNS = 4
 _PADDING = r"(?:node|vertex|id|name|region|host|site|rank|[ _.-])*"
@@ -23,7 +24,7 @@ _SOURCE = re.compile(f"{_PADDING}(?:source|src|from|origin|start|sender|tail){_P
 _TARGET = re.compile(
     f"{_PADDING}(?:target|tgt|dst|dest|destination|to|end|receiver|head){_PADDING}", re.I
 )
-MISSING = ("", "-", "--", "na", "n/a", "nan", "none", "null")
+_NOT_A_NAME = re.compile(r"[-<>=:]+|[(\[][^)\]]*|[^(\[]*\d[)\]].*|#N/A|#NAME\?|#[A-Z/0]+!")
 
 
 def end_columns(cells: list[str]) -> tuple[int, int] | None:
@@ -37,54 +38,70 @@ def read(table: Table, certain: bool) -> Links:
     """Read the links. ``certain`` says that the user has called the file an edge list."""
     header, skipped = _header(table)
     ends = end_columns(header) or ((1, 2) if header[:1] == [""] and len(header) > 2 else (0, 1))
-    if not header and not certain and table.width > _MOST_UNNAMED_COLUMNS:
+    if not (end_columns(header) or certain) and table.width > _MOST_UNNAMED_COLUMNS:
         raise ValueError(
             f"{table.path} has {table.width} columns but is not a square matrix; complete the "
             "matrix, or use read_as='edges' (--read-as edges) if each row is a link."
         )
-    body = table.sample[skipped:]
-    width = max(table.width, len(header))
-    columns = {
-        column: (header[column : column + 1] or [f"column_{column + 1}" if width > 3 else "cost"])[
-            0
-        ]
-        for column in range(width)
-        if column not in ends and header[column : column + 1] != [""]
-        if any(is_number("".join(row.cells[column : column + 1])) for row in body)
-    }
-
     number: dict[str, int] = defaultdict(lambda: len(number))
-    pairs, attributes = array("q"), []
-    for row in islice(table.body(), skipped, None):
-        cells = row.cells
-        if cells == header:
-            continue
-        if not max(ends) < len(cells) <= max(width, 3) or not (cells[ends[0]] and cells[ends[1]]):
-            found = f"expected a link of {width} cells like the other rows, not {' '.join(cells)!r}"
-            raise table.error(row, f"{found}; put each link on a row of its own")
-        pairs.extend((number[cells[ends[0]]], number[cells[ends[1]]]))
-        attributes.append(_attributes(table, row, columns) if columns or row.braces else _NONE)
+    pairs = array("q")
+    width = max(table.width, len(header) or 3)
+    columns = _cost_columns(table, header, ends, width)
+
+    def attributes() -> Iterator[dict[str, Any]]:
+        """List the links in ``pairs``, and yield what is said of each."""
+        source, target = ends
+        for row in islice(table.body(), skipped, None):
+            cells = row.cells
+            if cells == header:
+                continue
+            if not (max(ends) < len(cells) <= width and cells[source] and cells[target]):
+                found = f"{' '.join(cells)!r} is not a link like the other rows"
+                raise table.error(row, f"{found}; give two nodes, in quotes if they have spaces")
+            pairs.extend((number[cells[source]], number[cells[target]]))
+            yield _attributes(table, row, columns) if len(cells) > 2 or row.braces else {}
+
+    values = numeric_attributes(attributes())
     if not pairs:
         raise ValueError(f"{table.path} lists no links; put two nodes on each row.")
 
-    spelt, links = list(number), np.array(pairs).reshape(-1, 2)
+    spelt, links = list(number), np.frombuffer(pairs, np.int64).reshape(-1, 2)
     declared = _declared_count(table)
-    notes: tuple[str, ...] = ()
+    notes = []
     if not header and not certain and declared is None:
-        first = body[0]
+        first = table.sample[0]
         if _is_count_line(table, first, spelt, links):
             declared = int(first.cells[0])
-        elif _is_unknown_header(spelt, links):
-            notes = (f"Line {first.line} was taken as a header.",)
-        if declared or notes:
+        if declared is not None or _is_unknown_header(spelt, links):
+            notes.append(
+                f"Line {first.line} was taken as a header; "
+                "use read_as='edges' (--read-as edges) if it is a link."
+            )
             used, links = np.unique(links[1:], return_inverse=True)
-            spelt, attributes = [spelt[node] for node in used], attributes[1:]
+            spelt = [spelt[node] for node in used]
+            values = {key: column[1:] for key, column in values.items()}
     names, renumbered = _nodes(table, spelt, declared)
-    values = numeric_attributes(attributes, len(links))
-    return Links(names, renumbered[links].reshape(-1, 2), values, notes=notes)
+    if len(names) > len(spelt):
+        notes.append(f"The file starts with a count of {declared:,} nodes, and some have no link.")
+    if not header and len(columns) < width - 2:
+        notes.append("Text after the first two columns was left out.")
+    notes += _doubts(table, names)
+    return Links(names, renumbered[links].reshape(-1, 2), values, notes=tuple(notes))
 
 
-_NONE: dict[str, Any] = {}
+def _cost_columns(
+    table: Table, header: list[str], ends: tuple[int, int], width: int
+) -> dict[int, str]:
+    """Return the name of each column that holds numbers, or has held nothing so far."""
+    unnamed = [f"column_{column + 1}" if width > 3 else "cost" for column in range(width)]
+    columns = {}
+    for column, name in enumerate([*header, *unnamed[len(header) :]]):
+        cells = [cell for row in table.sample for cell in row.cells[column : column + 1]]
+        cells = [cell for cell in cells if cell.lower() not in MISSING]
+        numeric = not cells or column >= max(table.width, len(header)) or any(map(is_number, cells))
+        if name and column not in ends and numeric:
+            columns[column] = name
+    return columns
 
 
 def _header(table: Table) -> tuple[list[str], int]:
@@ -104,7 +121,7 @@ def _attributes(table: Table, row: Row, columns: dict[int, str]) -> dict[str, An
         for column, name in columns.items()
         if column < len(row.cells) and row.cells[column].lower() not in MISSING
     }
-    if not row.braces:
+    if row.braces in ("", "{}"):
         return attributes
     try:
         # NumPy scalars print as np.float64(1.5), which is not a literal.
@@ -149,8 +166,13 @@ def _is_unknown_header(spelt: list[str], links: Indices) -> bool:
 
 def _nodes(table: Table, spelt: list[str], declared: int | None) -> tuple[list[str], Indices]:
     """Return the names of the nodes in order, and the node that each spelling stands for."""
-    if all(map(is_number, spelt)):
+    if all(text.isdecimal() or is_number(text) for text in spelt):
         spelt = [_integer(table, text) for text in spelt]
+    elif stray := next(filter(_NOT_A_NAME.fullmatch, spelt), None):
+        raise ValueError(
+            f"{table.path} has {stray!r} where a node should be; put two nodes on each row, "
+            "with a tab between them if their names have spaces or commas."
+        )
     names = in_order(dict.fromkeys(spelt))
     if declared is not None and declared != len(names):
         first = int(str(declared) in names)
@@ -165,6 +187,20 @@ def _nodes(table: Table, spelt: list[str], declared: int | None) -> tuple[list[s
         names = [str(node) for node in range(first, first + declared)]
     number = {name: node for node, name in enumerate(names)}
     return names, np.array([number[text] for text in spelt])
+
+
+def _doubts(table: Table, names: list[str]) -> Iterator[str]:
+    """Point out names that look like slips, as each one makes a node of its own."""
+    words = [name for name in names if not (name.isdecimal() or is_number(name))]
+    if 0 < len(words) < len(names):
+        if all(word.lower() in MISSING for word in words):
+            raise ValueError(f"{table.path} has {words[0]!r} for a node; correct or remove it.")
+        yield f"Some nodes are numbers and some are names, such as {words[0]!r}."
+    seen: dict[str, str] = {}
+    for word in words:
+        if (other := seen.setdefault(folded(word), word)) != word:
+            yield f"{other!r} and {word!r} are two nodes; spell them alike if they are one."
+            return
 
 
 def _integer(table: Table, text: str) -> str:

@@ -19,10 +19,11 @@ from eigengossip.gossip.random import EquiDyn, RandomLinks, RandomMatching
 from eigengossip.gossip.schedules import Circulants, Cycle, Schedule, Shifts, Uniform
 from eigengossip.gossip.spec import MAX_NODES
 from eigengossip.gossip.steps import MAX_STEPS, Steps
-from eigengossip.limits import MAX_SEED, number, whole
+from eigengossip.limits import MAX_SEED, number, require_memory, whole
 
 FORMAT = "eigengossip.gossip"
 VERSION = 1
+_LARGEST_WEIGHT = 1e6
 
 
 def encode(gossip: Gossip) -> dict[str, Any]:
@@ -75,12 +76,13 @@ def _encode_mixing(mixing: Mixing) -> dict[str, Any]:
 
 def decode(document: dict[str, Any], path: Path) -> Gossip:
     """Return the gossip in a document, having checked it as any other input."""
-    if (version := document.get("version")) != VERSION:
+    if isinstance(version := document.get("version"), int) and version > VERSION:
         raise ValueError(
             f"{path} is a gossip file of version {version}, and this release reads version "
             f"{VERSION}; upgrade eigengossip."
         )
     try:
+        whole("version", version)
         schedule = _decode_schedule(document["schedule"], _decode_network(document))
         interval = None
         if document["chebyshev"] is not None:
@@ -101,10 +103,11 @@ def decode(document: dict[str, Any], path: Path) -> Gossip:
 
 def _decode_network(document: dict[str, Any]) -> Network:
     n = whole("nodes", document["nodes"], 1, MAX_NODES)
+    require_memory(50 * n, f"A network of {n:,} nodes", "use a smaller one")
     names = document["names"] and tuple(map(str, document["names"]))
     _check(names is None or len(names) == n, "each node needs one name")
     costs = {name: np.array(values, float) for name, values in document["costs"].items()}
-    links = None if document["links"] == "all" else _indices(document["links"], n).reshape(-1, 2)
+    links = None if document["links"] == "all" else _pairs(document["links"], n)
     count = n * (n - 1) // 2 if links is None else len(links)
     _check(all(values.shape == (count,) for values in costs.values()), "each link needs one cost")
     if links is None:
@@ -116,10 +119,13 @@ def _decode_schedule(entry: dict[str, Any], network: Network) -> Schedule:
     n = network.n
     match entry["kind"]:
         case "uniform":
-            return Uniform(network, number("weight", entry["weight"], positive=True))
+            return Uniform(network, number("weight", entry["weight"], positive=True, most=1))
         case "cycle":
             _check(len(entry["matrices"]) > 0, "it has no matrix")
-            return Cycle(network, tuple(_decode_mixing(matrix, n) for matrix in entry["matrices"]))
+            mixings = tuple(_decode_mixing(matrix, n) for matrix in entry["matrices"])
+            used = np.concatenate([np.column_stack(m.direct.nonzero()) for m in mixings])
+            _check_links(network, used)
+            return Cycle(network, mixings)
         case "circulants":
             shifts = [
                 Shifts(_indices(s["offsets"], n), _finite(s["weights"])) for s in entry["shifts"]
@@ -128,14 +134,14 @@ def _decode_schedule(entry: dict[str, Any], network: Network) -> Schedule:
             _check(bool(shifts) and paired, "each distinct offset needs one weight")
             return Circulants(network, tuple(shifts))
         case "random-links":
-            links, weights = _indices(entry["links"], n).reshape(-1, 2), _finite(entry["weights"])
+            links, weights = _pairs(entry["links"], n), _finite(entry["weights"])
             chances = _finite(entry["probabilities"])
             groups = _indices(entry["groups"], len(chances))
-            _check(
-                len(links) == len(weights) == len(groups), "each link needs a weight and a group"
-            )
+            paired = weights.shape == groups.shape == (len(links),) and chances.ndim == 1
+            _check(paired, "each link needs a weight and a group")
             _check(Network.from_links(n, links).link_count == len(links), "a link is repeated")
             _check(bool(np.all((chances >= 0) & (chances <= 1))), "a probability is outside 0 to 1")
+            _check_links(network, links)
             return RandomLinks(network, links, weights, groups, chances)
         case "random-matching":
             return RandomMatching(network)
@@ -165,10 +171,22 @@ def _indices(values: Any, bound: int) -> Indices:
     return array
 
 
+def _pairs(values: Any, n: int) -> Indices:
+    pairs = _indices(values, n)
+    _check(pairs.shape == (0,) or pairs.shape[1:] == (2,), "each link needs two nodes")
+    return pairs.reshape(-1, 2)
+
+
 def _finite(values: Any) -> Array:
     array = np.array(values, float)
-    _check(bool(np.isfinite(array).all()), "a weight is not a number")
+    _check(bool(np.all(np.abs(array) < _LARGEST_WEIGHT)), "a weight is huge or not a number")
     return array
+
+
+def _check_links(network: Network, pairs: Indices) -> None:
+    if not network.complete:
+        joined = Network.from_links(network.n, np.concatenate([network.links, pairs]))
+        _check(joined.link_count == network.link_count, "a pair with a weight is not a link")
 
 
 def _check(condition: bool, fault: str) -> None:

@@ -6,10 +6,12 @@ from itertools import islice
 import numpy as np
 
 from eigengossip.arrays import Array
+from eigengossip.files import unguarded
 from eigengossip.gossip import matrices
-from eigengossip.gossip.formats.edge_list import MISSING, end_columns
+from eigengossip.gossip.formats.edge_list import end_columns
 from eigengossip.gossip.raw import Matrices, in_order
-from eigengossip.tables import Row, Table, is_number
+from eigengossip.limits import require_memory
+from eigengossip.tables import MISSING, Row, Table, folded, is_number
 
 _WIDEST_EDGE_LIST = 3  # Unlabelled squares up to this size might be lists of links.
 
@@ -19,53 +21,67 @@ def read(table: Table, certain: bool) -> Matrices | None:
 
     ``certain`` says that the user has called it a matrix, which settles the smallest squares.
     """
-    top = [*table.head, *table.sample]
-    if any(row.braces or end_columns(row.cells) for row in top[: len(table.head) + 5]):
-        return None
     width = max(len(row.cells) for row in [*table.head[-1:], *table.sample])
-    count = sum(1 for _ in islice(table.body(), width + 3))
-    if count > width + 2:
+    firsts = [row.cells[0] for row in islice(table.body(), 2 * width + 1)]
+    seconds = [cell for row in table.sample[1:] for cell in row.cells[1:2]]
+    if len(firsts) > 2 * width or 2 * sum(map(_is_entry, seconds)) < len(seconds):
+        return None
+    if any(row.braces for row in table.sample):
         return None
 
-    # The header is the last row of the head or, if the labels are numbers, the first of the body.
-    first_cells = [row.cells[0] for row in table.body()]
-    for header, skip in [*((row, 0) for row in table.head[-1:]), (table.sample[0], 1)]:
-        labels = first_cells[skip:]
-        columns = header.cells[-len(labels) :]
-        fits = len(header.cells) - len(labels) in (0, 1) and len(set(labels)) == len(labels) > 1
-        cornered = skip == 0 or not is_number(header.cells[0])
-        if (
-            fits
-            and cornered
-            and sorted(map(str.casefold, columns)) == sorted(map(str.casefold, labels))
-        ):
-            return _labelled(_values(table, skip, 1, len(labels)), labels, columns)
-
-    body_width = max(len(row.cells) for row in table.sample)
-    if not all(_is_entry(cell) for row in table.sample for cell in row.cells[1:2]):
+    # The header is in the head or, if the labels are numbers, the first row of the body.
+    headers = [(row.cells, 0) for row in reversed(table.head)]
+    if not is_number(firsts[0]):
+        headers.append((table.sample[0].cells, 1))
+    for header, skip in headers:
+        if columns := _column_labels(table, header, firsts[skip:]):
+            return _labelled(_values(table, skip, 1, len(columns)), firsts[skip:], columns)
+    if any(end_columns(row.cells) for row in [*table.head, *table.sample[:5]]):
         return None
-    if not all(map(_is_entry, first_cells)):
-        if count != body_width - 1 or count == 1:
+    return _without_header(table, firsts, certain)
+
+
+def _column_labels(table: Table, header: list[str], labels: list[str]) -> list[str] | None:
+    """Return the cells of a header that repeat the labels of the rows, if it is such a header."""
+    columns = header[-len(labels) :]
+    fits = len(header) - len(labels) in (0, 1) and len(set(labels) - {""}) == len(labels) > 0
+    if fits and sorted(map(folded, columns)) == sorted(map(folded, labels)):
+        return columns if len(labels) > 1 or header[0] in ("", "node") else None
+    shared = set(header[1:]) & set(labels)
+    if 2 * len(shared) >= len(header) > 3:
+        stray = sorted(set(header[1:]) ^ set(labels)) or ["one is repeated"]
+        raise ValueError(
+            f"The rows and columns of {table.path} have different labels "
+            f"({', '.join(label or 'one is blank' for label in stray[:4])}); "
+            "give each node one row and one column, or use read_as='edges' (--read-as edges) if "
+            "each row is a link."
+        )
+    return None
+
+
+def _without_header(table: Table, firsts: list[str], certain: bool) -> Matrices | None:
+    """Read a square with labels on one side or on none, given the first cell of each row."""
+    width = max(len(row.cells) for row in table.sample)
+    if 2 * sum(map(_is_entry, firsts)) <= len(firsts):
+        if len(firsts) != width - 1 or not all(map(_is_entry, table.sample[0].cells[1:2])):
             return None
-        if table.head and len(table.head[-1].cells) >= count:
-            stray = sorted(set(first_cells) ^ set(table.head[-1].cells[-count:]))
-            raise ValueError(
-                f"The rows and columns of {table.path} have different labels "
-                f"({', '.join(stray[:4])}); "
-                "give both the same names."
-            )
-        return _labelled(_values(table, 0, 1, count), first_cells, first_cells)
+        if len(firsts) == 1:
+            return None
+        return _labelled(_values(table, 0, 1, len(firsts)), firsts, firsts)
 
-    numbered = table.sample[0].cells == [str(column) for column in range(body_width)]
-    skip = int(numbered and count == body_width + 1)
-    if count - skip != body_width or not all(
-        _is_entry(cell) for row in table.sample for cell in row.cells
+    numbered = table.sample[0].cells == [str(column) for column in range(width)]
+    skip = int(numbered and len(firsts) == width + 1)
+    if len(firsts) - skip != width:
+        return None
+    small = width <= _WIDEST_EDGE_LIST and not certain
+    if small and not all(
+        len(row.cells) == width and all(map(_is_entry, row.cells)) for row in table.sample
     ):
         return None
-    values = _values(table, skip, 0, body_width)
-    if body_width <= _WIDEST_EDGE_LIST and not certain and not _unlike_links(values, bool(skip)):
+    values = _values(table, skip, 0, width)
+    if small and not _unlike_links(values):
         return None
-    if table.head and len(names := table.head[-1].cells) == body_width and table.separator:
+    if table.head and len(names := table.head[-1].cells) == width:
         return _labelled(values, names, names)
     return Matrices([values])
 
@@ -89,6 +105,7 @@ def _entry(table: Table, cell: str, row: Row) -> float:
 
 
 def _values(table: Table, skip_rows: int, skip_columns: int, n: int) -> Array:
+    require_memory(40 * n * n, f"Reading a full matrix on {n:,} nodes", "use an edge list")
     values = np.full((n, n), math.nan)
     for index, row in enumerate(islice(table.body(), skip_rows, None)):
         cells = row.cells[skip_columns:]
@@ -97,29 +114,30 @@ def _values(table: Table, skip_rows: int, skip_columns: int, n: int) -> Array:
             raise table.error(
                 row, f"the row has {len(cells)} entries, not {n}; make the matrix square"
             )
-        values[index, : len(cells)] = [_entry(table, cell, row) for cell in cells]
-    return np.nan_to_num(values, nan=0, posinf=math.inf, neginf=-math.inf)
+        entries = table.plain_numbers(cells) or [_entry(table, cell, row) for cell in cells]
+        values[index, : len(cells)] = entries
+    return np.nan_to_num(values, copy=False, nan=0, posinf=math.inf, neginf=-math.inf)
 
 
 def _labelled(values: Array, rows: list[str], columns: list[str]) -> Matrices:
+    rows, columns = list(map(unguarded, rows)), list(map(unguarded, columns))
     if len(set(rows)) < len(rows):
         return Matrices([values], rows)
     names = in_order(rows)
     row_of = {label: index for index, label in enumerate(rows)}
     column_of = {label: index for index, label in enumerate(columns)}
-    folded = {label.casefold(): index for label, index in column_of.items()}
+    alike = {folded(label): index for label, index in column_of.items()}
     down = [row_of[name] for name in names]
-    across = [column_of.get(name, folded[name.casefold()]) for name in names]
+    across = [column_of.get(name, alike[folded(name)]) for name in names]
     return Matrices([values[np.ix_(down, across)]], names)
 
 
-def _unlike_links(values: Array, numbered: bool) -> bool:
+def _unlike_links(values: Array) -> bool:
     """Return whether a small square cannot sensibly be a few links with their costs."""
     ends = values[:, :2]
     if len(values) == 1 or np.any(ends != np.round(ends)):
         return True
-    if numbered and len(values) == 2:
-        return False
-    return not values.diagonal().any() or bool(
-        np.isin(values, (0, 1)).all() and (len(values) == 3 or matrices.nearly_stochastic(values))
-    )
+    binary = bool(np.isin(values, (0, 1)).all())
+    if len(values) == 2:
+        return binary and matrices.nearly_stochastic(values)
+    return binary or not values.diagonal().any()

@@ -15,10 +15,15 @@ from eigengossip.arrays import Array
 from eigengossip.files import arrays_of, lines_of, reading, suffix_of
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats import edge_list, gossip_file, matrix_table
-from eigengossip.gossip.raw import Links, Matrices
+from eigengossip.gossip.raw import Links, Matrices, in_order
 from eigengossip.gossip.spec import MAX_NODES
 from eigengossip.limits import require_memory
 from eigengossip.tables import Table
+
+_NOT_READ = (
+    *(".pkl", ".pickle", ".gpickle", ".pt", ".xls", ".xlsx", ".mat", ".parquet", ".zip", ".tar"),
+    *(".adjlist", ".net", ".gexf", ".dot", ".gv", ".gr", ".col", ".yaml", ".yml"),
+)
 
 
 def read(path: Path, read_as: str | None) -> Links | Matrices | Gossip:
@@ -29,12 +34,12 @@ def read(path: Path, read_as: str | None) -> Links | Matrices | Gossip:
         case ".gml":
             return _gml(path)
         case ".json":
-            return _json(path)
+            return _json(path, read_as)
         case ".mtx":
             return _matrix_market(path)
         case ".npy" | ".npz":
             return _numpy(path, read_as)
-        case ".pkl" | ".pickle" | ".gpickle" | ".pt" | ".xls" | ".xlsx" | ".mat":
+        case suffix if suffix in _NOT_READ:
             raise ValueError(
                 f"{path} is in a format that is not read; save the network as an edge list, "
                 "GraphML, GML, node-link JSON, Matrix Market, CSV, .npy or .npz."
@@ -68,19 +73,24 @@ def _gml(path: Path) -> Links:
     import networkx as nx
 
     # Many files repeat a link without declaring a multigraph, and repeat or omit labels.
-    text = re.sub(r"(?m)^\s*multigraph\s+\d\s*$", "", "".join(lines_of(path)))
-    text = re.sub(r"\bgraph\s*\[", "graph [ multigraph 1 ", text, count=1)
+    text = re.sub(r"\bgraph\s*\[", "graph [ multigraph 1 ", "".join(lines_of(path)), count=1)
     with _parsing(path, "GML"):
         graph = nx.parse_gml(text, label="id")
+    # NetworkX writes ids in order of insertion, and the user's own numbers as labels.
+    labels = {node: str(label) for node, label in graph.nodes(data="label")}
+    if all(map(str.isdecimal, labels.values())) and len(set(labels.values())) == len(graph):
+        graph = nx.relabel_nodes(graph, labels)
     return Links.of_graph(graph, labels=True)
 
 
-def _json(path: Path) -> Links | Matrices | Gossip:
+def _json(path: Path, read_as: str | None) -> Links | Matrices | Gossip:
     text = "".join(lines_of(path))
     with _parsing(path, "JSON"):
         document: Any = json.loads(text)
     if isinstance(document, list):
-        return Matrices([document])
+        with _parsing(path, "JSON for a matrix or a list of pairs"):
+            table = np.array(document)
+        return _array(table, None, read_as)
     if isinstance(document, dict) and document.get("format") == gossip_file.FORMAT:
         return gossip_file.decode(document, path)
 
@@ -121,18 +131,21 @@ def _numpy(path: Path, read_as: str | None) -> Links | Matrices:
         found = f"several matrices ({', '.join(tables)})" if tables else "no matrix"
         raise ValueError(f"{path} holds {found}; save exactly one, and the nodes' names if any.")
     (table,) = tables.values()
-    paired = table.ndim == 2 and table.dtype.kind in "iu" and 2 in table.shape
-    if paired and (table.shape != (2, 2) or read_as == "edges"):
-        return _pairs(table if table.shape[1] == 2 else table.T)
     names = [
         array.astype(str).tolist()
         for key, array in arrays.items()
         if array.shape == table.shape[-1:]
         and (array.dtype.kind in "US" or key.lower() in ("names", "labels", "nodes"))
     ]
-    return Matrices(list(table) if table.ndim == 3 else [table], names[0] if names else None)
+    return _array(table, names[0] if names else None, read_as)
 
 
-def _pairs(ends: Array) -> Links:
-    nodes, pairs = np.unique(ends, return_inverse=True)
-    return Links(nodes.astype(str).tolist(), pairs.reshape(-1, 2))
+def _array(table: Array, names: list[str] | None, read_as: str | None) -> Links | Matrices:
+    """Return pairs of nodes, a matrix or a stack of matrices, as the shape suggests."""
+    paired = table.ndim == 2 and table.dtype.kind in "iuU" and 2 in table.shape and table.size
+    if paired and (table.shape != (2, 2) or read_as == "edges" or table.dtype.kind == "U"):
+        nodes, pairs = np.unique(table if table.shape[1] == 2 else table.T, return_inverse=True)
+        spelt = nodes.astype(str).tolist()
+        number = {name: node for node, name in enumerate(in_order(spelt))}
+        return Links(list(number), np.array([number[name] for name in spelt])[pairs].reshape(-1, 2))
+    return Matrices(list(table) if table.ndim == 3 and table.size else [table], names)

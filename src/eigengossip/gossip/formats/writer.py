@@ -69,9 +69,9 @@ def _matrix_market(gossip: Gossip, path: Path) -> None:
 def _csv(gossip: Gossip, path: Path) -> None:
     if gossip.n > MAX_CSV_NODES:
         raise ValueError(f"A CSV matrix is limited to {MAX_CSV_NODES:,} nodes; use .mtx or .json.")
-    names = [gossip.network.name_of(node) for node in range(gossip.n)]
-    if len(set(map(str.casefold, names))) < len(names):
+    names = [" ".join(gossip.network.name_of(node).split()) for node in range(gossip.n)]
+    if len(set(names) - {""}) < len(names):
         names = [f"{name} ({node})" for node, name in enumerate(names)]
     matrix = gossip.matrix()
     rows = ([name, *matrix[[node]].toarray()[0].tolist()] for node, name in enumerate(names))
-    write_csv(path, ["node", *names], rows)
+    write_csv(path, ["node", *names], rows, quoted=True)

@@ -72,8 +72,8 @@ class Partition:
         if n * each > count:
             raise ValueError(
                 f"The partition {self} needs at least {n * each:,} training examples for {n:,} "
-                "nodes, "
-                f"and there are {count:,}; use fewer nodes, more data or the shared partition."
+                f"nodes, and there are {count:,}; use fewer nodes, more data or the shared "
+                "partition."
             )
         order = draws.permutation(count, seed, Purpose.PARTITION, 0)
         if self.kind != "iid":
@@ -98,7 +98,9 @@ def _dirichlet_counts(stock: Indices, quotas: Indices, alpha: float, seed: int) 
     is empty and no example is lost.
     """
     generator = np.random.default_rng([seed, Purpose.PARTITION])
-    concentration = np.clip(alpha * np.count_nonzero(stock) * stock / stock.sum(), 1e-12, 1e12)
+    concentration = np.maximum(
+        min(alpha, 1e12) * np.count_nonzero(stock) * stock / stock.sum(), 1e-12
+    )
     # Gamma(a) = Gamma(a + 1) U^(1/a), kept in logarithms, since it underflows for small a.
     shape = len(quotas), len(stock)
     tastes = np.log(generator.gamma(concentration + 1, size=shape))

@@ -15,6 +15,7 @@ from eigengossip.limits import require_memory
 TARGET_KINDS = ("classes", "values")
 MAX_CLASSES = 1000
 _TEST_SHARE = 0.2
+_FEWEST_PIXELS = 64
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,6 +73,7 @@ class Raw(NamedTuple):
     arrays: tuple[Any, ...]
     notes: tuple[str, ...] = ()
     scale: int | None = None
+    has_columns: bool = False
 
 
 def checked(raw: Raw, kind: str | None) -> Dataset:
@@ -82,29 +84,33 @@ def checked(raw: Raw, kind: str | None) -> Dataset:
         raise ValueError(
             "The training and test examples differ in shape; give both the same features."
         )
-    notes = raw.notes
-    scale = raw.scale or 1
-    if (
-        raw.scale is None
-        and inputs[0].dtype == np.uint8
-        and (inputs[0].ndim > 2 or inputs[0].max() == 255)
-    ):
-        scale, notes = (
-            255,
-            (*notes, "The features are bytes, so they were taken as pixels and divided by 255."),
-        )
+    notes, scale = raw.notes, raw.scale or 1
+    if raw.scale is None and _are_pixels(inputs):
+        inputs, scale = [x.astype(np.uint8, copy=False) for x in inputs], 255
+        notes += ("The features are bytes, so they were taken as pixels and divided by 255.",)
 
     joined, classes = _encode(np.concatenate(targets), kind)
     targets = np.split(joined, [len(inputs[0])])
     if len(inputs) == 1:
         train, test = _split(len(joined))
         inputs, targets = [inputs[0][train], inputs[0][test]], [joined[train], joined[test]]
-        notes = (
-            *notes,
+        notes += (
             f"A fixed {len(test):,} of the {len(joined):,} examples are held out for testing.",
         )
     train_set, test_set = (Examples(x, y, scale) for x, y in zip(inputs, targets, strict=True))
     return Dataset(raw.name, train_set, test_set, classes, notes)
+
+
+def _are_pixels(inputs: list[Array]) -> bool:
+    """Return whether these are images of bytes, or long rows of whole numbers up to 255."""
+    train = inputs[0]
+    if not all(x.min() >= 0 and x.max() <= 255 for x in inputs):
+        return False
+    if train.dtype == np.uint8 and train.ndim > 2:
+        likely = train.max() > 1
+    else:
+        likely = train.max() == 255 and (train.dtype == np.uint8 or train[0].size >= _FEWEST_PIXELS)
+    return bool(likely) and all(np.array_equal(x, x.astype(np.uint8, copy=False)) for x in inputs)
 
 
 def _inputs(array: Any) -> Array:
@@ -138,12 +144,9 @@ def _targets(array: Any, count: int) -> Array:
     if targets.shape[1:] == (1,):
         targets = targets[:, 0]
     if targets.dtype.kind == "O":
-        _require_finite(
-            np.array(
-                [np.nan if label is None or label != label else 0 for label in targets.ravel()]
-            ),
-            "targets",
-        )
+        absent = [label is None or str(label) in ("nan", "<NA>") for label in targets.ravel()]
+        _require_finite(np.where(absent, np.nan, 0), "targets")
+        targets = np.array(targets.tolist())
     if targets.dtype.kind not in "biuf":
         return targets.astype(str)
     _require_finite(targets, "targets")

@@ -11,7 +11,9 @@ from eigengossip.arrays import Array
 from eigengossip.files import reading
 from eigengossip.problems.data.dataset import Raw
 
-_NAME = re.compile(r"(.*?)(train|t10k|test)[-_](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.I)
+_NAME = re.compile(
+    r"(?!\.)(.*?)(train|t10k|test)[-_](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.I
+)
 _UNSIGNED_BYTES = b"\0\0\x08"
 
 

@@ -45,12 +45,16 @@ def load_data(
         return source
     kind = None if targets is None else choice("kind of targets", targets, TARGET_KINDS)
     if isinstance(source, str | os.PathLike):
-        return checked(_by_name_or_path(source, label), kind)
-    if not isinstance(source, tuple | list) or len(source) not in (2, 4):
+        raw = _by_name_or_path(source, label)
+    elif isinstance(source, tuple | list) and len(source) in (2, 4):
+        raw = Raw("arrays", tuple(source))
+    else:
         raise ValueError(
             "Give the data as a name, a path, (x, y) or (x_train, y_train, x_test, y_test)."
         )
-    return checked(Raw("arrays", tuple(source)), kind)
+    if label is not None and not raw.has_columns:
+        raise ValueError(f"label (--label) picks a column of a table; leave it out for {raw.name}.")
+    return checked(raw, kind)
 
 
 def _by_name_or_path(source: str | os.PathLike[str], label: str | int | None) -> Raw:
@@ -106,18 +110,16 @@ def _folder(root: Path) -> Raw:
     if not sets:
         raise FileNotFoundError(
             f"{root} holds no IDX files (train-images-idx3-ubyte) or CIFAR-10 batches "
-            "(data_batch_1); "
-            "give the folder that does, or a CSV, LIBSVM or .npz file."
+            "(data_batch_1); give the folder that does, or a CSV, LIBSVM or .npz file."
         )
-    if len(sets) > 1 and root not in sets:
+    if len(sets) > 1 and (root not in sets or all(map(cifar.is_archive, sets[root]))):
+        homes = [paths[0] if cifar.is_archive(paths[0]) else home for home, paths in sets.items()]
         raise ValueError(
-            f"{root} holds several data sets; choose one of {', '.join(map(str, sorted(sets)))}."
+            f"{root} holds several data sets; choose one of {', '.join(map(str, sorted(homes)))}."
         )
     home = root if root in sets else next(iter(sets))
-    named_after = home.resolve()
-    return _images(
-        sets[home], (named_after.parent if named_after.name == "raw" else named_after).name
-    )
+    folder = home.resolve()
+    return _images(sets[home], (folder.parent if folder.name == "raw" else folder).name)
 
 
 def _images(paths: list[Path], name: str) -> Raw:

@@ -72,13 +72,13 @@ def fetch(name: str) -> list[Path]:
             Path(pooch.retrieve(url + file, f"md5:{checksum}", file, folder, downloader=download))
             for file, checksum in files.items()
         ]
-    except ValueError:
-        raise ValueError(
-            f"A file of {name} from {url} failed its checksum and was discarded; "
-            f"try again, or {instead}."
-        ) from None
     except OSError as error:
         raise OSError(
             f"Could not download {name} from {url} into {folder} ({type(error).__name__}); "
             f"{instead}."
+        ) from None
+    except ValueError:
+        raise ValueError(
+            f"A file of {name} from {url} failed its checksum and was discarded; "
+            f"try again, or {instead}."
         ) from None

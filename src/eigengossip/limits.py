@@ -12,7 +12,8 @@ MAX_SEED = 2**62
 
 def whole(name: str, value: object, least: int = 1, most: int | None = None) -> int:
     """Return ``value`` if it is a whole number in range, and raise ValueError if not."""
-    if isinstance(value, Integral) and least <= int(value) <= (math.inf if most is None else most):
+    top = math.inf if most is None else most
+    if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= top:
         return int(value)
     allowed = f"of at least {least}" if most is None else f"from {least} to {most:,}"
     raise ValueError(f"{name} must be a whole number {allowed}, not {value!r}.")
@@ -20,7 +21,7 @@ def whole(name: str, value: object, least: int = 1, most: int | None = None) -> 
 
 def number(name: str, value: object, *, positive: bool = False, most: float = math.inf) -> float:
     """Return ``value`` if it is a finite number in range, and raise ValueError if not."""
-    if isinstance(value, Real):
+    if isinstance(value, Real) and not isinstance(value, bool):
         real = float(value)
         if math.isfinite(real) and 0 <= real <= most and (real > 0 or not positive):
             return real

@@ -85,11 +85,12 @@ def topology(
     arguments = locals()
     given = {key: arguments[key] for key in _SHAPING + _READING if arguments[key] is not None}
     source, label, written = _split(source)
-    added = [key for key in _SHAPING if key in given and key not in written]
+    own = spec.own_options(spec.family_of(source)) if isinstance(source, str) else _READING
+    named = ("directed", *_SHAPING) if isinstance(source, str) and "directed" in own else _SHAPING
+    added = [key for key in named if key in given and key not in written]
     label += "".join(f",{key.replace('_', '-')}={str(given[key]).lower()}" for key in added)
     options = given | written
 
-    own = spec.own_options(spec.family_of(source)) if isinstance(source, str) else _READING
     for key in written:
         choice(
             "option", key, [known.replace("_", "-") for known in dict.fromkeys([*own, *_SHAPING])]

@@ -54,7 +54,7 @@ def split(spec: str) -> tuple[str, dict[str, Any]]:
         key = key.replace("-", "_")
         if key in options:
             raise ValueError(f"{spec!r} sets {key} twice; keep one.")
-        options[key] = _value(key, text) if equals else True
+        options[key] = _value(key, text) if equals or key == "offsets" else True
     return head, options
 
 

@@ -68,12 +68,12 @@ def energy(
         matrices = (rounds(t, trial) for t in count(phase))
         for t, x in enumerate(response(impulse, matrices), start=1):
             now = np.einsum("ij,ij->j", x, x)
-            total, left = total + now, left + now.sum()
+            total, left = total + now, left + float(now.sum())
             if left > 1e30:
                 return np.full(width, math.inf)
             if t % (4 * phases) == 0:
                 # Extrapolate the decay between the last two windows as a geometric series.
-                if not left**2 <= _UNCOUNTED * total.sum() * (earlier - left) < math.inf:
+                if not left**2 <= _UNCOUNTED * float(total.sum()) * (earlier - left) < math.inf:
                     busy = t
                 # The lull must last, as tracking's response passes through zero and comes back.
                 if left <= 1e-20 or t >= 1.2 * busy:

@@ -1,7 +1,11 @@
 """The paper's Assumption 1, part by part."""
 
+import numpy as np
+
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import TOLERANCE
+from eigengossip.gossip.network import strengths
+from eigengossip.gossip.random import RandomLinks
 from eigengossip.gossip.schedules import Circulants, Cycle, Uniform
 from eigengossip.theory.exact import is_plain
 
@@ -39,6 +43,10 @@ def _negative_entries(gossip: Gossip) -> str | None:
             lowest = min(w.min(initial=1 - w.sum()) for _, w in schedule.shifts)
         case Cycle():
             lowest = min(mixing.matrix().min() for mixing in schedule.mixings)
+        case RandomLinks():
+            weights = np.where(schedule.probabilities[schedule.groups] > 0, schedule.weights, 0)
+            given_away = strengths(gossip.n, schedule.links, np.maximum(weights, 0))
+            lowest = weights.min(initial=1 - given_away.max())
     if gossip.steps.interval or (gossip.steps.count > 1 and lowest < -TOLERANCE):
         if gossip.n > _MOST_NODES_MULTIPLIED_OUT:
             return "W may have negative entries (too large to check)"

@@ -14,7 +14,7 @@ from eigengossip.gossip.random import EquiDyn
 from eigengossip.limits import choice
 from eigengossip.spectral import fill, gains, lanczos
 from eigengossip.spectral.estimate import Estimate
-from eigengossip.spectral.extremes import SMALL
+from eigengossip.spectral.extremes import SMALL, extreme_rates
 from eigengossip.spectral.moments import ROUNDING, Modes, Moments, UnstableError
 from eigengossip.spectral.spectrum import Spectrum
 from eigengossip.theory import exact, probing
@@ -102,7 +102,24 @@ def cost(gossip: Gossip, method: str, seed: int) -> Cost:
         resolvent = Resolvent(identity - gossip.matrix(gossip.local_steps - 1))
     except NotPositiveDefiniteError:
         return _NO_MIXING
-    return Cost(Estimate(resolvent.gap()), Estimate(gossip.n * resolvent.noise_gain()))
+    gap = _chebyshev_gap(gossip) or resolvent.gap()
+    return Cost(Estimate(gap), Estimate(gossip.n * resolvent.noise_gain()))
+
+
+def _chebyshev_gap(gossip: Gossip) -> float | None:
+    """Return the gap of Chebyshev steps, if they are fitted exactly to the spectrum.
+
+    Their polynomial crowds eigenvalues against both of its ends, where Lanczos is slow to part
+    them.
+    """
+    if (interval := gossip.steps.interval) is None or not _factors_stay_sparse(gossip):
+        return None
+    ends = extreme_rates(exact.step_laplacian(gossip))
+    return _gap_between(gossip, *ends) if np.allclose(ends, interval, 1e-9, 0) else None
+
+
+def _gap_between(gossip: Gossip, low: float, high: float) -> float:
+    return Modes(gossip.steps.rates(np.array([[low, high]])), np.ones(2)).gap()
 
 
 def gap_alone(gossip: Gossip, method: str) -> Estimate:
@@ -155,12 +172,10 @@ def _gap_by_lanczos(gossip: Gossip) -> tuple[Estimate, lanczos.Ends | None]:
     if gossip.steps.interval is None and _oscillates(laplacian):
         return Estimate(0.0), None
 
-    def gap_between(low: float, high: float) -> float:
-        return Modes(gossip.steps.rates(np.array([[low, high]])), np.ones(2)).gap()
-
     def gap_of(at: lanczos.Ends) -> Estimate:
-        gap = gap_between(at.low, at.high)
-        return Estimate(gap, abs(gap - gap_between(at.low - at.low_error, at.high + at.high_error)))
+        gap = _gap_between(gossip, at.low, at.high)
+        widened = _gap_between(gossip, at.low - at.low_error, at.high + at.high_error)
+        return Estimate(gap, abs(gap - widened))
 
     ends = lanczos.ends(laplacian.__matmul__, gossip.n, lambda at: probing.is_close(gap_of(at)))
     return gap_of(ends), ends

@@ -1,0 +1,91 @@
+import math
+from itertools import repeat
+
+import networkx as nx
+import numpy as np
+import pytest
+from brute_force import dense, gain_and_gap, metropolis
+
+import eigengossip as eg
+from eigengossip.spectral import estimate, impulse, lanczos
+from eigengossip.spectral.estimate import mean_of, sample_mean
+from eigengossip.theory import probing
+
+
+def test_a_mean_comes_with_its_standard_error():
+    assert mean_of(np.array([1.0, 3.0])) == pytest.approx((2, 1))
+    assert math.isnan(mean_of(np.array([1.0])).error)
+    assert mean_of(np.array([1.0, math.inf])) == (math.inf, 0)
+
+
+def test_sampling_goes_on_to_its_target_or_its_budget():
+    def draw(batch):
+        return np.random.default_rng(batch).normal(1, 0.05, 8)
+
+    assert sample_mean(draw, 10**6).error == pytest.approx(0.002, rel=0.3)
+    assert sample_mean(draw, 64) == mean_of(np.concatenate([draw(batch) for batch in range(8)]))
+
+
+def test_the_ends_of_a_spectrum_are_within_their_errors():
+    laplacian = np.eye(400) - dense("regular:400")
+    low, high = np.linalg.eigvalsh(laplacian)[[1, -1]]
+    ends = lanczos.ends(laplacian.__matmul__, 400, lambda _: True, least=40)
+    assert -1e-12 <= ends.low - low <= ends.low_error
+    assert -1e-12 <= high - ends.high <= ends.high_error
+
+
+@pytest.mark.parametrize(
+    ("spec", "seeds"),
+    [("regular:300", 100), ("base:48,degree=2", 60), ("torus:6x6,drop=0.3", 30)],
+)
+def test_standard_errors_cover_the_exact_gain_as_often_as_they_claim(spec, seeds, monkeypatch):
+    monkeypatch.setattr(estimate, "_TARGET", 0.02)
+    gossip = eg.topology(spec)
+    exact = eg.analyze(gossip).noise_gain
+    runs = [eg.analyze(gossip, method="stochastic", seed=seed) for seed in range(seeds)]
+    scores = np.array([(run.noise_gain - exact) / run.noise_gain_error for run in runs])
+    assert np.mean(np.abs(scores) < 2) > 0.95 - 3.5 * (0.95 * 0.05 / seeds) ** 0.5
+    assert abs(scores.mean()) < 4 / seeds**0.5
+    assert 0.65 < scores.std() < 1.4
+
+
+def test_one_slow_mode_does_not_hide_behind_a_fast_bulk():
+    graph = nx.disjoint_union(*[nx.random_regular_graph(8, 200, seed=0)] * 2)
+    graph.add_edge(0, 200)
+    gain, gap = gain_and_gap(metropolis(graph))
+    found = eg.analyze(graph, method="stochastic")
+    assert found.noise_gain == pytest.approx(gain, abs=4 * found.noise_gain_error)
+    assert found.spectral_gap == pytest.approx(gap, rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("response", "gain"),
+    [
+        (impulse.dsgd, lambda lam: lam**2 / (1 - lam**2)),
+        (impulse.tracking, lambda lam: 2 * lam**2 / ((1 - lam) * (1 + lam) ** 3)),
+    ],
+)
+def test_a_slow_response_is_followed_to_its_end(response, gain, monkeypatch):
+    monkeypatch.setattr(impulse, "probes", lambda n, width, *_: np.ones((n, width)))
+    found = impulse.energy(lambda *_: np.array([[0.999]]), 1, 1, False, response)
+    assert found.value == pytest.approx(gain(0.999), rel=1e-4)
+
+
+def test_a_response_that_grows_has_infinite_energy():
+    assert impulse.energy(lambda *_: 2 * np.eye(4), 4, 1, False, impulse.dsgd).value == math.inf
+
+
+def test_the_response_of_tracking_is_that_of_its_textbook_form():
+    matrix, kick = dense("exponential:6"), np.arange(6.0)[:, None]
+    x, tracker, gradient = 0 * kick, kick, kick
+    for found in impulse.tracking(kick, repeat(matrix, 5)):
+        x, tracker, gradient = matrix @ (x - tracker), matrix @ tracker - gradient, 0 * kick
+        assert found == pytest.approx(x)
+
+
+def test_random_links_that_fill_in_are_probed_without_factors(monkeypatch):
+    monkeypatch.setattr(probing, "_square_factorises", lambda _: False)
+    monkeypatch.setattr(estimate, "_TARGET", 0.02)
+    exact, found = (eg.analyze("regular:80,drop=0.2", method=m) for m in ("dense", "stochastic"))
+    assert found.noise_gain == pytest.approx(exact.noise_gain, abs=4 * found.noise_gain_error)
+    assert found.spectral_gap == pytest.approx(exact.spectral_gap, rel=0.005)

@@ -15,8 +15,9 @@ from eigengossip.gossip.core import Gossip
 from eigengossip.limits import number
 from eigengossip.problems.data.dataset import Dataset
 from eigengossip.problems.data.load import Data, load_data
+from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.partitions import Partition, Shares
-from eigengossip.problems.task import DIVERGED, Metrics, grid_around, scipy_mixer
+from eigengossip.problems.task import DIVERGED, grid_around, scipy_mixer
 
 if TYPE_CHECKING:
     from eigengossip.problems.tiles import Design
@@ -98,6 +99,10 @@ class LinearProblem:
         curvature = np.square(sample / train.scale, dtype=float).sum() / len(sample) + 1
         factors = (3, 10, 30, 100) if self.model == "logistic" else (0.03, 0.1, 0.3, 1)
         return grid_around(1 / (curvature + factors[-1] * self.l2), factors)
+
+    def evaluation_cost(self) -> int:
+        """Count the training and test examples."""
+        return len(self.dataset.train) + len(self.dataset.test)
 
     def footprint(self, n: int, batch_size: int) -> tuple[int, int]:
         """Count the padded parameters, and a minibatch's features and outputs."""

@@ -12,7 +12,8 @@ from eigengossip.arrays import Array
 from eigengossip.draws import Purpose
 from eigengossip.gossip.core import Gossip
 from eigengossip.limits import number, whole
-from eigengossip.problems.task import DIVERGED, Metrics, grid_around, scipy_mixer
+from eigengossip.problems.metrics import Metrics
+from eigengossip.problems.task import DIVERGED, grid_around, scipy_mixer
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ class Quadratic:
     def step_sizes(self) -> list[float]:
         """Return a grid below ``1/L``."""
         return grid_around(1 / self.smoothness, (0.003, 0.01, 0.03, 0.1, 0.3))
+
+    def evaluation_cost(self) -> int:
+        """There is a formula, and no data."""
+        return 1
 
     def footprint(self, n: int, batch_size: int) -> tuple[int, int]:
         """Count the parameters, and the pulls and noise, which are drawn in double precision."""

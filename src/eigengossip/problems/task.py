@@ -1,22 +1,14 @@
 """What the simulation loop needs from a problem."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from eigengossip.arrays import Array
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import Mixing
-
-
-class Metrics(NamedTuple):
-    """How the nodes are doing. See `eigengossip.Run`."""
-
-    train_loss: float
-    node_loss: float
-    consensus_error: float
-    test_accuracy: float
+from eigengossip.problems.metrics import Metrics
 
 
 class Task(Protocol):
@@ -38,6 +30,7 @@ class Task(Protocol):
         """Return the node loss beyond which a run has diverged."""
 
 
+@runtime_checkable
 class Problem(Protocol):
     """A loss to minimise, for any number of nodes."""
 
@@ -51,11 +44,24 @@ class Problem(Protocol):
     def step_sizes(self) -> list[float]:
         """Return a grid of step sizes that suits the problem's scale."""
 
+    def evaluation_cost(self) -> int:
+        """Return how many examples an evaluation goes through."""
+
     def footprint(self, n: int, batch_size: int) -> tuple[int, int]:
         """Return how many numbers the parameters of all nodes take, and their minibatches."""
 
     def task(self, n: int, seed: int, batch_size: int, dtype: np.dtype[Any]) -> Task:
         """Deal the problem to ``n`` nodes."""
+
+
+def require_problem(problem: object) -> Problem:
+    """Return the argument if it is a problem, and say how to make one if not."""
+    if not isinstance(problem, Problem):
+        raise ValueError(
+            f"The problem must come from logistic(data), ridge(data) or quadratic(), "
+            f"not be a {type(problem).__name__}."
+        )
+    return problem
 
 
 #: A loss this many times its natural scale counts as diverged.

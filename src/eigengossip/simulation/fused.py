@@ -10,7 +10,7 @@ from eigengossip.arrays import Array
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.problems.linear import LinearTask
-from eigengossip.problems.task import Metrics
+from eigengossip.problems.metrics import Metrics
 from eigengossip.simulation import kernel
 from eigengossip.simulation.program import Program, compile_mixing, concatenate
 
@@ -55,7 +55,7 @@ class FusedEngine:
                 finally:
                     _POOL.release()
             else:
-                kernel.run(work)
+                kernel.run(work._replace(scratch=work.scratch[:1]))
             self._round += len(work.spans)
 
     def parameters(self) -> Array:

@@ -51,7 +51,7 @@ class Work(NamedTuple):
 
 @numba.njit(cache=True, nogil=True)
 def run(work: Work) -> None:
-    """Run the rounds on this thread."""
+    """Run the rounds on this thread, given one block of scratch memory."""
     thread = np.int64(0)
     _gather(work, np.int64(0), thread)
     for t in range(len(work.spans)):
@@ -59,7 +59,8 @@ def run(work: Work) -> None:
         _advance(work, t, thread)
 
 
-@numba.njit(cache=True, nogil=True, parallel=True)
+# Fusing the two parallel loops would remove the barrier between them.
+@numba.njit(cache=True, nogil=True, parallel={"fusion": False})
 def run_threaded(work: Work) -> None:
     """Run the rounds on as many threads as there are blocks of scratch memory."""
     shared = [work]  # A parallel loop can capture a list, but not a tuple that holds arrays.

@@ -3,7 +3,8 @@
 from eigengossip.algorithms.dsgd import DSGD
 from eigengossip.arrays import Array
 from eigengossip.gossip.core import Gossip
-from eigengossip.problems.task import Metrics, Task
+from eigengossip.problems.metrics import Metrics
+from eigengossip.problems.task import Task
 
 
 class StepwiseEngine:

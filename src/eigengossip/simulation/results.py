@@ -1,0 +1,174 @@
+"""What a simulation returns."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from eigengossip.problems.metrics import Curve, Metrics
+from eigengossip.spectral.estimate import Estimate, mean_of
+from eigengossip.theory.analysis import Analysis
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One topology trained with one step size and one seed.
+
+    Attributes
+    ----------
+    status
+        ``ok`` or ``diverged``. A diverged run stops at the first evaluation that shows it.
+    engine
+        ``fused`` or ``stepwise``.
+    training_seconds, evaluation_seconds
+        Wall time, without compilation.
+    """
+
+    topology: str
+    algorithm: str
+    step_size: float
+    seed: int
+    status: str
+    engine: str
+    training_seconds: float
+    evaluation_seconds: float
+    curve: Curve
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One topology and algorithm at its best step size: the one with the lowest final train loss.
+
+    A step size at which any seed diverged cannot be the best. If none is left, the status is
+    ``diverged``, the step size is the smallest tried, and the metrics are NaN.
+
+    Attributes
+    ----------
+    noise_gain, noise_gain_error, gap_bound
+        As in `Analysis`.
+    train_loss, node_loss, consensus_error, test_accuracy
+        The final `Metrics`, averaged over seeds. Each has a standard error, NaN for one seed.
+    seconds_per_round
+        Wall time of training alone, in one run.
+    diverged_step_sizes
+        The step sizes at which a seed diverged.
+    grid_edge
+        ``smallest`` or ``largest`` if the best step size is that of several tried, else None.
+    """
+
+    topology: str
+    algorithm: str
+    noise_gain: float | None
+    noise_gain_error: float | None
+    gap_bound: float | None
+    step_size: float
+    status: str
+    seeds: int
+    train_loss: float
+    train_loss_stderr: float
+    node_loss: float
+    node_loss_stderr: float
+    consensus_error: float
+    consensus_error_stderr: float
+    test_accuracy: float
+    test_accuracy_stderr: float
+    seconds_per_round: float
+    engine: str
+    diverged_step_sizes: tuple[float, ...]
+    grid_edge: str | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sweep:
+    """The finished runs of a simulation, with what is needed to repeat it.
+
+    Attributes
+    ----------
+    settings, versions
+        The problem and the arguments of `simulate`, and the releases of the libraries.
+    analyses
+        Each topology's `Analysis` by name, or None if it was beyond the limits of `analyze`.
+    complete
+        False if the sweep was stopped early.
+    notes
+        What was assumed, in sentences for the user.
+    """
+
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    analyses: dict[str, Analysis | None]
+    runs: tuple[Run, ...]
+    complete: bool
+    notes: tuple[str, ...]
+
+    def summary(self) -> list[Summary]:
+        """Return one row for each topology and algorithm, at its best step size."""
+        return [_summarise(grid, self.analyses[name]) for name, grid in self._grids()]
+
+    def best_runs(self) -> list[list[Run]]:
+        """Return the runs behind each row of `summary`, one for each seed."""
+        return [grid[_best_step(grid)] for _, grid in self._grids()]
+
+    def curves(self) -> Iterator[dict[str, Any]]:
+        """Yield one row for each evaluation of each run, ready for ``pandas.DataFrame``."""
+        for run in self.runs:
+            labels = ("topology", "algorithm", "step_size", "seed", "status")
+            row = {label: getattr(run, label) for label in labels}
+            for point in zip(*(column.tolist() for column in run.curve), strict=True):
+                yield row | dict(zip(("round", *Metrics._fields), point, strict=True))
+
+    def _grids(self) -> list[tuple[str, dict[float, list[Run]]]]:
+        grids: dict[tuple[str, str], dict[float, list[Run]]] = defaultdict(dict)
+        for run in self.runs:
+            grids[run.topology, run.algorithm].setdefault(run.step_size, []).append(run)
+        return [(name, grid) for (name, _), grid in grids.items()]
+
+    def __repr__(self) -> str:
+        stopped = "" if self.complete else ", stopped early"
+        return f"Sweep({len(self.runs)} runs of {', '.join(self.analyses)}{stopped})"
+
+
+def _diverged(runs: list[Run]) -> bool:
+    return any(run.status == "diverged" for run in runs)
+
+
+def _best_step(grid: dict[float, list[Run]]) -> float:
+    def rank(step: float) -> tuple[int, float]:
+        # In a sweep that was stopped, only step sizes with equally many seeds are comparable.
+        return -len(grid[step]), sum(run.curve.final.train_loss for run in grid[step])
+
+    stable = [step for step, runs in grid.items() if not _diverged(runs)]
+    return min(stable, key=rank, default=min(grid))
+
+
+def _summarise(grid: dict[float, list[Run]], analysis: Analysis | None) -> Summary:
+    step = _best_step(grid)
+    runs = grid[step]
+    failed = _diverged(runs)
+    metrics: dict[str, Any] = {}
+    for name, values in zip(
+        Metrics._fields, np.transpose([run.curve.final for run in runs]), strict=True
+    ):
+        missing = failed or np.isnan(values).any()
+        estimate = Estimate(math.nan, math.nan) if missing else mean_of(values)
+        metrics[name], metrics[f"{name}_stderr"] = estimate
+    edges = {} if failed or len(grid) == 1 else {min(grid): "smallest", max(grid): "largest"}
+    rounds = sum(int(run.curve.rounds[-1]) for run in runs)
+    return Summary(
+        topology=runs[0].topology,
+        algorithm=runs[0].algorithm,
+        noise_gain=analysis.noise_gain if analysis else None,
+        noise_gain_error=analysis.noise_gain_error if analysis else None,
+        gap_bound=analysis.gap_bound if analysis else None,
+        step_size=step,
+        status="diverged" if failed else "ok",
+        seeds=len(runs),
+        **metrics,
+        seconds_per_round=sum(run.training_seconds for run in runs) / max(1, rounds),
+        engine=runs[0].engine,
+        diverged_step_sizes=tuple(sorted(size for size in grid if _diverged(grid[size]))),
+        grid_edge=edges.get(step),
+    )

@@ -3,26 +3,59 @@
 from eigengossip.gossip.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.writer import save
+from eigengossip.problems.constants import Constants, measure, sample_gradients
 from eigengossip.problems.data.dataset import Dataset
 from eigengossip.problems.data.load import load_data
 from eigengossip.problems.linear import logistic, ridge
+from eigengossip.problems.metrics import Curve, Metrics
 from eigengossip.problems.quadratic import quadratic
+from eigengossip.report.curves import plot_curves
+from eigengossip.report.spectrum import plot_spectrum
+from eigengossip.simulation.results import Run, Summary, Sweep
+from eigengossip.simulation.store import load_sweep
+from eigengossip.simulation.sweep import Interrupted, simulate
 from eigengossip.spectral.estimate import Estimate
 from eigengossip.theory.analysis import Analysis, analyze, eigenvalues
+from eigengossip.theory.forecasts import Forecast, forecast
+from eigengossip.theory.guarantees import Bounds, Guarantee, bounds
+from eigengossip.theory.measures import effective_neighbours, neglia_alpha, tracking_noise_gain
+from eigengossip.theory.rates import Rate
 from eigengossip.version import __version__
 
 __all__ = [
     "Analysis",
+    "Bounds",
+    "Constants",
+    "Curve",
     "Dataset",
     "Estimate",
+    "Forecast",
     "Gossip",
+    "Guarantee",
+    "Interrupted",
+    "Metrics",
+    "Rate",
+    "Run",
+    "Summary",
+    "Sweep",
     "__version__",
     "analyze",
+    "bounds",
+    "effective_neighbours",
     "eigenvalues",
+    "forecast",
     "load_data",
+    "load_sweep",
     "logistic",
+    "measure",
+    "neglia_alpha",
+    "plot_curves",
+    "plot_spectrum",
     "quadratic",
     "ridge",
+    "sample_gradients",
     "save",
+    "simulate",
     "topology",
+    "tracking_noise_gain",
 ]

@@ -1,0 +1,5 @@
+"""``python -m eigengossip``."""
+
+from eigengossip.cli import main
+
+main()

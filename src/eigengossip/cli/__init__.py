@@ -1,0 +1,57 @@
+"""The command line. A command parses, calls the library and prints."""
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from eigengossip.cli import analyze, bounds, export, forecast, simulate
+from eigengossip.cli.groups import with_groups
+from eigengossip.cli.output import notice
+from eigengossip.version import __version__
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    analyze.analyze,
+    simulate.simulate,
+    bounds.bounds,
+    forecast.forecast,
+    export.export,
+):
+    app.command(no_args_is_help=True)(with_groups(command))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"eigengossip {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Compare gossip topologies by their whole spectrum, and simulate training on them."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. Bad input ends in one line on standard error, and the exit status 1."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: notice(str(message))
+        try:
+            app(arguments, prog_name="eigengossip")
+        except (ValueError, OSError, MemoryError) as error:
+            notice(str(error) or "Memory ran out; use a smaller job.", "Error")
+            sys.exit(1)

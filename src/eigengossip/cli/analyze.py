@@ -1,0 +1,146 @@
+"""``eigengossip analyze``."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import eigengossip as eg
+from eigengossip.cli import groups
+from eigengossip.cli.groups import BatchSize, ConstantOptions, DataOptions, GossipOptions
+from eigengossip.cli.output import figure, notice, print_json, print_table, printable
+from eigengossip.limits import number, whole
+from eigengossip.problems.task import Problem
+from eigengossip.report.canvas import check_format
+
+_MEASURES = {
+    "tracking_noise_gain": "tracking Q",
+    "effective_neighbours": "neighbours",
+    "neglia_alpha": "alpha",
+}
+
+
+def analyze(
+    topologies: groups.Topologies,
+    *,
+    plot: Annotated[
+        Path | None,
+        typer.Option("--plot", "-o", help="Draw the spectra into a .png, .pdf or .svg file."),
+    ] = None,
+    eigenvalues: Annotated[bool, typer.Option("--eigenvalues", help="List them all.")] = False,
+    full: Annotated[
+        bool,
+        typer.Option(
+            "--full",
+            help="Add the gain of gradient tracking, the effective number of neighbours, and "
+            "Neglia's alpha, whose shares are measured if there is `--data`.",
+        ),
+    ] = False,
+    decay: Annotated[float, typer.Option(help="The gamma of the effective neighbours.")] = 0.9,
+    parameters: Annotated[
+        int, typer.Option(help="The size of the float32 model whose bytes are counted.")
+    ] = 1_000_000,
+    method: Annotated[
+        str, typer.Option(help="auto, closed-form, dense, factorisation or stochastic.")
+    ] = "auto",
+    seed: Annotated[int, typer.Option(help="For the probes of an estimate.")] = 0,
+    as_json: groups.Json = False,
+    gossip_options: GossipOptions,
+    data_options: DataOptions,
+    batch_size: BatchSize = 1,
+) -> None:
+    """Compute the noise gain Q and the spectral gap p, and check the paper's Assumption 1."""
+    whole("--parameters", parameters)
+    number("--decay", decay, most=1)
+    if plot:
+        check_format(plot)
+    gossips = gossip_options.load(topologies)
+    problem = (
+        data_options.load("logistic", ConstantOptions()) if groups.given(data_options) else None
+    )
+    rows = []
+    for gossip in gossips:
+        analysis = eg.analyze(gossip, method=method, seed=seed)
+        row = asdict(analysis) | {"bytes_per_round": analysis.bytes_per_round(parameters)}
+        if full or problem:
+            row |= _measures(gossip, problem, batch_size, decay, method, seed)
+        if eigenvalues:
+            row["eigenvalues"] = eg.eigenvalues(gossip).tolist()
+        rows.append(row | {"notes": gossip.notes})
+    if plot:
+        _plot(gossips, plot)
+    if as_json:
+        print_json(rows)
+    else:
+        _print(rows, parameters)
+        if full or problem:
+            shares = "measured at the start of training" if problem else "taken as equal"
+            print(
+                f"Effective neighbours at a decay of {decay:g}. The shares of alpha are {shares}."
+            )
+
+
+def _measures(
+    gossip: eg.Gossip,
+    problem: Problem | None,
+    batch_size: int,
+    decay: float,
+    method: str,
+    seed: int,
+) -> dict[str, float | None]:
+    gradients = None
+    if problem:
+        gradients = eg.sample_gradients(problem, gossip.n, batch_size=batch_size, seed=seed)
+    estimates = (
+        eg.tracking_noise_gain(gossip, method=method, seed=seed),
+        eg.effective_neighbours(gossip, decay, method=method, seed=seed),
+        eg.neglia_alpha(gossip, gradients, seed=seed),
+    )
+    found: dict[str, float | None] = {}
+    for name, estimate in zip(_MEASURES, estimates, strict=True):
+        found[name], found[f"{name}_error"] = estimate or (None, None)
+    return found
+
+
+def _plot(gossips: list[eg.Gossip], path: Path) -> None:
+    plain = [gossip for gossip in gossips if gossip.period == 1 and gossip.symmetric]
+    eg.plot_spectrum(plain or gossips, path)
+    for gossip in gossips:
+        if gossip not in plain:
+            notice(f"{gossip.name} is not static and symmetric, so the figure leaves it out.")
+    notice(str(path), "Saved")
+
+
+def _print(rows: list[dict[str, Any]], parameters: int) -> None:
+    def estimate(row: dict[str, Any], key: str) -> str:
+        return figure(row[key], row[f"{key}_error"])
+
+    print_table([
+        {
+            "topology": row["topology"],
+            "nodes": f"{row['nodes']:,}",
+            "edges": f"{row['edges']:,}",
+            "degree": f"{row['max_degree']:,}",
+            "gap p": estimate(row, "spectral_gap"),
+            "(1-p)/p": figure(row["gap_bound"]),
+            "noise gain Q": estimate(row, "noise_gain"),
+            **{label: estimate(row, key) for key, label in _MEASURES.items() if key in row},
+            "messages": figure(row["messages_per_round"], digits=3),
+            "MB": figure(row["bytes_per_round"] / 1e6, digits=3),
+            "method": row["method"],
+        }
+        for row in rows
+    ])  # fmt: skip
+    print(f"\nMessages and MB are per node and round, for {parameters:,} float32 parameters.")
+    if any(value for row in rows for key, value in row.items() if key.endswith("_error")):
+        print("A number with ± is an estimate, with its error. The others are exact.")
+    for row in rows:
+        if found := "; ".join(row["violations"].values()):
+            print(printable(f"Assumption 1 fails for {row['topology']}: {found}."))
+    if not any(row["violations"] for row in rows):
+        print("Assumption 1 of the paper holds.")
+    for row in rows:
+        if "eigenvalues" in row:
+            listed = " ".join(f"{round(value, 12) + 0:.6g}" for value in row["eigenvalues"])
+            print(f"\nEigenvalues of {printable(row['topology'])}: {listed}")

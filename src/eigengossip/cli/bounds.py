@@ -1,0 +1,118 @@
+"""``eigengossip bounds``."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+import eigengossip as eg
+from eigengossip.cli import groups
+from eigengossip.cli.groups import BatchSize, ConstantOptions, DataOptions, GossipOptions
+from eigengossip.cli.output import figure, notice, print_json, print_table, printable
+from eigengossip.problems.constants import SYMBOLS
+
+
+def bounds(
+    topologies: groups.Topologies,
+    *,
+    rounds: Annotated[int, typer.Option(help="Rounds after which to bound the error.")] = 10_000,
+    target: Annotated[float, typer.Option(help="The error to count the rounds to.")] = 0.01,
+    step_size: Annotated[float | None, typer.Option(help="Default: each bound's best.")] = None,
+    batch_size: BatchSize = 1,
+    seed: Annotated[int, typer.Option(help="For the partition.")] = 0,
+    as_json: groups.Json = False,
+    data_options: DataOptions,
+    constants: ConstantOptions,
+    gossip_options: GossipOptions,
+) -> None:
+    """Give the paper's rates, and explicit bounds with their step sizes and rounds to a target.
+
+    The constants are measured if there is `--data` or a `--model`, and otherwise are those given.
+    """
+    gossips = gossip_options.load(topologies)
+    on_data = groups.given(data_options)
+    problem = data_options.load("logistic" if on_data else "quadratic", constants)
+    measured: dict[int, eg.Constants] = {}
+    for n in dict.fromkeys(gossip.n for gossip in gossips):
+        if on_data:
+            notice(f"the constants on {n:,} nodes", "Measuring")
+            measured[n] = eg.measure(problem, n, batch_size=batch_size, seed=seed)
+        else:
+            measured[n] = _stated(eg.measure(problem, n, batch_size=batch_size))
+    results = [
+        eg.bounds(g, measured[g.n], rounds=rounds, target=target, step_size=step_size, seed=seed)
+        for g in gossips
+    ]
+    if as_json:
+        print_json(list(map(asdict, results)))
+    else:
+        _print(results)
+    notes = [note for row in results for note in (*row.constants.notes, *row.notes)]
+    for note in dict.fromkeys(note for note in notes if note not in problem.notes):
+        notice(note)
+
+
+def _stated(quadratic: eg.Constants) -> eg.Constants:
+    """Keep the five stated constants, so that the bounds hold for any problem that has them."""
+    return eg.Constants(**{name: getattr(quadratic, name) for name in list(SYMBOLS)[:5]})
+
+
+def _print(results: list[eg.Bounds]) -> None:
+    shown = None
+    for result in results:
+        if result.constants != shown:
+            _print_constants(shown := result.constants)
+        numbers = f"p = {figure(result.spectral_gap)}, Q = {figure(result.noise_gain)}"
+        print(printable(f"== {result.topology}: {numbers}, after {result.rounds:,} rounds"))
+        if result.rates:
+            print("\nRates, up to constants")
+            print_table(list(map(_rate, result.rates)), labels=2)
+        print("\nUpper bounds on the expected error")
+        print_table([_guarantee(bound, result.target) for bound in result.guarantees], labels=3)
+        print()
+        if counts := result.transient_iterations:
+            orders = (f"{figure(count, digits=2)} by {name}" for name, count in counts.items())
+            print(f"Transient iterations, up to constants: {', '.join(orders)}.")
+        if result.limited_by:
+            zeta = figure(result.constants.heterogeneity, digits=3)
+            threshold = figure(result.heterogeneity_threshold, digits=3)
+            if result.limited_by == "noise":
+                print(f"Noise, and so Q, matters most: zeta = {zeta} is not above {threshold}.\n")
+            else:
+                print(
+                    f"Heterogeneity, and so p, matters most: zeta = {zeta} is above {threshold}.\n"
+                )
+
+
+def _print_constants(constants: eg.Constants) -> None:
+    print_table(
+        [
+            {
+                "constant": name.replace("_", " "),
+                "symbol": symbol,
+                "cases": "convex" if position < 5 else "non-convex",
+                "basis": constants.basis.get(name, "stated" if position < 5 else "implied"),
+                "value": figure(getattr(constants, name)),
+            }
+            for position, (name, symbol) in enumerate(SYMBOLS.items())
+        ],
+        labels=4,
+    )
+    print()
+
+
+def _rate(rate: eg.Rate) -> dict[str, str]:
+    terms = {name: figure(value, digits=3) for name, value in rate.terms.items()}
+    return {"case": rate.case, "statement": rate.statement, **terms, "dominant": rate.dominant}
+
+
+def _guarantee(bound: eg.Guarantee, target: float) -> dict[str, str]:
+    return {
+        "case": bound.case,
+        "statement": bound.statement,
+        "form": bound.form,
+        "bound": figure(bound.value, digits=3),
+        "at step": figure(bound.step_size, digits=3),
+        f"rounds to {target:g}": figure(bound.rounds_to_target, digits=3),
+        "with step": figure(bound.step_size_for_target, digits=3),
+    }

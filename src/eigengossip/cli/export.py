@@ -1,0 +1,26 @@
+"""``eigengossip export``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import eigengossip as eg
+from eigengossip.cli.groups import GossipOptions
+from eigengossip.cli.output import notice
+
+
+def export(
+    topology: Annotated[str, typer.Argument(help="A network file or a spec.", show_default=False)],
+    *,
+    out: Annotated[
+        Path, typer.Option("--out", "-o", help="A .json, .graphml, .mtx or .csv file to write.")
+    ],
+    gossip_options: GossipOptions,
+) -> None:
+    """Write a topology with its weights. JSON holds any gossip, and the others one matrix."""
+    (gossip,) = gossip_options.load([topology])
+    if out.exists() and Path(topology).exists() and out.samefile(topology):
+        raise ValueError(f"{out} is the file being read; choose another name for the export.")
+    eg.save(gossip, out)
+    notice(str(out), "Saved")

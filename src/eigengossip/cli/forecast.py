@@ -1,0 +1,74 @@
+"""``eigengossip forecast``."""
+
+from typing import Annotated, Any
+
+import typer
+
+import eigengossip as eg
+from eigengossip.cli import groups
+from eigengossip.cli.groups import BatchSize, ConstantOptions, DataOptions, GossipOptions
+from eigengossip.cli.output import figure, notice, print_json, print_table
+
+_METRICS = ("train_loss", "node_loss", "consensus_error")
+
+
+def forecast(
+    topologies: groups.Topologies,
+    *,
+    rounds: Annotated[int | None, typer.Option(help="Default: the steady state alone.")] = None,
+    batch_size: BatchSize = 1,
+    step_size: Annotated[
+        list[str] | None,
+        typer.Option(metavar="S[,S...]", help="One or several. Default: one for the problem."),
+    ] = None,
+    as_json: groups.Json = False,
+    data_options: DataOptions,
+    constants: ConstantOptions,
+    gossip_options: GossipOptions,
+) -> None:
+    """Predict losses, consensus error and the largest stable step size, without training.
+
+    The default is ridge regression on the embedded digits.
+    """
+    grid = groups.step_sizes(step_size)
+    gossips = gossip_options.load(topologies)
+    problem = data_options.load("ridge", constants)
+    if grid is None:
+        usual = problem.step_sizes()
+        grid = [usual[len(usual) // 2]]
+        notice(f"No step size was given, so it is {grid[0]:g}.")
+    forecasts = [
+        eg.forecast(gossip, problem, step_size=step, rounds=rounds, batch_size=batch_size)
+        for gossip in gossips
+        for step in grid
+    ]
+    if as_json:
+        print_json(list(map(_record, forecasts)))
+    else:
+        if rounds is not None:
+            print(f"After {rounds:,} rounds")
+            print_table([_line(row, row) for row in forecasts])
+            print()
+        print("In the steady state")
+        print_table([_line(row, row.steady_state) for row in forecasts])
+        exact = "Exact expectations over seeds."
+        print(f"\n{exact if forecasts[0].exact else 'Estimates, from the moments of the data.'}")
+    for note in dict.fromkeys(note for row in forecasts for note in row.notes):
+        notice(note)
+
+
+def _record(row: eg.Forecast) -> dict[str, Any]:
+    steady = {name: getattr(row.steady_state, name) for name in _METRICS}
+    curve = row.curve and {
+        name: getattr(row.curve, name).tolist() for name in ("rounds", *_METRICS)
+    }
+    return vars(row) | {"steady_state": steady, "curve": curve}
+
+
+def _line(row: eg.Forecast, values: eg.Forecast | eg.Metrics) -> dict[str, str]:
+    cells = {
+        name.replace("_", " "): figure(getattr(values, name)) if row.status == "ok" else row.status
+        for name in _METRICS
+    }
+    limit = figure(row.max_step_size, digits=3)
+    return {"topology": row.topology, "step": f"{row.step_size:g}", **cells, "max step": limit}

@@ -1,0 +1,167 @@
+"""Groups of options that several commands take."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+import eigengossip as eg
+from eigengossip.cli.output import notice
+from eigengossip.gossip.several import several
+from eigengossip.limits import choice
+from eigengossip.problems.task import Problem
+
+MODELS = ("logistic", "ridge", "quadratic")
+
+Topologies = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="TOPOLOGY...",
+        help="A network file, or a spec such as `ring:64`, `torus:8x8` or `regular:64,degree=4`.",
+        show_default=False,
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+BatchSize = Annotated[int, typer.Option(help="Examples in each node's minibatch.")]
+
+
+def _gossip(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Every topology", show_default=False)
+
+
+def _data(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Problem", show_default=False)
+
+
+def _constant(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Constants", show_default=False)
+
+
+@dataclass(frozen=True)
+class GossipOptions:
+    """The arguments of `eigengossip.topology`."""
+
+    weights: Annotated[
+        str | None, _gossip("metropolis (the default), max-degree, best-constant or lazy.")
+    ] = None
+    drop: Annotated[float | None, _gossip("The chance that a link fails in a round.")] = None
+    steps: Annotated[int | None, _gossip("Gossip steps in each round.")] = None
+    chebyshev: Annotated[bool | None, _gossip("Accelerate those steps.", "--chebyshev")] = None
+    local_steps: Annotated[int | None, _gossip("Gossip once in so many rounds.")] = None
+    largest_component: Annotated[
+        bool | None, _gossip("Keep the largest connected part.", "--largest-component")
+    ] = None
+    read_as: Annotated[
+        str | None, _gossip("What a file holds: weights, adjacency, costs or edges.")
+    ] = None
+    directed: Annotated[
+        bool | None, _gossip("Whether links are one-way.", "--directed/--undirected")
+    ] = None
+    signed: Annotated[bool | None, _gossip("Accept negative weights.", "--signed")] = None
+    repair: Annotated[bool | None, _gossip("Mend weights that were rounded.", "--repair")] = None
+
+    def load(self, sources: list[str]) -> list[eg.Gossip]:
+        """Build the topologies, and say what was assumed."""
+        gossips = several([eg.topology(source, **asdict(self)) for source in sources])
+        for gossip in gossips:
+            for note in gossip.notes:
+                notice(f"{gossip.name}: {note}")
+            if not gossip.connected and gossip.network.link_count:
+                notice(
+                    f"{gossip.name} is disconnected; --largest-component keeps its largest part."
+                )
+        return gossips
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """The arguments of `eigengossip.logistic`, `eigengossip.ridge` and `eigengossip.load_data`."""
+
+    model: Annotated[str | None, _data("logistic, ridge or quadratic.")] = None
+    data: Annotated[
+        str | None,
+        _data("digits (the default), mnist, fashion-mnist, cifar10, a folder or a file."),
+    ] = None
+    l2: Annotated[float | None, _data("Adds l2/2 times the squared norm. Default: 0.")] = None
+    partition: Annotated[
+        str | None, _data("shared (the default), iid, shards:2 or dirichlet:0.1.")
+    ] = None
+    label: Annotated[str | None, _data("The name or number of a CSV file's label column.")] = None
+    targets: Annotated[str | None, _data("Whether targets are classes or values.")] = None
+
+    def model_or(self, default: str) -> str:
+        """Return the model that was asked for."""
+        return choice("model", self.model or default, MODELS)
+
+    def load(self, default: str, constants: "ConstantOptions") -> Problem:
+        """Build the problem, and say what was assumed."""
+        model = self.model_or(default if given(self) or not given(constants) else "quadratic")
+        stray = given(self).keys() - {"model"} if model == "quadratic" else given(constants).keys()
+        if stray:
+            flag = min(stray).replace("_", "-")
+            raise ValueError(f"--{flag} does not apply to --model {model}; leave one of them out.")
+        if model == "quadratic":
+            return eg.quadratic(**given(constants))
+        targets = self.targets or ("classes" if model == "logistic" else None)
+        dataset = eg.load_data(self.data or "digits", label=self.label, targets=targets)
+        for note in dataset.notes:
+            notice(note)
+        build = eg.logistic if model == "logistic" else eg.ridge
+        return build(dataset, l2=self.l2 or 0.0, partition=self.partition or "shared")
+
+
+@dataclass(frozen=True)
+class ConstantOptions:
+    """The arguments of `eigengossip.quadratic`."""
+
+    dimension: Annotated[int | None, _constant("Of the quadratic. Default: 10.")] = None
+    smoothness: Annotated[float | None, _constant("L. Default: 1.")] = None
+    strong_convexity: Annotated[float | None, _constant("mu. Default: L / 10.")] = None
+    noise: Annotated[float | None, _constant("sigma, of one example. Default: 1.")] = None
+    heterogeneity: Annotated[float | None, _constant("zeta. Default: 0.")] = None
+    squared_distance: Annotated[float | None, _constant("r0. Default: 1.")] = None
+
+
+def given(options: DataOptions | ConstantOptions) -> dict[str, Any]:
+    """Return the options of a group that the user set."""
+    return {name: value for name, value in asdict(options).items() if value is not None}
+
+
+def step_sizes(texts: list[str] | None) -> list[float] | None:
+    """Read numbers that are joined by commas, or given one flag at a time."""
+    if not texts:
+        return None
+    try:
+        return [float(word) for word in ",".join(texts).strip(", ").split(",")]
+    except ValueError:
+        raise ValueError(
+            f"--step-size takes numbers joined by commas, as in 0.05,0.1, not {' '.join(texts)!r}."
+        ) from None
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of each dataclass argument in its place, and gather them again."""
+    signature = inspect.signature(command)
+    groups: dict[str, Any] = {
+        name: parameter.annotation
+        for name, parameter in signature.parameters.items()
+        if is_dataclass(parameter.annotation)
+    }
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @wraps(command, assigned=("__name__", "__doc__"))
+    def flat(**arguments: Any) -> None:
+        for name, group in groups.items():
+            arguments[name] = group(**{field: arguments.pop(field) for field in fields[name]})
+        command(**arguments)
+
+    parameters = [
+        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, own in signature.parameters.items()
+        for parameter in (fields[name].values() if name in groups else [own])
+    ]
+    vars(flat)["__signature__"] = inspect.Signature(parameters)
+    return flat

@@ -1,0 +1,89 @@
+"""Results on standard output; notices and progress on standard error. Users' text stays text."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from time import monotonic
+from typing import Any
+
+from eigengossip.files import strict_json
+
+_SECONDS_BETWEEN_LINES = 2.0
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a node's name cannot drive the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def notice(text: str, kind: str = "Note") -> None:
+    """Tell the user something that is not a result."""
+    print(f"{kind}: {printable(text)}", file=sys.stderr)
+
+
+def print_json(value: Any) -> None:
+    """Print strict JSON."""
+    print(strict_json(value))
+
+
+def figure(value: float | None, error: float | None = None, digits: int = 4) -> str:
+    """Format a number, to the precision of its error if it has one. A missing one is a dash.
+
+    >>> figure(0.301234, 0.00042), figure(12345.6), figure(None)
+    ('0.30123 ± 0.00042', '12,346', '-')
+    """
+    if value is None or math.isnan(value):
+        return "-"
+    if not error or not math.isfinite(error) or not math.isfinite(value):
+        return f"{value:,.0f}" if 10**digits <= abs(value) < 1e9 else f"{value:.{digits}g}"
+    if not 1e-3 <= abs(value) < 1e6:
+        return f"{value:.2e} ± {error:.0e}"
+    places = min(max(0, 1 - math.floor(math.log10(float(f"{error:.1e}")))), 6)
+    return f"{value:.{places}f} ± {error:.{places}f}"
+
+
+def print_table(rows: Sequence[dict[str, str]], labels: int = 1) -> None:
+    """Print rows whose first ``labels`` columns are words, turned on their side if that fits."""
+    from rich.box import SIMPLE_HEAD
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    def width(cells: list[list[str]]) -> int:
+        return sum(max(map(len, column)) + 2 for column in zip(*cells, strict=True))
+
+    cells = [list(rows[0]), *([printable(cell) for cell in row.values()] for row in rows)]
+    turned, console = [list(line) for line in zip(*cells, strict=True)], Console()
+    if console.is_terminal and width(turned) <= console.width < width(cells):
+        cells, labels = turned, 1
+    table = Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for column, heading in enumerate(cells[0]):
+        table.add_column(Text(heading), justify="left" if column < labels else "right")
+    for line in cells[1:]:
+        table.add_row(*map(Text, line))
+    # A number is never cut short: a table that is too wide runs over instead.
+    Console(width=2 * width(cells), height=1).print(table)
+
+
+@contextmanager
+def progress_bar(task: str) -> Iterator[Callable[[int, int], None]]:
+    """Yield a function that shows how much is done: a bar on a terminal, and lines in a log."""
+    if not sys.stderr.isatty():
+        last = -math.inf
+
+        def log(done: int, total: int) -> None:
+            nonlocal last
+            if monotonic() - last >= _SECONDS_BETWEEN_LINES or done == total:
+                notice(f"{100 * done // total}% of {total:,} rounds", task)
+                last = monotonic()
+
+        yield log
+        return
+
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
+        bar = bars.add_task("Preparing (the first run compiles the kernel)", total=None)
+        yield lambda done, total: bars.update(bar, description=task, completed=done, total=total)

@@ -1,0 +1,100 @@
+"""The look that all figures share, and saving them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from eigengossip.files import PathLike, replacing
+
+if TYPE_CHECKING:
+    from matplotlib.axis import Axis
+    from matplotlib.figure import Figure
+
+FORMATS = (".png", ".pdf", ".svg")
+WIDTH = 7.0  # inches: the text width of a two-column paper
+# Okabe and Ito's colours stay apart under colour blindness, and the markers do in grey print.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
+_MARKERS = "os^Dv"
+_LEGEND_ROW = 0.17  # inches
+_LEGEND_CHARACTERS = 125  # across the figure
+_STYLE: Any = {
+    "font.size": 8,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "0.92",
+    "lines.linewidth": 1.2,
+    "lines.markersize": 3,
+    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
+    "savefig.dpi": 200,
+}
+
+
+def check_format(path: PathLike) -> None:
+    """Refuse a file name that names no format of figure."""
+    if Path(path).suffix.lower() not in FORMATS:
+        raise ValueError(
+            f"Cannot tell a figure's format from {path}; end it in .png, .pdf or .svg."
+        )
+
+
+def look(index: int) -> dict[str, Any]:
+    """Return the colour and the marker of a series."""
+    return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
+
+
+@contextmanager
+def drawing(height: float, path: PathLike | None) -> Iterator["Figure"]:
+    """Yield an empty figure, and then save it if there is a path."""
+    import matplotlib as mpl
+    from matplotlib.figure import Figure
+
+    if path is not None:
+        check_format(path)
+    with mpl.rc_context(_STYLE):
+        figure = Figure((WIDTH, height), layout="constrained")
+        yield figure
+        if path is not None:
+            with replacing(Path(path).expanduser()) as scratch:
+                figure.savefig(scratch)
+
+
+def add_legend(figure: "Figure", entries: Sequence[tuple[str, dict[str, Any]]]) -> None:
+    """Put labels, which stay plain text, below the panels, and grow the figure to hold them."""
+    from matplotlib.lines import Line2D
+
+    longest = max(len(label) for label, _ in entries)
+    columns = max(1, min(len(entries), _LEGEND_CHARACTERS // (longest + 7)))
+    handles = [Line2D([], [], **style) for _, style in entries]
+    blanks = [" "] * len(entries)
+    legend = figure.legend(
+        handles, blanks, loc="outside lower center", ncols=columns, frameon=False
+    )
+    for text, (label, _) in zip(legend.get_texts(), entries, strict=True):
+        text.set(text=label, parse_math=False)
+    figure.set_figheight(figure.get_figheight() + _LEGEND_ROW * -(-len(entries) // columns))
+
+
+def plain_ticks(axis: "Axis") -> None:
+    """Label a logarithmic axis in ordinary numbers, as densely as its range allows."""
+    from matplotlib.ticker import AutoLocator, LogLocator, NullFormatter, NullLocator
+
+    low, high = axis.get_view_interval()
+    if high > 300 * low or high < 1e-3 or high > 1e6:
+        return
+    if high < 4 * low:
+        axis.set_major_locator(AutoLocator())
+        axis.set_minor_locator(NullLocator())
+    else:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7) if high < 12 * low else (1, 2, 5)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(NullFormatter())
+
+
+def gain_label(gain: float | None) -> str:
+    """Return ``Q = ...`` for a legend."""
+    if gain is None:
+        return "Q unknown"
+    return "Q = \N{INFINITY}" if gain == float("inf") else f"Q = {round(gain, 12):.3g}"

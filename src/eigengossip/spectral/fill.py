@@ -31,6 +31,11 @@ def front(matrix: Sparse) -> int:
     return width
 
 
+def depth(matrix: Sparse) -> int:
+    """Return the most hops from the first node to another: at least half the diameter."""
+    return int(dijkstra(matrix != 0, indices=0, unweighted=True).max())
+
+
 def _widest_level(pattern: Sparse) -> int:
     """Search each component from any node, and again from the node that was found last."""
     labels = connected_components(pattern, connection="strong")[1]

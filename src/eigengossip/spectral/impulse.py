@@ -25,6 +25,7 @@ MAX_WORK = 10**9
 _BUDGET = 10**9  # node updates, beyond the first 32 samples
 _UNCOUNTED = 1e-5  # of the total, left when a response is cut off
 _OVERHEAD = 2000  # node updates that take as long as starting a round
+_RANDOM_COST = 50  # as each sample then builds matrices of its own
 
 
 def dsgd(impulse: Array, matrices: Iterator[Any], decay: float = 1.0) -> Iterator[Array]:
@@ -45,9 +46,13 @@ def tracking(impulse: Array, matrices: Iterator[Any]) -> Iterator[Array]:
         yield x
 
 
-def require_work(n: int, phases: int, rounds: float) -> None:
+def _work(n: int, phases: int, rounds: float, random: bool) -> float:
+    return (n + _OVERHEAD) * phases * rounds * (_RANDOM_COST if random else 1)
+
+
+def require_work(n: int, phases: int, rounds: float, random: bool = False) -> None:
     """Refuse a response that would take too long to die out."""
-    if (n + _OVERHEAD) * phases * rounds > MAX_WORK:
+    if _work(n, phases, rounds, random) > MAX_WORK:
         raise ValueError(
             f"This gossip mixes too slowly to estimate on {n:,} nodes, as disturbances last "
             f"{rounds:,.0f} rounds or more; analyze it on fewer nodes."
@@ -88,7 +93,7 @@ def energy(
         return totals.mean(keepdims=True) if random else totals
 
     first = draw(0)
-    affordable = _BUDGET // ((n + _OVERHEAD) * phases * lasted * (50 if random else 1))
+    affordable = int(_BUDGET / _work(n, phases, lasted, random))
     return sample_mean(lambda trial: draw(trial) if trial else first, min(affordable, 512))
 
 

@@ -171,6 +171,11 @@ def _gap_by_lanczos(gossip: Gossip) -> tuple[Estimate, lanczos.Ends | None]:
     laplacian = exact.step_laplacian(gossip)
     if gossip.steps.interval is None and _oscillates(laplacian):
         return Estimate(0.0), None
+    if (hops := fill.depth(laplacian)) > lanczos.MAX_ITERATIONS:  # An iteration reaches one hop.
+        raise ValueError(
+            f"{gossip.name} is at least {hops:,} hops across, so it mixes too slowly to estimate; "
+            "use method='factorisation' (--method), or a smaller topology."
+        )
 
     def gap_of(at: lanczos.Ends) -> Estimate:
         gap = _gap_between(gossip, at.low, at.high)

@@ -40,7 +40,7 @@ def by_impulses(gossip: Gossip, response: impulse.Response, rate: float, seed: i
     """Estimate a gain by impulses, which are known to fade by ``rate`` a step, or 0 if unknown."""
     n, k, period = gossip.n, gossip.local_steps, gossip.schedule.period
     phases = k * (period or 1)
-    impulse.require_work(n, phases, k * (3 / rate if rate else 1))
+    impulse.require_work(n, phases, k * (3 / rate if rate else 1), period is None)
     return impulse.energy(_rounds(gossip, seed), n, phases, period is None, response, seed)
 
 

@@ -64,6 +64,11 @@ def test_the_body_goes_on_past_the_rows_that_set_the_layout(table):
     ]
 
 
+@pytest.mark.parametrize("last", ["7", "7.5", "4000000000"])
+def test_a_grid_of_integers_may_end_in_any_number(table, last):
+    assert table("1,2\n" * 300 + f"3,{last}\n").grid()[-1].tolist() == [3, float(last)]
+
+
 def test_a_space_in_one_early_name_does_not_split_it(table):
     assert table("New York\ta\na\tb\nb\tc\nc\td\n").sample[0].cells == ["New York", "a"]
 

@@ -3,17 +3,23 @@
 import csv
 import re
 import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from eigengossip.arrays import Array
 from eigengossip.files import lines_of
 
 #: How people write that there is no value, in lower case.
 MISSING = frozenset(("", "-", "--", "na", "n/a", "#n/a", "nan", "none", "null"))
+TRUTHS = {"false": 0.0, "true": 1.0}
 
 _SAMPLE_ROWS = 200
 _SEPARATORS = ("\t", ";", "|", ",")
@@ -98,9 +104,27 @@ class Table:
         body = rows[top:]
         return cls(path, separator, margin, rows[:top], comment, body, width, _decimal_mark(body))
 
+    @property
+    def numbered(self) -> bool:
+        """Whether the first column counts the rows, from 0 or from 1."""
+        firsts = [row.cells[0] for row in self.sample]
+        return any(firsts == [str(i + start) for i in range(len(firsts))] for start in (0, 1))
+
     def body(self) -> Iterator[Row]:
         """Yield the rows below the head."""
         return islice(_rows(self.path, self.separator, self.margin), len(self.head), None)
+
+    def grid(self, skip: int = 0) -> Array | None:
+        """Read the body fast if, after ``skip`` rows, it is only full rows of finite numbers."""
+        if self.margin or self.decimal_mark == "," or skip >= len(self.sample):
+            return None
+        for dtype in (np.int32, float):  # Integers are read several times faster.
+            lines = islice(lines_of(self.path), self.sample[skip].line - 1, None)
+            with suppress(ValueError), warnings.catch_warnings():
+                warnings.simplefilter("error", DeprecationWarning)  # or old NumPy cuts 1.5 to 1
+                grid = np.loadtxt(lines, dtype, comments=None, delimiter=self.separator, ndmin=2)
+                return grid if np.isfinite(grid).all() else None
+        return None
 
     def plain_numbers(self, cells: list[str]) -> list[float] | None:
         """Read many cells fast, or return None if any of them needs `number`."""
@@ -124,6 +148,8 @@ class Table:
         try:
             return float(text)
         except ValueError:
+            if cell.lower() in TRUTHS:
+                return TRUTHS[cell.lower()]
             found = f"{cell!r} is not a number" if cell else "a value is missing"
             raise self.error(row, f"{found}; correct or remove it") from None
 

@@ -42,6 +42,7 @@ TABLES = {
     "y in the middle": "a\ty\tb\tc\n" + lines("{}\t{y}\t{}\t{}"),
     "coordinates": "x,y,z,class\n" + lines("{},{},{},{y}"),
     "row numbers": ",a,b,c,target\n" + lines("{row},{},{},{},{y}"),
+    "unheaded row numbers": '"a" "b" "c" "label"\n' + lines('"{row}" {} {} {} {y}'),
     "row names": "ID,a,b,c,target\n" + lines("r{row},{},{},{},{y}"),
     "numbered header": "0,1,2,3\n" + lines("{},{},{},{y}"),
     "numbered features": ",0,1,2,label\n" + lines("{row},{},{},{},{y}"),
@@ -52,8 +53,9 @@ TABLES = {
 
 
 @pytest.mark.parametrize("text", TABLES.values(), ids=TABLES)
-def test_a_table_is_the_same_in_any_layout(load, text):
-    dataset = load(text)
+@pytest.mark.parametrize("ending", ["", "# A comment needs the reader that goes row by row.\n"])
+def test_a_table_is_the_same_in_any_layout(load, text, ending):
+    dataset = load(text + ending)
     assert_holds(dataset, X, Y)
     assert dataset.classes == ("0", "1", "2")
 
@@ -108,6 +110,7 @@ def test_a_table_of_pixels_is_scaled(tmp_path):
         (lines("{},{},{},{y}") + "1,2,0,nan\n", "targets hold NaN"),
         ("#NUM!,1,2,0\n" + lines("{},{},{},{y}"), "line 1: '#NUM!' is not a number"),
         ("a,b,c,label\n" + lines("{},{},{},"), "line 2: the row has 3 values, not 4"),
+        ("a,b,c,tree\n" + lines("{},{},{},"), "line 2: the row has 3 values, not 4"),
         ("a,tree,label\n" + lines("{},{name},{y}"), "text in column 'tree'"),
         ("a,b,label\n", "no rows below its header"),
         (lines("{}"), "one column"),

@@ -34,6 +34,7 @@ PATHS = {
     "ends last": "ms,to,from\n4.5,1,0\n7,2,0\n",
     "dictionaries": "0 1 {}\n0 2 {'weight': 0.9, 'kind': 'fibre, new'}\n",
     "three rows with costs": "0 1 5\n2 0 3\n1 0 5\n",
+    "decimal points": "0. 1.\n0. 2.\n",
     "leading zeros": "00 01\n0 2\n",
 }
 
@@ -206,6 +207,7 @@ def test_a_likely_slip_is_pointed_out(file, text, notice):
         ("a,b,about 3\nb,c,2\nc,a,3\nc,d,1\n", "line 1: 'about 3' is not a number"),
         ("a;b;1,250\nb;c;3\n", "thousands or a decimal"),
         ("0 1\n1 2.5\n2 3\n3 4\n", "2.5 is no node"),
+        (" source target\n0 5 6\n1 6 7\n2 7 5\n3 7 8\n", "name every column"),
         ("2\n0 1\n1 2\n2 3\n", "count of 2 nodes"),
         ("3 2\n0 1\n1 2\n", "could be a link, or the numbers of nodes and links"),
         ("0 1 {'weight': print(1)}\n", "not a dictionary of plain values"),
@@ -216,3 +218,17 @@ def test_a_likely_slip_is_pointed_out(file, text, notice):
 def test_a_bad_edge_list_is_refused_with_its_cause(file, text, message):
     with pytest.raises(ValueError, match=message):
         eg.topology(file(text))
+
+
+def test_ids_too_long_for_a_float_stay_apart(file):
+    ids = [str(2**60 + offset) for offset in range(3)]
+    text = "".join(f"{u} {v}\n" for u, v in nx.cycle_graph(ids).edges)
+    assert list(eg.topology(file(text)).network.names) == ids
+
+
+@pytest.mark.parametrize("ending", ["", "# A comment needs the reader that goes row by row.\n"])
+def test_a_long_list_of_numbers_is_read_the_same_in_bulk_and_by_rows(file, check, ending):
+    graph = nx.relabel_nodes(nx.random_regular_graph(6, 100, seed=0), lambda node: 3 * node)
+    nx.set_edge_attributes(graph, {link: sum(link) / 7 for link in graph.edges}, "latency")
+    rows = "".join(f"{ms},{u},{v}\n" for u, v, ms in graph.edges(data="latency"))
+    check(eg.topology(file(f"latency,src,dst\n{rows}{ending}")), graph, "latency")

@@ -118,6 +118,11 @@ def test_a_typed_table_of_costs_is_read(file, text):
     assert network.costs["cost"].tolist() == [1, 2, 3]
 
 
+def test_true_and_false_are_adjacency(file, check):
+    text = ",a,b,c\na,False,True,False\nb,True,False,True\nc,False,True,False\n"
+    check(eg.topology(file(text)), nx.path_graph("abc"))
+
+
 def test_nodes_may_be_called_source_and_target(file):
     text = ",source,relay,target\nsource,0,1,0\nrelay,1,0,1\ntarget,0,1,0\n"
     assert eg.topology(file(text)).network.names == ("source", "relay", "target")
@@ -158,7 +163,7 @@ def test_a_stack_of_matrices_is_a_period(tmp_path):
 
 
 def test_a_matrix_market_pattern_keeps_nodes_without_links(file):
-    text = "%%MatrixMarket matrix coordinate pattern symmetric\n4 4 2\n2 1\n3 2\n"
+    text = "%%MatrixMarket matrix coordinate pattern symmetric\n4 4 2\n2 1\n3 2 "
     network = eg.topology(file(text, "net.mtx")).network
     assert (network.n, network.links.tolist()) == (4, [[0, 1], [1, 2]])
 
@@ -177,6 +182,7 @@ def test_a_matrix_market_pattern_keeps_nodes_without_links(file):
         ("a.mtx", "%%MatrixMarket matrix coordinate real general\n3 3 2\n1 2 1\n", "Truncated"),
         ("a.mtx", "%%MatrixMarket matrix coordinate real general\n3 4 1\n1 2 1\n", "shape"),
         ("a.mtx", "%%MatrixMarket matrix coordinate real general\n9999999999 9 0\n", "limit"),
+        ("a.mtx", "%%MatrixMarket matrix coordinate real general\n1 1 1\n1 1 0,5", "plain numbers"),
         ("a.mtx", "1 2\n2 3\n", "not valid Matrix Market"),
         ("a.npy", "0 1\n1 0\n", "damaged"),
     ],

@@ -6,7 +6,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ READINGS = ("weights", "adjacency", "costs", "edges")
 #: The one attribute of a link that is taken as a mixing weight without being asked.
 WEIGHT_ATTRIBUTE = "mixing_weight"
 _NOT_COSTS = ("id", "key", "label", "name")
+_INTEGER = re.compile(r"[-+]?\d+")
 _DECIMAL = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -175,7 +176,7 @@ def _looks_like(matrix: Sparse) -> str:
 def in_order(nodes: Iterable[Hashable]) -> list[Any]:
     """Order nodes by value if all are integers, however spelt, and leave them as given if not."""
     listed: list[Any] = list(nodes)
-    if all(isinstance(node, Integral) or re.fullmatch(r"[-+]?\d+", str(node)) for node in listed):
+    if all(_INTEGER.fullmatch(str(node)) for node in listed):
         listed.sort(key=int)
     return listed
 

@@ -7,11 +7,11 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from eigengossip.arrays import Indices
+from eigengossip.arrays import Array, Indices
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.raw import Links, in_order, numeric_attributes
 from eigengossip.gossip.spec import MAX_NODES
@@ -25,6 +25,24 @@ _TARGET = re.compile(
     f"{_PADDING}(?:target|tgt|dst|dest|destination|to|end|receiver|head){_PADDING}", re.I
 )
 _NOT_A_NAME = re.compile(r"[-<>=:]+|[(\[][^)\]]*|[^(\[]*\d[)\]].*|#N/A|#NAME\?|#[A-Z/0]+!")
+
+
+class _Layout(NamedTuple):
+    """The header, the rows to skip, and what the columns hold."""
+
+    header: list[str]
+    skipped: int
+    ends: tuple[int, int]
+    width: int
+    costs: dict[int, str]
+
+
+class _Listed(NamedTuple):
+    """Each spelling of a node, the rows as pairs of those, and the numbers beside them."""
+
+    spelt: list[str]
+    links: Indices
+    values: dict[str, Array]
 
 
 def end_columns(cells: list[str]) -> tuple[int, int] | None:
@@ -43,29 +61,14 @@ def read(table: Table, certain: bool) -> Links:
             f"{table.path} has {table.width} columns but is not a square matrix; complete the "
             "matrix, or use read_as='edges' (--read-as edges) if each row is a link."
         )
-    number: dict[str, int] = defaultdict(lambda: len(number))
-    pairs = array("q")
+    if 0 < len(header) < table.width and table.numbered:
+        raise ValueError(
+            f"The header of {table.path} is shorter than its rows, so the first column could be "
+            "row numbers or nodes; name every column."
+        )
     width = max(table.width, len(header) or 3)
-    columns = _cost_columns(table, header, ends, width)
-
-    def attributes() -> Iterator[dict[str, Any]]:
-        """List the links in ``pairs``, and yield what is said of each."""
-        source, target = ends
-        for row in islice(table.body(), skipped, None):
-            cells = row.cells
-            if cells == header:
-                continue
-            if not (max(ends) < len(cells) <= width and cells[source] and cells[target]):
-                found = f"{' '.join(cells)!r} is not a link like the other rows"
-                raise table.error(row, f"{found}; give two nodes, in quotes if they have spaces")
-            pairs.extend((number[cells[source]], number[cells[target]]))
-            yield _attributes(table, row, columns) if len(cells) > 2 or row.braces else {}
-
-    values = numeric_attributes(attributes())
-    if not pairs:
-        raise ValueError(f"{table.path} lists no links; put two nodes on each row.")
-
-    spelt, links = list(number), np.frombuffer(pairs, np.int64).reshape(-1, 2)
+    layout = _Layout(header, skipped, ends, width, _cost_columns(table, header, ends, width))
+    spelt, links, values = _from_grid(table, layout) or _from_rows(table, layout)
     declared = _declared_count(table)
     notes = []
     if not header and not certain and declared is None:
@@ -83,10 +86,48 @@ def read(table: Table, certain: bool) -> Links:
     names, renumbered = _nodes(table, spelt, declared)
     if len(names) > len(spelt):
         notes.append(f"The file starts with a count of {declared:,} nodes, and some have no link.")
-    if not header and len(columns) < width - 2:
+    if not header and len(layout.costs) < width - 2:
         notes.append("Text after the first two columns was left out.")
     notes += _doubts(table, names)
     return Links(names, renumbered[links].reshape(-1, 2), values, notes=tuple(notes))
+
+
+def _from_grid(table: Table, layout: _Layout) -> _Listed | None:
+    """Read a file of numbers alone, many times faster than `_from_rows`."""
+    grid = table.grid(layout.skipped)
+    if grid is None or not max(layout.ends) < grid.shape[1] <= layout.width:
+        return None
+    ends = grid[:, list(layout.ends)].astype(float)
+    if np.abs(ends).max() >= 2**53 or np.any(ends != np.round(ends)):
+        return None
+    nodes, links = np.unique(ends.astype(np.int64), return_inverse=True)
+    values = {
+        name: grid[:, i].astype(float) for i, name in layout.costs.items() if i < grid.shape[1]
+    }
+    return _Listed(list(map(str, nodes.tolist())), links.reshape(-1, 2), values)
+
+
+def _from_rows(table: Table, layout: _Layout) -> _Listed:
+    header, skipped, (source, target), width, costs = layout
+    number: dict[str, int] = defaultdict(lambda: len(number))
+    pairs = array("q")
+
+    def attributes() -> Iterator[dict[str, Any]]:
+        """List the links in ``pairs``, and yield what is said of each."""
+        for row in islice(table.body(), skipped, None):
+            cells = row.cells
+            if cells == header:
+                continue
+            if not (max(source, target) < len(cells) <= width and cells[source] and cells[target]):
+                found = f"{' '.join(cells)!r} is not a link like the other rows"
+                raise table.error(row, f"{found}; give two nodes, in quotes if they have spaces")
+            pairs.extend((number[cells[source]], number[cells[target]]))
+            yield _attributes(table, row, costs) if len(cells) > 2 or row.braces else {}
+
+    values = numeric_attributes(attributes())
+    if not pairs:
+        raise ValueError(f"{table.path} lists no links; put two nodes on each row.")
+    return _Listed(list(number), np.frombuffer(pairs, np.int64).reshape(-1, 2), values)
 
 
 def _cost_columns(
@@ -142,7 +183,7 @@ def _declared_count(table: Table) -> int | None:
 
 def _is_count_line(table: Table, first: Row, spelt: list[str], links: Indices) -> bool:
     """Return whether the first row gives the numbers of nodes and links instead of a link."""
-    if len(first.cells) != 2 or len(links) < 2 or not all(map(str.isdecimal, spelt)):
+    if len(first.cells) != 2 or len(links) < 2 or not all(map(str.isdecimal, first.cells + spelt)):
         return False
     nodes, count = map(int, first.cells)
     largest = max(int(spelt[node]) for node in np.unique(links[1:]))

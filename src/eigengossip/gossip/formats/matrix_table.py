@@ -11,7 +11,7 @@ from eigengossip.gossip import matrices
 from eigengossip.gossip.formats.edge_list import end_columns
 from eigengossip.gossip.raw import Matrices, in_order
 from eigengossip.limits import require_memory
-from eigengossip.tables import MISSING, Row, Table, folded, is_number
+from eigengossip.tables import MISSING, TRUTHS, Row, Table, folded, is_number
 
 _WIDEST_EDGE_LIST = 3  # Unlabelled squares up to this size might be lists of links.
 
@@ -87,7 +87,9 @@ def _without_header(table: Table, firsts: list[str], certain: bool) -> Matrices 
 
 
 def _is_entry(cell: str) -> bool:
-    return is_number(cell) or cell.lower() in MISSING or _is_fraction(cell)
+    return (
+        is_number(cell) or cell.lower() in MISSING or cell.lower() in TRUTHS or _is_fraction(cell)
+    )
 
 
 def _is_fraction(cell: str) -> bool:

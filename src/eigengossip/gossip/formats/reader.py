@@ -108,8 +108,11 @@ def _json(path: Path, read_as: str | None) -> Links | Matrices | Gossip:
 def _matrix_market(path: Path) -> Matrices:
     from scipy.io import mminfo, mmread
 
-    text = "".join(lines_of(path))
+    # SciPy's parser crashes without a final line break, and reads "0,5" as 0.
+    text = "".join(lines_of(path)) + "\n"
     with _parsing(path, "Matrix Market"):
+        if stray := re.search(r"\0|^[^%\n]*?[^-+0-9.e \t\ninfaty%].*", text, re.I | re.M):
+            raise ValueError(f"{stray[0][:40]!r} is not a row of plain numbers")
         rows, columns, entries = mminfo(io.StringIO(text))[:3]
     if max(rows, columns) > MAX_NODES:
         raise ValueError(f"{path} has more than {MAX_NODES:,} nodes, which is the limit.")

@@ -88,6 +88,9 @@ def checked(raw: Raw, kind: str | None) -> Dataset:
     if raw.scale is None and _are_pixels(inputs):
         inputs, scale = [x.astype(np.uint8, copy=False) for x in inputs], 255
         notes += ("The features are bytes, so they were taken as pixels and divided by 255.",)
+    inputs = [
+        x if x.dtype in (np.uint8, np.float32) else x.astype(float, copy=False) for x in inputs
+    ]
 
     joined, classes = _encode(np.concatenate(targets), kind)
     targets = np.split(joined, [len(inputs[0])])
@@ -122,7 +125,7 @@ def _inputs(array: Any) -> Array:
         inputs = np.asarray(array)
         if inputs.dtype.kind == "c":
             raise TypeError
-        if inputs.dtype not in (np.uint8, np.float32):
+        if inputs.dtype.kind not in "iu" and inputs.dtype != np.float32:
             inputs = inputs.astype(float, copy=False)
     except (TypeError, ValueError):
         raise ValueError(

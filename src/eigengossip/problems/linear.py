@@ -22,6 +22,7 @@ from eigengossip.problems.task import DIVERGED, grid_around, scipy_mixer
 if TYPE_CHECKING:
     from eigengossip.problems.tiles import Design
 
+_LOSS_BLOCK = 4096  # examples whose outputs fit the cache
 _NODE_LOSS_PAIRS = 4096  # pairs of a node and an example
 
 
@@ -67,12 +68,12 @@ class LinearProblem:
             return chosen.astype(dtype)
         return (chosen[..., None] == np.arange(self.shape[0])).astype(dtype)
 
-    def predictions(self, outputs: Array) -> Array:
-        """Apply the link along the last axis. Less the targets, this is the loss's gradient."""
+    def predictions(self, outputs: Array, axis: int = -1) -> Array:
+        """Apply the link along an axis. Less the targets, this is the loss's gradient."""
         if self.model == "ridge":
             return outputs
-        exponentials = np.exp(outputs - outputs.max(axis=-1, keepdims=True))
-        return exponentials / exponentials.sum(axis=-1, keepdims=True)
+        exponentials = np.exp(outputs - outputs.max(axis, keepdims=True))
+        return exponentials / exponentials.sum(axis, keepdims=True)
 
     def potential(self, outputs: Array, axis: int) -> Array:
         """Return the convex function whose gradient `predictions` is."""
@@ -168,9 +169,10 @@ class LinearTask:
         problem = self.problem
         model, consensus_error, shifts = self._spread(tiles)
         outputs = self._outputs(self.train, model)
-        centre = np.moveaxis(outputs[:, self._sample], 0, -1).astype(float)
-        excess = problem.potential(centre + shifts, -1) - problem.potential(centre, -1)
-        excess -= np.einsum("isk,isk->is", problem.predictions(centre), shifts)
+        centre = outputs.take(self._sample, axis=1).astype(float)
+        moved = centre + np.moveaxis(shifts, -1, 0)
+        excess = problem.potential(moved, 0) - problem.potential(centre, 0)
+        excess -= (problem.predictions(centre, 0) * (moved - centre)).sum(axis=0)
 
         penalty = problem.l2 / 2
         train_loss = self._loss(outputs) + penalty * float(np.square(model, dtype=float).sum())
@@ -198,24 +200,13 @@ class LinearTask:
 
     def _spread(self, tiles: Array) -> tuple[Array, float, Array]:
         """Return the mean model, the consensus error, and each node's outputs less the mean's."""
-        from eigengossip.problems.tiles import score
+        from eigengossip.problems.tiles import spread
 
-        train, squares = self.train, 0.0
-        means, deviations = np.empty_like(tiles[:, :1]), np.empty_like(tiles[0])
-        shifts, parts = np.zeros((2, *self._sample.shape, self.problem.shape[0]), train.dtype)
-        for index, tile in enumerate(tiles):
-            # Measuring from node 0 keeps the digits that matter, and gives 0 when all nodes agree.
-            offset = np.subtract(tile, tile[0], out=deviations).mean(axis=0)
-            means[index] = tile[0] + offset
-            deviations -= offset
-            squares += float(np.vecdot(deviations, deviations).sum(dtype=float))
-            score(deviations, train.table, index * train.strip, self._sample, parts)
-            shifts += parts
-        return (
-            train.untiled(means).reshape(self.problem.shape),
-            squares / self.n,
-            shifts * train.unit,
-        )
+        train, means = self.train, np.empty_like(tiles[:, :1])
+        shifts = np.zeros((*self._sample.shape, self.problem.shape[0]), train.dtype)
+        squares = spread(tiles, train.table, self._sample, means, shifts)
+        model = train.untiled(means).reshape(self.problem.shape)
+        return model, squares / self.n, shifts * train.unit
 
     @staticmethod
     def _outputs(design: "Design", model: Array) -> Array:
@@ -226,11 +217,17 @@ class LinearTask:
         )
 
     def _loss(self, outputs: Array) -> float:
-        problem, targets = self.problem, self.problem.dataset.train.targets
+        problem, targets, total = self.problem, self.problem.dataset.train.targets, 0.0
         if problem.dataset.classes is None:
             return float(problem.potential(outputs - targets.T, 0).mean())
-        losses = problem.potential(outputs, 0) - outputs[targets, np.arange(len(targets))]
-        return float(losses.mean(dtype=float)) + (0.5 if problem.model == "ridge" else 0.0)
+        for start in range(0, len(targets), _LOSS_BLOCK):
+            block, labels = (
+                outputs[:, start : start + _LOSS_BLOCK],
+                targets[start : start + _LOSS_BLOCK],
+            )
+            chosen = outputs.take(labels * len(targets) + np.arange(start, start + len(labels)))
+            total += (problem.potential(block, 0) - chosen).sum(dtype=float)
+        return float(total) / len(targets) + (0.5 if problem.model == "ridge" else 0.0)
 
 
 def logistic(data: Data = "digits", *, l2: float = 0.0, partition: str = "shared") -> LinearProblem:

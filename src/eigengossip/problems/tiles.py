@@ -18,7 +18,9 @@ from eigengossip.problems.data.dataset import Examples
 
 _BLOCK_BYTES = 2**19
 _SPARSE_DENSITY = 0.6
-_AHEAD = 8
+_AHEAD = 8  # examples between asking for one and reading it
+_GROUP = 4  # Each example's non-zeros are padded to a multiple of this.
+_RUN = 8  # examples whose non-zeros are widened together
 
 
 class Design:
@@ -51,9 +53,9 @@ class Design:
         """Return the features of some examples."""
         return np.multiply(self.table[examples, : self.features], self.unit, dtype=self.dtype)
 
-    def blocks(self, least: int = 1) -> list[slice]:
-        """Cut the examples into runs that fit the cache, or have ``least`` rows if that is more."""
-        size = max(least, _BLOCK_BYTES // (self.features * self.dtype.itemsize))
+    def blocks(self) -> list[slice]:
+        """Cut the examples into runs that fit the cache."""
+        size = max(1, _BLOCK_BYTES // (self.features * self.dtype.itemsize))
         return [slice(start, start + size) for start in range(0, len(self.table), size)]
 
     def outputs(self, model: Array) -> Array:
@@ -61,8 +63,9 @@ class Design:
         if self._nonzeros is None:
             return np.hstack([model @ self.rows(block).T for block in self.blocks()])
         line = lanes.LINE_BYTES // self.dtype.itemsize
-        by_feature = lanes.aligned_zeros((self.features, -(-len(model) // line) * line), self.dtype)
-        by_feature[:, : len(model)] = model.T * self.unit
+        lines = np.pad(model * self.unit, [(0, -len(model) % line), (0, 0)])
+        by_feature = lanes.aligned_zeros((len(lines) // line, self.features, line), self.dtype)
+        by_feature[:] = lines.reshape(-1, line, self.features).mT
         outputs = np.empty((len(model), len(self.table)), self.dtype)
         _sparse_outputs(*self._nonzeros, by_feature, outputs)
         return outputs
@@ -70,13 +73,12 @@ class Design:
     @cached_property
     def _nonzeros(self) -> tuple[Array, Array, Array] | None:
         """The table in compressed rows, if enough of it is zero for that to be quicker."""
-        count = np.count_nonzero(self.table)
-        if count > _SPARSE_DENSITY * len(self.table) * self.features:
+        counts = np.hstack([np.count_nonzero(self.table[rows], axis=1) for rows in self.blocks()])
+        if counts.mean() > _SPARSE_DENSITY * self.features:
             return None
-        starts = np.zeros(len(self.table) + 1, np.uint64)
-        # One spare entry lets the scan write before it knows whether to keep.
-        columns = np.empty(count + 1, np.uint16 if self.features <= 2**16 else np.uint32)
-        values = np.empty(count + 1, self.table.dtype)
+        starts = np.append(0, np.cumsum(counts + -counts % _GROUP)).astype(np.uint64)
+        columns = np.zeros(starts[-1], np.uint16 if self.features <= 2**16 else np.uint32)
+        values = np.zeros(starts[-1], self.table.dtype)
         _compress(self.table, starts, columns, values)
         return starts, columns, values
 
@@ -97,12 +99,12 @@ class Design:
 
 @numba.njit(cache=True, nogil=True)
 def _compress(table: Array, starts: Indices, columns: Indices, values: Array) -> None:
-    kept = np.uint64(0)
     for row in range(len(table)):
+        kept = starts[row]
         for column in range(table.shape[1]):
-            columns[kept], values[kept] = column, table[row, column]
-            kept += np.uint64(table[row, column] != 0)
-        starts[row + 1] = kept
+            if table[row, column]:
+                columns[kept], values[kept] = column, table[row, column]
+                kept += np.uint64(1)
 
 
 @numba.njit(cache=True, nogil=True)
@@ -112,39 +114,56 @@ def _sparse_outputs(
     """Sum the rows of ``by_feature`` that an example's non-zeros select, all outputs at once."""
     line = lanes.LINE_BYTES // by_feature.itemsize
     zeros, sums = np.zeros(line, outputs.dtype), np.empty(line, outputs.dtype)
-    floats = np.empty(len(by_feature), outputs.dtype)
-    for row in range(outputs.shape[1]):
-        which, stored = (
-            columns[starts[row] : starts[row + 1]],
-            values[starts[row] : starts[row + 1]],
-        )
-        count = len(which)
-        for e in range(count):
+    floats = np.empty(_RUN * by_feature.shape[1] + _GROUP * _RUN, outputs.dtype)
+    for top in range(0, outputs.shape[1], _RUN):
+        bottom = min(top + _RUN, outputs.shape[1])
+        which, stored = columns[starts[top] : starts[bottom]], values[starts[top] : starts[bottom]]
+        for e in range(len(stored)):
             floats[e] = stored[e]
-        for first in range(0, len(outputs), line):
-            # Four sums at a time hide the latency of each addition.
-            a = b = c = d = load_line(zeros, (0,))
-            for quad in range(count // 4):
-                e = 4 * quad
-                a = add_scaled(a, floats[e], load_line(by_feature, (which[e], first)))
-                b = add_scaled(b, floats[e + 1], load_line(by_feature, (which[e + 1], first)))
-                c = add_scaled(c, floats[e + 2], load_line(by_feature, (which[e + 2], first)))
-                d = add_scaled(d, floats[e + 3], load_line(by_feature, (which[e + 3], first)))
-            for e in range(count - count % 4, count):
-                a = add_scaled(a, floats[e], load_line(by_feature, (which[e], first)))
-            store(sums, (0,), add_scaled(add_scaled(a, 1, b), 1, add_scaled(c, 1, d)))
-            for k in range(min(line, len(outputs) - first)):
-                outputs[first + k, row] = sums[k]
+        for first in range(len(by_feature)):
+            weights = by_feature[first]
+            for row in range(top, bottom):
+                # Four sums at a time hide the latency of each addition.
+                a = b = c = d = load_line(zeros, (0,))
+                start, stop = starts[row] - starts[top], starts[row + 1] - starts[top]
+                for e in range(start, stop, np.uint64(_GROUP)):
+                    f, g, h = e + np.uint64(1), e + np.uint64(2), e + np.uint64(3)
+                    a = add_scaled(a, floats[e], load_line(weights, (which[e], 0)))
+                    b = add_scaled(b, floats[f], load_line(weights, (which[f], 0)))
+                    c = add_scaled(c, floats[g], load_line(weights, (which[g], 0)))
+                    d = add_scaled(d, floats[h], load_line(weights, (which[h], 0)))
+                store(sums, (0,), add_scaled(add_scaled(a, 1, b), 1, add_scaled(c, 1, d)))
+                for k in range(min(line, len(outputs) - first * line)):
+                    outputs[first * line + k, row] = sums[k]
 
 
 @numba.njit(cache=True, nogil=True)
-def score(tile: Array, table: Array, column: int, examples: Indices, parts: Array) -> None:
-    """Set ``parts[i, s, k]`` to one tile's part of node i's output k on its example s."""
-    strip, flat = tile.shape[1] // parts.shape[2], examples.ravel()
-    for node in range(len(tile)):
-        for s in range(examples.shape[1]):
-            ahead = min(node * examples.shape[1] + s + _AHEAD, len(flat) - 1)
-            prefetch(table, (flat[ahead], column), tile)
-            features = load_like(table, (examples[node, s], column), tile)
-            for k in range(parts.shape[2]):
-                parts[node, s, k] = dot(load(tile, (node, k * strip)), features)
+def spread(tiles: Array, table: Array, examples: Indices, means: Array, shifts: Array) -> float:
+    """Return the summed squares of the nodes' deviations from their mean, which goes to ``means``.
+
+    Node i's deviation is applied to its examples ``s``, and added to ``shifts[i, s]``.
+    """
+    (n, each, outputs), flat = shifts.shape, examples.ravel()
+    strip, squares = tiles.shape[2] // outputs, 0.0
+    deviation, offset = np.empty((2, tiles.shape[2]), tiles.dtype)
+    for index, tile in enumerate(tiles):
+        # Measuring from node 0 keeps the digits that matter, and gives 0 when all nodes agree.
+        offset[:] = 0
+        for node in range(n):
+            for at in range(0, len(offset), strip):
+                apart = add_scaled(load(tile, (node, at)), -1, load(tile, (0, at)))
+                store(offset, (at,), add_scaled(load(offset, (at,)), 1 / n, apart))
+        means[index, 0] = tile[0] + offset
+        for node in range(n):
+            for at in range(0, len(offset), strip):
+                apart = add_scaled(load(tile, (node, at)), -1, load(tile, (0, at)))
+                apart = add_scaled(apart, -1, load(offset, (at,)))
+                store(deviation, (at,), apart)
+                squares += dot(apart, apart)
+            for s in range(each):
+                ahead = flat[min(node * each + s + _AHEAD, len(flat) - 1)]
+                prefetch(table, (ahead, index * strip), tile)
+                features = load_like(table, (examples[node, s], index * strip), tile)
+                for k in range(outputs):
+                    shifts[node, s, k] += dot(load(deviation, (k * strip,)), features)
+    return squares

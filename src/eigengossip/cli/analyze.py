@@ -1,6 +1,7 @@
 """``eigengossip analyze``."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -52,7 +53,8 @@ def analyze(
 ) -> None:
     """Compute the noise gain Q and the spectral gap p, and check the paper's Assumption 1."""
     whole("--parameters", parameters)
-    number("--decay", decay, most=1)
+    if number("--decay", decay, most=1) == 1:
+        raise ValueError("--decay must be below 1; try 0.99.")
     if plot:
         check_format(plot)
     gossips = gossip_options.load(topologies)
@@ -92,13 +94,18 @@ def _measures(
     gradients = None
     if problem:
         gradients = eg.sample_gradients(problem, gossip.n, batch_size=batch_size, seed=seed)
-    estimates = (
-        eg.tracking_noise_gain(gossip, method=method, seed=seed),
-        eg.effective_neighbours(gossip, decay, method=method, seed=seed),
-        eg.neglia_alpha(gossip, gradients, seed=seed),
+    measures = (
+        partial(eg.tracking_noise_gain, gossip, method=method),
+        partial(eg.effective_neighbours, gossip, decay, method=method),
+        partial(eg.neglia_alpha, gossip, gradients),
     )
     found: dict[str, float | None] = {}
-    for name, estimate in zip(_MEASURES, estimates, strict=True):
+    for name, measure in zip(_MEASURES, measures, strict=True):
+        try:
+            estimate = measure(seed=seed)
+        except ValueError as error:  # One measure beyond its limits should not cost the others.
+            notice(f"{gossip.name} has no {name.replace('_', ' ')}. {error}")
+            estimate = None
         found[name], found[f"{name}_error"] = estimate or (None, None)
     return found
 

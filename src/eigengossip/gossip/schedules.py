@@ -104,7 +104,8 @@ class Uniform(Schedule):
     def _spectrum(self) -> Iterator[Spectrum]:
         assert self.network.spectrum is not None
         for rates, counts in self.network.spectrum():
-            yield Spectrum(self.weight * rates, counts)
+            rates = self.weight * rates  # (1/n) n must be 1 exactly, for a gain of exactly 0.
+            yield Spectrum(np.where(np.abs(rates - 1) < 1e-15, 1.0, rates), counts)
 
 
 @dataclass(frozen=True, eq=False)

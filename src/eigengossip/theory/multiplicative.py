@@ -53,7 +53,7 @@ class Landscape(NamedTuple):
 @optimum.once
 def landscape(problem: LinearProblem) -> Landscape:
     """Measure ridge regression on its data."""
-    (variances, basis), (model, loss) = optimum.axes(problem), optimum.least_squares(problem)
+    (variances, basis), (model, loss, _) = optimum.axes(problem), optimum.least_squares(problem)
     fourth, noise = np.zeros((len(variances),) * 2), np.zeros(len(variances))
     for rows, targets in optimum.blocks(problem):
         squares, residuals = np.square(rows @ basis), rows @ model.T - targets

@@ -1,0 +1,34 @@
+# Each target builds the environment that it needs. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint benchmarks
+
+demo: $(VENV)/.package
+	$(BIN)/eigengossip analyze ring:64 torus:8x8 hypercube:64 --plot demo/spectrum.png
+	$(BIN)/eigengossip simulate ring:64 torus:8x8 hypercube:64 complete:64 \
+		--step-size 1,3,10,30 --seeds 3 -o demo
+
+test: $(VENV)/.test
+	$(BIN)/pytest -q
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: $(VENV)/.benchmarks
+	for name in kernel scaling analysis forecasts; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.package: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint $(VENV)/.benchmarks: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

@@ -9,6 +9,7 @@ import numpy as np
 from harness import mnist, print_table, race, use_one_core
 
 import eigengossip as eg
+from eigengossip.simulation.engine import Recipe
 from eigengossip.simulation.fused import FusedEngine
 
 NODES, ROUNDS, STEP, CLASSES = 200, 200, 0.05, 10
@@ -81,7 +82,7 @@ def main():
     inputs = features, data.train.targets.astype(np.int64)
 
     def fused(rounds):
-        engine = FusedEngine(task, gossip, STEP)
+        engine = FusedEngine(task, Recipe(gossip, STEP, rounds))
         engine.advance(rounds)
         return engine.parameters()
 

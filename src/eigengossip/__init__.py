@@ -1,5 +1,6 @@
 """Compare gossip topologies by their whole spectrum, and simulate training on them."""
 
+from eigengossip.algorithms.base import Algorithm, Round
 from eigengossip.gossip.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.writer import save
@@ -23,6 +24,7 @@ from eigengossip.theory.rates import Rate
 from eigengossip.version import __version__
 
 __all__ = [
+    "Algorithm",
     "Analysis",
     "Bounds",
     "Constants",
@@ -35,6 +37,7 @@ __all__ = [
     "Interrupted",
     "Metrics",
     "Rate",
+    "Round",
     "Run",
     "Summary",
     "Sweep",

@@ -28,6 +28,9 @@ class Purpose(IntEnum):
     EVALUATION = 7
     HETEROGENEITY = 8
     PROBE = 9
+    ALGORITHM = 10
+    INITIALISATION = 11
+    DROPOUT = 12
 
 
 def splitmix(state: ArrayLike, position: ArrayLike) -> Array:

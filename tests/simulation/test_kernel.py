@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import eigengossip as eg
-from eigengossip.algorithms.dsgd import DSGD
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.schedules import Cycle
+from eigengossip.simulation.engine import Recipe
 from eigengossip.simulation.fused import FusedEngine
 from eigengossip.simulation.program import compile_mixing
 from eigengossip.simulation.stepwise import StepwiseEngine
@@ -43,7 +43,7 @@ ROUNDS = 14
 
 def trained(problem, gossip, batch_size=1, dtype="float64", threads=1, stretches=(ROUNDS,)):
     task = problem.task(gossip.n, 3, batch_size, np.dtype(dtype))
-    engine = FusedEngine(task, gossip, 0.2, threads)
+    engine = FusedEngine(task, Recipe(gossip, 0.2, ROUNDS), threads)
     for rounds in stretches:
         engine.advance(rounds)
     return engine.parameters(), task
@@ -97,7 +97,7 @@ def test_any_sequence_of_sparse_plus_low_rank_matrices_runs_in_place(n, period, 
 def test_the_kernel_matches_the_definition_of_the_algorithm(spec):
     problem, gossip = eg.logistic(twins.blobs(), l2=0.05), eg.topology(spec)
     x, task = trained(problem, gossip, 2)
-    engine = StepwiseEngine(task, gossip, 0.2, DSGD())
+    engine = StepwiseEngine(task, Recipe(gossip, 0.2, ROUNDS))
     engine.advance(5)
     engine.advance(ROUNDS - 5)
     assert_allclose(x, engine.parameters(), atol=1e-13)

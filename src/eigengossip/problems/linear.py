@@ -1,7 +1,6 @@
 """Logistic and ridge regression."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,13 +10,12 @@ import numpy as np
 from eigengossip import draws
 from eigengossip.arrays import Array, Indices
 from eigengossip.draws import Purpose
-from eigengossip.gossip.core import Gossip
 from eigengossip.limits import number
 from eigengossip.problems.data.dataset import Dataset
 from eigengossip.problems.data.load import Data, load_data
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.partitions import Partition, Shares
-from eigengossip.problems.task import DIVERGED, grid_around, scipy_mixer
+from eigengossip.problems.task import DIVERGED, grid_around
 
 if TYPE_CHECKING:
     from eigengossip.problems.tiles import Design
@@ -82,6 +80,16 @@ class LinearProblem:
         top = outputs.max(axis, keepdims=True)
         return np.log(np.exp(outputs - top).sum(axis)) + top.squeeze(axis)
 
+    @property
+    def side_by_side(self) -> bool:
+        """The arithmetic releases the GIL."""
+        return True
+
+    def identity(self) -> Any:
+        """Return the model, the examples and the partition."""
+        splits = [(x.stored, x.targets, x.scale) for x in (self.dataset.train, self.dataset.test)]
+        return self.model, splits, self.l2, str(self.partition)
+
     def settings(self) -> dict[str, Any]:
         """Return the model, the data and the partition."""
         return {
@@ -114,6 +122,9 @@ class LinearProblem:
         """Deal the training examples to the nodes."""
         shares = self.partition.deal(self.dataset.train.targets, n, seed)
         return LinearTask(self, *self.designs(dtype), shares, seed, batch_size)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LinearProblem, (self.model, self.dataset, self.l2, self.partition)
 
     def __repr__(self) -> str:
         return f"{self.model}({self.dataset.name!r}, l2={self.l2:g}, partition='{self.partition}')"
@@ -150,10 +161,6 @@ class LinearTask:
         outputs = features @ x.reshape(self.n, *problem.shape).mT
         residuals = problem.predictions(outputs) - problem.targets(examples, x.dtype)
         return (residuals.mT @ features).reshape(x.shape) / self.batch_size + problem.l2 * x
-
-    def mixer(self, gossip: Gossip) -> Callable[[int], Callable[[Array], Array]]:
-        """Mix with SciPy."""
-        return scipy_mixer(gossip, self.train.dtype)
 
     def evaluate(self, x: Array) -> Metrics:
         """Measure the parameters."""

@@ -1,7 +1,6 @@
 """Synthetic quadratics, on which every constant of the theory is known."""
 
 import math
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,10 +9,9 @@ import numpy as np
 from eigengossip import draws
 from eigengossip.arrays import Array
 from eigengossip.draws import Purpose
-from eigengossip.gossip.core import Gossip
 from eigengossip.limits import number, whole
 from eigengossip.problems.metrics import Metrics
-from eigengossip.problems.task import DIVERGED, grid_around, scipy_mixer
+from eigengossip.problems.task import DIVERGED, grid_around
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,15 @@ class Quadratic:
         pulls = draws.normal(seed, Purpose.HETEROGENEITY, *np.ogrid[:n, : self.dimension])
         pulls -= pulls.mean(axis=0)
         return pulls * (self.heterogeneity * math.sqrt(n) / (np.linalg.norm(pulls) or 1))
+
+    @property
+    def side_by_side(self) -> bool:
+        """The arithmetic releases the GIL."""
+        return True
+
+    def identity(self) -> Any:
+        """Return the constants."""
+        return self.settings()
 
     def settings(self) -> dict[str, Any]:
         """Return the constants."""
@@ -87,10 +94,6 @@ class QuadraticTask:
         noise = draws.normal(self._seed, Purpose.GRADIENT_NOISE, t, *self._entries)
         exact = self._curvatures * (x - self._minimiser) + self._pulls
         return (exact + self._deviation * noise).astype(self._dtype, copy=False)
-
-    def mixer(self, gossip: Gossip) -> Callable[[int], Callable[[Array], Array]]:
-        """Mix with SciPy."""
-        return scipy_mixer(gossip, self._dtype)
 
     def evaluate(self, x: Array) -> Metrics:
         """Measure everything exactly. There is no accuracy."""

@@ -1,51 +1,63 @@
 """What the simulation loop needs from a problem."""
 
-from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from eigengossip.arrays import Array
-from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.mixing import Mixing
 from eigengossip.problems.metrics import Metrics
+
+#: A loss this many times its natural scale counts as diverged.
+DIVERGED = 1e4
 
 
 class Task(Protocol):
-    """A problem dealt to ``n`` nodes for one seed. Parameters have shape ``(n, d)``."""
+    """A problem dealt to ``n`` nodes for one seed. Parameters have shape ``(n, d)``.
 
-    def start(self) -> Array:
-        """Return the parameters before the first round."""
+    It is an `ArrayTask`, or brings its own engine.
+    """
 
-    def gradients(self, x: Array, t: int) -> Array:
+    def start(self) -> Any:
+        """Return the parameters before the first round, the same on every node."""
+
+    def gradients(self, x: Any, t: int) -> Any:
         """Return each node's stochastic gradient. Its noise depends on the seed, t and the node."""
-
-    def mixer(self, gossip: Gossip) -> Callable[[int], Callable[[Array], Array]]:
-        """Return a function that gives each round's ``mix``."""
-
-    def evaluate(self, x: Array) -> Metrics:
-        """Measure the parameters."""
 
     def loss_ceiling(self) -> float:
         """Return the node loss beyond which a run has diverged."""
 
 
 @runtime_checkable
+class ArrayTask(Task, Protocol):
+    """A task whose parameters are NumPy arrays."""
+
+    def evaluate(self, x: Array) -> Metrics:
+        """Measure the parameters."""
+
+
+@runtime_checkable
 class Problem(Protocol):
-    """A loss to minimise, for any number of nodes."""
+    """A loss to minimise, for any number of nodes. It must pickle, without any caches."""
 
     @property
     def notes(self) -> tuple[str, ...]:
         """What was assumed, in sentences for the user."""
 
+    @property
+    def side_by_side(self) -> bool:
+        """Whether runs should share the threads of a process, rather than take them all in turn."""
+
     def settings(self) -> dict[str, Any]:
-        """Return what identifies the problem in a stored result."""
+        """Return what describes the problem in a stored result."""
+
+    def identity(self) -> Any:
+        """Return all that decides a run's numbers, in a form that `fingerprint` takes."""
 
     def step_sizes(self) -> list[float]:
         """Return a grid of step sizes that suits the problem's scale."""
 
     def evaluation_cost(self) -> int:
-        """Return how many examples an evaluation goes through."""
+        """Return how many examples of training take about six times as long as an evaluation."""
 
     def footprint(self, n: int, batch_size: int) -> tuple[int, int]:
         """Return how many numbers the parameters of all nodes take, and their minibatches."""
@@ -58,29 +70,10 @@ def require_problem(problem: object) -> Problem:
     """Return the argument if it is a problem, and say how to make one if not."""
     if not isinstance(problem, Problem):
         raise ValueError(
-            f"The problem must come from logistic(data), ridge(data) or quadratic(), "
-            f"not be a {type(problem).__name__}."
+            "The problem must come from logistic(data), ridge(data), quadratic() or "
+            f"eigengossip.torch, not be a {type(problem).__name__}."
         )
     return problem
-
-
-#: A loss this many times its natural scale counts as diverged.
-DIVERGED = 1e4
-
-
-def scipy_mixer(gossip: Gossip, dtype: np.dtype[Any]) -> Callable[[int], Callable[[Array], Array]]:
-    """Return the mixer for parameters that are NumPy arrays."""
-    converted: dict[Mixing, Mixing] = {}
-
-    def mix_at(t: int) -> Callable[[Array], Array]:
-        mixing = gossip.mixing(t)
-        if mixing not in converted:
-            if gossip.period is None:
-                converted.clear()
-            converted[mixing] = mixing.astype(dtype)
-        return converted[mixing].__matmul__
-
-    return mix_at
 
 
 def grid_around(scale: float, factors: tuple[float, ...]) -> list[float]:

@@ -7,11 +7,11 @@ import numpy as np
 
 from eigengossip import lanes
 from eigengossip.arrays import Array
-from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.problems.linear import LinearTask
 from eigengossip.problems.metrics import Metrics
 from eigengossip.simulation import kernel
+from eigengossip.simulation.engine import Recipe
 from eigengossip.simulation.program import Program, compile_mixing, concatenate
 
 _CHUNK_NUMBERS = 2**18  # drawn or gathered ahead of one call of the kernel
@@ -24,10 +24,8 @@ class FusedEngine:
 
     name = "fused"
 
-    def __init__(
-        self, task: LinearTask, gossip: Gossip, step_size: float, threads: int = 1
-    ) -> None:
-        self._task, self._gossip, self._step_size = task, gossip, step_size
+    def __init__(self, task: LinearTask, recipe: Recipe, threads: int = 1) -> None:
+        self._task, self._recipe, self._gossip = task, recipe, recipe.gossip
         design, outputs = task.train, task.problem.shape[0]
         self._threads = min(threads, design.tiles)
         self._tiles = lanes.aligned_zeros(
@@ -40,7 +38,7 @@ class FusedEngine:
         )
         self._scratch = self._tiles[:0, :0]
         self._programs: dict[Mixing, Program] = {}
-        self._round = 0
+        self._round, self.sent = 0, float(outputs * design.features * design.dtype.itemsize)
 
     def advance(self, rounds: int) -> None:
         """Run some more rounds."""
@@ -66,6 +64,15 @@ class FusedEngine:
         """Measure the parameters."""
         return self._task.evaluate_tiles(self._tiles)
 
+    def state(self) -> dict[str, Array]:
+        """Return the parameters, and their outputs on the next minibatch."""
+        return {"x": self.parameters(), "parts": self._parts}
+
+    def restore(self, state: dict[str, Array], rounds: int) -> None:
+        """Take up a saved state."""
+        self._tiles, self._round = self._task.train.tiled(state["x"]), rounds
+        self._parts[:] = state["parts"]
+
     def _work(self, start: int, stop: int) -> kernel.Work:
         task, design = self._task, self._task.train
         mixings = [self._gossip.mixing(t) for t in range(start, stop)]
@@ -78,7 +85,7 @@ class FusedEngine:
         if self._scratch.shape[1] < program.slot_count:
             shape = self._threads, program.slot_count, self._tiles.shape[2]
             self._scratch = lanes.aligned_zeros(shape, design.dtype)
-        examples, real = task.minibatches(start, stop + 1), design.dtype.type
+        examples, steps = task.minibatches(start, stop + 1), self._recipe.step_sizes(start, stop)
         return kernel.Work(
             tiles=self._tiles,
             parts=self._parts,
@@ -93,7 +100,7 @@ class FusedEngine:
             slots=program.slots,
             weights=program.weights.astype(design.dtype),
             softmax=task.problem.model == "logistic",
-            unit=real(design.unit),
-            rate=real(-self._step_size * design.unit / task.batch_size),
-            decay=real(1 - self._step_size * task.problem.l2),
+            unit=design.dtype.type(design.unit),
+            rates=(-steps * design.unit / task.batch_size).astype(design.dtype),
+            decays=(1 - steps * (task.problem.l2 + self._recipe.weight_decay)).astype(design.dtype),
         )

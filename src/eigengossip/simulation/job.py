@@ -3,32 +3,22 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
+from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.dsgd import DSGD
 from eigengossip.gossip.core import Gossip
 from eigengossip.problems.linear import LinearProblem, LinearTask
 from eigengossip.problems.metrics import Curve, Metrics
-from eigengossip.problems.task import Problem, Task
+from eigengossip.problems.task import ArrayTask, Problem, Task
+from eigengossip.simulation.engine import BringsEngine, Engine, Recipe
 from eigengossip.simulation.results import Run
 from eigengossip.simulation.stepwise import StepwiseEngine
 
 _STRETCH_SECONDS = 0.05  # of training between two chances to stop
 _THREADED_NUMBERS = 2**18  # In a smaller round, threads spend their time waiting for each other.
-
-
-class Engine(Protocol):
-    """The parameters of all nodes, and the means to train them."""
-
-    name: str
-
-    def advance(self, rounds: int) -> None:
-        """Run some more rounds."""
-
-    def evaluate(self) -> Metrics:
-        """Measure the parameters."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +27,7 @@ class Job:
 
     gossip: Gossip
     problem: Problem
-    algorithm: DSGD
+    algorithm: Algorithm
     step_size: float
     seed: int
     batch_size: int
@@ -87,10 +77,16 @@ class Job:
 
     def _engine(self, task: Task, threads: int) -> Engine:
         gossip = self.gossip.reseeded(self.gossip.seed + self.seed)
-        if not isinstance(task, LinearTask):
-            return StepwiseEngine(task, gossip, self.step_size, self.algorithm)
+        recipe = Recipe(
+            gossip, self.step_size, self.checkpoints[-1], self.algorithm, seed=self.seed
+        )
+        if isinstance(task, BringsEngine):
+            return task.engine(recipe, threads)
+        if not isinstance(task, LinearTask) or type(self.algorithm).step is not DSGD.step:
+            assert isinstance(task, ArrayTask)
+            return StepwiseEngine(task, recipe)
 
         from eigengossip.simulation.fused import FusedEngine
 
         work = self.problem.footprint(gossip.n, self.batch_size)[0] * self.batch_size
-        return FusedEngine(task, gossip, self.step_size, threads if work > _THREADED_NUMBERS else 1)
+        return FusedEngine(task, recipe, threads if work > _THREADED_NUMBERS else 1)

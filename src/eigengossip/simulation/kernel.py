@@ -45,8 +45,8 @@ class Work(NamedTuple):
     weights: Array
     softmax: bool
     unit: float  # the feature value of a 1 in the table
-    rate: float  # -step_size * unit / batch
-    decay: float  # 1 - step_size * l2
+    rates: Array  # (rounds,): -step_size * unit / batch
+    decays: Array  # (rounds,): 1 - step_size * (l2 + weight_decay)
 
 
 @numba.njit(cache=True, nogil=True)
@@ -99,7 +99,7 @@ def _gather(work: Work, t: int, thread: int) -> None:
 @numba.njit(cache=True, nogil=True, error_model="numpy")
 def _prepare(work: Work, t: int, thread: int) -> None:
     """Add up the outputs, turn them into scaled residuals, and fetch the next minibatch."""
-    n, _, outputs = work.residuals.shape
+    (n, _, outputs), rate = work.residuals.shape, work.rates[t]
     first, last = _share(n, thread, len(work.scratch))
     values, targets = work.residuals[first:last].ravel(), work.targets[t, first:last].ravel()
     for i in range(len(values)):
@@ -119,7 +119,7 @@ def _prepare(work: Work, t: int, thread: int) -> None:
         for k in range(outputs):
             row[k] *= 1 / total
     for i in range(len(values)):
-        values[i] = work.rate * (values[i] - targets[i])
+        values[i] = rate * (values[i] - targets[i])
     _gather(work, t + 1, thread)
 
 
@@ -136,7 +136,7 @@ def _advance_tile(work: Work, t: int, tile: int, scratch: Array) -> None:
     now, then = work.batches[t % 2, tile], work.batches[1 - t % 2, tile]
     slots, weights, operations = work.slots, work.weights, work.operations
     (_, batch, outputs), strip = residuals.shape, STRIP_BYTES // x.itemsize
-    one, zero = x.dtype.type(1), x.dtype.type(0)
+    one, zero, shrink = x.dtype.type(1), x.dtype.type(0), work.decays[t]
 
     # The inner functions are inlined, so each call of `operate` compiles to a loop of its own.
     def operate(op: Array, steps: bool, sums: bool, long: bool, hub: bool) -> None:
@@ -145,7 +145,7 @@ def _advance_tile(work: Work, t: int, tile: int, scratch: Array) -> None:
         second, third, last = first + np.uint64(1), first + np.uint64(2), op["last"]
         a, b, c = slots[first], slots[second], slots[third]
         weight_a, weight_b, weight_c = weights[first], weights[second], weights[third]
-        decay = work.decay if batch == 1 else one
+        decay = shrink if batch == 1 else one
         features = load_like(now, (source, 0), x)
         next_features = load_like(then, (source if hub else target, 0), x)
         for k in range(outputs):
@@ -180,7 +180,7 @@ def _advance_tile(work: Work, t: int, tile: int, scratch: Array) -> None:
             )
             for k in range(outputs):
                 value = load(x, (node, k * strip))
-                value = scale(work.decay, value) if s == 1 else value
+                value = scale(shrink, value) if s == 1 else value
                 value = add_scaled(value, residuals[node, s, k], features)
                 value = add_scaled(value, residuals[node, other, k] if other > s else zero, more)
                 store(x, (node, k * strip), value)

@@ -35,6 +35,7 @@ def run_all(
 
     largest = max(jobs, key=Job.memory)
     workers = max(1, min(threads, len(jobs), free_memory() // (2 * largest.memory())))
+    workers = workers if largest.problem.side_by_side else 1
     largest.warm_up(threads // workers)
     total, done = sum(job.checkpoints[-1] for job in jobs), [0] * workers
     queue, lock, stop = enumerate(jobs), threading.Lock(), threading.Event()

@@ -1,10 +1,17 @@
-"""The plain engine: any algorithm on any problem, one round at a time."""
+"""The plain engine: any algorithm on NumPy arrays, one round at a time."""
 
-from eigengossip.algorithms.dsgd import DSGD
+from functools import partial
+
+import numpy as np
+
+from eigengossip import draws
+from eigengossip.algorithms.base import Round
 from eigengossip.arrays import Array
-from eigengossip.gossip.core import Gossip
+from eigengossip.draws import Purpose
+from eigengossip.gossip.mixing import Mixing
 from eigengossip.problems.metrics import Metrics
-from eigengossip.problems.task import Task
+from eigengossip.problems.task import ArrayTask
+from eigengossip.simulation.engine import Recipe
 
 
 class StepwiseEngine:
@@ -12,18 +19,22 @@ class StepwiseEngine:
 
     name = "stepwise"
 
-    def __init__(self, task: Task, gossip: Gossip, step_size: float, algorithm: DSGD) -> None:
-        self._task, self._step_size, self._algorithm = task, step_size, algorithm
-        self._mix_at = task.mixer(gossip)
+    def __init__(self, task: ArrayTask, recipe: Recipe) -> None:
+        self._task, self._recipe, self._round, self.sent = task, recipe, 0, 0.0
         self._x = task.start()
-        self._round = 0
+        self._state, self._dtype = recipe.algorithm.start(self._x), self._x.dtype
+        self._converted: dict[Mixing, Mixing] = {}
 
     def advance(self, rounds: int) -> None:
         """Run some more rounds."""
-        for t in range(self._round, self._round + rounds):
+        recipe = self._recipe
+        for step_size in recipe.step_sizes(self._round, self._round + rounds).tolist():
+            t = self._round
+            uniform = partial(self._uniform, t)
+            now = Round(step_size, recipe.weight_decay, self._mixing(t).__matmul__, uniform)
             gradient = self._task.gradients(self._x, t)
-            self._x = self._algorithm.step(self._x, gradient, self._descend, self._mix_at(t))
-        self._round += rounds
+            self._x, self._state = recipe.algorithm.step(self._x, gradient, self._state, now)
+            self._round, self.sent = t + 1, now.sent
 
     def parameters(self) -> Array:
         """Return a copy of the parameters, in the shape ``(n, d)``."""
@@ -33,5 +44,23 @@ class StepwiseEngine:
         """Measure the parameters."""
         return self._task.evaluate(self._x)
 
-    def _descend(self, x: Array, direction: Array) -> Array:
-        return x - self._step_size * direction
+    def state(self) -> dict[str, Array]:
+        """Return the parameters and the algorithm's state."""
+        return {"x": self._x} | {f"algorithm.{key}": value for key, value in self._state.items()}
+
+    def restore(self, state: dict[str, Array], rounds: int) -> None:
+        """Take up a saved state."""
+        self._x, self._round = state["x"], rounds
+        self._state = {key.removeprefix("algorithm."): state[key] for key in state.keys() - {"x"}}
+
+    def _mixing(self, t: int) -> Mixing:
+        mixing = self._recipe.gossip.mixing(t)
+        if mixing not in self._converted:
+            if self._recipe.gossip.period is None:
+                self._converted.clear()
+            self._converted[mixing] = mixing.astype(self._dtype)
+        return self._converted[mixing]
+
+    def _uniform(self, t: int) -> Array:
+        entries = np.ix_(*map(np.arange, self._x.shape))
+        return draws.uniform(self._recipe.seed, Purpose.ALGORITHM, t, *entries).astype(self._dtype)

@@ -8,7 +8,7 @@ from itertools import product
 
 import numpy as np
 
-from eigengossip.algorithms.dsgd import DSGD
+from eigengossip.algorithms.names import algorithms
 from eigengossip.files import PathLike
 from eigengossip.gossip.build import Topology
 from eigengossip.gossip.core import Gossip
@@ -24,7 +24,6 @@ from eigengossip.simulation.results import Run, Sweep
 from eigengossip.theory.analysis import Analysis, analyze
 from eigengossip.version import __version__
 
-ALGORITHMS = {"dsgd": DSGD}
 DTYPES = ("float32", "float64")
 MAX_RUNS = 10**5
 _FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 10, 50
@@ -92,7 +91,7 @@ def simulate(
     """
     rounds, batch_size = whole("rounds", rounds, 1, 10**12), whole("batch_size", batch_size)
     threads = available_cores() if threads is None else whole("threads", threads)
-    method = ALGORITHMS[choice("algorithm", algorithm, ALGORITHMS)]()
+    method = algorithms(algorithm)[0]
     precision = np.dtype(choice("dtype", getattr(dtype, "__name__", dtype), DTYPES))
     seed_list, gossips = _seeds(seeds), several(topologies)
     problem = logistic() if problem is None else require_problem(problem)
@@ -109,7 +108,7 @@ def simulate(
         for seed, gossip, step in product(seed_list, gossips, grid)
     ]
     for job in jobs[: len(gossips) * len(grid) : len(grid)]:
-        method.check(job.gossip)
+        method.gossip(job.gossip)
         what = f"Simulating {job.gossip.name} with a batch size of {batch_size:,}"
         require_memory(job.memory(), what, "use fewer nodes or a smaller batch")
     folder = None if out is None else store.prepare(out)

@@ -1,0 +1,120 @@
+"""What an algorithm is, and what it may ask of a round."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, fields, is_dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from eigengossip.gossip.core import Gossip
+
+#: A NumPy array or a PyTorch tensor of shape ``(rows, ...)``, with one row for each node held.
+Rows: TypeAlias = Any
+#: What an algorithm keeps between rounds. It is saved in checkpoints, so it holds arrays alone.
+State: TypeAlias = dict[str, Rows]
+
+
+class Encoded(NamedTuple):
+    """A compressed message: its arrays, its size for one node, and how a receiver expands it."""
+
+    parts: tuple[Rows, ...]
+    bytes_each: float
+    decode: Callable[..., Rows]
+
+    def decoded(self) -> Rows:
+        """Return the message as its receivers see it."""
+        return self.decode(*self.parts)
+
+
+@dataclass
+class Round:
+    """An algorithm's view of one round.
+
+    Attributes
+    ----------
+    step_size
+        This round's, after any schedule. It may be a tensor without dimensions.
+    uniform
+        Returns numbers in (0, 1) of the shape of ``x``, fixed by the seed, the round and the node.
+    sent
+        The bytes that `mix` has sent so far from one node to one neighbour.
+    """
+
+    step_size: Any
+    weight_decay: float
+    multiply: Callable[[Rows], Rows]
+    uniform: Callable[[], Rows]
+    sent: float = 0.0
+
+    def descend(self, x: Rows, direction: Rows) -> Rows:
+        """Return the local update: ``x - step_size (direction + weight_decay x)``."""
+        if self.weight_decay:
+            x = (1 - self.step_size * self.weight_decay) * x
+        return x - self.step_size * direction
+
+    def mix(self, *messages: Rows | Encoded) -> Any:
+        """Return ``W @ message``, or a tuple of these for several messages."""
+        mixed = []
+        for message in messages:
+            if isinstance(message, Encoded):
+                self.sent += message.bytes_each
+                mixed.append(self.multiply(message.decoded()))
+            else:
+                self.sent += message.nbytes / len(message)
+                mixed.append(self.multiply(message))
+        return mixed[0] if len(mixed) == 1 else tuple(mixed)
+
+
+class Algorithm(ABC):
+    """Arithmetic around `Round.mix`. Subclass it, define `step`, and pass it to `simulate`.
+
+    It must treat rows alike and reach other rows through ``mix`` alone, since it may hold all nodes
+    or one. Operators that NumPy and PyTorch share let one definition serve every model.
+    """
+
+    #: What tables call it. The default is the name of the class.
+    label: ClassVar[str | None] = None
+
+    @abstractmethod
+    def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
+        """Return the parameters and the state after one round, given the gradients at ``x``."""
+
+    def start(self, x: Rows) -> State:
+        """Return the state before the first round."""
+        return {}
+
+    def gossip(self, given: Gossip) -> Gossip:
+        """Return the gossip to train on, or raise ValueError if the given one is not valid."""
+        if not given.doubly_stochastic:
+            raise ValueError(
+                f"{self.name} needs rows that sum to 1, and in {given.name} only the columns do; "
+                "use the algorithm push-sum, or make the links two-way (--undirected)."
+            )
+        return given
+
+    def messages_per_round(self, gossip: Gossip) -> float:
+        """Return to how many neighbours a node sends in a round, on average."""
+        return gossip.schedule.traffic().messages * gossip.steps.count / gossip.local_steps
+
+    def step_sizes(self, for_sgd: list[float]) -> list[float]:
+        """Return the default grid of step sizes, given the one that suits plain SGD."""
+        return for_sgd
+
+    @property
+    def name(self) -> str:
+        """The label, followed by the options that differ from their defaults."""
+        own: tuple[Any, ...] = fields(self) if is_dataclass(self) else ()
+        options = [
+            f",{field.name.replace('_', '-')}={getattr(self, field.name)}"
+            for field in own
+            if field.default is MISSING or getattr(self, field.name) != field.default
+        ]
+        return (vars(type(self)).get("label") or type(self).__name__) + "".join(options)
+
+
+def require_static(algorithm: Algorithm, gossip: Gossip, reason: str) -> None:
+    """Refuse gossip whose matrix changes."""
+    if gossip.period != 1:
+        raise ValueError(
+            f"{algorithm.name} needs one fixed matrix, as {reason}, and {gossip.name} changes from "
+            "round to round; use static gossip, or the algorithm dsgd or tracking."
+        )

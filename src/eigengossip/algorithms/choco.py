@@ -1,0 +1,70 @@
+"""CHOCO-SGD."""
+
+from dataclasses import dataclass
+
+from eigengossip.algorithms import compression
+from eigengossip.algorithms.base import Algorithm, Encoded, Round, Rows, State, require_static
+from eigengossip.gossip.core import Gossip
+from eigengossip.limits import number, whole
+
+_DEFAULT_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Choco(Algorithm):
+    """Keep a public copy of each node, send compressed corrections to it, and gossip on the copies.
+
+    Attributes
+    ----------
+    top_k, random_k, bits
+        One of: the share of entries to send, the largest or at random, or the bits of each entry,
+        from 2 to 8. The default is ``top_k=0.1``.
+    gamma
+        The consensus step size. It needs tuning: too large a value diverges. The default is
+        the share that is sent, times 2 for ``top_k``, or 0.5 with ``bits``.
+    """
+
+    label = "choco"
+    top_k: float | None = None
+    random_k: float | None = None
+    bits: int | None = None
+    gamma: float | None = None
+
+    def __post_init__(self) -> None:
+        if sum(option is not None for option in (self.top_k, self.random_k, self.bits)) > 1:
+            raise ValueError("choco has one compressor; keep one of top-k, random-k and bits.")
+        for name in ("top_k", "random_k", "gamma"):
+            if getattr(self, name) is not None:
+                number(name.replace("_", "-"), getattr(self, name), positive=True, most=1)
+        if self.bits is not None:
+            whole("bits", self.bits, 2, 8)
+
+    def gossip(self, given: Gossip) -> Gossip:
+        """Accept static gossip of one step a round."""
+        require_static(self, super().gossip(given), "it keeps a running sum of its neighbours")
+        if not given.steps.single:
+            raise ValueError(
+                f"{self.name} cannot pass a compressed message on, as the several steps of "
+                f"{given.name} would need; leave steps out."
+            )
+        return given
+
+    def start(self, x: Rows) -> State:
+        """All nodes start at the same point, so their copies can too."""
+        return {"public": 1 * x, "nearby": 1 * x}
+
+    def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
+        """Advance one round."""
+        x = now.descend(x, gradient)
+        message, gamma = self._compress(x - state["public"], now)
+        public, nearby = state["public"] + message.decoded(), state["nearby"] + now.mix(message)
+        return x + (self.gamma or gamma) * (nearby - public), {"public": public, "nearby": nearby}
+
+    def _compress(self, v: Rows, now: Round) -> tuple[Encoded, float]:
+        """Return the message, and the default consensus step size that goes with it."""
+        if self.bits:
+            return compression.quantised(v, self.bits, now.uniform), 0.5
+        if self.random_k:
+            return compression.random_k(v, self.random_k, now.uniform), self.random_k
+        share = self.top_k or _DEFAULT_SHARE
+        return compression.top_k(v, share), min(1, 2 * share)

@@ -1,0 +1,37 @@
+"""Exact diffusion."""
+
+from dataclasses import dataclass
+
+from eigengossip.algorithms.base import Algorithm, Round, Rows, State, require_static
+from eigengossip.gossip.core import Gossip
+
+
+@dataclass(frozen=True)
+class ExactDiffusion(Algorithm):
+    """Add back what gossip did in the last round, which removes the bias of heterogeneity.
+
+    It sends one vector. Mixing with ``(I + W) / 2`` keeps it stable for negative eigenvalues.
+    """
+
+    label = "exact-diffusion"
+
+    def gossip(self, given: Gossip) -> Gossip:
+        """Accept static symmetric gossip."""
+        require_static(self, super().gossip(given), "its correction assumes the last round's")
+        if not given.symmetric:
+            raise ValueError(
+                f"{self.name} can diverge unless W is symmetric, and {given.name} is directed; "
+                "use the algorithm tracking, or make the links two-way (--undirected)."
+            )
+        return given
+
+    def start(self, x: Rows) -> State:
+        """Start without a correction."""
+        return {"correction": 0 * x}
+
+    def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
+        """Advance one round."""
+        adapted = now.descend(x, gradient)
+        corrected = adapted + state["correction"]
+        x = (corrected + now.mix(corrected)) / 2
+        return x, {"correction": x - adapted}

@@ -1,0 +1,63 @@
+"""Algorithms by name, as in ``tracking`` or ``choco,top-k=0.01,gamma=0.05``."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any, TypeAlias
+
+from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.choco import Choco
+from eigengossip.algorithms.dsgd import DSGD, AllReduce, LocalSGD, NoCommunication
+from eigengossip.algorithms.exact_diffusion import ExactDiffusion
+from eigengossip.algorithms.momentum import Adam, Momentum, QuasiGlobal
+from eigengossip.algorithms.push_sum import PushSum
+from eigengossip.algorithms.tracking import Tracking
+from eigengossip.gossip.spec import split
+from eigengossip.limits import choice
+
+BUILT_IN: dict[str, Any] = {
+    str(kind.label): kind
+    for kind in (
+        *(DSGD, Momentum, QuasiGlobal, Adam, Tracking, ExactDiffusion, PushSum, Choco),
+        *(AllReduce, LocalSGD, NoCommunication),
+    )
+}
+#: An `Algorithm`, text that names one or more, or several of those.
+Algorithms: TypeAlias = Algorithm | str | Iterable[Algorithm | str]
+
+
+def specs_in(text: str) -> list[str]:
+    """Split a list of algorithms. What holds ``=`` is an option of the algorithm before it.
+
+    >>> specs_in("dsgd, momentum,beta=0.5,tracking")
+    ['dsgd', 'momentum,beta=0.5', 'tracking']
+    """
+    return [spec.strip() for spec in re.split(r",(?![^,]*=)", text) if spec.strip()]
+
+
+def with_options(kind: str, spec: str, classes: dict[str, Any]) -> Any:
+    """Build the dataclass that ``name,key=value...`` describes."""
+    head, options = split(spec)
+    name = choice(kind, head, classes)
+    known = [field.name.replace("_", "-") for field in fields(classes[name])]
+    if options and not known:
+        raise ValueError(f"{name} has no options; write just {name}.")
+    for key in options:
+        choice(f"option of {name}", key, known)
+    return classes[name](**options)
+
+
+def algorithms(given: Algorithms) -> list[Algorithm]:
+    """Return the algorithms, whose names must differ."""
+    found: list[Algorithm] = []
+    for item in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
+        if isinstance(item, str):
+            found += [with_options("algorithm", spec, BUILT_IN) for spec in specs_in(item)]
+        elif isinstance(item, Algorithm):
+            found.append(item)
+        else:
+            raise ValueError(f"An algorithm is a name or an instance of Algorithm, not {item!r}.")
+    names = [algorithm.name for algorithm in found]
+    if twice := {name for name in names if names.count(name) > 1}:
+        raise ValueError(f"Two algorithms are called {min(twice)}; keep one, or relabel the other.")
+    return found

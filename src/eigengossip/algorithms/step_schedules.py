@@ -1,0 +1,117 @@
+"""How the step size changes over a run, as a factor on the one that was given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from eigengossip.algorithms.names import with_options
+from eigengossip.arrays import Array
+from eigengossip.limits import number, whole
+
+
+@dataclass(frozen=True)
+class StepSchedule(ABC):
+    """A rise over ``warmup`` rounds, and then a decay over the rest."""
+
+    warmup: int = 0
+
+    def __post_init__(self) -> None:
+        whole("warmup", self.warmup, 0)
+
+    def factors(self, t: Array, rounds: int) -> Array:
+        """Return the factor in each round t of so many, counted from 0."""
+        later = self.decay(np.maximum(t - self.warmup, 0), max(1, rounds - self.warmup))
+        return later * np.minimum(1, (t + 1) / max(1, self.warmup))
+
+    @abstractmethod
+    def decay(self, t: Array, rounds: int) -> Array:
+        """Return the factors after the warm-up, whose rounds count neither in t nor in all."""
+
+
+class Constant(StepSchedule):
+    """No decay."""
+
+    def decay(self, t: Array, rounds: int) -> Array:
+        """Return ones."""
+        return np.ones(len(t))
+
+
+class Linear(StepSchedule):
+    """A straight line that would reach 0 one round after the last."""
+
+    def decay(self, t: Array, rounds: int) -> Array:
+        """Return ``1 - t / rounds``."""
+        return 1 - t / rounds
+
+
+class Cosine(StepSchedule):
+    """Half a wave that would reach 0 one round after the last."""
+
+    def decay(self, t: Array, rounds: int) -> Array:
+        """Return ``(1 + cos(pi t / rounds)) / 2``."""
+        return np.cos(np.pi / 2 * t / rounds) ** 2
+
+
+@dataclass(frozen=True)
+class Inverse(StepSchedule):
+    """The decay of convergence proofs: ``(1 + t / scale)^-power``."""
+
+    scale: float = 100
+    power: float = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        number("scale", self.scale, positive=True)
+        number("power", self.power)
+
+    def decay(self, t: Array, rounds: int) -> Array:
+        """Return the power law."""
+        return (1 + t / self.scale) ** -self.power
+
+
+@dataclass(frozen=True)
+class Step(StepSchedule):
+    """A drop by ``factor`` after every so many rounds: by default, after each third of the run."""
+
+    every: int | None = None
+    factor: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        number("factor", self.factor, positive=True, most=1)
+        if self.every is not None:
+            whole("every", self.every)
+
+    def decay(self, t: Array, rounds: int) -> Array:
+        """Return the staircase."""
+        return float(self.factor) ** (t // (self.every or -(-rounds // 3)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Custom(StepSchedule):
+    """The user's function of the round."""
+
+    function: Callable[[int], float]
+
+    def decay(self, t: Array, rounds: int) -> Array:
+        """Call it for each round."""
+        return np.array([number("A schedule's factor", self.function(k)) for k in t.tolist()])
+
+
+BUILT_IN = {kind.__name__.lower(): kind for kind in (Constant, Linear, Cosine, Inverse, Step)}
+#: Text such as ``cosine,warmup=100``, or a function from the round to a factor.
+Schedules: TypeAlias = str | Callable[[int], float]
+
+
+def step_schedule(given: Schedules) -> StepSchedule:
+    """Return the schedule that text names, or wrap a function.
+
+    >>> step_schedule("linear,warmup=2").factors(np.arange(6), 6)
+    array([0.5 , 1.  , 1.  , 0.75, 0.5 , 0.25])
+    """
+    if callable(given):
+        return Custom(function=given)
+    return with_options("step-size schedule", str(given), BUILT_IN)

@@ -36,7 +36,7 @@ class Round:
     uniform
         Returns numbers in (0, 1) of the shape of ``x``, fixed by the seed, the round and the node.
     sent
-        The bytes that `mix` has sent so far from one node to one neighbour.
+        The bytes that `mix` and `pull` have sent so far from one node to one neighbour.
     """
 
     step_size: Any
@@ -53,22 +53,34 @@ class Round:
 
     def mix(self, *messages: Rows | Encoded) -> Any:
         """Return ``W @ message``, or a tuple of these for several messages."""
-        mixed = []
-        for message in messages:
-            if isinstance(message, Encoded):
-                self.sent += message.bytes_each
-                mixed.append(self.multiply(message.decoded()))
-            else:
-                self.sent += message.nbytes / len(message)
-                mixed.append(self.multiply(message))
-        return mixed[0] if len(mixed) == 1 else tuple(mixed)
+        mixed = tuple(self.multiply(self._send(message)) for message in messages)
+        return mixed[0] if len(mixed) == 1 else mixed
+
+    def pull(self, message: Rows | Encoded) -> Rows:
+        """Return ``W @ message - message``, for a W whose rows sum to 1. It sends what `mix` does.
+
+        Use it for a state that adds these up. Its rounding errors scale with the rows' differences
+        where all nodes are held, not with the rows, so they do not build up in the nodes' sum.
+        """
+        rows = self._send(message)
+        if len(rows) > 1:
+            rows = rows - rows[:1]
+        return self.multiply(rows) - rows
+
+    def _send(self, message: Rows | Encoded) -> Rows:
+        if isinstance(message, Encoded):
+            self.sent += message.bytes_each
+            return message.decoded()
+        self.sent += message.nbytes / len(message)
+        return message
 
 
 class Algorithm(ABC):
     """Arithmetic around `Round.mix`. Subclass it, define `step`, and pass it to `simulate`.
 
-    It must treat rows alike and reach other rows through ``mix`` alone, since it may hold all nodes
-    or one. Operators that NumPy and PyTorch share let one definition serve every model.
+    It must treat rows alike and reach other rows through ``mix`` or ``pull`` alone, since it may
+    hold all nodes or one. It must not change its arguments. Operators that NumPy and PyTorch share
+    let one definition serve every model.
     """
 
     #: What tables call it. The default is the name of the class.

@@ -20,8 +20,8 @@ class Choco(Algorithm):
         One of: the share of entries to send, the largest or at random, or the bits of each entry,
         from 2 to 8. The default is ``top_k=0.1``.
     gamma
-        The consensus step size. It needs tuning: too large a value diverges. The default is
-        the share that is sent, times 2 for ``top_k``, or 0.5 with ``bits``.
+        The consensus step size. A larger one brings the nodes closer, until it diverges. The
+        default is the compressor's contraction delta, or twice that for ``top_k``, up to 1.
     """
 
     label = "choco"
@@ -50,21 +50,24 @@ class Choco(Algorithm):
         return given
 
     def start(self, x: Rows) -> State:
-        """All nodes start at the same point, so their copies can too."""
-        return {"public": 1 * x, "nearby": 1 * x}
+        """All nodes start at the same point, so their copies can too, and nothing pulls them."""
+        return {"public": 1 * x, "pull": 0 * x}
 
     def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
         """Advance one round."""
         x = now.descend(x, gradient)
         message, gamma = self._compress(x - state["public"], now)
-        public, nearby = state["public"] + message.decoded(), state["nearby"] + now.mix(message)
-        return x + (self.gamma or gamma) * (nearby - public), {"public": public, "nearby": nearby}
+        public, pull = state["public"] + message.decoded(), state["pull"] + now.pull(message)
+        return x + (self.gamma or gamma) * pull, {"public": public, "pull": pull}
 
     def _compress(self, v: Rows, now: Round) -> tuple[Encoded, float]:
         """Return the message, and the default consensus step size that goes with it."""
+        width = v.shape[1]
         if self.bits:
-            return compression.quantised(v, self.bits, now.uniform), 0.5
+            delta = compression.quantised_delta(width, self.bits)
+            return compression.quantised(v, self.bits, now.uniform), delta
         if self.random_k:
-            return compression.random_k(v, self.random_k, now.uniform), self.random_k
+            delta = compression.sparse_delta(width, self.random_k)
+            return compression.random_k(v, self.random_k, now.uniform), delta
         share = self.top_k or _DEFAULT_SHARE
-        return compression.top_k(v, share), min(1, 2 * share)
+        return compression.top_k(v, share), min(1, 2 * compression.sparse_delta(width, share))

@@ -25,15 +25,31 @@ def quantised(v: Rows, bits: int, uniform: Callable[[], Rows]) -> Encoded:
     """Round at random to signed levels of the row's norm (QSGD), shrunk so as to contract."""
     width, top = v.shape[1], 2 ** (bits - 1) - 1
     unit = (v * v).sum(1)[:, None] ** 0.5 / top
-    levels = ((v / (unit + (unit == 0)) + uniform()) // 1).clip(-top, top)
-    levels = levels.astype(np.int8) if isinstance(v, np.ndarray) else levels.char()
-    shrinkage = 1 + min(width / top**2, math.sqrt(width) / top)
-    size = math.ceil(width * bits / 8) + v.itemsize
-    return Encoded((levels, unit), size, lambda levels, unit: levels * (unit / shrinkage))
+    levels = (v / (unit + (unit == 0)) + uniform()).clip(-top, top)
+    levels = (
+        np.floor(levels).astype(np.int8) if isinstance(v, np.ndarray) else levels.floor().char()
+    )
+    size, delta = math.ceil(width * bits / 8) + v.itemsize, quantised_delta(width, bits)
+    return Encoded((levels, unit), size, lambda levels, unit: levels * (delta * unit))
+
+
+def sparse_delta(width: int, share: float) -> float:
+    """Return delta for `top_k` and `random_k`: the share of whole entries that they keep."""
+    return _count(width, share) / width
+
+
+def quantised_delta(width: int, bits: int) -> float:
+    """Return delta for `quantised`, which is also the factor by which it shrinks."""
+    top = 2 ** (bits - 1) - 1
+    return 1 / (1 + min(width / top**2, math.sqrt(width) / top))
+
+
+def _count(width: int, share: float) -> int:
+    return max(1, round(share * width))
 
 
 def _sparse(v: Rows, priority: Rows, share: float, index_bytes: int) -> Encoded:
-    count = max(1, round(share * v.shape[1]))
+    count = _count(v.shape[1], share)
     if isinstance(v, np.ndarray):
         positions = np.argpartition(priority, -count, axis=1)[:, -count:]
         values = np.take_along_axis(v, positions, axis=1)

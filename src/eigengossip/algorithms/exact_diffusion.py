@@ -32,6 +32,6 @@ class ExactDiffusion(Algorithm):
     def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
         """Advance one round."""
         adapted = now.descend(x, gradient)
-        corrected = adapted + state["correction"]
-        x = (corrected + now.mix(corrected)) / 2
-        return x, {"correction": x - adapted}
+        # Taken as x - adapted, the corrections would gather rounding errors and carry the mean off.
+        correction = state["correction"] + now.pull(adapted + state["correction"]) / 2
+        return adapted + correction, {"correction": correction}

@@ -6,6 +6,8 @@ from eigengossip.algorithms.base import Algorithm, Round, Rows, State
 from eigengossip.limits import number
 from eigengossip.problems.task import grid_around
 
+_PAUSED = 1e-20  # Below this step size a schedule stands at 0, and a move tells of no gradient.
+
 
 def _require_decay(name: str, value: float) -> None:
     if number(name, value, most=1) == 1:
@@ -47,9 +49,10 @@ class QuasiGlobal(Momentum):
 
     def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
         """Advance one round."""
-        moved = now.mix(now.descend(x, gradient + self.beta * state["momentum"]))
-        momentum = self.beta * state["momentum"] + (1 - self.beta) / now.step_size * (x - moved)
-        return moved, {"momentum": momentum}
+        kept = self.beta * state["momentum"]
+        moved = now.mix(now.descend(x, gradient + kept))
+        weight = (now.step_size > _PAUSED) / now.step_size * (1 - self.beta)
+        return moved, {"momentum": kept + weight * (x - moved)}
 
 
 @dataclass(frozen=True)
@@ -84,5 +87,5 @@ class Adam(Algorithm):
         return now.mix(now.descend(x, state["mean"] / state["mean_weight"] / scale)), state
 
     def step_sizes(self, for_sgd: list[float]) -> list[float]:
-        """Adam's steps do not scale with the gradients."""
-        return [0.001, 0.003, 0.01, 0.03]
+        """Ignore the scale of the gradients, as Adam does. Linear models need the large steps."""
+        return [0.001, 0.003, 0.01, 0.03, 0.1, 0.3]

@@ -57,6 +57,8 @@ def algorithms(given: Algorithms) -> list[Algorithm]:
             found.append(item)
         else:
             raise ValueError(f"An algorithm is a name or an instance of Algorithm, not {item!r}.")
+    if not found:
+        raise ValueError(f"No algorithm was given; choose from {', '.join(BUILT_IN)}.")
     names = [algorithm.name for algorithm in found]
     if twice := {name for name in names if names.count(name) > 1}:
         raise ValueError(f"Two algorithms are called {min(twice)}; keep one, or relabel the other.")

@@ -13,6 +13,8 @@ from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.task import ArrayTask
 from eigengossip.simulation.engine import Recipe
 
+_DRAWN_AT_ONCE = 2**15  # numbers whose temporaries fit the cache
+
 
 class StepwiseEngine:
     """Runs an algorithm's own definition on the stacked parameters of all nodes."""
@@ -62,5 +64,12 @@ class StepwiseEngine:
         return self._converted[mixing]
 
     def _uniform(self, t: int) -> Array:
-        entries = np.ix_(*map(np.arange, self._x.shape))
-        return draws.uniform(self._recipe.seed, Purpose.ALGORITHM, t, *entries).astype(self._dtype)
+        nodes, entries = np.ix_(*map(np.arange, self._x.shape))
+        numbers, size = np.empty_like(self._x), max(1, _DRAWN_AT_ONCE // entries.size)
+        for first in range(0, len(nodes), size):
+            rows = slice(first, first + size)
+            numbers[rows] = draws.uniform(
+                self._recipe.seed, Purpose.ALGORITHM, t, nodes[rows], entries
+            )
+        # In float32, the largest draws round up to 1.
+        return np.minimum(numbers, 1 - np.finfo(self._dtype).epsneg, out=numbers)

@@ -1,6 +1,7 @@
 """Compare gossip topologies by their whole spectrum, and simulate training on them."""
 
 from eigengossip.algorithms.base import Algorithm, Round
+from eigengossip.experiments import load_experiment
 from eigengossip.gossip.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.writer import save
@@ -48,6 +49,7 @@ __all__ = [
     "eigenvalues",
     "forecast",
     "load_data",
+    "load_experiment",
     "load_sweep",
     "logistic",
     "measure",

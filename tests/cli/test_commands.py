@@ -79,7 +79,7 @@ def test_simulate_prints_what_the_library_returns_and_saves_it(cli):
     for row, expected in zip(result.rows, summary, strict=True):
         assert [row[key] for key in keys] == [getattr(expected, key) for key in keys]
         assert row["seconds_per_round"] > 0
-    assert {path.name for path in Path("out").iterdir()} == set(eg.simulation.store.FILES)
+    assert {path.name for path in Path("out").glob("*.*")} == set(eg.simulation.store.FILES)
     assert "100% of 800 rounds" in result.err
 
 
@@ -129,7 +129,7 @@ def test_bounds_from_data(cli):
         ("simulate ring:2000 --partition iid", "use fewer nodes"),
         ("simulate ring:100000000 --batch-size 1000", "GB is free"),
         ("simulate ring:8 --step-size fast", "joined by commas"),
-        ("simulate ring:8 --model quadratic --l2 1", "--l2 does not apply"),
+        ("simulate ring:8 --model quadratic --l2 1", "l2 does not apply"),
         ("simulate ring:8 --model forest", "choose from logistic"),
         ("simulate ring:8 --forecast", "add -o"),
         ("forecast ring:8 --model logistic", "quadratic loss"),

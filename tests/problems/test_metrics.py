@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import eigengossip as eg
-from eigengossip.problems.metrics import checkpoints
+from eigengossip.problems.metrics import evaluation_rounds
 
 
 def evaluated(problem, n, dtype="float64", spread=0.3):
@@ -69,7 +69,7 @@ def test_a_quadratic_has_the_constants_that_it_was_given():
 
 
 @given(st.integers(1, 10**9), st.integers(1, 200))
-def test_checkpoints_rise_from_zero_to_the_last_round(rounds, count):
-    points = checkpoints(rounds, count)
+def test_evaluation_rounds_rise_from_zero_to_the_last_round(rounds, count):
+    points = evaluation_rounds(rounds, count)
     assert (points[0], points[-1], len(points)) == (0, rounds, 1 + min(rounds, count))
     assert points == sorted(set(points))

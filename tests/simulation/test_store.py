@@ -41,7 +41,7 @@ def test_the_tables_hold_the_curves_and_the_summary(tmp_path):
     assert curves[0]["topology"] == summary[0]["topology"] == "'=1+1"
 
 
-def test_earlier_results_are_moved_aside(tmp_path):
+def test_another_sweeps_results_are_moved_aside(tmp_path):
     (tmp_path / "mine.txt").write_text("kept")
     notes = [run(tmp_path, rounds=rounds).notes for rounds in (10, 20, 30)]
     folders = tmp_path / "earlier-1", tmp_path / "earlier-2", tmp_path

@@ -52,6 +52,6 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.showwarning = lambda message, *_, **__: notice(str(message))
         try:
             app(arguments, prog_name="eigengossip")
-        except (ValueError, OSError, MemoryError) as error:
+        except (ValueError, OSError, MemoryError, ImportError) as error:
             notice(str(error) or "Memory ran out; use a smaller job.", "Error")
             sys.exit(1)

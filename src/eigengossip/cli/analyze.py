@@ -9,7 +9,7 @@ import typer
 
 import eigengossip as eg
 from eigengossip.cli import groups
-from eigengossip.cli.groups import BatchSize, ConstantOptions, DataOptions, GossipOptions
+from eigengossip.cli.groups import BatchSize, DataOptions, GossipOptions
 from eigengossip.cli.output import figure, notice, print_json, print_table, printable
 from eigengossip.limits import number, whole
 from eigengossip.problems.task import Problem
@@ -58,9 +58,7 @@ def analyze(
     if plot:
         check_format(plot)
     gossips = gossip_options.load(topologies)
-    problem = (
-        data_options.load("logistic", ConstantOptions()) if groups.given(data_options) else None
-    )
+    problem = data_options.load("logistic") if groups.given(data_options) else None
     rows = []
     for gossip in gossips:
         analysis = eg.analyze(gossip, method=method, seed=seed)

@@ -10,20 +10,16 @@ import typer
 
 import eigengossip as eg
 from eigengossip.cli.output import notice
+from eigengossip.experiments import build_problem
 from eigengossip.gossip.several import several
-from eigengossip.limits import choice
 from eigengossip.problems.task import Problem
 
-MODELS = ("logistic", "ridge", "quadratic")
-
-Topologies = Annotated[
-    list[str],
-    typer.Argument(
-        metavar="TOPOLOGY...",
-        help="A network file, or a spec such as `ring:64`, `torus:8x8` or `regular:64,degree=4`.",
-        show_default=False,
-    ),
-]
+TOPOLOGIES = typer.Argument(
+    metavar="TOPOLOGY...",
+    help="A network file, or a spec such as `ring:64`, `torus:8x8` or `regular:64,degree=4`.",
+    show_default=False,
+)
+Topologies = Annotated[list[str], TOPOLOGIES]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 BatchSize = Annotated[int, typer.Option(help="Examples in each node's minibatch.")]
 
@@ -66,13 +62,7 @@ class GossipOptions:
     def load(self, sources: list[str]) -> list[eg.Gossip]:
         """Build the topologies, and say what was assumed."""
         gossips = several([eg.topology(source, **asdict(self)) for source in sources])
-        for gossip in gossips:
-            for note in gossip.notes:
-                notice(f"{gossip.name}: {note}")
-            if not gossip.connected and gossip.network.link_count:
-                notice(
-                    f"{gossip.name} is disconnected; --largest-component keeps its largest part."
-                )
+        announce(gossips)
         return gossips
 
 
@@ -80,7 +70,9 @@ class GossipOptions:
 class DataOptions:
     """The arguments of `eigengossip.logistic`, `eigengossip.ridge` and `eigengossip.load_data`."""
 
-    model: Annotated[str | None, _data("logistic, ridge or quadratic.")] = None
+    model: Annotated[
+        str | None, _data("logistic, ridge, quadratic, mlp, lenet or `package.module:factory`.")
+    ] = None
     data: Annotated[
         str | None,
         _data("digits (the default), mnist, fashion-mnist, cifar10, a folder or a file."),
@@ -92,25 +84,11 @@ class DataOptions:
     label: Annotated[str | None, _data("The name or number of a CSV file's label column.")] = None
     targets: Annotated[str | None, _data("Whether targets are classes or values.")] = None
 
-    def model_or(self, default: str) -> str:
-        """Return the model that was asked for."""
-        return choice("model", self.model or default, MODELS)
-
-    def load(self, default: str, constants: "ConstantOptions") -> Problem:
+    def load(self, default: str, *constants: "ConstantOptions") -> Problem:
         """Build the problem, and say what was assumed."""
-        model = self.model_or(default if given(self) or not given(constants) else "quadratic")
-        stray = given(self).keys() - {"model"} if model == "quadratic" else given(constants).keys()
-        if stray:
-            flag = min(stray).replace("_", "-")
-            raise ValueError(f"--{flag} does not apply to --model {model}; leave one of them out.")
-        if model == "quadratic":
-            return eg.quadratic(**given(constants))
-        targets = self.targets or ("classes" if model == "logistic" else None)
-        dataset = eg.load_data(self.data or "digits", label=self.label, targets=targets)
-        for note in dataset.notes:
-            notice(note)
-        build = eg.logistic if model == "logistic" else eg.ridge
-        return build(dataset, l2=self.l2 or 0.0, partition=self.partition or "shared")
+        problem = build_problem(default, given(self, *constants))
+        announce([], problem)
+        return problem
 
 
 @dataclass(frozen=True)
@@ -125,9 +103,28 @@ class ConstantOptions:
     squared_distance: Annotated[float | None, _constant("r0. Default: 1.")] = None
 
 
-def given(options: DataOptions | ConstantOptions) -> dict[str, Any]:
-    """Return the options of a group that the user set."""
-    return {name: value for name, value in asdict(options).items() if value is not None}
+def given(*groups: Any) -> dict[str, Any]:
+    """Return the options of these groups that the user set."""
+    return {
+        key: value for g in groups for key, value in asdict(g).items() if value not in (None, [])
+    }
+
+
+def announce(gossips: list[eg.Gossip], problem: Problem | None = None) -> list[str]:
+    """Say what was assumed in reading the input, and return what was said."""
+    notes = [f"{gossip.name}: {note}" for gossip in gossips for note in gossip.notes]
+    notes += [
+        f"{gossip.name} is disconnected; --largest-component keeps its largest part."
+        for gossip in gossips
+        if not gossip.connected
+        and gossip.network.link_count
+        and gossip.period == 1
+        and gossip.symmetric
+    ]
+    notes += problem.notes if problem else ()
+    for note in notes:
+        notice(note)
+    return notes
 
 
 def step_sizes(texts: list[str] | None) -> list[float] | None:

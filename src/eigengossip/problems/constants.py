@@ -105,7 +105,11 @@ def measure(problem: Problem, nodes: int, *, batch_size: int = 1, seed: int = 0)
     problem = require_problem(problem)
     if isinstance(problem, LinearProblem):
         return _of_data(problem, nodes, batch_size, seed)
-    assert isinstance(problem, Quadratic)
+    if not isinstance(problem, Quadratic):
+        raise ValueError(
+            "Constants can be measured for logistic, ridge and quadratic problems on the CPU; "
+            "for others, state them with Constants (--smoothness, --noise and so on)."
+        )
     return Constants(
         smoothness=problem.smoothness,
         strong_convexity=problem.strong_convexity,
@@ -126,7 +130,7 @@ def sample_gradients(
     require_memory(size, f"Sampling gradients on {nodes:,} nodes", "use fewer nodes")
     task = problem.task(nodes, whole("seed", seed, 0, MAX_SEED), batch_size, np.dtype(float))
     start = task.start()
-    return (task.gradients(start, t) for t in range(whole("count", count)))
+    return (np.asarray(task.gradients(start, t)) for t in range(whole("count", count)))
 
 
 class _Spread(NamedTuple):

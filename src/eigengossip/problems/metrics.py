@@ -49,10 +49,10 @@ class Curve(NamedTuple):
         return Metrics(*(float(values[-1]) for values in self[1:]))
 
 
-def checkpoints(rounds: int, count: int) -> list[int]:
+def evaluation_rounds(rounds: int, count: int) -> list[int]:
     """Return 0 and up to ``count`` later rounds, closer together early on, where curves bend.
 
-    >>> checkpoints(100, 5)
+    >>> evaluation_rounds(100, 5)
     [0, 4, 16, 36, 64, 100]
     """
     count = min(count, rounds)

@@ -93,6 +93,17 @@ def plain_ticks(axis: "Axis") -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
+def counting_ticks(axis: "Axis", unit: str | None) -> None:
+    """Label a logarithmic axis of counts, with prefixes such as k and M if they have a unit."""
+    from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+
+    low, high = axis.get_view_interval()
+    if high < 30 * low:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter(EngFormatter(unit) if unit else "{x:,.10g}")
+    axis.set_minor_formatter(NullFormatter())
+
+
 def gain_label(gain: float | None) -> str:
     """Return ``Q = ...`` for a legend."""
     if gain is None:

@@ -1,6 +1,7 @@
 """One run, from its settings to its curve."""
 
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -9,84 +10,136 @@ import numpy as np
 
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.dsgd import DSGD
-from eigengossip.gossip.core import Gossip
 from eigengossip.problems.linear import LinearProblem, LinearTask
-from eigengossip.problems.metrics import Curve, Metrics
+from eigengossip.problems.metrics import Curve
 from eigengossip.problems.task import ArrayTask, Problem, Task
+from eigengossip.simulation.checkpoint import Checkpoint, Progress
 from eigengossip.simulation.engine import BringsEngine, Engine, Recipe
 from eigengossip.simulation.results import Run
 from eigengossip.simulation.stepwise import StepwiseEngine
 
 _STRETCH_SECONDS = 0.05  # of training between two chances to stop
 _THREADED_NUMBERS = 2**18  # In a smaller round, threads spend their time waiting for each other.
+_COPIES = 12  # of the parameters, in an algorithm's state and temporaries
 
 
 @dataclass(frozen=True)
 class Job:
-    """Everything that decides a run's numbers."""
+    """All that decides a run's numbers, but for the problem, which is large and is shared.
 
-    gossip: Gossip
-    problem: Problem
-    algorithm: Algorithm
-    step_size: float
-    seed: int
+    Attributes
+    ----------
+    key
+        The fingerprint of the job and its problem.
+    evaluated_at
+        The rounds after which the nodes are measured, from 0 to the last.
+    """
+
+    key: str
+    recipe: Recipe
     batch_size: int
     dtype: np.dtype[Any]
-    checkpoints: list[int]
+    evaluated_at: list[int]
 
-    def memory(self) -> int:
-        """Return about how many bytes the run holds at its peak, beside the shared data."""
-        parameters, minibatches = self.problem.footprint(self.gossip.n, self.batch_size)
-        copies = 2 if isinstance(self.problem, LinearProblem) else 6
-        return self.dtype.itemsize * (copies * parameters + 2 * minibatches)
+    def memory(self, problem: Problem) -> int:
+        """Return the run's `peak_memory`."""
+        recipe = self.recipe
+        return peak_memory(problem, recipe.algorithm, recipe.gossip.n, self.batch_size, self.dtype)
 
-    def warm_up(self, threads: int) -> None:
+    def warm_up(self, problem: Problem, threads: int) -> None:
         """Compile the kernels and lay out the data, so that no run is timed doing that."""
-        engine = self._engine(self._task(), threads)
+        _, engine = self._start(problem, threads)
         with np.errstate(all="ignore"):
             engine.advance(1)
             engine.evaluate()
 
-    def run(self, threads: int, report: Callable[[int], None]) -> Run:
-        """Train. ``report`` hears of the rounds that are done, and may raise to stop the run."""
-        task = self._task()
-        engine, ceiling = self._engine(task, threads), task.loss_ceiling()
-        points: dict[int, Metrics] = {}
-        status, done, stretch, training, evaluation = "ok", 0, 1, 0.0, 0.0
-        with np.errstate(all="ignore"):  # Overflow is divergence, which is a result.
-            for checkpoint in self.checkpoints:
-                while rounds := min(stretch, checkpoint - done):
-                    start = perf_counter()
-                    engine.advance(rounds)
-                    training += perf_counter() - start
-                    done += rounds
-                    stretch = max(1, min(8 * stretch, int(_STRETCH_SECONDS * done / training)))
-                    report(rounds)
-                start = perf_counter()
-                points[done] = metrics = engine.evaluate()
-                evaluation += perf_counter() - start
-                if not (metrics.node_loss <= ceiling and np.isfinite(metrics.consensus_error)):
+    def run(
+        self,
+        problem: Problem,
+        threads: int,
+        report: Callable[[int], None],
+        checkpoint: Checkpoint | None = None,
+    ) -> Run:
+        """Train, from the checkpoint if there is one.
+
+        ``report`` hears of the rounds that are done, and may raise CancelledError to stop the run.
+        """
+        task, engine = self._start(problem, threads)
+        progress = checkpoint.resume(engine) if checkpoint else Progress()
+        ceiling, status = task.loss_ceiling(), "ok"
+        try:
+            report(progress.rounds)
+            for stop in self.evaluated_at[len(progress.points) :]:
+                while progress.rounds < stop:
+                    report(_train(engine, progress, stop))
+                    if checkpoint and checkpoint.due(progress):
+                        checkpoint.save(engine, progress)
+                if not _evaluate(engine, progress, ceiling):
                     status = "diverged"
-                    report(self.checkpoints[-1] - done)
                     break
-        labels = self.gossip.name, self.algorithm.name, self.step_size, self.seed
-        return Run(*labels, status, engine.name, training, evaluation, Curve.of(points))
-
-    def _task(self) -> Task:
-        return self.problem.task(self.gossip.n, self.seed, self.batch_size, self.dtype)
-
-    def _engine(self, task: Task, threads: int) -> Engine:
-        gossip = self.gossip.reseeded(self.gossip.seed + self.seed)
-        recipe = Recipe(
-            gossip, self.step_size, self.checkpoints[-1], self.algorithm, seed=self.seed
+        except CancelledError:
+            if checkpoint and progress.rounds:
+                checkpoint.save(engine, progress)
+            raise
+        recipe = self.recipe
+        return Run(
+            topology=recipe.gossip.name,
+            algorithm=recipe.algorithm.name,
+            gossip=recipe.gossip.name,
+            step_size=recipe.step_size,
+            seed=recipe.seed,
+            status=status,
+            engine=engine.name,
+            bytes_per_round=progress.sent * recipe.algorithm.messages_per_round(recipe.gossip),
+            training_seconds=progress.training_seconds,
+            evaluation_seconds=progress.evaluation_seconds,
+            curve=Curve.of(progress.points),
         )
+
+    def _start(self, problem: Problem, threads: int) -> tuple[Task, Engine]:
+        n = self.recipe.gossip.n
+        task = problem.task(n, self.recipe.seed, self.batch_size, self.dtype)
         if isinstance(task, BringsEngine):
-            return task.engine(recipe, threads)
-        if not isinstance(task, LinearTask) or type(self.algorithm).step is not DSGD.step:
+            return task, task.engine(self.recipe, threads)
+        if not (_fuses(problem, self.recipe.algorithm) and isinstance(task, LinearTask)):
             assert isinstance(task, ArrayTask)
-            return StepwiseEngine(task, recipe)
+            return task, StepwiseEngine(task, self.recipe)
 
         from eigengossip.simulation.fused import FusedEngine
 
-        work = self.problem.footprint(gossip.n, self.batch_size)[0] * self.batch_size
-        return FusedEngine(task, recipe, threads if work > _THREADED_NUMBERS else 1)
+        work = problem.footprint(n, self.batch_size)[0] * self.batch_size
+        return task, FusedEngine(task, self.recipe, threads if work > _THREADED_NUMBERS else 1)
+
+
+def peak_memory(
+    problem: Problem, algorithm: Algorithm, n: int, batch_size: int, dtype: np.dtype[Any]
+) -> int:
+    """Return about how many bytes a run holds at its peak, beside the shared data."""
+    parameters, minibatches = problem.footprint(n, batch_size)
+    copies = 3 if _fuses(problem, algorithm) else _COPIES
+    return dtype.itemsize * (copies * parameters + 2 * minibatches)
+
+
+def _fuses(problem: Problem, algorithm: Algorithm) -> bool:
+    return isinstance(problem, LinearProblem) and type(algorithm).step is DSGD.step
+
+
+def _train(engine: Engine, progress: Progress, stop: int) -> int:
+    """Advance by about one stretch, as judged by the pace so far, and return its rounds."""
+    pace = progress.rounds / (progress.training_seconds or 1)
+    rounds = max(1, min(stop - progress.rounds, 8 * progress.rounds, int(_STRETCH_SECONDS * pace)))
+    start = perf_counter()
+    with np.errstate(all="ignore"):  # Overflow is divergence, which is a result.
+        engine.advance(rounds)
+    progress.training_seconds += perf_counter() - start
+    progress.rounds, progress.sent = progress.rounds + rounds, engine.sent
+    return rounds
+
+
+def _evaluate(engine: Engine, progress: Progress, ceiling: float) -> bool:
+    """Add a point to the curve, and return whether the run is still sound."""
+    start = perf_counter()
+    with np.errstate(all="ignore"):
+        progress.points[progress.rounds] = metrics = engine.evaluate()
+    progress.evaluation_seconds += perf_counter() - start
+    return bool(metrics.node_loss <= ceiling and np.isfinite(metrics.consensus_error))

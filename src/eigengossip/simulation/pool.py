@@ -1,4 +1,4 @@
-"""Running jobs side by side. Kernels release the GIL, so threads can share one copy of the data."""
+"""Running jobs on this machine. Kernels release the GIL, so threads share one copy of the data."""
 
 import os
 import threading
@@ -8,10 +8,11 @@ from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecut
 import psutil
 
 from eigengossip.limits import free_memory
+from eigengossip.problems.task import Problem
 from eigengossip.simulation.job import Job
-from eigengossip.simulation.results import Run
+from eigengossip.simulation.ledger import Ledger
 
-_POLL_SECONDS = 0.1
+POLL_SECONDS = 0.1
 
 
 def available_cores() -> int:
@@ -21,24 +22,18 @@ def available_cores() -> int:
     return psutil.cpu_count() or 1
 
 
-def run_all(
-    jobs: Sequence[Job],
-    threads: int,
-    finished: dict[int, Run],
-    progress: Callable[[int, int], None] | None,
+def run_here(
+    jobs: Sequence[Job], problem: Problem, ledger: Ledger, threads: int, tick: Callable[[int], None]
 ) -> None:
-    """Run the jobs, filing each result in ``finished`` by position.
+    """Run the jobs, calling ``tick`` from this thread with the rounds that are done.
 
     An error in any job, or Ctrl-C, stops the others within one stretch of rounds.
     """
     from threadpoolctl import threadpool_limits
 
-    largest = max(jobs, key=Job.memory)
-    workers = max(1, min(threads, len(jobs), free_memory() // (2 * largest.memory())))
-    workers = workers if largest.problem.side_by_side else 1
-    largest.warm_up(threads // workers)
-    total, done = sum(job.checkpoints[-1] for job in jobs), [0] * workers
-    queue, lock, stop = enumerate(jobs), threading.Lock(), threading.Event()
+    room = free_memory() // (2 * max(job.memory(problem) for job in jobs))
+    workers = max(1, min(threads, len(jobs), room)) if problem.side_by_side else 1
+    done, queue, lock, stop = [0] * workers, iter(jobs), threading.Lock(), threading.Event()
 
     def work(worker: int) -> None:
         def report(rounds: int) -> None:
@@ -48,20 +43,23 @@ def run_all(
 
         while not stop.is_set():
             with lock:
-                position, job = next(queue, (0, None))
+                job = next(queue, None)
             if job is None:
                 return
-            finished[position] = job.run(threads // workers, report)
+            after = done[worker] + job.recipe.rounds
+            ledger.record(job, job.run(problem, threads // workers, report, ledger.checkpoint(job)))
+            done[worker] = after  # A run that diverged has skipped some.
 
     # With one BLAS thread, no sum depends on how many threads there are.
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(workers) as pool:
+        for job in {job.recipe.algorithm.name: job for job in jobs}.values():
+            job.warm_up(problem, threads // workers)
         try:
             running = {pool.submit(work, worker) for worker in range(workers)}
             while running:
-                ended, running = wait(running, _POLL_SECONDS, FIRST_EXCEPTION)
+                ended, running = wait(running, POLL_SECONDS, FIRST_EXCEPTION)
                 for future in ended:
                     future.result()
-                if progress:
-                    progress(sum(done), total)
+                tick(sum(done))
         finally:
             stop.set()

@@ -15,24 +15,30 @@ from eigengossip.theory.analysis import Analysis
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """One topology trained with one step size and one seed.
+    """One topology trained with one algorithm, one step size and one seed.
 
     Attributes
     ----------
+    gossip
+        The name of what it trained on: the topology, unless the algorithm is a baseline.
     status
         ``ok`` or ``diverged``. A diverged run stops at the first evaluation that shows it.
     engine
-        ``fused`` or ``stepwise``.
+        ``fused`` or ``stepwise``, or how PyTorch held the nodes.
+    bytes_per_round
+        What a node sends in a round, on average.
     training_seconds, evaluation_seconds
         Wall time, without compilation.
     """
 
     topology: str
     algorithm: str
+    gossip: str
     step_size: float
     seed: int
     status: str
     engine: str
+    bytes_per_round: float
     training_seconds: float
     evaluation_seconds: float
     curve: Curve
@@ -48,7 +54,7 @@ class Summary:
     Attributes
     ----------
     noise_gain, noise_gain_error, gap_bound
-        As in `Analysis`.
+        The `Analysis` of the gossip that it trained on.
     train_loss, node_loss, consensus_error, test_accuracy
         The final `Metrics`, averaged over seeds. Each has a standard error, NaN for one seed.
     seconds_per_round
@@ -61,6 +67,7 @@ class Summary:
 
     topology: str
     algorithm: str
+    gossip: str
     noise_gain: float | None
     noise_gain_error: float | None
     gap_bound: float | None
@@ -75,10 +82,16 @@ class Summary:
     consensus_error_stderr: float
     test_accuracy: float
     test_accuracy_stderr: float
+    bytes_per_round: float
     seconds_per_round: float
     engine: str
     diverged_step_sizes: tuple[float, ...]
     grid_edge: str | None
+
+    @property
+    def label(self) -> str:
+        """What figures and notices call it."""
+        return self.gossip if self.algorithm == "dsgd" else f"{self.algorithm} on {self.gossip}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -89,8 +102,10 @@ class Sweep:
     ----------
     settings, versions
         The problem and the arguments of `simulate`, and the releases of the libraries.
+    fingerprint
+        What tells this sweep from another in the same folder.
     analyses
-        Each topology's `Analysis` by name, or None if it was beyond the limits of `analyze`.
+        Each gossip's `Analysis` by name, or None if it was beyond the limits of `analyze`.
     complete
         False if the sweep was stopped early.
     notes
@@ -99,6 +114,7 @@ class Sweep:
 
     settings: dict[str, Any]
     versions: dict[str, str]
+    fingerprint: str
     analyses: dict[str, Analysis | None]
     runs: tuple[Run, ...]
     complete: bool
@@ -106,25 +122,26 @@ class Sweep:
 
     def summary(self) -> list[Summary]:
         """Return one row for each topology and algorithm, at its best step size."""
-        return [_summarise(grid, self.analyses[name]) for name, grid in self._grids()]
+        return [_summarise(grid, self.analyses) for grid in self._grids()]
 
     def best_runs(self) -> list[list[Run]]:
         """Return the runs behind each row of `summary`, one for each seed."""
-        return [grid[_best_step(grid)] for _, grid in self._grids()]
+        return [grid[_best_step(grid)] for grid in self._grids()]
 
     def curves(self) -> Iterator[dict[str, Any]]:
         """Yield one row for each evaluation of each run, ready for ``pandas.DataFrame``."""
         for run in self.runs:
             labels = ("topology", "algorithm", "step_size", "seed", "status")
             row = {label: getattr(run, label) for label in labels}
-            for point in zip(*(column.tolist() for column in run.curve), strict=True):
-                yield row | dict(zip(("round", *Metrics._fields), point, strict=True))
+            for rounds, *metrics in zip(*(column.tolist() for column in run.curve), strict=True):
+                place = {"round": rounds, "bytes_sent": rounds * run.bytes_per_round}
+                yield row | place | dict(zip(Metrics._fields, metrics, strict=True))
 
-    def _grids(self) -> list[tuple[str, dict[float, list[Run]]]]:
+    def _grids(self) -> list[dict[float, list[Run]]]:
         grids: dict[tuple[str, str], dict[float, list[Run]]] = defaultdict(dict)
         for run in self.runs:
             grids[run.topology, run.algorithm].setdefault(run.step_size, []).append(run)
-        return [(name, grid) for (name, _), grid in grids.items()]
+        return list(grids.values())
 
     def __repr__(self) -> str:
         stopped = "" if self.complete else ", stopped early"
@@ -144,10 +161,10 @@ def _best_step(grid: dict[float, list[Run]]) -> float:
     return min(stable, key=rank, default=min(grid))
 
 
-def _summarise(grid: dict[float, list[Run]], analysis: Analysis | None) -> Summary:
+def _summarise(grid: dict[float, list[Run]], analyses: dict[str, Analysis | None]) -> Summary:
     step = _best_step(grid)
     runs = grid[step]
-    failed = _diverged(runs)
+    failed, analysis = _diverged(runs), analyses[runs[0].gossip]
     metrics: dict[str, Any] = {}
     for name, values in zip(
         Metrics._fields, np.transpose([run.curve.final for run in runs]), strict=True
@@ -160,6 +177,7 @@ def _summarise(grid: dict[float, list[Run]], analysis: Analysis | None) -> Summa
     return Summary(
         topology=runs[0].topology,
         algorithm=runs[0].algorithm,
+        gossip=runs[0].gossip,
         noise_gain=analysis.noise_gain if analysis else None,
         noise_gain_error=analysis.noise_gain_error if analysis else None,
         gap_bound=analysis.gap_bound if analysis else None,
@@ -167,6 +185,7 @@ def _summarise(grid: dict[float, list[Run]], analysis: Analysis | None) -> Summa
         status="diverged" if failed else "ok",
         seeds=len(runs),
         **metrics,
+        bytes_per_round=runs[0].bytes_per_round,
         seconds_per_round=sum(run.training_seconds for run in runs) / max(1, rounds),
         engine=runs[0].engine,
         diverged_step_sizes=tuple(sorted(size for size in grid if _diverged(grid[size]))),

@@ -1,32 +1,23 @@
-"""Topologies times step sizes times seeds."""
+"""The one way to train."""
 
-import platform
 from collections.abc import Callable, Iterable
-from dataclasses import replace
-from importlib.metadata import version
-from itertools import product
+from contextlib import nullcontext, suppress
+from typing import Any
 
-import numpy as np
-
-from eigengossip.algorithms.names import algorithms
+from eigengossip.algorithms.names import Algorithms, algorithms
+from eigengossip.algorithms.step_schedules import Schedules
 from eigengossip.files import PathLike
 from eigengossip.gossip.build import Topology
-from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.several import several
-from eigengossip.limits import MAX_SEED, choice, number, require_memory, whole
+from eigengossip.limits import number, whole
 from eigengossip.problems.linear import logistic
-from eigengossip.problems.metrics import checkpoints
 from eigengossip.problems.task import Problem, require_problem
-from eigengossip.simulation import store
-from eigengossip.simulation.job import Job
-from eigengossip.simulation.pool import available_cores, run_all
-from eigengossip.simulation.results import Run, Sweep
-from eigengossip.theory.analysis import Analysis, analyze
-from eigengossip.version import __version__
-
-DTYPES = ("float32", "float64")
-MAX_RUNS = 10**5
-_FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 10, 50
+from eigengossip.simulation.folder import holding
+from eigengossip.simulation.ledger import Ledger
+from eigengossip.simulation.plan import Plan
+from eigengossip.simulation.pool import available_cores, run_here
+from eigengossip.simulation.remote import require_executor, run_remotely
+from eigengossip.simulation.results import Sweep
 
 
 class Interrupted(KeyboardInterrupt):
@@ -41,40 +32,58 @@ def simulate(
     topologies: Topology | list[Topology],
     problem: Problem | None = None,
     *,
+    algorithm: Algorithms = "dsgd",
     rounds: int = 2000,
     batch_size: int = 1,
     step_size: float | Iterable[float] | None = None,
+    step_schedule: Schedules = "constant",
+    weight_decay: float = 0.0,
     seeds: int | Iterable[int] = 1,
-    algorithm: str = "dsgd",
     dtype: str = "float32",
     evaluations: int | None = None,
     threads: int | None = None,
+    executor: Any = None,
     out: PathLike | None = None,
+    checkpoint_seconds: float = 60.0,
     progress: Callable[[int, int], None] | None = None,
 ) -> Sweep:
-    """Train on every topology with every step size and seed: ``x <- W (x - step_size g)``.
+    """Train on every topology with every algorithm, step size and seed.
 
     A seed decides the partition, the minibatches and the draws of random gossip. Topologies of the
-    same size meet the same minibatches, and the thread count changes no result.
+    same size meet the same minibatches.
 
     Parameters
     ----------
     topologies
         Anything that `topology` accepts, or a list of such things.
     problem
-        From `logistic`, `ridge` or `quadratic`. The default is logistic regression on the digits.
+        From `logistic`, `ridge`, `quadratic` or `eigengossip.torch`. The default is logistic
+        regression on the digits.
+    algorithm
+        A name with any options, as in ``"momentum,beta=0.95"``, or an `Algorithm`, or several.
     step_size
-        One, or a grid. The default is a grid scaled to the problem.
+        One, or a grid. The default is a grid scaled to the problem and the algorithm.
+    step_schedule
+        ``constant``, ``linear``, ``cosine``, ``inverse`` or ``step``, with options such as
+        ``warmup=100``; or a function from the round to a factor on the step size.
+    weight_decay
+        Shrinks the parameters by ``step_size * weight_decay`` a round. Unlike a problem's ``l2``,
+        it is no part of the loss or the gradient.
     seeds
         How many, counted from 0, or the seeds themselves.
     evaluations
-        The number of points on a curve after round 0. The default is one for each pass that the
-        nodes together make over the data, from 10 to 50.
+        The number of points on a curve after round 0. The default is from 10 to 50, by how long
+        the run is beside an evaluation.
     threads
-        The default is every core. Runs go side by side, and share out any threads that are left.
+        The default is every core. On an executor it is the threads of each run, by default 1.
+    executor
+        Where to run instead: a `concurrent.futures.Executor`, a Dask client, or the address of a
+        Dask scheduler.
     out
-        A folder for ``sweep.json``, ``curves.csv`` and ``summary.csv``. Results that are already
-        there move to a subfolder.
+        A folder for the results. Runs that it holds for the same settings are not done again, and
+        the tables of another sweep move to a subfolder.
+    checkpoint_seconds
+        How much work a run does between saves of its state into ``out``.
     progress
         Called now and then with the rounds that are done and the rounds in all.
 
@@ -89,80 +98,49 @@ def simulate(
     >>> [(row.topology, row.step_size, row.consensus_error > 0) for row in sweep.summary()]
     [('ring:16', 1.0, True), ('complete:16', 1.0, False)]
     """
-    rounds, batch_size = whole("rounds", rounds, 1, 10**12), whole("batch_size", batch_size)
-    threads = available_cores() if threads is None else whole("threads", threads)
-    method = algorithms(algorithm)[0]
-    precision = np.dtype(choice("dtype", getattr(dtype, "__name__", dtype), DTYPES))
-    seed_list, gossips = _seeds(seeds), several(topologies)
+    threads = None if threads is None else whole("threads", threads)
+    number("checkpoint_seconds", checkpoint_seconds)
+    gossips, methods = several(topologies), algorithms(algorithm)
     problem = logistic() if problem is None else require_problem(problem)
-    grid = problem.step_sizes() if step_size is None else _step_sizes(step_size)
-    whole("The number of runs", len(gossips) * len(grid) * len(seed_list), 1, MAX_RUNS)
-    if evaluations is None:
-        passes = rounds * batch_size * min(g.n for g in gossips) // problem.evaluation_cost()
-        evaluations = min(max(passes, _FEWEST_EVALUATIONS), _MOST_EVALUATIONS)
-    points = checkpoints(rounds, whole("evaluations", evaluations, 1, 10**6))
-
-    # Seeds vary slowest, so that a sweep that is stopped early still compares every topology.
-    jobs = [
-        Job(gossip, problem, method, step, seed, batch_size, precision, points)
-        for seed, gossip, step in product(seed_list, gossips, grid)
-    ]
-    for job in jobs[: len(gossips) * len(grid) : len(grid)]:
-        method.gossip(job.gossip)
-        what = f"Simulating {job.gossip.name} with a batch size of {batch_size:,}"
-        require_memory(job.memory(), what, "use fewer nodes or a smaller batch")
-    folder = None if out is None else store.prepare(out)
-
+    if executor is not None:
+        require_executor(executor)
+    plan = Plan.of(
+        gossips,
+        methods,
+        problem,
+        rounds=rounds,
+        batch_size=batch_size,
+        step_size=step_size,
+        schedule=step_schedule,
+        weight_decay=weight_decay,
+        seeds=seeds,
+        dtype=dtype,
+        evaluations=evaluations,
+        stored=out is not None,
+        local=executor is None,
+    )
     notes = [*problem.notes, *(f"{g.name}: {note}" for g in gossips for note in g.notes)]
-    if step_size is None:
-        notes.append(f"No step size was given, so the grid is {', '.join(map(str, grid))}.")
-    analyses = {gossip.name: _analysis(gossip, notes) for gossip in gossips}
-    settings = problem.settings() | {
-        "rounds": rounds,
-        "batch_size": batch_size,
-        "step_sizes": grid,
-        "seeds": seed_list,
-        "dtype": precision.name,
-        "evaluations": len(points) - 1,
-    }
-    finished: dict[int, Run] = {}
+    for name, grid in plan.settings["step_sizes"].items() if step_size is None else ():
+        notes.append(f"No step size was given, so {name} tried {', '.join(map(str, grid))}.")
 
-    def gather() -> Sweep:
-        runs = tuple(finished[position] for position in sorted(finished))
-        sweep = Sweep(settings, _versions(), analyses, runs, len(runs) == len(jobs), tuple(notes))
-        if folder and runs and (earlier := store.save(sweep, folder)):
-            return replace(sweep, notes=(*notes, f"Earlier results were moved to {earlier}."))
-        return sweep
+    with nullcontext() if out is None else holding(out, checkpoint_seconds) as folder:
+        ledger = Ledger(plan, folder, notes)
+        jobs = ledger.open()
 
-    try:
-        run_all(jobs, threads, finished, progress)
-    except KeyboardInterrupt:
-        raise Interrupted(gather()) from None
-    except Exception:
-        gather()
-        raise
-    return gather()
+        def tick(done: int) -> None:
+            ledger.refresh()
+            if progress:
+                progress(done, len(jobs) * rounds)
 
-
-def _seeds(seeds: int | Iterable[int]) -> list[int]:
-    if not isinstance(seeds, Iterable):
-        return list(range(whole("seeds", seeds, 1, MAX_RUNS)))
-    return list(dict.fromkeys(whole("A seed", seed, 0, MAX_SEED) for seed in seeds))
-
-
-def _step_sizes(given: float | Iterable[float]) -> list[float]:
-    sizes = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    return sorted({number("step_size", size, positive=True) for size in sizes})
-
-
-def _analysis(gossip: Gossip, notes: list[str]) -> Analysis | None:
-    try:
-        return analyze(gossip)
-    except (ValueError, MemoryError) as error:
-        notes.append(f"{gossip.name} has no noise gain in the results. {error}")
-        return None
-
-
-def _versions() -> dict[str, str]:
-    libraries = {name: version(name) for name in ("numpy", "scipy", "numba", "networkx")}
-    return {"eigengossip": __version__, "python": platform.python_version(), **libraries}
+        try:
+            if jobs and executor is None:
+                run_here(jobs, problem, ledger, threads or available_cores(), tick)
+            elif jobs:
+                run_remotely(jobs, problem, ledger, threads or 1, tick, executor)
+        except KeyboardInterrupt:
+            raise Interrupted(ledger.close()) from None
+        except Exception:
+            with suppress(OSError):  # The first fault is the one to report.
+                ledger.close()
+            raise
+        return ledger.close()

@@ -11,7 +11,7 @@ from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.limits import number, whole
 from eigengossip.problems.linear import LinearProblem
-from eigengossip.problems.metrics import Curve, Metrics, checkpoints
+from eigengossip.problems.metrics import Curve, Metrics, evaluation_rounds
 from eigengossip.problems.quadratic import Quadratic
 from eigengossip.problems.task import Problem, require_problem
 from eigengossip.spectral.spectrum import Spectrum
@@ -88,7 +88,9 @@ def forecast(
     """
     step_size = number("step_size", step_size, positive=True)
     batch_size = whole("batch_size", batch_size)
-    points = [] if rounds is None else checkpoints(whole("rounds", rounds, 1, 10**15), _POINTS)
+    points = (
+        [] if rounds is None else evaluation_rounds(whole("rounds", rounds, 1, 10**15), _POINTS)
+    )
     gossip, problem = topology(gossip), require_problem(problem)
     plain = exact.is_plain(gossip) and gossip.local_steps == 1
 

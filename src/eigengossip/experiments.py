@@ -1,0 +1,169 @@
+"""Problems and sweeps from plain settings, as flags and TOML files give them."""
+
+import importlib
+import inspect
+import sys
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from eigengossip.algorithms.names import specs_in
+from eigengossip.files import PathLike, lines_of
+from eigengossip.gossip.build import topology
+from eigengossip.gossip.several import several
+from eigengossip.limits import MAX_SEED, choice, whole
+from eigengossip.problems.data.load import load_data
+from eigengossip.problems.linear import logistic, ridge
+from eigengossip.problems.quadratic import quadratic
+from eigengossip.problems.task import Problem
+from eigengossip.simulation.plan import MAX_RUNS
+from eigengossip.simulation.sweep import simulate
+
+MODELS = ("logistic", "ridge", "quadratic", "mlp", "lenet")
+
+
+def _parameters(function: Any, *left_out: str) -> list[str]:
+    return [name for name in inspect.signature(function).parameters if name not in left_out]
+
+
+_DATA = ["data", "label", "targets", "l2", "partition", "device"]
+_CONSTANTS = _parameters(quadratic)
+_GOSSIP = _parameters(topology, "source", "seed", "name")
+_SWEEP = _parameters(simulate, "topologies", "problem", "executor", "progress")
+_KEYS = ["topologies", "model", "seed", "scheduler", *_SWEEP, *_DATA, *_CONSTANTS, *_GOSSIP]
+_PLURALS = {"topology": "topologies", "algorithms": "algorithm", "step_sizes": "step_size"}
+
+
+def load_experiment(path: PathLike | None, **overrides: Any) -> dict[str, Any]:
+    """Read a sweep from a TOML file, and return the arguments for `simulate`.
+
+    The keys are ``topologies`` and the flags of ``eigengossip simulate``. Paths are relative to the
+    file. ``overrides`` take precedence, and only they may name code, as ``package.module:factory``.
+    """
+    settings = ({} if path is None else _read(Path(path).expanduser())) | overrides
+    for key in overrides:
+        choice("setting", key, [known.replace("_", "-") for known in _KEYS])
+
+    def chosen(keys: list[str]) -> dict[str, Any]:
+        return {key: settings[key] for key in keys if key in settings}
+
+    arguments = chosen(_SWEEP)
+    if "algorithm" in arguments:
+        arguments["algorithm"] = [
+            imported(spec)() if isinstance(spec, str) and ":" in spec else spec
+            for item in _listed(arguments["algorithm"])
+            for spec in (specs_in(item) if isinstance(item, str) else [item])
+        ]
+    if "seed" in settings:
+        first = whole("seed", settings["seed"], 0, MAX_SEED)
+        arguments["seeds"] = range(
+            first, first + whole("seeds", settings.get("seeds", 1), 1, MAX_RUNS)
+        )
+    if "scheduler" in settings:
+        arguments["executor"] = settings["scheduler"]
+    sources = _listed(settings.get("topologies", []))
+    arguments["topologies"] = several([topology(source, **chosen(_GOSSIP)) for source in sources])
+    return arguments | {
+        "problem": build_problem("logistic", chosen(["model", *_DATA, *_CONSTANTS]))
+    }
+
+
+def build_problem(default: str, settings: dict[str, Any]) -> Problem:
+    """Build the model that the settings name or imply, or else the default one."""
+    given = dict(settings)
+    implied = "quadratic" if given and given.keys() <= set(_CONSTANTS) else default
+    model = str(given.pop("model", implied))
+    model = model if ":" in model else choice("model", model, MODELS)
+    if stray := given.keys() - set(_CONSTANTS if model == "quadratic" else _DATA):
+        name = min(stray).replace("_", "-")
+        raise ValueError(f"{name} does not apply to the model {model}; leave one of them out.")
+    if model == "quadratic":
+        return quadratic(**given)
+
+    targets = given.pop("targets", "classes" if model == "logistic" else None)
+    data = load_data(given.pop("data", "digits"), label=given.pop("label", None), targets=targets)
+    device = str(given.pop("device", "cpu"))
+    linear = {"logistic": logistic, "ridge": ridge}.get(model)
+    if linear and device.lower() == "cpu":
+        return linear(data, **given)
+
+    from eigengossip import torch
+
+    if linear:
+        return torch.on_device(linear(data, **given), device)
+    if ":" in model:
+        return torch.problem(imported(model), data, device=device, **given)
+    return {"mlp": torch.mlp, "lenet": torch.lenet}[model](data, device=device, **given)
+
+
+def imported(reference: str) -> Any:
+    """Return what ``package.module:name`` names, looking in the working folder too."""
+    module_name, _, name = (part.strip() for part in reference.partition(":"))
+    if not all(map(str.isidentifier, [*module_name.split("."), name])):
+        raise ValueError(
+            f"{reference!r} is not of the form package.module:factory; for ./models.py, write "
+            "models:factory, and put options after a comma, as in momentum,beta=0.5."
+        )
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    try:
+        module = importlib.import_module(module_name)
+    except ImportError as error:
+        raise ValueError(
+            f"Cannot import {module_name} ({error}); install it, or run from the folder it is in."
+        ) from error
+    if not callable(factory := getattr(module, name, None)):
+        raise ValueError(f"{module_name} has no function or class called {name}; check the name.")
+    if Path(module.__file__ or "").parent == Path(here):
+        import cloudpickle
+
+        cloudpickle.register_pickle_by_value(module)  # Other machines do not have this file.
+    return factory
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}; check the path.")
+    try:
+        document = tomllib.loads("".join(lines_of(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not valid TOML ({error}); put text in quotes.") from None
+    # Tables such as [problem] only group keys.
+    tables = [document, *(value for value in document.values() if isinstance(value, dict))]
+    settings: dict[str, Any] = {}
+    for written, value in (item for table in tables for item in table.items()):
+        if any(value is table for table in tables):
+            continue
+        spelt = written.lower().replace("-", "_")
+        known = [key.replace("_", "-") for key in _KEYS]
+        key = choice(f"key in {path.name},", _PLURALS.get(spelt, spelt), known).replace("-", "_")
+        if key in settings:
+            raise ValueError(f"{path} sets {key} twice; keep one.")
+        settings[key] = _checked(path, key, value)
+    return settings
+
+
+def _checked(path: Path, key: str, value: Any) -> Any:
+    """Refuse what a file must not say, and make its paths relative to it."""
+    texts = ("topologies", "algorithm", "model", "data", "out", "partition", "scheduler")
+    items = _listed(value) if key in texts[:2] else [value]
+    if key in texts and not all(isinstance(item, str) for item in items):
+        raise ValueError(f"In {path}, {key} must be text in quotes, not {value!r}.")
+    if key in ("model", "algorithm") and any(":" in item for item in items):
+        raise ValueError(
+            f"{path} names code to run as its {key}, which a file may not; give that as --{key}."
+        )
+
+    def placed(text: str) -> str:
+        exists = (path.parent / text.partition(",")[0]).exists()
+        return str(path.parent / Path(text).expanduser()) if exists or key == "out" else text
+
+    if key == "topologies":
+        return list(map(placed, items))
+    if isinstance(value, float) and value.is_integer():
+        return int(value)  # as in rounds = 1e4
+    return placed(value) if key in ("data", "out") else value

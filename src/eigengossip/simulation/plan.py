@@ -1,0 +1,154 @@
+"""Topologies times algorithms times step sizes times seeds, checked and fingerprinted."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.step_schedules import Schedules, StepSchedule, step_schedule
+from eigengossip.fingerprints import fingerprint
+from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.formats import gossip_file
+from eigengossip.limits import MAX_SEED, choice, number, require_memory, whole
+from eigengossip.problems.metrics import evaluation_rounds
+from eigengossip.problems.task import Problem
+from eigengossip.simulation.engine import Recipe
+from eigengossip.simulation.job import Job, peak_memory
+
+DTYPES = ("float32", "float64")
+MAX_RUNS = 10**5
+_FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 10, 50
+
+
+class Cell(NamedTuple):
+    """A topology with an algorithm, the gossip that it trains on there, and its step sizes."""
+
+    topology: str
+    algorithm: Algorithm
+    gossip: Gossip
+    step_sizes: list[float]
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every run of a sweep. ``settings`` are stored with its results."""
+
+    cells: list[Cell]
+    schedule: StepSchedule
+    evaluated_at: list[int]
+    settings: dict[str, Any]
+
+    @classmethod
+    def of(
+        cls,
+        gossips: list[Gossip],
+        algorithms: list[Algorithm],
+        problem: Problem,
+        *,
+        rounds: int,
+        batch_size: int,
+        step_size: float | Iterable[float] | None,
+        schedule: Schedules,
+        weight_decay: float,
+        seeds: int | Iterable[int],
+        dtype: Any,
+        evaluations: int | None,
+        stored: bool,
+        local: bool,
+    ) -> "Plan":
+        """Check the arguments of `simulate`.
+
+        Fingerprints cover the data only if runs are ``stored``, and memory matters only if they are
+        ``local``.
+        """
+        rounds, batch_size = whole("rounds", rounds, 1, 10**12), whole("batch_size", batch_size)
+        given = None if step_size is None else _step_sizes(step_size)
+        usual = problem.step_sizes() if given is None else given
+        grids = {a.name: a.step_sizes(usual) if given is None else given for a in algorithms}
+        if evaluations is None:
+            passes = rounds * batch_size * min(g.n for g in gossips) // problem.evaluation_cost()
+            evaluations = min(max(passes, _FEWEST_EVALUATIONS), _MOST_EVALUATIONS)
+        evaluated_at = evaluation_rounds(rounds, whole("evaluations", evaluations, 1, 10**6))
+        shape, seed_list = step_schedule(schedule), _seeds(seeds)
+        count = len(gossips) * sum(map(len, grids.values())) * len(seed_list)
+        whole("The number of runs", count, 1, MAX_RUNS)
+        precision = choice("dtype", getattr(dtype, "__name__", dtype), DTYPES)
+        common = {
+            "rounds": rounds,
+            "batch_size": batch_size,
+            "weight_decay": number("weight_decay", weight_decay),
+            "dtype": precision,
+        }
+        shared = fingerprint(problem.identity() if stored else None, common, shape, evaluated_at)
+        cells = []
+        for topology, algorithm in product(gossips, algorithms):
+            gossip = algorithm.gossip(topology)
+            if local:
+                size = peak_memory(problem, algorithm, gossip.n, batch_size, np.dtype(precision))
+                job = f"Simulating {topology.name} with a batch size of {batch_size:,}"
+                require_memory(size, job, "use fewer nodes or a smaller batch")
+            who = (_identity(gossip), algorithm) if stored else (gossip.name, algorithm.name)
+            grid = grids[algorithm.name]
+            cells.append(Cell(topology.name, algorithm, gossip, grid, fingerprint(shared, *who)))
+        settings = problem.settings() | common
+        settings |= {
+            "step_schedule": getattr(schedule, "__name__", str(schedule)),
+            "evaluations": len(evaluated_at) - 1,
+            "algorithms": list(grids),
+            "step_sizes": grids,
+            "seeds": seed_list,
+        }
+        return cls(cells, shape, evaluated_at, settings)
+
+    @property
+    def fingerprint(self) -> str:
+        """What tells this sweep from any other."""
+        cells = [(cell.topology, cell.fingerprint, cell.step_sizes) for cell in self.cells]
+        return fingerprint(cells, self.settings["seeds"])
+
+    def jobs(self) -> Iterator[tuple[Cell, Job]]:
+        """Yield every run. A baseline has the same key under all topologies of one size.
+
+        Seeds vary slowest, so that a sweep that is stopped early still compares every cell.
+        """
+        for seed, cell in product(self.settings["seeds"], self.cells):
+            for step_size in cell.step_sizes:
+                yield cell, self.job(cell, step_size, seed)
+
+    def job(self, cell: Cell, step_size: float, seed: int) -> Job:
+        """Return one run."""
+        settings = self.settings
+        recipe = Recipe(
+            gossip=cell.gossip.reseeded(cell.gossip.seed + seed),
+            step_size=step_size,
+            rounds=settings["rounds"],
+            algorithm=cell.algorithm,
+            schedule=self.schedule,
+            weight_decay=settings["weight_decay"],
+            seed=seed,
+        )
+        key, dtype = fingerprint(cell.fingerprint, step_size, seed), np.dtype(settings["dtype"])
+        return Job(key, recipe, settings["batch_size"], dtype, self.evaluated_at)
+
+
+def _identity(gossip: Gossip) -> str:
+    """Return what decides the matrices, as the gossip file has it."""
+    document = gossip_file.encode(gossip)
+    keys = ("nodes", "links", "schedule", "steps", "chebyshev", "local_steps", "seed")
+    return json.dumps([document[key] for key in keys])
+
+
+def _seeds(seeds: int | Iterable[int]) -> list[int]:
+    if not isinstance(seeds, Iterable) or isinstance(seeds, str):
+        return list(range(whole("seeds", seeds, 1, MAX_RUNS)))
+    return list(dict.fromkeys(whole("A seed", seed, 0, MAX_SEED) for seed in seeds))
+
+
+def _step_sizes(given: float | Iterable[float]) -> list[float]:
+    sizes = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return sorted({number("step_size", size, positive=True) for size in sizes})

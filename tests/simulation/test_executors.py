@@ -1,0 +1,148 @@
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import astuple, replace
+
+import pytest
+import twins
+from sweeps import Watched, assert_same_numbers, wait_until
+
+import eigengossip as eg
+from eigengossip.simulation import cluster, worker
+
+TOPOLOGIES = ["ring:6", "random-matching:6"]
+GRID = {"algorithm": "dsgd,tracking", "rounds": 50, "step_size": [0.01, 0.1], "seeds": 2}
+
+
+@pytest.fixture
+def problem(tmp_path):
+    return Watched(*astuple(eg.quadratic()), str(tmp_path / "deliveries"))
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return eg.simulate(TOPOLOGIES, eg.quadratic(), **GRID)
+
+
+@pytest.fixture(scope="module")
+def processes():
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def client():
+    from distributed import Client, LocalCluster
+
+    local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    with LocalCluster(n_workers=2, **local) as dask, Client(dask) as client:
+        yield client
+
+
+def test_threads_share_the_problem(problem, expected):
+    with ThreadPoolExecutor(3) as pool:
+        assert_same_numbers(eg.simulate(TOPOLOGIES, problem, executor=pool, **GRID), expected)
+    assert not os.path.exists(problem.log)  # noqa: PTH110
+    assert worker.held == {}
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_each_process_gets_the_problem_once(problem, expected, processes, stored, tmp_path):
+    out = tmp_path / "out" if stored else None
+    assert_same_numbers(
+        eg.simulate(TOPOLOGIES, problem, executor=processes, out=out, **GRID), expected
+    )
+    assert 1 <= len(problem.deliveries()) == len(set(problem.deliveries())) <= 2
+
+
+def test_workers_that_see_no_file_are_sent_the_problem(problem, expected, processes, tmp_path):
+    class Distant:
+        def submit(self, work, parcel, *arguments):
+            return processes.submit(work, replace(parcel, path=tmp_path / "nowhere"), *arguments)
+
+    assert_same_numbers(eg.simulate(TOPOLOGIES, problem, executor=Distant(), **GRID), expected)
+
+
+def test_data_and_a_users_own_algorithm_reach_the_workers(processes):
+    class Signs(eg.Algorithm):
+        def step(self, x, gradient, state, now):
+            return now.mix(now.descend(x, gradient / (abs(gradient) + 1e-9))), state
+
+    settings = GRID | {"algorithm": ["dsgd", Signs()], "step_schedule": lambda t: 1 / (1 + t)}
+    arguments = "ring:4", eg.logistic(twins.blobs())
+    remote = eg.simulate(*arguments, executor=processes, **settings)
+    assert_same_numbers(remote, eg.simulate(*arguments, **settings))
+
+
+def test_a_broken_pool_is_explained_and_its_runs_are_kept(tmp_path):
+    settings = {"rounds": 2000, "step_size": 0.1, "seeds": 12, "out": tmp_path}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        victims = [pool.submit(os.getpid).result()]
+
+        def kill(done, total):
+            if done and victims:
+                os.kill(victims.pop(), signal.SIGKILL)
+
+        with pytest.raises(OSError, match="lost a worker"):
+            eg.simulate("ring:4", eg.quadratic(), executor=pool, progress=kill, **settings)
+    assert 1 <= len(eg.load_sweep(tmp_path).runs) < 12
+
+
+def test_ctrl_c_stops_the_jobs_that_are_running(tmp_path):
+    def interrupt(done, total):
+        if any(tmp_path.glob("checkpoints/*.npz")):
+            raise KeyboardInterrupt
+
+    endless = {"rounds": 10**10, "step_size": 0.1, "seeds": 3, "checkpoint_seconds": 0}
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(eg.Interrupted):
+            eg.simulate(
+                "ring:4", eg.quadratic(), executor=pool, out=tmp_path, progress=interrupt, **endless
+            )
+        assert pool.submit(lambda: "free").result(timeout=60) == "free"
+
+
+@pytest.mark.parametrize("way", ["client", "address", "executor"])
+def test_each_dask_worker_gets_the_problem_once(problem, expected, client, way):
+    ways = {
+        "client": client,
+        "address": client.scheduler.address,
+        "executor": client.get_executor(),
+    }
+    assert_same_numbers(eg.simulate(TOPOLOGIES, problem, executor=ways[way], **GRID), expected)
+    assert 1 <= len(problem.deliveries()) == len(set(problem.deliveries())) <= 2
+    if way != "executor":
+        assert not any(client.run(lambda: len(worker.held)).values())
+
+
+def test_a_dask_worker_can_be_killed_midway(problem, client, tmp_path):
+    settings = GRID | {"rounds": 1500, "seeds": 1}
+    victim, out = next(iter(client.run(os.getpid).values())), tmp_path / "out"
+
+    def kill():
+        wait_until(lambda: len(list(out.glob("checkpoints/[!.]*.npz"))) >= 2)
+        os.kill(victim, signal.SIGKILL)
+
+    killer = threading.Thread(target=kill)
+    killer.start()
+    address = client.scheduler.address
+    sweep = eg.simulate(
+        TOPOLOGIES, problem, executor=address, out=out, checkpoint_seconds=0, **settings
+    )
+    killer.join()
+    client.wait_for_workers(2)
+    assert victim not in client.run(os.getpid).values()
+    assert_same_numbers(sweep, eg.simulate(TOPOLOGIES, eg.quadratic(), **settings))
+    assert 2 <= len(problem.deliveries()) == len(set(problem.deliveries())) <= 3
+
+
+def test_a_scheduler_that_does_not_answer_is_explained(monkeypatch):
+    monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 0.2)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
+        with pytest.raises(OSError, match="No Dask scheduler answers"):
+            eg.simulate("ring:4", eg.quadratic(), executor=address)

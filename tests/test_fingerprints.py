@@ -1,0 +1,72 @@
+from functools import partial
+
+import numpy as np
+import pytest
+
+from eigengossip.fingerprints import fingerprint
+
+SOURCE = """
+RATE = 1
+def helper(x):
+    return x + RATE
+class Mine:
+    scale = 2
+    def step(self, x, power=3):
+        return [helper(v) ** power * self.scale - 4 for v in x]
+"""
+
+
+def instance(source):
+    namespace = {"__name__": "user"}
+    exec(source, namespace)
+    return namespace["Mine"]()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("RATE = 1", "RATE = 5"),
+        ("x + RATE", "x - RATE"),
+        ("= 2", "= 5"),
+        ("=3", "=5"),
+        ("- 4", "- 5"),
+    ],
+)
+def test_an_edit_to_a_users_code_changes_it(old, new):
+    assert fingerprint(instance(SOURCE)) != fingerprint(instance(SOURCE.replace(old, new)))
+
+
+def test_comments_and_line_numbers_do_not():
+    assert fingerprint(instance(SOURCE)) == fingerprint(instance("# Mine.\n\n" + SOURCE))
+
+
+def test_values_that_differ_have_different_ones():
+    loop = []
+    loop.append(loop)
+    values = [
+        *(
+            None,
+            0,
+            1,
+            1.5,
+            "1",
+            b"1",
+            [],
+            [[]],
+            [1, 2],
+            [[1], 2],
+            ["12"],
+            ["1", "2"],
+            {1: 2},
+            [3, loop],
+        ),
+        *(
+            np.zeros(4),
+            np.zeros((2, 2)),
+            np.zeros(4, np.int64),
+            np.arange(4.0),
+            np.arange(4.0)[::-1],
+        ),
+        *(np.sin, np.cos, partial(max, 1), partial(max, 2), partial(min, 1)),
+    ]
+    assert len(set(map(fingerprint, values))) == len(values)

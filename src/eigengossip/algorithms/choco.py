@@ -21,7 +21,8 @@ class Choco(Algorithm):
         from 2 to 8. The default is ``top_k=0.1``.
     gamma
         The consensus step size. A larger one brings the nodes closer, until it diverges. The
-        default is the compressor's contraction delta, or twice that for ``top_k``, up to 1.
+        default follows the compressor's contraction delta: twice it, up to 1, for ``top_k``, half
+        of it for ``random_k``, and delta itself for ``bits``.
     """
 
     label = "choco"
@@ -68,6 +69,6 @@ class Choco(Algorithm):
             return compression.quantised(v, self.bits, now.uniform), delta
         if self.random_k:
             delta = compression.sparse_delta(width, self.random_k)
-            return compression.random_k(v, self.random_k, now.uniform), delta
+            return compression.random_k(v, self.random_k, now.uniform), delta / 2
         share = self.top_k or _DEFAULT_SHARE
         return compression.top_k(v, share), min(1, 2 * compression.sparse_delta(width, share))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any, TypeAlias
 
@@ -12,7 +13,6 @@ from eigengossip.algorithms.exact_diffusion import ExactDiffusion
 from eigengossip.algorithms.momentum import Adam, Momentum, QuasiGlobal
 from eigengossip.algorithms.push_sum import PushSum
 from eigengossip.algorithms.tracking import Tracking
-from eigengossip.gossip.spec import split
 from eigengossip.limits import choice
 
 BUILT_IN: dict[str, Any] = {
@@ -37,14 +37,27 @@ def specs_in(text: str) -> list[str]:
 
 def with_options(kind: str, spec: str, classes: dict[str, Any]) -> Any:
     """Build the dataclass that ``name,key=value...`` describes."""
-    head, options = split(spec)
+    head, *written = spec.split(",")
     name = choice(kind, head, classes)
     known = [field.name.replace("_", "-") for field in fields(classes[name])]
-    if options and not known:
-        raise ValueError(f"{name} has no options; write just {name}.")
-    for key in options:
-        choice(f"option of {name}", key, known)
-    return classes[name](**options)
+    options: dict[str, Any] = {}
+    for option in filter(str.strip, written):
+        if not known:
+            raise ValueError(f"{name} has no options; write just {name}.")
+        key, _, text = option.partition("=")
+        key = choice(f"option of {name}", key.strip(), known)
+        if key in options:
+            raise ValueError(f"{spec!r} sets {key} twice; keep one.")
+        options[key] = _value(text.strip())
+    return classes[name](**{key.replace("-", "_"): value for key, value in options.items()})
+
+
+def _value(text: str) -> int | float | str:
+    """Read a number. Other text is left for the option's own check to refuse."""
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return text
 
 
 def algorithms(given: Algorithms) -> list[Algorithm]:

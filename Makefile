@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.package
 	$(BIN)/eigengossip analyze ring:64 torus:8x8 hypercube:64 --plot demo/spectrum.png
 	$(BIN)/eigengossip simulate ring:64 torus:8x8 hypercube:64 complete:64 \
-		--step-size 1,3,10,30 --seeds 3 -o demo
+		--step-size 1,3,10 --seeds 3 -o demo
 
 test: $(VENV)/.test
 	$(BIN)/pytest -q
@@ -20,7 +20,7 @@ lint: $(VENV)/.lint
 	$(BIN)/lint-imports
 
 benchmarks: $(VENV)/.benchmarks
-	for name in kernel scaling analysis forecasts; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in kernel scaling analysis forecasts networks; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

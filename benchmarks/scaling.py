@@ -2,11 +2,14 @@
 
 import subprocess
 import sys
+import tempfile
+import time
 import tracemalloc
 from functools import partial
 from statistics import median
 
 import numpy as np
+import psutil
 from harness import mnist, print_table, race
 
 import eigengossip as eg
@@ -42,6 +45,22 @@ def peak_megabytes(call):
     return f"{peak / 1e6:.0f} MB"
 
 
+def command_megabytes(runs):
+    """Watch from outside, as a child's own peak counts that of the process it was forked from."""
+    with tempfile.TemporaryDirectory() as out:
+        line = f"simulate ring:16 --rounds 50 --step-size 0.1 --seeds {runs} -o {out}"
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        process, peak = (
+            psutil.Popen([sys.executable, "-m", "eigengossip", *line.split()], **quiet),
+            0,
+        )
+        while process.poll() is None:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.005)
+    assert process.returncode == 0
+    return f"{peak / 1e6:.0f} MB"
+
+
 def whole_runs(problem):
     ring = partial(eg.simulate, "ring:200", problem)
     for name, settings in [
@@ -59,6 +78,8 @@ def whole_runs(problem):
     for spec, count in [("ring:200", 2000), ("ring:200", 20_000), ("ring:2000", 2000)]:
         call = partial(eg.simulate, spec, problem, rounds=count, step_size=0.05, threads=1)
         yield f"Peak memory beside the data, `{spec}`, {count:,} rounds", peak_megabytes(call)
+    for count in (100, 1000):
+        yield f"Peak memory of the command, {count:,} short runs", command_megabytes(count)
     command = [sys.executable, "-m", "eigengossip", "analyze", "ring:64"]
     call = partial(subprocess.run, command, check=True, capture_output=True)
     yield "`eigengossip analyze ring:64`, start to end", f"{race({'': call})['']:.2f} s"

@@ -20,6 +20,8 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
+    if page.name == "pytorch.md":
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     session = "\n".join(blocks(page, "pycon"))
     examples = doctest.DocTestParser().get_doctest(session, {}, page.name, None, 0)

@@ -15,7 +15,7 @@ from eigengossip.gossip.several import several
 from eigengossip.problems.task import Problem
 
 TOPOLOGIES = typer.Argument(
-    metavar="TOPOLOGY...",
+    metavar="TOPOLOGY",
     help="A network file, or a spec such as `ring:64`, `torus:8x8` or `regular:64,degree=4`.",
     show_default=False,
 )

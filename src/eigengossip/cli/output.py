@@ -37,7 +37,7 @@ def figure(value: float | None, error: float | None = None, digits: int = 4) -> 
         return "-"
     if not error or not math.isfinite(error) or not math.isfinite(value):
         return f"{value:,.0f}" if 10**digits <= abs(value) < 1e9 else f"{value:.{digits}g}"
-    if not 1e-3 <= abs(value) < 1e6:
+    if not 1e-4 <= abs(value) < 1e6:
         return f"{value:.2e} ± {error:.0e}"
     places = min(max(0, 1 - math.floor(math.log10(float(f"{error:.1e}")))), 6)
     return f"{value:.{places}f} ± {error:.{places}f}"

@@ -104,7 +104,7 @@ def simulate(
         notice(f"{len(sweep.runs)} runs had finished. {resume}", "Stopped")
 
     rows = sweep.summary()
-    distinct = list({(row.gossip, row.algorithm): row for row in rows}.values())
+    distinct = list({row.label: row for row in rows}.values())
     if as_json:
         print_json([asdict(row) for row in rows])
     elif rows:

@@ -17,7 +17,7 @@ WIDTH = 7.0  # inches: the text width of a two-column paper
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
 _MARKERS = "os^Dv"
 _LEGEND_ROW = 0.17  # inches
-_LEGEND_CHARACTERS = 125  # across the figure
+_LEGEND_CHARACTERS = 132  # across the figure
 _STYLE: Any = {
     "font.size": 8,
     "axes.spines.top": False,

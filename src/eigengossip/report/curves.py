@@ -50,11 +50,12 @@ class _Series(NamedTuple):
     def drawn(self) -> bool:
         return self.row.status == "ok" and self.per_round > 0
 
-    def entry(self) -> tuple[str, dict[str, Any]]:
+    def entry(self, alone: bool) -> tuple[str, dict[str, Any]]:
         row = self.row
         fate = "diverged" if row.status != "ok" else "sends nothing"
         fate = f"\N{GREEK SMALL LETTER ETA} = {row.step_size:g}" if self.drawn else fate
-        return f"{row.label} ({canvas.gain_label(row.noise_gain)}, {fate})", self.style
+        label = row.label if alone or row.algorithm != "dsgd" else f"dsgd on {row.label}"
+        return f"{label} ({canvas.gain_label(row.noise_gain)}, {fate})", self.style
 
 
 def plot_curves(
@@ -95,7 +96,10 @@ def plot_curves(
             if panel.get_subplotspec().is_last_row():
                 panel.set_xlabel("Bytes sent by each node" if by_bytes else "Round")
         canvas.counting_ticks(panel.xaxis, "B" if by_bytes else None)
-        entries = [each.entry() for each in series] + [("forecast", _FORECAST)] * bool(predicted)
+        alone = all(each.row.algorithm == "dsgd" for each in series)
+        entries = [each.entry(alone) for each in series] + [("forecast", _FORECAST)] * bool(
+            predicted
+        )
         canvas.add_legend(figure, entries)
         figure.suptitle(_title(sweep), fontsize="medium", parse_math=False)
     return figure

@@ -86,6 +86,7 @@ class Job:
             topology=recipe.gossip.name,
             algorithm=recipe.algorithm.name,
             gossip=recipe.gossip.name,
+            nodes=recipe.gossip.n,
             step_size=recipe.step_size,
             seed=recipe.seed,
             status=status,

@@ -111,6 +111,15 @@ class Plan:
         cells = [(cell.topology, cell.fingerprint, cell.step_sizes) for cell in self.cells]
         return fingerprint(cells, self.settings["seeds"])
 
+    def describe_grids(self) -> str:
+        """List the step sizes, with the algorithms that they are for if those differ in them."""
+        users: dict[str, list[str]] = {}
+        for name, grid in self.settings["step_sizes"].items():
+            users.setdefault(",".join(f"{size:g}" for size in grid), []).append(name)
+        if len(users) == 1:
+            return next(iter(users))
+        return "; ".join(f"{grid} for {' and '.join(names)}" for grid, names in users.items())
+
     def jobs(self) -> Iterator[tuple[Cell, Job]]:
         """Yield every run. A baseline has the same key under all topologies of one size.
 

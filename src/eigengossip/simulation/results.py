@@ -8,9 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from eigengossip.algorithms.dsgd import AllReduce, LocalSGD, NoCommunication
 from eigengossip.problems.metrics import Curve, Metrics
 from eigengossip.spectral.estimate import Estimate, mean_of
 from eigengossip.theory.analysis import Analysis
+
+BASELINES = (AllReduce.label, LocalSGD.label, NoCommunication.label)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +37,7 @@ class Run:
     topology: str
     algorithm: str
     gossip: str
+    nodes: int
     step_size: float
     seed: int
     status: str
@@ -68,6 +72,7 @@ class Summary:
     topology: str
     algorithm: str
     gossip: str
+    nodes: int
     noise_gain: float | None
     noise_gain_error: float | None
     gap_bound: float | None
@@ -90,7 +95,9 @@ class Summary:
 
     @property
     def label(self) -> str:
-        """What figures and notices call it."""
+        """What figures and notices call it. A baseline's is the same under every topology."""
+        if self.algorithm.partition(",")[0] in BASELINES:
+            return f"{self.algorithm} on {self.nodes:,} nodes"
         return self.gossip if self.algorithm == "dsgd" else f"{self.algorithm} on {self.gossip}"
 
 
@@ -178,6 +185,7 @@ def _summarise(grid: dict[float, list[Run]], analyses: dict[str, Analysis | None
         topology=runs[0].topology,
         algorithm=runs[0].algorithm,
         gossip=runs[0].gossip,
+        nodes=runs[0].nodes,
         noise_gain=analysis.noise_gain if analysis else None,
         noise_gain_error=analysis.noise_gain_error if analysis else None,
         gap_bound=analysis.gap_bound if analysis else None,

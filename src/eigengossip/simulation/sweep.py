@@ -120,8 +120,8 @@ def simulate(
         local=executor is None,
     )
     notes = [*problem.notes, *(f"{g.name}: {note}" for g in gossips for note in g.notes)]
-    for name, grid in plan.settings["step_sizes"].items() if step_size is None else ():
-        notes.append(f"No step size was given, so {name} tried {', '.join(map(str, grid))}.")
+    if step_size is None:
+        notes.append(f"No step size was given, so the grid is {plan.describe_grids()}.")
 
     with nullcontext() if out is None else holding(out, checkpoint_seconds) as folder:
         ledger = Ledger(plan, folder, notes)

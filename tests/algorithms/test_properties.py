@@ -180,3 +180,11 @@ def test_bytes_are_counted_for_a_hundred_single_precision_numbers(name, topology
         topology, eg.quadratic(100), algorithm=name, rounds=4, step_size=0.1, threads=1
     )
     assert sweep.summary()[0].bytes_per_round == pytest.approx(expected)
+
+
+def test_tracking_refuses_the_eigenvalue_minus_one():
+    settings = {"algorithm": "tracking", "rounds": 300, "step_size": 0.01}
+    with pytest.raises(ValueError, match="eigenvalue -1"):
+        eg.simulate("ring:8,weights=max-degree", eg.quadratic(), **settings)
+    accepted = ["ring:5,weights=max-degree", "ring:8,weights=max-degree,steps=2", "ring:1"]
+    assert {run.status for run in eg.simulate(accepted, eg.quadratic(), **settings).runs} == {"ok"}

@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass
 
+from scipy import sparse
+
 from eigengossip.algorithms.base import Algorithm, Round, Rows, State
+from eigengossip.gossip.core import Gossip
+from eigengossip.spectral.extremes import oscillates
 
 
 @dataclass(frozen=True)
@@ -13,6 +17,18 @@ class Tracking(Algorithm):
     """
 
     label = "tracking"
+
+    def gossip(self, given: Gossip) -> Gossip:
+        """Refuse the eigenvalue -1, along which every step size diverges."""
+        steps = super().gossip(given).steps
+        if given.period == 1 and given.symmetric and given.connected and not steps.interval:
+            mixing, identity = given.schedule.mixing(0, 0), sparse.eye_array(given.n, format="csr")
+            if steps.count % 2 and not mixing.rank and oscillates(identity - mixing.direct):
+                raise ValueError(
+                    f"{self.name} diverges on {given.name}, which has the eigenvalue -1; "
+                    "use weights=metropolis or weights=lazy."
+                )
+        return given
 
     def start(self, x: Rows) -> State:
         """Start with each node's own gradient as its estimate."""

@@ -14,7 +14,7 @@ from eigengossip.gossip import spec
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats import reader
 from eigengossip.gossip.network import Network
-from eigengossip.gossip.raw import READINGS, Links, Matrices, Reading, Understood
+from eigengossip.gossip.raw import READINGS, Links, Matrices, Reading, Understood, in_order
 from eigengossip.gossip.weights import metropolis
 from eigengossip.limits import MAX_SEED, choice, whole
 
@@ -147,12 +147,19 @@ def _load(source: Any, own: dict[str, Any], name: str) -> Gossip:
         elif _is_graph(source):
             source = Links.of_graph(source)
         elif not isinstance(source, Gossip):
-            source = Matrices(list(source) if _is_stack(source) else [source])
+            source = _matrices(source)
             reading = replace(reading, read_as=reading.read_as or "weights")
         if isinstance(source, Gossip):
             return source if source.name == name else replace(source, name=name)
         result, notes = source.understand(reading)
     return Gossip(name, metropolis(result) if isinstance(result, Network) else result, notes=notes)
+
+
+def _matrices(source: Any) -> Matrices:
+    if hasattr(source, "columns") and set(source.columns) == set(source.index):  # a DataFrame
+        nodes = in_order(source.index)
+        return Matrices([source.loc[nodes, nodes].to_numpy()], list(map(str, nodes)))
+    return Matrices(list(source) if _is_stack(source) else [source])
 
 
 def _is_stack(source: Any) -> bool:

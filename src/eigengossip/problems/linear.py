@@ -160,7 +160,12 @@ class LinearTask:
         features = self.train.rows(examples)
         outputs = features @ x.reshape(self.n, *problem.shape).mT
         residuals = problem.predictions(outputs) - problem.targets(examples, x.dtype)
-        return (residuals.mT @ features).reshape(x.shape) / self.batch_size + problem.l2 * x
+        shares = residuals.mT / self.batch_size
+        # A stack of matrix products of inner size 1 is four times slower than broadcasting.
+        gradients = (shares * features if self.batch_size == 1 else shares @ features).reshape(
+            x.shape
+        )
+        return gradients + problem.l2 * x if problem.l2 else gradients
 
     def evaluate(self, x: Array) -> Metrics:
         """Measure the parameters."""

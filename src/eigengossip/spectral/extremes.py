@@ -3,10 +3,13 @@
 import math
 from collections.abc import Iterable
 
+import numpy as np
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from eigengossip.arrays import Sparse
 from eigengossip.spectral import fill, lanczos, spectrum
+from eigengossip.spectral.moments import ROUNDING
 from eigengossip.spectral.spectrum import Spectrum
 
 #: Up to this size, a dense decomposition is quicker than loading the sparse machinery.
@@ -19,6 +22,17 @@ def range_of(pieces: Iterable[Spectrum]) -> tuple[float, float]:
     for rates, _ in pieces:
         low, high = min(low, float(rates.min())), max(high, float(rates.max()))
     return low, high
+
+
+def oscillates(laplacian: Sparse) -> bool:
+    """Return whether -1 is an eigenvalue because nodes keep nothing and the graph is bipartite."""
+    if np.any(np.abs(laplacian.diagonal() - 1) > ROUNDING):
+        return False
+    matrix = sparse.triu(-laplacian, k=1)
+    if matrix.data.min() < 0:
+        return False
+    cover = sparse.block_array([[None, matrix], [matrix, None]])
+    return connected_components(cover, directed=False, return_labels=False) > 1
 
 
 def extreme_rates(laplacian: Sparse) -> tuple[float, float]:

@@ -6,16 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
-from eigengossip.arrays import Sparse
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.random import EquiDyn
 from eigengossip.limits import choice
 from eigengossip.spectral import fill, gains, lanczos
 from eigengossip.spectral.estimate import Estimate
-from eigengossip.spectral.extremes import SMALL, extreme_rates
-from eigengossip.spectral.moments import ROUNDING, Modes, Moments, UnstableError
+from eigengossip.spectral.extremes import SMALL, extreme_rates, oscillates
+from eigengossip.spectral.moments import Modes, Moments, UnstableError
 from eigengossip.spectral.spectrum import Spectrum
 from eigengossip.theory import exact, probing
 
@@ -92,7 +90,7 @@ def cost(gossip: Gossip, method: str, seed: int) -> Cost:
         return Cost(gap_found, probing.noise(gossip, gap_found.value, seed))
     if method == "stochastic":
         return by_quadrature(gossip, gains.dsgd, seed)
-    if gossip.steps.interval is None and _oscillates(exact.step_laplacian(gossip)):
+    if gossip.steps.interval is None and oscillates(exact.step_laplacian(gossip)):
         return _NO_MIXING
 
     from eigengossip.spectral.factorisation import NotPositiveDefiniteError, Resolvent
@@ -146,17 +144,6 @@ def over_rates(gossip: Gossip, gain: Callable[[Moments], float]) -> Callable[[Sp
     )
 
 
-def _oscillates(laplacian: Sparse) -> bool:
-    """Return whether -1 is an eigenvalue because nodes keep nothing and the graph is bipartite."""
-    if np.any(np.abs(laplacian.diagonal() - 1) > ROUNDING):
-        return False
-    matrix = sparse.triu(-laplacian, k=1)
-    if matrix.data.min() < 0:
-        return False
-    cover = sparse.block_array([[None, matrix], [matrix, None]])
-    return connected_components(cover, directed=False, return_labels=False) > 1
-
-
 def by_quadrature(gossip: Gossip, gain: Callable[[Moments], float], seed: int) -> Cost:
     """Estimate the gap of plain gossip, and a gain that is finite only if there is a gap."""
     gap, ends = _gap_by_lanczos(gossip)
@@ -169,7 +156,7 @@ def by_quadrature(gossip: Gossip, gain: Callable[[Moments], float], seed: int) -
 
 def _gap_by_lanczos(gossip: Gossip) -> tuple[Estimate, lanczos.Ends | None]:
     laplacian = exact.step_laplacian(gossip)
-    if gossip.steps.interval is None and _oscillates(laplacian):
+    if gossip.steps.interval is None and oscillates(laplacian):
         return Estimate(0.0), None
     if (hops := fill.depth(laplacian)) > lanczos.MAX_ITERATIONS:  # An iteration reaches one hop.
         raise ValueError(

@@ -1,0 +1,51 @@
+"""The default losses, and accuracy."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from torch import Tensor
+from torch.nn import functional
+
+#: Takes a model's outputs on a batch and the targets, and returns the mean over the batch.
+Loss: TypeAlias = Callable[[Any, Tensor], Tensor]
+
+
+def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
+    """Return softmax cross-entropy, for one label to an example or for many."""
+    return functional.cross_entropy(_by_label(outputs, targets), targets.flatten().long())
+
+
+def half_squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    """Return half the squared distance between an example's outputs and its targets."""
+    return (outputs.reshape(targets.shape) - targets).square().sum() / (2 * len(targets))
+
+
+def accuracy(outputs: Any, targets: Tensor) -> Tensor:
+    """Return the share of labels with the highest output, or NaN if outputs are not by class."""
+    if not class_count(outputs, targets):
+        return targets.double().mean() * math.nan
+    labels = targets.flatten()
+    hits = _by_label(outputs, targets).argmax(1) == labels
+    return hits.sum().double() / (labels >= 0).sum()
+
+
+def class_count(outputs: Any, targets: Tensor) -> int:
+    """Return how many classes the outputs score for each label, or 0 if they do not look so."""
+    axis = _class_axis(outputs, targets)
+    return 0 if axis is None or outputs.shape[axis] < 2 else outputs.shape[axis]
+
+
+def _class_axis(outputs: Any, targets: Tensor) -> int | None:
+    """Find the classes last, as sequence models put them, or second, as image models do."""
+    if isinstance(outputs, Tensor) and outputs.ndim == targets.ndim + 1:
+        for axis in (-1, 1):
+            if outputs.movedim(axis, -1).shape[:-1] == targets.shape:
+                return axis
+    return None
+
+
+def _by_label(outputs: Tensor, targets: Tensor) -> Tensor:
+    if outputs.ndim == 2:
+        return outputs
+    return outputs.movedim(_class_axis(outputs, targets) or -1, -1).flatten(0, -2)

@@ -1,0 +1,35 @@
+"""An algorithm's view of a round, on tensors that never leave their device."""
+
+import torch
+from torch import Tensor
+
+from eigengossip.algorithms.base import Round, Rows
+
+# SplitMix64's constants, as the signed integers that PyTorch computes with.
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_SCRAMBLES = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)
+
+
+class TensorRound(Round):
+    """A round whose step size is a tensor."""
+
+    def descend(self, x: Rows, direction: Rows) -> Rows:
+        """Return the local update, in one pass over the memory."""
+        if self.weight_decay:
+            x = (1 - self.step_size * self.weight_decay) * x
+        return torch.addcmul(x, direction, self.step_size, value=-1)
+
+
+def uniform(keys: Tensor, like: Tensor) -> Tensor:
+    """Return what `draws.uniform` does, with each row's bits as keys and the column as counter."""
+    z = keys[:, None] + torch.arange(1, like.shape[1] + 1, device=like.device) * _GOLDEN
+    for shift, factor in _SCRAMBLES:
+        z.bitwise_xor_(_shifted(z, shift)).mul_(factor)
+    z.bitwise_xor_(_shifted(z, 31))
+    numbers = _shifted(z, 12).double().add_(0.5).mul_(2.0**-52).to(like.dtype)
+    return numbers.clamp_(max=1 - torch.finfo(like.dtype).eps / 2)  # Float32 may round up to 1.
+
+
+def _shifted(z: Tensor, places: int) -> Tensor:
+    """Shift right as if there were no sign."""
+    return (z >> places).bitwise_and_(2 ** (64 - places) - 1)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+_functorch: Any = torch._C._functorch
 _POOLS = {
     functional.max_pool2d,
     functional.avg_pool2d,
@@ -25,20 +26,45 @@ _POOLS = {
 
 
 class NodesAsChannels(TorchFunctionMode):
-    """Inside `torch.vmap`, applies this module's rules to whatever calls their functions."""
+    """Inside a `torch.vmap` over so many nodes, applies the rules to calls of their functions.
+
+    A dense layer adds the gradient of a weight in ``sums`` straight to its sum there, and hands
+    autograd none.
+    """
+
+    def __init__(self, nodes: int, sums: dict[Tensor, Tensor]) -> None:
+        super().__init__()
+        self._nodes, self._sums, self._level = nodes, sums, _functorch.current_level()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is functional.linear and len(args) == 3 and _is_own(args[1]) and args[1].ndim == 2:
-            return _Ruled.apply(_linear, *args)  # type: ignore[no-untyped-call]
+            return self._apply(partial(_linear, self._sums), *args)
         if func is torch.conv2d and len(args) == 7 and _is_own(args[1]) and args[0].ndim == 4:
-            return _Ruled.apply(partial(_convolution, args[3:]), *args[:3])  # type: ignore[no-untyped-call]
+            return self._apply(partial(_convolution, args[3:]), *args[:3])
         if func in _POOLS and args and args[0].ndim == 4:
-            rule = partial(_pooling, lambda images: func(images, *args[1:], **kwargs))
-            return _Ruled.apply(rule, args[0])  # type: ignore[no-untyped-call]
+            return self._apply(partial(_pooling, lambda x: func(x, *args[1:], **kwargs)), args[0])
+        if func is functional.group_norm and args[0].ndim == 4:
+            scales = kwargs["weight"], kwargs["bias"]
+            return self._apply(partial(_group_norm, args[1], kwargs["eps"]), args[0], *scales)
         if func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
             func = Tensor.reshape  # What was a view in the model's layout may be a copy in ours.
         return func(*args, **kwargs)
+
+    def _apply(self, rule: Callable[..., Tensor], *tensors: Tensor | None) -> Tensor:
+        # These are the calls with which vmap wraps and unwraps. The public way to give it a rule,
+        # an autograd.Function, takes longer than a small layer. Should they change, the trial
+        # before a run fails, and the nodes are looped.
+        level, nodes = self._level, self._nodes
+        bare = [
+            t if t is None else _functorch._remove_batch_dim(t, level, nodes, 0) for t in tensors
+        ]
+        inside = _functorch.pop_dynamic_layer_stack()
+        try:
+            result = rule(*bare)
+        finally:
+            _functorch.push_dynamic_layer_stack(inside)
+        return _functorch._add_batch_dim(result, 0, level)
 
 
 def _is_own(weight: Tensor) -> bool:
@@ -46,35 +72,37 @@ def _is_own(weight: Tensor) -> bool:
     return not isinstance(weight, nn.Parameter)
 
 
-class _Ruled(torch.autograd.Function):
-    """The public way to hand `torch.vmap` a rule."""
+def _linear(
+    sums: dict[Tensor, Tensor], inputs: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    rows = inputs.reshape(len(inputs), -1, inputs.shape[-1])
+    outputs = _Dense.apply(rows, weight, bias, sums.get(weight))  # type: ignore[no-untyped-call]
+    return outputs.view(*inputs.shape[:-1], -1)
+
+
+class _Dense(torch.autograd.Function):
+    """``rows @ weight.mT + bias``. At small batches, moving the gradient takes most of the time."""
 
     @staticmethod
-    def forward(*args: Any) -> Tensor:
-        rule, *tensors = args
-        return rule(*(None if tensor is None else tensor[None] for tensor in tensors))[0]
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        ctx.total = total
+        return rows.bmm(weight.mT) if bias is None else bias[:, None].baddbmm(rows, weight.mT)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, *args: Any) -> tuple[Tensor, int]:
-        def nodes_first(tensor: Tensor | None, axis: int | None) -> Tensor | None:
-            if tensor is None or axis == 0:
-                return tensor
-            if axis is None:
-                return tensor.expand(info.batch_size, *tensor.shape)
-            return tensor.movedim(axis, 0)
-
-        return args[0](*map(nodes_first, args[1:], in_dims[1:])), 0
-
-
-def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # With the weight on the left, its gradient comes out in the weight's own layout.
-    columns = inputs.reshape(len(inputs), -1, inputs.shape[-1]).mT
-    outputs = weight @ columns if bias is None else torch.baddbmm(bias[..., None], weight, columns)
-    return outputs.mT.reshape(*inputs.shape[:-1], -1)
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
+        (slope,), (rows, weight) = slopes, ctx.saved_tensors
+        for_rows, for_weight, for_bias, _ = ctx.needs_input_grad
+        if ctx.total is not None:
+            ctx.total.baddbmm_(slope.mT, rows)
+        return (
+            slope.bmm(weight) if for_rows else None,
+            slope.mT.bmm(rows) if for_weight and ctx.total is None else None,
+            slope.sum(1) if for_bias else None,
+            None,
+        )
 
 
 def _convolution(
@@ -82,10 +110,17 @@ def _convolution(
 ) -> Tensor:
     nodes, (stride, padding, dilation, groups) = len(images), options
     biases = None if bias is None else bias.flatten()
+    filters = weight.permute(0, 1, 3, 4, 2).contiguous().flatten(0, 1).permute(0, 3, 1, 2)
     outputs = torch.conv2d(
-        _joined(images), weight.flatten(0, 1), biases, stride, padding, dilation, nodes * groups
+        _joined(images), filters, biases, stride, padding, dilation, nodes * groups
     )
     return _parted(outputs, nodes)
+
+
+def _group_norm(groups: int, eps: float, images: Tensor, *scales: Tensor | None) -> Tensor:
+    weight, bias = (None if scale is None else scale.flatten() for scale in scales)
+    nodes = len(images)
+    return _parted(functional.group_norm(_joined(images), nodes * groups, weight, bias, eps), nodes)
 
 
 def _pooling(pool: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
@@ -98,4 +133,4 @@ def _joined(images: Tensor) -> Tensor:
 
 
 def _parted(images: Tensor, nodes: int) -> Tensor:
-    return images.permute(0, 2, 3, 1).unflatten(3, (nodes, -1)).permute(3, 0, 4, 1, 2)
+    return torch.unflatten(images.permute(0, 2, 3, 1), 3, (nodes, -1)).permute(3, 0, 4, 1, 2)

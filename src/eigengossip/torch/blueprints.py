@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from eigengossip.draws import Purpose
 from eigengossip.torch.devices import CPU, reseed
+from eigengossip.torch.replicas import evaluating
 
 #: A module, or what makes one from nothing or from ``(input_shape, outputs)``.
 Model: TypeAlias = nn.Module | Callable[..., nn.Module]
@@ -62,10 +63,7 @@ class Blueprint:
         if not module.training:  # If only parts are in evaluation mode, that is on purpose.
             module.train()
         if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
-            module.float().eval()(
-                inputs.float().cpu() if inputs.is_floating_point() else inputs.cpu()
-            )
-            module.train()
+            _size_lazy_layers(module, inputs.cpu())
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         if not trained or any(parameter.is_complex() for parameter in trained):
             raise ValueError(
@@ -75,12 +73,29 @@ class Blueprint:
         return module
 
 
+def misfit(inputs: Tensor, error: Exception) -> ValueError:
+    """Return the error to raise when a model has failed on these inputs."""
+    reason = str(error).strip().partition("\n")[0].rstrip(".")
+    return ValueError(
+        f"The model or its loss fails on a batch of shape {tuple(inputs.shape)} "
+        f"({type(error).__name__}: {reason}); make them fit the data and the batch size."
+    )
+
+
+def _size_lazy_layers(module: nn.Module, inputs: Tensor) -> None:
+    try:
+        with evaluating(module.float()):
+            module(inputs.float() if inputs.is_floating_point() else inputs)
+    except Exception as error:
+        raise misfit(inputs, error) from error
+
+
 def _copy(module: nn.Module) -> nn.Module:
     """Copy deeply, also where a layer keeps a tensor that it computed, as weight norm does."""
     kept = [v for part in module.modules() for v in vars(part).values() if isinstance(v, Tensor)]
     memo: dict[int, Any] = {id(v): v.detach().clone() for v in kept if not v.is_leaf}
     for buffer in filter(nn.parameter.is_lazy, module.buffers()):
-        memo[id(buffer)] = type(buffer)(dtype=buffer.dtype)  # type: ignore[call-overload]
+        memo[id(buffer)] = nn.UninitializedBuffer()
     return copy.deepcopy(module, memo)
 
 

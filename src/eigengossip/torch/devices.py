@@ -75,6 +75,12 @@ def reseed(device: torch.device, seed: int, purpose: Purpose, *counters: int) ->
     np.random.seed(bits >> 32)  # noqa: NPY002
 
 
+def host_generators() -> tuple[Any, ...]:
+    """Return a value that changes whenever `random` or NumPy's global generator is drawn from."""
+    state: Any = np.random.get_state()  # noqa: NPY002
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
 def _generators(device: torch.device) -> list[torch.Generator]:
     if device.type != "cuda":
         return [torch.default_generator]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from eigengossip import draws
+from eigengossip.algorithms.dsgd import DSGD
 from eigengossip.arrays import Array
 from eigengossip.draws import Purpose
 from eigengossip.gossip.mixing import Mixing
@@ -19,7 +20,7 @@ from eigengossip.simulation.engine import Recipe
 from eigengossip.torch import graphs, mixer
 from eigengossip.torch.devices import borrowed, reseed
 from eigengossip.torch.packets import Form, Inbox, Packet, upload
-from eigengossip.torch.rounds import TensorRound, uniform
+from eigengossip.torch.rounds import TensorRound, ThriftyRound, uniform
 
 Tensors: TypeAlias = dict[str, Tensor]
 
@@ -48,8 +49,8 @@ class TorchTask(ABC):
         """Return what the device must be told of these rounds, with rounds on the first axis."""
 
     @abstractmethod
-    def differentiate(self, x: Tensor, buffers: Tensors, minibatch: Tensors) -> Tensor:
-        """Return each node's gradient, and update its buffers, without waiting for the device."""
+    def differentiate(self, x: Tensor, buffers: Tensors, minibatch: Tensors, out: Tensor) -> None:
+        """Write each node's gradient and update its buffers, without waiting for the device."""
 
     @abstractmethod
     def measure(self, x: Tensor, buffers: Tensors) -> Metrics:
@@ -64,7 +65,8 @@ class TorchTask(ABC):
         with borrowed(self.device):
             (packet,) = upload(self.minibatches(t, t + 1), self.device)
             reseed(self.device, self.seed, Purpose.DROPOUT, t)
-            return self.differentiate(x, self.buffers(), packet.opened())
+            self.differentiate(x, self.buffers(), packet.opened(), out := torch.empty_like(x))
+        return out
 
     def engine(self, recipe: Recipe, threads: int) -> "TorchEngine":
         """Return an engine at round 0."""
@@ -86,6 +88,7 @@ class TorchEngine:
         self._replays: dict[Form, graphs.Work] = {}
         with borrowed(task.device, threads):
             self._x, self._buffers = task.start(), task.buffers()
+            self._gradient = torch.empty_like(self._x)
             self._state: Tensors = {}
             self._keep(self._x, recipe.algorithm.start(self._x))
             ((news, matrix),) = self._upload(0, 1)
@@ -136,10 +139,16 @@ class TorchEngine:
 
     def _step(self, news: Tensors, matrix: Tensors) -> None:
         """Run one round."""
-        recipe, x = self._recipe, self._x
-        multiply, draw = partial(mixer.multiply, matrix), partial(uniform, news["keys"], x)
-        now = TensorRound(news["step_size"], recipe.weight_decay, multiply, draw)
-        gradient = self._task.differentiate(x, self._buffers, news)
+        recipe, x, gradient = self._recipe, self._x, self._gradient
+        # D-SGD is done with x and the gradient once it has descended, so their memory is reused.
+        plain = type(recipe.algorithm).step is DSGD.step
+        now = (ThriftyRound if plain else TensorRound)(
+            news["step_size"],
+            recipe.weight_decay,
+            partial(mixer.multiply, matrix, out=x if plain else None),
+            partial(uniform, news["keys"], x),
+        )
+        self._task.differentiate(x, self._buffers, news, gradient)
         self._keep(*recipe.algorithm.step(x, gradient, dict(self._state), now))
         self.sent = now.sent
 
@@ -180,7 +189,7 @@ class TorchEngine:
             self._uploaded.clear()
         mixings = [recipe.gossip.mixing(t) for t in range(start, stop)]
         for mixing in set(mixings) - self._uploaded.keys():
-            pieces = mixer.pieces(mixing, task.dtype, rounded_up=random)
+            pieces = mixer.pieces(mixing, self._x, task.dtype, rounded_up=random)
             (self._uploaded[mixing],) = upload({k: v[None] for k, v in pieces.items()}, task.device)
         return list(
             zip(upload(news, task.device), map(self._uploaded.__getitem__, mixings), strict=True)

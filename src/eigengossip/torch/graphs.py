@@ -1,12 +1,12 @@
 """Recording a round as a CUDA graph, and telling beforehand whether that would be faithful."""
 
-import random
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from eigengossip.torch.devices import host_generators
 
 Work: TypeAlias = Callable[[], None]
 
@@ -41,15 +41,10 @@ def recorder(device: torch.device) -> Callable[[Work], Work] | None:
 
 def obstacles(work: Work, device: torch.device) -> list[str]:
     """Run the work, and return what it leaves to the host, which a replay would skip."""
-    before = _host_generators()
+    before = host_generators()
     with _Watch(device) as watch:
         work()
-    return sorted(watch.found) + ["random numbers on the host"] * (_host_generators() != before)
-
-
-def _host_generators() -> tuple[Any, ...]:
-    state: Any = np.random.get_state()  # noqa: NPY002
-    return random.getstate(), state[1].tobytes(), state[2:]
+    return sorted(watch.found) + ["random numbers on the host"] * (host_generators() != before)
 
 
 class _Watch(TorchDispatchMode):

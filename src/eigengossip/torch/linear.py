@@ -86,8 +86,8 @@ class DeviceTask(TorchTask):
         """Return the numbers of the examples."""
         return {"examples": self._host.minibatches(start, stop)}
 
-    def differentiate(self, x: Tensor, buffers: Tensors, minibatch: Tensors) -> Tensor:
-        """Return each node's gradient on its minibatch."""
+    def differentiate(self, x: Tensor, buffers: Tensors, minibatch: Tensors, out: Tensor) -> None:
+        """Write each node's gradient on its minibatch."""
         host, problem, examples = self._host, self._host.problem, minibatch["examples"]
         rows = self._table.index_select(0, examples.flatten()).view(*examples.shape, -1)
         features, models = (
@@ -98,7 +98,9 @@ class DeviceTask(TorchTask):
         predictions = outputs if problem.model == "ridge" else outputs.softmax(-1)
         residuals = predictions - self._targets[examples]
         share = 1 / host.batch_size
-        return models.baddbmm(residuals.mT, features, beta=problem.l2, alpha=share).view(x.shape)
+        torch.baddbmm(
+            models, residuals.mT, features, beta=problem.l2, alpha=share, out=out.view_as(models)
+        )
 
     def measure(self, x: Tensor, buffers: Tensors) -> Metrics:
         """Measure a copy on the host, so that the metrics are the problem's own."""

@@ -13,6 +13,8 @@ Loss: TypeAlias = Callable[[Any, Tensor], Tensor]
 
 def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
     """Return softmax cross-entropy, for one label to an example or for many."""
+    if targets.ndim == 1:  # This is what follows, without the padding that costs vmap time.
+        return -outputs.log_softmax(1).gather(1, targets.long()[:, None]).mean()
     return functional.cross_entropy(_by_label(outputs, targets), targets.flatten().long())
 
 

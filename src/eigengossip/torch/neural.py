@@ -22,6 +22,7 @@ from eigengossip.torch.replicas import Replicas
 from eigengossip.torch.tables import Table
 
 _STEP_SIZES = 0.01, 0.03, 0.1, 0.3
+_PADDING = -100  # the label that PyTorch skips in a sequence
 _TRIAL_BATCH = 2  # the fewest examples that batch normalisation trains on
 
 
@@ -183,6 +184,12 @@ def problem(
     examples = splits(data, test_data)
     if loss is None:
         loss = losses.cross_entropy if examples.classes else losses.half_squared_error
+        labels = examples.train.targets
+        if examples.classes and labels[labels != _PADDING if labels.ndim > 1 else ...].min() < 0:
+            raise ValueError(
+                f"Cross-entropy needs labels from 0 up, and one is {labels.min()}; renumber them, "
+                "make them floats if they are values, or pass a loss."
+            )
     with borrowed(device):
         blueprint = Blueprint.of(model, examples.train.shape, examples.outputs)
         few = examples.train.taken(np.arange(_TRIAL_BATCH) % len(examples.train))

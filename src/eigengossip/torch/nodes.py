@@ -65,10 +65,13 @@ class NeuralTask(TorchTask):
         examples = self.shares.minibatches(self.seed, np.arange(start, stop), self.batch_size)
         return self.train.order(examples, self.seed, start)
 
-    def differentiate(self, x: Tensor, buffers: Tensors, minibatch: Tensors) -> Tensor:
-        """Return each node's gradient on its minibatch."""
-        gradients = self.replicas.gradients(self.loss, x, buffers, *self.train.serve(minibatch))
-        return gradients.add_(x, alpha=self.l2) if self.l2 else gradients
+    def differentiate(self, x: Tensor, buffers: Tensors, minibatch: Tensors, out: Tensor) -> None:
+        """Write each node's gradient on its minibatch."""
+        if self.l2:
+            torch.mul(x, self.l2, out=out)
+        else:
+            out.zero_()
+        self.replicas.add_gradients(out, self.loss, x, buffers, *self.train.serve(minibatch))
 
     def measure(self, x: Tensor, buffers: Tensors) -> Metrics:
         """Measure the parameters, in evaluation mode.

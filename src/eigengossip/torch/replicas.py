@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -44,35 +43,45 @@ class Replicas:
             for name, buffer in self._module.named_buffers()
         }
 
-    def gradients(
-        self, loss: Loss, x: Tensor, buffers: Tensors, inputs: Tensor, targets: Tensor
-    ) -> Tensor:
-        """Return each node's gradient on its own examples, and update its buffers in place."""
-        result = torch.empty_like(x)
+    def add_gradients(
+        self,
+        result: Tensor,
+        loss: Loss,
+        x: Tensor,
+        buffers: Tensors,
+        inputs: Tensor,
+        targets: Tensor,
+    ) -> None:
+        """Add each node's gradient on its own examples to its row, and update its buffers."""
         for rows in self._groups(len(x)):
             leaves = {name: p.detach().requires_grad_() for name, p in self._views(x[rows]).items()}
+            sums = dict(zip(leaves.values(), self._views(result[rows]).values(), strict=True))
             own = {name: buffer[rows].detach() for name, buffer in buffers.items()}
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
-                losses, replaced = self._run(loss, leaves, own, inputs[rows], targets[rows])
+            with torch.enable_grad():
+                losses, replaced = self._run(loss, leaves, own, inputs[rows], targets[rows], sums)
                 total = losses.sum()
-            parts = torch.autograd.grad(total, list(leaves.values()), materialize_grads=True)
-            for place, part in zip(self._views(result[rows]).values(), parts, strict=True):
-                place.copy_(part.to_dense())
+            parts = torch.autograd.grad(total, list(sums), allow_unused=True)
+            for place, part in zip(sums.values(), parts, strict=True):
+                if part is not None:
+                    place.add_(part)
             for name, value in replaced.items():
                 own[name].copy_(value)
-        return result
 
     def scores(
         self, score: Loss, x: Tensor, buffers: Tensors, inputs: Tensor, targets: Tensor
     ) -> Tensor:
         """Return each node's score on the same examples, in evaluation mode."""
         found = []
-        with self._evaluating():
+        with evaluating(self._module):
             for rows in self._groups(len(x)):
                 own = {name: buffer[rows].clone() for name, buffer in buffers.items()}
                 # Each node gets its own copy, as a model may work in place.
                 examples = [t.expand(len(x), *t.shape)[rows].clone() for t in (inputs, targets)]
-                found.append(self._run(score, self._views(x[rows]), own, *examples)[0].flatten())
+                found.append(
+                    self._run(score, self._views(x[rows]), own, examples[0], examples[1], {})[
+                        0
+                    ].flatten()
+                )
         return torch.cat(found)
 
     def _groups(self, n: int) -> list[int] | list[slice]:
@@ -85,31 +94,42 @@ class Replicas:
         pieces = zip(self._trained.items(), x.split_with_sizes(self._sizes, -1), strict=True)
         return {name: piece.view((*x.shape[:-1], *p.shape)) for (name, p), piece in pieces}
 
-    def _run(self, score: Loss, *arguments: Tensors | Tensor) -> tuple[Tensor, Tensors]:
-        one_node = partial(self._one_node, score)
+    def _run(
+        self,
+        score: Loss,
+        parameters: Tensors,
+        buffers: Tensors,
+        inputs: Tensor,
+        targets: Tensor,
+        sums: dict[Tensor, Tensor],
+    ) -> tuple[Tensor, Tensors]:
+        """Return the scores, and the buffers that the module rebound rather than wrote to."""
+        nodes = len(inputs)
+
+        def one_node(state: Tensors, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensors]:
+            before = dict(state)
+            with nullcontext() if self.stack is None else NodesAsChannels(nodes, sums):
+                outputs = functional_call(self._module, state, (inputs,))
+            replaced = {name: state[name] for name in buffers if state[name] is not before[name]}
+            return score(outputs, targets).mean(), replaced
+
         if self.stack is None:
-            return one_node(*arguments)  # type: ignore[arg-type]
+            return one_node(parameters | buffers, inputs, targets)
         with warnings.catch_warnings():
             # Where vmap has no rule it loops over that one operation, which still beats our loop.
             warnings.filterwarnings("ignore", "There is a performance drop")
-            return torch.vmap(one_node, randomness="different")(*arguments)
+            return torch.vmap(one_node, randomness="different")(
+                parameters | buffers, inputs, targets
+            )
 
-    def _one_node(
-        self, score: Loss, parameters: Tensors, buffers: Tensors, inputs: Tensor, targets: Tensor
-    ) -> tuple[Tensor, Tensors]:
-        """Return the score, and the buffers that the module rebound rather than wrote to."""
-        state = parameters | buffers
-        with nullcontext() if self.stack is None else NodesAsChannels():
-            outputs = functional_call(self._module, state, (inputs,))
-        replaced = {name: state[name] for name in buffers if state[name] is not buffers[name]}
-        return score(outputs, targets).mean(), replaced
 
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        modes = {part: part.training for part in self._module.modules()}
-        self._module.eval()
-        try:
-            yield
-        finally:
-            for part, training in modes.items():
-                part.training = training
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Put a module in evaluation mode, and then each of its parts back in the mode that it had."""
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes.items():
+            part.training = training

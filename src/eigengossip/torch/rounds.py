@@ -15,9 +15,18 @@ class TensorRound(Round):
 
     def descend(self, x: Rows, direction: Rows) -> Rows:
         """Return the local update, in one pass over the memory."""
-        if self.weight_decay:
-            x = (1 - self.step_size * self.weight_decay) * x
-        return torch.addcmul(x, direction, self.step_size, value=-1)
+        return torch.addcmul(self._decayed(x), direction, self.step_size, value=-1)
+
+    def _decayed(self, x: Tensor) -> Tensor:
+        return (1 - self.step_size * self.weight_decay) * x if self.weight_decay else x
+
+
+class ThriftyRound(TensorRound):
+    """A round for an algorithm that has no use for a direction once it has descended along it."""
+
+    def descend(self, x: Rows, direction: Rows) -> Rows:
+        """Return the local update, written over the direction."""
+        return torch.addcmul(self._decayed(x), direction, self.step_size, value=-1, out=direction)
 
 
 def uniform(keys: Tensor, like: Tensor) -> Tensor:

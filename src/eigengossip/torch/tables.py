@@ -51,12 +51,17 @@ class Table:
 
     def _moved(self, *arrays: Array) -> list[Tensor]:
         # PyTorch cannot share an array that is read-only or runs backwards.
-        return [torch.from_numpy(np.require(a, requirements="CW")).to(self._device) for a in arrays]
+        return [
+            torch.from_numpy(np.require(a, requirements=["C", "W"])).to(self._device)
+            for a in arrays
+        ]
 
     def _gathered(self, examples: Tensor) -> tuple[Tensor, Tensor]:
         assert self._held
         flat, shape = examples.flatten(), examples.shape
-        return self._converted(*(t.index_select(0, flat).unflatten(0, shape) for t in self._held))
+        return self._converted(
+            *(torch.unflatten(t.index_select(0, flat), 0, shape) for t in self._held)
+        )
 
     def _converted(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if scale := self._split.scale:

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from eigengossip.draws import Purpose
 from eigengossip.torch import losses
-from eigengossip.torch.devices import reseed
+from eigengossip.torch.blueprints import misfit
+from eigengossip.torch.devices import host_generators, reseed
 from eigengossip.torch.losses import Loss
 from eigengossip.torch.replicas import Replicas
 
 # The activations, in numbers, that pass through a model at once. More would fall out of a CPU's
 # cache, or crowd a GPU's memory.
-_CPU_NUMBERS, _GPU_NUMBERS = 2**21, 2**28
-_FEWEST_STACKED = 3  # Fewer nodes at once do not repay what vmap costs.
+_CPU_NUMBERS, _GPU_NUMBERS = 3 * 2**20, 2**28
 
 
 def capacity(device: torch.device, each: int) -> int:
@@ -48,15 +48,13 @@ def activations(
 
     try:
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            replicas.gradients(checked, x, replicas.buffers(1), inputs[None].clone(), targets[None])
+            replicas.add_gradients(
+                0 * x, checked, x, replicas.buffers(1), inputs[None].clone(), targets[None]
+            )
     except (_Misfit, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise ValueError(
-            f"The model or its loss fails on a batch of shape {tuple(inputs.shape)} "
-            f"({type(error).__name__}: {reason}); make them fit the data and the batch size."
-        ) from error
+        raise misfit(inputs, error) from error
     for weights in (x, *module.parameters()):
         kept.pop(weights.untyped_storage().data_ptr(), None)
     return max(sum(kept.values()), inputs.numel()) // len(inputs)
@@ -64,22 +62,24 @@ def activations(
 
 def stacks(module: nn.Module, loss: Loss, nodes: int, inputs: Tensor, targets: Tensor) -> bool:
     """Return whether so many nodes are worth stacking, and give what a loop does when they are."""
-    if nodes < _FEWEST_STACKED:
+    if nodes < 2:
         return False
     looped, stacked = Replicas(module), Replicas(module, 2)
     x, buffers = looped.start(2), looped.buffers(2)
     reseed(x.device, 0, Purpose.PROBE)
     x += 0.01 * torch.randn_like(x)
+    before = host_generators()
     try:
-        stacked.gradients(
-            loss, x, looped.buffers(2), *(torch.stack([t, t]) for t in (inputs, targets))
+        stacked.add_gradients(
+            0 * x, loss, x, looped.buffers(2), *(torch.stack([t, t]) for t in (inputs, targets))
         )
         expected, found = (r.scores(loss, x, buffers, inputs, targets) for r in (looped, stacked))
     except torch.OutOfMemoryError:
         raise
     except Exception:  # The loop has run, so this is one of the many things that vmap refuses.
         return False
-    return torch.allclose(found, expected, rtol=1e-3, atol=1e-6)
+    # What a model draws outside PyTorch, such as a layer to skip, stacked nodes would share.
+    return host_generators() == before and torch.allclose(found, expected, rtol=1e-3, atol=1e-6)
 
 
 class _Misfit(ValueError):

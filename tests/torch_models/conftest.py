@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+import eigengossip as eg
+from eigengossip.algorithms.names import algorithms
+from eigengossip.algorithms.step_schedules import step_schedule
+from eigengossip.simulation.engine import Recipe
+
+
+@pytest.fixture(scope="session")
+def images():
+    """A few of the digits."""
+    train = eg.load_data("digits").train
+    return eg.load_data((train.stored[:100] / 16, train.targets[:100]))
+
+
+@pytest.fixture(scope="session")
+def recipe():
+    def make(gossip="ring:4", algorithm="dsgd", schedule="constant", decay=0.0, seed=0):
+        (method,) = algorithms(algorithm)
+        gossip = method.gossip(gossip if isinstance(gossip, eg.Gossip) else eg.topology(gossip))
+        return Recipe(gossip, 0.05, 12, method, step_schedule(schedule), decay, seed)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def start(recipe):
+    """Return an engine at round 0."""
+
+    def make(problem, *args, batch_size=3, dtype=np.float64, **options):
+        how = recipe(*args, **options)
+        return problem.task(how.gossip.n, how.seed, batch_size, np.dtype(dtype)).engine(how, 1)
+
+    return make

@@ -1,0 +1,240 @@
+"""The engine's contract, and what a CUDA graph asks of a round, as far as a CPU can show it."""
+
+# ruff: noqa: E402
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_equal
+
+torch = pytest.importorskip("torch")
+
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+import eigengossip as eg
+from eigengossip.algorithms.names import BUILT_IN
+from eigengossip.simulation.stepwise import StepwiseEngine
+from eigengossip.torch import graphs, lenet, mixer, on_device, problem, trials
+
+ALGORITHMS = [*BUILT_IN, "choco,random-k=0.2", "choco,bits=4"]
+GOSSIP = [
+    *(
+        "ring:1",
+        "star:6",
+        "complete:6",
+        "ring:8,local-steps=2",
+        "ring:12,steps=5",
+        "ring:6,drop=0.3",
+    ),
+    *("one-peer-exp:8", "random-matching:7", "equidyn:8", "isolated:3"),
+]
+
+
+class Lookahead(eg.Algorithm):
+    """Keeps the very x that it was given, and one more thing after the first round."""
+
+    def start(self, x):
+        return {"last": x}
+
+    def step(self, x, gradient, state, now):
+        moved = now.mix(now.descend(x, gradient)) + 0.1 * (x - state.get("older", state["last"]))
+        return moved + 1e-3 * now.uniform(), {"last": x, "older": state["last"]}
+
+
+def noisy():
+    layers = nn.Conv2d(1, 3, 3), nn.BatchNorm2d(3), nn.MaxPool2d(2), nn.Dropout(0.3)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(27, 10))
+
+
+def assert_follows_numpy(host, how, engine):
+    expected = StepwiseEngine(host.task(how.gossip.n, how.seed, 3, np.dtype(float)), how)
+    for one in (engine, expected):
+        one.advance(12)
+    assert_allclose(engine.parameters(), expected.parameters(), atol=1e-9)
+    assert_allclose(engine.evaluate(), expected.evaluate(), atol=1e-9)
+    assert engine.sent == expected.sent
+
+
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, Lookahead()])
+@pytest.mark.parametrize("model", [eg.logistic, eg.ridge])
+def test_every_algorithm_follows_numpy(model, algorithm, start, recipe):
+    # Top-k may break ties either way, and normal features with three classes have none.
+    features = np.random.default_rng(0).normal(size=(60, 9))
+    targets = np.arange(60) % 3 if model is eg.logistic else features[:, :2] ** 2
+    host = model((features, targets), l2=0.01, partition="iid")
+    how = "ring:5", algorithm, "cosine,warmup=2", 0.02, 7
+    assert_follows_numpy(host, recipe(*how), start(on_device(host, "cpu"), *how))
+
+
+@pytest.mark.parametrize("widest", [0, 10**6])
+@pytest.mark.parametrize("gossip", [*GOSSIP, "push"])
+def test_every_gossip_follows_numpy(gossip, widest, start, recipe, monkeypatch):
+    monkeypatch.setattr(mixer, "_WIDEST_BAG", widest)
+    columns = np.array([[0.5, 0, 0.2], [0.5, 0.5, 0.3], [0, 0.5, 0.5]])
+    host = eg.ridge("digits")
+    for how in (
+        [(eg.topology(columns), "push-sum")]
+        if gossip == "push"
+        else [(gossip,), (gossip, "tracking")]
+    ):
+        assert_follows_numpy(host, recipe(*how), start(on_device(host, "cpu"), *how))
+
+
+@pytest.mark.parametrize("at_once", [1, 4])
+@pytest.mark.parametrize(
+    "how",
+    [("ring:4,drop=0.3", "adam", "cosine"), ("ring:4", "choco,bits=4"), ("ring:4", Lookahead())],
+)
+def test_cuts_evaluations_and_resuming_change_no_bit(how, at_once, images, start, monkeypatch):
+    monkeypatch.setattr(trials, "capacity", lambda device, each: at_once)
+    made = problem(noisy, images)
+    whole, first, second = (start(made, *how, dtype=np.float32) for _ in range(3))
+    whole.advance(7)
+    first.advance(1)
+    first.evaluate()
+    first.advance(2)
+    second.restore(first.state(), 3)
+    for engine in (second, first):
+        engine.advance(4)
+        assert_equal(engine.state(), whole.state())
+        assert engine.evaluate() == whole.evaluate()
+    assert {type(value) for value in whole.state().values()} == {np.ndarray}
+
+
+def test_threads_take_turns_and_leave_global_state_alone(images, start):
+    def globals_now():
+        generators = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()  # noqa: NPY002
+        return generators, torch.get_num_threads(), torch.is_grad_enabled()
+
+    def train(_):
+        engine = start(problem(noisy, images))
+        for _ in range(5):
+            engine.advance(1)
+        return engine.state(), engine.evaluate()
+
+    before = globals_now()
+    with torch.inference_mode():
+        alone = train(0)
+    with ThreadPoolExecutor(3) as pool:
+        assert_equal(list(pool.map(train, range(3))), [alone] * 3)
+    assert_equal(globals_now(), before)
+
+
+class Tape(TorchDispatchMode):
+    """Like a CUDA graph, repeats the same operations on the same tensors, without Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.calls.append((func, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        fresh = {}
+        for func, args, kwargs, result in self.calls:
+            args, kwargs = tree_map(lambda v: fresh.get(id(v), v), (args, kwargs))
+            pairs = zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True)
+            fresh.update({id(old): new for old, new in pairs if isinstance(old, torch.Tensor)})
+
+
+@pytest.fixture
+def record(monkeypatch):
+    """Make later engines replay their rounds, and return the recordings that they make."""
+
+    def recording(work):
+        with Tape() as tape:
+            work()
+        tapes.append(tape)
+        return tape.replay
+
+    def switch_on():
+        monkeypatch.setattr(graphs, "recorder", lambda device: recording)
+        return tapes
+
+    tapes = []
+    return switch_on
+
+
+@pytest.mark.parametrize(
+    "how",
+    [*(("ring:4", a) for a in ALGORITHMS), ("one-peer-exp:4", "dsgd"), ("ring:4,drop=0.4", "dsgd")],
+)
+@pytest.mark.parametrize("linear", [True, False])
+def test_replayed_rounds_are_the_rounds(linear, how, images, start, record):
+    made = on_device(eg.logistic(images), "cpu") if linear else problem(noisy, images)
+    eager = start(made, *how, "linear", 0.01)
+    tapes = record()
+    replayed = start(made, *how, "linear", 0.01)
+    for engine in (eager, replayed):
+        engine.advance(5)
+        engine.restore(engine.state(), 5)
+        engine.advance(7)
+    assert replayed.name == eager.name + "+graph"
+    assert 1 <= len(tapes) <= 5
+    assert replayed.sent == eager.sent
+    for name, expected in eager.state().items():
+        assert_allclose(replayed.state()[name], expected, atol=1e-7)
+
+
+class Hosted(nn.Linear):
+    def __init__(self, habit):
+        super().__init__(64, 10)
+        self.habit = habit
+
+    def forward(self, images):
+        return super().forward(images.flatten(1)) * self.habit(images)
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [lambda x: x.max().item(), lambda x: x[x > 0].mean(), lambda x: random.random()],
+)
+def test_a_model_that_needs_the_host_is_not_replayed(habit, images, start, record):
+    made = problem(Hosted(habit), images)
+    eager = start(made)
+    tapes = record()
+    tried = start(made)
+    for engine in (eager, tried):
+        engine.advance(3)
+    assert (tried.name, tapes) == (eager.name, [])
+    assert_equal(tried.state(), eager.state())
+
+
+def test_python_draws_differ_between_nodes(images, start):
+    assert start(problem(Hosted(lambda x: random.random()), images)).name == "torch-loop"
+
+
+@pytest.mark.parametrize("algorithm", ["dsgd", "local-sgd,every=2", "choco,bits=4", "choco"])
+@pytest.mark.parametrize("linear", [True, False])
+def test_rounds_run_where_no_value_can_be_read(linear, algorithm, images, start, monkeypatch):
+    monkeypatch.setattr(trials, "stacks", lambda *arguments: True)
+    made = on_device(eg.logistic(images), "cpu") if linear else lenet(images)
+    meta = torch.device("meta")
+    engine = start(replace(made, device=meta), "ring:4", algorithm)
+    engine.advance(2)
+    (packets,) = engine._upload(2, 3)
+    assert graphs.obstacles(engine._work(*packets), meta) == []
+    assert graphs.obstacles(lambda: torch.ones(3).to(meta), meta) != []
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("how", [("ring:4", "dsgd"), ("ring:4,drop=0.3", "tracking")])
+@pytest.mark.parametrize("linear", [True, False])
+def test_cuda_follows_the_cpu(linear, how, images, start):
+    cpu, cuda = (
+        start(on_device(eg.logistic(images), d) if linear else lenet(images, device=d), *how)
+        for d in ("cpu", "cuda")
+    )
+    for engine in (cpu, cuda):
+        engine.advance(6)
+    assert cuda.name.endswith("+graph")
+    assert_allclose(cuda.parameters(), cpu.parameters(), atol=1e-8)
+    assert_allclose(cuda.evaluate(), cpu.evaluate(), atol=1e-8)

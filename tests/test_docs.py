@@ -40,5 +40,6 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_public_name_is_in_the_manual():
+    public = sorted(set(eg.__all__) - {"__version__"})
     manual = "".join(page.read_text("utf-8") for page in PAGES)
-    assert [name for name in eg.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
+    assert [name for name in public if not re.search(rf"[`.]{name}\b", manual)] == []

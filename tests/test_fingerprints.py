@@ -1,4 +1,5 @@
 from functools import partial
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -6,9 +7,16 @@ import pytest
 from eigengossip.fingerprints import fingerprint
 
 SOURCE = """
+from functools import cache, partial
+from logging import getLogger
+from types import SimpleNamespace
+from numpy import cos as wave, int64
 RATE = 1
+CONFIG, COUNT, TOP, LOG = SimpleNamespace(decay=6), int64(7), partial(max, 8), getLogger("mine")
+@cache
 def helper(x):
-    return x + RATE
+    LOG.info("called")
+    return x + RATE, CONFIG.decay, COUNT, TOP, wave
 class Mine:
     scale = 2
     def step(self, x, power=3):
@@ -30,6 +38,10 @@ def instance(source):
         ("= 2", "= 5"),
         ("=3", "=5"),
         ("- 4", "- 5"),
+        ("=6", "=5"),
+        ("(7)", "(5)"),
+        ("max, 8", "min, 8"),
+        ("cos as", "exp as"),
     ],
 )
 def test_an_edit_to_a_users_code_changes_it(old, new):
@@ -70,3 +82,12 @@ def test_values_that_differ_have_different_ones():
         *(np.sin, np.cos, partial(max, 1), partial(max, 2), partial(min, 1)),
     ]
     assert len(set(map(fingerprint, values))) == len(values)
+
+
+def test_an_edit_to_another_of_the_users_modules_changes_it():
+    def user_of(scale):
+        settings = ModuleType("settings")
+        settings.SCALE = scale
+        return eval("lambda t: settings.SCALE * t", {"__name__": "user", "settings": settings})
+
+    assert fingerprint(user_of(1)) == fingerprint(user_of(1)) != fingerprint(user_of(2))

@@ -4,15 +4,17 @@ from eigengossip.algorithms.base import Algorithm, Round
 from eigengossip.experiments import load_experiment
 from eigengossip.gossip.build import topology
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.formats.writer import save
-from eigengossip.problems.constants import Constants, measure, sample_gradients
+from eigengossip.gossip.formats.writer import save_topology
+from eigengossip.problems.constants import Constants, measure_constants, sample_gradients
 from eigengossip.problems.data.dataset import Dataset
 from eigengossip.problems.data.load import load_data
 from eigengossip.problems.linear import logistic, ridge
 from eigengossip.problems.metrics import Curve, Metrics
 from eigengossip.problems.quadratic import quadratic
+from eigengossip.problems.task import Problem
 from eigengossip.report.curves import plot_curves
 from eigengossip.report.spectrum import plot_spectrum
+from eigengossip.simulation.foresight import forecast_sweep
 from eigengossip.simulation.results import Run, Summary, Sweep
 from eigengossip.simulation.store import load_sweep
 from eigengossip.simulation.sweep import Interrupted, simulate
@@ -37,6 +39,7 @@ __all__ = [
     "Guarantee",
     "Interrupted",
     "Metrics",
+    "Problem",
     "Rate",
     "Round",
     "Run",
@@ -48,18 +51,19 @@ __all__ = [
     "effective_neighbours",
     "eigenvalues",
     "forecast",
+    "forecast_sweep",
     "load_data",
     "load_experiment",
     "load_sweep",
     "logistic",
-    "measure",
+    "measure_constants",
     "neglia_alpha",
     "plot_curves",
     "plot_spectrum",
     "quadratic",
     "ridge",
     "sample_gradients",
-    "save",
+    "save_topology",
     "simulate",
     "topology",
     "tracking_noise_gain",

@@ -13,6 +13,7 @@ from eigengossip.gossip.build import topology
 from eigengossip.gossip.several import several
 from eigengossip.limits import MAX_SEED, choice, whole
 from eigengossip.problems.data.load import load_data
+from eigengossip.problems.data.named import NAMES
 from eigengossip.problems.linear import logistic, ridge
 from eigengossip.problems.quadratic import quadratic
 from eigengossip.problems.task import Problem
@@ -34,15 +35,15 @@ _KEYS = ["topologies", "model", "seed", "scheduler", *_SWEEP, *_DATA, *_CONSTANT
 _PLURALS = {"topology": "topologies", "algorithms": "algorithm", "step_sizes": "step_size"}
 
 
-def load_experiment(path: PathLike | None, **overrides: Any) -> dict[str, Any]:
-    """Read a sweep from a TOML file, and return the arguments for `simulate`.
+def load_experiment(path: PathLike | None = None, /, **overrides: Any) -> dict[str, Any]:
+    """Read a sweep from a TOML file, and return the keyword arguments for `simulate`.
 
-    The keys are ``topologies`` and the flags of ``eigengossip simulate``. Paths are relative to the
-    file. ``overrides`` take precedence, and only they may name code, as ``package.module:factory``.
+    The keys are ``topologies`` and those flags of ``eigengossip simulate`` that say what to train.
+    Paths are relative to the file. ``overrides`` take precedence, and only they may name code, as
+    ``package.module:factory``.
     """
-    settings = ({} if path is None else _read(Path(path).expanduser())) | overrides
-    for key in overrides:
-        choice("setting", key, [known.replace("_", "-") for known in _KEYS])
+    settings = {} if path is None else _read(Path(path).expanduser())
+    settings |= {_key(written): value for written, value in overrides.items()}
 
     def chosen(keys: list[str]) -> dict[str, Any]:
         return {key: settings[key] for key in keys if key in settings}
@@ -54,6 +55,8 @@ def load_experiment(path: PathLike | None, **overrides: Any) -> dict[str, Any]:
             for item in _listed(arguments["algorithm"])
             for spec in (specs_in(item) if isinstance(item, str) else [item])
         ]
+    if all(isinstance(item, str) for item in _listed(arguments.get("step_size"))):
+        arguments["step_size"] = step_sizes(_listed(arguments["step_size"]))
     if "seed" in settings:
         first = whole("seed", settings["seed"], 0, MAX_SEED)
         arguments["seeds"] = range(
@@ -121,6 +124,21 @@ def imported(reference: str) -> Any:
     return factory
 
 
+def step_sizes(texts: list[str]) -> list[float]:
+    """Read numbers that are joined by commas, in one piece of text or several."""
+    try:
+        return [float(word) for word in ",".join(texts).strip(", ").split(",")]
+    except ValueError:
+        raise ValueError(
+            f"Step sizes are numbers joined by commas, as in 0.05,0.1, not {' '.join(texts)!r}."
+        ) from None
+
+
+def _key(written: str) -> str:
+    spelt, known = written.lower().replace("-", "_"), [key.replace("_", "-") for key in _KEYS]
+    return choice("setting", _PLURALS.get(spelt, spelt), known).replace("-", "_")
+
+
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
@@ -138,9 +156,7 @@ def _read(path: Path) -> dict[str, Any]:
     for written, value in (item for table in tables for item in table.items()):
         if any(value is table for table in tables):
             continue
-        spelt = written.lower().replace("-", "_")
-        known = [key.replace("_", "-") for key in _KEYS]
-        key = choice(f"key in {path.name},", _PLURALS.get(spelt, spelt), known).replace("-", "_")
+        key = _key(written)
         if key in settings:
             raise ValueError(f"{path} sets {key} twice; keep one.")
         settings[key] = _checked(path, key, value)
@@ -159,8 +175,11 @@ def _checked(path: Path, key: str, value: Any) -> Any:
         )
 
     def placed(text: str) -> str:
-        exists = (path.parent / text.partition(",")[0]).exists()
-        return str(path.parent / Path(text).expanduser()) if exists or key == "out" else text
+        head = text.partition(",")[0].lower()
+        named = head.replace("_", "-").replace("cifar-", "cifar") in NAMES or ":" in head
+        if key != "out" and named and not (path.parent / text.partition(",")[0]).exists():
+            return text
+        return str(path.parent / Path(text).expanduser())
 
     if key == "topologies":
         return list(map(placed, items))

@@ -4,7 +4,10 @@ Stored runs are found by them, so those of plain values, arrays and this package
 must never change.
 """
 
+import dis
 import hashlib
+import io
+import logging
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, fields, is_dataclass
@@ -14,26 +17,27 @@ from typing import Any
 
 import numpy as np
 
-_TRUSTED = {"eigengossip", "numpy", "scipy", "torch", *sys.stdlib_module_names}
+_CONTAINERS = list, tuple, set, frozenset, dict, np.ndarray
 
 
 def fingerprint(*values: Any) -> str:
     """Return 32 hexadecimal digits that change with the values.
 
-    A user's function or class counts with its code, and with the functions, classes and plain
-    values of its own module that it names. Libraries' count by name.
+    A user's function or class counts with its code and every global that it names. What comes from
+    an installed library counts by name.
 
     >>> fingerprint([1, 2.5]) == fingerprint((1, 2.5)) != fingerprint([1, 2])
     True
     """
     digest = hashlib.sha256()
-    for piece in _pieces(values, ()):
+    for piece in _pieces(values, (), {}):
         digest.update(b"%d:" % len(piece))
         digest.update(piece)
     return digest.hexdigest()[:32]
 
 
-def _pieces(value: Any, inside: tuple[int, ...]) -> Iterator[Any]:
+def _pieces(value: Any, inside: tuple[int, ...], met: dict[int, tuple[int, Any]]) -> Iterator[Any]:
+    """Yield bytes. Containers count by content, and an object that was met before by its turn."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and value.is_integer():
@@ -43,10 +47,14 @@ def _pieces(value: Any, inside: tuple[int, ...]) -> Iterator[Any]:
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield f"{value.dtype.str}{value.shape}".encode()
         yield np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+    elif id(value) in met:
+        yield b"#%d" % met[id(value)][0]
     elif id(value) not in inside:
+        if not isinstance(value, _CONTAINERS):
+            met[id(value)] = len(met), value  # Holding it keeps its id from being reused.
         yield b"("
         for part in _parts(value):
-            yield from _pieces(part, (*inside, id(value)))
+            yield from _pieces(part, (*inside, id(value)), met)
         yield b")"
 
 
@@ -62,22 +70,28 @@ def _parts(value: Any) -> list[Any]:
             return [value.func, value.args, value.keywords]
         case MethodType():
             return [value.__func__, value.__self__]
-        case CodeType():
-            return [value.co_code, value.co_consts, value.co_names]
-        case FunctionType() if _is_users(value):
-            cells = [cell.cell_contents for cell in value.__closure__ or ()]
-            defaults = value.__defaults__, value.__kwdefaults__
-            return [value.__code__, defaults, cells, _globals(value, value.__code__)]
-        case type() if _is_users(value):
-            members = {name: member for name, member in vars(value).items() if _counts(name)}
-            return [value.__qualname__, members, value.__bases__]
         case staticmethod() | classmethod():
             return [value.__func__]
         case property():
             return [value.fget]
+        case CodeType():
+            return [value.co_code, value.co_consts, value.co_names]
+        case FunctionType() if _is_users(value.__module__):
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            names = _names(value.__code__, ("LOAD_GLOBAL", "LOAD_NAME"))
+            attributes = _names(value.__code__, ("LOAD_ATTR", "LOAD_METHOD"))
+            named = _named(value.__globals__, names, attributes)
+            return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, named]
+        case type() if _is_users(value.__module__):
+            members = {
+                name: member for name, member in vars(value).items() if _counts(name, member)
+            }
+            return [value.__qualname__, members, value.__bases__]
         case type() | ModuleType() | FunctionType():
             return [value.__name__]
-    if is_dataclass(value) and not _is_users(type(value)):
+        case logging.Logger() | io.IOBase():  # They take output, and decide nothing.
+            return []
+    if is_dataclass(value) and not _is_users(type(value).__module__):
         # Leaving defaults out lets a later release add an option and still find stored runs.
         given = {field.name: (getattr(value, field.name), field.default) for field in fields(value)}
         changed = {key: v for key, (v, usual) in given.items() if usual is MISSING or v != usual}
@@ -85,30 +99,33 @@ def _parts(value: Any) -> list[Any]:
     if hasattr(value, "detach"):  # a tensor
         return [str(value.dtype), value.detach().cpu().double().numpy()]
     # What has no attributes shows its content in its repr, or else an address that never matches.
-    return [type(value), vars(value) if getattr(value, "__dict__", None) else _shown(value)]
+    plain = hasattr(value, "__dict__") and (vars(value) or "0x" in repr(value))
+    return [type(value), vars(value) if plain else repr(value)]
 
 
-def _shown(value: Any) -> str | None:
-    return None if hasattr(value, "__dict__") and "0x" in repr(value) else repr(value)
+def _is_users(module: str | None) -> bool:
+    package = (module or "").partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    installed = "site-packages" in file or "dist-packages" in file
+    return not installed and package not in ("eigengossip", *sys.stdlib_module_names)
 
 
-def _is_users(definition: FunctionType | type) -> bool:
-    return (definition.__module__ or "").partition(".")[0] not in _TRUSTED
-
-
-def _counts(name: str) -> bool:
+def _counts(name: str, member: Any) -> bool:
     """Return whether a member of a class says what the class does, as its bookkeeping does not."""
-    return name in ("__init__", "__call__", "__getitem__") or not name.startswith(("__", "_abc"))
+    if name.startswith("__") and name.endswith("__"):
+        return isinstance(member, FunctionType) and name != "__repr__"
+    return not name.startswith("_abc")
 
 
-def _globals(function: FunctionType, code: CodeType) -> dict[str, Any]:
-    found = {}
-    for name in function.__globals__.keys() & set(code.co_names):
-        value = function.__globals__[name]
-        own = isinstance(value, FunctionType | type) and value.__module__ == function.__module__
-        if own or isinstance(value, int | float | str | tuple | list | dict | np.ndarray):
-            found[name] = value
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            found |= _globals(function, inner)
+def _names(code: CodeType, operations: tuple[str, ...]) -> set[str]:
+    own = {step.argval for step in dis.get_instructions(code) if step.opname in operations}
+    return own.union(*(_names(c, operations) for c in code.co_consts if isinstance(c, CodeType)))
+
+
+def _named(namespace: dict[str, Any], names: set[str], attributes: set[str]) -> dict[str, Any]:
+    """Return the globals with these names. A user's module stands for those of its attributes."""
+    found = {name: namespace[name] for name in names & namespace.keys()}
+    for name, value in found.items():
+        if isinstance(value, ModuleType) and _is_users(value.__name__):
+            found[name] = _named(vars(value), attributes, attributes - {name})
     return found

@@ -31,6 +31,14 @@ def number(name: str, value: object, *, positive: bool = False, most: float = ma
     raise ValueError(f"{name} must be a number {allowed}, not {value!r}.")
 
 
+def moderate(name: str, value: object, *, positive: bool = False) -> float:
+    """Return a `number` whose products with a few others of its kind cannot overflow or vanish."""
+    real = number(name, value, positive=positive)
+    if real and not 1e-40 <= real <= 1e40:
+        raise ValueError(f"{name} is {real:g}, outside 1e-40 to 1e40; rescale the problem.")
+    return real
+
+
 def choice(name: str, value: object, choices: Collection[str]) -> str:
     """Return the choice that ``value`` spells, in any letter case and with ``_`` for ``-``."""
     spelt = str(value).strip().lower().replace("_", "-")

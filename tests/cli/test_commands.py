@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -102,8 +103,8 @@ def test_forecast(cli):
 
 
 def test_bounds_from_stated_constants(cli):
-    (row,) = cli("bounds ring:8 --noise 4 --batch-size 4 --heterogeneity 1 --json").rows
-    expected = eg.bounds("ring:8", eg.Constants(noise=2, heterogeneity=1, strong_convexity=0.1))
+    (row,) = cli("bounds ring:8 --noise 2 --heterogeneity 1 --rounds 1e4 --json").rows
+    expected = eg.bounds("ring:8", eg.Constants(noise=2, heterogeneity=1))
     assert [each["value"] for each in row["guarantees"]] == [g.value for g in expected.guarantees]
 
 
@@ -122,7 +123,8 @@ def test_bounds_from_data(cli):
         ("analyze nowhere.csv", "check the path"),
         ("analyze heavy.csv --read-as weights", "not stochastic"),
         ("analyze ring:8 -o spectrum.doc", "end it in .png"),
-        ("analyze random-matching:8 -o spectrum.png", "static symmetric"),
+        ("bounds ring:8 --noise 1e200", "rescale"),
+        ("bounds ring:8 --batch-size 4", "divide the noise"),
         ("analyze one-peer-exp:8 --drop 0.1", "leave drop out"),
         ("simulate ring:8 --data nan.csv", "NaN"),
         ("simulate ring:8 --data idx", "truncated"),
@@ -148,3 +150,19 @@ def test_bad_input_gets_one_line_that_says_what_to_do(cli, line, advice):
     assert (result.status, result.out) == (1, "")
     assert error.startswith("Error: ")
     assert advice in error
+
+
+def test_a_topology_without_a_spectrum_costs_the_others_nothing(cli):
+    result = cli("analyze ring:4 exponential:8 --eigenvalues -o spectrum.png --json")
+    assert [row["eigenvalues"] and len(row["eigenvalues"]) for row in result.rows] == [4, None]
+    assert "--plot leaves out exponential:8" in result.err
+    assert Path("spectrum.png").exists()
+
+
+def test_a_table_fits_a_narrow_terminal(cli, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "50")
+    table = re.sub(r"\x1b\[\d+m", "", cli("analyze ring:64").out.partition("Messages")[0])
+    assert max(map(len, table.splitlines())) <= 50
+    assert {"7.443", "155", "closed-form"} <= set(table.split())

@@ -22,7 +22,7 @@ def stored(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_version_1_file_opens_whole(tmp_path, kind):
-    eg.save(
+    eg.save_topology(
         eg.topology(STORED / f"{kind}.json", name=stored(kind)["name"]), tmp_path / "again.json"
     )
     assert stored(kind)["schedule"]["kind"] == kind
@@ -74,7 +74,7 @@ def test_a_matrix_may_have_a_low_rank_part(file, tmp_path):
     entries = {"rows": [0, 1, 2, 3], "columns": [0, 1, 2, 3], "values": [0.5] * 4}
     entries |= {"left": [[1.0]] * 4, "right": [[0.125]] * 4}
     document = stored("circulants") | {"schedule": {"kind": "cycle", "matrices": [entries]}}
-    eg.save(eg.topology(file(json.dumps(document), "first.json")), tmp_path / "again.json")
+    eg.save_topology(eg.topology(file(json.dumps(document), "first.json")), tmp_path / "again.json")
     gossip = eg.topology(tmp_path / "again.json")
     np.testing.assert_array_equal(gossip.matrix().toarray(), np.eye(4) / 2 + 0.125)
     assert gossip.mixing().rank == 1

@@ -46,7 +46,7 @@ EXPORTS = [".graphml", ".mtx", ".csv"]
 
 
 def reloaded(gossip, path, **options):
-    eg.save(gossip, path)
+    eg.save_topology(gossip, path)
     return eg.topology(path, **options)
 
 
@@ -104,7 +104,7 @@ def test_costs_survive_even_where_some_are_missing(tmp_path, cities, suffix):
 
 
 def test_new_weights_replace_those_that_a_file_came_with(tmp_path):
-    eg.save(eg.topology("star:4,weights=lazy"), tmp_path / "old.graphml")
+    eg.save_topology(eg.topology("star:4,weights=lazy"), tmp_path / "old.graphml")
     gossip = eg.topology(tmp_path / "old.graphml", read_as="adjacency")
     assert reloaded(gossip, tmp_path / "new.graphml").matrix()[0, 1] == 1 / 4
 
@@ -113,7 +113,7 @@ def test_other_libraries_read_the_exports(tmp_path):
     gossip = eg.topology("exponential:5")
     matrix = gossip.matrix().toarray()
     for suffix in EXPORTS:
-        eg.save(gossip, tmp_path / f"w{suffix}")
+        eg.save_topology(gossip, tmp_path / f"w{suffix}")
     graph = nx.read_graphml(tmp_path / "w.graphml")
     np.testing.assert_array_equal(nx.to_numpy_array(graph, weight="mixing_weight").T, matrix)
     np.testing.assert_array_equal(io.mmread(tmp_path / "w.mtx").toarray(), matrix)
@@ -125,7 +125,7 @@ def test_a_csv_export_has_distinct_labels_that_are_not_formulas(tmp_path, file):
     text = (
         'graph [ node [ id 0 label "=A1" ] node [ id 1 label "=A1" ] edge [ source 0 target 1 ] ]'
     )
-    eg.save(eg.topology(file(text, "net.gml")), tmp_path / "net.csv")
+    eg.save_topology(eg.topology(file(text, "net.gml")), tmp_path / "net.csv")
     header = next(csv.reader((tmp_path / "net.csv").read_text().splitlines()))
     assert header == ["node", "'=A1 (0)", "'=A1 (1)"]
 
@@ -141,5 +141,5 @@ def test_a_csv_export_has_distinct_labels_that_are_not_formulas(tmp_path, file):
 )
 def test_an_export_that_cannot_hold_the_gossip_is_refused(tmp_path, spec, name, message):
     with pytest.raises(ValueError, match=message):
-        eg.save(eg.topology(spec), tmp_path / name)
+        eg.save_topology(eg.topology(spec), tmp_path / name)
     assert not list(tmp_path.iterdir())

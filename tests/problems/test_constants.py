@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -28,7 +29,10 @@ def overlapping(features):
 @pytest.mark.parametrize(("features", "l2"), [(4, 0.0), (4, 0.1), (70, 0.1)])
 def test_measured_constants_match_their_definitions(model, partition, features, l2):
     problem = model(overlapping(features), l2=l2, partition=partition)
-    found, (a, y) = eg.measure(problem, 4, batch_size=2, seed=1), twins.training_design(problem)
+    found, (a, y) = (
+        eg.measure_constants(problem, 4, batch_size=2, seed=1),
+        twins.training_design(problem),
+    )
     shares = problem.task(4, 1, 2, np.dtype(float)).shares
     held, best = [shares.of(node) for node in range(4)], minimiser(problem, a, y)
 
@@ -56,7 +60,7 @@ def test_measured_constants_match_their_definitions(model, partition, features, 
 def test_collinear_features_take_the_nearest_minimiser():
     problem = eg.ridge("digits")
     a, y = twins.training_design(problem)
-    found = eg.measure(problem, 2)
+    found = eg.measure_constants(problem, 2)
     assert found.squared_distance == pytest.approx((np.linalg.lstsq(a, y)[0] ** 2).sum(), rel=1e-6)
     assert found.strong_convexity == 0
 
@@ -77,7 +81,7 @@ def one_class_apart():
     ids=["separable", "rare feature", "one class apart"],
 )
 def test_a_missing_minimiser_is_reported(data, reason):
-    found = eg.measure(eg.logistic(data), 4)
+    found = eg.measure_constants(eg.logistic(data), 4)
     assert found.squared_distance == math.inf
     assert reason in found.notes[-1]
     assert (found.basis["noise"], found.basis["initial_excess"]) == (
@@ -93,7 +97,7 @@ def test_a_missing_minimiser_is_reported(data, reason):
 def test_skewed_data_has_more_heterogeneity():
     digits = eg.load_data("digits")
     shared, iid, skewed = (
-        eg.measure(eg.ridge(digits, l2=0.1, partition=partition), 10).heterogeneity
+        eg.measure_constants(eg.ridge(digits, l2=0.1, partition=partition), 10).heterogeneity
         for partition in ("shared", "iid", "dirichlet:0.1")
     )
     assert 0 == shared < iid < skewed / 2
@@ -102,7 +106,7 @@ def test_skewed_data_has_more_heterogeneity():
 def test_sampled_gradients_have_the_measured_noise():
     problem = eg.logistic("digits")
     samples = np.array(list(eg.sample_gradients(problem, 50, batch_size=3, count=100)))
-    noise = eg.measure(problem, 50, batch_size=3).noise
+    noise = eg.measure_constants(problem, 50, batch_size=3).noise
     assert samples.var(axis=(0, 1)).sum() == pytest.approx(noise**2, rel=0.02)
 
 
@@ -112,3 +116,16 @@ def test_sampled_gradients_have_the_measured_noise():
 def test_impossible_constants_are_refused(constants):
     with pytest.raises(ValueError, match=next(iter(constants))):
         eg.Constants(**constants)
+
+
+def test_features_of_wildly_different_scales_are_refused():
+    generator = np.random.default_rng(0)
+    x = np.column_stack([generator.uniform(1e6, 3e6, 200), generator.normal(size=200)])
+    with pytest.raises(ValueError, match="standardise"):
+        eg.measure_constants(eg.ridge((x, 5 * x[:, 1])), 4)
+
+
+def test_implied_constants_follow_a_replaced_one():
+    assert replace(eg.Constants(), heterogeneity=5).completed().peak_heterogeneity == 5
+    with pytest.raises(ValueError, match="peak_heterogeneity is below"):
+        replace(eg.Constants().completed(), heterogeneity=5)

@@ -54,3 +54,11 @@ def test_any_name_and_any_outcome_can_be_saved(tmp_path, suffix, start, step_siz
     assert label.startswith(gossip.name)
     assert label.endswith(ending)
     assert [path.read_bytes()[:4] for path in tmp_path.iterdir()] == [start]
+
+
+@pytest.mark.parametrize(("count", "length"), [(4, 8), (9, 12), (24, 5), (2, 300)])
+def test_the_legend_stays_inside_the_figure(count, length):
+    figure = eg.plot_spectrum({f"{k}{'n' * length}": "ring:4" for k in range(count)})
+    figure.draw_without_rendering()
+    box = figure.legends[0].get_window_extent()
+    assert 0 <= box.x0 < box.x1 <= figure.bbox.width

@@ -186,3 +186,17 @@ def test_runs_and_checkpoints_of_version_1_are_taken_up(tmp_path, algorithm):
     assert resumed.runs[1].training_seconds > 1000
     for run, fresh in zip(resumed.runs, stopped_sweep(algorithm).runs, strict=True):
         assert_allclose(run.curve, fresh.curve, rtol=1e-4)
+
+
+def test_a_smaller_topology_leaves_the_runs_of_a_larger_one_valid(tmp_path):
+    settings = {"problem": eg.logistic(twins.blobs()), "rounds": 100, "step_size": 0.1}
+    eg.simulate("ring:40", out=tmp_path, **settings)
+    assert reused(eg.simulate(["ring:40", "ring:4"], out=tmp_path, **settings)) == 1
+
+
+def test_the_results_outlive_the_files_of_their_runs(tmp_path):
+    first = eg.simulate("ring:4", eg.quadratic(), out=tmp_path, **SMALL)
+    shutil.rmtree(tmp_path / "runs")
+    again = eg.simulate("ring:4", eg.quadratic(), out=tmp_path, **SMALL)
+    assert reused(again) == 4
+    assert_same_numbers(again, first)

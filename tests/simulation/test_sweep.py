@@ -189,3 +189,10 @@ def test_a_run_too_large_for_memory_is_refused_before_it_starts(tmp_path):
     with pytest.raises(MemoryError, match="GB is free; use fewer nodes"):
         eg.simulate("ring:100000000", eg.quadratic(10**6), out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_advice_covers_a_rising_loss_and_periodic_gossip():
+    topologies = {"plain": "ring:4", "patient": "ring:4,local-steps=3"}
+    rising, periodic = eg.simulate(topologies, eg.quadratic(), step_size=2.05, rounds=50).advice()
+    assert rising.endswith("smaller step size (plain; patient).")
+    assert periodic.endswith("the last round falls (patient).")

@@ -149,7 +149,7 @@ def test_the_sharper_consensus_bound_is_nearly_tight():
 
 def test_bounds_from_measured_constants_hold_in_simulation():
     problem = eg.ridge(twins.blobs(features=5), l2=0.1, partition="dirichlet:0.5")
-    constants = eg.measure(problem, 8)
+    constants = eg.measure_constants(problem, 8)
     for case in ("convex", "consensus"):
         bound = eg.bounds("torus:2x4", constants, rounds=1000).best(case)
         settings = {"rounds": 1000, "evaluations": 1000, "step_size": bound.step_size}

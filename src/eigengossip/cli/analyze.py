@@ -14,6 +14,7 @@ from eigengossip.cli.output import figure, notice, print_json, print_table, prin
 from eigengossip.limits import number, whole
 from eigengossip.problems.task import Problem
 from eigengossip.report.canvas import check_format
+from eigengossip.theory.exact import require_spectrum
 
 _MEASURES = {
     "tracking_noise_gain": "tracking Q",
@@ -40,12 +41,18 @@ def analyze(
     ] = False,
     decay: Annotated[float, typer.Option(help="The gamma of the effective neighbours.")] = 0.9,
     parameters: Annotated[
-        int, typer.Option(help="The size of the float32 model whose bytes are counted.")
+        int,
+        typer.Option(**groups.COUNT, help="The size of the float32 model whose bytes are counted."),
     ] = 1_000_000,
     method: Annotated[
         str, typer.Option(help="auto, closed-form, dense, factorisation or stochastic.")
     ] = "auto",
-    seed: Annotated[int, typer.Option(help="For the probes of an estimate.")] = 0,
+    seed: Annotated[
+        int,
+        typer.Option(
+            help="For the probes of an estimate. A random graph has its own: `regular:64,seed=1`."
+        ),
+    ] = 0,
     as_json: groups.Json = False,
     gossip_options: GossipOptions,
     data_options: DataOptions,
@@ -66,10 +73,9 @@ def analyze(
         if full or problem:
             row |= _measures(gossip, problem, batch_size, decay, method, seed)
         if eigenvalues:
-            row["eigenvalues"] = eg.eigenvalues(gossip).tolist()
+            listed = _has_spectrum(gossip, "--eigenvalues")
+            row["eigenvalues"] = eg.eigenvalues(gossip).tolist() if listed else None
         rows.append(row | {"notes": gossip.notes})
-    if plot:
-        _plot(gossips, plot)
     if as_json:
         print_json(rows)
     else:
@@ -79,6 +85,8 @@ def analyze(
             print(
                 f"Effective neighbours at a decay of {decay:g}. The shares of alpha are {shares}."
             )
+    if plot:
+        _plot(gossips, plot)
 
 
 def _measures(
@@ -108,12 +116,19 @@ def _measures(
     return found
 
 
+def _has_spectrum(gossip: eg.Gossip, flag: str) -> bool:
+    try:
+        require_spectrum(gossip)
+    except ValueError as error:
+        notice(f"{flag} leaves out {gossip.name}. {error}")
+        return False
+    return True
+
+
 def _plot(gossips: list[eg.Gossip], path: Path) -> None:
-    plain = [gossip for gossip in gossips if gossip.period == 1 and gossip.symmetric]
-    eg.plot_spectrum(plain or gossips, path)
-    for gossip in gossips:
-        if gossip not in plain:
-            notice(f"{gossip.name} is not static and symmetric, so the figure leaves it out.")
+    if not (drawn := [gossip for gossip in gossips if _has_spectrum(gossip, "--plot")]):
+        raise ValueError("No topology has a spectrum to draw; leave --plot out.")
+    eg.plot_spectrum(drawn, path)
     notice(str(path), "Saved")
 
 
@@ -146,6 +161,6 @@ def _print(rows: list[dict[str, Any]], parameters: int) -> None:
     if not any(row["violations"] for row in rows):
         print("Assumption 1 of the paper holds.")
     for row in rows:
-        if "eigenvalues" in row:
+        if row.get("eigenvalues"):
             listed = " ".join(f"{round(value, 12) + 0:.6g}" for value in row["eigenvalues"])
             print(f"\nEigenvalues of {printable(row['topology'])}: {listed}")

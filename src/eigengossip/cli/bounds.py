@@ -1,7 +1,7 @@
 """``eigengossip bounds``."""
 
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,15 +9,20 @@ import eigengossip as eg
 from eigengossip.cli import groups
 from eigengossip.cli.groups import BatchSize, ConstantOptions, DataOptions, GossipOptions
 from eigengossip.cli.output import figure, notice, print_json, print_table, printable
-from eigengossip.problems.constants import SYMBOLS
+from eigengossip.problems.constants import CONVEX, NON_CONVEX
 
 
 def bounds(
     topologies: groups.Topologies,
     *,
-    rounds: Annotated[int, typer.Option(help="Rounds after which to bound the error.")] = 10_000,
+    rounds: Annotated[
+        int, typer.Option(**groups.COUNT, help="Rounds after which to bound the error.")
+    ] = 10_000,
     target: Annotated[float, typer.Option(help="The error to count the rounds to.")] = 0.01,
     step_size: Annotated[float | None, typer.Option(help="Default: each bound's best.")] = None,
+    initial_excess: Annotated[
+        float | None, typer.Option(help="F0. Default: L r0 / 2.", rich_help_panel="Constants")
+    ] = None,
     batch_size: BatchSize = 1,
     seed: Annotated[int, typer.Option(help="For the partition.")] = 0,
     as_json: groups.Json = False,
@@ -30,31 +35,42 @@ def bounds(
     The constants are measured if there is `--data` or a `--model`, and otherwise are those given.
     """
     gossips = gossip_options.load(topologies)
-    on_data = groups.given(data_options)
-    problem = data_options.load("logistic" if on_data else "quadratic", constants)
-    measured: dict[int, eg.Constants] = {}
-    for n in dict.fromkeys(gossip.n for gossip in gossips):
-        if on_data:
+    stated: dict[str, Any] = groups.given(constants) | (
+        {"initial_excess": initial_excess} if initial_excess else {}
+    )
+    settings: dict[str, Any] = {
+        "rounds": rounds,
+        "target": target,
+        "step_size": step_size,
+        "seed": seed,
+    }
+    if groups.given(data_options):
+        problem = data_options.load("logistic", constants)
+        measured = {}
+        for n in dict.fromkeys(gossip.n for gossip in gossips):
             notice(f"the constants on {n:,} nodes", "Measuring")
-            measured[n] = eg.measure(problem, n, batch_size=batch_size, seed=seed)
-        else:
-            measured[n] = _stated(eg.measure(problem, n, batch_size=batch_size))
-    results = [
-        eg.bounds(g, measured[g.n], rounds=rounds, target=target, step_size=step_size, seed=seed)
-        for g in gossips
-    ]
+            measured[n] = eg.measure_constants(problem, n, batch_size=batch_size, seed=seed)
+        if initial_excess:
+            notice("F0 was measured, so --initial-excess was not used.")
+        results, told = [eg.bounds(g, measured[g.n], **settings) for g in gossips], problem.notes
+    elif "dimension" in stated:
+        raise ValueError(
+            "Bounds do not depend on --dimension; leave it out, or add --model quadratic."
+        )
+    else:
+        basis = dict.fromkeys(CONVEX, "default") | dict.fromkeys(stated, "stated")
+        given = eg.Constants(**stated, basis=basis)
+        results, told = (
+            [eg.bounds(g, given, batch_size=batch_size, **settings) for g in gossips],
+            (),
+        )
     if as_json:
         print_json(list(map(asdict, results)))
     else:
         _print(results)
     notes = [note for row in results for note in (*row.constants.notes, *row.notes)]
-    for note in dict.fromkeys(note for note in notes if note not in problem.notes):
+    for note in dict.fromkeys(note for note in notes if note not in told):
         notice(note)
-
-
-def _stated(quadratic: eg.Constants) -> eg.Constants:
-    """Keep the five stated constants, so that the bounds hold for any problem that has them."""
-    return eg.Constants(**{name: getattr(quadratic, name) for name in list(SYMBOLS)[:5]})
 
 
 def _print(results: list[eg.Bounds]) -> None:
@@ -90,11 +106,12 @@ def _print_constants(constants: eg.Constants) -> None:
             {
                 "constant": name.replace("_", " "),
                 "symbol": symbol,
-                "cases": "convex" if position < 5 else "non-convex",
-                "basis": constants.basis.get(name, "stated" if position < 5 else "implied"),
+                "cases": cases,
+                "basis": constants.basis[name],
                 "value": figure(getattr(constants, name)),
             }
-            for position, (name, symbol) in enumerate(SYMBOLS.items())
+            for cases, symbols in (("convex", CONVEX), ("non-convex", NON_CONVEX))
+            for name, symbol in symbols.items()
         ],
         labels=4,
     )
@@ -113,6 +130,7 @@ def _guarantee(bound: eg.Guarantee, target: float) -> dict[str, str]:
         "form": bound.form,
         "bound": figure(bound.value, digits=3),
         "at step": figure(bound.step_size, digits=3),
+        "step limit": figure(bound.step_size_limit, digits=3),
         f"rounds to {target:g}": figure(bound.rounds_to_target, digits=3),
         "with step": figure(bound.step_size_for_target, digits=3),
     }

@@ -22,5 +22,5 @@ def export(
     (gossip,) = gossip_options.load([topology])
     if out.exists() and Path(topology).exists() and out.samefile(topology):
         raise ValueError(f"{out} is the file being read; choose another name for the export.")
-    eg.save(gossip, out)
+    eg.save_topology(gossip, out)
     notice(str(out), "Saved")

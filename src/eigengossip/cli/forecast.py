@@ -8,6 +8,7 @@ import eigengossip as eg
 from eigengossip.cli import groups
 from eigengossip.cli.groups import BatchSize, ConstantOptions, DataOptions, GossipOptions
 from eigengossip.cli.output import figure, notice, print_json, print_table
+from eigengossip.experiments import step_sizes
 
 _METRICS = ("train_loss", "node_loss", "consensus_error")
 
@@ -15,7 +16,9 @@ _METRICS = ("train_loss", "node_loss", "consensus_error")
 def forecast(
     topologies: groups.Topologies,
     *,
-    rounds: Annotated[int | None, typer.Option(help="Default: the steady state alone.")] = None,
+    rounds: Annotated[
+        int | None, typer.Option(**groups.COUNT, help="Default: the steady state alone.")
+    ] = None,
     batch_size: BatchSize = 1,
     step_size: Annotated[
         list[str] | None,
@@ -30,7 +33,7 @@ def forecast(
 
     The default is ridge regression on the embedded digits.
     """
-    grid = groups.step_sizes(step_size)
+    grid = step_sizes(step_size) if step_size else None
     gossips = gossip_options.load(topologies)
     problem = data_options.load("ridge", constants)
     if grid is None:

@@ -1,8 +1,10 @@
 """Groups of options that several commands take."""
 
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
+from fractions import Fraction
 from functools import wraps
 from typing import Annotated, Any
 
@@ -13,7 +15,17 @@ from eigengossip.cli.output import notice
 from eigengossip.experiments import build_problem
 from eigengossip.gossip.several import several
 from eigengossip.problems.task import Problem
+from eigengossip.simulation.sweep import assumptions
 
+
+def _count(text: str | int) -> int:
+    if not re.fullmatch(r"-?\d+(_\d+)*(\.\d+)?(e\d\d?)?", str(text).lower()) or Fraction(text) % 1:
+        raise typer.BadParameter(f"{text!r} is not a whole number, such as 5000 or 1e6.")
+    return int(Fraction(text))
+
+
+#: Makes an option read whole numbers that may have an exponent.
+COUNT: dict[str, Any] = {"parser": _count, "metavar": "N"}
 TOPOLOGIES = typer.Argument(
     metavar="TOPOLOGY",
     help="A network file, or a spec such as `ring:64`, `torus:8x8` or `regular:64,degree=4`.",
@@ -97,8 +109,12 @@ class ConstantOptions:
 
     dimension: Annotated[int | None, _constant("Of the quadratic. Default: 10.")] = None
     smoothness: Annotated[float | None, _constant("L. Default: 1.")] = None
-    strong_convexity: Annotated[float | None, _constant("mu. Default: L / 10.")] = None
-    noise: Annotated[float | None, _constant("sigma, of one example. Default: 1.")] = None
+    strong_convexity: Annotated[
+        float | None, _constant("mu. Default: L / 10 for a quadratic, and otherwise 0.")
+    ] = None
+    noise: Annotated[
+        float | None, _constant("sigma; for a quadratic, that of one example. Default: 1.")
+    ] = None
     heterogeneity: Annotated[float | None, _constant("zeta. Default: 0.")] = None
     squared_distance: Annotated[float | None, _constant("r0. Default: 1.")] = None
 
@@ -112,7 +128,7 @@ def given(*groups: Any) -> dict[str, Any]:
 
 def announce(gossips: list[eg.Gossip], problem: Problem | None = None) -> list[str]:
     """Say what was assumed in reading the input, and return what was said."""
-    notes = [f"{gossip.name}: {note}" for gossip in gossips for note in gossip.notes]
+    notes = assumptions(gossips, problem)
     notes += [
         f"{gossip.name} is disconnected; --largest-component keeps its largest part."
         for gossip in gossips
@@ -121,22 +137,9 @@ def announce(gossips: list[eg.Gossip], problem: Problem | None = None) -> list[s
         and gossip.period == 1
         and gossip.symmetric
     ]
-    notes += problem.notes if problem else ()
     for note in notes:
         notice(note)
     return notes
-
-
-def step_sizes(texts: list[str] | None) -> list[float] | None:
-    """Read numbers that are joined by commas, or given one flag at a time."""
-    if not texts:
-        return None
-    try:
-        return [float(word) for word in ",".join(texts).strip(", ").split(",")]
-    except ValueError:
-        raise ValueError(
-            f"--step-size takes numbers joined by commas, as in 0.05,0.1, not {' '.join(texts)!r}."
-        ) from None
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -44,26 +44,45 @@ def figure(value: float | None, error: float | None = None, digits: int = 4) -> 
 
 
 def print_table(rows: Sequence[dict[str, str]], labels: int = 1) -> None:
-    """Print rows whose first ``labels`` columns are words, turned on their side if that fits."""
+    """Print rows whose first ``labels`` columns are words, in blocks that fit the terminal."""
+    from rich.console import Console
+
+    cells = [list(rows[0]), *([printable(cell) for cell in row.values()] for row in rows)]
+    console = Console()
+    if not console.is_terminal or _width(cells) <= console.width:
+        _print_cells(cells, labels)
+        return
+    # Too wide: deal the other columns into blocks, each of which repeats the labels.
+    columns = list(zip(*cells, strict=True))
+    blocks: list[list[tuple[str, ...]]] = [[]]
+    for column in columns[labels:]:
+        wider = list(zip(*columns[:labels], *blocks[-1], column, strict=True))
+        if blocks[-1] and _width(wider) > console.width:
+            blocks.append([])
+        blocks[-1].append(column)
+    for block in blocks:
+        _print_cells(list(zip(*columns[:labels], *block, strict=True)), labels)
+        if block is not blocks[-1]:
+            print()
+
+
+def _width(cells: Sequence[Sequence[str]]) -> int:
+    return sum(max(map(len, column)) + 2 for column in zip(*cells, strict=True)) - 2
+
+
+def _print_cells(cells: Sequence[Sequence[str]], labels: int) -> None:
     from rich.box import SIMPLE_HEAD
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    def width(cells: list[list[str]]) -> int:
-        return sum(max(map(len, column)) + 2 for column in zip(*cells, strict=True))
-
-    cells = [list(rows[0]), *([printable(cell) for cell in row.values()] for row in rows)]
-    turned, console = [list(line) for line in zip(*cells, strict=True)], Console()
-    if console.is_terminal and width(turned) <= console.width < width(cells):
-        cells, labels = turned, 1
     table = Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for column, heading in enumerate(cells[0]):
         table.add_column(Text(heading), justify="left" if column < labels else "right")
     for line in cells[1:]:
         table.add_row(*map(Text, line))
-    # A number is never cut short: a table that is too wide runs over instead.
-    Console(width=2 * width(cells), height=1).print(table)
+    # A number is never cut short: what is still too wide runs over instead.
+    Console(width=2 * _width(cells) + 2, height=1).print(table)
 
 
 @contextmanager

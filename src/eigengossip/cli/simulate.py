@@ -33,7 +33,9 @@ class SweepOptions:
             metavar="A[,A...]",
         ),
     ] = None
-    rounds: Annotated[int | None, _option("Rounds in each run. Default: 2000.")] = None
+    rounds: Annotated[int | None, _option("Rounds in each run. Default: 2000.", **groups.COUNT)] = (
+        None
+    )
     batch_size: Annotated[int | None, _option("Examples for each node. Default: 1.")] = None
     step_size: Annotated[
         list[str] | None, _option("Default: a grid that suits the problem.", metavar="S[,S...]")
@@ -84,13 +86,12 @@ def simulate(
     """
     against = choice("axis", against, AXES)
     flags = given(sweep_options, data_options, constants, gossip_options)
-    if "step_size" in flags:
-        flags["step_size"] = groups.step_sizes(flags["step_size"])
-    if topologies and config is None and topologies[0].lower().endswith(".toml"):
-        config, topologies = Path(topologies[0]), topologies[1:]
-    arguments = eg.load_experiment(
-        config, **flags | ({"topologies": topologies} if topologies else {})
-    )
+    files = [Path(word) for word in topologies or () if word.lower().endswith(".toml")]
+    if len(files := files + ([config] if config else [])) > 1:
+        raise ValueError("A sweep has one TOML file; run the others after it.")
+    if named := [word for word in topologies or () if not word.lower().endswith(".toml")]:
+        flags["topologies"] = named
+    arguments = eg.load_experiment(*files, **flags)
     out = Path(arguments["out"]).expanduser() if "out" in arguments else None
     if out is None and (forecast or against != "rounds"):
         raise ValueError("--forecast and --against are for the figure; add -o FOLDER to get one.")
@@ -101,20 +102,22 @@ def simulate(
     except eg.Interrupted as stop:
         sweep = stop.sweep
         resume = "Run the same command to go on." if out else "With -o FOLDER, a sweep can resume."
-        notice(f"{len(sweep.runs)} runs had finished. {resume}", "Stopped")
+        notice(f"{len(sweep.runs)} of the runs had finished. {resume}", "Stopped")
 
-    rows = sweep.summary()
-    distinct = list({row.label: row for row in rows}.values())
+    rows, caveats = sweep.summary(), []
+    if out and rows:
+        inputs = arguments["topologies"], arguments["problem"]
+        overlay = eg.forecast_sweep(sweep, *inputs) if forecast else []
+        for suffix in ("png", "pdf"):
+            eg.plot_curves(sweep, out / f"curves.{suffix}", against=against, forecasts=overlay)
+        caveats = list(dict.fromkeys(note for each in overlay for note in each.notes))
     if as_json:
         print_json([asdict(row) for row in rows])
     elif rows:
-        _print(distinct)
-    for note in [*(note for note in sweep.notes if note not in told), *_advice(distinct)]:
+        _print(list({row.label: row for row in rows}.values()))
+    for note in [*(note for note in sweep.notes if note not in told), *sweep.advice(), *caveats]:
         notice(note)
     if out and rows:
-        overlay = _forecasts(sweep, arguments) if forecast else []
-        for suffix in ("png", "pdf"):
-            eg.plot_curves(sweep, out / f"curves.{suffix}", against=against, forecasts=overlay)
         notice(f"curves.png, curves.pdf, curves.csv, summary.csv and sweep.json in {out}", "Saved")
     if not sweep.complete:
         raise typer.Exit(_INTERRUPTED)
@@ -123,7 +126,7 @@ def simulate(
 def _print(rows: list[eg.Summary]) -> None:
     table = [
         {
-            "topology": row.gossip,
+            "topology": row.trained_on,
             "algorithm": row.algorithm,
             "noise gain Q": figure(row.noise_gain, row.noise_gain_error),
             "(1-p)/p": figure(row.gap_bound),
@@ -145,46 +148,3 @@ def _print(rows: list[eg.Summary]) -> None:
     counts = sorted({row.seeds for row in rows})
     spread = f"mean ± standard error of {' or '.join(map(str, counts))} seeds"
     print(f"\nFinal values at the best step size: {'one seed' if counts == [1] else spread}.")
-
-
-def _advice(rows: list[eg.Summary]) -> list[str]:
-    """Say the same thing once for all the rows that it is true of."""
-    subjects: dict[str, list[str]] = {}
-    for row in rows:
-        remarks = []
-        if row.status == "diverged":
-            remarks.append("Every step size diverged, so try smaller ones")
-        elif row.diverged_step_sizes:
-            remarks.append(f"Diverged at step size {', '.join(map(str, row.diverged_step_sizes))}")
-        if row.grid_edge:
-            beyond = row.grid_edge.replace("est", "er")
-            remarks.append(
-                f"The best step size is the {row.grid_edge} tried, so try a {beyond} one"
-            )
-        for remark in remarks:
-            subjects.setdefault(remark, []).append(row.label)
-    return [f"{remark} ({'; '.join(names)})." for remark, names in subjects.items()]
-
-
-def _forecasts(sweep: eg.Sweep, arguments: dict[str, Any]) -> list[eg.Forecast]:
-    settings, gossips = sweep.settings, {g.name: g for g in arguments["topologies"]}
-    shared = {key: settings[key] for key in ("rounds", "batch_size")}
-    plain = settings["step_schedule"] == "constant" and not settings["weight_decay"]
-    found, notes = [], []
-    for row in sweep.summary():
-        if row.algorithm != "dsgd" or not plain:
-            notes.append("Forecasts cover dsgd alone, with a constant step and no weight decay.")
-            continue
-        try:
-            gossip, problem = gossips[row.topology], arguments["problem"]
-            found.append(eg.forecast(gossip, problem, step_size=row.step_size, **shared))
-        except ValueError as error:
-            notes.append(str(error))
-            continue
-        notes += found[-1].notes
-        if found[-1].status == "unstable":
-            limit = f"{found[-1].max_step_size:.3g}"
-            notes.append(f"{row.topology} has no forecast, as its step size is above {limit}.")
-    for note in dict.fromkeys(notes):
-        notice(note)
-    return found

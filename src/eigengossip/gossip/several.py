@@ -1,20 +1,28 @@
 """Topologies that are to be compared."""
 
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
+from scipy import sparse
 
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 
 
 def several(topologies: Topology | list[Topology]) -> list[Gossip]:
-    """Build one topology or a list of them, and number those that share a name.
+    """Build one topology, or a list of them, or a dictionary of them by name.
+
+    Those that share a name are numbered.
 
     >>> [gossip.name for gossip in several(["ring:4", "ring:4", [[1.0]]])]
     ['ring:4', 'ring:4 (2)', 'matrix']
     """
+    if isinstance(topologies, Mapping) and not sparse.issparse(topologies):
+        topologies = [topology(source, name=str(name)) for name, source in topologies.items()]
+    elif isinstance(topologies, Iterator):
+        topologies = list(topologies)
     listed = isinstance(topologies, list | tuple) and not _is_matrix(topologies)
     gossips, seen = [], Counter[str]()
     for gossip in map(topology, topologies if listed else [topologies]):

@@ -2,24 +2,27 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from eigengossip.arrays import Array, Indices
-from eigengossip.limits import MAX_SEED, number, require_memory, whole
+from eigengossip.limits import MAX_SEED, moderate, number, require_memory, whole
 from eigengossip.problems import optimum
 from eigengossip.problems.linear import LinearProblem
 from eigengossip.problems.quadratic import Quadratic
 from eigengossip.problems.task import Problem, require_problem
 
-SYMBOLS = {
+#: The constants that each case is stated in, with their symbols.
+CONVEX = {
     "smoothness": "L",
     "strong_convexity": "mu",
     "noise": "sigma*",
     "heterogeneity": "zeta*",
     "squared_distance": "r0",
+}
+NON_CONVEX = {
     "node_smoothness": "L",
     "peak_noise": "sigma",
     "peak_heterogeneity": "zeta",
@@ -29,10 +32,10 @@ SYMBOLS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Constants:
-    """What the bounds need to know of a problem. Give them, or `measure` them.
+    """What the bounds need to know of a problem. Give them, or `measure_constants` them.
 
-    The first five serve the convex cases and the next four the non-convex one. Those default to
-    what the first five imply if they hold at every x.
+    The first five serve the convex cases and the next four the non-convex one. One of those that
+    is left out stays NaN, and stands for what the first five imply if they hold at every x.
 
     Attributes
     ----------
@@ -71,23 +74,35 @@ class Constants:
     notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        smoothness = number("smoothness", self.smoothness, positive=True)
-        number("strong_convexity", self.strong_convexity, most=smoothness)
-        if self.squared_distance != math.inf:
-            number("squared_distance", self.squared_distance)
-        implied = {
-            "node_smoothness": smoothness,
-            "peak_noise": number("noise", self.noise),
-            "peak_heterogeneity": number("heterogeneity", self.heterogeneity),
-            "initial_excess": smoothness * self.squared_distance / 2,
+        for name in CONVEX | NON_CONVEX:
+            value = getattr(self, name)
+            left_out = name in NON_CONVEX and value != value
+            if not left_out and (name, value) != ("squared_distance", math.inf):
+                moderate(name, value, positive=name.endswith("smoothness"))
+        number("strong_convexity", self.strong_convexity, most=self.smoothness)
+        for name in ("noise", "heterogeneity"):
+            if getattr(self, f"peak_{name}") < getattr(self, name):
+                raise ValueError(f"peak_{name} is below {name}; raise it, or leave it out.")
+
+    def completed(self) -> "Constants":
+        """Return the constants with those that were left out filled in."""
+        implied: dict[str, Any] = {
+            "node_smoothness": self.smoothness,
+            "peak_noise": self.noise,
+            "peak_heterogeneity": self.heterogeneity,
+            "initial_excess": self.smoothness * self.squared_distance / 2,
         }
-        for name, default in implied.items():
-            given = getattr(self, name)
-            value = default if given != given else given
-            object.__setattr__(self, name, number(name, value, positive=name == "node_smoothness"))
+        missing = {key: value for key, value in implied.items() if math.isnan(getattr(self, key))}
+        if missing.get("initial_excess") == math.inf:
+            raise ValueError(
+                "Without a minimiser, F0 does not follow from r0; give initial_excess."
+            )
+        return replace(self, **missing, basis=self.basis | dict.fromkeys(missing, "implied"))
 
 
-def measure(problem: Problem, nodes: int, *, batch_size: int = 1, seed: int = 0) -> Constants:
+def measure_constants(
+    problem: Problem, nodes: int, *, batch_size: int = 1, seed: int = 0
+) -> Constants:
     """Measure L, mu, sigma, zeta, r0 and F0 for a problem dealt to so many nodes.
 
     This takes a few passes over the data and ``O(features^3)`` time, up to 8,192 features. Logistic
@@ -96,7 +111,7 @@ def measure(problem: Problem, nodes: int, *, batch_size: int = 1, seed: int = 0)
     Examples
     --------
     >>> import eigengossip as eg
-    >>> shared = measure(eg.ridge("digits", l2=0.01), nodes=16)
+    >>> shared = measure_constants(eg.ridge("digits", l2=0.01), nodes=16)
     >>> round(shared.noise, 2), shared.heterogeneity, shared.basis["peak_noise"]
     (2.26, 0.0, 'local estimate')
     """
@@ -117,7 +132,7 @@ def measure(problem: Problem, nodes: int, *, batch_size: int = 1, seed: int = 0)
         heterogeneity=problem.heterogeneity if nodes > 1 else 0.0,
         squared_distance=problem.squared_distance,
         initial_excess=float(problem.curvatures() @ problem.minimiser() ** 2) / 2,
-        basis=dict.fromkeys(SYMBOLS, "exact"),
+        basis=dict.fromkeys([*CONVEX, "initial_excess"], "exact"),
     )
 
 
@@ -151,7 +166,7 @@ def _of_data(problem: LinearProblem, nodes: int, batch_size: int, seed: int) -> 
     first = last = _spread(problem, start, holdings, batch_size)
     excess, distance, notes = optimum.loss_and_gradient(problem, start)[0], math.inf, problem.notes
     best, solved = optimum.optimum(problem), "exact" if ridge else "numerical"
-    basis = dict.fromkeys(SYMBOLS, solved)
+    basis = dict.fromkeys(CONVEX | NON_CONVEX, solved)
     if isinstance(best, optimum.Optimum):
         last = _spread(problem, best.model, holdings, batch_size)
         excess, distance = max(0.0, excess - best.loss), float(np.vdot(best.model, best.model))
@@ -159,7 +174,7 @@ def _of_data(problem: LinearProblem, nodes: int, batch_size: int, seed: int) -> 
             notes += ("The search for the minimiser ran out of iterations, so r0 may be too low.",)
     else:
         basis |= {"noise": "local estimate", "heterogeneity": "local estimate"}
-        basis["initial_excess"] = "upper bound"
+        basis |= {"squared_distance": "no minimiser", "initial_excess": "upper bound"}
         notes += (
             f"The loss has no minimiser: {best.reason}. So sigma and zeta are measured at the "
             "start, and the convex bounds do not apply; add l2 (--l2) to get them.",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import wraps
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,6 +13,7 @@ from eigengossip.problems.linear import LinearProblem
 MAX_FEATURES = 8192
 _BLOCK_NUMBERS = 2**19
 _NULL = 1e-12  # of the largest eigenvalue: below this, no example has a part in a direction
+_DISTINCT = 1e-6  # a variance that is surely real, once every feature has a mean square of 1
 _MOST_ITERATIONS = 500
 _SOFTNESS = 0.01  # of cross-entropy's curvature near its minimum, beside that of least squares
 _Result = TypeVar("_Result")
@@ -74,9 +75,16 @@ def blocks(
 @once
 def axes(problem: LinearProblem) -> Axes:
     """Return the principal axes of the features, about the origin."""
-    moment = sum(rows.T @ rows for rows, _ in blocks(problem)) / len(problem.dataset.train)
+    moment: Any = sum(rows.T @ rows for rows, _ in blocks(problem)) / len(problem.dataset.train)
     variances, basis = np.linalg.eigh(moment)
     used = variances > _NULL * variances[-1]
+    sizes = np.sqrt(np.diagonal(moment))
+    sizes[sizes == 0] = 1
+    if np.sum(np.linalg.eigvalsh(moment / np.outer(sizes, sizes)) > _DISTINCT) > used.sum():
+        raise ValueError(
+            f"The features of {problem.dataset.name} differ so much in scale that rounding hides "
+            "the small ones; standardise them."
+        )
     return Axes(variances[used], basis[:, used])
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from eigengossip import draws
 from eigengossip.arrays import Array
 from eigengossip.draws import Purpose
-from eigengossip.limits import number, whole
+from eigengossip.limits import moderate, number, whole
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.task import DIVERGED, grid_around
 
@@ -139,7 +139,7 @@ def quadratic(
     array([2. , 1.5, 1. ])
     """
     dimension = whole("dimension", dimension)
-    smoothness = number("smoothness", smoothness, positive=True)
+    smoothness = moderate("smoothness", smoothness, positive=True)
     if strong_convexity is None:
         strong_convexity = smoothness / 10 if dimension > 1 else smoothness
     if dimension == 1 and strong_convexity != smoothness:
@@ -147,8 +147,8 @@ def quadratic(
     return Quadratic(
         dimension,
         smoothness,
-        number("strong_convexity", strong_convexity, most=smoothness),
-        number("noise", noise),
-        number("heterogeneity", heterogeneity),
-        number("squared_distance", squared_distance),
+        number("strong_convexity", moderate("strong_convexity", strong_convexity), most=smoothness),
+        moderate("noise", noise),
+        moderate("heterogeneity", heterogeneity),
+        moderate("squared_distance", squared_distance),
     )

@@ -1,5 +1,6 @@
 """The look that all figures share, and saving them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,8 +17,7 @@ WIDTH = 7.0  # inches: the text width of a two-column paper
 # Okabe and Ito's colours stay apart under colour blindness, and the markers do in grey print.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
 _MARKERS = "os^Dv"
-_LEGEND_ROW = 0.17  # inches
-_LEGEND_CHARACTERS = 132  # across the figure
+_MOST_COLUMNS = 4
 _STYLE: Any = {
     "font.size": 8,
     "axes.spines.top": False,
@@ -65,16 +65,23 @@ def add_legend(figure: "Figure", entries: Sequence[tuple[str, dict[str, Any]]]) 
     """Put labels, which stay plain text, below the panels, and grow the figure to hold them."""
     from matplotlib.lines import Line2D
 
-    longest = max(len(label) for label, _ in entries)
-    columns = max(1, min(len(entries), _LEGEND_CHARACTERS // (longest + 7)))
-    handles = [Line2D([], [], **style) for _, style in entries]
-    blanks = [" "] * len(entries)
-    legend = figure.legend(
-        handles, blanks, loc="outside lower center", ncols=columns, frameon=False
-    )
-    for text, (label, _) in zip(legend.get_texts(), entries, strict=True):
-        text.set(text=label, parse_math=False)
-    figure.set_figheight(figure.get_figheight() + _LEGEND_ROW * -(-len(entries) // columns))
+    handles, blanks = [Line2D([], [], **style) for _, style in entries], [" "] * len(entries)
+    for rows in range(math.ceil(len(entries) / _MOST_COLUMNS), len(entries) + 1):
+        layout: dict[str, Any] = {"ncols": math.ceil(len(entries) / rows), "columnspacing": 1.2}
+        legend = figure.legend(handles, blanks, loc="outside lower center", frameon=False, **layout)
+        for text, (label, _) in zip(legend.get_texts(), entries, strict=True):
+            text.set(text=label, parse_math=False)
+        box = legend.get_window_extent()
+        if box.width <= 0.97 * figure.bbox.width or rows == len(entries):
+            break
+        legend.remove()
+    figure.set_figheight(figure.get_figheight() + box.height / figure.dpi)
+
+
+def shortened(name: str, most: int = 70) -> str:
+    """Leave out the middle of a name that would not fit."""
+    half = most // 2
+    return name if len(name) <= most else f"{name[:half]}\N{HORIZONTAL ELLIPSIS}{name[1 - half :]}"
 
 
 def plain_ticks(axis: "Axis") -> None:
@@ -107,5 +114,5 @@ def counting_ticks(axis: "Axis", unit: str | None) -> None:
 def gain_label(gain: float | None) -> str:
     """Return ``Q = ...`` for a legend."""
     if gain is None:
-        return "Q unknown"
+        return "no Q"
     return "Q = \N{INFINITY}" if gain == float("inf") else f"Q = {round(gain, 12):.3g}"

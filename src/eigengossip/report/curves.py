@@ -55,7 +55,10 @@ class _Series(NamedTuple):
         fate = "diverged" if row.status != "ok" else "sends nothing"
         fate = f"\N{GREEK SMALL LETTER ETA} = {row.step_size:g}" if self.drawn else fate
         label = row.label if alone or row.algorithm != "dsgd" else f"dsgd on {row.label}"
-        return f"{label} ({canvas.gain_label(row.noise_gain)}, {fate})", self.style
+        return (
+            f"{canvas.shortened(label)} ({canvas.gain_label(row.noise_gain)}, {fate})",
+            self.style,
+        )
 
 
 def plot_curves(
@@ -63,7 +66,7 @@ def plot_curves(
     path: PathLike | None = None,
     *,
     against: str = "rounds",
-    forecasts: Iterable[Forecast] = (),
+    forecasts: Forecast | Iterable[Forecast] = (),
 ) -> "Figure":
     """Draw each row of the summary: the mean over seeds, within one standard error.
 
@@ -80,6 +83,7 @@ def plot_curves(
         for index, (row, runs) in enumerate(distinct.values())
     ]
     drawn = {each.row.label: each for each in series if each.drawn}
+    forecasts = [forecasts] if isinstance(forecasts, Forecast) else forecasts
     predicted = [(drawn[f.topology], f.curve) for f in forecasts if f.curve and f.topology in drawn]
     metrics = list(_PANELS)[: 4 if sweep.settings.get("classes") else 3]
     with canvas.drawing(4.5 if len(metrics) == 4 else 2.4, path) as figure:
@@ -87,9 +91,11 @@ def plot_curves(
         for panel, metric in zip(np.ravel(grid), metrics, strict=True):
             panel.set(xscale="log", ylabel=_PANELS[metric])
             _draw(panel, metric, list(drawn.values()))
+            # An exact forecast can fall far below where rounding stops a run.
+            floor = max(0, panel.dataLim.y0 / 10) if predicted else 0
             for each, curve in predicted:
                 places, values = each.per_round * curve.rounds, getattr(curve, metric)
-                shown = (places >= each.places[0]) & (values > 0)
+                shown = (places >= each.places[0]) & (values > floor)
                 panel.plot(places[shown], values[shown], **_FORECAST)
             if panel.get_yscale() == "log":
                 canvas.plain_ticks(panel.yaxis)
@@ -140,7 +146,8 @@ def _title(sweep: Sweep) -> str:
     settings = sweep.settings
     if "data" in settings:
         model = _MODELS.get(settings["model"], settings["model"])
-        problem = f"{model} on {settings['data']}, {settings['partition']}"
+        data = canvas.shortened(settings["data"], 32)
+        problem = f"{canvas.shortened(model, 30)} on {data}, {settings['partition']}"
     else:
         problem = f"Quadratic in {settings['dimension']} dimensions"
     seeds = len({run.seed for run in sweep.runs})

@@ -41,7 +41,7 @@ def plot_spectrum(topologies: Topology | list[Topology], path: PathLike | None =
                 share = np.maximum(100 * terms[shown[1:] - 1] / terms.sum(), 1e-30)
                 shares.plot(shown[1:] + 1, share, **marked)
                 floor = min(floor, max(share.min() / 2, 100 * _LOWEST_SHARE / n))
-            entries.append((f"{name} ({canvas.gain_label(gain)})", style))
+            entries.append((f"{canvas.shortened(name)} ({canvas.gain_label(gain)})", style))
 
         whole.set(xlabel="Rank, from largest (0) to smallest (1)", ylabel=r"Eigenvalue $\lambda_i$")
         if shares.lines:

@@ -85,7 +85,7 @@ class Job:
         return Run(
             topology=recipe.gossip.name,
             algorithm=recipe.algorithm.name,
-            gossip=recipe.gossip.name,
+            trained_on=recipe.gossip.name,
             nodes=recipe.gossip.n,
             step_size=recipe.step_size,
             seed=recipe.seed,

@@ -50,6 +50,7 @@ class Ledger:
             if self.folder and (found := self.folder.finished(key)):
                 self._runs[key], made_by = found
                 others |= {f"{k} {v}" for k, v in made_by.items() if self._versions.get(k, v) != v}
+        self._recall_tables()
         if self.folder and self._runs:
             made = f", some made with {', '.join(sorted(others))}" if others else ""
             self.notes.append(
@@ -57,6 +58,19 @@ class Ledger:
                 f"where they were stored under the same settings{made}."
             )
         return [job for key, job in jobs.items() if key not in self._runs]
+
+    def _recall_tables(self) -> None:
+        """Take runs from this very sweep's results too, in case their own files were deleted."""
+        stored = store.same_sweep(self.folder.path, self.plan.fingerprint) if self.folder else None
+        runs = (
+            {(r.topology, r.algorithm, r.step_size, r.seed): r for r in stored.runs}
+            if stored
+            else {}
+        )
+        for cell, job in self.plan.jobs() if runs else ():
+            labels = cell.topology, cell.algorithm.name, job.recipe.step_size, job.recipe.seed
+            if labels in runs:
+                self._runs.setdefault(job.key, runs[labels])
 
     def checkpoint(self, job: Job) -> Checkpoint | None:
         """Return where a job saves its state."""
@@ -73,19 +87,19 @@ class Ledger:
     def refresh(self) -> None:
         """Rewrite the tables now and then, so that a long sweep can be watched."""
         if self.folder and monotonic() - self._written_at > _SECONDS_BETWEEN_TABLES:
-            self.close()
+            self.save()
 
-    def close(self) -> Sweep:
+    def save(self) -> Sweep:
         """Return the sweep as it stands, and save it."""
         slots = [(cell, self._runs.get(job.key)) for cell, job in self.plan.jobs()]
         runs = tuple(
-            replace(run, topology=cell.topology, gossip=cell.gossip.name)
+            replace(run, topology=cell.topology, trained_on=cell.gossip.name)
             for cell, run in slots
             if run
         )
         plan, folder = self.plan, self.folder.path if self.folder and runs else None
         if folder and (earlier := store.make_room(folder, plan.fingerprint)):
-            self.notes.append(f"The results of another sweep were moved to {earlier}.")
+            self.notes.append(f"Files that were not this sweep's were moved to {earlier}.")
         sweep = Sweep(
             settings=plan.settings,
             versions=self._versions,

@@ -31,6 +31,7 @@ class Cell(NamedTuple):
     algorithm: Algorithm
     gossip: Gossip
     step_sizes: list[float]
+    evaluated_at: list[int]
     fingerprint: str
 
 
@@ -40,7 +41,6 @@ class Plan:
 
     cells: list[Cell]
     schedule: StepSchedule
-    evaluated_at: list[int]
     settings: dict[str, Any]
 
     @classmethod
@@ -70,10 +70,8 @@ class Plan:
         given = None if step_size is None else _step_sizes(step_size)
         usual = problem.step_sizes() if given is None else given
         grids = {a.name: a.step_sizes(usual) if given is None else given for a in algorithms}
-        if evaluations is None:
-            passes = rounds * batch_size * min(g.n for g in gossips) // problem.evaluation_cost()
-            evaluations = min(max(passes, _FEWEST_EVALUATIONS), _MOST_EVALUATIONS)
-        evaluated_at = evaluation_rounds(rounds, whole("evaluations", evaluations, 1, 10**6))
+        if evaluations is not None:
+            evaluations = whole("evaluations", evaluations, 1, 10**6)
         shape, seed_list = step_schedule(schedule), _seeds(seeds)
         count = len(gossips) * sum(map(len, grids.values())) * len(seed_list)
         whole("The number of runs", count, 1, MAX_RUNS)
@@ -84,7 +82,7 @@ class Plan:
             "weight_decay": number("weight_decay", weight_decay),
             "dtype": precision,
         }
-        shared = fingerprint(problem.identity() if stored else None, common, shape, evaluated_at)
+        shared = fingerprint(problem.identity() if stored else None, common, shape)
         cells = []
         for topology, algorithm in product(gossips, algorithms):
             gossip = algorithm.gossip(topology)
@@ -94,16 +92,20 @@ class Plan:
                 require_memory(size, job, "use fewer nodes or a smaller batch")
             who = (_identity(gossip), algorithm) if stored else (gossip.name, algorithm.name)
             grid = grids[algorithm.name]
-            cells.append(Cell(topology.name, algorithm, gossip, grid, fingerprint(shared, *who)))
+            passes = rounds * batch_size * gossip.n // problem.evaluation_cost()
+            usual_count = min(max(passes, _FEWEST_EVALUATIONS), _MOST_EVALUATIONS)
+            points = evaluation_rounds(rounds, evaluations or usual_count)
+            key = fingerprint(shared, points, *who)
+            cells.append(Cell(topology.name, algorithm, gossip, grid, points, key))
         settings = problem.settings() | common
         settings |= {
             "step_schedule": getattr(schedule, "__name__", str(schedule)),
-            "evaluations": len(evaluated_at) - 1,
+            "evaluations": evaluations,
             "algorithms": list(grids),
             "step_sizes": grids,
             "seeds": seed_list,
         }
-        return cls(cells, shape, evaluated_at, settings)
+        return cls(cells, shape, settings)
 
     @property
     def fingerprint(self) -> str:
@@ -142,7 +144,7 @@ class Plan:
             seed=seed,
         )
         key, dtype = fingerprint(cell.fingerprint, step_size, seed), np.dtype(settings["dtype"])
-        return Job(key, recipe, settings["batch_size"], dtype, self.evaluated_at)
+        return Job(key, recipe, settings["batch_size"], dtype, cell.evaluated_at)
 
 
 def _identity(gossip: Gossip) -> str:

@@ -22,8 +22,8 @@ class Run:
 
     Attributes
     ----------
-    gossip
-        The name of what it trained on: the topology, unless the algorithm is a baseline.
+    trained_on
+        The name of the gossip that it used: the topology, unless the algorithm is a baseline.
     status
         ``ok`` or ``diverged``. A diverged run stops at the first evaluation that shows it.
     engine
@@ -36,7 +36,7 @@ class Run:
 
     topology: str
     algorithm: str
-    gossip: str
+    trained_on: str
     nodes: int
     step_size: float
     seed: int
@@ -71,7 +71,7 @@ class Summary:
 
     topology: str
     algorithm: str
-    gossip: str
+    trained_on: str
     nodes: int
     noise_gain: float | None
     noise_gain_error: float | None
@@ -98,7 +98,11 @@ class Summary:
         """What figures and notices call it. A baseline's is the same under every topology."""
         if self.algorithm.partition(",")[0] in BASELINES:
             return f"{self.algorithm} on {self.nodes:,} nodes"
-        return self.gossip if self.algorithm == "dsgd" else f"{self.algorithm} on {self.gossip}"
+        return (
+            self.trained_on
+            if self.algorithm == "dsgd"
+            else f"{self.algorithm} on {self.trained_on}"
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -135,6 +139,14 @@ class Sweep:
         """Return the runs behind each row of `summary`, one for each seed."""
         return [grid[_best_step(grid)] for grid in self._grids()]
 
+    def advice(self) -> list[str]:
+        """Return what to watch out for in the summary, each remark with the rows it is true of."""
+        subjects: dict[str, dict[str, None]] = {}
+        for row, runs in zip(self.summary(), self.best_runs(), strict=True):
+            for remark in _remarks(row, runs, self.analyses[row.trained_on]):
+                subjects.setdefault(remark, {})[row.label] = None
+        return [f"{remark} ({'; '.join(labels)})." for remark, labels in subjects.items()]
+
     def curves(self) -> Iterator[dict[str, Any]]:
         """Yield one row for each evaluation of each run, ready for ``pandas.DataFrame``."""
         for run in self.runs:
@@ -159,6 +171,21 @@ def _diverged(runs: list[Run]) -> bool:
     return any(run.status == "diverged" for run in runs)
 
 
+def _remarks(row: Summary, runs: list[Run], analysis: Analysis | None) -> Iterator[str]:
+    if row.status == "diverged":
+        yield "Every step size diverged, so try smaller ones"
+        return
+    if row.diverged_step_sizes:
+        yield f"Diverged at step size {', '.join(f'{size:g}' for size in row.diverged_step_sizes)}"
+    if row.train_loss > np.mean([run.curve.train_loss[0] for run in runs]):
+        yield "The train loss ended above its start, so try a smaller step size"
+    elif row.grid_edge:
+        beyond = row.grid_edge.replace("est", "er")
+        yield f"The best step size is the {row.grid_edge} tried, so try a {beyond} one"
+    if analysis and analysis.period not in (1, None):
+        yield "Node loss and consensus error depend on where in the period the last round falls"
+
+
 def _best_step(grid: dict[float, list[Run]]) -> float:
     def rank(step: float) -> tuple[int, float]:
         # In a sweep that was stopped, only step sizes with equally many seeds are comparable.
@@ -171,7 +198,7 @@ def _best_step(grid: dict[float, list[Run]]) -> float:
 def _summarise(grid: dict[float, list[Run]], analyses: dict[str, Analysis | None]) -> Summary:
     step = _best_step(grid)
     runs = grid[step]
-    failed, analysis = _diverged(runs), analyses[runs[0].gossip]
+    failed, analysis = _diverged(runs), analyses[runs[0].trained_on]
     metrics: dict[str, Any] = {}
     for name, values in zip(
         Metrics._fields, np.transpose([run.curve.final for run in runs]), strict=True
@@ -184,7 +211,7 @@ def _summarise(grid: dict[float, list[Run]], analyses: dict[str, Analysis | None
     return Summary(
         topology=runs[0].topology,
         algorithm=runs[0].algorithm,
-        gossip=runs[0].gossip,
+        trained_on=runs[0].trained_on,
         nodes=runs[0].nodes,
         noise_gain=analysis.noise_gain if analysis else None,
         noise_gain_error=analysis.noise_gain_error if analysis else None,

@@ -35,7 +35,12 @@ class StepwiseEngine:
             uniform = partial(self._uniform, t)
             now = Round(step_size, recipe.weight_decay, self._mixing(t).__matmul__, uniform)
             gradient = self._task.gradients(self._x, t)
-            self._x, self._state = recipe.algorithm.step(self._x, gradient, self._state, now)
+            result = recipe.algorithm.step(self._x, gradient, self._state, now)
+            if not isinstance(result, tuple):
+                raise ValueError(
+                    f"The step of {recipe.algorithm.name} must return both x and the state."
+                )
+            self._x, self._state = result
             self._round, self.sent = t + 1, now.sent
 
     def parameters(self) -> Array:

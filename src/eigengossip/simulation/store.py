@@ -18,7 +18,7 @@ _UNBOUNDED = ("noise_gain", "gap_bound")
 def make_room(folder: Path, fingerprint: str) -> Path | None:
     """Move the results of any other sweep into a subfolder, and return that."""
     present = [path for name in FILES if (path := folder / name).exists()]
-    if not present or _fingerprint_in(folder / "sweep.json") == fingerprint:
+    if not present or same_sweep(folder, fingerprint):
         return None
     earlier = next(path for k in count(1) if not (path := folder / f"earlier-{k}").exists())
     with writing(folder):
@@ -28,12 +28,13 @@ def make_room(folder: Path, fingerprint: str) -> Path | None:
     return earlier
 
 
-def _fingerprint_in(path: Path) -> str | None:
+def same_sweep(folder: Path, fingerprint: str) -> Sweep | None:
+    """Return the sweep that the folder holds, if it has this fingerprint."""
     try:
-        with SWEEP.document(path) as document:
-            return document["fingerprint"]
+        sweep = load_sweep(folder)
     except (OSError, ValueError):
         return None
+    return sweep if sweep.fingerprint == fingerprint else None
 
 
 def save(sweep: Sweep, folder: Path) -> None:

@@ -8,6 +8,7 @@ from eigengossip.algorithms.names import Algorithms, algorithms
 from eigengossip.algorithms.step_schedules import Schedules
 from eigengossip.files import PathLike
 from eigengossip.gossip.build import Topology
+from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.several import several
 from eigengossip.limits import number, whole
 from eigengossip.problems.linear import logistic
@@ -26,6 +27,12 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, sweep: Sweep) -> None:
         super().__init__(f"stopped after {len(sweep.runs)} runs")
         self.sweep = sweep
+
+
+def assumptions(gossips: list[Gossip], problem: Problem | None) -> list[str]:
+    """Return what was assumed in reading the inputs."""
+    notes = [f"{gossip.name}: {note}" for gossip in gossips for note in gossip.notes]
+    return [*(problem.notes if problem else ()), *notes]
 
 
 def simulate(
@@ -55,7 +62,7 @@ def simulate(
     Parameters
     ----------
     topologies
-        Anything that `topology` accepts, or a list of such things.
+        Anything that `topology` accepts, or a list of such things, or a dictionary of them by name.
     problem
         From `logistic`, `ridge`, `quadratic` or `eigengossip.torch`. The default is logistic
         regression on the digits.
@@ -119,7 +126,7 @@ def simulate(
         stored=out is not None,
         local=executor is None,
     )
-    notes = [*problem.notes, *(f"{g.name}: {note}" for g in gossips for note in g.notes)]
+    notes = assumptions(gossips, problem)
     if step_size is None:
         notes.append(f"No step size was given, so the grid is {plan.describe_grids()}.")
 
@@ -138,9 +145,9 @@ def simulate(
             elif jobs:
                 run_remotely(jobs, problem, ledger, threads or 1, tick, executor)
         except KeyboardInterrupt:
-            raise Interrupted(ledger.close()) from None
+            raise Interrupted(ledger.save()) from None
         except Exception:
             with suppress(OSError):  # The first fault is the one to report.
-                ledger.close()
+                ledger.save()
             raise
-        return ledger.close()
+        return ledger.save()

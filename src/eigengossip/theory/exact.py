@@ -112,8 +112,8 @@ def _require_dense(gossip: Gossip, matrices: int, most: int = MAX_DENSE_NODES) -
     require_memory(8 * matrices * gossip.n**2, job, "use a smaller topology")
 
 
-def eigenvalues(gossip: Gossip) -> Array:
-    """Return all eigenvalues of a static symmetric W, largest first."""
+def require_spectrum(gossip: Gossip) -> None:
+    """Refuse gossip whose eigenvalues mean nothing, or are too many to list."""
     if not is_plain(gossip) or gossip.local_steps > 1:
         raise ValueError(
             f"Only static symmetric gossip has a spectrum that sets its cost, and {gossip.name} is "
@@ -123,5 +123,12 @@ def eigenvalues(gossip: Gossip) -> Array:
         raise ValueError(
             f"At most {MAX_LISTED_EIGENVALUES:,} eigenvalues are listed; use a smaller topology."
         )
+    if not gossip.schedule.closed_form:
+        _require_dense(gossip, 3)
+
+
+def eigenvalues(gossip: Gossip) -> Array:
+    """Return all eigenvalues of a static symmetric W, largest first."""
+    require_spectrum(gossip)
     pieces = [np.repeat(rates, counts.astype(int)) for rates, counts in round_spectrum(gossip)]
     return 1 - np.sort(np.concatenate([[0.0], *pieces]))

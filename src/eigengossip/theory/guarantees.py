@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.limits import number, whole
-from eigengossip.problems.constants import Constants, measure
+from eigengossip.problems.constants import Constants, measure_constants
 from eigengossip.problems.task import Problem
 from eigengossip.theory import inequalities, rates
 from eigengossip.theory.analysis import Analysis, analyze
@@ -35,8 +35,8 @@ class Guarantee:
     value, step_size
         The bound and the step size at which it holds. It is infinite above ``step_size_limit``.
     rounds_to_target, step_size_for_target
-        The fewest rounds after which the bound meets the target, and their step size. None for the
-        consensus error.
+        The fewest rounds after which the bound meets the target, and their step size. They are
+        infinite if it never does, and None for the consensus error.
     beyond_paper
         Whether the paper leaves this kind of gossip out.
     """
@@ -47,7 +47,7 @@ class Guarantee:
     value: float
     step_size: float
     step_size_limit: float
-    rounds_to_target: float | None
+    rounds_to_target: int | float | None
     step_size_for_target: float | None
     beyond_paper: bool
 
@@ -109,8 +109,8 @@ def bounds(
     Parameters
     ----------
     problem
-        `Constants`, or a problem to `measure` with this ``batch_size`` and ``seed``. The default
-        is ``L = sigma = r0 = 1`` and ``mu = zeta = 0``.
+        `Constants`, or a problem to `measure_constants` with this ``batch_size`` and ``seed``. The
+        default is ``L = sigma = r0 = 1`` and ``mu = zeta = 0``.
     target
         The error for which each bound gives the rounds needed.
     step_size
@@ -131,7 +131,13 @@ def bounds(
     scope = scope_of(gossip, analysis)
     given = problem or Constants()
     if not isinstance(given, Constants):
-        given = measure(given, gossip.n, batch_size=batch_size, seed=seed)
+        given = measure_constants(given, gossip.n, batch_size=batch_size, seed=seed)
+    elif batch_size != 1:
+        raise ValueError(
+            "The noise in stated constants is that of a whole minibatch; leave the batch size out, "
+            "and divide the noise by its square root."
+        )
+    given = given.completed()
 
     mixes, notes = _mixes(gossip, analysis, scope)
     convex = given.squared_distance < math.inf
@@ -170,6 +176,10 @@ def bounds(
         branches = [rates.topology_free_terms(given, rounds)]
         branches += [rates.terms("convex", mixes, given, rounds)] if mixes else []
         orders.append(Rate.of("proposition-2", "convex", *min(branches, key=sum)))
+    if any(bound.step_size > bound.step_size_limit for bound in found):
+        notes += (
+            "A bound says nothing above its limit on the step size, and is given as infinite.",
+        )
     limited_by, threshold = _balance(mixes, given)
     return Bounds(
         topology=gossip.name,

@@ -48,7 +48,7 @@ class Inequality:
             return np.where(room > 0, needed, np.inf)
 
         least, step = self._least(count, step_size)
-        return max(0.0, float(np.ceil(least)) - 1), step
+        return (max(0, math.ceil(least) - 1) if least < math.inf else least), step
 
     def _least(self, cost: Callable[[Array], Array], given: float | None) -> tuple[float, float]:
         """Search a grid of step sizes, and zoom in on its best. Every cost has one minimum."""

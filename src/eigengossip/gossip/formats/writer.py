@@ -6,6 +6,7 @@ from pathlib import Path
 from scipy import sparse
 
 from eigengossip.files import PathLike, replacing, strict_json, write_csv, write_text
+from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats import gossip_file
 from eigengossip.gossip.raw import WEIGHT_ATTRIBUTE
@@ -13,7 +14,7 @@ from eigengossip.gossip.raw import WEIGHT_ATTRIBUTE
 MAX_CSV_NODES = 5000
 
 
-def save(gossip: Gossip, path: PathLike) -> None:
+def save_topology(gossip: Topology, path: PathLike) -> None:
     """Write gossip to a file that `eigengossip.topology` reads back.
 
     ======== ==========================================================================
@@ -23,7 +24,7 @@ def save(gossip: Gossip, path: PathLike) -> None:
     .csv     Static gossip: the dense matrix with labels, up to 5,000 nodes.
     ======== ==========================================================================
     """
-    path = Path(path)
+    gossip, path = topology(gossip), Path(path)
     exports = {".graphml": _graphml, ".mtx": _matrix_market, ".csv": _csv}
     suffix = path.suffix.lower()
     if suffix == ".json":

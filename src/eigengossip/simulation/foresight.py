@@ -1,0 +1,42 @@
+"""Forecasts that match a sweep."""
+
+import warnings
+
+from eigengossip.gossip.build import Topology
+from eigengossip.gossip.several import several
+from eigengossip.problems.task import Problem
+from eigengossip.simulation.results import Sweep
+from eigengossip.theory.forecasts import Forecast, forecast
+
+
+def forecast_sweep(
+    sweep: Sweep, topologies: Topology | list[Topology], problem: Problem
+) -> list[Forecast]:
+    """Forecast each topology of a sweep at its best step size, for `plot_curves`.
+
+    Give the topologies and the problem that it was run with. What no forecast covers is left out,
+    with a warning that says why.
+    """
+    settings, gossips = sweep.settings, {gossip.name: gossip for gossip in several(topologies)}
+    shared = {key: settings[key] for key in ("rounds", "batch_size")}
+    plain = settings["step_schedule"] == "constant" and not settings["weight_decay"]
+    found, reasons = [], []
+    for row in sweep.summary():
+        if row.algorithm != "dsgd" or not plain:
+            reasons.append("Forecasts cover dsgd alone, with a constant step and no weight decay.")
+        elif row.topology in gossips:
+            try:
+                one = forecast(gossips[row.topology], problem, step_size=row.step_size, **shared)
+            except ValueError as error:
+                reasons.append(str(error))
+                continue
+            if one.status == "ok":
+                found.append(one)
+            else:
+                limit = f"{one.max_step_size:.3g}"
+                reasons.append(
+                    f"{row.topology} has no forecast, as its step size is above {limit}."
+                )
+    for reason in dict.fromkeys(reasons):
+        warnings.warn(reason, stacklevel=2)
+    return found

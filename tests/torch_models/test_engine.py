@@ -82,16 +82,23 @@ def test_every_gossip_follows_numpy(gossip, widest, start, recipe, monkeypatch):
         if gossip == "push"
         else [(gossip,), (gossip, "tracking")]
     ):
-        assert_follows_numpy(host, recipe(*how), start(on_device(host, "cpu"), *how))
+        engine = start(on_device(host, "cpu"), *how, decay=0.1)
+        assert_follows_numpy(host, recipe(*how, decay=0.1), engine)
 
 
 @pytest.mark.parametrize("at_once", [1, 4])
 @pytest.mark.parametrize(
     "how",
-    [("ring:4,drop=0.3", "adam", "cosine"), ("ring:4", "choco,bits=4"), ("ring:4", Lookahead())],
+    [
+        ("ring:4,drop=0.3", "adam", "cosine"),
+        ("ring:4,drop=0.3", "dsgd"),
+        ("ring:4", "choco,bits=4"),
+        ("ring:4", Lookahead()),
+    ],
 )
 def test_cuts_evaluations_and_resuming_change_no_bit(how, at_once, images, start, monkeypatch):
     monkeypatch.setattr(trials, "capacity", lambda device, each: at_once)
+    monkeypatch.setattr(mixer, "_WIDEST_BAG", 0)
     made = problem(noisy, images)
     whole, first, second = (start(made, *how, dtype=np.float32) for _ in range(3))
     whole.advance(7)

@@ -100,7 +100,7 @@ def tensors(split):
     return inputs.double() / split.scale if split.scale else inputs, torch.tensor(split.targets)
 
 
-def twin(made, how, optimiser, loss=functional.cross_entropy, rounds=4):
+def twin(made, how, optimiser, loss=functional.cross_entropy, rounds=4, batch_size=3):
     """Train one module for each node."""
     inputs, targets = tensors(made.data.train)
     with torch.random.fork_rng():
@@ -108,7 +108,7 @@ def twin(made, how, optimiser, loss=functional.cross_entropy, rounds=4):
     modules = [copy.deepcopy(first) for _ in range(how.gossip.n)]
     optimisers = [optimiser(trained(module)) for module in modules]
     shares = made.partition.deal(made.data.strata(), how.gossip.n, how.seed)
-    for t, batches in enumerate(shares.minibatches(how.seed, np.arange(rounds), 3)):
+    for t, batches in enumerate(shares.minibatches(how.seed, np.arange(rounds), batch_size)):
         for module, own, examples in zip(modules, optimisers, batches, strict=True):
             own.zero_grad()
             penalty = made.l2 / 2 * sum(p.square().sum() for p in trained(module))
@@ -141,6 +141,13 @@ def test_any_grouping_of_nodes_follows_the_twin(model, at_once, images, start, r
     engine.advance(4)
     assert engine.name == ("torch-loop" if at_once == 1 else "torch-stacked")
     assert_alike(engine, twin(made, recipe("random-matching:5", seed=3), sgd))
+
+
+def test_one_example_at_a_time_follows_the_twin(images, start, recipe):
+    made = lenet(images)
+    engine = start(made, batch_size=1)
+    engine.advance(4)
+    assert_alike(engine, twin(made, recipe(), sgd, batch_size=1))
 
 
 @pytest.mark.parametrize("model", [cumulative, Recurrent, lambda: Branching(64, 10)])

@@ -96,7 +96,8 @@ class _Dense(torch.autograd.Function):
         (slope,), (rows, weight) = slopes, ctx.saved_tensors
         for_rows, for_weight, for_bias, _ = ctx.needs_input_grad
         if ctx.total is not None:
-            ctx.total.baddbmm_(slope.mT, rows)
+            add_product = ctx.total.addcmul_ if rows.shape[1] == 1 else ctx.total.baddbmm_
+            add_product(slope.mT, rows)
         return (
             slope.bmm(weight) if for_rows else None,
             slope.mT.bmm(rows) if for_weight and ctx.total is None else None,
@@ -110,7 +111,7 @@ def _convolution(
 ) -> Tensor:
     nodes, (stride, padding, dilation, groups) = len(images), options
     biases = None if bias is None else bias.flatten()
-    filters = weight.permute(0, 1, 3, 4, 2).contiguous().flatten(0, 1).permute(0, 3, 1, 2)
+    filters = weight.flatten(0, 1)
     outputs = torch.conv2d(
         _joined(images), filters, biases, stride, padding, dilation, nodes * groups
     )

@@ -11,6 +11,7 @@ import torch
 
 from eigengossip import draws
 from eigengossip.draws import Purpose
+from eigengossip.lanes import aligned_zeros
 
 CPU = torch.device("cpu")
 _GLOBAL_STATE = threading.RLock()
@@ -40,6 +41,13 @@ def require_device(given: str | torch.device) -> torch.device:
 def precision(dtype: np.dtype[Any]) -> torch.dtype:
     """Return PyTorch's name for a NumPy number type."""
     return getattr(torch, dtype.name)
+
+
+def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Return zeros. On a CPU they are NumPy's, which asks for huge pages and so sweeps faster."""
+    if not tensor.is_cpu:
+        return torch.zeros_like(tensor)
+    return torch.from_numpy(aligned_zeros(tensor.shape, tensor.numpy().dtype))
 
 
 @contextmanager

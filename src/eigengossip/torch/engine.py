@@ -18,9 +18,9 @@ from eigengossip.gossip.mixing import Mixing
 from eigengossip.problems.metrics import Metrics
 from eigengossip.simulation.engine import Recipe
 from eigengossip.torch import graphs, mixer
-from eigengossip.torch.devices import borrowed, reseed
+from eigengossip.torch.devices import borrowed, reseed, zeros_like
 from eigengossip.torch.packets import Form, Inbox, Packet, upload
-from eigengossip.torch.rounds import TensorRound, ThriftyRound, uniform
+from eigengossip.torch.rounds import FusedRound, TensorRound, uniform
 
 Tensors: TypeAlias = dict[str, Tensor]
 
@@ -50,7 +50,7 @@ class TorchTask(ABC):
 
     @abstractmethod
     def differentiate(self, x: Tensor, buffers: Tensors, minibatch: Tensors, out: Tensor) -> None:
-        """Write each node's gradient and update its buffers, without waiting for the device."""
+        """Add each node's gradient to ``out`` and update its buffers, with no synchronisation."""
 
     @abstractmethod
     def measure(self, x: Tensor, buffers: Tensors) -> Metrics:
@@ -65,7 +65,7 @@ class TorchTask(ABC):
         with borrowed(self.device):
             (packet,) = upload(self.minibatches(t, t + 1), self.device)
             reseed(self.device, self.seed, Purpose.DROPOUT, t)
-            self.differentiate(x, self.buffers(), packet.opened(), out := torch.empty_like(x))
+            self.differentiate(x, self.buffers(), packet.opened(), out := zeros_like(x))
         return out
 
     def engine(self, recipe: Recipe, threads: int) -> "TorchEngine":
@@ -87,10 +87,10 @@ class TorchEngine:
         self._uploaded: dict[Mixing, Packet] = {}
         self._replays: dict[Form, graphs.Work] = {}
         with borrowed(task.device, threads):
-            self._x, self._buffers = task.start(), task.buffers()
-            self._gradient = torch.empty_like(self._x)
+            start, self._buffers = task.start(), task.buffers()
+            self._x, self._gradient = zeros_like(start), zeros_like(start)
             self._state: Tensors = {}
-            self._keep(self._x, recipe.algorithm.start(self._x))
+            self._keep(start, recipe.algorithm.start(start))
             ((news, matrix),) = self._upload(0, 1)
             size = len(news.content) + len(matrix.content) * (recipe.gossip.period is None)
             self._ahead = min(max(1, _AHEAD_BYTES // size), _AHEAD_ROUNDS)
@@ -140,16 +140,23 @@ class TorchEngine:
     def _step(self, news: Tensors, matrix: Tensors) -> None:
         """Run one round."""
         recipe, x, gradient = self._recipe, self._x, self._gradient
-        # D-SGD is done with x and the gradient once it has descended, so their memory is reused.
-        plain = type(recipe.algorithm).step is DSGD.step
-        now = (ThriftyRound if plain else TensorRound)(
-            news["step_size"],
-            recipe.weight_decay,
-            partial(mixer.multiply, matrix, out=x if plain else None),
-            partial(uniform, news["keys"], x),
+        options = news["step_size"], recipe.weight_decay
+        fused = (
+            type(recipe.algorithm).step is DSGD.step
+            and matrix.keys() == {"entries", "weights"}
+            and recipe.gossip.doubly_stochastic
+        )
+        now = (
+            FusedRound(*options, matrix)
+            if fused
+            else TensorRound(
+                *options, partial(mixer.multiply, matrix), partial(uniform, news["keys"], x)
+            )
         )
         self._task.differentiate(x, self._buffers, news, gradient)
         self._keep(*recipe.algorithm.step(x, gradient, dict(self._state), now))
+        if not fused:
+            gradient.zero_()
         self.sent = now.sent
 
     def _work(self, news: Packet, matrix: Packet) -> graphs.Work:

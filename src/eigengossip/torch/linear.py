@@ -87,7 +87,7 @@ class DeviceTask(TorchTask):
         return {"examples": self._host.minibatches(start, stop)}
 
     def differentiate(self, x: Tensor, buffers: Tensors, minibatch: Tensors, out: Tensor) -> None:
-        """Write each node's gradient on its minibatch."""
+        """Add each node's gradient on its minibatch."""
         host, problem, examples = self._host, self._host.problem, minibatch["examples"]
         rows = self._table.index_select(0, examples.flatten()).view(*examples.shape, -1)
         features, models = (
@@ -97,10 +97,9 @@ class DeviceTask(TorchTask):
         outputs = features @ models.mT
         predictions = outputs if problem.model == "ridge" else outputs.softmax(-1)
         residuals = predictions - self._targets[examples]
-        share = 1 / host.batch_size
-        torch.baddbmm(
-            models, residuals.mT, features, beta=problem.l2, alpha=share, out=out.view_as(models)
-        )
+        out.view_as(models).baddbmm_(residuals.mT, features, alpha=1 / host.batch_size)
+        if problem.l2:
+            out.add_(x, alpha=problem.l2)
 
     def measure(self, x: Tensor, buffers: Tensors) -> Metrics:
         """Measure a copy on the host, so that the metrics are the problem's own."""

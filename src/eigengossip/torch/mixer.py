@@ -40,16 +40,16 @@ def pieces(
     return found
 
 
-def multiply(matrix: dict[str, Tensor], message: Tensor, out: Tensor | None = None) -> Tensor:
-    """Return ``W @ message``, given the `pieces` of W. It may use ``out`` for the result."""
+def multiply(matrix: dict[str, Tensor], message: Tensor) -> Tensor:
+    """Return ``W @ message``, given the `pieces` of W."""
     x, n = message.reshape(len(message), -1), len(message)
     mixed = None
     if "dense" in matrix:
-        mixed = torch.mm(matrix["dense"], x, out=out)
+        mixed = matrix["dense"] @ x
     elif "entries" in matrix:
         entries, weights = matrix["entries"], matrix["weights"]
         sparse = torch.sparse_coo_tensor(entries, weights, (n, n), check_invariants=False)
-        mixed = (x.new_empty(x.shape) if out is None else out).addmm_(sparse, x, beta=0)
+        mixed = x.new_empty(x.shape).addmm_(sparse, x, beta=0)
     elif "senders" in matrix:
         # Weighted bags of rows are a CSR product, in one pass and with sums in a fixed order.
         mixed = functional.embedding_bag(
@@ -57,6 +57,6 @@ def multiply(matrix: dict[str, Tensor], message: Tensor, out: Tensor | None = No
         )
     if "left" in matrix:
         left, hubs = matrix["left"], matrix["right"] @ x
-        mixed = torch.mm(left, hubs, out=out) if mixed is None else mixed.addmm_(left, hubs)
+        mixed = left @ hubs if mixed is None else mixed.addmm_(left, hubs)
     assert mixed is not None
-    return mixed.view(message.shape) if message.ndim != 2 else mixed
+    return mixed.view(message.shape)

@@ -66,11 +66,9 @@ class NeuralTask(TorchTask):
         return self.train.order(examples, self.seed, start)
 
     def differentiate(self, x: Tensor, buffers: Tensors, minibatch: Tensors, out: Tensor) -> None:
-        """Write each node's gradient on its minibatch."""
+        """Add each node's gradient on its minibatch."""
         if self.l2:
-            torch.mul(x, self.l2, out=out)
-        else:
-            out.zero_()
+            out.add_(x, alpha=self.l2)
         self.replicas.add_gradients(out, self.loss, x, buffers, *self.train.serve(minibatch))
 
     def measure(self, x: Tensor, buffers: Tensors) -> Metrics:

@@ -29,6 +29,11 @@ class Replicas:
         self._module, self.stack = module, stack
         self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._sizes = [parameter.numel() for parameter in self._trained.values()]
+        held = [
+            *module.named_parameters(remove_duplicate=False),
+            *module.named_buffers(remove_duplicate=False),
+        ]
+        self._tied = len({id(tensor) for _, tensor in held}) < len(held)
 
     def start(self, n: int) -> Tensor:
         """Return the module's parameters on each of ``n`` rows."""
@@ -109,7 +114,7 @@ class Replicas:
         def one_node(state: Tensors, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensors]:
             before = dict(state)
             with nullcontext() if self.stack is None else NodesAsChannels(nodes, sums):
-                outputs = functional_call(self._module, state, (inputs,))
+                outputs = functional_call(self._module, state, (inputs,), tie_weights=self._tied)
             replaced = {name: state[name] for name in buffers if state[name] is not before[name]}
             return score(outputs, targets).mean(), replaced
 

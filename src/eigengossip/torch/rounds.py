@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from eigengossip.algorithms.base import Round, Rows
+from eigengossip.torch.kernel import descend_and_mix
 
 # SplitMix64's constants, as the signed integers that PyTorch computes with.
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
@@ -15,18 +16,31 @@ class TensorRound(Round):
 
     def descend(self, x: Rows, direction: Rows) -> Rows:
         """Return the local update, in one pass over the memory."""
-        return torch.addcmul(self._decayed(x), direction, self.step_size, value=-1)
+        if self.weight_decay:
+            x = (1 - self.step_size * self.weight_decay) * x
+        return torch.addcmul(x, direction, self.step_size, value=-1)
 
-    def _decayed(self, x: Tensor) -> Tensor:
-        return (1 - self.step_size * self.weight_decay) * x if self.weight_decay else x
 
+class FusedRound(Round):
+    """A round of D-SGD on a CPU, which puts off the descent so as to do it while it mixes.
 
-class ThriftyRound(TensorRound):
-    """A round for an algorithm that has no use for a direction once it has descended along it."""
+    It overwrites x, and leaves zeros in the gradient.
+    """
+
+    def __init__(self, step_size: Tensor, weight_decay: float, matrix: dict[str, Tensor]) -> None:
+        super().__init__(step_size, weight_decay, self._descend_and_mix, NotImplemented)
+        self._matrix = matrix["entries"].numpy(), matrix["weights"].numpy()
 
     def descend(self, x: Rows, direction: Rows) -> Rows:
-        """Return the local update, written over the direction."""
-        return torch.addcmul(self._decayed(x), direction, self.step_size, value=-1, out=direction)
+        """Note the direction, and return x as it is."""
+        self._direction = direction.numpy()
+        return x
+
+    def _descend_and_mix(self, x: Tensor) -> Tensor:
+        step_size = self.step_size.numpy()[()]
+        decay = type(step_size)(1 - step_size * self.weight_decay)
+        descend_and_mix(x.numpy(), self._direction, decay, step_size, *self._matrix)
+        return x
 
 
 def uniform(keys: Tensor, like: Tensor) -> Tensor:

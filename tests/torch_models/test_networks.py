@@ -31,6 +31,11 @@ def cumulative():
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.BatchNorm1d(10, momentum=None))
 
 
+def repeated():
+    block = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU())
+    return nn.Sequential(nn.Flatten(), block, block, nn.Linear(64, 10))
+
+
 def lazy():
     return nn.Sequential(nn.LazyConv2d(2, 3), nn.LazyBatchNorm2d(), nn.Flatten(), nn.LazyLinear(10))
 
@@ -131,8 +136,8 @@ def assert_alike(engine, modules, tolerance=1e-9):
         assert_allclose(engine.state()[f"buffer.{name}"], expected, atol=tolerance)
 
 
-@pytest.mark.parametrize("at_once", [1, 3, 5])
-@pytest.mark.parametrize("model", [lenet, mlp, normalised, Awkward])
+@pytest.mark.parametrize("at_once", [1, 4, 5])
+@pytest.mark.parametrize("model", [lenet, mlp, normalised, repeated, Awkward])
 def test_any_grouping_of_nodes_follows_the_twin(model, at_once, images, start, recipe, monkeypatch):
     monkeypatch.setattr(trials, "capacity", lambda device, each: at_once)
     options = {"l2": 0.01, "partition": "shards:2"}

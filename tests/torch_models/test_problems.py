@@ -197,6 +197,7 @@ class Stream(IterableDataset):
         (lambda: problem("resnet", TABLE), "must be a torch.nn.Module"),
         (lambda: problem(lambda width: None, TABLE), r"\(input_shape, outputs\)"),
         (lambda: problem(lambda: 3, TABLE), "must return a torch.nn.Module"),
+        (lambda: problem(torch.jit.script(softmax()), TABLE), "unscripted"),
         (lambda: problem(nn.ReLU(), TABLE), "no parameters to train"),
         (lambda: problem(nn.Linear(5, 3), TABLE), r"fails on a batch of shape \(2, 4\)"),
         (lambda: problem(nn.LazyConv2d(3, 3), TABLE), r"fails on a batch of shape \(2, 4\)"),
@@ -221,6 +222,7 @@ class Stream(IterableDataset):
         (lambda: eg.simulate("ring:3", problem(nn.BatchNorm1d(4), TABLE)), "batch size"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_bad_input_gets_one_sentence(call, message):
     with pytest.raises(ValueError, match=message) as caught:
         call()

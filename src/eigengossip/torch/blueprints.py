@@ -92,6 +92,9 @@ def _size_lazy_layers(module: nn.Module, inputs: Tensor) -> None:
 
 def _copy(module: nn.Module) -> nn.Module:
     """Copy deeply, also where a layer keeps a tensor that it computed, as weight norm does."""
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise ValueError("TorchScript cannot take each node's weights; give the module unscripted.")
+    module = getattr(module, "_orig_mod", module)  # what torch.compile has wrapped
     kept = [v for part in module.modules() for v in vars(part).values() if isinstance(v, Tensor)]
     memo: dict[int, Any] = {id(v): v.detach().clone() for v in kept if not v.is_leaf}
     for buffer in filter(nn.parameter.is_lazy, module.buffers()):
@@ -103,8 +106,6 @@ def description(value: Any) -> Any:
     """Return the code, options and weights of a module or a function, without any addresses."""
     if isinstance(value, BuiltinFunctionType):
         return value.__name__
-    if isinstance(value, torch.jit.ScriptModule):
-        return value.code, value.state_dict()
     if isinstance(value, nn.Module):
         own = {key: description(v) for key, v in vars(value).items() if "hook" not in key}
         # Hooks are stored under numbers that count all the hooks of the process.

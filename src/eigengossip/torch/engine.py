@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from eigengossip import draws
+from eigengossip.algorithms.base import Round
 from eigengossip.algorithms.dsgd import DSGD
 from eigengossip.arrays import Array
 from eigengossip.draws import Purpose
@@ -83,6 +84,7 @@ class TorchEngine:
     def __init__(self, task: TorchTask, recipe: Recipe, threads: int) -> None:
         self._task, self._recipe, self._threads = task, recipe, threads
         self._round, self.sent = 0, 0.0
+        self._fusable = type(recipe.algorithm).step is DSGD.step and recipe.gossip.doubly_stochastic
         self._news, self._matrices = Inbox(), Inbox()
         self._uploaded: dict[Mixing, Packet] = {}
         self._replays: dict[Form, graphs.Work] = {}
@@ -141,21 +143,15 @@ class TorchEngine:
         """Run one round."""
         recipe, x, gradient = self._recipe, self._x, self._gradient
         options = news["step_size"], recipe.weight_decay
-        fused = (
-            type(recipe.algorithm).step is DSGD.step
-            and matrix.keys() == {"entries", "weights"}
-            and recipe.gossip.doubly_stochastic
-        )
-        now = (
-            FusedRound(*options, matrix)
-            if fused
-            else TensorRound(
-                *options, partial(mixer.multiply, matrix), partial(uniform, news["keys"], x)
-            )
-        )
+        now: Round
+        if self._fusable and matrix.keys() == {"entries", "weights"}:
+            now = FusedRound(*options, matrix)
+        else:
+            draw = partial(uniform, news["keys"], x)
+            now = TensorRound(*options, partial(mixer.multiply, matrix), draw)
         self._task.differentiate(x, self._buffers, news, gradient)
         self._keep(*recipe.algorithm.step(x, gradient, dict(self._state), now))
-        if not fused:
+        if not isinstance(now, FusedRound):
             gradient.zero_()
         self.sent = now.sent
 

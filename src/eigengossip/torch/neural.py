@@ -23,6 +23,7 @@ from eigengossip.torch.tables import Table
 
 _STEP_SIZES = 0.01, 0.03, 0.1, 0.3
 _PADDING = -100  # the label that PyTorch skips in a sequence
+_LEAST_ROOM = 4  # If fewer nodes fit at once, each is work enough, and a loop is faster.
 _TRIAL_BATCH = 2  # the fewest examples that batch normalisation trains on
 
 
@@ -123,7 +124,8 @@ class NeuralProblem:
         )
 
     def _at_once(self, n: int, batch_size: int) -> int:
-        return min(n, trials.capacity(self.device, batch_size * self.size.activations))
+        room = trials.capacity(self.device, batch_size * self.size.activations)
+        return min(n, room) if room >= _LEAST_ROOM else 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NeuralProblem, tuple(getattr(self, f.name) for f in fields(self) if f.init)

@@ -3,10 +3,10 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from eigengossip.torch.batching import NodesAsChannels
 from eigengossip.torch.engine import Tensors
@@ -29,11 +29,14 @@ class Replicas:
         self._module, self.stack = module, stack
         self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._sizes = [parameter.numel() for parameter in self._trained.values()]
-        held = [
-            *module.named_parameters(remove_duplicate=False),
-            *module.named_buffers(remove_duplicate=False),
+        names = {id(t): name for name, t in (*self._trained.items(), *module.named_buffers())}
+        self._slots: list[tuple[dict[str, Any], str, str]] = [
+            (holder, key, names[id(tensor)])
+            for part in module.modules()
+            for holder in (part._parameters, part._buffers)
+            for key, tensor in holder.items()
+            if id(tensor) in names
         ]
-        self._tied = len({id(tensor) for _, tensor in held}) < len(held)
 
     def start(self, n: int) -> Tensor:
         """Return the module's parameters on each of ``n`` rows."""
@@ -112,10 +115,8 @@ class Replicas:
         nodes = len(inputs)
 
         def one_node(state: Tensors, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensors]:
-            before = dict(state)
             with nullcontext() if self.stack is None else NodesAsChannels(nodes, sums):
-                outputs = functional_call(self._module, state, (inputs,), tie_weights=self._tied)
-            replaced = {name: state[name] for name in buffers if state[name] is not before[name]}
+                outputs, replaced = self._call(state, inputs)
             return score(outputs, targets).mean(), replaced
 
         if self.stack is None:
@@ -126,6 +127,19 @@ class Replicas:
             return torch.vmap(one_node, randomness="different")(
                 parameters | buffers, inputs, targets
             )
+
+    def _call(self, state: Tensors, inputs: Tensor) -> tuple[Any, Tensors]:
+        """Do what ``functional_call`` does, which fails to restore a layer that is used twice."""
+        originals = [holder[key] for holder, key, _ in self._slots]
+        try:
+            for holder, key, name in self._slots:
+                holder[key] = state[name]
+            outputs = self._module(inputs)
+            after = [(name, holder[key]) for holder, key, name in self._slots]
+            return outputs, {name: tensor for name, tensor in after if tensor is not state[name]}
+        finally:
+            for (holder, key, _), original in zip(self._slots, originals, strict=True):
+                holder[key] = original
 
 
 @contextmanager

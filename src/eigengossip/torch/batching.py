@@ -51,6 +51,10 @@ class NodesAsChannels(TorchFunctionMode):
             func = Tensor.reshape  # What was a view in the model's layout may be a copy in ours.
         return func(*args, **kwargs)
 
+    def mapped(self, tensor: Tensor) -> Tensor:
+        """Return a tensor whose first axis is the node as if it were an argument of the vmap."""
+        return _functorch._add_batch_dim(tensor, 0, self._level)
+
     def _apply(self, rule: Callable[..., Tensor], *tensors: Tensor | None) -> Tensor:
         # These are the calls with which vmap wraps and unwraps. The public way to give it a rule,
         # an autograd.Function, takes longer than a small layer. Should they change, the trial
@@ -64,7 +68,7 @@ class NodesAsChannels(TorchFunctionMode):
             result = rule(*bare)
         finally:
             _functorch.push_dynamic_layer_stack(inside)
-        return _functorch._add_batch_dim(result, 0, level)
+        return self.mapped(result)
 
 
 def _is_own(weight: Tensor) -> bool:

@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,14 @@ from torch import Tensor, nn
 from eigengossip.torch.batching import NodesAsChannels
 from eigengossip.torch.engine import Tensors
 from eigengossip.torch.losses import Loss
+
+
+class _Group(NamedTuple):
+    """Nodes that run at once: their parameters, and where the gradient of each is summed."""
+
+    rows: int | slice
+    leaves: Tensors
+    sums: dict[Tensor, Tensor]
 
 
 class Replicas:
@@ -29,6 +37,7 @@ class Replicas:
         self._module, self.stack = module, stack
         self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._sizes = [parameter.numel() for parameter in self._trained.values()]
+        self._viewed: tuple[Tensor | None, Tensor | None, list[_Group]] = None, None, []
         names = {id(t): name for name, t in (*self._trained.items(), *module.named_buffers())}
         self._slots: list[tuple[dict[str, Any], str, str]] = [
             (holder, key, names[id(tensor)])
@@ -61,9 +70,7 @@ class Replicas:
         targets: Tensor,
     ) -> None:
         """Add each node's gradient on its own examples to its row, and update its buffers."""
-        for rows in self._groups(len(x)):
-            leaves = {name: p.detach().requires_grad_() for name, p in self._views(x[rows]).items()}
-            sums = dict(zip(leaves.values(), self._views(result[rows]).values(), strict=True))
+        for rows, leaves, sums in self._leaves(x, result):
             own = {name: buffer[rows].detach() for name, buffer in buffers.items()}
             with torch.enable_grad():
                 losses, replaced = self._run(loss, leaves, own, inputs[rows], targets[rows], sums)
@@ -92,6 +99,19 @@ class Replicas:
                 )
         return torch.cat(found)
 
+    def _leaves(self, x: Tensor, result: Tensor) -> list[_Group]:
+        """Return the groups' views, which last for as long as the same tensors are passed."""
+        if self._viewed[0] is not x or self._viewed[1] is not result:
+            groups = []
+            for rows in self._groups(len(x)):
+                leaves = {
+                    name: p.detach().requires_grad_() for name, p in self._views(x[rows]).items()
+                }
+                sums = dict(zip(leaves.values(), self._views(result[rows]).values(), strict=True))
+                groups.append(_Group(rows, leaves, sums))
+            self._viewed = x, result, groups
+        return self._viewed[2]
+
     def _groups(self, n: int) -> list[int] | list[slice]:
         if self.stack is None:
             return list(range(n))
@@ -112,21 +132,22 @@ class Replicas:
         sums: dict[Tensor, Tensor],
     ) -> tuple[Tensor, Tensors]:
         """Return the scores, and the buffers that the module rebound rather than wrote to."""
-        nodes = len(inputs)
-
-        def one_node(state: Tensors, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensors]:
-            with nullcontext() if self.stack is None else NodesAsChannels(nodes, sums):
-                outputs, replaced = self._call(state, inputs)
+        state, nodes = parameters | buffers, len(inputs)
+        if self.stack is None:
+            outputs, replaced = self._call(state, inputs)
             return score(outputs, targets).mean(), replaced
 
-        if self.stack is None:
-            return one_node(parameters | buffers, inputs, targets)
+        def one_node(inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensors]:
+            rules = NodesAsChannels(nodes, sums)
+            own = {name: rules.mapped(tensor) for name, tensor in state.items()}
+            with rules:
+                outputs, replaced = self._call(own, inputs)
+            return score(outputs, targets).mean(), replaced
+
         with warnings.catch_warnings():
             # Where vmap has no rule it loops over that one operation, which still beats our loop.
             warnings.filterwarnings("ignore", "There is a performance drop")
-            return torch.vmap(one_node, randomness="different")(
-                parameters | buffers, inputs, targets
-            )
+            return torch.vmap(one_node, randomness="different")(inputs, targets)
 
     def _call(self, state: Tensors, inputs: Tensor) -> tuple[Any, Tensors]:
         """Do what ``functional_call`` does, which fails to restore a layer that is used twice."""

@@ -80,8 +80,8 @@ class NeuralProblem:
         return list(_STEP_SIZES)
 
     def evaluation_cost(self) -> int:
-        """Count the forward passes twice, as a training step takes about three."""
-        return 2 * (len(self.data.train) + len(self.data.test) + NODE_LOSS_PAIRS)
+        """Count the examples evaluated, each of which takes half as long as one of training."""
+        return 3 * (len(self.data.train) + len(self.data.test) + NODE_LOSS_PAIRS)
 
     def footprint(self, n: int, batch_size: int) -> tuple[int, int]:
         """Count the parameters, and the inputs and activations that are alive at once."""

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -89,6 +89,8 @@ def _parts(value: Any) -> list[Any]:
             return [value.__qualname__, members, value.__bases__]
         case type() | ModuleType() | FunctionType():
             return [value.__name__]
+        case BuiltinFunctionType():
+            return [value.__module__, value.__qualname__, value.__self__]
         case logging.Logger() | io.IOBase():  # They take output, and decide nothing.
             return []
     if is_dataclass(value) and not _is_users(type(value).__module__):

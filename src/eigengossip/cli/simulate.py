@@ -47,7 +47,7 @@ class SweepOptions:
     seeds: Annotated[int | None, _option("How many seeds to average over. Default: 1.")] = None
     seed: Annotated[int | None, _option("The first seed. Default: 0.")] = None
     dtype: Annotated[str | None, _option("float32 (the default) or float64.")] = None
-    evaluations: Annotated[int | None, _option("Points on a curve. Default: 10 to 50.")] = None
+    evaluations: Annotated[int | None, _option("Points on a curve. Default: 3 to 50.")] = None
     device: Annotated[str | None, _option("cpu (the default) or cuda.", panel="Running")] = None
     threads: Annotated[int | None, _option("Default: every core.", panel="Running")] = None
     scheduler: Annotated[

@@ -48,10 +48,11 @@ class Job:
 
     def warm_up(self, problem: Problem, threads: int) -> None:
         """Compile the kernels and lay out the data, so that no run is timed doing that."""
-        _, engine = self._start(problem, threads)
+        task, engine = self._start(problem, threads)
         with np.errstate(all="ignore"):
             engine.advance(1)
-            engine.evaluate()
+            if isinstance(task, LinearTask):
+                engine.evaluate()
 
     def run(
         self,

@@ -21,7 +21,7 @@ from eigengossip.simulation.job import Job, peak_memory
 
 DTYPES = ("float32", "float64")
 MAX_RUNS = 10**5
-_FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 10, 50
+_CHEAP_WORK = 4 * 10**10  # parameters times examples, in evaluations that take a few seconds in all
 
 
 class Cell(NamedTuple):
@@ -92,8 +92,7 @@ class Plan:
                 require_memory(size, job, "use fewer nodes or a smaller batch")
             who = (_identity(gossip), algorithm) if stored else (gossip.name, algorithm.name)
             grid = grids[algorithm.name]
-            passes = rounds * batch_size * gossip.n // problem.evaluation_cost()
-            usual_count = min(max(passes, _FEWEST_EVALUATIONS), _MOST_EVALUATIONS)
+            usual_count = _usual_evaluations(problem, rounds * batch_size * gossip.n)
             points = evaluation_rounds(rounds, evaluations or usual_count)
             key = fingerprint(shared, points, *who)
             cells.append(Cell(topology.name, algorithm, gossip, grid, points, key))
@@ -145,6 +144,13 @@ class Plan:
         )
         key, dtype = fingerprint(cell.fingerprint, step_size, seed), np.dtype(settings["dtype"])
         return Job(key, recipe, settings["batch_size"], dtype, cell.evaluated_at)
+
+
+def _usual_evaluations(problem: Problem, examples: int) -> int:
+    """Return as many as the training outweighs, up to 50: at least 3, and 10 if they are cheap."""
+    cost = problem.evaluation_cost()
+    fewest = min(max(_CHEAP_WORK // (cost * problem.footprint(1, 1)[0]), 3), 10)
+    return min(max(examples // cost, fewest), 50)
 
 
 def _identity(gossip: Gossip) -> str:

@@ -79,7 +79,7 @@ def simulate(
     seeds
         How many, counted from 0, or the seeds themselves.
     evaluations
-        The number of points on a curve after round 0. The default is from 10 to 50, by how long
+        The number of points on a curve after round 0. The default is from 3 to 50, by how long
         the run is beside an evaluation.
     threads
         The default is every core. On an executor it is the threads of each run, by default 1.

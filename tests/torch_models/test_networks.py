@@ -3,6 +3,7 @@
 # ruff: noqa: E402
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from torch.nn.utils import parameters_to_vector
 from torch.utils.data import TensorDataset
 
 import eigengossip as eg
-from eigengossip.torch import lenet, mlp, problem, trials
+from eigengossip.torch import lenet, mlp, problem, single, trials
 
 
 def normalised():
@@ -148,11 +149,23 @@ def test_any_grouping_of_nodes_follows_the_twin(model, at_once, images, start, r
     assert_alike(engine, twin(made, recipe("random-matching:5", seed=3), sgd))
 
 
-def test_one_example_at_a_time_follows_the_twin(images, start, recipe):
-    made = lenet(images)
-    engine = start(made, batch_size=1)
-    engine.advance(4)
-    assert_alike(engine, twin(made, recipe(), sgd, batch_size=1))
+def ragged():
+    """Large dense layers whose widths fill no whole vector, one of them used twice."""
+    again = nn.Linear(131, 131, bias=False)
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(64, 131), nn.ReLU(), again, nn.Tanh(), again, nn.Linear(131, 10)
+    )
+
+
+@pytest.mark.parametrize("model", [lenet, ragged])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-9), (np.float32, 1e-5)])
+def test_one_example_at_a_time_follows_the_twin(model, dtype, tolerance, images, start, recipe):
+    made = lenet(images) if model is lenet else problem(model, images)
+    engine = start(made, batch_size=1, dtype=dtype)
+    with mock.patch.object(single, "_backward", wraps=single._backward) as kernel:
+        engine.advance(4)
+    assert (engine.name, kernel.called) == ("torch-stacked", True)
+    assert_alike(engine, twin(made, recipe(), sgd, batch_size=1), tolerance)
 
 
 @pytest.mark.parametrize("model", [cumulative, Recurrent, lambda: Branching(64, 10)])

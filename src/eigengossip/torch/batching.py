@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from eigengossip.torch import single
+
 _functorch: Any = torch._C._functorch
 _POOLS = {
     functional.max_pool2d,
@@ -80,7 +82,11 @@ def _linear(
     sums: dict[Tensor, Tensor], inputs: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     rows = inputs.reshape(len(inputs), -1, inputs.shape[-1])
-    outputs = _Dense.apply(rows, weight, bias, sums.get(weight))  # type: ignore[no-untyped-call]
+    total = sums.get(weight)
+    layer: Any = (
+        single.Single if total is not None and single.suits(rows, weight, total) else _Dense
+    )
+    outputs = layer.apply(rows, weight, bias, total)
     return outputs.view(*inputs.shape[:-1], -1)
 
 
@@ -115,7 +121,7 @@ def _convolution(
 ) -> Tensor:
     nodes, (stride, padding, dilation, groups) = len(images), options
     biases = None if bias is None else bias.flatten()
-    filters = weight.flatten(0, 1)
+    filters = weight.permute(0, 1, 3, 4, 2).contiguous().flatten(0, 1).permute(0, 3, 1, 2)
     outputs = torch.conv2d(
         _joined(images), filters, biases, stride, padding, dilation, nodes * groups
     )

@@ -6,7 +6,13 @@ from hypothesis import strategies as st
 from eigengossip.problems.partitions import Partition
 
 LABELS = np.arange(2000) % 10
-SPLITS = ["iid", "shards:1", "shards:3", *(f"dirichlet:{a}" for a in (1e-300, 1e-3, 0.5, 1e308))]
+SPLITS = [
+    "iid",
+    "sorted",
+    "shards:1",
+    "shards:3",
+    *(f"dirichlet:{a}" for a in (1e-300, 1e-3, 0.5, 1e308)),
+]
 
 
 def held(text, targets, n, seed=0):
@@ -50,6 +56,10 @@ def test_the_seed_decides_the_split(text):
 @pytest.mark.parametrize("shards", [1, 2, 5])
 def test_a_node_sees_no_more_classes_than_it_has_shards(shards):
     assert np.count_nonzero(class_shares(f"shards:{shards}", 20), axis=1).max() == shards
+
+
+def test_sorted_data_follow_the_order_of_the_nodes():
+    np.testing.assert_array_equal(class_shares("sorted", 20), np.repeat(np.eye(10), 2, axis=0))
 
 
 def test_iid_mixes_data_that_came_sorted():

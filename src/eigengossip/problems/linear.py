@@ -250,9 +250,10 @@ def logistic(data: Data = "digits", *, l2: float = 0.0, partition: str = "shared
     data
         A `Dataset`, or anything that `load_data` accepts.
     partition
-        ``shared`` (every node sees all the data, as in the paper), ``iid``, ``shards:2`` (so many
-        runs of examples sorted by label for each node) or ``dirichlet:0.1`` (each node's mix of
-        labels is drawn with this concentration). Each seed deals the data afresh.
+        ``shared`` (every node sees all the data, as in the paper), ``iid``, ``sorted`` (by label,
+        in the order of the nodes), ``shards:2`` (so many runs of examples sorted by label for each
+        node) or ``dirichlet:0.1`` (each node's mix of labels is drawn with this concentration).
+        Each seed deals the data afresh.
 
     Examples
     --------

@@ -10,7 +10,7 @@ from eigengossip.arrays import Array, Indices
 from eigengossip.draws import Purpose
 from eigengossip.limits import choice, number, whole
 
-_DEFAULTS = {"shared": None, "iid": None, "shards": 2, "dirichlet": 0.1}
+_DEFAULTS = {"shared": None, "iid": None, "sorted": None, "shards": 2, "dirichlet": 0.1}
 _BINS = 10  # quantiles that stand in for classes when targets are real values
 
 
@@ -45,7 +45,7 @@ class Partition:
 
     @classmethod
     def parse(cls, text: str) -> "Partition":
-        """Read ``shared``, ``iid``, ``shards:2`` or ``dirichlet:0.1``."""
+        """Read ``shared``, ``iid``, ``sorted``, ``shards:2`` or ``dirichlet:0.1``."""
         word, _, given = text.partition(":")
         kind = choice("partition", word, _DEFAULTS)
         if not given:

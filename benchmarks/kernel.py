@@ -81,7 +81,7 @@ def main():
     examples, matrix = task.minibatches(0, ROUNDS)[:, :, 0], gossip.matrix().astype(np.float32)
     inputs = features, data.train.targets.astype(np.int64)
 
-    def fused(rounds):
+    def fused(rounds, gossip=gossip):
         engine = FusedEngine(task, Recipe(gossip, STEP, rounds))
         engine.advance(rounds)
         return engine.parameters()
@@ -103,6 +103,8 @@ def main():
     }
     for call, rounds in contenders.values():
         np.testing.assert_allclose(np.reshape(call(), (NODES, -1)), fused(rounds), atol=1e-4)
+    dense = eg.topology(gossip, bulk=0.9)
+    contenders[f"eigengossip on the dense `{dense.name}`"] = partial(fused, ROUNDS, dense), ROUNDS
     state = fused(1)
     spare = state.copy()
     contenders["Copying the state once"] = (

@@ -16,7 +16,7 @@ import eigengossip as eg
 
 SIZES = ["ring:200", "ring:2000", "ring:4000"]
 DEGREES = ["circulant:200,offsets=1+2", "circulant:200,offsets=1+2+3+4", "torus:14x14"]
-KINDS = ["complete:200", "one-peer-exp:200", "ring:200,drop=0.1"]
+KINDS = ["complete:200", "ring:200,bulk=0.9", "one-peer-exp:200", "ring:200,drop=0.1"]
 
 
 def rounds(problem):

@@ -5,6 +5,7 @@ from eigengossip.experiments import load_experiment
 from eigengossip.gossip.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.writer import save_topology
+from eigengossip.gossip.same_gap import same_gap
 from eigengossip.problems.constants import Constants, measure_constants, sample_gradients
 from eigengossip.problems.data.dataset import Dataset
 from eigengossip.problems.data.load import load_data
@@ -62,6 +63,7 @@ __all__ = [
     "plot_spectrum",
     "quadratic",
     "ridge",
+    "same_gap",
     "sample_gradients",
     "save_topology",
     "simulate",

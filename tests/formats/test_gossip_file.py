@@ -13,7 +13,7 @@ from numpy.polynomial import Chebyshev
 import eigengossip as eg
 
 STORED = Path(__file__).parents[1] / "fixtures" / "gossip-v1"
-KINDS = ["uniform", "cycle", "circulants", "random-links", "random-matching", "equidyn"]
+KINDS = ["uniform", "cycle", "circulants", "bulk", "random-links", "random-matching", "equidyn"]
 
 
 def stored(kind):
@@ -44,6 +44,14 @@ def test_stored_steps_are_a_chebyshev_polynomial_in_every_second_round():
     gossip = eg.topology(STORED / "uniform.json")
     np.testing.assert_array_equal(gossip.matrix(0).toarray(), np.eye(5))
     np.testing.assert_allclose(gossip.matrix(1).toarray(), expected, atol=1e-13)
+
+
+def test_stored_bulk_keeps_the_slowest_wave_of_a_line():
+    wave = np.cos(np.pi * (np.arange(4) + 0.5) / 4) / np.sqrt(2)
+    second = (1 + np.sqrt(2)) / 3
+    expected = 0.25 * np.eye(4) + 0.75 / 4 + (second - 0.25) * np.outer(wave, wave)
+    matrix = eg.topology(STORED / "bulk.json").matrix().toarray()
+    np.testing.assert_allclose(matrix, expected, atol=1e-13)
 
 
 def test_stored_circulants_take_turns():

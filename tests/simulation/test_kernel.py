@@ -24,6 +24,8 @@ GOSSIP = [
     "torus:3x4",
     "complete:6",
     "complete:6,weights=lazy",
+    "ring:9,bulk=0.5",
+    "line:7,bulk=-0.3,steps=2",
     "isolated:3",
     "ring:6,weights=max-degree",
     "exponential:7",
@@ -80,12 +82,13 @@ def test_regression_works_at_the_edges_of_a_tile(features):
     assert_follows_equation_2(eg.ridge(data), eg.topology("ring:4"))
 
 
-@given(st.integers(2, 9), st.integers(1, 3), st.integers(0, 2), st.integers(0, 2**16))
+@given(st.integers(2, 9), st.integers(1, 3), st.integers(0, 3), st.integers(0, 2**16))
 def test_any_sequence_of_sparse_plus_low_rank_matrices_runs_in_place(n, period, rank, seed):
     generator = np.random.default_rng(seed)
 
     def draw():
         entries = generator.normal(size=(n, n)) * (generator.random((n, n)) < generator.random())
+        entries *= np.eye(n) if generator.random() < 0.5 else 1
         return Mixing(sparse.csr_array(entries / n), *generator.normal(size=(2, n, rank)) / n)
 
     base = eg.topology(f"complete:{n}")
@@ -103,7 +106,7 @@ def test_the_kernel_matches_the_definition_of_the_algorithm(spec):
     assert_allclose(x, engine.parameters(), atol=1e-13)
 
 
-@pytest.mark.parametrize("spec", ["ring:9", "complete:6", "random-matching:7"])
+@pytest.mark.parametrize("spec", ["ring:9", "complete:6", "ring:9,bulk=0.5", "random-matching:7"])
 @pytest.mark.parametrize("batch_size", [1, 5])
 def test_threads_and_pauses_change_no_bit(spec, batch_size):
     arguments = eg.logistic(twins.blobs(features=300, kind="pixels")), eg.topology(spec), batch_size
@@ -126,5 +129,8 @@ def test_a_ring_needs_the_same_scratch_memory_at_any_size():
     assert small.slot_count == large.slot_count <= 5
 
 
-def test_a_complete_graph_takes_linear_work():
-    assert len(compile_mixing(eg.topology("complete:1000").mixing()).slots) < 5000
+@pytest.mark.parametrize(
+    "spec", ["complete:1000", "ring:1000,bulk=0.9", "ring:1000,bulk=0,steps=3"]
+)
+def test_a_dense_matrix_of_low_rank_takes_linear_work(spec):
+    assert len(compile_mixing(eg.topology(spec).mixing()).weights) < 6000

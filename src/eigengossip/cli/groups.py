@@ -55,6 +55,9 @@ class GossipOptions:
     weights: Annotated[
         str | None, _gossip("metropolis (the default), max-degree, best-constant or lazy.")
     ] = None
+    bulk: Annotated[
+        float | None, _gossip("Set every eigenvalue after the second to this value.")
+    ] = None
     drop: Annotated[float | None, _gossip("The chance that a link fails in a round.")] = None
     steps: Annotated[int | None, _gossip("Gossip steps in each round.")] = None
     chebyshev: Annotated[bool | None, _gossip("Accelerate those steps.", "--chebyshev")] = None
@@ -91,7 +94,7 @@ class DataOptions:
     ] = None
     l2: Annotated[float | None, _data("Adds l2/2 times the squared norm. Default: 0.")] = None
     partition: Annotated[
-        str | None, _data("shared (the default), iid, shards:2 or dirichlet:0.1.")
+        str | None, _data("shared (the default), iid, sorted, shards:2 or dirichlet:0.1.")
     ] = None
     label: Annotated[str | None, _data("The name or number of a CSV file's label column.")] = None
     targets: Annotated[str | None, _data("Whether targets are classes or values.")] = None

@@ -22,7 +22,16 @@ from eigengossip.limits import MAX_SEED, choice, whole
 Topology: TypeAlias = Any
 
 _READING = ("read_as", "directed", "signed", "repair")
-_SHAPING = ("largest_component", "weights", "steps", "chebyshev", "drop", "local_steps", "seed")
+_SHAPING = (
+    "largest_component",
+    "weights",
+    "bulk",
+    "steps",
+    "chebyshev",
+    "drop",
+    "local_steps",
+    "seed",
+)
 _SWITCHES = ("directed", "signed", "repair", "largest_component", "chebyshev")
 
 
@@ -30,6 +39,7 @@ def topology(
     source: Topology,
     *,
     weights: str | None = None,
+    bulk: float | None = None,
     drop: float | None = None,
     steps: int | None = None,
     chebyshev: bool | None = None,
@@ -55,6 +65,9 @@ def topology(
     weights
         ``"metropolis"`` (the default for a graph), ``"max-degree"``, ``"best-constant"`` or
         ``"lazy"``.
+    bulk
+        Sets every eigenvalue after the second to this value, which keeps the spectral gap and
+        changes the noise gain. The matrix is dense and may have negative entries; see `same_gap`.
     drop
         The probability that a link fails, independently in each round.
     steps, chebyshev
@@ -173,6 +186,8 @@ def _shape(gossip: Gossip, options: dict[str, Any]) -> Gossip:
         gossip = apply.largest_component(gossip)
     if "weights" in options:
         gossip = apply.with_weights(gossip, options["weights"])
+    if "bulk" in options:
+        gossip = apply.with_bulk(gossip, options["bulk"])
     if "steps" in options:
         gossip = apply.with_steps(gossip, options["steps"], options.get("chebyshev", False))
     elif options.get("chebyshev"):

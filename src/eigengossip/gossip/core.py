@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from eigengossip.arrays import Indices, Sparse
+from eigengossip.gossip.bulk import Bulk
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.schedules import Schedule, Uniform
@@ -119,6 +120,9 @@ class Gossip:
         if isinstance(self.schedule, Uniform) and self.network.complete:
             share = self.steps.rates(np.array([self.n * self.schedule.weight]))
             return Mixing.averaging(self.n, float(share[0]))
+        if isinstance(flat := self.schedule, Bulk):
+            slowest, bulk = self.steps.rates(np.array([flat.slowest_rate, flat.bulk_rate]))
+            return replace(flat, slowest_rate=slowest, bulk_rate=bulk).mixing(0, 0)
         return Mixing.of(self.steps.matrix(self.schedule.mixing(0, self.seed).matrix()))
 
     def __repr__(self) -> str:

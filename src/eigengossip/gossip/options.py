@@ -1,18 +1,25 @@
 """The options that apply to a topology wherever it came from."""
 
 from dataclasses import replace
+from numbers import Real
 
 import numpy as np
 from scipy import sparse
 
+from eigengossip.arrays import Sparse
+from eigengossip.gossip import graphs
+from eigengossip.gossip.bulk import Bulk
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.mixing import Mixing
+from eigengossip.gossip.mixing import TOLERANCE, Mixing
 from eigengossip.gossip.random import RandomLinks
 from eigengossip.gossip.schedules import Cycle
 from eigengossip.gossip.steps import MAX_STEPS, Steps
 from eigengossip.gossip.weights import RULES
 from eigengossip.limits import choice, number, whole
-from eigengossip.spectral.extremes import extreme_rates, range_of
+from eigengossip.spectral import fill
+from eigengossip.spectral.extremes import extreme_rates, mode_of, range_of
+
+MAX_BULK_NODES = 10**6
 
 
 def largest_component(gossip: Gossip) -> Gossip:
@@ -31,6 +38,42 @@ def with_weights(gossip: Gossip, rule: str) -> Gossip:
     """Weigh the gossip's links afresh."""
     _require_plain(gossip, "weights")
     return replace(gossip, schedule=RULES[choice("weights", rule, RULES)](gossip.network))
+
+
+def with_bulk(gossip: Gossip, bulk: float) -> Gossip:
+    """Keep the second eigenvalue and its eigenvector, and set all later eigenvalues to ``bulk``."""
+    rate = slowest_rate(gossip)
+    second = abs(1 - rate)
+    if isinstance(bulk, bool) or not (isinstance(bulk, Real) and abs(bulk) <= second + TOLERANCE):
+        raise ValueError(
+            f"To keep the spectral gap of {gossip.name}, bulk must be a number from "
+            f"{-second:.12g} to {second:.12g}, not {bulk!r}."
+        )
+    schedule, n = gossip.schedule, gossip.n
+    mode = schedule.mode if isinstance(schedule, Bulk) else mode_of(_laplacian(gossip), rate)
+    network = replace(graphs.complete(n), names=gossip.network.names)
+    flat = Bulk(network, rate, 1 - float(bulk), mode)
+    signs = ", some with negative weights" if flat.lowest_entry() < -TOLERANCE else ""
+    note = f"With bulk, all pairs of nodes are linked{signs}."
+    return replace(gossip, schedule=flat, notes=(*gossip.notes, note))
+
+
+def slowest_rate(gossip: Gossip) -> float:
+    """Return ``1 - lambda_2``, for the eigenvalue of the second largest modulus that bulk keeps."""
+    _require_plain(gossip, "bulk")
+    whole("With bulk, the node count", gossip.n, 3, MAX_BULK_NODES)
+    if not isinstance(gossip.schedule, Bulk) and fill.front(_laplacian(gossip)) > fill.MAX_FRONT:
+        raise ValueError(
+            f"bulk needs an eigenvector, and {gossip.name} is too large and too well linked to "
+            f"factorise; use a base of up to {fill.MAX_FRONT:,} nodes, or a ring, line or mesh."
+        )
+    low, high = _extreme_rates(gossip) if gossip.connected else (0.0, 0.0)
+    if low <= 0 or high > 2 - TOLERANCE:
+        raise ValueError(
+            f"bulk keeps a spectral gap, and that of {gossip.name} is 0; use a connected base "
+            "with Metropolis weights."
+        )
+    return low if low <= 2 - high + TOLERANCE else high
 
 
 def with_drops(gossip: Gossip, chance: float) -> Gossip:
@@ -56,16 +99,21 @@ def with_steps(gossip: Gossip, count: int, chebyshev: bool) -> Gossip:
             f"Chebyshev gossip is fitted to a spectral gap, and {gossip.name} is disconnected; "
             "use plain steps, or keep the largest component."
         )
-    if closed_form := gossip.schedule.closed_form:
-        interval = range_of(closed_form())
-    else:
-        interval = extreme_rates(sparse.eye_array(gossip.n, format="csr") - gossip.matrix())
-    return replace(gossip, steps=Steps(count, interval))
+    return replace(gossip, steps=Steps(count, _extreme_rates(gossip)))
 
 
 def with_local_steps(gossip: Gossip, count: int) -> Gossip:
     """Gossip in the last of every ``count`` rounds only."""
     return replace(gossip, local_steps=whole("local_steps", count, 1, 10**6))
+
+
+def _laplacian(gossip: Gossip) -> Sparse:
+    return sparse.eye_array(gossip.n, format="csr") - gossip.matrix()
+
+
+def _extreme_rates(gossip: Gossip) -> tuple[float, float]:
+    closed_form = gossip.schedule.closed_form
+    return range_of(closed_form()) if closed_form else extreme_rates(_laplacian(gossip))
 
 
 def _require_plain(gossip: Gossip, option: str) -> None:

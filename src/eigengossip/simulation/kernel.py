@@ -23,7 +23,7 @@ from eigengossip.lanes import (
     scale,
     store,
 )
-from eigengossip.simulation.program import HELD_TERMS, HUB, MIX, STEP
+from eigengossip.simulation.program import HELD_TERMS, HUBS, MIX, STEP, THROUGH_HUBS
 
 _AHEAD = 4  # examples between asking for one and reading it
 
@@ -135,19 +135,19 @@ def _advance_tile(work: Work, t: int, tile: int, scratch: Array) -> None:
     x, parts, residuals = work.tiles[tile], work.parts[tile], work.residuals
     now, then = work.batches[t % 2, tile], work.batches[1 - t % 2, tile]
     slots, weights, operations = work.slots, work.weights, work.operations
-    (_, batch, outputs), strip = residuals.shape, STRIP_BYTES // x.itemsize
+    (n, batch, outputs), strip = residuals.shape, STRIP_BYTES // x.itemsize
     one, zero, shrink = x.dtype.type(1), x.dtype.type(0), work.decays[t]
+    decay = shrink if batch == 1 else one
 
     # The inner functions are inlined, so each call of `operate` compiles to a loop of its own.
-    def operate(op: Array, steps: bool, sums: bool, long: bool, hub: bool) -> None:
+    def operate(op: Array, steps: bool, sums: bool, long: bool) -> None:
         """Do an operation, with the first example of each minibatch."""
         source, slot, target, first = op["stepped"], op["slot"], op["target"], op["first"]
         second, third, last = first + np.uint64(1), first + np.uint64(2), op["last"]
         a, b, c = slots[first], slots[second], slots[third]
         weight_a, weight_b, weight_c = weights[first], weights[second], weights[third]
-        decay = shrink if batch == 1 else one
         features = load_like(now, (source, 0), x)
-        next_features = load_like(then, (source if hub else target, 0), x)
+        next_features = load_like(then, (target, 0), x)
         for k in range(outputs):
             at = k * strip
             if steps:
@@ -164,11 +164,35 @@ def _advance_tile(work: Work, t: int, tile: int, scratch: Array) -> None:
                 for term in range(first + np.uint64(HELD_TERMS), last):
                     total = add_scaled(total, weights[term], load(scratch, (slots[term], at)))
             total = add_scaled(total, weight_a, value)
-            if hub:
-                store(scratch, (target, at), total)
-            else:
-                store(x, (target, at), total)
-                parts[target, 0, k] = dot(total, next_features)
+            store(x, (target, at), total)
+            parts[target, 0, k] = dot(total, next_features)
+
+    def to_hubs(node: int, row: int, factors: Array) -> None:
+        """Add two nodes at a time, which halves the writes. The second may be the blank."""
+        a, b, c, d = factors[node, 0], factors[row, 0], factors[node, 1], factors[row, 1]
+        other = min(row, n - 1)
+        features, more = load_like(now, (node, 0), x), load_like(now, (other, 0), x)
+        for k in range(outputs):
+            at = k * strip
+            u = add_scaled(scale(decay, load(x, (node, at))), residuals[node, 0, k], features)
+            v = add_scaled(scale(decay, load(x, (other, at))), residuals[other, 0, k], more)
+            prefetch(x, (node + 1, at), x)
+            prefetch(x, (other + 1, at), x)
+            store(scratch, (0, at), add_scaled(add_scaled(load(scratch, (0, at)), a, u), b, v))
+            store(scratch, (1, at), add_scaled(add_scaled(load(scratch, (1, at)), c, u), d, v))
+
+    def from_hubs(node: int, factors: Array) -> None:
+        """Take the step again, which costs less than having written it."""
+        a, b, own = factors[node, 2], factors[node, 3], factors[node, 4]
+        features, next_features = load_like(now, (node, 0), x), load_like(then, (node, 0), x)
+        for k in range(outputs):
+            at = k * strip
+            total = scale(own * decay, load(x, (node, at)))
+            total = add_scaled(total, own * residuals[node, 0, k], features)
+            total = add_scaled(total, a, load(scratch, (0, at)))
+            total = add_scaled(total, b, load(scratch, (1, at)))
+            store(x, (node, at), total)
+            parts[node, 0, k] = dot(total, next_features)
 
     def step_on_the_rest(node: int) -> None:
         """Apply the decay and the other examples in place, two at a time."""
@@ -191,17 +215,32 @@ def _advance_tile(work: Work, t: int, tile: int, scratch: Array) -> None:
             for k in range(outputs):
                 parts[node, s, k] = dot(load(x, (node, k * strip)), features)
 
+    def through_hubs(factors: Array) -> None:
+        scratch[:HUBS] = 0
+        for node in range(n):
+            step_on_the_rest(node)
+        half = (n + 1) // 2
+        for node in range(half):  # Far apart, they read as two plain streams.
+            to_hubs(node, node + half, factors)
+        for node in range(n):
+            from_hubs(node, factors)
+            score_the_rest(node)
+
     for index in range(np.uint64(work.spans[t, 0]), np.uint64(work.spans[t, 1])):
         op = operations[index]
-        if op["kind"] == HUB or op["kind"] == MIX:
-            operate(op, False, True, True, op["kind"] == HUB)
-        else:
+        kind = op["kind"]
+        if kind == THROUGH_HUBS:
+            through_hubs(weights[op["first"] : op["last"]].reshape(n + 1, -1))
+            continue
+        if kind != MIX:
             step_on_the_rest(op["stepped"])
-            if op["kind"] == STEP:
-                operate(op, True, False, False, False)
-            elif op["last"] - op["first"] == HELD_TERMS:
-                operate(op, True, True, False, False)
-            else:
-                operate(op, True, True, True, False)
-        if op["kind"] != STEP and op["kind"] != HUB:
+        if kind == MIX:
+            operate(op, False, True, True)
+        elif kind == STEP:
+            operate(op, True, False, False)
+        elif op["last"] - op["first"] == HELD_TERMS:
+            operate(op, True, True, False)
+        else:
+            operate(op, True, True, True)
+        if kind != STEP:
             score_the_rest(op["target"])

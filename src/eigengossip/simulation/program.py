@@ -3,7 +3,10 @@
 A node's parameters cannot be overwritten while a neighbour still needs them. So the program first
 copies them, with the gradient step applied, into a slot of scratch memory, as late as it can, and
 reuses the slot once its last reader is done. A ring needs five slots, which stay in the fastest
-cache. A low-rank term becomes a hub: a slot that sums many nodes and is then read like one.
+cache.
+
+A diagonal plus rank two, such as a complete graph, is dense but needs only two slots, the hubs.
+Every node is added to them, and then every node reads them.
 """
 
 from collections.abc import Sequence
@@ -11,14 +14,14 @@ from typing import NamedTuple
 
 import numba
 import numpy as np
-from scipy import sparse
 
 from eigengossip.arrays import Array, Indices
 from eigengossip.gossip.mixing import Mixing
 
-#: Steps a node into a slot; or sums slots into a hub's slot; or sums them into a node; or does a
-#: step and then a mix whose first term it is.
-STEP, HUB, MIX, STEP_AND_MIX = range(4)
+#: Steps a node into a slot; or sums slots into a node; or does a step and then a mix whose first
+#: term it is; or does a whole round through the hubs.
+STEP, MIX, STEP_AND_MIX, THROUGH_HUBS = range(4)
+HUBS = 2
 OPERATION = np.dtype(
     [(name, np.uint32) for name in ("kind", "stepped", "slot", "target")]
     + [(name, np.uint64) for name in ("first", "last")]
@@ -38,12 +41,22 @@ class Program(NamedTuple):
 
 def compile_mixing(mixing: Mixing) -> Program:
     """Return the program for one matrix."""
-    rows = mixing.direct
-    if mixing.rank:
-        blocks = [[sparse.csr_array(mixing.right.T), None], [rows, sparse.csr_array(mixing.left)]]
-        rows = sparse.block_array(blocks, format="csr")
+    if 0 < mixing.rank <= HUBS and np.array_equal(*mixing.direct.nonzero()):
+        return _through_hubs(mixing)
+    rows = mixing.matrix() if mixing.rank else mixing.direct
     starts, sources = rows.indptr.astype(np.int64), rows.indices.astype(np.int64)
-    return Program(*_allocate(mixing.n, starts, sources, rows.data))
+    return Program(*_allocate(starts, sources, rows.data))
+
+
+def _through_hubs(mixing: Mixing) -> Program:
+    """List for each node, and for one blank, two weights into the hubs, two out, and its own."""
+    factors = np.zeros((mixing.n + 1, 2 * HUBS + 1))
+    factors[:-1, : mixing.rank] = mixing.right
+    factors[:-1, HUBS : HUBS + mixing.rank] = mixing.left
+    factors[:-1, -1] = mixing.direct.diagonal()
+    operations = np.zeros(1, OPERATION)
+    operations["kind"], operations["last"] = THROUGH_HUBS, factors.size
+    return Program(operations, np.zeros(factors.size, np.uint32), factors.ravel(), HUBS)
 
 
 def concatenate(programs: Sequence[Program]) -> tuple[Program, Indices]:
@@ -60,52 +73,44 @@ def concatenate(programs: Sequence[Program]) -> tuple[Program, Indices]:
 
 @numba.njit(cache=True, nogil=True)
 def _allocate(
-    n: int, starts: Indices, sources: Indices, values: Array
+    starts: Indices, sources: Indices, values: Array
 ) -> tuple[Array, Indices, Array, int]:
-    """Schedule the rows in order: the hubs, which are sources ``n`` and up, and then the nodes."""
-    rows = len(starts) - 1
-    hubs = rows - n
-    last_use = np.arange(rows) + hubs
-    for row in range(rows):
+    """Schedule the rows of a CSR matrix in order."""
+    n = len(starts) - 1
+    last_use = np.arange(n)
+    for row in range(n):
         for source in sources[starts[row] : starts[row + 1]]:
             last_use[source] = max(last_use[source], row)
 
-    operations = np.zeros(rows + n, OPERATION)
-    slots = np.zeros(len(sources) + HELD_TERMS * rows, np.uint32)
+    operations = np.zeros(2 * n, OPERATION)
+    slots = np.zeros(len(sources) + HELD_TERMS * n, np.uint32)
     weights = np.zeros(len(slots))
-    slot_of, free = np.full(rows, -1), np.arange(rows)  # `free[busy:]` is a stack.
+    slot_of, free = np.full(n, -1), np.arange(n)  # `free[busy:]` is a stack.
     done = first = busy = slot_count = 0
-    for row in range(rows):
-        own, start, count = (
-            n + row if row < hubs else row - hubs,
-            starts[row],
-            starts[row + 1] - starts[row],
-        )
+    for row in range(n):
+        start, count = starts[row], starts[row + 1] - starts[row]
         fresh = -1  # the term that was stepped last
         for term in range(-1, count):  # Term -1 is the row's own value, which it overwrites.
-            source = own if term < 0 else sources[start + term]
+            source = row if term < 0 else sources[start + term]
             if slot_of[source] < 0:
                 slot_of[source], fresh, busy = free[busy], term, busy + 1
-                if source < n:
-                    operations[done]["stepped"], operations[done]["slot"] = source, slot_of[source]
-                    done += 1
+                operations[done]["stepped"], operations[done]["slot"] = source, slot_of[source]
+                done += 1
         slot_count = max(slot_count, busy)
 
-        fused = fresh >= 0 and row >= hubs
         last = first + max(count, HELD_TERMS)
         for term in range(last - first):
             entry = start + (term + max(fresh, 0)) % max(count, 1)
-            slots[first + term] = slot_of[sources[entry] if count else own]
+            slots[first + term] = slot_of[sources[entry] if count else row]
             weights[first + term] = values[entry] if term < count else 0.0
-        done += not fused
+        done += fresh < 0
         operation = operations[done - 1]
-        operation["kind"] = HUB if row < hubs else STEP_AND_MIX if fused else MIX
-        operation["target"] = slot_of[own] if row < hubs else own
+        operation["kind"], operation["target"] = MIX if fresh < 0 else STEP_AND_MIX, row
         operation["first"], operation["last"], first = first, last, last
 
         for term in range(-1, count):
-            source = own if term < 0 else sources[start + term]
-            if source < n and last_use[source] == row:
+            source = row if term < 0 else sources[start + term]
+            if last_use[source] == row:
                 busy -= 1
                 free[busy], last_use[source] = slot_of[source], -1
     return operations[:done], slots[:first], weights[:first], slot_count

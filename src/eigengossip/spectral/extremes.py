@@ -1,4 +1,4 @@
-"""The two ends of a Laplacian's spectrum, to fit best-constant and Chebyshev gossip to."""
+"""The two ends of a Laplacian's spectrum, and their eigenvectors."""
 
 import math
 from collections.abc import Iterable
@@ -7,13 +7,14 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from eigengossip.arrays import Sparse
+from eigengossip.arrays import Array, Sparse
 from eigengossip.spectral import fill, lanczos, spectrum
 from eigengossip.spectral.moments import ROUNDING
 from eigengossip.spectral.spectrum import Spectrum
 
 #: Up to this size, a dense decomposition is quicker than loading the sparse machinery.
 SMALL = 1000
+_INVERSE_ITERATIONS = 6
 
 
 def range_of(pieces: Iterable[Spectrum]) -> tuple[float, float]:
@@ -70,3 +71,22 @@ def extreme_rates(laplacian: Sparse) -> tuple[float, float]:
             margin *= 8
         else:
             return low, shift - 1 / largest_eigenvalue(above, n)
+
+
+def mode_of(laplacian: Sparse, rate: float) -> Array:
+    """Return a unit eigenvector for a known rate, by inverse iteration.
+
+    It is the projection of a fixed vector. So where the rate is repeated, as on a ring, the choice
+    does not depend on the linear algebra library.
+    """
+    from scipy.sparse.linalg import splu
+
+    n = laplacian.shape[0]
+    shift = rate - max(1e-7 * rate, 1e-13)
+    factors = splu(sparse.csc_array(laplacian - shift * sparse.eye_array(n)), "MMD_AT_PLUS_A")
+    mode = np.sin(np.arange(1.0, n + 1) ** 2)
+    for _ in range(_INVERSE_ITERATIONS):
+        mode = factors.solve(mode)
+        mode -= mode.mean()
+        mode /= np.sqrt(np.square(mode).sum())
+    return mode

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from eigengossip.gossip.bulk import Bulk
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import TOLERANCE
 from eigengossip.gossip.network import strengths
@@ -41,6 +42,8 @@ def _negative_entries(gossip: Gossip) -> str | None:
             lowest = 1 - schedule.weight * gossip.network.max_degree
         case Circulants():
             lowest = min(w.min(initial=1 - w.sum()) for _, w in schedule.shifts)
+        case Bulk():
+            lowest = schedule.lowest_entry()
         case Cycle():
             lowest = min(mixing.matrix().min() for mixing in schedule.mixings)
         case RandomLinks():

@@ -12,6 +12,7 @@ from scipy import sparse
 
 from eigengossip.arrays import Array, Indices
 from eigengossip.gossip import graphs
+from eigengossip.gossip.bulk import Bulk
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import TOLERANCE, Mixing
 from eigengossip.gossip.network import Network
@@ -54,6 +55,9 @@ def _encode_schedule(schedule: Schedule) -> dict[str, Any]:
         case Circulants():
             shifts = [{"offsets": u.tolist(), "weights": w.tolist()} for u, w in schedule.shifts]
             return {"kind": "circulants", "shifts": shifts}
+        case Bulk():
+            rates = {"slowest_rate": schedule.slowest_rate, "bulk_rate": schedule.bulk_rate}
+            return {"kind": "bulk", **rates, "mode": schedule.mode.tolist()}
         case RandomLinks():
             fields = ("links", "weights", "groups", "probabilities")
             return {"kind": "random-links"} | {
@@ -133,6 +137,13 @@ def _decode_schedule(entry: dict[str, Any], network: Network) -> Schedule:
             paired = all(w.shape == np.unique(u[u > 0]).shape == u.shape for u, w in shifts)
             _check(bool(shifts) and paired, "each distinct offset needs one weight")
             return Circulants(network, tuple(shifts))
+        case "bulk":
+            rates = (number(key, entry[key], most=2) for key in ("slowest_rate", "bulk_rate"))
+            mode = _finite(entry["mode"])
+            _check(network.complete and n > 2, "bulk links all pairs of three or more nodes")
+            unit = mode.shape == (n,) and np.allclose([mode.sum(), mode @ mode], [0, 1], 0, 1e-9)
+            _check(unit, "the mode needs a number for each node, a sum of 0 and a length of 1")
+            return Bulk(network, next(rates), next(rates), mode)
         case "random-links":
             links, weights = _pairs(entry["links"], n), _finite(entry["weights"])
             chances = _finite(entry["probabilities"])

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from eigengossip.cli import analyze, bounds, export, forecast, simulate
+from eigengossip.cli import analyze, bounds, export, forecast, reproduce, simulate
 from eigengossip.cli.groups import with_groups
 from eigengossip.cli.output import notice
 from eigengossip.version import __version__
@@ -24,6 +24,7 @@ for command in (
     bounds.bounds,
     forecast.forecast,
     export.export,
+    reproduce.reproduce,
 ):
     app.command(no_args_is_help=True)(with_groups(command))
 

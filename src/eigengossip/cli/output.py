@@ -9,6 +9,7 @@ from typing import Any
 
 from eigengossip.files import strict_json
 
+INTERRUPTED = 130  # the exit status after Ctrl-C
 _SECONDS_BETWEEN_LINES = 2.0
 
 
@@ -86,16 +87,17 @@ def _print_cells(cells: Sequence[Sequence[str]], labels: int) -> None:
 
 
 @contextmanager
-def progress_bar(task: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield a function that shows how much is done: a bar on a terminal, and lines in a log."""
+def progress_bar(task: str) -> Iterator[Callable[..., None]]:
+    """Yield ``show(done, total, task=task)``: a bar on a terminal, and lines in a log."""
     if not sys.stderr.isatty():
-        last = -math.inf
+        last, said = -math.inf, ("", "")
 
-        def log(done: int, total: int) -> None:
-            nonlocal last
-            if monotonic() - last >= _SECONDS_BETWEEN_LINES or done == total:
-                notice(f"{100 * done // total}% of {total:,} rounds", task)
-                last = monotonic()
+        def log(done: int, total: int, task: str = task) -> None:
+            nonlocal last, said
+            line = f"{100 * done // total}% of {total:,} rounds", task
+            if line != said and (monotonic() - last >= _SECONDS_BETWEEN_LINES or done == total):
+                notice(*line)
+                last, said = monotonic(), line
 
         yield log
         return
@@ -105,4 +107,6 @@ def progress_bar(task: str) -> Iterator[Callable[[int, int], None]]:
 
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
         bar = bars.add_task("Preparing (the first run compiles the kernel)", total=None)
-        yield lambda done, total: bars.update(bar, description=task, completed=done, total=total)
+        yield lambda done, total, task=task: bars.update(
+            bar, description=task, completed=done, total=total
+        )

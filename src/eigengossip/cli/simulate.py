@@ -9,11 +9,16 @@ import typer
 import eigengossip as eg
 from eigengossip.cli import groups
 from eigengossip.cli.groups import ConstantOptions, DataOptions, GossipOptions, given
-from eigengossip.cli.output import figure, notice, print_json, print_table, progress_bar
+from eigengossip.cli.output import (
+    INTERRUPTED,
+    figure,
+    notice,
+    print_json,
+    print_table,
+    progress_bar,
+)
 from eigengossip.limits import choice
 from eigengossip.report.curves import AXES
-
-_INTERRUPTED = 130
 
 
 def _option(text: str, *names: str, panel: str = "Training", **more: Any) -> Any:
@@ -120,7 +125,7 @@ def simulate(
     if out and rows:
         notice(f"curves.png, curves.pdf, curves.csv, summary.csv and sweep.json in {out}", "Saved")
     if not sweep.complete:
-        raise typer.Exit(_INTERRUPTED)
+        raise typer.Exit(INTERRUPTED)
 
 
 def _print(rows: list[eg.Summary]) -> None:

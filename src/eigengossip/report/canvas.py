@@ -56,9 +56,16 @@ def drawing(height: float, path: PathLike | None) -> Iterator["Figure"]:
     with mpl.rc_context(_STYLE):
         figure = Figure((WIDTH, height), layout="constrained")
         yield figure
-        if path is not None:
-            with replacing(Path(path).expanduser()) as scratch:
-                figure.savefig(scratch)
+    if path is not None:
+        save(figure, path)
+
+
+def save(figure: "Figure", path: PathLike) -> None:
+    """Write a figure in the format of its suffix."""
+    import matplotlib as mpl
+
+    with mpl.rc_context(_STYLE), replacing(path) as scratch:
+        figure.savefig(scratch)
 
 
 def add_legend(figure: "Figure", entries: Sequence[tuple[str, dict[str, Any]]]) -> None:

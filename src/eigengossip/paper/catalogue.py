@@ -1,0 +1,82 @@
+"""The experiments by name, and running them."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from eigengossip.files import PathLike, write_csv
+from eigengossip.limits import choice, whole
+from eigengossip.paper import growth, sources, training
+from eigengossip.paper.bench import Bench
+from eigengossip.paper.result import Reproduction
+from eigengossip.problems.data.load import Data
+from eigengossip.report.canvas import save
+
+_COMPUTED = {"figure1": growth.figure1, "table1": growth.table1, "table2": growth.table2}
+_TRAINED = {
+    "figure2": (training.figure2, "mnist"),
+    "figure3": (training.figure3, "fashion-mnist"),
+    "figure4": (training.figure4, "cifar10"),
+    "converse": (training.converse, "mnist"),
+}
+NAMES = (*_COMPUTED, *_TRAINED)
+
+
+def reproduce(
+    names: str | Iterable[str],
+    out: PathLike,
+    *,
+    data: Data | list[Data] = None,
+    quick: bool = False,
+    threads: int | None = None,
+    progress: Callable[[int, int, str], None] | None = None,
+) -> dict[str, Reproduction]:
+    """Run experiments of the paper, and write ``NAME.png``, ``NAME.pdf`` and ``NAME.csv`` for each.
+
+    Parameters
+    ----------
+    names
+        ``figure1`` to ``figure4``, ``table1``, ``table2``, ``converse`` or ``all``, or several.
+    out
+        A folder. Its subfolder ``sweeps`` keeps the runs, so a call that was stopped resumes.
+    data
+        Folders of MNIST, Fashion-MNIST or CIFAR-10, or folders of such folders, or any other data
+        to train on instead. What they lack is downloaded, or is the embedded digits if ``quick``.
+    quick
+        Use fewer runs, rounds and examples. This shows that an experiment works, not what it finds.
+    threads
+        The default is every core.
+    progress
+        Called now and then with the rounds that are done, the rounds in all, and the sweep's name.
+
+    Examples
+    --------
+    >>> from tempfile import TemporaryDirectory
+    >>> with TemporaryDirectory() as out:
+    ...     table = reproduce("table2", out)["table2"]
+    >>> [row["printed"] for row in table.findings if row["verdict"] == "grows more slowly"]
+    ['1']
+    """
+    asked = [names] if isinstance(names, str) else names
+    listed = [choice("experiment", name, (*NAMES, "all")) for name in asked]
+    chosen = [name for name in NAMES if name in listed or "all" in listed]
+    folder, threads = Path(out).expanduser(), None if threads is None else whole("threads", threads)
+
+    # Whatever is missing should show now, not after an hour.
+    loaded = sources.load({_TRAINED[name][1] for name in chosen if name in _TRAINED}, data, quick)
+    if "figure3" in chosen:
+        from eigengossip.torch import lenet
+
+        lenet(loaded["fashion-mnist"])
+
+    bench, results = Bench(folder / "sweeps", quick, threads, progress), {}
+    for name in chosen:
+        if name in _COMPUTED:
+            result = _COMPUTED[name]()
+        else:
+            experiment, dataset = _TRAINED[name]
+            result = experiment(loaded[dataset], bench)
+        results[name] = result
+        write_csv(folder / f"{name}.csv", list(result.rows[0]), map(dict.values, result.rows))
+        for suffix in ("png", "pdf"):
+            save(result.figure, folder / f"{name}.{suffix}")
+    return results

@@ -1,0 +1,119 @@
+"""Figures 2 to 4, and their converse: training on topologies that differ in one number only.
+
+The paper leaves several settings open. The manual gives the reason for each choice here.
+"""
+
+from typing import Any
+
+import numpy as np
+
+import eigengossip as eg
+from eigengossip.paper import figures, trends
+from eigengossip.paper.bench import Bench
+from eigengossip.paper.result import Reproduction, Row
+from eigengossip.paper.sources import unit_length
+
+BASES = {"ring": "ring:200", "line": "line:200", "torus": "torus:10x20"}
+L2 = 0.03
+LINEAR: dict[str, Any] = {
+    "rounds": 2000,
+    "step_size": [0.04, 0.05, 0.06, 0.07, 0.08, 0.09, 0.1, 0.2],
+    "seeds": 3,
+}
+LINEAR_QUICK: dict[str, Any] = {"rounds": 150, "step_size": [0.1, 0.2], "seeds": 2}
+LENET: dict[str, Any] = {"rounds": 750, "batch_size": 32}  # ten passes over Fashion-MNIST
+LENET_QUICK: dict[str, Any] = {"rounds": 40, "batch_size": 8}
+
+
+def ladder(base: str, rungs: int) -> list[eg.Gossip]:
+    """Return topologies with the gap of ``base``, from the lowest noise gain to the highest."""
+    found = eg.analyze(base)
+    assert found.gap_bound is not None
+    gains = found.gap_bound / found.nodes * np.geomspace(1, found.nodes - 1, rungs)
+    return [eg.same_gap(base, noise_gain=gain) for gain in gains]
+
+
+def figure2(data: eg.Dataset, bench: Bench) -> Reproduction:
+    """Measure the final loss against Q at a fixed p, with all the data shared by 200 nodes."""
+    scaled = unit_length(data)
+    problems = {"logistic": eg.logistic(scaled, l2=L2), "ridge": eg.ridge(scaled, l2=L2)}
+    return _loss_against_gain("figure2", problems, data, bench)
+
+
+def figure4(data: eg.Dataset, bench: Bench) -> Reproduction:
+    """Repeat the logistic regression of Figure 2 on other data."""
+    problems = {"logistic": eg.logistic(unit_length(data), l2=L2)}
+    return _loss_against_gain("figure4", problems, data, bench)
+
+
+def _loss_against_gain(
+    name: str, problems: dict[str, Any], data: eg.Dataset, bench: Bench
+) -> Reproduction:
+    settings, rungs = (LINEAR_QUICK, 3) if bench.quick else (LINEAR, 5)
+    ladders = {label: ladder(base, rungs) for label, base in BASES.items()}
+    topologies = [gossip for series in ladders.values() for gossip in series]
+    rows: list[Row] = []
+    for model, problem in problems.items():
+        sweep = bench.train(f"{name}-{model}", topologies, problem, **settings)
+        for label, series in ladders.items():
+            rows += trends.along(series, [sweep], case=model, series=label)
+    title = bench.title(f"{data.name}, shared by 200 nodes, after {settings['rounds']:,} rounds")
+    figure = figures.against_gain(title, rows, "train_loss")
+    return trends.conclude(title, rows, ["train_loss", "node_loss"], figure)
+
+
+def figure3(data: eg.Dataset, bench: Bench) -> Reproduction:
+    """Measure LeNet's test accuracy against Q at a fixed p, with similar and skewed data."""
+    from eigengossip.torch import lenet
+
+    settings, rungs, seeds = (LENET_QUICK, 2, [1, 2]) if bench.quick else (LENET, 4, [1, 2, 3])
+    topologies = ladder("ring:25", rungs)
+    rows: list[Row] = []
+    for partition in ("dirichlet:10", "dirichlet:0.1"):
+        problem, name = lenet(data, partition=partition), f"figure3-{partition}"
+        # Seed 0 picks each topology's step size, and fresh seeds measure it.
+        tuning = bench.train(name, topologies, problem, step_size=[0.001, 0.01, 0.1], **settings)
+        steps = {row.topology: row.step_size for row in tuning.summary()}
+        sweeps = []
+        for step in sorted(set(steps.values())):
+            tuned = [gossip for gossip in topologies if steps[gossip.name] == step]
+            more = settings | {"step_size": step, "seeds": seeds}
+            sweeps.append(bench.train(f"{name}-step-{step:g}", tuned, problem, **more))
+        rows += trends.along(topologies, sweeps, case=partition, series="ring")
+    title = bench.title(f"LeNet on {data.name}, 25 nodes, after {settings['rounds']:,} rounds")
+    figure = figures.against_gain(title, rows, "test_accuracy")
+    return trends.conclude(title, rows, ["test_accuracy", "node_loss"], figure)
+
+
+def converse(data: eg.Dataset, bench: Bench) -> Reproduction:
+    """Compare a worse p at a fixed Q with a Q that is as much worse at a fixed p.
+
+    Powers of a ring have its eigenvectors and wider gaps. With the ring's own Q, they lead to a
+    topology with both its numbers, and from there the ring's gap is given larger gains.
+    """
+    settings, factors = (LINEAR_QUICK, [1, 60]) if bench.quick else (LINEAR, [1, 4, 15, 60])
+    ring = eg.topology(BASES["ring"])
+    gain = eg.analyze(ring).noise_gain
+    assert gain is not None
+
+    def built(steps: int, factor: int) -> eg.Gossip:
+        base = eg.topology(eg.topology(ring, steps=steps).matrix(), name=f"ring:200^{steps}")
+        return eg.same_gap(base, noise_gain=factor * gain)
+
+    worse_gap = [built(factors[-1] // factor, 1) for factor in factors]
+    worse_gain = [worse_gap[-1], *(built(1, factor) for factor in factors[1:])]
+    paths = {
+        "1/p grows, Q stays": worse_gap,
+        "1/p grows, ending in the real ring": [worse_gap[0], ring],
+        "Q grows, 1/p stays": worse_gain,
+    }
+    topologies, scaled = [*worse_gap, *worse_gain[1:], ring], unit_length(data)
+    rows: list[Row] = []
+    for partition in ("shared", "dirichlet:0.1", "sorted"):
+        problem = eg.logistic(scaled, l2=L2, partition=partition)
+        sweep = bench.train(f"converse-{partition}", topologies, problem, **settings)
+        for label, path in paths.items():
+            rows += trends.along(path, [sweep], case=partition, series=label)
+    title = bench.title(f"Logistic on {data.name}, 200 nodes, after {settings['rounds']:,} rounds")
+    figure = figures.against_factor(title, rows)
+    return trends.conclude(title, rows, ["train_loss", "node_loss"], figure)

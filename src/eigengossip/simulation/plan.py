@@ -147,9 +147,9 @@ class Plan:
 
 
 def _usual_evaluations(problem: Problem, examples: int) -> int:
-    """Return as many as the training outweighs, up to 50: at least 3, and 10 if they are cheap."""
+    """Return as many as the training outweighs, up to 50: at least 3, and 8 if they are cheap."""
     cost = problem.evaluation_cost()
-    fewest = min(max(_CHEAP_WORK // (cost * problem.footprint(1, 1)[0]), 3), 10)
+    fewest = min(max(_CHEAP_WORK // (cost * problem.footprint(1, 1)[0]), 3), 8)
     return min(max(examples // cost, fewest), 50)
 
 

@@ -22,7 +22,7 @@ _LABELS = {
     "test_accuracy_change": "its change, seed by seed",
     "node_loss": "mean loss of the nodes' models",
 }
-_BARS = "Bars are one standard error over seeds"
+_BARS = "± standard error", {"linestyle": "", "marker": "|", "markersize": 8, "color": "0.3"}
 
 
 def gain_and_bound(title: str, rows: list[Row]) -> "Figure":
@@ -49,7 +49,7 @@ def orders(title: str, rows: list[Row]) -> "Figure":
                 fitted = rf"$n^{{{power:.2f}}}\,\log^{{{log_power:.2f}}} n$"
                 printed = first["printed"].replace(" log", r"\,log").replace("log", r"\log")
                 axes.semilogx(_column(cell, "nodes"), ratios, **look(0))
-                axes.set_title(f"{family}\nprinted ${printed}$, fitted {fitted}", fontsize=8)
+                axes.set_title(f"{family}: printed ${printed}$\nfitted {fitted}", fontsize=8)
                 axes.set_ylim(0, 1.15 * ratios.max())
                 axes.ticklabel_format(axis="y", style="plain")
             panels[0].set_ylabel(f"{quantity.replace('-', ' ')} / order")
@@ -75,7 +75,7 @@ def against_gain(title: str, rows: list[Row], metric: str) -> "Figure":
             (f"{name}'s gap, p = {series[0]['spectral_gap']:.2g}", look(index))
             for index, (name, series) in enumerate(grouped(rows, "series").items())
         ]
-        add_legend(figure, [*entries, (_BARS, {"linestyle": ""})])
+        add_legend(figure, [*entries, _BARS])
     return figure
 
 
@@ -94,7 +94,7 @@ def against_factor(title: str, rows: list[Row]) -> "Figure":
             top.set_title(case, fontsize=8)
             bottom.set_xlabel("factor of growth")
         entries = [(name, look(index)) for index, name in enumerate(grouped(rows, "series"))]
-        add_legend(figure, [*entries, (_BARS, {"linestyle": ""})])
+        add_legend(figure, [*entries, _BARS])
     return figure
 
 

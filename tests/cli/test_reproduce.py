@@ -1,0 +1,70 @@
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from eigengossip.paper import training
+from eigengossip.simulation.job import Job
+
+QUICK = "--quick --data digits -o out"
+
+
+def test_a_table_is_printed_and_saved(cli):
+    result = cli("reproduce Table2 figure1 -o out")
+    assert result.status == 0
+    assert "grows more slowly" in result.out
+    saved = {path.name for path in Path("out").iterdir()}
+    assert saved == {f"{a}.{b}" for a in ("table2", "figure1") for b in ("png", "pdf", "csv")}
+
+
+def test_figure_2_varies_the_gain_alone_and_is_not_run_twice(cli, monkeypatch):
+    (first,) = cli(f"reproduce figure2 {QUICK} --json").rows
+    assert first["title"].startswith("Quick trial")
+    table = pd.read_csv("out/figure2.csv")
+    assert table.groupby(["case", "series"]).ngroups == 6
+    for _, series in table.groupby(["case", "series"]):
+        assert series.spectral_gap.min() == pytest.approx(series.spectral_gap.max())
+        assert series.noise_gain.is_monotonic_increasing
+        assert series.consensus_error.is_monotonic_increasing
+
+    monkeypatch.setattr(Job, "run", None)
+    assert cli(f"reproduce figure2 {QUICK} --json").rows == [first]
+
+
+def test_figure_4_names_the_data_that_it_ran_on(cli):
+    assert "digits (1,438 examples)" in cli(f"reproduce figure4 {QUICK}").out
+    assert set(pd.read_csv("out/figure4.csv").model) == {"logistic"}
+
+
+def test_the_converse_varies_one_number_at_a_time(cli):
+    assert cli(f"reproduce converse {QUICK}").status == 0
+    table = pd.read_csv("out/converse.csv")
+    assert set(table.partition) == {"shared", "dirichlet:0.1", "sorted"}
+    for (_, label), series in table.groupby(["case", "series"]):
+        gain, gap = (series[key].to_numpy() for key in ("noise_gain", "spectral_gap"))
+        growth = [gain[-1] / gain[0], gap[0] / gap[-1]]
+        assert growth == pytest.approx([60, 1] if label.startswith("Q") else [1, 60], rel=0.03)
+
+
+def test_figure_3_is_measured_on_seeds_that_did_not_tune_it(cli, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setattr(training, "LENET_QUICK", {"rounds": 3, "batch_size": 2})
+    assert cli(f"reproduce figure3 {QUICK}").status == 0
+    for path in Path("out/sweeps").glob("*/curves.csv"):
+        assert set(pd.read_csv(path).seed) == ({1, 2} if "step" in path.parent.name else {0})
+    assert list(pd.read_csv("out/figure3.csv").seeds) == [2] * 4
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("figure5", "figure4"),
+        ("all --data nowhere", "no file or folder nowhere"),
+        ("figure1 figure2 --data digits --threads 0", "threads"),
+    ],
+)
+def test_a_mistake_shows_before_anything_runs(cli, words, message):
+    result = cli(f"reproduce {words} -o out")
+    assert result.status != 0
+    assert message in result.err
+    assert not Path("out").exists()

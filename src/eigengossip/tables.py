@@ -133,8 +133,8 @@ class Table:
         except ValueError:
             return None
 
-    def number(self, cell: str, row: Row) -> float:
-        """Read a cell as a number, or raise ValueError naming its line."""
+    def number(self, cell: str, row: Row, link: tuple[str, str] | None = None) -> float:
+        """Read a cell as a number, or raise ValueError naming its line, and its link if given."""
         text = cell.replace("\u2212", "-")
         if self.decimal_mark == ",":
             text = text.replace(".", "") if _POINT_GROUPS.fullmatch(text) else text
@@ -151,6 +151,7 @@ class Table:
             if cell.lower() in TRUTHS:
                 return TRUTHS[cell.lower()]
             found = f"{cell!r} is not a number" if cell else "a value is missing"
+            found += f", on the link between {link[0]} and {link[1]}" if link else ""
             raise self.error(row, f"{found}; correct or remove it") from None
 
     def error(self, row: Row, message: str) -> ValueError:

@@ -67,7 +67,7 @@ def from_weights(
     for matrix in matrices:
         if not signed:
             remedy = "use signed=True (--signed) if negative weights are meant"
-            refuse_entry(matrix, matrix.data < -TOLERANCE, remedy)
+            refuse_entry(matrix, matrix.data < -TOLERANCE, remedy, names)
     mixings = tuple(Mixing.of(_stochastic(matrix, repair)) for matrix in matrices)
     return Cycle(support(matrices, names), mixings)
 
@@ -81,12 +81,24 @@ def from_arcs(arcs: Sparse, network: Network) -> Cycle:
     return Cycle(network, (Mixing.of(sparse.csr_array(reach / reach.sum(axis=0))),))
 
 
-def refuse_entry(matrix: Sparse, bad: Array, remedy: str) -> None:
+def blank_pair(matrix: Any) -> tuple[int, int] | None:
+    """Return two nodes whose entries are NaN in both directions, if a dense matrix has any."""
+    if sparse.issparse(matrix):
+        return None
+    blank = np.isnan(np.asarray(matrix, float))
+    blank = np.triu(blank & blank.T, 1)
+    return divmod(int(blank.argmax()), len(blank)) if blank.any() else None
+
+
+def refuse_entry(
+    matrix: Sparse, bad: Array, remedy: str, names: Sequence[str] | None = None
+) -> None:
     """Raise ValueError about the first stored entry that is bad, if any is."""
     if bad.any():
         entries, at = matrix.tocoo(), np.argmax(bad)
         row, column, value = entries.row[at], entries.col[at], entries.data[at]
-        raise ValueError(f"Entry ({row}, {column}) of the matrix is {value:g}; {remedy}.")
+        ends = (names[row], names[column]) if names else (row, column)
+        raise ValueError(f"Entry ({ends[0]}, {ends[1]}) of the matrix is {value:g}; {remedy}.")
 
 
 def _error(sums: Array) -> float:

@@ -39,6 +39,8 @@ class Network:
     costs
         Numbers that came with the links, such as latencies, by name and in the order of `links`.
         NaN marks a missing one. They are never used as mixing weights.
+    blank
+        A pair that a table of costs left empty, if it left any. Such pairs are not linked.
     """
 
     n: int
@@ -50,6 +52,7 @@ class Network:
     level: bool = False
     names: tuple[str, ...] | None = None
     costs: Mapping[str, Array] = field(default_factory=dict)
+    blank: tuple[int, int] | None = None
 
     @classmethod
     def from_links(
@@ -61,7 +64,7 @@ class Network:
     ) -> "Network":
         """Build a network, ignoring direction, repeats and self-loops.
 
-        A link that is listed more than once gets the mean of its costs.
+        A link that is listed more than once gets the mean of its costs, unless one is negative.
         """
         ends = np.asarray(pairs, np.int64).reshape(-1, 2)
         real = ends[:, 0] != ends[:, 1]
@@ -162,6 +165,8 @@ def _are_numbers(names: Sequence[str]) -> bool:
 def _means(group: Indices, values: Array, groups: int) -> Array:
     known = ~np.isnan(values)
     with np.errstate(invalid="ignore"):
-        return np.bincount(group[known], values[known], groups) / np.bincount(
+        means = np.bincount(group[known], values[known], groups) / np.bincount(
             group[known], minlength=groups
         )
+    means[group[values < 0]] = values[values < 0]  # A mean could hide the slip.
+    return means

@@ -5,7 +5,7 @@ import re
 from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -124,10 +124,14 @@ class Links:
 
 @dataclass(frozen=True)
 class Matrices:
-    """One square matrix, or the several of a period, with the nodes' names if there are any."""
+    """One square matrix, or the several of a period, with the nodes' names if there are any.
+
+    ``blank`` is a pair of nodes whose cells were empty in both directions, and now hold 0.
+    """
 
     arrays: Sequence[Any]
     names: Sequence[str] | None = None
+    blank: tuple[int, int] | None = None
 
     def understand(self, reading: Reading) -> Understood:
         """Take the entries as the user says, or else as they look."""
@@ -151,7 +155,7 @@ class Matrices:
         matrix, entries = squares[0], squares[0].tocoo()
         if not reading.read_as:
             remedy = "write 0 for no link, or use read_as (--read-as) to say what the matrix holds"
-            matrices.refuse_entry(matrix, matrix.data < 0, remedy)
+            matrices.refuse_entry(matrix, matrix.data < 0, remedy, self.names)
         if reading.directed is None and ((matrix != 0) != (matrix.T != 0)).nnz:
             notes += (
                 "One-way entries were made two-way; use directed=True (--directed) to keep them.",
@@ -160,6 +164,8 @@ class Matrices:
         costs = {"cost": entries.data} if kind == "costs" else {}
         links = Links(names, np.column_stack([entries.row, entries.col]), costs)
         result, more = links.understand(Reading(directed=reading.directed))
+        if costs and isinstance(result, Network):
+            result = replace(result, blank=self.blank or matrices.blank_pair(self.arrays[0]))
         return Understood(result, (*notes, *more[len(costs) :]))
 
 

@@ -122,7 +122,8 @@ def _from_rows(table: Table, layout: _Layout) -> _Listed:
                 found = f"{' '.join(cells)!r} is not a link like the other rows"
                 raise table.error(row, f"{found}; give two nodes, in quotes if they have spaces")
             pairs.extend((number[cells[source]], number[cells[target]]))
-            yield _attributes(table, row, costs) if len(cells) > 2 or row.braces else {}
+            link = cells[source], cells[target]
+            yield _attributes(table, row, costs, link) if len(cells) > 2 or row.braces else {}
 
     values = numeric_attributes(attributes())
     if not pairs:
@@ -156,9 +157,11 @@ def _header(table: Table) -> tuple[list[str], int]:
     return (table.comment if named else []), 0
 
 
-def _attributes(table: Table, row: Row, columns: dict[int, str]) -> dict[str, Any]:
+def _attributes(
+    table: Table, row: Row, columns: dict[int, str], link: tuple[str, str]
+) -> dict[str, Any]:
     attributes = {
-        name: table.number(row.cells[column], row)
+        name: table.number(row.cells[column], row, link)
         for column, name in columns.items()
         if column < len(row.cells) and row.cells[column].lower() not in MISSING
     }

@@ -35,7 +35,7 @@ def read(table: Table, certain: bool) -> Matrices | None:
         headers.append((table.sample[0].cells, 1))
     for header, skip in headers:
         if columns := _column_labels(table, header, firsts[skip:]):
-            return _labelled(_values(table, skip, 1, len(columns)), firsts[skip:], columns)
+            return _labelled(_values(table, skip, 1, columns), firsts[skip:], columns)
     if any(end_columns(row.cells) for row in [*table.head, *table.sample[:5]]):
         return None
     return _without_header(table, firsts, certain)
@@ -67,7 +67,7 @@ def _without_header(table: Table, firsts: list[str], certain: bool) -> Matrices 
             return None
         if len(firsts) == 1:
             return None
-        return _labelled(_values(table, 0, 1, len(firsts)), firsts, firsts)
+        return _labelled(_values(table, 0, 1, firsts), firsts, firsts)
 
     numbered = table.sample[0].cells == [str(column) for column in range(width)]
     skip = int(numbered and len(firsts) == width + 1)
@@ -78,12 +78,11 @@ def _without_header(table: Table, firsts: list[str], certain: bool) -> Matrices 
         len(row.cells) == width and all(map(_is_entry, row.cells)) for row in table.sample
     ):
         return None
-    values = _values(table, skip, 0, width)
-    if small and not _unlike_links(values):
+    names = table.head[-1].cells if table.head and len(table.head[-1].cells) == width else None
+    values = _values(table, skip, 0, names or list(map(str, range(width))))
+    if small and not _unlike_links(np.nan_to_num(values)):
         return None
-    if table.head and len(names := table.head[-1].cells) == width:
-        return _labelled(values, names, names)
-    return Matrices([values])
+    return _labelled(values, names, names) if names else _filled(values, None)
 
 
 def _is_entry(cell: str) -> bool:
@@ -97,16 +96,18 @@ def _is_fraction(cell: str) -> bool:
     return top.isdecimal() and bottom.isdecimal() and int(bottom) > 0
 
 
-def _entry(table: Table, cell: str, row: Row) -> float:
+def _entry(table: Table, cell: str, row: Row, link: tuple[str, str]) -> float:
     if cell.lower() in MISSING:
         return math.nan
     if "/" in cell and _is_fraction(cell):
         top, bottom = map(int, cell.split("/"))
         return top / bottom
-    return table.number(cell, row)
+    return table.number(cell, row, link)
 
 
-def _values(table: Table, skip_rows: int, skip_columns: int, n: int) -> Array:
+def _values(table: Table, skip_rows: int, skip_columns: int, columns: list[str]) -> Array:
+    """Return the entries, with NaN where there is none."""
+    n = len(columns)
     require_memory(40 * n * n, f"Reading a full matrix on {n:,} nodes", "use an edge list")
     values = np.full((n, n), math.nan)
     for index, row in enumerate(islice(table.body(), skip_rows, None)):
@@ -116,22 +117,31 @@ def _values(table: Table, skip_rows: int, skip_columns: int, n: int) -> Array:
             raise table.error(
                 row, f"the row has {len(cells)} entries, not {n}; make the matrix square"
             )
-        entries = table.plain_numbers(cells) or [_entry(table, cell, row) for cell in cells]
-        values[index, : len(cells)] = entries
-    return np.nan_to_num(values, copy=False, nan=0, posinf=math.inf, neginf=-math.inf)
+        own = row.cells[0] if skip_columns else columns[index]
+        values[index, : len(cells)] = table.plain_numbers(cells) or [
+            _entry(table, cell, row, (own, other))
+            for cell, other in zip(cells, columns, strict=False)
+        ]
+    return values
+
+
+def _filled(values: Array, names: list[str] | None) -> Matrices:
+    blank = matrices.blank_pair(values)
+    values[np.isnan(values)] = 0
+    return Matrices([values], names, blank)
 
 
 def _labelled(values: Array, rows: list[str], columns: list[str]) -> Matrices:
     rows, columns = list(map(unguarded, rows)), list(map(unguarded, columns))
     if len(set(rows)) < len(rows):
-        return Matrices([values], rows)
+        return _filled(values, rows)
     names = in_order(rows)
     row_of = {label: index for index, label in enumerate(rows)}
     column_of = {label: index for index, label in enumerate(columns)}
     alike = {folded(label): index for label, index in column_of.items()}
     down = [row_of[name] for name in names]
     across = [column_of.get(name, alike[folded(name)]) for name in names]
-    return Matrices([values[np.ix_(down, across)]], names)
+    return _filled(values[np.ix_(down, across)], names)
 
 
 def _unlike_links(values: Array) -> bool:

@@ -25,21 +25,25 @@ def save_topology(gossip: Topology, path: PathLike) -> None:
     ======== ==========================================================================
     """
     gossip, path = topology(gossip), Path(path)
-    exports = {".graphml": _graphml, ".mtx": _matrix_market, ".csv": _csv}
-    suffix = path.suffix.lower()
-    if suffix == ".json":
-        write_text(path, strict_json(gossip_file.encode(gossip), indent=None))
-    elif suffix not in exports:
+    check_export(path, static=gossip.period == 1)
+    _WRITERS[path.suffix.lower()](gossip, path)
+
+
+def check_export(path: Path, static: bool) -> None:
+    """Refuse a file name whose format is unknown, or cannot hold gossip of this kind."""
+    if (suffix := path.suffix.lower()) not in _WRITERS:
         raise ValueError(
             f"Cannot tell a format from {path.name!r}; end it in .json, .graphml, .mtx or .csv."
         )
-    elif gossip.period != 1:
+    if suffix != ".json" and not static:
         raise ValueError(
-            f"A {suffix} file holds one matrix, and {gossip.name} changes from round to round; "
+            f"A {suffix} file holds one matrix, and this gossip changes from round to round; "
             "use .json."
         )
-    else:
-        exports[suffix](gossip, path)
+
+
+def _json(gossip: Gossip, path: Path) -> None:
+    write_text(path, strict_json(gossip_file.encode(gossip), indent=None))
 
 
 def _graphml(gossip: Gossip, path: Path) -> None:
@@ -76,3 +80,6 @@ def _csv(gossip: Gossip, path: Path) -> None:
     matrix = gossip.matrix()
     rows = ([name, *matrix[[node]].toarray()[0].tolist()] for node, name in enumerate(names))
     write_csv(path, ["node", *names], rows, quoted=True)
+
+
+_WRITERS = {".json": _json, ".graphml": _graphml, ".mtx": _matrix_market, ".csv": _csv}

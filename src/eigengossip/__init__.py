@@ -1,5 +1,6 @@
 """Compare gossip topologies by their whole spectrum, and simulate training on them."""
 
+from eigengossip import design
 from eigengossip.algorithms.base import Algorithm, Round
 from eigengossip.experiments import load_experiment
 from eigengossip.gossip.build import topology
@@ -14,6 +15,7 @@ from eigengossip.problems.metrics import Curve, Metrics
 from eigengossip.problems.quadratic import quadratic
 from eigengossip.problems.task import Problem
 from eigengossip.report.curves import plot_curves
+from eigengossip.report.designs import plot_design
 from eigengossip.report.spectrum import plot_spectrum
 from eigengossip.simulation.foresight import forecast_sweep
 from eigengossip.simulation.results import Run, Summary, Sweep
@@ -49,6 +51,7 @@ __all__ = [
     "__version__",
     "analyze",
     "bounds",
+    "design",
     "effective_neighbours",
     "eigenvalues",
     "forecast",
@@ -60,6 +63,7 @@ __all__ = [
     "measure_constants",
     "neglia_alpha",
     "plot_curves",
+    "plot_design",
     "plot_spectrum",
     "quadratic",
     "ridge",

@@ -1,0 +1,89 @@
+"""Choosing links: simulated annealing at fixed weights, in turns with optimal weights."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.random import Generator
+
+from eigengossip.arrays import Array, Indices
+from eigengossip.design import objective, rewiring
+from eigengossip.design.clock import Step
+from eigengossip.design.networks import metropolis_weights
+from eigengossip.design.objective import Noise
+from eigengossip.design.polytope import Polytope
+from eigengossip.design.rewiring import Graph, Rules
+from eigengossip.design.updates import Inverses
+from eigengossip.gossip.network import strengths
+
+_WORK_PER_PAIR = 5e5
+_MOST_WORK = 1.5e10
+_STRETCH_WORK = 4e8  # between two chances to stop
+_LEAST_STRETCHES = 12
+#: For each stage, its share of the work and the share of proposals that it accepts at first.
+_STAGES = (0.5, 0.05), (0.3, 0.02), (0.2, 0.005)
+_COOLING = 20
+_TOLERANCE = 1e-4
+
+
+def improve(
+    rules: Rules, links: Indices, push: Array | None, effort: float, generator: Generator
+) -> Iterator[Step]:
+    """Yield connected sets of links with their weights, given one such set to start from."""
+    n = len(rules.caps)
+    work, best = effort * min(_WORK_PER_PAIR * n * n, _MOST_WORK), Step(math.inf, None)
+    graph = Graph.of(n, links)
+    for stage in (None, *_STAGES):
+        if stage:
+            graph = Graph.of(n, best.solution[0])
+            levels = _levels(n, *best.solution)
+            yield from _cool(graph, rules, levels, push, work * stage[0], stage[1], generator)
+        rewiring.fill(graph, rules, np.empty(0, np.int64), generator)
+        for step in polish(n, graph.links(), push):
+            best = best.merged(step)
+            yield step
+        if 2 * graph.size[0] == len(rules.partners):  # With every link in, nothing is better.
+            return
+
+
+def polish(n: int, links: Indices, push: Array | None = None) -> Iterator[Step]:
+    """Yield ever better weights for these links."""
+    start = metropolis_weights(n, links)
+    tolerance = _TOLERANCE if push is None else _TOLERANCE**2
+    for step in objective.minimise(Noise(n, links, push=push), False, start, tolerance):
+        yield Step(step.value, (links, step.solution))
+
+
+def _levels(n: int, links: Indices, weights: Array) -> Array:
+    """Return the mean weight at each node, which stands in for the weights of links to come."""
+    degrees = np.bincount(links.ravel(), minlength=n)
+    return np.clip(strengths(n, links, weights) / degrees, 0.5 / (degrees + 1), 0.95 / degrees)
+
+
+def _cool(
+    graph: Graph,
+    rules: Rules,
+    levels: Array,
+    push: Array | None,
+    work: float,
+    acceptance: float,
+    generator: Generator,
+) -> Iterator[Step]:
+    """Steer the temperature to the given rate of acceptance, and then lower it steadily."""
+    n, temperature = len(levels), 1e-2
+    stretches = max(_LEAST_STRETCHES, round(work / _STRETCH_WORK))
+    for stretch in range(stretches):
+        links = graph.links()
+        weights = levels[links].min(axis=1)
+        if (state := Inverses.of(n, links, weights, push)) is None:
+            return
+        if stretch == 0:
+            for _ in range(16):
+                rate = rewiring.anneal(
+                    graph, rules, state, levels, temperature, work / 200, generator
+                )
+                temperature *= 1.6 if rate < acceptance else 1 / 1.6
+        elif point := Noise(n, links, push=push)(valid := Polytope(n, links).repaired(weights)):
+            yield Step(point.value, (links, valid))
+        now = temperature / _COOLING ** (stretch / stretches) * (stretch < stretches - 1)
+        rewiring.anneal(graph, rules, state, levels, now, work / stretches, generator)

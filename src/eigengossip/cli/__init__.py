@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from eigengossip.cli import analyze, bounds, export, forecast, reproduce, simulate
+from eigengossip.cli import analyze, bounds, design, export, forecast, reproduce, simulate
 from eigengossip.cli.groups import with_groups
 from eigengossip.cli.output import notice
 from eigengossip.version import __version__
@@ -28,6 +28,18 @@ for command in (
 ):
     app.command(no_args_is_help=True)(with_groups(command))
 
+designs = typer.Typer(no_args_is_help=True, help="Design weights, links or schedules for a low Q.")
+for kind in (
+    design.weights,
+    design.graph,
+    design.front,
+    design.links,
+    design.schedule,
+    design.periodic,
+):
+    designs.command(no_args_is_help=True)(with_groups(kind))
+app.add_typer(designs, name="design")
+
 
 def _print_version(asked: bool) -> None:
     if asked:
@@ -44,7 +56,7 @@ def _options(
         ),
     ] = False,
 ) -> None:
-    """Compare gossip topologies by their whole spectrum, and simulate training on them."""
+    """Compare gossip topologies by their whole spectrum, design better ones, and train on them."""
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import eigengossip as eg
-from eigengossip.cli.groups import GossipOptions
+from eigengossip.cli.groups import GossipOptions, protect
 from eigengossip.cli.output import notice
 
 
@@ -20,7 +20,6 @@ def export(
 ) -> None:
     """Write a topology with its weights. JSON holds any gossip, and the others one matrix."""
     (gossip,) = gossip_options.load([topology])
-    if out.exists() and Path(topology).exists() and out.samefile(topology):
-        raise ValueError(f"{out} is the file being read; choose another name for the export.")
+    protect(topology, out)
     eg.save_topology(gossip, out)
     notice(str(out), "Saved")

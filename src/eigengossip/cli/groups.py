@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
 from fractions import Fraction
 from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -143,6 +144,13 @@ def announce(gossips: list[eg.Gossip], problem: Problem | None = None) -> list[s
     for note in notes:
         notice(note)
     return notes
+
+
+def protect(source: str, out: Path | None) -> None:
+    """Refuse to write over the file that a topology came from."""
+    read = Path(source if Path(source).exists() else source.partition(",")[0])
+    if out and out.exists() and read.exists() and out.samefile(read):
+        raise ValueError(f"{out} is the file being read; choose another name for the result.")
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

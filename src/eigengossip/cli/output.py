@@ -110,3 +110,25 @@ def progress_bar(task: str) -> Iterator[Callable[..., None]]:
         yield lambda done, total, task=task: bars.update(
             bar, description=task, completed=done, total=total
         )
+
+
+@contextmanager
+def search_status() -> Iterator[Callable[[float], None]]:
+    """Yield a function that shows the best value so far: on one line of a terminal, or in a log."""
+    text = "the objective is at {:.5g}; Ctrl-C takes the best so far"
+    if not sys.stderr.isatty():
+        last = monotonic()
+
+        def log(value: float) -> None:
+            nonlocal last
+            if monotonic() - last >= _SECONDS_BETWEEN_LINES:
+                notice(text.format(value), "Designing")
+                last = monotonic()
+
+        yield log
+        return
+
+    from rich.console import Console
+
+    with Console(stderr=True).status("Preparing (the first search compiles its kernel)") as status:
+        yield lambda value: status.update(f"Designing: {text.format(value)}")

@@ -1,0 +1,356 @@
+"""``eigengossip design``."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+import eigengossip as eg
+from eigengossip.cli import groups
+from eigengossip.cli.groups import BatchSize, DataOptions, GossipOptions
+from eigengossip.cli.output import (
+    INTERRUPTED,
+    figure,
+    notice,
+    print_json,
+    print_table,
+    search_status,
+)
+from eigengossip.files import write_csv
+from eigengossip.gossip.formats.writer import check_export
+from eigengossip.report.canvas import check_format
+
+Result = TypeVar("Result", eg.design.Design, eg.design.Front, eg.design.Ranking)
+
+_NETWORK = typer.Argument(metavar="NETWORK", help="A network file or a spec.", show_default=False)
+Network = Annotated[str, _NETWORK]
+Allowed = Annotated[str | None, _NETWORK]
+Out = Annotated[
+    Path | None, typer.Option("--out", "-o", help="A .json file that every command takes.")
+]
+Nodes = Annotated[int | None, typer.Option(help="Instead of a network: any pair may talk.")]
+Degree = Annotated[int | None, typer.Option(help="The most links at a node.")]
+Seed = Annotated[int, typer.Option(help="For random choices, and for the partition of data.")]
+_HEADINGS = {
+    "max_degree": "degree",
+    "spectral_gap": "gap p",
+    "noise_gain": "noise gain Q",
+    "optimal_noise_gain": "Q, optimal weights",
+    "links_per_round": "links a round",
+}
+
+
+@dataclass(frozen=True)
+class Common:
+    """The options of every design."""
+
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw it, before and after, into a .png, .pdf or .svg file.")
+    ] = None
+    time_limit: Annotated[
+        float | None, typer.Option(help="Seconds after which the best so far is taken.")
+    ] = None
+    largest_component: Annotated[
+        bool | None, typer.Option("--largest-component", help="Keep the largest connected part.")
+    ] = None
+    read_as: Annotated[
+        str | None, typer.Option(help="What a file holds: weights, adjacency, costs or edges.")
+    ] = None
+    as_json: groups.Json = False
+
+    def load(self, source: str | None, out: Path | None = None, static: bool = True) -> Any:
+        """Read the network, once it is clear that the results can be written."""
+        if self.plot:
+            check_format(self.plot)
+        if out:
+            check_export(out, static)
+        if source is None:
+            return None
+        groups.protect(source, out)
+        options = GossipOptions(largest_component=self.largest_component, read_as=self.read_as)
+        return options.load([source])[0]
+
+    def search(self, call: Callable[..., Result], *arguments: Any, **settings: Any) -> Result:
+        """Run a design, showing its progress."""
+        with search_status() as progress:
+            return call(*arguments, **settings, time_limit=self.time_limit, progress=progress)
+
+    def report(self, design: eg.design.Design, out: Path | None) -> None:
+        """Save the design first, as its baselines may take a while."""
+        if out:
+            eg.save_topology(design.gossip, out)
+            notice(str(out), "Saved")
+        own, *baselines = rows = design.compare()
+        gap, remarks = design.optimality_gap, [f"Designed in {design.seconds:.2g} s."]
+        if gap is None:
+            remarks.append("The problem is not convex, so there may be a better design.")
+        else:
+            remarks.append(
+                f"The objective is proved to be within {gap:.2g} of its optimum, relatively."
+            )
+        self.show(design, own | {"optimality_gap": gap, "baselines": baselines}, rows, remarks)
+        if not (out or self.as_json):
+            notice("Nothing was saved; -o FILE.json keeps the design.")
+        self.finish(design)
+
+    def show(
+        self,
+        result: Result,
+        summary: dict[str, Any],
+        rows: list[dict[str, Any]],
+        remarks: list[str],
+    ) -> None:
+        """Print the numbers."""
+        if self.as_json:
+            print_json(
+                summary | {key: getattr(result, key) for key in ("seconds", "status", "notes")}
+            )
+        else:
+            _print(rows)
+            estimated = any(row.get("noise_gain_error") for row in rows)
+            basis = (
+                "A number with ± is an estimate, with its error." if estimated else "Q is exact."
+            )
+            print("", " ".join([basis, *remarks]), sep="\n")
+        for note in result.notes:
+            notice(note)
+
+    def finish(self, result: Result) -> None:
+        """Draw the result, and pass on Ctrl-C."""
+        if self.plot:
+            eg.plot_design(result, self.plot)
+            notice(str(self.plot), "Saved")
+        if result.status == "interrupted":
+            raise typer.Exit(INTERRUPTED)
+
+
+def weights(
+    network: Network,
+    *,
+    out: Out = None,
+    objective: Annotated[
+        str | None,
+        typer.Option(
+            help="noise (Q, the default), gap (fastest mixing), or blend: "
+            "sigma^2 Q + zeta^2 (1-p)/p^2, from `--noise` and `--heterogeneity` or from `--data`."
+        ),
+    ] = None,
+    signed: Annotated[bool, typer.Option("--signed", help="Allow negative weights.")] = False,
+    damping: Annotated[
+        float, typer.Option(help="gamma: below 1, slow modes count less, as at a finite step size.")
+    ] = 1.0,
+    start: Annotated[str | None, typer.Option(help="An earlier design to start from.")] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(help="The gap to prove. Default: 1e-4, or 0.01 above 500 nodes.")
+    ] = None,
+    noise: Annotated[float | None, typer.Option(help="sigma. Default: 1.")] = None,
+    heterogeneity: Annotated[float | None, typer.Option(help="zeta. Default: 0.")] = None,
+    batch_size: BatchSize = 1,
+    seed: Seed = 0,
+    common: Common,
+    data_options: DataOptions,
+) -> None:
+    """Find the best weights on a network's links, with a proof."""
+    gossip, given = common.load(network, out), {"noise": noise, "heterogeneity": heterogeneity}
+    stated: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    problem: eg.Problem | eg.Constants | None = eg.Constants(**stated) if stated else None
+    if groups.given(data_options):
+        if stated:
+            raise ValueError("Data give sigma and zeta; leave out --noise and --heterogeneity.")
+        problem = data_options.load("logistic")
+    design = common.search(
+        eg.design.weights,
+        gossip,
+        objective=objective,
+        problem=problem,
+        batch_size=batch_size,
+        damping=damping,
+        signed=signed,
+        start=start,
+        tolerance=tolerance,
+        seed=seed,
+    )
+    common.report(design, out)
+
+
+def graph(
+    network: Allowed = None,
+    *,
+    out: Out = None,
+    nodes: Nodes = None,
+    degree: Degree = None,
+    edges: Annotated[int | None, typer.Option(help="The most links in all.")] = None,
+    require: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A link that must be there, as `A,B`, or a file of them; may be repeated."
+        ),
+    ] = None,
+    labels: Annotated[
+        Path | None,
+        typer.Option(help="A table of each node's class counts or shares. Or give `--partition`."),
+    ] = None,
+    noise: Annotated[
+        float, typer.Option(help="With labels: gradient noise, against the pull of one class.")
+    ] = 1.0,
+    effort: Annotated[float, typer.Option(help="Multiplies the length of the search.")] = 1.0,
+    seed: Seed = 0,
+    common: Common,
+    data_options: DataOptions,
+) -> None:
+    """Choose links and weights, under a limit on the degree or on the number of links."""
+    gossip = common.load(network, out)
+    shares: Any = labels
+    if groups.given(data_options):
+        if labels:
+            raise ValueError("--labels and --data both give the labels; leave one out.")
+        count = gossip.n if gossip else nodes or 2
+        shares = eg.design.label_shares(
+            replace(data_options, model=None).load("logistic"), count, seed=seed
+        )
+    design = common.search(
+        eg.design.graph,
+        gossip,
+        nodes=nodes,
+        degree=degree,
+        edges=edges,
+        required=[pair for text in require or [] for pair in _pairs(text)],
+        labels=shares,
+        noise=noise,
+        effort=effort,
+        seed=seed,
+    )
+    common.report(design, out)
+
+
+def front(
+    network: Network,
+    *,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="A folder for the designs and front.csv.")
+    ] = None,
+    cost: Annotated[
+        str | None, typer.Option(help="Which of the links' numbers is the cost.")
+    ] = None,
+    transfer: Annotated[
+        float, typer.Option(help="The time to send one message, in the unit of the costs.")
+    ] = 0.0,
+    routed: Annotated[
+        bool, typer.Option("--routed", help="Let any pair talk, along the cheapest path.")
+    ] = False,
+    degree: Degree = None,
+    points: Annotated[int, typer.Option(help="How many times to design for.")] = 12,
+    seed: Seed = 0,
+    common: Common,
+) -> None:
+    """Trade Q against the time of a round, given the links' costs."""
+    gossip = common.load(network)
+    if out and out.is_file():
+        raise ValueError(f"{out} is a file, and a front needs a folder; give another name.")
+    if routed:
+        gossip = eg.design.routed(gossip, cost=cost)
+    settings = {"cost": cost, "transfer": transfer, "degree": degree, "points": points}
+    found = common.search(eg.design.front, gossip, **settings, seed=seed)
+    rows, count = found.compare(), len(found.points)
+    if out:
+        for point in found.points:
+            eg.save_topology(point.gossip, out / f"{point.gossip.name}.json")
+        write_csv(out / "front.csv", list(rows[0]), map(dict.values, rows))
+        notice(f"front.csv, and front-1.json to front-{count}.json, in {out}", "Saved")
+    summary = {"points": rows[:count], "baselines": rows[count:]}
+    common.show(found, summary, rows, ["The baselines have Metropolis weights."])
+    common.finish(found)
+
+
+def links(
+    network: Network,
+    *,
+    count: Annotated[int, typer.Option(help="How many additions and removals to list.")] = 5,
+    common: Common,
+) -> None:
+    """Rank which single link to add or remove."""
+    ranking = common.search(eg.design.links, common.load(network), count=count)
+    rows = ranking.compare()
+    common.show(ranking, {"edits": rows}, rows, ["The ranking is by Q with Metropolis weights."])
+    common.finish(ranking)
+
+
+def schedule(
+    network: Network,
+    *,
+    out: Out = None,
+    budget: Annotated[
+        float, typer.Option(help="The expected share of the matchings that are on in a round.")
+    ] = 0.5,
+    objective: Annotated[
+        str, typer.Option(help="noise (the true Q), or gap (MATCHA as published).")
+    ] = "noise",
+    signed: Annotated[
+        bool | None,
+        typer.Option(
+            "--signed/--non-negative",
+            help="Whether weights may be negative. By default, only MATCHA's may.",
+            show_default=False,
+        ),
+    ] = None,
+    common: Common,
+) -> None:
+    """Switch matchings on at random, within a budget."""
+    gossip = common.load(network, out, static=False)
+    settings = {"budget": budget, "objective": objective, "signed": signed}
+    common.report(common.search(eg.design.schedule, gossip, **settings), out)
+
+
+def periodic(
+    network: Allowed = None,
+    *,
+    out: Out = None,
+    nodes: Nodes = None,
+    peers: Annotated[int, typer.Option(help="The most that a node talks to in a round.")] = 1,
+    directed: Annotated[
+        bool,
+        typer.Option(
+            "--directed/--undirected",
+            help="Whether messages may go one way, if all pairs may talk.",
+        ),
+    ] = True,
+    common: Common,
+) -> None:
+    """Design rounds that repeat, with few peers in each."""
+    gossip = common.load(network, out, static=False)
+    settings = {"nodes": nodes, "peers": peers, "directed": directed}
+    common.report(common.search(eg.design.periodic, gossip, **settings), out)
+
+
+def _pairs(text: str) -> Iterable[Iterable[str]]:
+    if Path(text).is_file():
+        listed = eg.topology(Path(text)).network
+        return [list(map(listed.name_of, link)) for link in listed.links.tolist()]
+    if text.count(",") != 1:
+        raise ValueError(
+            f"--require takes two nodes as A,B or a file of links, not {text!r}; give a node by "
+            "its number if its name has a comma."
+        )
+    return [text.split(",")]
+
+
+def _print(rows: list[dict[str, Any]]) -> None:
+    def cell(row: dict[str, Any], key: str) -> str:
+        value = row[key]
+        return value if isinstance(value, str) else figure(value, row.get(f"{key}_error"))
+
+    hidden = ["noise_gain_error"]
+    if all(row.get("period") == 1 for row in rows):
+        hidden += ["links_per_round"]
+    if all(row.get("period") in (1, None) for row in rows):
+        hidden += ["period"]
+    keys = [key for key in rows[0] if key not in hidden]
+    print_table(
+        [
+            {_HEADINGS.get(key, key.replace("_", " ")): cell(row, key) for key in keys}
+            for row in rows
+        ],
+        labels=sum(isinstance(value, str) for value in rows[0].values()),
+    )

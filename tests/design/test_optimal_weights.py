@@ -13,8 +13,8 @@ from eigengossip.design.networks import metropolis_weights
 from eigengossip.design.polytope import Polytope
 
 # The small example of Xiao and Boyd's fastest-mixing weights, as CVX ships it.
-EXAMPLE = nx.Graph(
-    [tuple(map(int, link)) for link in ["01", "04", "12", "13", "16", "17", "23", "26", "37", "45", "46", "56", "67"]]
+EXAMPLE = nx.from_dict_of_lists(
+    {0: [1, 4], 1: [2, 3, 6, 7], 2: [3, 6], 3: [7], 4: [5, 6], 5: [6], 6: [7], 7: []}
 )
 SKEWED = eg.Constants(noise=2, heterogeneity=0.3)
 

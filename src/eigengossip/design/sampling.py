@@ -1,5 +1,6 @@
 """Random schedules: matchings that switch on independently, within a budget."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,7 +26,7 @@ from eigengossip.design.polytope import Polytope
 from eigengossip.design.result import Design
 from eigengossip.gossip.build import Topology
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.network import Network
+from eigengossip.gossip.network import Network, components
 from eigengossip.gossip.random import RandomLinks
 from eigengossip.limits import choice, number
 from eigengossip.spectral.link_groups import DenseLinkGroups, LinkGroups
@@ -56,6 +57,20 @@ class Matchings:
         """Give every matching the same chance, and every link its Metropolis weight."""
         chances = np.full(self.groups.max() + 1, self.budget)
         return np.append(metropolis_weights(self.network.n, self.network.links), chances)
+
+    def focused(self) -> Array:
+        """Spend the budget on as few matchings as connect the nodes, the largest first.
+
+        On a symmetric network equal chances are a stationary point, which descent would not leave.
+        """
+        n, links, sizes = self.network.n, self.network.links, np.bincount(self.groups)
+        places = np.argsort(np.argsort(-sizes, kind="stable"))
+        count = math.ceil(self.budget * len(sizes))
+        while components(n, links[kept := places[self.groups] < count]).any():
+            count += 1
+        weights = np.zeros(len(links))
+        weights[kept] = metropolis_weights(n, links[kept])
+        return np.append(weights, (places < count) * self.budget * len(sizes) / count)
 
     def matcha(self, chances: Array, signed: bool) -> Array:
         """Give every link the weight that MATCHA finds for these chances."""
@@ -165,7 +180,7 @@ def schedule(
     chances = clock.best(matcha.chances(n, links, groups, budget), even[len(links) :], n).solution
     x = space.matcha(chances, signed)
     if kind == "noise":
-        x = clock.best(space.minimise([x, even], signed), x, n).solution
+        x = clock.best(space.minimise([x, even, space.focused()], signed), x, n).solution
     name = _matcha_name(signed) if kind == "gap" else "noise-optimal schedule"
     notes = [f"The links form {groups.max() + 1} matchings."]
     baselines = partial(_baselines, space, chances, signed, name)

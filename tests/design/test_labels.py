@@ -4,7 +4,8 @@ import pytest
 from brute_force import dense
 
 import eigengossip as eg
-from eigengossip.design.labels import shares_of, stl_fw
+from eigengossip.design.labels import shares_of
+from eigengossip.design.permutations import stl_fw
 
 COUNTS = np.array([[8, 2], [1, 9], [5, 5]])
 NAMED = eg.topology(nx.complete_graph(["Oslo", "Lima", "Pune"])).network
@@ -29,7 +30,7 @@ def test_neighbours_are_chosen_to_complete_each_others_classes():
 def test_stl_fw_gives_each_node_every_class_in_as_many_steps():
     """Le Bars et al. show this for nodes that hold one class each."""
     shares = np.eye(4)[np.arange(24) % 4]
-    gossip = stl_fw(eg.topology("complete:24").network, shares, 3)
+    gossip = stl_fw(shares, 3).gossip("", eg.topology("complete:24").network)
     np.testing.assert_allclose(dense(gossip) @ shares, 0.25, atol=1e-12)
     assert (eg.analyze(gossip).max_degree, gossip.doubly_stochastic) == (3, True)
 

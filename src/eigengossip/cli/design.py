@@ -182,6 +182,9 @@ def graph(
     nodes: Nodes = None,
     degree: Degree = None,
     edges: Annotated[int | None, typer.Option(help="The most links in all.")] = None,
+    directed: Annotated[
+        bool, typer.Option("--directed", help="Let messages go one way, if all pairs may talk.")
+    ] = False,
     require: Annotated[
         list[str] | None,
         typer.Option(
@@ -216,6 +219,7 @@ def graph(
         nodes=nodes,
         degree=degree,
         edges=edges,
+        directed=directed,
         required=[pair for text in require or [] for pair in _pairs(text)],
         labels=shares,
         noise=noise,

@@ -9,9 +9,7 @@ import numpy as np
 from eigengossip.arrays import Array
 from eigengossip.design.networks import numbers_of
 from eigengossip.files import unguarded
-from eigengossip.gossip import matrices
 from eigengossip.gossip.build import Topology, topology
-from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
 from eigengossip.limits import MAX_SEED, whole
 from eigengossip.problems.linear import LinearProblem
@@ -117,24 +115,3 @@ def label_bias(gossip: Topology, labels: Any) -> float:
     n, push = gossip.n, shares - shares.mean(axis=0)
     bias = np.linalg.solve(np.eye(n) + 1 / n - gossip.matrix().toarray(), push) - push
     return float(np.vdot(bias, bias)) / n
-
-
-def stl_fw(network: Network, shares: Array, degree: int, spread: float = 0.1) -> Gossip:
-    """Return the directed gossip of Le Bars et al. (2023), on a complete network.
-
-    Frank-Wolfe steps from the identity lower ``|(W - J) shares|^2 + spread |W - J|^2``. Each mixes
-    in one permutation, so it adds at most one to a node's degree.
-    """
-    from scipy.optimize import linear_sum_assignment
-
-    n = network.n
-    mixing, gram = np.eye(n), shares @ shares.T + spread * np.eye(n)
-    for _ in range(degree):
-        slope = (mixing - 1 / n) @ gram
-        move = np.eye(n)[linear_sum_assignment(slope)[1]] - mixing
-        if (bend := np.vdot(move @ gram, move)) > 0:
-            mixing += np.clip(-np.vdot(slope, move) / bend, 0, 1) * move
-    cycle = matrices.from_weights(
-        [matrices.square(mixing)], network.names, signed=False, repair=False
-    )
-    return Gossip("STL-FW", cycle)

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from eigengossip.arrays import Array, Indices
+from eigengossip.design import permutations
 from eigengossip.design.clock import Clock, Progress
-from eigengossip.design.labels import label_bias, shares_of, stl_fw
+from eigengossip.design.labels import label_bias, shares_of
 from eigengossip.design.networks import (
     adopted,
     link_name,
@@ -28,6 +29,7 @@ from eigengossip.gossip.network import Network
 from eigengossip.limits import MAX_SEED, number, whole
 
 MAX_NODES = 2000
+_NAME = "designed graph"
 
 
 def graph(
@@ -36,6 +38,7 @@ def graph(
     nodes: int | None = None,
     degree: int | None = None,
     edges: int | None = None,
+    directed: bool = False,
     required: Any = None,
     labels: Any = None,
     noise: float = 1.0,
@@ -55,6 +58,9 @@ def graph(
         The links that are allowed, or else the number of nodes of which any pair may be linked.
     degree, edges
         The most links at a node, and the most in all. At least one is needed.
+    directed
+        Let messages go one way, which mixes better for the same number of them. A node then sends
+        at most ``degree`` and receives as many. All pairs must be allowed, with no other limit.
     required
         Links that must be there: pairs of nodes, by name or number, or a topology.
     labels
@@ -93,19 +99,36 @@ def graph(
     shares = None if labels is None else shares_of(labels, allowed)
     push = None if shares is None else (shares - shares.mean(axis=0)) / noise
     needed = links[:0] if required is None else _required(allowed, required)
-    clock = Clock(time_limit, progress)
+    if directed:
+        _require_one_way(allowed, limited=edges is not None or len(needed) > 0)
+    clock, notes = Clock(time_limit, progress), []
 
-    rules = Rules.of(n, links, np.full(len(links), cap), needed, most)
-    first = spanning.connected(allowed, rules, generator, clock)
-    steps = search.improve(rules, first, push, effort, generator)
-    chosen, weights = clock.best(steps, (first, metropolis_weights(n, first)), n).solution
-    weights, notes = _with_required(allowed, chosen, weights, needed)
+    if directed and cap < n - 1:
+        starts = [permutations.Mixture.random(n, cap, generator)]
+        starts += [] if shares is None else [permutations.stl_fw(shares, cap)]
+        steps = permutations.improve(starts, push, effort, generator)
+        gossip = clock.best(steps, starts[0], n).solution.gossip(_NAME, allowed)
+        baselines = partial(_one_way_baselines, allowed, starts)
+    else:
+        rules = Rules.of(n, links, np.full(len(links), cap), needed, most)
+        first = spanning.connected(allowed, rules, generator, clock)
+        steps = search.improve(rules, first, push, effort, generator)
+        chosen, weights = clock.best(steps, (first, metropolis_weights(n, first)), n).solution
+        weights, notes = _with_required(allowed, chosen, weights, needed)
+        gossip = weighted(_NAME, allowed, chosen, weights)
+        baselines = partial(_baselines, allowed, rules, first, shares, seed)
     if shares is not None and not np.ptp(shares, axis=0).any():
         notes.append("All nodes have the same labels, so only the noise counts.")
     measures = {} if shares is None else {"label_bias": partial(label_bias, labels=shares)}
-    baselines = partial(_baselines, allowed, rules, first, shares, seed)
-    gossip = weighted("designed graph", allowed, chosen, weights)
     return Design.of(gossip, clock, baselines, notes=notes, measures=measures)
+
+
+def _require_one_way(network: Network, limited: bool) -> None:
+    if limited or not network.complete or network.n > permutations.MAX_NODES:
+        raise ValueError(
+            f"A directed graph takes up to {permutations.MAX_NODES:,} nodes of which all pairs may "
+            "talk, and no limit but the degree; give just those, or leave directed out."
+        )
 
 
 def _required(network: Network, required: Any) -> Indices:
@@ -158,4 +181,12 @@ def _baselines(
     if not network.complete:
         yield plain("all allowed links", network)
     elif shares is not None:
-        yield stl_fw(network, shares, min(rules.caps.max(), round(2 * rules.most_links / n)))
+        degree = min(rules.caps.max(), round(2 * rules.most_links / n))
+        yield permutations.stl_fw(shares, degree).gossip("STL-FW", network)
+
+
+def _one_way_baselines(network: Network, starts: list[permutations.Mixture]) -> Iterator[Gossip]:
+    for name, start in zip(("random graph", "STL-FW"), starts, strict=False):
+        yield start.gossip(name, network)
+    if (network.n - 1).bit_length() < len(starts[0].weights):
+        yield topology(f"exponential:{network.n}")

@@ -1,28 +1,18 @@
 """``eigengossip design``."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
 import eigengossip as eg
 from eigengossip.cli import groups
-from eigengossip.cli.groups import BatchSize, DataOptions, GossipOptions
-from eigengossip.cli.output import (
-    INTERRUPTED,
-    figure,
-    notice,
-    print_json,
-    print_table,
-    search_status,
-)
+from eigengossip.cli.design_common import Common
+from eigengossip.cli.groups import BatchSize, DataOptions
+from eigengossip.cli.output import notice
 from eigengossip.files import write_csv
-from eigengossip.gossip.formats.writer import check_export
-from eigengossip.report.canvas import check_format
-
-Result = TypeVar("Result", eg.design.Design, eg.design.Front, eg.design.Ranking)
 
 _NETWORK = typer.Argument(metavar="NETWORK", help="A network file or a spec.", show_default=False)
 Network = Annotated[str, _NETWORK]
@@ -33,97 +23,6 @@ Out = Annotated[
 Nodes = Annotated[int | None, typer.Option(help="Instead of a network: any pair may talk.")]
 Degree = Annotated[int | None, typer.Option(help="The most links at a node.")]
 Seed = Annotated[int, typer.Option(help="For random choices, and for the partition of data.")]
-_HEADINGS = {
-    "max_degree": "degree",
-    "spectral_gap": "gap p",
-    "noise_gain": "noise gain Q",
-    "optimal_noise_gain": "Q, optimal weights",
-    "links_per_round": "links a round",
-}
-
-
-@dataclass(frozen=True)
-class Common:
-    """The options of every design."""
-
-    plot: Annotated[
-        Path | None, typer.Option(help="Draw it, before and after, into a .png, .pdf or .svg file.")
-    ] = None
-    time_limit: Annotated[
-        float | None, typer.Option(help="Seconds after which the best so far is taken.")
-    ] = None
-    largest_component: Annotated[
-        bool | None, typer.Option("--largest-component", help="Keep the largest connected part.")
-    ] = None
-    read_as: Annotated[
-        str | None, typer.Option(help="What a file holds: weights, adjacency, costs or edges.")
-    ] = None
-    as_json: groups.Json = False
-
-    def load(self, source: str | None, out: Path | None = None, static: bool = True) -> Any:
-        """Read the network, once it is clear that the results can be written."""
-        if self.plot:
-            check_format(self.plot)
-        if out:
-            check_export(out, static)
-        if source is None:
-            return None
-        groups.protect(source, out)
-        options = GossipOptions(largest_component=self.largest_component, read_as=self.read_as)
-        return options.load([source])[0]
-
-    def search(self, call: Callable[..., Result], *arguments: Any, **settings: Any) -> Result:
-        """Run a design, showing its progress."""
-        with search_status() as progress:
-            return call(*arguments, **settings, time_limit=self.time_limit, progress=progress)
-
-    def report(self, design: eg.design.Design, out: Path | None) -> None:
-        """Save the design first, as its baselines may take a while."""
-        if out:
-            eg.save_topology(design.gossip, out)
-            notice(str(out), "Saved")
-        own, *baselines = rows = design.compare()
-        gap, remarks = design.optimality_gap, [f"Designed in {design.seconds:.2g} s."]
-        if gap is None:
-            remarks.append("The problem is not convex, so there may be a better design.")
-        else:
-            remarks.append(
-                f"The objective is proved to be within {gap:.2g} of its optimum, relatively."
-            )
-        self.show(design, own | {"optimality_gap": gap, "baselines": baselines}, rows, remarks)
-        if not (out or self.as_json):
-            notice("Nothing was saved; -o FILE.json keeps the design.")
-        self.finish(design)
-
-    def show(
-        self,
-        result: Result,
-        summary: dict[str, Any],
-        rows: list[dict[str, Any]],
-        remarks: list[str],
-    ) -> None:
-        """Print the numbers."""
-        if self.as_json:
-            print_json(
-                summary | {key: getattr(result, key) for key in ("seconds", "status", "notes")}
-            )
-        else:
-            _print(rows)
-            estimated = any(row.get("noise_gain_error") for row in rows)
-            basis = (
-                "A number with ± is an estimate, with its error." if estimated else "Q is exact."
-            )
-            print("", " ".join([basis, *remarks]), sep="\n")
-        for note in result.notes:
-            notice(note)
-
-    def finish(self, result: Result) -> None:
-        """Draw the result, and pass on Ctrl-C."""
-        if self.plot:
-            eg.plot_design(result, self.plot)
-            notice(str(self.plot), "Saved")
-        if result.status == "interrupted":
-            raise typer.Exit(INTERRUPTED)
 
 
 def weights(
@@ -338,23 +237,3 @@ def _pairs(text: str) -> Iterable[Iterable[str]]:
             "its number if its name has a comma."
         )
     return [text.split(",")]
-
-
-def _print(rows: list[dict[str, Any]]) -> None:
-    def cell(row: dict[str, Any], key: str) -> str:
-        value = row[key]
-        return value if isinstance(value, str) else figure(value, row.get(f"{key}_error"))
-
-    hidden = ["noise_gain_error"]
-    if all(row.get("period") == 1 for row in rows):
-        hidden += ["links_per_round"]
-    if all(row.get("period") in (1, None) for row in rows):
-        hidden += ["period"]
-    keys = [key for key in rows[0] if key not in hidden]
-    print_table(
-        [
-            {_HEADINGS.get(key, key.replace("_", " ")): cell(row, key) for key in keys}
-            for row in rows
-        ],
-        labels=sum(isinstance(value, str) for value in rows[0].values()),
-    )

@@ -147,7 +147,7 @@ def front(
     timed = {"round_time": partial(round_time, cost=name, transfer=transfer)}
     designs = [_design(given, step, clock, baselines, timed) for step in found]
     kept = _undominated([(timed["round_time"](it.gossip), it) for it in designs])
-    notes = [f"A link takes its {name}, the mean of its two directions, in the file's own unit."]
+    notes = [f"A link's cost is {name!r} in the file's own unit, averaged over its directions."]
     if not transfer:
         notes.append("Messages are taken to cost nothing to send; transfer (--transfer) sets that.")
     return Front(

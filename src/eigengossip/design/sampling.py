@@ -183,6 +183,8 @@ def schedule(
         x = clock.best(space.minimise([x, even, space.focused()], signed), x, n).solution
     name = _matcha_name(signed) if kind == "gap" else "noise-optimal schedule"
     notes = [f"The links form {groups.max() + 1} matchings."]
+    if np.isin(x[len(links) :], (0, 1)).all():
+        notes.append("Each is always on or always off, so this schedule is in effect one graph.")
     baselines = partial(_baselines, space, chances, signed, name)
     design = Design.of(space.gossip(name, x), clock, baselines, notes=notes)
     if "non-negative" in design.analysis.violations:

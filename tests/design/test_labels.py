@@ -53,6 +53,7 @@ def test_shares_are_those_that_the_simulator_deals():
         "node,0,1\nOslo,8,2\nLima,1,9\nPune,5,5",
         "0,1\n8,2\n1,9\n5,5",
         "rank,a,b\n2,5,5\n0,8,2\n1,1,9",
+        "a,b,Node\n5,5,2\n8,2,0\n1,9,1",
     ],
 )
 def test_a_table_of_labels_is_read_as_people_save_it(tmp_path, text):
@@ -70,6 +71,7 @@ def test_a_table_of_labels_is_read_as_people_save_it(tmp_path, text):
         ("8,2\n-1,9\n5,5", "node Lima"),
         ("8,2\n1,many\n5,5", "line 2"),
         ("0,8,2\n1,1,9\n2,5,5", "could be"),
+        ("node,a,b\n0,8,\n1,1,\n2,5,", "2 cells, not 3"),
     ],
 )
 def test_a_bad_table_of_labels_is_explained(tmp_path, text, message):

@@ -67,16 +67,20 @@ def _read(path: Path, network: Network) -> Array:
     counting = [[str(k + start) for k in range(table.width - 1)] for start in (0, 1, 2)]
     if len(rows) == network.n + 1 and rows[0].cells[1:] in counting:  # classes that are numbers
         header = rows.pop(0).cells
-    titled = len(header) == table.width and folded(header[0]) in _NODE_COLUMNS
-    named = titled or not all(is_number(row.cells[0]) for row in rows)
-    if not (named or len(header) == table.width) and table.numbered and len(rows) > 2:
+    titled = [k for k, cell in enumerate(header) if folded(cell) in _NODE_COLUMNS]
+    width = max(table.width, len(header)) if titled else table.width
+    for row in rows:
+        if len(row.cells) != width:
+            raise table.error(row, f"it has {len(row.cells)} cells, not {width}; fill it in")
+    if named := bool(titled) and len(header) == width:
+        for row in rows:
+            row.cells.insert(0, row.cells.pop(titled[0]))
+    named = named or not all(is_number(row.cells[0]) for row in rows)
+    if not (named or len(header) == width) and table.numbered and len(rows) > 2:
         raise ValueError(
             f"The first column of {path} could be nodes or a class; add a header that calls it "
             "node, or names the class."
         )
-    for row in rows:
-        if len(row.cells) != table.width:
-            raise table.error(row, f"it has {len(row.cells)} cells, not {table.width}; fill it in")
     counts = np.array([[table.number(cell, row) for cell in row.cells[named:]] for row in rows])
     firsts = [unguarded(row.cells[0]) for row in rows]
     if not named or len(rows) != network.n:
@@ -89,7 +93,7 @@ def _read(path: Path, network: Network) -> Array:
     ):
         if node < 0 or times > 1:
             fault = "is not a node of the network" if node < 0 else "has more than one row"
-            raise table.error(row, f"{first} {fault}; give each node one row")
+            raise table.error(row, f"{first or 'an empty name'} {fault}; give each node one row")
     return counts[np.argsort(nodes)]
 
 

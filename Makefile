@@ -20,7 +20,9 @@ lint: $(VENV)/.lint
 	$(BIN)/lint-imports
 
 benchmarks: $(VENV)/.benchmarks
-	for name in kernel scaling analysis forecasts networks; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in kernel scaling analysis forecasts networks weights designs designs_trained; do \
+		$(BIN)/python benchmarks/$$name.py || exit; \
+	done
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

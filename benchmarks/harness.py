@@ -52,3 +52,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     for row in rows:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print()
+
+
+def real_networks(*names: str) -> list[Path]:
+    """Return those of the files that are in ``$EIGENGOSSIP_DATA/networks``."""
+    paths = [Path(os.environ.get("EIGENGOSSIP_DATA", ""), "networks", name) for name in names]
+    for path in paths:
+        if not path.is_file():
+            print(f"Skipping {path.name}, which is not in $EIGENGOSSIP_DATA.", file=sys.stderr)
+    return [path for path in paths if path.is_file()]

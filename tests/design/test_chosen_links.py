@@ -88,6 +88,16 @@ def test_an_exact_search_takes_over_when_chance_fails(monkeypatch):
     assert graph_of(design).has_edge(7, 8)
 
 
+def test_the_fewest_links_come_close_to_the_best_tree():
+    best = min(eg.design.weights(tree).noise_gain for tree in nx.nonisomorphic_trees(8))
+    assert eg.design.graph(nodes=8, edges=7).noise_gain < 1.03 * best
+
+
+def test_a_number_is_a_name_where_the_names_are_numbers():
+    with pytest.raises(ValueError, match="ends at 0, which is not a node"):
+        eg.design.graph(nx.complete_graph([1, 2, 3, 4]), degree=2, required=[(0, 3)])
+
+
 def test_a_seed_repeats():
     first, again = (eg.design.graph(nodes=20, degree=3, seed=5, effort=0.1) for _ in range(2))
     np.testing.assert_array_equal(dense(first.gossip), dense(again.gossip))

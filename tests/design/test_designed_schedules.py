@@ -129,6 +129,11 @@ def test_a_network_with_the_links_of_a_known_period_reaches_the_floor(network):
     assert eg.design.periodic(network).noise_gain == pytest.approx(0.6875)
 
 
+def test_allowing_one_way_rounds_loses_nothing():
+    gains = (eg.design.periodic(nodes=10, directed=it).noise_gain for it in (True, False))
+    assert next(gains) <= next(gains) + 1e-9
+
+
 def test_thousands_of_nodes_come_close_to_the_floor():
     assert eg.design.periodic(nodes=3000, peers=2).noise_gain < 1.001 * floor(3000, 2)
 

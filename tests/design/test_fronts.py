@@ -100,10 +100,15 @@ def test_the_other_direction_does_not_hide_a_negative_cost():
         eg.design.round_time(graph)
 
 
+def test_a_bandwidth_is_not_taken_for_a_time():
+    with pytest.raises(ValueError, match="'bandwidth'; give as cost"):
+        eg.design.front(nx.Graph([(0, 1, {"bandwidth": 5}), (1, 2, {"bandwidth": 1})]))
+
+
 def test_one_of_several_costs_is_chosen_by_name():
     graph = nx.Graph([("a", "b", {"RTT": 3, "Distance": 40})])
     assert eg.design.round_time(graph, cost="rtt", transfer=2) == 5
-    with pytest.raises(ValueError, match="RTT, Distance; name one"):
+    with pytest.raises(ValueError, match="'RTT', 'Distance'; give as cost"):
         eg.design.round_time(graph)
     with pytest.raises(ValueError, match="no costs"):
         eg.design.front("ring:8")

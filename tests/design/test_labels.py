@@ -35,6 +35,11 @@ def test_stl_fw_gives_each_node_every_class_in_as_many_steps():
     assert (eg.analyze(gossip).max_degree, gossip.doubly_stochastic) == (3, True)
 
 
+def test_rows_that_count_from_one_are_put_in_order(tmp_path):
+    (path := tmp_path / "labels.csv").write_text("node,a,b\n3,5,5\n1,8,2\n2,1,9")
+    np.testing.assert_allclose(shares_of(path, eg.topology("complete:3").network), COUNTS / 10)
+
+
 def test_shares_are_those_that_the_simulator_deals():
     problem = eg.logistic("digits", partition="dirichlet:0.3")
     drawn = problem.task(4, 7, 4000, np.dtype(float)).minibatches(0, 1)[0]

@@ -183,6 +183,23 @@ def test_a_warm_start_follows_names_and_saves_steps():
     assert warm[0] - warm[-1] < 0.2 * (cold[0] - cold[-1])
 
 
+def test_a_warm_start_passes_over_nodes_that_share_a_name():
+    def labelled(n):
+        graph = nx.path_graph(n)
+        nx.set_node_attributes(graph, dict(enumerate("abcxxd")), "label")
+        return graph
+
+    again = eg.design.weights(labelled(5), start=eg.design.weights(labelled(6)).gossip)
+    assert again.noise_gain == pytest.approx(eg.design.weights("line:5").noise_gain, rel=1e-4)
+
+
+@pytest.mark.parametrize("network", ["line:100", "star:40"])
+@pytest.mark.parametrize("zeta", [1e-8, 1e-5, 1e-3, 100])
+def test_the_blend_is_proved_whichever_term_is_the_larger(network, zeta):
+    problem = eg.Constants(noise=1, heterogeneity=zeta)
+    assert eg.design.weights(network, problem=problem).optimality_gap <= 1e-4
+
+
 def test_names_and_costs_are_kept():
     graph = nx.Graph([("a", "b", {"latency": 3}), ("b", "c", {"latency": 4})])
     network = eg.design.weights(graph).gossip.network

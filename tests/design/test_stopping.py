@@ -14,6 +14,7 @@ DESIGNS = {
     "noise": partial(eg.design.weights, NETWORK),
     "gap": partial(eg.design.weights, NETWORK, objective="gap"),
     "graph": partial(eg.design.graph, NETWORK, degree=3, effort=0.1),
+    "one-way": partial(eg.design.graph, nodes=12, degree=2, directed=True, effort=0.1),
     "random": partial(eg.design.schedule, NETWORK),
     "matcha": partial(eg.design.schedule, NETWORK, objective="gap"),
     "rounds": partial(eg.design.periodic, NETWORK, peers=3),
@@ -52,6 +53,33 @@ def test_a_stopped_front_and_ranking_keep_what_they_have():
     assert front.status == "interrupted"
     assert all(point.spectral_gap > 0 for point in front.points)
     assert eg.design.links(NETWORK, count=1, time_limit=0).status == "time-limit"
+
+
+def press_ctrl_c(*_):
+    raise KeyboardInterrupt
+
+
+def test_ctrl_c_inside_a_side_job_is_not_taken_for_its_result(monkeypatch):
+    design = eg.design.weights(NETWORK, objective="gap")
+    monkeypatch.setattr("eigengossip.design.objective.Noise.__call__", press_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        design.compare()
+    ranking = eg.design.links(NETWORK, count=2)
+    assert ranking.status == "interrupted"
+    assert [edit.optimal_noise_gain for edit in ranking.additions] == [None, None]
+
+
+def test_ctrl_c_before_the_search_of_a_front_leaves_the_usual_overlays(monkeypatch):
+    monkeypatch.setattr("eigengossip.design.spanning.cheapest", press_ctrl_c)
+    front = eg.design.front(NETWORK, transfer=1)
+    assert front.status == "interrupted"
+    assert front.points[-1].noise_gain <= eg.analyze(NETWORK).noise_gain + 1e-12
+
+
+def test_an_unfinished_matcha_is_no_baseline():
+    ours, even = eg.design.schedule("grid:4x4", time_limit=0).compare()
+    assert even["name"] == "equal chances, Metropolis"
+    assert ours["noise_gain"] <= even["noise_gain"] + 1e-12
 
 
 @pytest.mark.parametrize("kind", DESIGNS)

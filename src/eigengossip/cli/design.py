@@ -162,8 +162,12 @@ def front(
             eg.save_topology(point.gossip, out / f"{point.gossip.name}.json")
         write_csv(out / "front.csv", list(rows[0]), map(dict.values, rows))
         notice(f"front.csv, and front-1.json to front-{count}.json, in {out}", "Saved")
+        if (stale := out / f"front-{count + 1}.json").exists():
+            notice(f"{stale.name} and any after it are left from an earlier front.")
     summary = {"points": rows[:count], "baselines": rows[count:]}
-    common.show(found, summary, rows, ["The baselines have Metropolis weights."])
+    common.show(
+        found, summary, rows, ["The baselines have Metropolis weights."][: len(rows) - count]
+    )
     common.finish(found)
 
 

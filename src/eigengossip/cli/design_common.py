@@ -59,7 +59,12 @@ class Common:
             return None
         groups.protect(source, out)
         options = GossipOptions(largest_component=self.largest_component, read_as=self.read_as)
-        return options.load([source])[0]
+        (gossip,) = options.load([source])
+        if gossip.period != 1 or not gossip.symmetric or gossip.steps.count > 1:
+            notice(
+                f"Only the links of {gossip.name} count, each as a two-way link that is always up."
+            )
+        return gossip
 
     def search(self, call: Callable[..., Result], *arguments: Any, **settings: Any) -> Result:
         """Run a design, showing its progress."""
@@ -118,7 +123,9 @@ class Common:
 def _print(rows: list[dict[str, Any]]) -> None:
     def cell(row: dict[str, Any], key: str) -> str:
         value = row[key]
-        return value if isinstance(value, str) else figure(value, row.get(f"{key}_error"))
+        if isinstance(value, str):
+            return value
+        return figure(value and round(value, 14) + 0, row.get(f"{key}_error"))
 
     hidden = ["noise_gain_error"]
     if all(row.get("period") == 1 for row in rows):

@@ -94,7 +94,7 @@ def _certified(programme: _BlendProgramme, allowed: Polytope, state: State) -> S
         weights,
         gradient - slope * forms(witness, allowed.links),
         blend.noise_share / allowed.n,
-        prices * slope / trace,
+        prices if blend.noise_share else prices * slope / trace,
     )
     bound = first + second + slope * (float(np.vdot(witness, a)) - level) - fall
     return Step(first + blend.penalty(np.abs(np.linalg.eigvalsh(a)).max())[0], weights, bound)

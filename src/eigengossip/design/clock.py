@@ -1,8 +1,8 @@
 """Stopping a search early, with the best that it has found."""
 
 import math
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,9 +13,8 @@ from eigengossip.limits import number
 #: Hears the lowest value of the objective so far.
 Progress: TypeAlias = Callable[[float], None] | None
 
-_THREADED_NODES = (
-    1000  # On smaller matrices, the thread pools of NumPy and SciPy hinder each other.
-)
+#: On smaller matrices, the thread pools of NumPy and SciPy hinder each other.
+_THREADED_NODES = 1000
 
 
 class Step(NamedTuple):
@@ -66,15 +65,20 @@ class Clock:
         best = Step(math.inf, start)
         if self.status != "finished":
             return best
+        with self.stoppable(), threadpool_limits(1 if nodes < _THREADED_NODES else None, "blas"):
+            for step in steps:
+                best = best.merged(step)
+                if self._progress and best.value < math.inf:
+                    self._progress(best.value)
+                if not self.remaining:
+                    self.status = "time-limit"
+                    break
+        return best
+
+    @contextmanager
+    def stoppable(self) -> Iterator[None]:
+        """Take Ctrl-C as the end of this block, and of all later searches."""
         try:
-            with threadpool_limits(1, "blas") if nodes < _THREADED_NODES else nullcontext():
-                for step in steps:
-                    best = best.merged(step)
-                    if self._progress:
-                        self._progress(best.value)
-                    if not self.remaining:
-                        self.status = "time-limit"
-                        break
+            yield
         except KeyboardInterrupt:
             self.status = "interrupted"
-        return best

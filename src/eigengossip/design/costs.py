@@ -1,5 +1,7 @@
 """What links cost, and how long a round takes."""
 
+import re
+
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
@@ -14,6 +16,7 @@ from eigengossip.tables import folded
 
 MAX_ROUTED_NODES = 2000
 _USUAL = ("latency", "delay", "rtt", "cost", "mean", "distance", "dist", "length", "weight")
+_RATES = "bandwidth|capacity|speed|throughput|bps"
 
 
 def cost_name(network: Network, cost: str | None) -> str:
@@ -24,12 +27,14 @@ def cost_name(network: Network, cost: str | None) -> str:
             "number such as latency."
         )
     if cost is None:
-        matches = [name for name in network.costs if folded(name) in _USUAL] or [*network.costs]
+        others = [name for name in network.costs if not re.search(_RATES, folded(name))]
+        matches = [name for name in network.costs if folded(name) in _USUAL] or others
     else:
         matches = [name for name in network.costs if folded(name) == folded(cost)]
     if len(matches) != 1:
         raise ValueError(
-            f"The links have the costs {', '.join(network.costs)}; name one as cost (--cost)."
+            f"The links' numbers are called {', '.join(map(repr, network.costs))}; give as cost "
+            "(--cost) one that grows with the time of a message."
         )
     if network.blank:
         raise ValueError(

@@ -140,7 +140,7 @@ def front(
         best = min(fitting, key=lambda step: step.value, default=None)
         first = best.solution[0] if best else spanning.greedy(rules, generator)
         if first is not None:
-            steps = search.improve(rules, first, None, _EFFORT, generator)
+            steps = search.improve(rules, [first], None, _EFFORT, generator)
             found.append(clock.best(steps, (first, metropolis_weights(n, first)), n))
 
     baselines = tuple(plain(key, given, chosen) for key, chosen in usual.items())
@@ -192,7 +192,9 @@ def _usual(network: Network, costs: Array, clock: Clock) -> Iterator[tuple[str, 
     table = sparse.csr_array((ranks, tuple(links.T)), (n, n))
     yield "spanning tree", np.column_stack(minimum_spanning_tree(table).nonzero()).astype(np.int64)
     if n <= _RING_NODES and network.degrees().min() >= 2:
-        ring, _ = cheapest(n, links, costs, (2, 2), min(clock.remaining / 2, _RING_SECONDS))
+        ring = None
+        with clock.stoppable():
+            ring, _ = cheapest(n, links, costs, (2, 2), min(clock.remaining / 2, _RING_SECONDS))
         if ring is not None:
             yield "shortest ring", ring
 

@@ -62,13 +62,16 @@ class Programme:
         top = max((-sign * np.linalg.eigvalsh(self.disagreement(y))).max() for sign in self.signs)
         x = np.append(y, (1 + top) / 2)
         duals = [np.linalg.inv(matrix) for matrix in self._slacks(x)]
-        level = self.derivatives(x)[0][-1] / sum(map(np.trace, duals))
+        gradient, limits = self.derivatives(x)[0], self.n * len(duals) + len(self.limits)
+        # The barrier must hold its own against the slopes of both s and y.
+        level = max(gradient[-1] / sum(map(np.trace, duals)), abs(gradient[:-1] * y).sum() / limits)
         state = State(x, [level * dual for dual in duals], level / (self.limits - self.rows @ x))
         for _ in range(_MOST_STEPS):
             yield state
             try:
-                state = self._advance(state)
-            except np.linalg.LinAlgError:
+                with np.errstate(divide="raise", invalid="raise"):
+                    state = self._advance(state)
+            except (np.linalg.LinAlgError, FloatingPointError):
                 return
 
     def _laplacian(self, y: Array) -> Array:
@@ -131,7 +134,9 @@ class Programme:
             np.vdot(old + dual * change, slack + primal * more)
             for old, change, slack, more in zip(duals, guess.duals, slacks, grown, strict=True)
         )
-        level = (then / now) ** 2 * now / (self.n * len(duals) + len(room))
+        # A curved objective needs time to settle, or the iterates jam against the boundary.
+        unsettled = 0 if hessian is None else max(now / 10, min(now, guess.x @ hessian @ guess.x))
+        level = max((then / now) ** 2 * now, unsettled) / (self.n * len(duals) + len(room))
         aims = [
             (level * np.eye(self.n) - change @ more) @ inv
             for change, more, inv in zip(guess.duals, grown, inverses, strict=True)

@@ -1,6 +1,7 @@
 """The nodes' mixes of classes, and what gossip leaves of the differences between them."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,8 @@ def shares_of(labels: Any, network: Network) -> Array:
     """Return rows that sum to 1, from counts or shares in an array or a table."""
     if isinstance(labels, str | os.PathLike):
         counts = _read(Path(labels).expanduser(), network)
+    elif isinstance(labels, Mapping):
+        raise ValueError("Give the labels as an array with a row for each node, or as a file.")
     else:
         counts = np.asarray(labels, float)
     if counts.ndim != 2 or len(counts) != network.n:
@@ -86,8 +89,10 @@ def _read(path: Path, network: Network) -> Array:
     if not named or len(rows) != network.n:
         return counts
     nodes = numbers_of(network, firsts)
-    if network.names is None and ((nodes < 0).all() or firsts[-1] == str(network.n)):
-        return counts  # The network has no names to match, or the rows count from 1.
+    if network.names is None and (nodes < 0).all():
+        return counts  # The network has no names to match.
+    if network.names is None and set(firsts) == {str(k + 1) for k in range(network.n)}:
+        nodes = np.array(firsts, int) - 1
     for row, first, node, times in zip(
         rows, firsts, nodes, np.bincount(nodes + 1)[nodes + 1], strict=True
     ):

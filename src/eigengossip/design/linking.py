@@ -97,11 +97,16 @@ def graph(
     generator = np.random.default_rng(whole("seed", seed, 0, MAX_SEED))
     effort, noise = number("effort", effort, most=1e6), number("noise", noise, positive=True)
     shares = None if labels is None else shares_of(labels, allowed)
+    if shares is None and noise != 1:
+        raise ValueError(
+            "noise (--noise) weighs Q against the labels; give labels, or leave it out."
+        )
     push = None if shares is None else (shares - shares.mean(axis=0)) / noise
     needed = links[:0] if required is None else _required(allowed, required)
     if directed:
         _require_one_way(allowed, limited=edges is not None or len(needed) > 0)
-    clock, notes = Clock(time_limit, progress), []
+    clock = Clock(time_limit, progress)
+    notes: list[str] = []
 
     if directed and cap < n - 1:
         starts = [permutations.Mixture.random(n, cap, generator)]
@@ -112,7 +117,7 @@ def graph(
     else:
         rules = Rules.of(n, links, np.full(len(links), cap), needed, most)
         first = spanning.connected(allowed, rules, generator, clock)
-        steps = search.improve(rules, first, push, effort, generator)
+        steps = search.improve(rules, [first, *spanning.bushes(rules)], push, effort, generator)
         chosen, weights = clock.best(steps, (first, metropolis_weights(n, first)), n).solution
         weights, notes = _with_required(allowed, chosen, weights, needed)
         gossip = weighted(_NAME, allowed, chosen, weights)
@@ -143,6 +148,8 @@ def _required(network: Network, required: Any) -> Indices:
     ends = [node for pair in pairs for node in pair]
     if ((numbers := numbers_of(network, ends)) < 0).any():
         raise ValueError(f"A required link ends at {ends[numbers.argmin()]}, which is not a node.")
+    if (loops := numbers[::2] == numbers[1::2]).any():
+        raise ValueError(f"A required link joins {pairs[loops.argmax()][0]} to itself; remove it.")
     if ((at := positions(network, numbers.reshape(-1, 2))) < 0).any():
         link = link_name(network, numbers.reshape(-1, 2)[at.argmin()])
         raise ValueError(f"The network does not allow {link}, which is required; add it there.")

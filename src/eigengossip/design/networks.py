@@ -43,6 +43,8 @@ def network_or_count(source: Topology | None, nodes: int | None, job: str, most:
         raise ValueError(
             "Give a network of allowed links or a number of nodes (--nodes): one of the two."
         )
+    if isinstance(source, int):
+        raise ValueError(f"A number is not a network; write nodes={source}.")
     if source is None:
         return graphs.complete(whole("nodes", nodes, 2, most))
     return network_of(source, job, most)
@@ -95,13 +97,17 @@ def metropolis_weights(n: int, links: Indices) -> Array:
     return 1 / (1 + np.bincount(links.ravel(), minlength=n)[links].max(axis=1))
 
 
-def numbers_of(network: Network, nodes: Iterable[Any]) -> Indices:
-    """Return the number of each node, given its name or else its number, or -1 if it is unknown."""
+def numbers_of(network: Network, nodes: Iterable[Any], strict: bool = True) -> Indices:
+    """Return the number of each node, given its name or else its number, or -1 if it is unknown.
+
+    Where all names are numbers, only names count. A shared name is an error if ``strict``.
+    """
     names = Counter(network.names or ())
-    known = {str(node): node for node in range(network.n)}
-    known |= {name: node for node, name in enumerate(network.names or ())}
+    numeric = bool(names) and all(name.isdigit() for name in names)
+    known = {} if numeric else {str(node): node for node in range(network.n)}
+    known |= {it: node if names[it] == 1 else -1 for node, it in enumerate(network.names or ())}
     listed = [str(node).strip() for node in nodes]
-    if repeated := [name for name in listed if names[name] > 1]:
+    if strict and (repeated := [name for name in listed if names[name] > 1]):
         raise ValueError(f"Several nodes are called {repeated[0]}; give each a name of its own.")
     return np.array([known.get(name, -1) for name in listed], np.int64)
 

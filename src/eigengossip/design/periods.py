@@ -29,6 +29,7 @@ from eigengossip.theory.analysis import analyze
 
 MAX_NODES = 100_000
 MAX_PEERS = 64
+_FEW_NODES = 32  # up to which two-way rounds can beat one-way ones
 _DENSE_NODES = 300
 _DENSE_ENTRIES = 10**7  # of the matrices of one period
 _WORTHWHILE = 1e-3  # the share of Q that a longer period must save
@@ -77,7 +78,7 @@ def periodic(
     if allowed.complete and directed:
         offsets = shifts.radix(n, peers)
         found += [_circulants(allowed, clock.best(shifts.improve(n, offsets), offsets, n).solution)]
-    elif n <= _DENSE_NODES:
+    if n <= (_FEW_NODES if found else _DENSE_NODES):
         starts = [_rows(gossip, allowed) for gossip in usual if gossip.symmetric]
         if len(starts[0]) * n * n > _DENSE_ENTRIES:
             raise ValueError(
@@ -86,7 +87,7 @@ def periodic(
             )
         steps = _longer(Rounds(n, allowed.links, peers), starts)
         found += [_cycle(allowed, clock.best(steps, starts[0], n).solution)]
-    else:
+    elif not found:
         notes.append(f"Above {_DENSE_NODES} nodes, two-way rounds are those of the Base graph.")
 
     best = min([*found, *usual], key=lambda it: round(analyze(it).noise_gain or 0.0, 12))

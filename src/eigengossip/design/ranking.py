@@ -1,7 +1,9 @@
 """Which single link to add or remove."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from eigengossip.arrays import Array, Indices
 from eigengossip.design.clock import Clock, Progress, Step
 from eigengossip.design.networks import metropolis_weights, network_of, plain, positions
 from eigengossip.design.result import stop_notes
-from eigengossip.design.weighting import weights
+from eigengossip.design.weighting import optimum
 from eigengossip.gossip.build import Topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
@@ -33,7 +35,7 @@ class Edit(NamedTuple):
     noise_gain
         Exact, after the change, with Metropolis weights.
     optimal_noise_gain
-        The same with optimal weights, to 1e-4, or None above 500 nodes.
+        The same with optimal weights, to 1e-4, or None above 500 nodes or if time ran out.
     gossip
         The changed network, with Metropolis weights.
     """
@@ -108,16 +110,19 @@ def links(
     pairs = np.column_stack(np.triu_indices(n, 1))
     present = positions(given, pairs) >= 0
     pairs = pairs[np.argsort(~present, kind="stable")]
-    before = _edit(given, None)
-    gains = _gains(given, pairs, before.noise_gain, clock)
+    unchanged = plain("as it is", given)
+    before = [Edit(("", ""), analyze(unchanged).noise_gain or 0.0, None, unchanged)]
+    gains = _gains(given, pairs, before[0].noise_gain, clock)
 
-    def best(start: int, stop: int) -> tuple[Edit, ...]:
+    def best(start: int, stop: int) -> list[Edit]:
         order = start + np.argsort(gains[start:stop].round(11), kind="stable")[:count]
-        return tuple(_edit(given, pairs[at]) for at in order if gains[at] < math.inf)
+        return [_edit(given, pairs[at], float(gains[at])) for at in order if gains[at] < math.inf]
 
     additions, removals = best(given.link_count, len(pairs)), best(0, given.link_count)
-    notes = tuple(stop_notes(clock))
-    return Ranking(before, additions, removals, clock.seconds, clock.status, notes)
+    if n <= _REWEIGHED_NODES:
+        clock.best(chain(*map(_reweigh, (before, additions, removals))), None, n)
+    outcome = clock.seconds, clock.status, tuple(stop_notes(clock))
+    return Ranking(before[0], tuple(additions), tuple(removals), *outcome)
 
 
 def _gains(network: Network, pairs: Indices, before: float, clock: Clock) -> Array:
@@ -135,7 +140,7 @@ def _gains(network: Network, pairs: Indices, before: float, clock: Clock) -> Arr
     adjacency = plain("", network).matrix()
     rows = adjacency.indptr.astype(np.int64), adjacency.indices.astype(np.int64)
 
-    def steps() -> Any:
+    def steps() -> Iterator[Step]:
         cuts = np.flatnonzero(np.diff(work // _STRETCH_WORK)) + 1
         for at in np.split(np.arange(len(pairs)), cuts):
             gains[at] = before + metropolis_changes(state, *rows, pairs[at]) / n
@@ -145,20 +150,21 @@ def _gains(network: Network, pairs: Indices, before: float, clock: Clock) -> Arr
     return gains
 
 
-def _edit(network: Network, pair: Indices | None) -> Edit:
-    ends, name = ("", ""), "as it is"
-    if pair is not None:
-        ends, (at,) = (
-            (network.name_of(pair[0]), network.name_of(pair[1])),
-            positions(network, pair[None]),
-        )
-        name = f"{'with' if at < 0 else 'without'} {ends[0]} to {ends[1]}"
-        listed = np.vstack([network.links, pair]) if at < 0 else np.delete(network.links, at, 0)
-        costs = {
-            key: np.append(values, math.nan) if at < 0 else np.delete(values, at)
-            for key, values in network.costs.items()
-        }
-        network = Network.from_links(network.n, listed, network.names, costs)
-    gossip = plain(name, network)
-    optimal = weights(gossip).noise_gain if network.n <= _REWEIGHED_NODES else None
-    return Edit(ends, analyze(gossip).noise_gain or 0.0, optimal, gossip)
+def _edit(network: Network, pair: Indices, gain: float) -> Edit:
+    ends = network.name_of(pair[0]), network.name_of(pair[1])
+    (at,) = positions(network, pair[None])
+    listed = np.vstack([network.links, pair]) if at < 0 else np.delete(network.links, at, 0)
+    costs = {
+        key: np.append(values, math.nan) if at < 0 else np.delete(values, at)
+        for key, values in network.costs.items()
+    }
+    name = f"{'with' if at < 0 else 'without'} {ends[0]} to {ends[1]}"
+    changed = Network.from_links(network.n, listed, network.names, costs)
+    return Edit(ends, 0.0 if changed.complete else gain, None, plain(name, changed))
+
+
+def _reweigh(edits: list[Edit]) -> Iterator[Step]:
+    """Fill in the optimal noise gains, one at a time."""
+    for k, edit in enumerate(edits):
+        edits[k] = edit._replace(optimal_noise_gain=(gain := optimum(edit.gossip).noise_gain))
+        yield Step(gain, None)

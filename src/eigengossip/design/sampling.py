@@ -104,6 +104,10 @@ class Matchings:
         gradient = np.append(on_weights, self._by_group(on_chances)) / n
         return Point(float(np.trace(steady)) / n, gradient, (np.concatenate(bends) + 1e-2) / n)
 
+    def value(self, x: Array) -> float:
+        """Return the true Q alone."""
+        return point.value if (point := self.noise_gain(x)) else math.inf
+
     def minimise(self, starts: Iterable[Array], signed: bool) -> Iterator[Step]:
         """Descend from each start."""
         for start in starts:
@@ -178,14 +182,15 @@ def schedule(
 
     even = space.even()
     chances = clock.best(matcha.chances(n, links, groups, budget), even[len(links) :], n).solution
-    x = space.matcha(chances, signed)
+    x, solved = space.matcha(chances, signed), clock.status == "finished"
     if kind == "noise":
-        x = clock.best(space.minimise([x, even, space.focused()], signed), x, n).solution
+        starts = sorted([x, even, space.focused()], key=space.value)
+        x = clock.best(space.minimise(starts, signed), starts[0], n).solution
     name = _matcha_name(signed) if kind == "gap" else "noise-optimal schedule"
-    notes = [f"The links form {groups.max() + 1} matchings."]
+    notes = [f"The links form {groups.max() + 1} matching{'s' if groups.any() else ''}."]
     if np.isin(x[len(links) :], (0, 1)).all():
         notes.append("Each is always on or always off, so this schedule is in effect one graph.")
-    baselines = partial(_baselines, space, chances, signed, name)
+    baselines = partial(_baselines, space, chances if solved else None, signed, name)
     design = Design.of(space.gossip(name, x), clock, baselines, notes=notes)
     if "non-negative" in design.analysis.violations:
         note = "Some rounds have negative weights; signed=False (--non-negative) forbids them."
@@ -197,9 +202,11 @@ def _matcha_name(signed: bool) -> str:
     return "MATCHA" if signed else "MATCHA, non-negative"
 
 
-def _baselines(space: Matchings, chances: Array, signed: bool, name: str) -> Iterator[Gossip]:
+def _baselines(
+    space: Matchings, chances: Array | None, signed: bool, name: str
+) -> Iterator[Gossip]:
     for rule in dict.fromkeys([signed, True]):
-        if _matcha_name(rule) != name:
+        if chances is not None and _matcha_name(rule) != name:
             yield space.gossip(_matcha_name(rule), space.matcha(chances, rule))
     yield space.gossip("equal chances, Metropolis", space.even())
 
@@ -207,7 +214,9 @@ def _baselines(space: Matchings, chances: Array, signed: bool, name: str) -> Ite
 def _groups(network: Network, matchings: Iterable[Iterable[Any]]) -> Indices:
     groups = np.full(network.link_count, -1)
     for group, matching in enumerate(matchings):
-        ends = numbers_of(network, (node for pair in matching for node in pair))
+        if np.shape(pairs := list(matching))[1:] != (2,):
+            raise ValueError(f"Matching {group} must be a list of pairs, such as [(0, 1), (2, 3)].")
+        ends = numbers_of(network, (node for pair in pairs for node in pair))
         at = positions(network, ends.reshape(-1, 2))
         if not 0 < len(ends) == len(set(ends)) or min(*ends, *at) < 0 or groups[at].max() >= 0:
             raise ValueError(

@@ -1,7 +1,7 @@
 """Choosing links: simulated annealing at fixed weights, in turns with optimal weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.random import Generator
@@ -27,23 +27,27 @@ _TOLERANCE = 1e-4
 
 
 def improve(
-    rules: Rules, links: Indices, push: Array | None, effort: float, generator: Generator
+    rules: Rules, starts: Iterable[Indices], push: Array | None, effort: float, generator: Generator
 ) -> Iterator[Step]:
-    """Yield connected sets of links with their weights, given one such set to start from."""
+    """Yield connected sets of links with their weights, given such sets to start from."""
     n = len(rules.caps)
     work, best = effort * min(_WORK_PER_PAIR * n * n, _MOST_WORK), Step(math.inf, None)
-    graph = Graph.of(n, links)
-    for stage in (None, *_STAGES):
-        if stage:
-            graph = Graph.of(n, best.solution[0])
-            levels = _levels(n, *best.solution)
-            yield from _cool(graph, rules, levels, push, work * stage[0], stage[1], generator)
+
+    def finish(graph: Graph) -> Iterator[Step]:
+        nonlocal best
         rewiring.fill(graph, rules, np.empty(0, np.int64), generator)
         for step in polish(n, graph.links(), push):
             best = best.merged(step)
             yield step
-        if 2 * graph.size[0] == len(rules.partners):  # With every link in, nothing is better.
+
+    for links in starts:
+        yield from finish(Graph.of(n, links))
+    for share, acceptance in _STAGES:
+        if 2 * len(best.solution[0]) == len(rules.partners):  # No other set has more links.
             return
+        graph, levels = Graph.of(n, best.solution[0]), _levels(n, *best.solution)
+        yield from _cool(graph, rules, levels, push, work * share, acceptance, generator)
+        yield from finish(graph)
 
 
 def polish(n: int, links: Indices, push: Array | None = None) -> Iterator[Step]:

@@ -1,5 +1,7 @@
 """A first connected set of links within the limits, or the reason why there is none."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.random import Generator
 from scipy import sparse
@@ -12,6 +14,8 @@ from eigengossip.design.rewiring import Graph, Rules
 from eigengossip.gossip.network import Network, components
 
 _TRIES = 20
+_FEW_LINKS = 1.25  # for each node
+_BUSH_DEGREES = (3, 2), (4, 2), (3, 3), (4, 3), (5, 3), (4, 4)  # of the root, and of other nodes
 _EXACT_LINKS = 20_000
 _EXACT_SECONDS = 60.0
 
@@ -25,6 +29,31 @@ def greedy(rules: Rules, generator: Generator) -> Indices | None:
         if (parts == parts[0]).all():
             return graph.links()
     return None
+
+
+def bushes(rules: Rules) -> Iterator[Indices]:
+    """Yield shallow trees, for rules with one limit on all degrees and few links to spare.
+
+    These mix far better than the path that `greedy` tends to, and annealing does not get there.
+    """
+    n, required = len(rules.caps), np.argwhere(np.triu(rules.required))
+    if rules.most_links > _FEW_LINKS * n:
+        return
+    cap, root = int(rules.caps.max()), int(np.diff(rules.starts).argmax())
+    for first, later in sorted({(min(a, cap), min(b, cap)) for a, b in _BUSH_DEGREES}):
+        parts, degrees = components(n, required), np.bincount(required.ravel(), minlength=n)
+        links, queue = required.tolist(), np.flatnonzero(parts == parts[root]).tolist()
+        for a in queue:
+            while degrees[a] < (first if a == root else later):
+                fitting = (rules.caps[a] > degrees) & (parts != parts[root])
+                if not fitting[b := int(fitting.argmax())]:
+                    break
+                links.append([a, b])
+                degrees[[a, b]] += 1
+                queue += np.flatnonzero(parts == parts[b]).tolist()
+                parts[parts == parts[b]] = parts[root]
+        if len(queue) == n:
+            yield np.array(links)
 
 
 def connected(network: Network, rules: Rules, generator: Generator, clock: Clock) -> Indices:

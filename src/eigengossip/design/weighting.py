@@ -125,6 +125,14 @@ def weights(
     return replace(design, optimality_gap=gap, notes=(*design.notes, *remark))
 
 
+def optimum(gossip: Gossip, objective: str = "noise", signed: bool = False) -> Design:
+    """Find optimal weights as a part of another job, to which Ctrl-C is passed on."""
+    design = weights(gossip, objective=objective, signed=signed)
+    if design.status == "interrupted":
+        raise KeyboardInterrupt
+    return design
+
+
 def _require_size(network: Network, kind: str, signed: bool) -> None:
     if kind != "noise":
         interior.require_size(network.link_count, f"The {kind} objective", "use noise")
@@ -147,7 +155,7 @@ def _warm(network: Network, start: Topology, signed: bool) -> Array:
         raise ValueError(f"A start must be static and symmetric, and {old.name} is not.")
     nodes: Indices = np.arange(old.n)
     if (old.n, old.network.names) != (network.n, network.names):
-        nodes = numbers_of(network, map(old.network.name_of, range(old.n)))
+        nodes = numbers_of(network, map(old.network.name_of, range(old.n)), strict=False)
     entries = sparse.triu(old.matrix(), 1, format="coo")
     pairs = nodes[np.column_stack(entries.coords)]
     at = np.where(pairs.min(axis=1) < 0, -1, positions(network, pairs))
@@ -187,4 +195,4 @@ def _baselines(network: Network, kind: str, signed: bool) -> Iterator[Gossip]:
     if network.n <= _SMALL and network.link_count <= _BASELINE_LINKS:
         for other in ("noise", "gap"):
             if other != kind:
-                yield weights(plain("", network), objective=other, signed=signed).gossip
+                yield optimum(plain("", network), other, signed).gossip

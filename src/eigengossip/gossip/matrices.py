@@ -29,8 +29,8 @@ def square(matrix: Any, gaps: bool = False) -> Sparse:
             raise ValueError("The rows of the matrix differ in length; make it square.") from None
     if matrix.dtype.kind in "OU" and matrix.ndim < 2:
         raise ValueError(
-            "A topology is one spec, path, graph or matrix; to compare several, pass them one at a "
-            "time, or as a list to simulate or plot_spectrum."
+            "A topology is one spec, path, graph or matrix, or the .gossip of a design; to compare "
+            "several, pass them one at a time, or as a list to simulate or plot_spectrum."
         )
     if matrix.dtype.kind not in "biuf":
         raise ValueError(f"A matrix must hold real numbers, not {matrix.dtype}.")

@@ -154,7 +154,7 @@ class Matrices:
 
         matrix, entries = squares[0], squares[0].tocoo()
         if not reading.read_as:
-            remedy = "write 0 for no link, or use read_as (--read-as) to say what the matrix holds"
+            remedy = "correct this cost, write 0 for no link, or say what it is with --read-as"
             matrices.refuse_entry(matrix, matrix.data < 0, remedy, self.names)
         if reading.directed is None and ((matrix != 0) != (matrix.T != 0)).nnz:
             notes += (

@@ -4,10 +4,11 @@ import importlib
 import inspect
 import sys
 import tomllib
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
-from eigengossip.algorithms.names import specs_in
+from eigengossip.algorithms.names import configured, specs_in
 from eigengossip.files import PathLike, lines_of
 from eigengossip.gossip.build import topology
 from eigengossip.gossip.several import several
@@ -51,13 +52,15 @@ def load_experiment(path: PathLike | None = None, /, **overrides: Any) -> dict[s
     arguments = chosen(_SWEEP)
     if "algorithm" in arguments:
         arguments["algorithm"] = [
-            imported(spec)() if isinstance(spec, str) and ":" in spec else spec
+            _own_algorithm(spec) if isinstance(spec, str) and ":" in spec else spec
             for item in _listed(arguments["algorithm"])
             for spec in (specs_in(item) if isinstance(item, str) else [item])
         ]
     if all(isinstance(item, str) for item in _listed(arguments.get("step_size"))):
         arguments["step_size"] = step_sizes(_listed(arguments["step_size"]))
     if "seed" in settings:
+        if isinstance(settings.get("seeds"), list):
+            raise ValueError("The seeds are listed, so there is no first seed to set; drop one.")
         first = whole("seed", settings["seed"], 0, MAX_SEED)
         arguments["seeds"] = range(
             first, first + whole("seeds", settings.get("seeds", 1), 1, MAX_RUNS)
@@ -99,13 +102,24 @@ def build_problem(default: str, settings: dict[str, Any]) -> Problem:
     return {"mlp": torch.mlp, "lenet": torch.lenet}[model](data, device=device, **given)
 
 
+def _own_algorithm(spec: str) -> Any:
+    reference, _, options = spec.partition(",")
+    factory = imported(reference)
+    if options and not is_dataclass(factory):
+        raise ValueError(f"Only a dataclass takes options; write just {reference}.")
+    try:
+        return configured(factory, reference, options.split(",")) if options else factory()
+    except TypeError as error:
+        raise ValueError(f"Cannot build {reference} ({error}); correct it.") from error
+
+
 def imported(reference: str) -> Any:
     """Return what ``package.module:name`` names, looking in the working folder too."""
     module_name, _, name = (part.strip() for part in reference.partition(":"))
     if not all(map(str.isidentifier, [*module_name.split("."), name])):
         raise ValueError(
             f"{reference!r} is not of the form package.module:factory; for ./models.py, write "
-            "models:factory, and put options after a comma, as in momentum,beta=0.5."
+            "models:factory. Options follow a comma, as in momentum,beta=0.5."
         )
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)

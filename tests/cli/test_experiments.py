@@ -67,6 +67,28 @@ def test_an_algorithm_comes_from_a_module_in_the_working_folder(cli, monkeypatch
     assert moving["train_loss"] < still["train_loss"] == pytest.approx(0.275)
 
 
+def test_an_imported_algorithm_takes_options_and_its_faults_are_named(cli, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    Path("more_algorithms.py").write_text(
+        "import dataclasses, eigengossip as eg\n"
+        "class Unfinished(eg.Algorithm): ...\n"
+        "@dataclasses.dataclass(frozen=True)\n"
+        "class Shrink(eg.Algorithm):\n"
+        "    by: float = 1.0\n"
+        "    def step(self, x, gradient, state, now):\n"
+        "        return self.by * x, state\n"
+    )
+    command = "simulate ring:4 --model quadratic --rounds 5 --json --algorithm more_algorithms:"
+    assert cli(f"{command}Shrink,by=0.5").rows[0]["algorithm"] == "Shrink,by=0.5"
+    assert "abstract method" in cli(f"{command}Unfinished").err
+
+
+def test_a_sweep_is_not_forecast_for_another_problem():
+    sweep = eg.simulate("ring:4", eg.quadratic(), rounds=5, step_size=0.1)
+    with pytest.raises(ValueError, match="another noise"):
+        eg.forecast_sweep(sweep, "ring:4", eg.quadratic(noise=2))
+
+
 @pytest.mark.parametrize(
     ("text", "advice"),
     [

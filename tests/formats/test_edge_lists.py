@@ -137,6 +137,21 @@ def test_a_node_count_keeps_nodes_without_links(file, text):
     assert "count of 5 nodes" in gossip.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("text", "nodes", "links"), [("6 3\n0 1\n1 2\n2 3", 6, 3), ("3 3\n0 1\n1 2\n2 0", 3, 3)]
+)
+def test_counts_that_would_make_an_odd_link_are_a_header(file, text, nodes, links):
+    gossip = eg.topology(file(text))
+    assert (gossip.n, gossip.network.link_count) == (nodes, links)
+    assert "Line 1 was taken as a header" in gossip.notes[0]
+
+
+def test_costs_with_units_are_not_dropped_in_silence(file):
+    assert (
+        "'20ms' is not a number" in eg.topology(file("from,to,ping\nA,B,10ms\nB,C,20ms")).notes[0]
+    )
+
+
 def test_an_unknown_header_above_names_is_dropped_with_a_notice(file):
     path = file("here,there\na,b\nb,c\nc,d\n")
     assert eg.topology(path).network.names == tuple("abcd")

@@ -25,6 +25,7 @@ import eigengossip as eg
         ("star:8,steps=1,chebyshev", ["non-negative"]),
         ("isolated:8", ["connected"]),
         ("ring:8,weights=max-degree", ["aperiodic"]),
+        ("grid:2x2,weights=max-degree,steps=2", ["aperiodic"]),
     ],
 )
 def test_exactly_the_parts_that_fail_are_named(gossip, parts):

@@ -142,18 +142,17 @@ def test_training_survives_below_the_largest_step_size_and_not_above():
 
 
 @pytest.mark.parametrize(
-    ("spec", "partition", "step_size", "warning"),
+    ("spec", "step_size", "warning"),
     [
-        ("torus:4x4", "shared", 0.01, None),
-        (np.full((3, 3), 1 / 3), "shared", 0.01, None),
-        ("line:16", "shared", 0.01, "mix equally well"),
-        ("tree:16", "shared", 0.01, "mix equally well"),
-        ("ring:16", "shared", 0.15, "Above half"),
-        ("ring:16", "iid", 0.01, "iid shares"),
+        ("torus:4x4", 0.01, None),
+        (np.full((3, 3), 1 / 3), 0.01, None),
+        ("line:16", 0.01, "mix equally well"),
+        ("tree:16", 0.01, "mix equally well"),
+        ("ring:16", 0.15, "Above half"),
     ],
 )
-def test_an_optimistic_forecast_says_so(spec, partition, step_size, warning):
-    notes = eg.forecast(spec, eg.ridge("digits", partition=partition), step_size=step_size).notes
+def test_an_optimistic_forecast_says_so(spec, step_size, warning):
+    notes = eg.forecast(spec, eg.ridge("digits"), step_size=step_size).notes
     assert [warning in note for note in notes] == ([True] if warning else [])
 
 
@@ -162,6 +161,7 @@ def test_an_optimistic_forecast_says_so(spec, partition, step_size, warning):
     [
         ("ring:4", eg.logistic(twins.blobs()), "quadratic loss"),
         ("ring:4", eg.ridge(twins.blobs(), partition="shards:1"), "one distribution"),
+        ("ring:4", eg.ridge(twins.blobs(), partition="iid"), "examples of its own"),
         ("random-matching:4", eg.ridge(twins.blobs()), "one symmetric matrix"),
         (
             eg.topology([[-0.5, 1.5], [1.5, -0.5]], signed=True),

@@ -39,7 +39,12 @@ def with_options(kind: str, spec: str, classes: dict[str, Any]) -> Any:
     """Build the dataclass that ``name,key=value...`` describes."""
     head, *written = spec.split(",")
     name = choice(kind, head, classes)
-    known = [field.name.replace("_", "-") for field in fields(classes[name])]
+    return configured(classes[name], name, written)
+
+
+def configured(factory: Any, name: str, written: list[str]) -> Any:
+    """Build a dataclass from options that are written as ``key=value``."""
+    known = [field.name.replace("_", "-") for field in fields(factory)]
     options: dict[str, Any] = {}
     for option in filter(str.strip, written):
         if not known:
@@ -47,9 +52,9 @@ def with_options(kind: str, spec: str, classes: dict[str, Any]) -> Any:
         key, _, text = option.partition("=")
         key = choice(f"option of {name}", key.strip(), known)
         if key in options:
-            raise ValueError(f"{spec!r} sets {key} twice; keep one.")
+            raise ValueError(f"{name} sets {key} twice; keep one.")
         options[key] = _value(text.strip())
-    return classes[name](**{key.replace("-", "_"): value for key, value in options.items()})
+    return factory(**{key.replace("-", "_"): value for key, value in options.items()})
 
 
 def _value(text: str) -> int | float | str:

@@ -36,7 +36,7 @@ def bounds(
     """
     gossips = gossip_options.load(topologies)
     stated: dict[str, Any] = groups.given(constants) | (
-        {"initial_excess": initial_excess} if initial_excess else {}
+        {"initial_excess": initial_excess} if initial_excess is not None else {}
     )
     settings: dict[str, Any] = {
         "rounds": rounds,
@@ -50,7 +50,7 @@ def bounds(
         for n in dict.fromkeys(gossip.n for gossip in gossips):
             notice(f"the constants on {n:,} nodes", "Measuring")
             measured[n] = eg.measure_constants(problem, n, batch_size=batch_size, seed=seed)
-        if initial_excess:
+        if initial_excess is not None:
             notice("F0 was measured, so --initial-excess was not used.")
         results, told = [eg.bounds(g, measured[g.n], **settings) for g in gossips], problem.notes
     elif "dimension" in stated:

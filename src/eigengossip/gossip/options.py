@@ -43,11 +43,11 @@ def with_weights(gossip: Gossip, rule: str) -> Gossip:
 def with_bulk(gossip: Gossip, bulk: float) -> Gossip:
     """Keep the second eigenvalue and its eigenvector, and set all later eigenvalues to ``bulk``."""
     rate = slowest_rate(gossip)
-    second = abs(1 - rate)
+    second = round(abs(1 - rate), 14)
     if isinstance(bulk, bool) or not (isinstance(bulk, Real) and abs(bulk) <= second + TOLERANCE):
         raise ValueError(
             f"To keep the spectral gap of {gossip.name}, bulk must be a number from "
-            f"{-second:.12g} to {second:.12g}, not {bulk!r}."
+            f"{0 - second:.12g} to {second:.12g}, not {bulk!r}."
         )
     schedule, n = gossip.schedule, gossip.n
     mode = schedule.mode if isinstance(schedule, Bulk) else mode_of(_laplacian(gossip), rate)

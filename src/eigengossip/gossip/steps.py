@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from scipy import sparse
 
 from eigengossip.arrays import Array, Sparse
 from eigengossip.limits import require_memory
+from eigengossip.spectral.moments import ROUNDING
 
 MAX_STEPS = 1000
 
@@ -33,7 +35,11 @@ class Steps:
 
     def rates(self, rates: Array) -> Array:
         """Map eigenvalues of ``I - W`` to those of ``I - P(W)``."""
-        return rates if self.single else self._recur(rates, lambda done: rates * (1 - done))
+        if self.single:
+            return rates
+        # An eigenvalue of -1 must square to exactly 1, or it would pass for a slow mode.
+        rates = np.where(np.abs(rates - 2) < ROUNDING, 2.0, rates)
+        return self._recur(rates, lambda done: rates * (1 - done))
 
     def matrix(self, matrix: Sparse) -> Sparse:
         """Return ``P(W)``."""

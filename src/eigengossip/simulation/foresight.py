@@ -4,7 +4,7 @@ import warnings
 
 from eigengossip.gossip.build import Topology
 from eigengossip.gossip.several import several
-from eigengossip.problems.task import Problem
+from eigengossip.problems.task import Problem, require_problem
 from eigengossip.simulation.results import Sweep
 from eigengossip.theory.forecasts import Forecast, forecast
 
@@ -18,6 +18,9 @@ def forecast_sweep(
     with a warning that says why.
     """
     settings, gossips = sweep.settings, {gossip.name: gossip for gossip in several(topologies)}
+    for key, value in require_problem(problem).settings().items():
+        if settings.get(key) != value:
+            raise ValueError(f"The sweep has another {key}; give the problem that it was run with.")
     shared = {key: settings[key] for key in ("rounds", "batch_size")}
     plain = settings["step_schedule"] == "constant" and not settings["weight_decay"]
     found, reasons = [], []

@@ -106,7 +106,7 @@ def forecast(
         scene = multiplicative.landscape(ridge)
         dynamics = multiplicative.Dynamics(scene, gossip.n, spectrum, batch_size)
         limit = dynamics.max_step_size()
-        notes = _ridge_notes(gossip, ridge, step_size / limit)
+        notes = _ridge_notes(gossip, step_size / limit)
 
         def predict() -> list[Metrics]:
             return [*dynamics.follow(step_size, points), dynamics.steady(step_size)]
@@ -156,13 +156,13 @@ def _require_shared_ridge(gossip: Gossip, problem: Problem, plain: bool) -> Line
     if not isinstance(problem, LinearProblem) or problem.model != "ridge":
         raise ValueError(
             "A forecast needs a quadratic loss, whose moments follow a linear recurrence; "
-            "use ridge "
-            "regression or a quadratic (--model), or simulate."
+            "use ridge regression or a quadratic (--model), or simulate."
         )
-    if problem.partition.kind not in ("shared", "iid"):
+    if problem.partition.kind != "shared":
         raise ValueError(
-            f"A ridge forecast needs nodes that draw from one distribution, unlike those of "
-            f"{problem.partition}; use the shared partition, or simulate."
+            f"A ridge forecast needs nodes that draw from one distribution, and with "
+            f"{problem.partition} each has examples of its own; use the shared partition, or "
+            "simulate."
         )
     if not plain:
         raise ValueError(
@@ -172,21 +172,15 @@ def _require_shared_ridge(gossip: Gossip, problem: Problem, plain: bool) -> Line
     return problem
 
 
-def _ridge_notes(gossip: Gossip, problem: LinearProblem, share: float) -> tuple[str, ...]:
+def _ridge_notes(gossip: Gossip, share: float) -> tuple[str, ...]:
     notes = []
     if not _nodes_look_alike(gossip):
         notes.append(
             f"The nodes of {gossip.name} do not all mix equally well, so the forecast is "
-            "optimistic: "
-            "errors come out too low, and the largest step size too high."
+            "optimistic: errors come out too low, and the largest step size too high."
         )
     if 0.5 < share < 1:
         notes.append("Above half the largest step size, forecasts tend to be optimistic.")
-    if problem.partition.kind == "iid":
-        notes.append(
-            "The forecast treats iid shares as shared data, so it is optimistic: it leaves out the "
-            "drift between nodes that hold different examples."
-        )
     return tuple(notes)
 
 

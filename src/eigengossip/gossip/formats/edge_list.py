@@ -88,6 +88,10 @@ def read(table: Table, certain: bool) -> Links:
         notes.append(f"The file starts with a count of {declared:,} nodes, and some have no link.")
     if not header and len(layout.costs) < width - 2:
         notes.append("Text after the first two columns was left out.")
+    for column, name in enumerate(header):
+        cell = "".join(table.sample[-1].cells[column : column + 1])
+        if name and column not in (*ends, *layout.costs) and cell[:1].isdigit():
+            notes.append(f"{name} was left out, as {cell!r} is not a number; remove any units.")
     notes += _doubts(table, names)
     return Links(names, renumbered[links].reshape(-1, 2), values, notes=tuple(notes))
 
@@ -190,14 +194,15 @@ def _is_count_line(table: Table, first: Row, spelt: list[str], links: Indices) -
         return False
     nodes, count = map(int, first.cells)
     largest = max(int(spelt[node]) for node in np.unique(links[1:]))
-    if count != len(links) - 1 or largest not in (nodes - 1, nodes):
+    if count != len(links) - 1 or largest > nodes:
         return False
-    if count > nodes or table.width > 2:
+    # As a link, it would be a self-loop, skip some ids, or lack the costs of the others.
+    if count >= nodes or largest < nodes - 1 or table.width > 2:
         return True
     raise table.error(
         first,
         f"'{nodes} {count}' could be a link, or the numbers of nodes and links; "
-        "delete it, or use read_as='edges' (--read-as edges) if it is a link",
+        f"write just {nodes}, or use read_as='edges' (--read-as edges) if it is a link",
     )
 
 

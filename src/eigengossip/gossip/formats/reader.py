@@ -93,6 +93,8 @@ def _json(path: Path, read_as: str | None) -> Links | Matrices | Gossip:
         return _array(table, None, read_as)
     if isinstance(document, dict) and document.get("format") == gossip_file.FORMAT:
         return gossip_file.decode(document, path)
+    if isinstance(document, dict) and str(document.get("format")).startswith("eigengossip."):
+        raise ValueError(f"{path} holds results, not a topology; give the spec or network file.")
 
     import networkx as nx
 

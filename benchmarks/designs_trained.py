@@ -78,12 +78,12 @@ def periods():
     }
 
 
-def study(title, problem, contenders):
+def study(title, problem, contenders, batch_size=1):
     """Tune the step on the baseline with seed 0, and pair the contenders on fresh seeds.
 
     Each seed runs one round longer than the last, so that no phase of a period is favoured.
     """
-    train = partial(eg.simulate, problem=problem, evaluations=1)
+    train = partial(eg.simulate, problem=problem, batch_size=batch_size, evaluations=1)
     baseline, *_ = contenders(0).values()
     step = train(baseline, rounds=ROUNDS, step_size=STEPS).summary()[0].step_size
 
@@ -116,7 +116,9 @@ def studies():
         fixed += [("One link", alike, links(path)), ("Schedules", alike, schedules(path))]
     for title, problem, contenders in fixed:
         yield from study(title, problem, lambda seed, contenders=contenders: contenders)
-    yield from study("Labels, skewed", skewed, cache(partial(labels, skewed)))
+    by_seed = cache(partial(labels, skewed))
+    for batch_size in (1, 16):
+        yield from study(f"Labels, skewed, batch {batch_size}", skewed, by_seed, batch_size)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,11 @@ def test_figure_3_is_measured_on_seeds_that_did_not_tune_it(cli, monkeypatch):
     assert cli(f"reproduce figure3 {QUICK}").status == 0
     for path in Path("out/sweeps").glob("*/curves.csv"):
         assert set(pd.read_csv(path).seed) == ({1, 2} if "step" in path.parent.name else {0})
-    assert list(pd.read_csv("out/figure3.csv").seeds) == [2] * 4
+    rows = pd.read_csv("out/figure3.csv")
+    assert list(rows.seeds) == [2] * 4
+    edges = rows.step_size.map({0.001: "smallest", 0.01: "", 0.1: "largest"})
+    assert edges.any()
+    assert list(rows.grid_edge.fillna("")) == list(edges)
 
 
 @pytest.mark.parametrize(

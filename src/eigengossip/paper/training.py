@@ -73,13 +73,14 @@ def figure3(data: eg.Dataset, bench: Bench) -> Reproduction:
         problem, name = lenet(data, partition=partition), f"figure3-{partition}"
         # Seed 0 picks each topology's step size, and fresh seeds measure it.
         tuning = bench.train(name, topologies, problem, step_size=[0.001, 0.01, 0.1], **settings)
-        steps = {row.topology: row.step_size for row in tuning.summary()}
+        best = {row.topology: row for row in tuning.summary()}
         sweeps = []
-        for step in sorted(set(steps.values())):
-            tuned = [gossip for gossip in topologies if steps[gossip.name] == step]
+        for step in sorted({row.step_size for row in best.values()}):
+            tuned = [gossip for gossip in topologies if best[gossip.name].step_size == step]
             more = settings | {"step_size": step, "seeds": seeds}
             sweeps.append(bench.train(f"{name}-step-{step:g}", tuned, problem, **more))
-        rows += trends.along(topologies, sweeps, case=partition, series="ring")
+        for row in trends.along(topologies, sweeps, case=partition, series="ring"):
+            rows.append(row | {"grid_edge": best[row["topology"]].grid_edge})
     title = bench.title(f"LeNet on {data.name}, 25 nodes, after {settings['rounds']:,} rounds")
     figure = figures.against_gain(title, rows, "test_accuracy")
     return trends.conclude(title, rows, ["test_accuracy", "node_loss"], figure)

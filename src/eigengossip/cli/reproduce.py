@@ -47,7 +47,7 @@ def reproduce(
 ) -> None:
     """Make the paper's figures and tables again, and say what they show.
 
-    In full, all of them take about an hour and a half on two cores.
+    In full, all of them take up to two hours on two cores.
     """
     from eigengossip import paper
 

@@ -17,7 +17,7 @@ from eigengossip.design.updates import Inverses
 from eigengossip.gossip.network import strengths
 
 _WORK_PER_PAIR = 5e5
-_MOST_WORK = 1.5e10
+_MOST_WORK = 7.5e9
 _STRETCH_WORK = 4e8  # between two chances to stop
 _LEAST_STRETCHES = 12
 #: For each stage, its share of the work and the share of proposals that it accepts at first.

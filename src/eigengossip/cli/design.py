@@ -165,9 +165,8 @@ def front(
         if (stale := out / f"front-{count + 1}.json").exists():
             notice(f"{stale.name} and any after it are left from an earlier front.")
     summary = {"points": rows[:count], "baselines": rows[count:]}
-    common.show(
-        found, summary, rows, ["The baselines have Metropolis weights."][: len(rows) - count]
-    )
+    remarks = ["The baselines have Metropolis weights."] if summary["baselines"] else []
+    common.show(found, summary, rows, remarks)
     common.finish(found)
 
 

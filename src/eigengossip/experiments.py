@@ -4,6 +4,7 @@ import importlib
 import inspect
 import sys
 import tomllib
+from collections.abc import Callable
 from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from eigengossip.algorithms.names import configured, specs_in
 from eigengossip.files import PathLike, lines_of
 from eigengossip.gossip.build import topology
+from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.several import several
 from eigengossip.limits import MAX_SEED, choice, whole
 from eigengossip.problems.data.load import load_data
@@ -33,6 +35,8 @@ _CONSTANTS = _parameters(quadratic)
 _GOSSIP = _parameters(topology, "source", "seed", "name")
 _SWEEP = _parameters(simulate, "topologies", "problem", "executor", "progress")
 _KEYS = ["topologies", "model", "seed", "scheduler", *_SWEEP, *_DATA, *_CONSTANTS, *_GOSSIP]
+_PLANNED = ["algorithm", "step_size", "batch_size", "rounds"]
+_PLANNED_PROBLEM = ["model", "data", "label", "targets", "l2", "partition"]
 _PLURALS = {"topology": "topologies", "algorithms": "algorithm", "step_sizes": "step_size"}
 
 
@@ -72,6 +76,28 @@ def load_experiment(path: PathLike | None = None, /, **overrides: Any) -> dict[s
     return arguments | {
         "problem": build_problem("logistic", chosen(["model", *_DATA, *_CONSTANTS]))
     }
+
+
+def with_planned(
+    gossips: list[Gossip], settings: dict[str, Any], say: Callable[[str], None]
+) -> dict[str, Any]:
+    """If one gossip is a plan, return its own settings for those that are left out."""
+    plans = [gossip for gossip in gossips if gossip.training]
+    if len(plans) != 1:
+        return settings
+    (plan,), taken = plans, {}
+    for key in _PLANNED + ([] if settings.get("model") == "quadratic" else _PLANNED_PROBLEM):
+        if key in plan.training and key not in settings:
+            taken[key] = plan.training[key]
+    if ":" in str(taken.get("model")) or ":" in str(taken.get("algorithm")):
+        raise ValueError(
+            f"{plan.name} is for code of your own, which a file may not run; name it again, as in "
+            "--model package.module:factory."
+        )
+    if taken:
+        listed = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in taken.items())
+        say(f"From {plan.name}: {listed}.")
+    return taken | settings
 
 
 def build_problem(default: str, settings: dict[str, Any]) -> Problem:

@@ -13,12 +13,24 @@ Rows: TypeAlias = Any
 State: TypeAlias = dict[str, Rows]
 
 
+class Packing(NamedTuple):
+    """How one node's parts of a message shrink to their stated size, when they are really sent.
+
+    ``pack(*parts)`` returns tensors. ``unpack(uniform, *tensors)`` returns the parts, given the
+    sender's `Round.uniform`.
+    """
+
+    pack: Callable[..., tuple[Rows, ...]] = lambda *parts: parts
+    unpack: Callable[..., tuple[Rows, ...]] = lambda uniform, *parts: parts
+
+
 class Encoded(NamedTuple):
     """A compressed message: its arrays, its size for one node, and how a receiver expands it."""
 
     parts: tuple[Rows, ...]
     bytes_each: float
     decode: Callable[..., Rows]
+    packing: Packing = Packing()
 
     def decoded(self) -> Rows:
         """Return the message as its receivers see it."""
@@ -85,6 +97,8 @@ class Algorithm(ABC):
 
     #: What tables call it. The default is the name of the class.
     label: ClassVar[str | None] = None
+    #: Whether its state balances across all nodes, so that the loss of one would bias the rest.
+    needs_every_node: ClassVar[bool] = False
 
     @abstractmethod
     def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
@@ -93,6 +107,13 @@ class Algorithm(ABC):
     def start(self, x: Rows) -> State:
         """Return the state before the first round."""
         return {}
+
+    def ahead(self, x: Rows) -> Rows | Encoded | None:
+        """Return what `step` will first pass to `Round.pull`, if the parameters alone decide it.
+
+        A real rank sends that while it computes its gradient.
+        """
+        return None
 
     def gossip(self, given: Gossip) -> Gossip:
         """Return the gossip to train on, or raise ValueError if the given one is not valid."""
@@ -130,3 +151,13 @@ def require_static(algorithm: Algorithm, gossip: Gossip, reason: str) -> None:
             f"{algorithm.name} needs one fixed matrix, as {reason}, and {gossip.name} changes from "
             "round to round; use static gossip, or the algorithm dsgd or tracking."
         )
+
+
+def require_one_step(algorithm: Algorithm, gossip: Gossip, feat: str) -> Gossip:
+    """Return the gossip, unless it takes several steps in a round."""
+    if not gossip.steps.single:
+        raise ValueError(
+            f"{algorithm.name} cannot {feat}, as the several steps of {gossip.name} would need; "
+            "leave steps out."
+        )
+    return gossip

@@ -3,7 +3,15 @@
 from dataclasses import dataclass
 
 from eigengossip.algorithms import compression
-from eigengossip.algorithms.base import Algorithm, Encoded, Round, Rows, State, require_static
+from eigengossip.algorithms.base import (
+    Algorithm,
+    Encoded,
+    Round,
+    Rows,
+    State,
+    require_one_step,
+    require_static,
+)
 from eigengossip.gossip.core import Gossip
 from eigengossip.limits import number, whole
 
@@ -26,6 +34,7 @@ class Choco(Algorithm):
     """
 
     label = "choco"
+    needs_every_node = True
     top_k: float | None = None
     random_k: float | None = None
     bits: int | None = None
@@ -43,12 +52,7 @@ class Choco(Algorithm):
     def gossip(self, given: Gossip) -> Gossip:
         """Accept static gossip of one step a round."""
         require_static(self, super().gossip(given), "it keeps a running sum of its neighbours")
-        if not given.steps.single:
-            raise ValueError(
-                f"{self.name} cannot pass a compressed message on, as the several steps of "
-                f"{given.name} would need; leave steps out."
-            )
-        return given
+        return require_one_step(self, given, "pass a compressed message on")
 
     def start(self, x: Rows) -> State:
         """All nodes start at the same point, so their copies can too, and nothing pulls them."""

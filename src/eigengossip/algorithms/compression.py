@@ -6,19 +6,27 @@ from functools import partial
 
 import numpy as np
 
-from eigengossip.algorithms.base import Encoded, Rows
+from eigengossip.algorithms.base import Encoded, Packing, Rows
 
 _INDEX_BYTES = 4
 
 
 def top_k(v: Rows, share: float) -> Encoded:
     """Keep the largest entries, and send their positions with them."""
-    return _sparse(v, abs(v), share, _INDEX_BYTES)
+    packing = Packing(
+        lambda values, positions: (values, positions.int()),
+        lambda _, values, positions: (values, positions.long()),
+    )
+    return _sparse(v, abs(v), share, _INDEX_BYTES, packing)
 
 
 def random_k(v: Rows, share: float, uniform: Callable[[], Rows]) -> Encoded:
     """Keep random entries. A receiver can draw their positions, so those cost nothing."""
-    return _sparse(v, uniform(), share, 0)
+    packing = Packing(
+        lambda values, positions: (values.gather(1, positions.argsort()),),
+        lambda theirs, values: (values, _largest(theirs(), values.shape[1]).sort().values),
+    )
+    return _sparse(v, uniform(), share, 0, packing)
 
 
 def quantised(v: Rows, bits: int, uniform: Callable[[], Rows]) -> Encoded:
@@ -30,7 +38,21 @@ def quantised(v: Rows, bits: int, uniform: Callable[[], Rows]) -> Encoded:
         np.floor(levels).astype(np.int8) if isinstance(v, np.ndarray) else levels.floor().char()
     )
     size, delta = math.ceil(width * bits / 8) + v.itemsize, quantised_delta(width, bits)
-    return Encoded((levels, unit), size, lambda levels, unit: levels * (delta * unit))
+    packing = Packing(
+        lambda levels, unit: (_squeezed(levels.long() + top, bits), unit),
+        lambda _, packed, unit: (_spread(packed, bits)[:, :width] - top, unit),
+    )
+    return Encoded((levels, unit), size, lambda levels, unit: levels * (delta * unit), packing)
+
+
+def bfloat16(v: Rows) -> Encoded:
+    """Round each entry to the nearest number of 8 significant bits, with ties to even."""
+    size = 2 * v.shape[1]
+    if not isinstance(v, np.ndarray):
+        return Encoded((v.bfloat16(),), size, lambda rounded: rounded.to(v.dtype))
+    bits = v.astype(np.float32).view(np.uint32)
+    bits += 0x7FFF + (bits >> 16 & 1)
+    return Encoded((bits & 0xFFFF0000,), size, lambda top: top.view(np.float32).astype(v.dtype))
 
 
 def sparse_delta(width: int, share: float) -> float:
@@ -48,16 +70,21 @@ def _count(width: int, share: float) -> int:
     return max(1, round(share * width))
 
 
-def _sparse(v: Rows, priority: Rows, share: float, index_bytes: int) -> Encoded:
+def _sparse(v: Rows, priority: Rows, share: float, index_bytes: int, packing: Packing) -> Encoded:
     count = _count(v.shape[1], share)
+    positions = _largest(priority, count)
     if isinstance(v, np.ndarray):
-        positions = np.argpartition(priority, -count, axis=1)[:, -count:]
         values = np.take_along_axis(v, positions, axis=1)
     else:
-        positions = priority.topk(count, dim=1, sorted=False).indices
         values = v.gather(1, positions)
     size = count * (v.itemsize + index_bytes)
-    return Encoded((values, positions), size, partial(_scattered, v.shape[1]))
+    return Encoded((values, positions), size, partial(_scattered, v.shape[1]), packing)
+
+
+def _largest(priority: Rows, count: int) -> Rows:
+    if isinstance(priority, np.ndarray):
+        return np.argpartition(priority, -count, axis=1)[:, -count:]
+    return priority.topk(count, dim=1, sorted=False).indices
 
 
 def _scattered(width: int, values: Rows, positions: Rows) -> Rows:
@@ -66,3 +93,18 @@ def _scattered(width: int, values: Rows, positions: Rows) -> Rows:
     full = np.zeros((len(values), width), values.dtype)
     np.put_along_axis(full, positions, values, axis=1)
     return full
+
+
+def _squeezed(numbers: Rows, bits: int) -> Rows:
+    """Return a tensor's row of small whole numbers as bytes: each eight of them take ``bits``."""
+    eights = numbers.new_zeros(-(-numbers.numel() // 8), 8)
+    eights.view(-1)[: numbers.numel()] = numbers[0]
+    words = (eights << numbers.new_tensor(range(0, 8 * bits, bits))).sum(1, keepdim=True)
+    return (words >> numbers.new_tensor(range(0, 8 * bits, 8)) & 255).byte()
+
+
+def _spread(packed: Rows, bits: int) -> Rows:
+    """Undo `_squeezed`, but for its padding."""
+    packed = packed.long()
+    words = (packed << packed.new_tensor(range(0, 8 * bits, 8))).sum(1, keepdim=True)
+    return (words >> packed.new_tensor(range(0, 8 * bits, bits)) & 2**bits - 1).view(1, -1)

@@ -14,6 +14,7 @@ class ExactDiffusion(Algorithm):
     """
 
     label = "exact-diffusion"
+    needs_every_node = True
 
     def gossip(self, given: Gossip) -> Gossip:
         """Accept static symmetric gossip."""

@@ -12,6 +12,7 @@ from eigengossip.algorithms.dsgd import DSGD, AllReduce, LocalSGD, NoCommunicati
 from eigengossip.algorithms.exact_diffusion import ExactDiffusion
 from eigengossip.algorithms.momentum import Adam, Momentum, QuasiGlobal
 from eigengossip.algorithms.push_sum import PushSum
+from eigengossip.algorithms.slow_links import Bfloat16, Overlap, OverlapBfloat16
 from eigengossip.algorithms.tracking import Tracking
 from eigengossip.limits import choice
 
@@ -19,7 +20,7 @@ BUILT_IN: dict[str, Any] = {
     str(kind.label): kind
     for kind in (
         *(DSGD, Momentum, QuasiGlobal, Adam, Tracking, ExactDiffusion, PushSum, Choco),
-        *(AllReduce, LocalSGD, NoCommunication),
+        *(Bfloat16, Overlap, OverlapBfloat16, AllReduce, LocalSGD, NoCommunication),
     )
 }
 #: An `Algorithm`, text that names one or more, or several of those.

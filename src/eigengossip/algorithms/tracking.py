@@ -17,6 +17,7 @@ class Tracking(Algorithm):
     """
 
     label = "tracking"
+    needs_every_node = True
 
     def gossip(self, given: Gossip) -> Gossip:
         """Refuse the eigenvalue -1, along which every step size diverges."""

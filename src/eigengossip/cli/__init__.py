@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from eigengossip.cli import analyze, bounds, design, export, forecast, reproduce, simulate
+from eigengossip.cli import analyze, bounds, design, export, forecast, ranks, reproduce, simulate
 from eigengossip.cli.groups import with_groups
 from eigengossip.cli.output import notice
 from eigengossip.version import __version__
@@ -21,12 +21,14 @@ app = typer.Typer(
 for command in (
     analyze.analyze,
     simulate.simulate,
+    ranks.train,
+    ranks.probe,
     bounds.bounds,
     forecast.forecast,
     export.export,
     reproduce.reproduce,
 ):
-    app.command(no_args_is_help=True)(with_groups(command))
+    app.command(no_args_is_help=command is not ranks.probe)(with_groups(command))
 
 designs = typer.Typer(no_args_is_help=True, help="Design weights, links or schedules for a low Q.")
 for kind in (

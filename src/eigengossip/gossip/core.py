@@ -1,7 +1,9 @@
 """The value that travels from analysis to training."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -36,6 +38,8 @@ class Gossip:
         Selects the draws of a random schedule.
     notes
         What was assumed in building it, in sentences for the user.
+    training
+        If it comes from a plan, the algorithm, step size and other settings that go with it.
 
     Examples
     --------
@@ -55,6 +59,7 @@ class Gossip:
     local_steps: int = 1
     seed: int = 0
     notes: tuple[str, ...] = ()
+    training: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def network(self) -> Network:

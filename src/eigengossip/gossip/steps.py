@@ -55,6 +55,10 @@ class Steps:
 
         return identity - self._recur(laplacian, remove)
 
+    def pull(self, x: Any, pull_once: Callable[[Any], Any]) -> Any:
+        """Return ``P(W) x - x``, in ``count`` calls of a function that returns ``W x - x``."""
+        return self._recur(pull_once(x), lambda done: pull_once(x + done))
+
     def _recur(self, first: Any, remove: Callable[[Any], Any]) -> Any:
         """Run the recurrence on ``1 - P``, where ``remove(done)`` is ``(1 - W)(1 - done)``."""
         low, high = self.interval or (1.0, 1.0)

@@ -28,6 +28,10 @@ class Metrics(NamedTuple):
     consensus_error: float
     test_accuracy: float
 
+    def sound(self, ceiling: float) -> bool:
+        """Return whether the run has not diverged, given the highest node loss that it may have."""
+        return bool(self.node_loss <= ceiling and np.isfinite(self.consensus_error))
+
 
 class Curve(NamedTuple):
     """Each of the `Metrics` after each of some numbers of ``rounds``, as arrays of equal length."""

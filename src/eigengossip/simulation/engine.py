@@ -12,7 +12,7 @@ from eigengossip.arrays import Array
 from eigengossip.gossip.core import Gossip
 from eigengossip.problems.metrics import Metrics
 
-_LEAST_STEP = 1e-30  # Some algorithms divide by the step size, so a schedule never ends it.
+LEAST_STEP = 1e-30  # Some algorithms divide by the step size, so a schedule never ends it.
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Recipe:
     def step_sizes(self, start: int, stop: int) -> Array:
         """Return the step size of each of these rounds."""
         factors = self.schedule.factors(np.arange(start, stop), self.rounds)
-        return np.maximum(self.step_size * factors, _LEAST_STEP)
+        return np.maximum(self.step_size * factors, LEAST_STEP)
 
 
 class Engine(Protocol):

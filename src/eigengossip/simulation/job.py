@@ -144,4 +144,4 @@ def _evaluate(engine: Engine, progress: Progress, ceiling: float) -> bool:
     with np.errstate(all="ignore"):
         progress.points[progress.rounds] = metrics = engine.evaluate()
     progress.evaluation_seconds += perf_counter() - start
-    return bool(metrics.node_loss <= ceiling and np.isfinite(metrics.consensus_error))
+    return metrics.sound(ceiling)

@@ -1,6 +1,5 @@
 """Topologies times algorithms times step sizes times seeds, checked and fingerprinted."""
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -12,7 +11,7 @@ from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.step_schedules import Schedules, StepSchedule, step_schedule
 from eigengossip.fingerprints import fingerprint
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.formats import gossip_file
+from eigengossip.gossip.formats.gossip_file import identity
 from eigengossip.limits import MAX_SEED, choice, number, require_memory, whole
 from eigengossip.problems.metrics import evaluation_rounds
 from eigengossip.problems.task import Problem
@@ -90,7 +89,7 @@ class Plan:
                 size = peak_memory(problem, algorithm, gossip.n, batch_size, np.dtype(precision))
                 job = f"Simulating {topology.name} with a batch size of {batch_size:,}"
                 require_memory(size, job, "use fewer nodes or a smaller batch")
-            who = (_identity(gossip), algorithm) if stored else (gossip.name, algorithm.name)
+            who = (identity(gossip), algorithm) if stored else (gossip.name, algorithm.name)
             grid = grids[algorithm.name]
             usual_count = _usual_evaluations(problem, rounds * batch_size * gossip.n)
             points = evaluation_rounds(rounds, evaluations or usual_count)
@@ -151,13 +150,6 @@ def _usual_evaluations(problem: Problem, examples: int) -> int:
     cost = problem.evaluation_cost()
     fewest = min(max(_CHEAP_WORK // (cost * problem.footprint(1, 1)[0]), 3), 8)
     return min(max(examples // cost, fewest), 50)
-
-
-def _identity(gossip: Gossip) -> str:
-    """Return what decides the matrices, as the gossip file has it."""
-    document = gossip_file.encode(gossip)
-    keys = ("nodes", "links", "schedule", "steps", "chebyshev", "local_steps", "seed")
-    return json.dumps([document[key] for key in keys])
 
 
 def _seeds(seeds: int | Iterable[int]) -> list[int]:

@@ -1,4 +1,4 @@
-"""Train any PyTorch model on gossip, on a CPU or with CUDA.
+"""Train any PyTorch model on gossip: in the simulator, or for real on ``torch.distributed``.
 
 >>> import eigengossip as eg
 >>> from eigengossip.torch import mlp
@@ -19,5 +19,25 @@ except ModuleNotFoundError as error:
 from eigengossip.torch.architectures import lenet, mlp
 from eigengossip.torch.linear import on_device
 from eigengossip.torch.neural import problem
+from eigengossip.torch.ranks.checkpoints import load_checkpoint, save_checkpoint
+from eigengossip.torch.ranks.launch import join
+from eigengossip.torch.ranks.optimizer import GossipOptimizer
+from eigengossip.torch.ranks.peers import PeerError
+from eigengossip.torch.ranks.probing import probe
+from eigengossip.torch.ranks.survivors import PeerWarning
+from eigengossip.torch.ranks.training import train
 
-__all__ = ["lenet", "mlp", "on_device", "problem"]
+__all__ = [
+    "GossipOptimizer",
+    "PeerError",
+    "PeerWarning",
+    "join",
+    "lenet",
+    "load_checkpoint",
+    "mlp",
+    "on_device",
+    "probe",
+    "problem",
+    "save_checkpoint",
+    "train",
+]

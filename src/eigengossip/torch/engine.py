@@ -1,14 +1,14 @@
 """Any algorithm on stacked tensors, in rounds that touch nothing but fixed places on a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from eigengossip import draws
 from eigengossip.algorithms.base import Round
@@ -60,6 +60,10 @@ class TorchTask(ABC):
     @abstractmethod
     def loss_ceiling(self) -> float:
         """Return the node loss beyond which a run has diverged."""
+
+    @abstractmethod
+    def node(self) -> tuple[nn.Module, Callable[[Tensors], None]]:
+        """Return one node as a module, and what sets its gradients from its own minibatch."""
 
     def gradients(self, x: Tensor, t: int) -> Tensor:
         """Return each node's gradient in round ``t``, with the buffers that it starts with."""

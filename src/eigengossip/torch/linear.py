@@ -1,11 +1,12 @@
 """Logistic and ridge regression on a PyTorch device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from eigengossip.arrays import Array
 from eigengossip.problems.linear import LinearProblem, LinearTask
@@ -100,6 +101,16 @@ class DeviceTask(TorchTask):
         out.view_as(models).baddbmm_(residuals.mT, features, alpha=1 / host.batch_size)
         if problem.l2:
             out.add_(x, alpha=problem.l2)
+
+    def node(self) -> tuple[nn.Module, Callable[[Tensors], None]]:
+        """Return a ``weight`` with a row for each output, whose last column is the intercept."""
+        weight = nn.Parameter(self.start()[0].view(self._host.problem.shape))
+
+        def backward(minibatch: Tensors) -> None:
+            weight.grad = torch.zeros_like(weight)
+            self.differentiate(weight.detach().view(1, -1), {}, minibatch, weight.grad.view(1, -1))
+
+        return nn.ParameterDict({"weight": weight}), backward
 
     def measure(self, x: Tensor, buffers: Tensors) -> Metrics:
         """Measure a copy on the host, so that the metrics are the problem's own."""

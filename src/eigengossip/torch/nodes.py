@@ -1,13 +1,14 @@
 """A network on given nodes: its gradients and its metrics."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from eigengossip import draws
 from eigengossip.arrays import Array, Indices
@@ -70,6 +71,20 @@ class NeuralTask(TorchTask):
         if self.l2:
             out.add_(x, alpha=self.l2)
         self.replicas.add_gradients(out, self.loss, x, buffers, *self.train.serve(minibatch))
+
+    def node(self) -> tuple[nn.Module, Callable[[Tensors], None]]:
+        """Return the module itself."""
+        module = self.replicas.module
+
+        @torch.enable_grad()
+        def backward(minibatch: Tensors) -> None:
+            inputs, targets = self.train.serve(minibatch)
+            loss = self.loss(module(inputs[0]), targets[0]).mean()
+            if self.l2:
+                loss = loss + self.l2 / 2 * sum(p.square().sum() for p in module.parameters())
+            loss.backward()
+
+        return module, backward
 
     def measure(self, x: Tensor, buffers: Tensors) -> Metrics:
         """Measure the parameters, in evaluation mode.

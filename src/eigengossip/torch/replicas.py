@@ -34,7 +34,7 @@ class Replicas:
     """
 
     def __init__(self, module: nn.Module, stack: int | None = None) -> None:
-        self._module, self.stack = module, stack
+        self.module, self.stack = module, stack
         self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._sizes = [parameter.numel() for parameter in self._trained.values()]
         self._viewed: tuple[Tensor | None, Tensor | None, list[_Group]] = None, None, []
@@ -57,7 +57,7 @@ class Replicas:
             name: buffer.detach()
             .expand(n, *buffer.shape)
             .clone(memory_format=torch.contiguous_format)
-            for name, buffer in self._module.named_buffers()
+            for name, buffer in self.module.named_buffers()
         }
 
     def add_gradients(
@@ -87,7 +87,7 @@ class Replicas:
     ) -> Tensor:
         """Return each node's score on the same examples, in evaluation mode."""
         found = []
-        with evaluating(self._module):
+        with evaluating(self.module):
             for rows in self._groups(len(x)):
                 own = {name: buffer[rows].clone() for name, buffer in buffers.items()}
                 # Each node gets its own copy, as a model may work in place.
@@ -155,7 +155,7 @@ class Replicas:
         try:
             for holder, key, name in self._slots:
                 holder[key] = state[name]
-            outputs = self._module(inputs)
+            outputs = self.module(inputs)
             after = [(name, holder[key]) for holder, key, name in self._slots]
             return outputs, {name: tensor for name, tensor in after if tensor is not state[name]}
         finally:

@@ -3,6 +3,7 @@
 A reader ignores keys that it does not know, so other results can travel in the same file.
 """
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,14 @@ def encode(gossip: Gossip) -> dict[str, Any]:
         "chebyshev": gossip.steps.interval,
         "local_steps": gossip.local_steps,
         "seed": gossip.seed,
-    }
+    } | ({"training": dict(gossip.training)} if gossip.training else {})
+
+
+def identity(gossip: Gossip) -> str:
+    """Return what decides the matrices, as the gossip file has it."""
+    document = encode(gossip)
+    keys = ("nodes", "links", "schedule", "steps", "chebyshev", "local_steps", "seed")
+    return json.dumps([document[key] for key in keys])
 
 
 def _encode_schedule(schedule: Schedule) -> dict[str, Any]:
@@ -99,7 +107,8 @@ def decode(document: dict[str, Any], path: Path) -> Gossip:
         )
         local_steps = whole("local_steps", document["local_steps"])
         seed = whole("seed", document["seed"], 0, 2 * MAX_SEED)
-        return Gossip(str(document["name"]), schedule, steps, local_steps, seed)
+        training = document["training"] if isinstance(document.get("training"), dict) else {}
+        return Gossip(str(document["name"]), schedule, steps, local_steps, seed, training=training)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise ValueError(f"{path} is a damaged gossip file ({reason}); write it again.") from error

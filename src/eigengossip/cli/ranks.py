@@ -1,0 +1,155 @@
+"""``eigengossip train`` and ``eigengossip probe``, which run as the ranks of a job."""
+
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import eigengossip as eg
+from eigengossip.cli import groups
+from eigengossip.cli.groups import DataOptions, GossipOptions, given
+from eigengossip.cli.output import figure, notice, print_json, print_table
+from eigengossip.experiments import build_problem, with_planned
+
+Device = Annotated[str, typer.Option(help="cpu, or cuda for each rank's own GPU.")]
+Timeout = Annotated[float, typer.Option(help="Seconds for which a rank waits for another.")]
+
+
+def _option(text: str, **more: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Training", show_default=False, **more)
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    """The arguments of `eigengossip.torch.train`."""
+
+    step_size: Annotated[float | None, _option("Required, unless a plan gives it.")] = None
+    algorithm: Annotated[str | None, _option("One of `simulate`'s. Default: dsgd.")] = None
+    rounds: Annotated[int | None, _option("Default: 2000.", **groups.COUNT)] = None
+    batch_size: Annotated[int | None, _option("Examples for each rank. Default: 1.")] = None
+    step_schedule: Annotated[str | None, _option("As for `simulate`.")] = None
+    weight_decay: Annotated[float | None, _option("Decoupled from the loss. Default: 0.")] = None
+    seed: Annotated[int | None, _option("Default: 0.")] = None
+    dtype: Annotated[str | None, _option("float32 (the default) or float64.")] = None
+    evaluations: Annotated[int | None, _option("Points on the curve. Default: 5.")] = None
+    checkpoint_rounds: Annotated[int | None, _option("Between checkpoints. Default: 500.")] = None
+
+
+def train(
+    topology: Annotated[str, groups.TOPOLOGIES],
+    *,
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", "-o", help="A folder for the model, from which a job resumes."),
+    ] = None,
+    device: Device = "cpu",
+    timeout: Timeout = 300,
+    survive: Annotated[
+        bool, typer.Option("--survive", help="Go on without a rank that dies or times out.")
+    ] = False,
+    as_json: groups.Json = False,
+    train_options: TrainOptions,
+    data_options: DataOptions,
+    gossip_options: GossipOptions,
+) -> None:
+    """Train for real, with a process for each node.
+
+    Start it as `torchrun --nproc-per-node 4 -m eigengossip train ring:4 --step-size 0.5`. A plan
+    brings its own model, data and settings, which flags override.
+    """
+    import torch.distributed as dist
+
+    from eigengossip.torch import train
+    from eigengossip.torch.ranks.launch import join_as
+
+    with _said_once():
+        (gossip,) = gossip_options.load([topology])
+        place = join_as(gossip, device, survive=survive, timeout=timeout)
+        planned = with_planned([gossip], given(data_options, train_options), notice)
+        data = {key: value for key, value in planned.items() if key in vars(data_options)}
+        problem = build_problem("logistic", data | {"device": str(place)})
+        groups.announce([], problem)
+    leads = False
+
+    def progress(rounds: int, metrics: eg.Metrics) -> None:
+        nonlocal leads
+        leads = True
+        notice(f"train loss {figure(metrics.train_loss)}", f"Round {rounds:,}")
+
+    options = given(train_options)
+    run = train(
+        gossip, problem, **options, out=out, timeout=timeout, survive=survive, progress=progress
+    )
+    if leads or dist.get_rank() == 0:
+        _report(run, as_json)
+        if out:
+            notice(f"model.pt, curve.csv and checkpoints in {out}", "Saved")
+
+
+def probe(
+    *,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="A .csv file for `plan` and `design`.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(help="The least time to test each bandwidth.")] = 0.5,
+    device: Device = "cpu",
+    timeout: Timeout = 300,
+    as_json: groups.Json = False,
+) -> None:
+    """Measure the latency and the bandwidth between every two ranks.
+
+    Start it as `torchrun --nproc-per-node 4 -m eigengossip probe -o links.csv`.
+    """
+    import torch.distributed as dist
+
+    from eigengossip.torch import probe
+
+    links = probe(out, seconds=seconds, device=device, timeout=timeout)
+    if dist.get_rank():
+        return
+    if as_json:
+        print_json([link._asdict() for link in links])
+    else:
+        headings = "ranks", "one-way latency, ms", "bandwidth, Mbit/s"
+        cells = [(f"{a} and {b}", figure(ms, digits=3), figure(rate)) for a, b, ms, rate in links]
+        print_table([dict(zip(headings, row, strict=True)) for row in cells])
+        print("\nEstimates from one short test of each pair.")
+    notice(*((str(out), "Saved") if out else ("Nothing was saved; -o FILE.csv keeps the table.",)))
+
+
+@contextmanager
+def _said_once() -> Iterator[None]:
+    """Leave notices to rank 0, since all ranks would give the same."""
+    with redirect_stderr(sys.stderr if os.environ.get("RANK", "0") == "0" else io.StringIO()):
+        yield
+
+
+def _report(run: eg.Run, as_json: bool) -> None:
+    final, rounds = run.curve.final, int(run.curve.rounds[-1])
+    pace = run.training_seconds / max(1, rounds)
+    if as_json:
+        keys = "topology", "algorithm", "nodes", "step_size", "status", "engine", "bytes_per_round"
+        named = {key: getattr(run, key) for key in keys}
+        print_json(named | final._asdict() | {"rounds": rounds, "seconds_per_round": pace})
+        return
+    row = {
+        "topology": run.trained_on,
+        "algorithm": run.algorithm,
+        "ranks": str(run.nodes),
+        "rounds": f"{rounds:,}",
+        "train loss": figure(final.train_loss),
+        "node loss": figure(final.node_loss),
+        "consensus error": figure(final.consensus_error),
+        "accuracy %": figure(100 * final.test_accuracy),
+        "kB/round": figure(run.bytes_per_round / 1000, digits=3),
+        "ms/round": figure(1000 * pace, digits=3),
+    }
+    print_table([row], labels=2)
+    if run.status == "diverged":
+        notice("The run diverged; try a smaller step size.")

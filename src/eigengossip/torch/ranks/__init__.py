@@ -1,0 +1,1 @@
+"""Real training: one node in each process, on ``torch.distributed``."""

@@ -1,0 +1,206 @@
+"""One row of ``W @ x``, by messages to and from this rank's neighbours."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eigengossip import draws
+from eigengossip.algorithms.base import Encoded
+from eigengossip.draws import Purpose
+from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.mixing import Mixing
+from eigengossip.torch.ranks.collectives import all_reduce, own_slice
+from eigengossip.torch.ranks.peers import Peers, Transfer
+from eigengossip.torch.rounds import uniform
+
+Forms: TypeAlias = tuple[tuple[torch.Size, torch.dtype], ...]
+
+
+class Route(NamedTuple):
+    """A rank's part in one gossip step: its own weight, those of its senders, and its receivers."""
+
+    own: float
+    senders: dict[int, float]
+    receivers: list[int]
+
+    @classmethod
+    def of(cls, mixing: Mixing, rank: int) -> "Route":
+        """Read a matrix's row and column. With a low-rank part, every pair is linked."""
+        unit = np.eye(1, mixing.n, rank)[0]
+        row, column = mixing.transposed() @ unit, mixing @ unit
+        senders, receivers = (
+            np.flatnonzero(((line != 0) | bool(mixing.rank)) & (unit == 0)).tolist()
+            for line in (row, column)
+        )
+        return cls(float(row[rank]), {other: float(row[other]) for other in senders}, receivers)
+
+
+class Exchange:
+    """Gossips this rank's rows, with one inbox for each neighbour of a step and nothing more.
+
+    Attributes
+    ----------
+    round
+        The number of the round that is under way, or is next.
+    sent
+        The bytes of all messages that have been delivered.
+    """
+
+    def __init__(self, peers: Peers, gossip: Gossip, seed: int, *, reduces: bool) -> None:
+        self._peers, self._gossip, self._seed, self._reduces = peers, gossip, seed, reduces
+        self._stochastic = gossip.doubly_stochastic
+        self._route_of = lru_cache(gossip.schedule.period or 1)(partial(Route.of, rank=peers.rank))
+        self._inboxes: dict[tuple[int, Forms], list[Tensor]] = {}
+        self._usual: Forms | None = None  # of the first transfer of a round
+        self._expected: Transfer | None = None
+        self._early: tuple[Transfer, Tensor | Encoded] | None = None
+        self.sent = 0
+        self._enter(0)
+
+    def mix(self, rows: Sequence[Tensor]) -> None:
+        """Overwrite each row with this rank's row of ``W @ rows``."""
+        steps = self._gossip.steps
+        if self._idle:
+            return
+        if self._reduces:
+            for row in rows:
+                first = self._expect([own_slice(self._peers, row)])
+                self.sent += all_reduce(self._peers, row, first)
+        elif steps.interval:
+            for row in rows:
+                row += steps.pull(row, self._pull)
+        else:
+            for _ in range(steps.count):
+                self._average(rows)
+
+    def pull(self, message: Tensor | Encoded) -> Tensor:
+        """Return this rank's row of ``W @ message - message``."""
+        if self._idle:
+            return torch.zeros_like(_decoded(message))
+        return (
+            self._pull(message)
+            if self._gossip.steps.single
+            else self._gossip.steps.pull(_decoded(message), self._pull)
+        )
+
+    def uniform(self, like: Tensor, rank: int) -> Tensor:
+        """Return the random numbers that the simulator gives a node in this round."""
+        key = draws.bits(self._seed, Purpose.ALGORITHM, self.round, [rank]).view(np.int64)
+        return uniform(torch.from_numpy(key).to(like.device), like)
+
+    def advance(self, ahead: Callable[[], Tensor | Encoded | None]) -> None:
+        """Enter the next round, and get as much of its first transfer under way as is known."""
+        self._enter(self.round + 1)
+        if self._idle:
+            return
+        if (message := ahead()) is not None:
+            message = message.clone() if isinstance(message, Tensor) else message
+            self._early = self._launch(_packed(message)), message
+        elif self._usual is not None:
+            self._expected = self._receive(self._usual)
+
+    def restart(self, rounds: int, sent: int) -> None:
+        """Take up a saved position."""
+        self._enter(rounds)
+        self.sent = sent
+
+    def settle(self) -> None:
+        """Let a message that was sent ahead arrive. To abandon it would block the connection."""
+        early, self._early = self._early, None
+        if early:
+            self._peers.finish(early[0])
+
+    def _enter(self, t: int) -> None:
+        gossip, (turn, phase) = self._gossip, divmod(t, self._gossip.local_steps)
+        self.round, self._count, self._expected = t, 0, None
+        self._route = Route(1.0, {}, [])
+        if phase == gossip.local_steps - 1:
+            self._route = self._route_of(gossip.schedule.mixing(turn, gossip.seed))
+        self._idle = not (self._route.senders or self._route.receivers)
+
+    def _average(self, rows: Sequence[Tensor]) -> None:
+        received = self._arrivals(self._launch(rows))
+        senders, lost = self._route.senders, self._peers.lost
+        own = self._route.own + sum(senders[rank] for rank in lost & senders.keys())
+        # A running mean takes one pass for each neighbour, and cannot scale the row by rounding.
+        running = self._stochastic and min([own, *senders.values()]) >= 0
+        for row in () if running else rows:
+            row.mul_(own)
+        for _, weight, parts in received:
+            own += weight
+            for row, part in zip(rows, parts, strict=True):
+                if running:
+                    row.lerp_(part, weight / own if weight else 0)
+                else:
+                    row.add_(part, alpha=weight)
+
+    def _pull(self, message: Tensor | Encoded) -> Tensor:
+        """Add up differences, whose rounding errors cancel across each symmetric link."""
+        transfer, message = self._early or (self._launch(_packed(message)), message)
+        self._early, own, total = None, _decoded(message), None
+        for rank, weight, parts in self._arrivals(transfer):
+            theirs = parts[0]
+            if isinstance(message, Encoded):
+                unpacked = message.packing.unpack(partial(self.uniform, own, rank), *parts)
+                theirs = message.decode(*unpacked)
+            theirs.sub_(own)
+            total = theirs * weight if total is None else total.add_(theirs, alpha=weight)
+        total = torch.zeros_like(own) if total is None else total
+        surplus = self._route.own + sum(self._route.senders.values()) - 1
+        return total if self._stochastic else total.add_(own, alpha=surplus)
+
+    def _launch(self, parts: Sequence[Tensor]) -> Transfer:
+        self._device = parts[0].device
+        travelling = [part.to(self._peers.device).contiguous() for part in parts]
+        outboxes = dict.fromkeys(self._route.receivers, travelling)
+        return self._peers.send(self._expect(travelling), outboxes)
+
+    def _arrivals(self, transfer: Transfer) -> Iterator[tuple[int, float, list[Tensor]]]:
+        """Wait, and then return each living sender with its weight and what it sent."""
+        peers, known = self._peers, len(self._peers.lost)
+        peers.finish(transfer)
+        if len(peers.lost) > known:
+            self._inboxes.clear()  # A frozen rank may yet write to one.
+        self.sent += sum(
+            tensor.nbytes
+            for rank in transfer.outboxes.keys() - peers.lost
+            for tensor in transfer.outboxes[rank]
+        )
+        return (
+            (rank, weight, [part.to(self._device) for part in transfer.inboxes[rank]])
+            for rank, weight in self._route.senders.items()
+            if rank not in peers.lost
+        )
+
+    def _expect(self, parts: Sequence[Tensor]) -> Transfer:
+        """Return the round's next transfer, which may have been waiting for these parts."""
+        forms = tuple((part.shape, part.dtype) for part in parts)
+        guessed = self._expected if forms == self._usual else None
+        transfer, self._expected = guessed or self._receive(forms), None
+        self._usual = self._usual if self._count else forms
+        self._count += 1
+        return transfer
+
+    def _receive(self, forms: Forms) -> Transfer:
+        peers, inboxes = self._peers, {}
+        for slot, rank in enumerate(r for r in self._route.senders if r not in peers.lost):
+            if (slot, forms) not in self._inboxes:
+                self._inboxes[slot, forms] = [
+                    torch.empty(shape, dtype=dtype, device=peers.device) for shape, dtype in forms
+                ]
+            inboxes[rank] = self._inboxes[slot, forms]
+        # Slices differ in size from rank to rank, but all of an all-reduce's rounds are alike.
+        key = self._count, None if self._reduces else forms
+        return peers.expect(f"round {self.round}", inboxes, key)
+
+
+def _decoded(message: Tensor | Encoded) -> Tensor:
+    return message.decoded() if isinstance(message, Encoded) else message
+
+
+def _packed(message: Tensor | Encoded) -> Sequence[Tensor]:
+    return message.packing.pack(*message.parts) if isinstance(message, Encoded) else [message]

@@ -11,7 +11,7 @@ demo: $(VENV)/.package
 		--step-size 1,3,10 --seeds 3 -o demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

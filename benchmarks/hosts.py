@@ -29,9 +29,7 @@ def _namespaces(ranks: int, rate: str) -> Iterator[list[str]]:
             undo.callback(_ip, "netns delete", name)
         _ip(f"-n {switch} link add hub up type bridge")
         for rank, host in enumerate(hosts):
-            _ip(
-                f"-n {switch} link add port{rank} up master hub type veth peer name eth netns {host}"
-            )
+            _ip(f"-n {switch} link add port{rank} up master hub type veth peer eth netns {host}")
             _ip(f"-n {host} address add 10.0.0.{rank + 1}/24 dev eth")
             _ip(f"-n {host} link set eth up")
             _ip(f"-n {host} link set lo up")

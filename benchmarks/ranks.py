@@ -44,8 +44,8 @@ def stepper(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> Step:
     return step
 
 
-def ddp(model: nn.Module, half: bool = False) -> Step:
-    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+def ddp(model: nn.Module, half: bool = False, views: bool = False) -> Step:
+    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=views)
     if half:
         wrapped.register_comm_hook(None, fp16_compress_hook)
     return stepper(wrapped, sgd(model.parameters()))
@@ -116,9 +116,10 @@ def accuracy(model: nn.Module) -> float:
 def pace(count: int, laps: int) -> dict[str, float]:
     """Return the median seconds a step. After a lap of warm-up, the contestants take turns."""
     join()
-    steps, batches = [make(network(0)) for make in CONTESTANTS.values()], minibatches(0)
+    makers = CONTESTANTS | {"DDP, gradient_as_bucket_view": partial(ddp, views=True)}
+    steps, batches = [make(network(0)) for make in makers.values()], minibatches(0)
     times = [[timed(step, batches, count) / count for step in steps] for _ in range(laps + 1)]
-    return dict(zip(CONTESTANTS, map(median, zip(*times[1:], strict=True)), strict=True))
+    return dict(zip(makers, map(median, zip(*times[1:], strict=True)), strict=True))
 
 
 def steps_to_target() -> dict[str, list[tuple[int, int]]]:

@@ -54,6 +54,7 @@ def unbalanced():
     params=[
         *("dsgd", "momentum", "quasi-global", "adam", "tracking", "exact-diffusion", "push-sum"),
         *("choco,top-k=0.3", "choco,random-k=0.3", "choco,bits=3"),
+        *("bfloat16", "overlap", "overlap-bfloat16"),
         *("all-reduce", "local-sgd,every=3", "no-communication"),
     ]
 )

@@ -112,6 +112,28 @@ def qsgd(v, u):
     return norm / 3 * np.floor(3 * v / norm + u) / (1 + np.sqrt(D) / 3)
 
 
+def sixteen_bits(v):
+    """Round to float32 first, as PyTorch does, and then to eight significant bits."""
+    fraction, exponent = np.frexp(v.astype(np.float32).astype(float))
+    return np.ldexp(np.rint(256 * fraction), exponent - 8)
+
+
+def bfloat16(x, g, rounds):
+    for t, w, eta in rounds:
+        x = x - eta * g(x, t)
+        x = x + (w - np.eye(N)) @ sixteen_bits(x)
+    return x
+
+
+def overlap(rounded):
+    def twin(x, g, rounds):
+        for t, w, eta in rounds:
+            x = x + (w - np.eye(N)) @ rounded(x) - eta * g(x, t)
+        return x
+
+    return twin
+
+
 def on(matrix):
     return lambda x, g, rounds: dsgd(x, g, [(t, matrix(t), eta) for t, _, eta in rounds])
 
@@ -127,19 +149,23 @@ TWINS = {
     "choco,top-k=0.3": choco(lambda v, u: v * (abs(v) >= np.sort(abs(v))[-3]), 0.6),
     "choco,random-k=0.3": choco(lambda v, u: v * (u >= np.sort(u)[-3]), 0.15),
     "choco,bits=3": choco(qsgd, 1 / (1 + np.sqrt(D) / 3)),
+    "bfloat16": bfloat16,
+    "overlap": overlap(lambda x: x),
+    "overlap-bfloat16": overlap(sixteen_bits),
     "all-reduce": on(lambda t: np.full((N, N), 1 / N)),
     "local-sgd,every=3": on(lambda t: np.full((N, N), 1 / N) if t % 3 == 2 else np.eye(N)),
     "no-communication": on(lambda t: np.eye(N)),
 }
 CHANGING = {"exact-diffusion": "one fixed matrix", "choco": "one fixed matrix"}
-NEED_ROWS = ("dsgd", "momentum", "quasi-global", "adam", "tracking", "exact-diffusion", "choco")
+ONE_STEP = ("choco", "bfloat16", "overlap", "overlap-bfloat16")
+NEED_ROWS = ("dsgd", "momentum", "quasi-global", "adam", "tracking", "exact-diffusion", *ONE_STEP)
 REFUSALS = {
     "ring:8": {},
     "star:8": {},
     "complete:8": {},
     "isolated:8": {},
-    "line:8,steps=3": {"choco": "leave steps out"},
-    "line:8,steps=3,chebyshev": {"choco": "leave steps out"},
+    "line:8,steps=3": dict.fromkeys(ONE_STEP, "leave steps out"),
+    "line:8,steps=3,chebyshev": dict.fromkeys(ONE_STEP, "leave steps out"),
     "exponential:8": {"exact-diffusion": "is directed"},
     "one-peer-exp:8": CHANGING,
     "base:8,degree=2": CHANGING,

@@ -17,11 +17,12 @@ class Packing(NamedTuple):
     """How one node's parts of a message shrink to their stated size, when they are really sent.
 
     ``pack(*parts)`` returns tensors. ``unpack(uniform, *tensors)`` returns the parts, given the
-    sender's `Round.uniform`.
+    sender's `Round.uniform`. If ``narrowed``, the one part is the message in a smaller number type.
     """
 
     pack: Callable[..., tuple[Rows, ...]] = lambda *parts: parts
     unpack: Callable[..., tuple[Rows, ...]] = lambda uniform, *parts: parts
+    narrowed: bool = False
 
 
 class Encoded(NamedTuple):
@@ -79,6 +80,10 @@ class Round:
             rows = rows - rows[:1]
         return self.multiply(rows) - rows
 
+    def nudge(self, x: Rows, message: Rows | Encoded) -> Rows:
+        """Return ``x + pull(message)``, which a real rank adds in one pass."""
+        return x + self.pull(message)
+
     def _send(self, message: Rows | Encoded) -> Rows:
         if isinstance(message, Encoded):
             self.sent += message.bytes_each
@@ -109,7 +114,7 @@ class Algorithm(ABC):
         return {}
 
     def ahead(self, x: Rows) -> Rows | Encoded | None:
-        """Return what `step` will first pass to `Round.pull`, if the parameters alone decide it.
+        """Return what `step` will first pass to `Round.nudge`, if the parameters alone decide it.
 
         A real rank sends that while it computes its gradient.
         """

@@ -49,7 +49,9 @@ def bfloat16(v: Rows) -> Encoded:
     """Round each entry to the nearest number of 8 significant bits, with ties to even."""
     size = 2 * v.shape[1]
     if not isinstance(v, np.ndarray):
-        return Encoded((v.bfloat16(),), size, lambda rounded: rounded.to(v.dtype))
+        return Encoded(
+            (v.bfloat16(),), size, lambda short: short.to(v.dtype), Packing(narrowed=True)
+        )
     bits = v.astype(np.float32).view(np.uint32)
     bits += 0x7FFF + (bits >> 16 & 1)
     return Encoded((bits & 0xFFFF0000,), size, lambda top: top.view(np.float32).astype(v.dtype))

@@ -23,8 +23,7 @@ class Bfloat16(Algorithm):
     def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
         """Advance one round."""
         x = now.descend(x, gradient)
-        x += now.pull(compression.bfloat16(x))
-        return x, state
+        return now.nudge(x, compression.bfloat16(x)), state
 
 
 @dataclass(frozen=True)
@@ -46,10 +45,8 @@ class Overlap(Algorithm):
 
     def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
         """Advance one round."""
-        pull = now.pull(self.ahead(x))
-        x = now.descend(x, gradient)
-        x += pull
-        return x, state
+        message = self.ahead(x)
+        return now.nudge(now.descend(x, gradient), message), state
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,8 @@ class SweepOptions:
         list[str] | None,
         _option(
             "dsgd (the default), momentum, quasi-global, adam, tracking, exact-diffusion, "
-            "push-sum, choco, all-reduce, local-sgd, no-communication or `package.module:factory`. "
+            "push-sum, choco, bfloat16, overlap, overlap-bfloat16, all-reduce, local-sgd, "
+            "no-communication or `package.module:factory`. "
             "Options follow a name: `dsgd,momentum,beta=0.95`.",
             metavar="A[,A...]",
         ),

@@ -1,8 +1,9 @@
 """Devices, and borrowing PyTorch's global state without leaving a trace in it."""
 
+import math
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -43,11 +44,21 @@ def precision(dtype: np.dtype[Any]) -> torch.dtype:
     return getattr(torch, dtype.name)
 
 
-def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Return zeros. On a CPU they are NumPy's, which asks for huge pages and so sweeps faster."""
-    if not tensor.is_cpu:
-        return torch.zeros_like(tensor)
-    return torch.from_numpy(aligned_zeros(tensor.shape, tensor.numpy().dtype))
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    room = aligned_zeros((math.prod(shape) * dtype.itemsize,), np.dtype(np.uint8))
+    return (
+        torch.from_numpy(room).view(dtype).view(shape)
+        if len(room)
+        else torch.empty(shape, dtype=dtype)
+    )
+
+
+def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Return `zeros` of a tensor's kind."""
+    return zeros(tensor.shape, tensor.dtype, tensor.device)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ class Recorder:
     """Records graphs that share their memory, as they run in turn and keep nothing in it."""
 
     def __init__(self) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def __call__(self, work: Work) -> Work:
         """Run the work a few times, so that libraries set themselves up, and return its replay."""

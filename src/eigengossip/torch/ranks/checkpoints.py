@@ -49,6 +49,7 @@ def save_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
     share(optimizer.peers, f"the checkpoint of round {optimizer.rounds}")
     if not optimizer.lost:
         path = path.replace(path.with_suffix(".pt"))
+    # The first pattern also finds what a killed write has left.
     outdated = [*path.parent.glob("*.partial"), *path.parent.glob(f"round-*{path.suffix}")]
     for old in set(outdated) - {path}:
         old.unlink()

@@ -13,11 +13,14 @@ from eigengossip.algorithms.base import Encoded
 from eigengossip.draws import Purpose
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import Mixing
+from eigengossip.torch.devices import zeros
 from eigengossip.torch.ranks.collectives import all_reduce, own_slice
 from eigengossip.torch.ranks.peers import Peers, Transfer
 from eigengossip.torch.rounds import uniform
 
 Forms: TypeAlias = tuple[tuple[torch.Size, torch.dtype], ...]
+
+_PIECE = 2**16
 
 
 class Route(NamedTuple):
@@ -72,36 +75,36 @@ class Exchange:
                 self.sent += all_reduce(self._peers, row, first)
         elif steps.interval:
             for row in rows:
-                row += steps.pull(row, self._pull)
+                self.nudge(row, row)
         else:
             for _ in range(steps.count):
                 self._average(rows)
 
-    def pull(self, message: Tensor | Encoded) -> Tensor:
-        """Return this rank's row of ``W @ message - message``."""
+    def nudge(self, x: Tensor, message: Tensor | Encoded) -> Tensor:
+        """Add this rank's row of ``W @ message - message`` to x, and return it."""
         if self._idle:
-            return torch.zeros_like(_decoded(message))
-        return (
-            self._pull(message)
-            if self._gossip.steps.single
-            else self._gossip.steps.pull(_decoded(message), self._pull)
-        )
+            return x
+        if (steps := self._gossip.steps).single:
+            return self._nudge(x, message)
+        rows = message.decoded() if isinstance(message, Encoded) else message
+        return x.add_(steps.pull(rows, lambda v: self._nudge(torch.zeros_like(v), v)))
 
     def uniform(self, like: Tensor, rank: int) -> Tensor:
         """Return the random numbers that the simulator gives a node in this round."""
         key = draws.bits(self._seed, Purpose.ALGORITHM, self.round, [rank]).view(np.int64)
         return uniform(torch.from_numpy(key).to(like.device), like)
 
-    def advance(self, ahead: Callable[[], Tensor | Encoded | None]) -> None:
-        """Enter the next round, and get as much of its first transfer under way as is known."""
+    def advance(self) -> None:
+        """Enter the next round, and be ready for messages like those of the last."""
         self._enter(self.round + 1)
-        if self._idle:
-            return
-        if (message := ahead()) is not None:
+        if self._usual is not None and not self._idle:
+            self._expected = self._receive(self._usual)
+
+    def send_ahead(self, ahead: Callable[[], Tensor | Encoded | None]) -> None:
+        """Send the round's first message now, if it is known and has not gone yet."""
+        if not (self._idle or self._early) and (message := ahead()) is not None:
             message = message.clone() if isinstance(message, Tensor) else message
             self._early = self._launch(_packed(message)), message
-        elif self._usual is not None:
-            self._expected = self._receive(self._usual)
 
     def restart(self, rounds: int, sent: int) -> None:
         """Take up a saved position."""
@@ -138,20 +141,23 @@ class Exchange:
                 else:
                     row.add_(part, alpha=weight)
 
-    def _pull(self, message: Tensor | Encoded) -> Tensor:
+    def _nudge(self, x: Tensor, message: Tensor | Encoded) -> Tensor:
         """Add up differences, whose rounding errors cancel across each symmetric link."""
         transfer, message = self._early or (self._launch(_packed(message)), message)
-        self._early, own, total = None, _decoded(message), None
+        self._early = None
+        own = message if isinstance(message, Tensor) else _expanded(message, message.parts)
         for rank, weight, parts in self._arrivals(transfer):
             theirs = parts[0]
             if isinstance(message, Encoded):
-                unpacked = message.packing.unpack(partial(self.uniform, own, rank), *parts)
-                theirs = message.decode(*unpacked)
-            theirs.sub_(own)
-            total = theirs * weight if total is None else total.add_(theirs, alpha=weight)
-        total = torch.zeros_like(own) if total is None else total
-        surplus = self._route.own + sum(self._route.senders.values()) - 1
-        return total if self._stochastic else total.add_(own, alpha=surplus)
+                unpacked = message.packing.unpack(partial(self.uniform, x, rank), *parts)
+                theirs = _expanded(message, unpacked)
+            # On a CPU, pieces that fit the cache save a pass over memory for each operation.
+            pieces = (v.split(_PIECE if x.is_cpu else x.numel(), 1) for v in (x, theirs, own))
+            for total, plus, minus in zip(*pieces, strict=True):
+                total.add_(plus.to(x.dtype).sub_(minus), alpha=weight)
+        if not self._stochastic:
+            x.add_(own, alpha=self._route.own + sum(self._route.senders.values()) - 1)
+        return x
 
     def _launch(self, parts: Sequence[Tensor]) -> Transfer:
         self._device = parts[0].device
@@ -190,7 +196,7 @@ class Exchange:
         for slot, rank in enumerate(r for r in self._route.senders if r not in peers.lost):
             if (slot, forms) not in self._inboxes:
                 self._inboxes[slot, forms] = [
-                    torch.empty(shape, dtype=dtype, device=peers.device) for shape, dtype in forms
+                    zeros(shape, dtype, peers.device) for shape, dtype in forms
                 ]
             inboxes[rank] = self._inboxes[slot, forms]
         # Slices differ in size from rank to rank, but all of an all-reduce's rounds are alike.
@@ -198,8 +204,8 @@ class Exchange:
         return peers.expect(f"round {self.round}", inboxes, key)
 
 
-def _decoded(message: Tensor | Encoded) -> Tensor:
-    return message.decoded() if isinstance(message, Encoded) else message
+def _expanded(message: Encoded, parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if message.packing.narrowed else message.decode(*parts)
 
 
 def _packed(message: Tensor | Encoded) -> Sequence[Tensor]:

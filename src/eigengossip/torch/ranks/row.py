@@ -7,6 +7,8 @@ from functools import reduce
 import torch
 from torch import Tensor, nn
 
+from eigengossip.torch.devices import zeros
+
 
 class Row:
     """A tensor ``x`` of shape ``(1, d)``, with the parameters in order, as in the simulator.
@@ -18,7 +20,7 @@ class Row:
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
         self.parameters = list(parameters)
         dtype = reduce(torch.promote_types, (p.dtype for p in parameters))
-        self.x = parameters[0].new_empty(1, sum(p.numel() for p in parameters), dtype=dtype)
+        self.x = zeros((1, sum(p.numel() for p in parameters)), dtype, parameters[0].device)
         self._pairs = list(zip(parameters, self.views(self.x), strict=True))
         for p, view in self._pairs:
             view.copy_(p)

@@ -34,8 +34,12 @@ class _InPlaceRound(Round):
         self._exchange.mix(messages)
         return messages[0] if len(messages) == 1 else messages
 
+    def nudge(self, x: Rows, message: Rows | Encoded) -> Rows:
+        return self._exchange.nudge(x, message)
+
     def pull(self, message: Rows | Encoded) -> Rows:
-        return self._exchange.pull(message)
+        like = message.decoded() if isinstance(message, Encoded) else message
+        return self._exchange.nudge(torch.zeros_like(like), message)
 
 
 class _CopyingRound(_InPlaceRound):
@@ -49,9 +53,12 @@ class _CopyingRound(_InPlaceRound):
     def mix(self, *messages: Rows) -> Any:
         if any(isinstance(message, Encoded) for message in messages):
             own = [m.decoded() if isinstance(m, Encoded) else m for m in messages]
-            mixed = tuple(rows + self.pull(m) for rows, m in zip(own, messages, strict=True))
+            mixed = tuple(map(self.nudge, own, messages))
             return mixed[0] if len(mixed) == 1 else mixed
-        return super().mix(*(torch.clone(message) for message in messages))
+        return super().mix(*map(torch.clone, messages))
+
+    def nudge(self, x: Rows, message: Rows | Encoded) -> Rows:
+        return super().nudge(x.clone(), message)
 
 
 def take_round(
@@ -68,6 +75,8 @@ def take_round(
     Without an optimiser the rank only gossips, with a gradient of zero.
     """
     losses: list[Any] = []
+    ahead = partial(algorithm.ahead, row.read())
+    exchange.send_ahead(ahead)  # if the last round has not done so
 
     def update(*closures: Callable[[], Any]) -> None:
         if optimizer:
@@ -75,7 +84,7 @@ def take_round(
 
     if type(algorithm).step in _IN_PLACE:
         now = _InPlaceRound(row, exchange, rank, partial(update, closure) if closure else update)
-        x, state = algorithm.step(row.read(), None, state, now)
+        x, state = algorithm.step(row.x, None, state, now)
     else:
         if closure:
             with torch.enable_grad():
@@ -83,9 +92,10 @@ def take_round(
         now = _CopyingRound(row, exchange, rank, update)
         now.step_size = _step_size(row, optimizer) if optimizer else LEAST_STEP
         gradient = row.gradient() if optimizer else torch.zeros_like(row.x)
-        x, state = algorithm.step(row.read().clone(), gradient, dict(state), now)
+        x, state = algorithm.step(row.x.clone(), gradient, dict(state), now)
     row.write(x)
-    exchange.advance(partial(algorithm.ahead, row.x))
+    exchange.advance()
+    exchange.send_ahead(ahead)
     return state, losses[0] if losses else None
 
 

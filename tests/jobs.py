@@ -1,0 +1,79 @@
+"""Real ranks for the tests, forked from a process that has imported PyTorch."""
+
+import multiprocessing
+import os
+import socket
+import sys
+import time
+import traceback
+
+import cloudpickle
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    ["eigengossip.torch", "torch._dynamo", "sklearn.datasets", "pytest"]
+)
+
+
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()[1]
+
+
+def environment(rank, size, port):
+    values = {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    return {key: str(value) for key, value in values.items()} | {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+def _rank(work, settings, pipe):
+    import torch
+
+    os.environ.update(settings)
+    torch.set_num_threads(1)
+    try:
+        result = cloudpickle.loads(work)(int(settings["RANK"]))
+    except BaseException as error:
+        error.add_note(traceback.format_exc())
+        result = error
+    pipe.send_bytes(cloudpickle.dumps(result))
+    if not isinstance(result, BaseException):
+        pipe.poll(120)  # Stay connected until all have answered.
+
+
+def outcomes(work, size, *, frozen=(), seconds=120):
+    """Return each rank's result or error from ``work(rank)``, or None if it died or is frozen."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("tests.ranks."):
+            cloudpickle.register_pickle_by_value(module)
+    port, started, found = free_port(), [], []
+    try:
+        for rank in range(size):
+            ours, theirs = _CONTEXT.Pipe()
+            arguments = cloudpickle.dumps(work), environment(rank, size, port), theirs
+            (process := _CONTEXT.Process(target=_rank, args=arguments)).start()
+            theirs.close()
+            started.append((process, ours))
+        deadline = time.monotonic() + seconds
+        for rank, (_, pipe) in enumerate(started):
+            try:
+                assert rank in frozen or pipe.poll(deadline - time.monotonic()), (
+                    f"rank {rank} hangs"
+                )
+                found.append(None if rank in frozen else cloudpickle.loads(pipe.recv_bytes()))
+            except EOFError:
+                found.append(None)
+        return found
+    finally:
+        for process, _ in started:
+            process.kill()
+            process.join()
+
+
+def results(work, size, **options):
+    """Return each rank's result, or raise the first error."""
+    found = outcomes(work, size, **options)
+    for result in found:
+        if isinstance(result, BaseException):
+            raise result
+    return found

@@ -1,0 +1,153 @@
+"""Jobs that stop and go on."""
+
+import io
+import os
+import random
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from jobs import outcomes, results
+
+torch = pytest.importorskip("torch")
+egt = pytest.importorskip("eigengossip.torch")
+nn = torch.nn
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "ranks-v1"
+
+
+def build(rank, gossip="random-matching:3", algorithm="tracking"):
+    torch.manual_seed(rank), random.seed(rank), np.random.seed(rank)  # noqa: NPY002
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1))
+    local = torch.optim.Adam(model.parameters(), 0.1)
+    optimizer = egt.GossipOptimizer(model, local, gossip, algorithm=algorithm, timeout=30)
+    return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+
+def advance(optimizer, scheduler, steps):
+    for _ in range(steps):
+        noise = random.random() + np.random.rand()  # noqa: NPY002
+        optimizer.zero_grad()
+        (optimizer.model(torch.randn(5, 3)) - noise).square().mean().backward()
+        optimizer.step()
+        scheduler.step()
+    values = {name: tensor.tolist() for name, tensor in optimizer.model.state_dict().items()}
+    return values, optimizer.bytes_sent, optimizer.rounds
+
+
+def job(folder, rank, **options):
+    optimizer, scheduler = build(rank, **options)
+    resumed = egt.load_checkpoint(folder, optimizer, scheduler=scheduler)
+    while optimizer.rounds < 9:
+        advance(optimizer, scheduler, 3)
+        egt.save_checkpoint(folder, optimizer, scheduler=scheduler)
+    return resumed, advance(optimizer, scheduler, 1)
+
+
+CASES = [
+    *(("one-peer-exp:3", "dsgd"), ("random-matching:3", "tracking"), ("base:3", "overlap")),
+    *(("line:3", "choco,bits=4"), ("line:3", "exact-diffusion"), ("line:3", "local-sgd,every=3")),
+    ("line:3,local-steps=2", "overlap-bfloat16"),
+]
+
+
+def test_the_state_dict_alone_resumes_to_the_same_bits():
+    def work(rank):
+        for case in CASES:
+            optimizer, scheduler = build(rank, *case)
+            advance(optimizer, scheduler, 5)
+            torch.save([optimizer.state_dict(), scheduler.state_dict()], file := io.BytesIO())
+            endings = []
+            for pair in (optimizer, scheduler), (optimizer, scheduler), build(7, *case):
+                if endings:
+                    states = torch.load(io.BytesIO(file.getvalue()))
+                    for part, state in zip(pair, states, strict=True):
+                        part.load_state_dict(state)
+                torch.manual_seed(rank), random.seed(0), np.random.seed(0)  # noqa: NPY002
+                endings.append(advance(*pair, 4))
+            assert endings[0] == endings[1] == endings[2], case
+        return True
+
+    assert all(results(work, 3))
+
+
+def test_a_state_that_does_not_fit_is_refused_on_every_rank():
+    def work(rank):
+        optimizer, scheduler = build(rank)
+        early = optimizer.state_dict()
+        advance(optimizer, scheduler, 1)
+        late, other = optimizer.state_dict(), build(rank, "line:3")[0].state_dict()
+        for words, state in {
+            "must save and load its own": late | {"gossip": late["gossip"] | {"rank": 0}},
+            "round of the saved state is 1 on rank 0, but 0 on rank 1": early,
+            "is of another job: the seed of the gossip is 0 now": other,
+            "not the state of a GossipOptimizer": optimizer.optimizer.state_dict(),
+            "later release": late | {"gossip": late["gossip"] | {"version": 2}},
+        }.items():
+            with pytest.raises(ValueError, match=words):
+                optimizer.load_state_dict(state if rank == 1 else late)
+        return advance(optimizer, scheduler, 1)[2]
+
+    assert results(work, 3) == [2] * 3
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    return folder, [ending for _, ending in results(lambda rank: job(folder, rank), 3)]
+
+
+# A save writes, renames into place, renames once all have, and removes what is outdated.
+MOMENTS = {"write": (1, 0), "write again": (2, 3), "replace": (4, 6), "unlink": (3, 6)}
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_a_kill_while_saving_costs_no_bit(moment, unbroken, tmp_path):
+    calls, rounds = MOMENTS[moment]
+
+    def doomed(rank):
+        owner, name = (torch, "save") if "write" in moment else (Path, moment)
+        original, left = getattr(owner, name), iter(range(calls - 1))
+
+        def fatal(*arguments, **options):
+            if next(left, None) is None:
+                if owner is torch:
+                    arguments[1].write(b"PK half a file")
+                    arguments[1].flush()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return original(*arguments, **options)
+
+        if rank == 1:
+            setattr(owner, name, fatal)
+        job(tmp_path, rank)
+
+    errors = outcomes(doomed, 3)
+    assert errors[1] is None
+    assert isinstance(errors[0], egt.PeerError)
+    assert results(lambda rank: job(tmp_path, rank), 3) == [(rounds, end) for end in unbroken[1]]
+    assert [path.name for path in tmp_path.glob("*/*")] == ["round-9.pt"] * 3
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (Path.unlink, "Rank 2 lacks its part of the checkpoint of round 9"),
+        (lambda path: path.write_bytes(path.read_bytes()[:500]), "is damaged"),
+        (lambda path: torch.save({"version": 1, "others": {}, "code": print}, path), "not safe"),
+    ],
+)
+def test_a_spoilt_checkpoint_stops_all_ranks_and_nothing_is_lost(spoil, words, unbroken, tmp_path):
+    shutil.copytree(unbroken[0], tmp_path, dirs_exist_ok=True)
+    spoil(tmp_path / "rank-2" / "round-9.pt")
+    assert [words in str(e) for e in outcomes(lambda rank: job(tmp_path, rank), 3)] == [True] * 3
+    assert (tmp_path / "rank-0" / "round-9.pt").exists()
+
+
+def test_a_checkpoint_of_version_1_resumes(unbroken, tmp_path):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    found = results(lambda rank: job(tmp_path, rank), 3)
+    for (resumed, (values, *counts)), (due, *due_counts) in zip(found, unbroken[1], strict=True):
+        assert (resumed, counts) == (6, due_counts)
+        np.testing.assert_allclose(values["3.weight"], due["3.weight"], atol=1e-3)

@@ -1,0 +1,158 @@
+"""Real processes against the simulator, for each algorithm on each kind of gossip."""
+
+from contextlib import suppress
+from functools import cache
+from itertools import product
+
+import numpy as np
+import pytest
+from jobs import results
+from numpy.testing import assert_allclose
+
+import eigengossip as eg
+from eigengossip.algorithms.names import BUILT_IN, algorithms
+from eigengossip.simulation.engine import Recipe
+from eigengossip.simulation.stepwise import StepwiseEngine
+
+torch = pytest.importorskip("torch")
+egt = pytest.importorskip("eigengossip.torch")
+
+ROUNDS, SEED, DECAY = 7, 3, 0.02
+PROBLEM = eg.quadratic(21, heterogeneity=2)
+
+
+class Anchored(eg.Algorithm):
+    """A user's own: it sends two kinds of message, and looks at x after it has descended."""
+
+    def step(self, x, gradient, state, now):
+        moved = now.mix(now.descend(x, gradient)) + 0.01 * now.uniform()
+        return moved + 0.1 * now.pull(x) + 0.1 * now.mix(x[:, :1] * now.step_size), state
+
+
+ALGORITHMS = [
+    *(name for name in BUILT_IN if name != "local-sgd"),
+    *("local-sgd,every=3", "choco,random-k=0.3", "choco,bits=3", "choco,bits=8", Anchored()),
+]
+
+
+@cache
+def kinds(n):
+    arcs = np.eye(n) + np.roll(np.eye(n), 1, axis=0) + np.eye(n)[:, [0]] * np.eye(n)[[0]]
+    specs = [
+        *(f"{family}:{n}" for family in ("line", "complete", "isolated", "exponential")),
+        *(f"{family}:{n}" for family in ("one-peer-exp", "base", "random-matching", "equidyn")),
+        *(f"line:{n},{option}" for option in ("drop=0.4", "local-steps=2", "steps=3")),
+        *(f"line:{n},steps=3,chebyshev", f"star:{n},weights=best-constant"),
+        *([f"line:{n},bulk=0.1"] if n > 2 else []),
+    ]
+    return [
+        *map(eg.topology, specs),
+        eg.topology(arcs / arcs.sum(axis=0), name="columns alone sum to 1"),
+        eg.design.weights(f"line:{n}").gossip,
+        eg.design.schedule(f"line:{n}", budget=0.7, objective="gap").gossip,
+    ]
+
+
+@cache
+def cases(n):
+    found = []
+    for spec, gossip in product(ALGORITHMS, kinds(n)):
+        (algorithm,) = algorithms(spec)
+        with suppress(ValueError):
+            if (own := algorithm.gossip(gossip)) is gossip or gossip is kinds(n)[0]:
+                found.append((algorithm, gossip, own))
+    return found
+
+
+def task(n):
+    return PROBLEM.task(n, SEED, 1, np.dtype(float))
+
+
+def step_size(t):
+    return 0.2 * 0.9**t
+
+
+def on_ranks(rank, n, algorithm, gossip):
+    # The parameters are cut in two, so that they pass through the flat row.
+    model = torch.nn.ParameterList(torch.tensor(task(n).start()[0]).split([5, 16]))
+    local = torch.optim.SGD(model.parameters(), 0.2, weight_decay=DECAY)
+    optimizer = egt.GossipOptimizer(
+        model, local, gossip, algorithm=algorithm, seed=SEED, timeout=30
+    )
+    scheduler, path = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), []
+    for t in range(ROUNDS):
+        x = torch.cat(list(model)).detach()
+        gradient = torch.tensor(task(n).gradients(x.numpy()[None].repeat(n, 0), t)[rank])
+        model[0].grad, model[1].grad = gradient.split([5, 16])
+        optimizer.step()
+        scheduler.step()
+        path.append(torch.cat(list(model)).detach().numpy())
+    return path, optimizer.bytes_sent, optimizer.consensus_error()
+
+
+@cache
+def real(n):
+    pairs = [case[:2] for case in cases(n)]
+    return results(lambda rank: [on_ranks(rank, n, *pair) for pair in pairs], n)
+
+
+@pytest.mark.parametrize("spec", ALGORITHMS, ids=lambda spec: algorithms(spec)[0].name)
+@pytest.mark.parametrize("n", [2, 3, 5])
+def test_ranks_follow_the_simulator(n, spec):
+    from eigengossip.algorithms.step_schedules import step_schedule
+
+    own = [(k, case) for k, case in enumerate(cases(n)) if case[0].name == algorithms(spec)[0].name]
+    assert own
+    for k, (algorithm, _, gossip) in own:
+        gossip = gossip.reseeded(gossip.seed + SEED)
+        recipe = Recipe(gossip, 1, ROUNDS, algorithm, step_schedule(step_size), DECAY, SEED)
+        engine = StepwiseEngine(task(n), recipe)
+        paths, sent, errors = zip(*(rank[k] for rank in real(n)), strict=True)
+        for t in range(ROUNDS):
+            engine.advance(1)
+            assert_allclose(
+                np.array(paths)[:, t], engine.parameters(), 0, 1e-10, err_msg=gossip.name
+            )
+        assert_allclose(errors, engine.parameters().var(axis=0).sum(), 1e-9, 1e-20)
+        if gossip.period == 1:  # Packing into bits may add a byte or two to a message.
+            counted = ROUNDS * engine.sent * algorithm.messages_per_round(gossip)
+            assert np.mean(sent) == pytest.approx(
+                counted, rel=0.11 * ("bits" in algorithm.name) + 1e-9
+            )
+
+
+@pytest.mark.parametrize("model", ["logistic", "mlp"])
+def test_train_makes_the_run_that_simulate_does(model, tmp_path):
+    options = {
+        "step_size": 0.1,
+        "rounds": 12,
+        "batch_size": 4,
+        "evaluations": 3,
+        "dtype": "float64",
+    }
+    options |= {"algorithm": "tracking", "step_schedule": "cosine,warmup=2", "weight_decay": 0.1}
+    problem = {"logistic": eg.logistic, "mlp": egt.mlp}[model](l2=0.01, partition="dirichlet:0.5")
+    (expected,) = eg.simulate("line:3,drop=0.2", problem, seeds=[5], **options).runs
+    runs = results(
+        lambda _: egt.train("line:3,drop=0.2", problem, seed=5, out=tmp_path, **options), 3
+    )
+    for run in runs:
+        assert_allclose(run.curve, expected.curve, 0, 1e-10)
+    weights = torch.load(tmp_path / "model.pt")
+    task = egt.ranks.training.in_torch(problem).task(1, 0, 1, np.dtype(float))
+    saved = task.measure(torch.cat([part.flatten() for part in weights.values()])[None], {})
+    assert saved.train_loss == pytest.approx(expected.curve.final.train_loss, abs=1e-10)
+    assert len((tmp_path / "curve.csv").read_text().splitlines()) == 5
+
+
+def test_exact_diffusion_does_not_drift_in_float32():
+    def work(rank):
+        model = torch.nn.ParameterList([torch.full((64,), 100.0)])
+        local = torch.optim.SGD(model.parameters(), 0.01)
+        optimizer = egt.GossipOptimizer(model, local, "line:3", algorithm="exact-diffusion")
+        for _ in range(1500):
+            model[0].grad = model[0].detach() - (100 + torch.arange(64) / 7 * (rank - 1))
+            optimizer.step()
+        return model[0].detach().numpy()
+
+    assert_allclose(results(work, 3), 100, atol=2e-3)

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -19,6 +20,7 @@ def mnist() -> eg.Dataset:
     return eg.load_data(Path(folder) / "mnist" if folder else "mnist")
 
 
+@cache
 def fashion_mnist() -> eg.Dataset:
     """Load Debian's copy, or download it."""
     return eg.load_data(

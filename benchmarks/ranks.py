@@ -3,10 +3,11 @@
 ``python benchmarks/ranks.py [loopback] [slow] [memory]``. The slow links need root.
 """
 
+import ctypes
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from statistics import median
 
 import psutil
@@ -76,11 +77,10 @@ CONTESTANTS = {
 }
 
 
-@cache
 def examples() -> list[Tensor]:
     data = fashion_mnist()
     parts = data.train.stored, data.train.targets, data.test.stored, data.test.targets
-    return [torch.tensor(part) for part in parts]
+    return [torch.from_numpy(part) for part in parts]
 
 
 def minibatches(seed: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -146,6 +146,13 @@ def race(runs: dict[str, tuple[int, int]]) -> dict[str, tuple[float, float]]:
     return results
 
 
+def resident() -> int:
+    """Return the bytes in use, without those that are free but kept by the allocator."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return psutil.Process().memory_info().rss
+
+
 def memory(topology: str) -> tuple[float, float]:
     """Return, in models, what gossip adds to the resident memory and its largest allocation."""
     join()
@@ -155,12 +162,11 @@ def memory(topology: str) -> tuple[float, float]:
         parameter.grad = torch.ones_like(parameter)
     local = sgd(model.parameters())
     local.step()
-    before = psutil.Process().memory_info().rss
+    before = resident()
     optimizer = GossipOptimizer(model, local, topology)
     for _ in range(6):
         optimizer.step()
-    gc.collect()
-    added = psutil.Process().memory_info().rss - before
+    added = resident() - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
         for _ in range(6):
             optimizer.step()

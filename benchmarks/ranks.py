@@ -80,7 +80,7 @@ CONTESTANTS = {
 def examples() -> list[Tensor]:
     data = fashion_mnist()
     parts = data.train.stored, data.train.targets, data.test.stored, data.test.targets
-    return [torch.from_numpy(part) for part in parts]
+    return [torch.tensor(part) for part in parts]
 
 
 def minibatches(seed: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -7,6 +7,10 @@ from eigengossip.gossip.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.writer import save_topology
 from eigengossip.gossip.same_gap import same_gap
+from eigengossip.planning.links import Links, read_links
+from eigengossip.planning.planner import plan
+from eigengossip.planning.result import Candidate, Plan
+from eigengossip.planning.timing import seconds_per_round
 from eigengossip.problems.constants import Constants, measure_constants, sample_gradients
 from eigengossip.problems.data.dataset import Dataset
 from eigengossip.problems.data.load import load_data
@@ -16,6 +20,7 @@ from eigengossip.problems.quadratic import quadratic
 from eigengossip.problems.task import Problem
 from eigengossip.report.curves import plot_curves
 from eigengossip.report.designs import plot_design
+from eigengossip.report.page import save_plan
 from eigengossip.report.spectrum import plot_spectrum
 from eigengossip.simulation.foresight import forecast_sweep
 from eigengossip.simulation.results import Run, Summary, Sweep
@@ -33,6 +38,7 @@ __all__ = [
     "Algorithm",
     "Analysis",
     "Bounds",
+    "Candidate",
     "Constants",
     "Curve",
     "Dataset",
@@ -41,7 +47,9 @@ __all__ = [
     "Gossip",
     "Guarantee",
     "Interrupted",
+    "Links",
     "Metrics",
+    "Plan",
     "Problem",
     "Rate",
     "Round",
@@ -62,14 +70,18 @@ __all__ = [
     "logistic",
     "measure_constants",
     "neglia_alpha",
+    "plan",
     "plot_curves",
     "plot_design",
     "plot_spectrum",
     "quadratic",
+    "read_links",
     "ridge",
     "same_gap",
     "sample_gradients",
+    "save_plan",
     "save_topology",
+    "seconds_per_round",
     "simulate",
     "topology",
     "tracking_noise_gain",

@@ -4,8 +4,7 @@ import importlib
 import inspect
 import sys
 import tomllib
-from collections.abc import Callable
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from eigengossip.problems.data.named import NAMES
 from eigengossip.problems.linear import logistic, ridge
 from eigengossip.problems.quadratic import quadratic
 from eigengossip.problems.task import Problem
-from eigengossip.simulation.plan import MAX_RUNS
+from eigengossip.simulation.grid import MAX_RUNS
 from eigengossip.simulation.sweep import simulate
 
 MODELS = ("logistic", "ridge", "quadratic", "mlp", "lenet")
@@ -35,8 +34,8 @@ _CONSTANTS = _parameters(quadratic)
 _GOSSIP = _parameters(topology, "source", "seed", "name")
 _SWEEP = _parameters(simulate, "topologies", "problem", "executor", "progress")
 _KEYS = ["topologies", "model", "seed", "scheduler", *_SWEEP, *_DATA, *_CONSTANTS, *_GOSSIP]
-_PLANNED = ["algorithm", "step_size", "batch_size", "rounds"]
-_PLANNED_PROBLEM = ["model", "data", "label", "targets", "l2", "partition"]
+#: The settings of training that a plan brings with it.
+PLANNED = ("algorithm", "step_size", "batch_size", "rounds")
 _PLURALS = {"topology": "topologies", "algorithms": "algorithm", "step_sizes": "step_size"}
 
 
@@ -45,7 +44,7 @@ def load_experiment(path: PathLike | None = None, /, **overrides: Any) -> dict[s
 
     The keys are ``topologies`` and those flags of ``eigengossip simulate`` that say what to train.
     Paths are relative to the file. ``overrides`` take precedence, and only they may name code, as
-    ``package.module:factory``.
+    ``package.module:factory``. A plan among the topologies fills in what is left out.
     """
     settings = {} if path is None else _read(Path(path).expanduser())
     settings |= {_key(written): value for written, value in overrides.items()}
@@ -53,13 +52,16 @@ def load_experiment(path: PathLike | None = None, /, **overrides: Any) -> dict[s
     def chosen(keys: list[str]) -> dict[str, Any]:
         return {key: settings[key] for key in keys if key in settings}
 
-    arguments = chosen(_SWEEP)
+    sources = _listed(settings.get("topologies", []))
+    gossips = several([topology(source, **chosen(_GOSSIP)) for source in sources])
+    if planned := _planned(gossips, settings):
+        settings |= planned
+        listed = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in planned.items())
+        note = f"The plan sets {listed}."
+        gossips = [replace(it, notes=(*it.notes, note)) if it.training else it for it in gossips]
+    arguments = chosen(_SWEEP) | {"topologies": gossips}
     if "algorithm" in arguments:
-        arguments["algorithm"] = [
-            _own_algorithm(spec) if isinstance(spec, str) and ":" in spec else spec
-            for item in _listed(arguments["algorithm"])
-            for spec in (specs_in(item) if isinstance(item, str) else [item])
-        ]
+        arguments["algorithm"] = own_algorithms(arguments["algorithm"])
     if all(isinstance(item, str) for item in _listed(arguments.get("step_size"))):
         arguments["step_size"] = step_sizes(_listed(arguments["step_size"]))
     if "seed" in settings:
@@ -71,33 +73,29 @@ def load_experiment(path: PathLike | None = None, /, **overrides: Any) -> dict[s
         )
     if "scheduler" in settings:
         arguments["executor"] = settings["scheduler"]
-    sources = _listed(settings.get("topologies", []))
-    arguments["topologies"] = several([topology(source, **chosen(_GOSSIP)) for source in sources])
     return arguments | {
         "problem": build_problem("logistic", chosen(["model", *_DATA, *_CONSTANTS]))
     }
 
 
-def with_planned(
-    gossips: list[Gossip], settings: dict[str, Any], say: Callable[[str], None]
-) -> dict[str, Any]:
+def _planned(gossips: list[Gossip], settings: dict[str, Any]) -> dict[str, Any]:
     """If one gossip is a plan, return its own settings for those that are left out."""
     plans = [gossip for gossip in gossips if gossip.training]
-    if len(plans) != 1:
-        return settings
-    (plan,), taken = plans, {}
-    for key in _PLANNED + ([] if settings.get("model") == "quadratic" else _PLANNED_PROBLEM):
-        if key in plan.training and key not in settings:
-            taken[key] = plan.training[key]
-    if ":" in str(taken.get("model")) or ":" in str(taken.get("algorithm")):
-        raise ValueError(
-            f"{plan.name} is for code of your own, which a file may not run; name it again, as in "
-            "--model package.module:factory."
-        )
-    if taken:
-        listed = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in taken.items())
-        say(f"From {plan.name}: {listed}.")
-    return taken | settings
+    if len(plans) != 1 or settings.get("model") == "quadratic" or settings.keys() & _CONSTANTS:
+        return {}
+    keys = [*PLANNED, "model", "l2", "partition"]
+    keys += [] if "data" in settings else ["data", "label", "targets"]
+    if len(gossips) > 1:  # Its algorithm and step size would not be fair to the others.
+        keys = keys[2:]
+    own = plans[0].training
+    taken = {key: own[key] for key in keys if key in own and key not in settings}
+    for key in ("model", "algorithm"):
+        if ":" in str(taken.get(key)):
+            raise ValueError(
+                f"{plans[0].name} names code to run as its {key}, which a file may not; "
+                f"give that as --{key}."
+            )
+    return taken
 
 
 def build_problem(default: str, settings: dict[str, Any]) -> Problem:
@@ -126,6 +124,15 @@ def build_problem(default: str, settings: dict[str, Any]) -> Problem:
     if ":" in model:
         return torch.problem(imported(model), data, device=device, **given)
     return {"mlp": torch.mlp, "lenet": torch.lenet}[model](data, device=device, **given)
+
+
+def own_algorithms(given: Any) -> list[Any]:
+    """Split lists of algorithms, and build those that name the user's code."""
+    return [
+        _own_algorithm(spec) if isinstance(spec, str) and ":" in spec else spec
+        for item in _listed(given)
+        for spec in (specs_in(item) if isinstance(item, str) else [item])
+    ]
 
 
 def _own_algorithm(spec: str) -> Any:

@@ -265,12 +265,12 @@ def test_groups_and_several_optimisers_keep_apart():
 
 def test_plain_gossip_allocates_nothing_large_and_overlap_does_not_wait():
     def work(rank):
-        optimizer = start(rank, width=100_000)
+        optimizer = start(rank, width=200_000)
         optimizer.step()
         with torch.profiler.profile(profile_memory=True) as record:
             optimizer.step()
         inboxes = optimizer._exchange._inboxes.values()
-        held = sum(part.numel() for parts in inboxes for part in parts) / 200_002
+        held = sum(part.numel() for parts in inboxes for part in parts) / 400_002
         # The next round's messages are out already, so a step needs nothing from the others.
         early = start(rank, algorithm="overlap")
         early.step()

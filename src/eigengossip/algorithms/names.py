@@ -82,3 +82,13 @@ def algorithms(given: Algorithms) -> list[Algorithm]:
     if twice := {name for name in names if names.count(name) > 1}:
         raise ValueError(f"Two algorithms are called {min(twice)}; keep one, or relabel the other.")
     return found
+
+
+def one_algorithm(given: Algorithms) -> Algorithm:
+    """Return the algorithm, where there is room for no more."""
+    first, *more = algorithms(given)
+    if more:
+        raise ValueError(
+            f"This takes one algorithm, not {first.name} and {more[0].name}; keep one."
+        )
+    return first

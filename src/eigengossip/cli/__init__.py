@@ -6,7 +6,17 @@ from typing import Annotated
 
 import typer
 
-from eigengossip.cli import analyze, bounds, design, export, forecast, ranks, reproduce, simulate
+from eigengossip.cli import (
+    analyze,
+    bounds,
+    design,
+    export,
+    forecast,
+    plan,
+    ranks,
+    reproduce,
+    simulate,
+)
 from eigengossip.cli.groups import with_groups
 from eigengossip.cli.output import notice
 from eigengossip.version import __version__
@@ -19,6 +29,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
+    plan.plan,
     analyze.analyze,
     simulate.simulate,
     ranks.train,

@@ -10,7 +10,8 @@ import typer
 import eigengossip as eg
 from eigengossip.cli import groups
 from eigengossip.cli.groups import BatchSize, DataOptions, GossipOptions
-from eigengossip.cli.output import figure, notice, print_json, print_table, printable
+from eigengossip.cli.output import notice, print_json, print_table, printable
+from eigengossip.display import figure
 from eigengossip.limits import number, whole
 from eigengossip.problems.task import Problem
 from eigengossip.report.canvas import check_format

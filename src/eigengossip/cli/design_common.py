@@ -12,12 +12,12 @@ from eigengossip.cli import groups
 from eigengossip.cli.groups import GossipOptions
 from eigengossip.cli.output import (
     INTERRUPTED,
-    figure,
     notice,
     print_json,
     print_table,
-    search_status,
+    status_line,
 )
+from eigengossip.display import figure
 from eigengossip.gossip.formats.writer import check_export
 from eigengossip.report.canvas import check_format
 
@@ -68,7 +68,11 @@ class Common:
 
     def search(self, call: Callable[..., Result], *arguments: Any, **settings: Any) -> Result:
         """Run a design, showing its progress."""
-        with search_status() as progress:
+        with status_line("Preparing (the first search compiles its kernel)") as show:
+
+            def progress(value: float) -> None:
+                show(f"the objective is at {value:.5g}; Ctrl-C takes the best so far", "Designing")
+
             return call(*arguments, **settings, time_limit=self.time_limit, progress=progress)
 
     def report(self, design: eg.design.Design, out: Path | None) -> None:

@@ -19,14 +19,15 @@ from eigengossip.problems.task import Problem
 from eigengossip.simulation.sweep import assumptions
 
 
-def _count(text: str | int) -> int:
+def count(text: str | int) -> int:
+    """Read a whole number, which may have an exponent."""
     if not re.fullmatch(r"-?\d+(_\d+)*(\.\d+)?(e\d\d?)?", str(text).lower()) or Fraction(text) % 1:
         raise typer.BadParameter(f"{text!r} is not a whole number, such as 5000 or 1e6.")
     return int(Fraction(text))
 
 
 #: Makes an option read whole numbers that may have an exponent.
-COUNT: dict[str, Any] = {"parser": _count, "metavar": "N"}
+COUNT: dict[str, Any] = {"parser": count, "metavar": "N"}
 TOPOLOGIES = typer.Argument(
     metavar="TOPOLOGY",
     help="A network file, or a spec such as `ring:64`, `torus:8x8` or `regular:64,degree=4`.",
@@ -37,16 +38,16 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a tabl
 BatchSize = Annotated[int, typer.Option(help="Examples in each node's minibatch.")]
 
 
-def _gossip(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Every topology", show_default=False)
+def panel(title: str) -> Callable[..., Any]:
+    """Return what makes options, from their help and any names, under one heading."""
+
+    def option(text: str, *names: str, **more: Any) -> Any:
+        return typer.Option(*names, help=text, rich_help_panel=title, show_default=False, **more)
+
+    return option
 
 
-def _data(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Problem", show_default=False)
-
-
-def _constant(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Constants", show_default=False)
+_gossip, _data, _constant = map(panel, ("Every topology", "Problem", "Constants"))
 
 
 @dataclass(frozen=True)

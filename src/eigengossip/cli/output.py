@@ -28,22 +28,6 @@ def print_json(value: Any) -> None:
     print(strict_json(value))
 
 
-def figure(value: float | None, error: float | None = None, digits: int = 4) -> str:
-    """Format a number, to the precision of its error if it has one. A missing one is a dash.
-
-    >>> figure(0.301234, 0.00042), figure(12345.6), figure(None)
-    ('0.30123 ± 0.00042', '12,346', '-')
-    """
-    if value is None or math.isnan(value):
-        return "-"
-    if not error or not math.isfinite(error) or not math.isfinite(value):
-        return f"{value:,.0f}" if 10**digits <= abs(value) < 1e9 else f"{value:.{digits}g}"
-    if not 1e-4 <= abs(value) < 1e6:
-        return f"{value:.2e} ± {error:.0e}"
-    places = min(max(0, 1 - math.floor(math.log10(float(f"{error:.1e}")))), 6)
-    return f"{value:.{places}f} ± {error:.{places}f}"
-
-
 def print_table(rows: Sequence[dict[str, str]], labels: int = 1) -> None:
     """Print rows whose first ``labels`` columns are words, in blocks that fit the terminal."""
     from rich.console import Console
@@ -113,22 +97,22 @@ def progress_bar(task: str) -> Iterator[Callable[..., None]]:
 
 
 @contextmanager
-def search_status() -> Iterator[Callable[[float], None]]:
-    """Yield a function that shows the best value so far: on one line of a terminal, or in a log."""
-    text = "the objective is at {:.5g}; Ctrl-C takes the best so far"
+def status_line(first: str) -> Iterator[Callable[[str, str], None]]:
+    """Yield ``show(text, activity)``, for one line of a terminal, or now and then for a log."""
     if not sys.stderr.isatty():
         last = monotonic()
 
-        def log(value: float) -> None:
+        def log(text: str, activity: str) -> None:
             nonlocal last
             if monotonic() - last >= _SECONDS_BETWEEN_LINES:
-                notice(text.format(value), "Designing")
+                notice(text, activity)
                 last = monotonic()
 
         yield log
         return
 
     from rich.console import Console
+    from rich.text import Text
 
-    with Console(stderr=True).status("Preparing (the first search compiles its kernel)") as status:
-        yield lambda value: status.update(f"Designing: {text.format(value)}")
+    with Console(stderr=True).status(first) as status:
+        yield lambda text, activity: status.update(Text(f"{activity}: {printable(text)}"))

@@ -7,22 +7,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import eigengossip as eg
+from eigengossip.algorithms.names import one_algorithm
 from eigengossip.cli import groups
 from eigengossip.cli.groups import DataOptions, GossipOptions, given
-from eigengossip.cli.output import figure, notice, print_json, print_table
-from eigengossip.experiments import build_problem, with_planned
+from eigengossip.cli.output import notice, print_json, print_table
+from eigengossip.display import figure
+from eigengossip.experiments import PLANNED
 
 Device = Annotated[str, typer.Option(help="cpu, or cuda for each rank's own GPU.")]
 Timeout = Annotated[float, typer.Option(help="Seconds for which a rank waits for another.")]
-
-
-def _option(text: str, **more: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel="Training", show_default=False, **more)
+_option = groups.panel("Training")
 
 
 @dataclass(frozen=True)
@@ -68,13 +67,13 @@ def train(
     from eigengossip.torch import train
     from eigengossip.torch.ranks.launch import join_as
 
+    options = given(train_options)
     with _said_once():
-        (gossip,) = gossip_options.load([topology])
+        gossip = eg.topology(topology, **given(gossip_options))
         place = join_as(gossip, device, survive=survive, timeout=timeout)
-        planned = with_planned([gossip], given(data_options, train_options), notice)
-        data = {key: value for key, value in planned.items() if key in vars(data_options)}
-        problem = build_problem("logistic", data | {"device": str(place)})
-        groups.announce([], problem)
+        flags = given(data_options) | {key: options[key] for key in options.keys() & PLANNED}
+        experiment = eg.load_experiment(topologies=gossip, device=str(place), **flags)
+        groups.announce(experiment["topologies"], problem := experiment["problem"])
     leads = False
 
     def progress(rounds: int, metrics: eg.Metrics) -> None:
@@ -82,7 +81,7 @@ def train(
         leads = True
         notice(f"train loss {figure(metrics.train_loss)}", f"Round {rounds:,}")
 
-    options = given(train_options)
+    options["algorithm"] = one_algorithm(experiment.get("algorithm", "dsgd"))
     run = train(
         gossip, problem, **options, out=out, timeout=timeout, survive=survive, progress=progress
     )

@@ -9,13 +9,13 @@ import eigengossip as eg
 from eigengossip.cli import groups
 from eigengossip.cli.output import (
     INTERRUPTED,
-    figure,
     notice,
     print_json,
     print_table,
     printable,
     progress_bar,
 )
+from eigengossip.display import figure
 
 
 def reproduce(

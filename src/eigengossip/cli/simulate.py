@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -11,18 +11,16 @@ from eigengossip.cli import groups
 from eigengossip.cli.groups import ConstantOptions, DataOptions, GossipOptions, given
 from eigengossip.cli.output import (
     INTERRUPTED,
-    figure,
     notice,
     print_json,
     print_table,
     progress_bar,
 )
+from eigengossip.display import figure
 from eigengossip.limits import choice
 from eigengossip.report.curves import AXES
 
-
-def _option(text: str, *names: str, panel: str = "Training", **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False, **more)
+_option, _running = groups.panel("Training"), groups.panel("Running")
 
 
 @dataclass(frozen=True)
@@ -54,19 +52,17 @@ class SweepOptions:
     seed: Annotated[int | None, _option("The first seed. Default: 0.")] = None
     dtype: Annotated[str | None, _option("float32 (the default) or float64.")] = None
     evaluations: Annotated[int | None, _option("Points on a curve. Default: 3 to 50.")] = None
-    device: Annotated[str | None, _option("cpu (the default) or cuda.", panel="Running")] = None
-    threads: Annotated[int | None, _option("Default: every core.", panel="Running")] = None
-    scheduler: Annotated[
-        str | None, _option("A Dask scheduler to run on.", panel="Running", metavar="ADDRESS")
-    ] = None
+    device: Annotated[str | None, _running("cpu (the default) or cuda.")] = None
+    threads: Annotated[int | None, _running("Default: every core.")] = None
+    scheduler: Annotated[str | None, _running("A Dask scheduler to run on.", metavar="ADDRESS")] = (
+        None
+    )
     out: Annotated[
         Path | None,
-        _option(
-            "A folder for results, from which a sweep resumes.", "--out", "-o", panel="Running"
-        ),
+        _running("A folder for results, from which a sweep resumes.", "--out", "-o"),
     ] = None
     checkpoint_seconds: Annotated[
-        float | None, _option("Work between a run's checkpoints. Default: 60.", panel="Running")
+        float | None, _running("Work between a run's checkpoints. Default: 60.")
     ] = None
 
 

@@ -16,7 +16,8 @@ from eigengossip.tables import folded
 
 MAX_ROUTED_NODES = 2000
 _USUAL = ("latency", "delay", "rtt", "cost", "mean", "distance", "dist", "length", "weight")
-_RATES = "bandwidth|capacity|speed|throughput|bps"
+#: Finds the names of numbers that are rates, not costs.
+RATES = "bandwidth|capacity|speed|throughput|bps|[kmg]bit"
 
 
 def cost_name(network: Network, cost: str | None) -> str:
@@ -27,7 +28,7 @@ def cost_name(network: Network, cost: str | None) -> str:
             "number such as latency."
         )
     if cost is None:
-        others = [name for name in network.costs if not re.search(_RATES, folded(name))]
+        others = [name for name in network.costs if not re.search(RATES, folded(name))]
         matches = [name for name in network.costs if folded(name) in _USUAL] or others
     else:
         matches = [name for name in network.costs if folded(name) == folded(cost)]

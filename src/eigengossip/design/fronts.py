@@ -21,6 +21,7 @@ from eigengossip.design.networks import (
     weighted,
 )
 from eigengossip.design.result import Design, row, stop_notes
+from eigengossip.display import html_table
 from eigengossip.gossip.build import Topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network, components
@@ -73,6 +74,9 @@ class Front:
         timed = {"round_time": partial(round_time, cost=self.cost, transfer=self.transfer)}
         own = [row(point.gossip, point.analysis, timed) for point in self.points]
         return own + [row(gossip, analyze(gossip), timed) for gossip in self.baselines]
+
+    def _repr_html_(self) -> str:
+        return html_table(self.compare(), *self.notes)
 
     def __repr__(self) -> str:
         return f"Front({len(self.points)} points, {self.status})"

@@ -13,6 +13,7 @@ from eigengossip.design.clock import Clock, Progress, Step
 from eigengossip.design.networks import metropolis_weights, network_of, plain, positions
 from eigengossip.design.result import stop_notes
 from eigengossip.design.weighting import optimum
+from eigengossip.display import html_table
 from eigengossip.gossip.build import Topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
@@ -79,6 +80,9 @@ class Ranking:
             for kind, edits in kinds.items()
             for edit in edits
         ]
+
+    def _repr_html_(self) -> str:
+        return html_table(self.compare(), *self.notes)
 
     def __repr__(self) -> str:
         return f"Ranking({len(self.additions)} additions, {len(self.removals)} removals)"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from eigengossip.design.clock import Clock
+from eigengossip.display import html_table
 from eigengossip.gossip.core import Gossip
 from eigengossip.theory.analysis import Analysis, analyze
 
@@ -87,6 +88,9 @@ class Design:
             others = [row(it, analyze(it), self._measures) for it in self.baselines()]
             self._cache["rows"] = [row(self.gossip, self.analysis, self._measures), *others]
         return self._cache["rows"]
+
+    def _repr_html_(self) -> str:
+        return html_table(self.compare(), *self.notes)
 
     def __repr__(self) -> str:
         return f"Design({self.gossip.name!r}: Q = {self.noise_gain:.4g}, {self.status})"

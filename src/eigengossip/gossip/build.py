@@ -14,7 +14,7 @@ from eigengossip.gossip import spec
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats import reader
 from eigengossip.gossip.network import Network
-from eigengossip.gossip.raw import READINGS, Links, Matrices, Reading, Understood, in_order
+from eigengossip.gossip.raw import READINGS, Matrices, Pairs, Reading, Understood, in_order
 from eigengossip.gossip.weights import metropolis
 from eigengossip.limits import MAX_SEED, choice, whole
 
@@ -158,7 +158,7 @@ def _load(source: Any, own: dict[str, Any], name: str) -> Gossip:
         if isinstance(source, Path):
             source = reader.read(source, reading.read_as)
         elif _is_graph(source):
-            source = Links.of_graph(source)
+            source = Pairs.of_graph(source)
         elif not isinstance(source, Gossip):
             source = _matrices(source)
             reading = replace(reading, read_as=reading.read_as or "weights")

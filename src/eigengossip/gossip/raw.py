@@ -43,7 +43,7 @@ class Understood(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Links:
+class Pairs:
     """Pairs of nodes as listed, repeats and self-loops included, with the numbers beside them."""
 
     names: Sequence[str]
@@ -53,7 +53,7 @@ class Links:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of_graph(cls, graph: Any, labels: bool = False) -> "Links":
+    def of_graph(cls, graph: Any, labels: bool = False) -> "Pairs":
         """List a NetworkX graph. With ``labels``, nodes are named by their label or name."""
         nodes = in_order(graph)
         if not nodes:
@@ -162,7 +162,7 @@ class Matrices:
             )
         names = self.names or [str(node) for node in range(matrix.shape[0])]
         costs = {"cost": entries.data} if kind == "costs" else {}
-        links = Links(names, np.column_stack([entries.row, entries.col]), costs)
+        links = Pairs(names, np.column_stack([entries.row, entries.col]), costs)
         result, more = links.understand(Reading(directed=reading.directed))
         if costs and isinstance(result, Network):
             result = replace(result, blank=self.blank or matrices.blank_pair(self.arrays[0]))

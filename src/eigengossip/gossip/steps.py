@@ -12,6 +12,16 @@ from eigengossip.limits import require_memory
 from eigengossip.spectral.moments import ROUNDING
 
 MAX_STEPS = 1000
+_SMALL_BYTES = 2**20
+
+
+def steps_expected(message_bytes: float) -> int:
+    """Return for how many gossip steps a real rank keeps an inbox open to each sender.
+
+    A sender must hear of the inbox before it sends. A second one hides that latency, and is worth
+    its memory if the message is small.
+    """
+    return 2 if message_bytes <= _SMALL_BYTES else 1
 
 
 @dataclass(frozen=True)

@@ -145,7 +145,8 @@ def sample_gradients(
     require_memory(size, f"Sampling gradients on {nodes:,} nodes", "use fewer nodes")
     task = problem.task(nodes, whole("seed", seed, 0, MAX_SEED), batch_size, np.dtype(float))
     start = task.start()
-    return (np.asarray(task.gradients(start, t)) for t in range(whole("count", count)))
+    found = (task.gradients(start, t) for t in range(whole("count", count)))
+    return (rows if isinstance(rows, np.ndarray) else rows.numpy(force=True) for rows in found)
 
 
 class _Spread(NamedTuple):

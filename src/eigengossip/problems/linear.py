@@ -15,12 +15,13 @@ from eigengossip.problems.data.dataset import Dataset
 from eigengossip.problems.data.load import Data, load_data
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.partitions import Partition, Shares
-from eigengossip.problems.task import DIVERGED, grid_around
+from eigengossip.problems.task import DIVERGED, dealt_sample, grid_around
 
 if TYPE_CHECKING:
     from eigengossip.problems.tiles import Design
 
 _LOSS_BLOCK = 4096  # examples whose outputs fit the cache
+_GLANCED = 4096  # examples
 _NODE_LOSS_PAIRS = 4096  # pairs of a node and an example
 
 
@@ -194,6 +195,22 @@ class LinearTask:
             guesses = self._outputs(self.test, model).argmax(axis=0)
             accuracy = float(np.mean(guesses == problem.dataset.test.targets))
         return Metrics(train_loss, node_loss, consensus_error, accuracy)
+
+    def glance(self, state: dict[str, Array], metric: str) -> float:
+        """Score each node on its part of the sample."""
+        problem, x = self.problem, state["x"]
+        design = self.train if metric == "loss" else self.test
+        examples = dealt_sample(len(design.table), self.n, _GLANCED)
+        outputs = x.reshape(self.n, *problem.shape) @ design.rows(examples).mT
+        if metric == "accuracy":
+            return float(np.mean(outputs.argmax(1) == problem.dataset.test.targets[examples]))
+        targets = problem.targets(examples, x.dtype).mT
+        losses = (
+            problem.potential(outputs - targets, 1)
+            if problem.model == "ridge"
+            else problem.potential(outputs, 1) - (outputs * targets).sum(1)
+        )
+        return float(losses.mean()) + problem.l2 / 2 * float(np.vdot(x, x)) / self.n
 
     def loss_ceiling(self) -> float:
         """Scale the ceiling to the loss at the start."""

@@ -1,10 +1,13 @@
 """What the simulation loop needs from a problem."""
 
+from functools import lru_cache
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from eigengossip.arrays import Array
+from eigengossip import draws
+from eigengossip.arrays import Array, Indices
+from eigengossip.draws import Purpose
 from eigengossip.problems.metrics import Metrics
 
 #: A loss this many times its natural scale counts as diverged.
@@ -33,6 +36,17 @@ class ArrayTask(Task, Protocol):
 
     def evaluate(self, x: Array) -> Metrics:
         """Measure the parameters."""
+
+
+@runtime_checkable
+class Glances(Protocol):
+    """A task that has a quicker measure than a whole evaluation."""
+
+    def glance(self, state: dict[str, Array], metric: str) -> float:
+        """Quickly estimate the ``loss`` or test ``accuracy`` of the nodes in an engine's state.
+
+        Each node's own model takes its part of a fixed sample, from `dealt_sample`.
+        """
 
 
 @runtime_checkable
@@ -74,6 +88,13 @@ def require_problem(problem: object) -> Problem:
             f"eigengossip.torch, not be a {type(problem).__name__}."
         )
     return problem
+
+
+@lru_cache(4)
+def dealt_sample(examples: int, n: int, most: int) -> Indices:
+    """Return a fixed row of examples for each node: about ``most`` in all, each at most twice."""
+    each = -(-min(most, 2 * examples) // n)
+    return np.resize(draws.permutation(examples, 0, Purpose.EVALUATION), (n, each))
 
 
 def grid_around(scale: float, factors: tuple[float, ...]) -> list[float]:

@@ -1,5 +1,6 @@
 """The look that all figures share, and saving them."""
 
+import io
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -46,15 +47,16 @@ def look(index: int) -> dict[str, Any]:
 
 
 @contextmanager
-def drawing(height: float, path: PathLike | None) -> Iterator["Figure"]:
+def drawing(height: float, path: PathLike | None, width: float = WIDTH) -> Iterator["Figure"]:
     """Yield an empty figure, and then save it if there is a path."""
     import matplotlib as mpl
-    from matplotlib.figure import Figure
+
+    from eigengossip.report.figure import Figure
 
     if path is not None:
         check_format(path)
     with mpl.rc_context(_STYLE):
-        figure = Figure((WIDTH, height), layout="constrained")
+        figure = Figure((width, height), layout="constrained")
         yield figure
     if path is not None:
         save(figure, path)
@@ -62,10 +64,17 @@ def drawing(height: float, path: PathLike | None) -> Iterator["Figure"]:
 
 def save(figure: "Figure", path: PathLike) -> None:
     """Write a figure in the format of its suffix."""
+    with replacing(path) as scratch:
+        scratch.write_bytes(rendered(figure, scratch.suffix[1:].lower(), {}))
+
+
+def rendered(figure: "Figure", kind: str, settings: dict[str, Any]) -> bytes:
+    """Return a figure as the bytes of a file, under further settings of Matplotlib's."""
     import matplotlib as mpl
 
-    with mpl.rc_context(_STYLE), replacing(path) as scratch:
-        figure.savefig(scratch)
+    with mpl.rc_context(_STYLE | settings), io.BytesIO() as file:
+        figure.savefig(file, format=kind)
+        return file.getvalue()
 
 
 def add_legend(figure: "Figure", entries: Sequence[tuple[str, dict[str, Any]]]) -> None:

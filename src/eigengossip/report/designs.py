@@ -47,7 +47,7 @@ def _design(figure: "Figure", design: Design) -> None:
     rows, pair = design.compare(), (design.baselines()[0], design.gossip)
     heights = [2.7, 0.45 + 0.17 * len(rows)]
     top, bottom = figure.subfigures(2, squeeze=False, height_ratios=heights)[:, 0]
-    panels, weighed = top.subplots(1, 2), [_mean_weights(gossip) for gossip in pair]
+    panels, weighed = top.subplots(1, 2), [mean_weights(gossip) for gossip in pair]
     heaviest = max(np.abs(weights).max() for _, weights in weighed)
     old, new = (set(map(tuple, links.tolist())) for links, _ in weighed)
     alike = 2 * len(old & new) > len(new)  # If not, one layout would flatter one of them.
@@ -60,9 +60,9 @@ def _design(figure: "Figure", design: Design) -> None:
             axes.hist(weights, 40, (min(0, weights.min()), 1.05 * heaviest), color=colour)
             axes.set(xlabel="Mean weight of a link", ylabel="Links")
         else:
-            places = _layout(gossip.n, weighed[1][0] if alike else links)
+            places = layout(gossip.n, weighed[1][0] if alike else links)
             colours = [colour if weight > 0 else canvas.look(1)["color"] for weight in weights]
-            _network(axes, gossip, places, links, _WIDEST * np.abs(weights) / heaviest, colours)
+            draw_network(axes, gossip, places, links, _WIDEST * np.abs(weights) / heaviest, colours)
 
     keys = {"noise_gain": "Noise gain Q (lower is better)"}
     keys |= {"label_bias": "Label bias (lower is better)"} if "label_bias" in rows[0] else {}
@@ -113,8 +113,8 @@ def _ranking(figure: "Figure", ranking: Ranking) -> None:
     bars.set_xlabel("Noise gain Q, Metropolis weights")
     if drawn:
         links = gossip.network.links
-        places, known = _layout(gossip.n, links), set(map(tuple, links.tolist()))
-        _network(left[0], gossip, places, links, 0.7, _THEIRS)
+        places, known = layout(gossip.n, links), set(map(tuple, links.tolist()))
+        draw_network(left[0], gossip, places, links, 0.7, _THEIRS)
         styles = {"best to add": {"color": _OURS}, "best to remove": {"color": "#D55E00"}}
         for best, style in zip((ranking.additions, ranking.removals), styles.values(), strict=True):
             for edit in best[:1]:
@@ -123,17 +123,18 @@ def _ranking(figure: "Figure", ranking: Ranking) -> None:
         canvas.add_legend(figure, list(styles.items()))
 
 
-def _mean_weights(gossip: Gossip) -> tuple[Indices, Array]:
+def mean_weights(gossip: Gossip) -> tuple[Indices, Array]:
     """Return the links, and their weights averaged over rounds and directions."""
     if isinstance(random := gossip.schedule, RandomLinks):
         return random.links, random.weights * random.probabilities[random.groups]
-    rounds = range(gossip.period or 1)
+    rounds = range(gossip.local_steps - 1, gossip.period or gossip.local_steps, gossip.local_steps)
     total: Any = sum(gossip.matrix(t) for t in rounds)
     entries = sparse.triu(total + total.T, 1, format="coo")
     return np.column_stack(entries.coords), entries.data / (2 * len(rounds))
 
 
-def _layout(n: int, links: Indices) -> Array:
+def layout(n: int, links: Indices) -> Array:
+    """Return a place for each node, near those that it is linked to."""
     import networkx as nx
 
     graph = nx.empty_graph(n)
@@ -142,9 +143,10 @@ def _layout(n: int, links: Indices) -> Array:
     return np.array([places[node] for node in range(n)])
 
 
-def _network(
+def draw_network(
     axes: "Axes", gossip: Gossip, places: Array, links: Indices, widths: Any, colours: Any
 ) -> None:
+    """Draw links between nodes, which are named if they are few."""
     from matplotlib.collections import LineCollection
 
     widths = widths * min(1, (50 / len(links)) ** 0.35)

@@ -48,7 +48,7 @@ class Job:
 
     def warm_up(self, problem: Problem, threads: int) -> None:
         """Compile the kernels and lay out the data, so that no run is timed doing that."""
-        task, engine = self._start(problem, threads)
+        task, engine = start_engine(problem, self.recipe, self.batch_size, self.dtype, threads)
         with np.errstate(all="ignore"):
             engine.advance(1)
             if isinstance(task, LinearTask):
@@ -65,7 +65,7 @@ class Job:
 
         ``report`` hears of the rounds that are done, and may raise CancelledError to stop the run.
         """
-        task, engine = self._start(problem, threads)
+        task, engine = start_engine(problem, self.recipe, self.batch_size, self.dtype, threads)
         progress = checkpoint.resume(engine) if checkpoint else Progress()
         ceiling, status = task.loss_ceiling(), "ok"
         try:
@@ -98,19 +98,23 @@ class Job:
             curve=Curve.of(progress.points),
         )
 
-    def _start(self, problem: Problem, threads: int) -> tuple[Task, Engine]:
-        n = self.recipe.gossip.n
-        task = problem.task(n, self.recipe.seed, self.batch_size, self.dtype)
-        if isinstance(task, BringsEngine):
-            return task, task.engine(self.recipe, threads)
-        if not (_fuses(problem, self.recipe.algorithm) and isinstance(task, LinearTask)):
-            assert isinstance(task, ArrayTask)
-            return task, StepwiseEngine(task, self.recipe)
 
-        from eigengossip.simulation.fused import FusedEngine
+def start_engine(
+    problem: Problem, recipe: Recipe, batch_size: int, dtype: np.dtype[Any], threads: int
+) -> tuple[Task, Engine]:
+    """Deal a problem to the nodes, and return it with the quickest engine that trains it."""
+    n = recipe.gossip.n
+    task = problem.task(n, recipe.seed, batch_size, dtype)
+    if isinstance(task, BringsEngine):
+        return task, task.engine(recipe, threads)
+    if not (_fuses(problem, recipe.algorithm) and isinstance(task, LinearTask)):
+        assert isinstance(task, ArrayTask)
+        return task, StepwiseEngine(task, recipe)
 
-        work = problem.footprint(n, self.batch_size)[0] * self.batch_size
-        return task, FusedEngine(task, self.recipe, threads if work > _THREADED_NUMBERS else 1)
+    from eigengossip.simulation.fused import FusedEngine
+
+    work = problem.footprint(n, batch_size)[0] * batch_size
+    return task, FusedEngine(task, recipe, threads if work > _THREADED_NUMBERS else 1)
 
 
 def peak_memory(

@@ -9,8 +9,8 @@ from time import monotonic
 from eigengossip.simulation import store
 from eigengossip.simulation.checkpoint import Checkpoint
 from eigengossip.simulation.folder import Folder
+from eigengossip.simulation.grid import Grid
 from eigengossip.simulation.job import Job
-from eigengossip.simulation.plan import Plan
 from eigengossip.simulation.results import Run, Sweep
 from eigengossip.theory.analysis import Analysis, analyze
 from eigengossip.version import __version__
@@ -29,7 +29,7 @@ def _versions() -> dict[str, str]:
 class Ledger:
     """Collects runs as they finish, starting with those that the folder has."""
 
-    plan: Plan
+    grid: Grid
     folder: Folder | None
     notes: list[str]
     _runs: dict[str, Run] = field(default_factory=dict)
@@ -39,13 +39,13 @@ class Ledger:
 
     def open(self) -> list[Job]:
         """Analyze the gossip, recall what is stored, and return the jobs that are left."""
-        for name, gossip in {cell.gossip.name: cell.gossip for cell in self.plan.cells}.items():
+        for name, gossip in {cell.gossip.name: cell.gossip for cell in self.grid.cells}.items():
             try:
                 self._analyses[name] = analyze(gossip)
             except (ValueError, MemoryError) as error:
                 self._analyses[name] = None
                 self.notes.append(f"{name} has no noise gain in the results. {error}")
-        jobs, others = {job.key: job for _, job in self.plan.jobs()}, set()
+        jobs, others = {job.key: job for _, job in self.grid.jobs()}, set()
         for key in jobs:
             if self.folder and (found := self.folder.finished(key)):
                 self._runs[key], made_by = found
@@ -61,13 +61,13 @@ class Ledger:
 
     def _recall_tables(self) -> None:
         """Take runs from this very sweep's results too, in case their own files were deleted."""
-        stored = store.same_sweep(self.folder.path, self.plan.fingerprint) if self.folder else None
+        stored = store.same_sweep(self.folder.path, self.grid.fingerprint) if self.folder else None
         runs = (
             {(r.topology, r.algorithm, r.step_size, r.seed): r for r in stored.runs}
             if stored
             else {}
         )
-        for cell, job in self.plan.jobs() if runs else ():
+        for cell, job in self.grid.jobs() if runs else ():
             labels = cell.topology, cell.algorithm.name, job.recipe.step_size, job.recipe.seed
             if labels in runs:
                 self._runs.setdefault(job.key, runs[labels])
@@ -80,7 +80,7 @@ class Ledger:
         """Keep a finished run. Any thread may call this."""
         if self.folder:
             grids = ("algorithms", "step_sizes", "seeds")
-            own = {key: value for key, value in self.plan.settings.items() if key not in grids}
+            own = {key: value for key, value in self.grid.settings.items() if key not in grids}
             self.folder.keep(job.key, run, own, self._versions)
         self._runs[job.key] = run
 
@@ -91,19 +91,19 @@ class Ledger:
 
     def save(self) -> Sweep:
         """Return the sweep as it stands, and save it."""
-        slots = [(cell, self._runs.get(job.key)) for cell, job in self.plan.jobs()]
+        slots = [(cell, self._runs.get(job.key)) for cell, job in self.grid.jobs()]
         runs = tuple(
             replace(run, topology=cell.topology, trained_on=cell.gossip.name)
             for cell, run in slots
             if run
         )
-        plan, folder = self.plan, self.folder.path if self.folder and runs else None
-        if folder and (earlier := store.make_room(folder, plan.fingerprint)):
+        grid, folder = self.grid, self.folder.path if self.folder and runs else None
+        if folder and (earlier := store.make_room(folder, grid.fingerprint)):
             self.notes.append(f"Files that were not this sweep's were moved to {earlier}.")
         sweep = Sweep(
-            settings=plan.settings,
+            settings=grid.settings,
             versions=self._versions,
-            fingerprint=plan.fingerprint,
+            fingerprint=grid.fingerprint,
             analyses=self._analyses,
             runs=runs,
             complete=len(runs) == len(slots),

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from eigengossip.algorithms.dsgd import AllReduce, LocalSGD, NoCommunication
+from eigengossip.display import html_table, picked
 from eigengossip.problems.metrics import Curve, Metrics
 from eigengossip.spectral.estimate import Estimate, mean_of
 from eigengossip.theory.analysis import Analysis
@@ -161,6 +162,12 @@ class Sweep:
         for run in self.runs:
             grids[run.topology, run.algorithm].setdefault(run.step_size, []).append(run)
         return list(grids.values())
+
+    def _repr_html_(self) -> str:
+        metrics = " ".join(f"{name} {name}_stderr" for name in Metrics._fields)
+        keys = f"topology algorithm noise_gain noise_gain_error step_size status {metrics}"
+        said = "Final values at the best step size, with standard errors over seeds."
+        return html_table((picked(row, keys) for row in self.summary()), said, *self.advice())
 
     def __repr__(self) -> str:
         stopped = "" if self.complete else ", stopped early"

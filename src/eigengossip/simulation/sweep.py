@@ -14,8 +14,8 @@ from eigengossip.limits import number, whole
 from eigengossip.problems.linear import logistic
 from eigengossip.problems.task import Problem, require_problem
 from eigengossip.simulation.folder import holding
+from eigengossip.simulation.grid import Grid
 from eigengossip.simulation.ledger import Ledger
-from eigengossip.simulation.plan import Plan
 from eigengossip.simulation.pool import available_cores, run_here
 from eigengossip.simulation.remote import require_executor, run_remotely
 from eigengossip.simulation.results import Sweep
@@ -111,7 +111,7 @@ def simulate(
     problem = logistic() if problem is None else require_problem(problem)
     if executor is not None:
         require_executor(executor)
-    plan = Plan.of(
+    grid = Grid.of(
         gossips,
         methods,
         problem,
@@ -128,10 +128,10 @@ def simulate(
     )
     notes = assumptions(gossips, problem)
     if step_size is None:
-        notes.append(f"No step size was given, so the grid is {plan.describe_grids()}.")
+        notes.append(f"No step size was given, so the grid is {grid.describe_grids()}.")
 
     with nullcontext() if out is None else holding(out, checkpoint_seconds) as folder:
-        ledger = Ledger(plan, folder, notes)
+        ledger = Ledger(grid, folder, notes)
         jobs = ledger.open()
 
         def tick(done: int) -> None:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from eigengossip.arrays import Array
+from eigengossip.display import html_table, picked
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.limits import MAX_SEED, choice, whole
 from eigengossip.spectral import gains
@@ -64,6 +65,11 @@ class Analysis:
     method: str
     messages_per_round: float
     violations: dict[str, str]
+
+    def _repr_html_(self) -> str:
+        numbers = "spectral_gap spectral_gap_error gap_bound noise_gain noise_gain_error"
+        row = picked(self, f"topology nodes edges max_degree {numbers} method")
+        return html_table([row], *self.violations.values())
 
     def bytes_per_round(self, parameters: int, bytes_each: int = 4) -> float:
         """Return the mean number of bytes that a node sends in a round of D-SGD."""

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from eigengossip.display import html_table, picked
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.limits import number, whole
@@ -59,6 +60,10 @@ class Forecast:
     steady_state: Metrics
     curve: Curve | None
     notes: tuple[str, ...]
+
+    def _repr_html_(self) -> str:
+        keys = "topology step_size status exact max_step_size train_loss node_loss consensus_error"
+        return html_table([picked(self, keys)], *self.notes)
 
 
 def forecast(

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from eigengossip.display import html_table, picked
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.limits import number, whole
@@ -82,6 +83,11 @@ class Bounds:
     limited_by: str | None
     heterogeneity_threshold: float | None
     notes: tuple[str, ...]
+
+    def _repr_html_(self) -> str:
+        keys = "statement case form value step_size rounds_to_target"
+        said = f"Upper bounds for {self.topology} after {self.rounds:,} rounds."
+        return html_table((picked(each, keys) for each in self.guarantees), said, *self.notes)
 
     def best(self, case: str) -> Guarantee:
         """Return the lowest of the guarantees for a case."""

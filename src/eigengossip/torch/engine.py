@@ -62,6 +62,10 @@ class TorchTask(ABC):
         """Return the node loss beyond which a run has diverged."""
 
     @abstractmethod
+    def glance(self, state: dict[str, Array], metric: str) -> float:
+        """Estimate the ``loss`` or the ``accuracy`` of the nodes in an engine's state."""
+
+    @abstractmethod
     def node(self) -> tuple[nn.Module, Callable[[Tensors], None]]:
         """Return one node as a module, and what sets its gradients from its own minibatch."""
 
@@ -72,6 +76,23 @@ class TorchTask(ABC):
             reseed(self.device, self.seed, Purpose.DROPOUT, t)
             self.differentiate(x, self.buffers(), packet.opened(), out := zeros_like(x))
         return out
+
+    def lone_step(self) -> Callable[[], None]:
+        """Return a function that takes the first node's gradient and descends."""
+        (module, backward), device = self.node(), self.device
+        (packet,) = upload(
+            {key: rows[:, :1] for key, rows in self.minibatches(0, 1).items()}, device
+        )
+        local = torch.optim.SGD(module.parameters(), 0.0)
+
+        def step() -> None:
+            backward(packet.opened())
+            local.step()
+            local.zero_grad()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+
+        return step
 
     def engine(self, recipe: Recipe, threads: int) -> "TorchEngine":
         """Return an engine at round 0."""

@@ -116,6 +116,10 @@ class DeviceTask(TorchTask):
         """Measure a copy on the host, so that the metrics are the problem's own."""
         return self._host.evaluate(x.numpy(force=True))
 
+    def glance(self, state: dict[str, Array], metric: str) -> float:
+        """Return the problem's own."""
+        return self._host.glance(state, metric)
+
     def loss_ceiling(self) -> float:
         """Return the problem's own."""
         return self._host.loss_ceiling()

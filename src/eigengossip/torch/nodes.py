@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from eigengossip.arrays import Array, Indices
 from eigengossip.draws import Purpose
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.partitions import Shares
-from eigengossip.problems.task import DIVERGED
+from eigengossip.problems.task import DIVERGED, dealt_sample
 from eigengossip.torch.devices import borrowed, reseed
 from eigengossip.torch.engine import Tensors, TorchTask
 from eigengossip.torch.losses import Loss, accuracy
@@ -24,6 +24,7 @@ from eigengossip.torch.tables import Table
 
 #: Pairs of a node and an example that estimate the node loss, and the fewest examples.
 NODE_LOSS_PAIRS, _FEWEST_SAMPLED = 8192, 32
+_GLANCED = 2048  # examples
 
 
 @dataclass(eq=False)
@@ -108,6 +109,22 @@ class NeuralTask(TorchTask):
         return Metrics(
             train_loss, train_loss + excess + penalty * consensus_error, consensus_error, hits
         )
+
+    def glance(self, state: dict[str, Array], metric: str) -> float:
+        """Score each node on its part of the sample, one at a time."""
+        table, score = (self.train, self.loss) if metric == "loss" else (self.test, accuracy)
+        alone = replace(self, replicas=Replicas(self.replicas.module))
+        with borrowed(self.device):
+            rows = {key: torch.tensor(array, device=self.device) for key, array in state.items()}
+            x, buffers = rows["x"], {name: rows[f"buffer.{name}"] for name in self.buffers()}
+            scores = [
+                alone._score(
+                    score, x[[k]], {name: b[[k]] for name, b in buffers.items()}, table, own
+                )
+                for k, own in enumerate(dealt_sample(len(table), self.n, _GLANCED))
+            ]
+            penalty = self.l2 / 2 * float(x.square().sum()) if metric == "loss" else 0
+        return (sum(scores) + penalty) / self.n
 
     def loss_ceiling(self) -> float:
         """Scale the ceiling to the loss at the start."""

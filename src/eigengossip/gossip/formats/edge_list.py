@@ -13,7 +13,7 @@ import numpy as np
 
 from eigengossip.arrays import Array, Indices
 from eigengossip.gossip.network import Network
-from eigengossip.gossip.raw import Links, in_order, numeric_attributes
+from eigengossip.gossip.raw import Pairs, in_order, numeric_attributes
 from eigengossip.gossip.spec import MAX_NODES
 from eigengossip.limits import require_memory
 from eigengossip.tables import MISSING, Row, Table, folded, is_number
@@ -52,7 +52,7 @@ def end_columns(cells: list[str]) -> tuple[int, int] | None:
     return (sources[0], targets[0]) if sources and targets else None
 
 
-def read(table: Table, certain: bool) -> Links:
+def read(table: Table, certain: bool) -> Pairs:
     """Read the links. ``certain`` says that the user has called the file an edge list."""
     header, skipped = _header(table)
     ends = end_columns(header) or ((1, 2) if header[:1] == [""] and len(header) > 2 else (0, 1))
@@ -93,7 +93,7 @@ def read(table: Table, certain: bool) -> Links:
         if name and column not in (*ends, *layout.costs) and cell[:1].isdigit():
             notes.append(f"{name} was left out, as {cell!r} is not a number; remove any units.")
     notes += _doubts(table, names)
-    return Links(names, renumbered[links].reshape(-1, 2), values, notes=tuple(notes))
+    return Pairs(names, renumbered[links].reshape(-1, 2), values, notes=tuple(notes))
 
 
 def _from_grid(table: Table, layout: _Layout) -> _Listed | None:

@@ -15,7 +15,7 @@ from eigengossip.arrays import Array
 from eigengossip.files import arrays_of, lines_of, reading, suffix_of
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats import edge_list, gossip_file, matrix_table
-from eigengossip.gossip.raw import Links, Matrices, in_order
+from eigengossip.gossip.raw import Matrices, Pairs, in_order
 from eigengossip.gossip.spec import MAX_NODES
 from eigengossip.limits import require_memory
 from eigengossip.tables import Table
@@ -26,7 +26,7 @@ _NOT_READ = (
 )
 
 
-def read(path: Path, read_as: str | None) -> Links | Matrices | Gossip:
+def read(path: Path, read_as: str | None) -> Pairs | Matrices | Gossip:
     """Return what a file holds, not yet interpreted."""
     match suffix_of(path):
         case ".graphml" | ".xml":
@@ -61,15 +61,15 @@ def _parsing(path: Path, kind: str) -> Iterator[None]:
         raise ValueError(f"{path} is not valid {kind} ({reason}); export it again.") from error
 
 
-def _graphml(path: Path) -> Links:
+def _graphml(path: Path) -> Pairs:
     import networkx as nx
 
     with reading(path) as file, _parsing(path, "GraphML"):
         graph = nx.read_graphml(file, force_multigraph=True)
-    return Links.of_graph(graph, labels=True)
+    return Pairs.of_graph(graph, labels=True)
 
 
-def _gml(path: Path) -> Links:
+def _gml(path: Path) -> Pairs:
     import networkx as nx
 
     # Many files repeat a link without declaring a multigraph, and repeat or omit labels.
@@ -80,10 +80,10 @@ def _gml(path: Path) -> Links:
     labels = {node: str(label) for node, label in graph.nodes(data="label")}
     if all(map(str.isdecimal, labels.values())) and len(set(labels.values())) == len(graph):
         graph = nx.relabel_nodes(graph, labels)
-    return Links.of_graph(graph, labels=True)
+    return Pairs.of_graph(graph, labels=True)
 
 
-def _json(path: Path, read_as: str | None) -> Links | Matrices | Gossip:
+def _json(path: Path, read_as: str | None) -> Pairs | Matrices | Gossip:
     text = "".join(lines_of(path))
     with _parsing(path, "JSON"):
         document: Any = json.loads(text)
@@ -104,7 +104,7 @@ def _json(path: Path, read_as: str | None) -> Links | Matrices | Gossip:
     if len(graph) > len(document["nodes"]) > 0:
         stray = list(graph)[len(document["nodes"])]
         raise ValueError(f"{path} has a link to {stray!r}, which is not among its nodes; add it.")
-    return Links.of_graph(graph, labels=True)
+    return Pairs.of_graph(graph, labels=True)
 
 
 def _matrix_market(path: Path) -> Matrices:
@@ -123,7 +123,7 @@ def _matrix_market(path: Path) -> Matrices:
         return Matrices([mmread(io.StringIO(text))])
 
 
-def _numpy(path: Path, read_as: str | None) -> Links | Matrices:
+def _numpy(path: Path, read_as: str | None) -> Pairs | Matrices:
     arrays = arrays_of(path)
     if {"format", "shape", "data"} <= arrays.keys():
         with _parsing(path, "output of scipy.sparse.save_npz"):
@@ -145,12 +145,12 @@ def _numpy(path: Path, read_as: str | None) -> Links | Matrices:
     return _array(table, names[0] if names else None, read_as)
 
 
-def _array(table: Array, names: list[str] | None, read_as: str | None) -> Links | Matrices:
+def _array(table: Array, names: list[str] | None, read_as: str | None) -> Pairs | Matrices:
     """Return pairs of nodes, a matrix or a stack of matrices, as the shape suggests."""
     paired = table.ndim == 2 and table.dtype.kind in "iuU" and 2 in table.shape and table.size
     if paired and (table.shape != (2, 2) or read_as == "edges" or table.dtype.kind == "U"):
         nodes, pairs = np.unique(table if table.shape[1] == 2 else table.T, return_inverse=True)
         spelt = nodes.astype(str).tolist()
         number = {name: node for node, name in enumerate(in_order(spelt))}
-        return Links(list(number), np.array([number[name] for name in spelt])[pairs].reshape(-1, 2))
+        return Pairs(list(number), np.array([number[name] for name in spelt])[pairs].reshape(-1, 2))
     return Matrices(list(table) if table.ndim == 3 and table.size else [table], names)

@@ -13,6 +13,7 @@ from eigengossip.algorithms.base import Encoded
 from eigengossip.draws import Purpose
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import Mixing
+from eigengossip.gossip.steps import steps_expected
 from eigengossip.torch.devices import zeros
 from eigengossip.torch.ranks.collectives import all_reduce, own_slice
 from eigengossip.torch.ranks.peers import Peers, Transfer
@@ -43,7 +44,7 @@ class Route(NamedTuple):
 
 
 class Exchange:
-    """Gossips this rank's rows, with one inbox for each neighbour of a step and nothing more.
+    """Gossips this rank's rows, with an inbox for each neighbour of each step that it expects.
 
     Attributes
     ----------
@@ -56,10 +57,13 @@ class Exchange:
     def __init__(self, peers: Peers, gossip: Gossip, seed: int, *, reduces: bool) -> None:
         self._peers, self._gossip, self._seed, self._reduces = peers, gossip, seed, reduces
         self._stochastic = gossip.doubly_stochastic
-        self._route_of = lru_cache(gossip.schedule.period or 1)(partial(Route.of, rank=peers.rank))
-        self._inboxes: dict[tuple[int, Forms], list[Tensor]] = {}
+        route_of = lru_cache(gossip.schedule.period or 1)(partial(Route.of, rank=peers.rank))
+        self._routes = lru_cache(2)(
+            lambda turn: route_of(gossip.schedule.mixing(turn, gossip.seed))
+        )
+        self._inboxes: dict[tuple[int, int, Forms], list[Tensor]] = {}
         self._usual: Forms | None = None  # of the first transfer of a round
-        self._expected: Transfer | None = None
+        self._expected: dict[tuple[int, Forms], Transfer] = {}  # by round
         self._early: tuple[Transfer, Tensor | Encoded] | None = None
         self.sent = 0
         self._enter(0)
@@ -97,8 +101,14 @@ class Exchange:
     def advance(self) -> None:
         """Enter the next round, and be ready for messages like those of the last."""
         self._enter(self.round + 1)
-        if self._usual is not None and not self._idle:
-            self._expected = self._receive(self._usual)
+        self._expected = {key: it for key, it in self._expected.items() if key[0] >= self.round}
+        if self._usual is None:
+            return
+        gap = self._gossip.local_steps
+        upcoming = self.round + (-1 - self.round) % gap
+        for t in range(upcoming, upcoming + gap * _depth(self._usual), gap):
+            if (t, self._usual) not in self._expected:
+                self._expected[t, self._usual] = self._receive(t, 0, self._usual)
 
     def send_ahead(self, ahead: Callable[[], Tensor | Encoded | None]) -> None:
         """Send the round's first message now, if it is known and has not gone yet."""
@@ -109,7 +119,7 @@ class Exchange:
     def restart(self, rounds: int, sent: int) -> None:
         """Take up a saved position."""
         self._enter(rounds)
-        self.sent = sent
+        self.sent, self._expected = sent, {}
 
     def settle(self) -> None:
         """Let a message that was sent ahead arrive. To abandon it would block the connection."""
@@ -118,12 +128,12 @@ class Exchange:
             self._peers.finish(early[0])
 
     def _enter(self, t: int) -> None:
-        gossip, (turn, phase) = self._gossip, divmod(t, self._gossip.local_steps)
-        self.round, self._count, self._expected = t, 0, None
-        self._route = Route(1.0, {}, [])
-        if phase == gossip.local_steps - 1:
-            self._route = self._route_of(gossip.schedule.mixing(turn, gossip.seed))
+        self.round, self._count, self._route = t, 0, self._route_in(t)
         self._idle = not (self._route.senders or self._route.receivers)
+
+    def _route_in(self, t: int) -> Route:
+        turn, phase = divmod(t, self._gossip.local_steps)
+        return self._routes(turn) if phase == self._gossip.local_steps - 1 else Route(1.0, {}, [])
 
     def _average(self, rows: Sequence[Tensor]) -> None:
         received = self._arrivals(self._launch(rows))
@@ -184,24 +194,27 @@ class Exchange:
 
     def _expect(self, parts: Sequence[Tensor]) -> Transfer:
         """Return the round's next transfer, which may have been waiting for these parts."""
-        forms = tuple((part.shape, part.dtype) for part in parts)
-        guessed = self._expected if forms == self._usual else None
-        transfer, self._expected = guessed or self._receive(forms), None
-        self._usual = self._usual if self._count else forms
+        forms, count = tuple((part.shape, part.dtype) for part in parts), self._count
         self._count += 1
-        return transfer
+        if count == 0:
+            self._usual = forms
+            if waiting := self._expected.pop((self.round, forms), None):
+                return waiting
+        return self._receive(self.round, count, forms)
 
-    def _receive(self, forms: Forms) -> Transfer:
+    def _receive(self, t: int, count: int, forms: Forms) -> Transfer:
         peers, inboxes = self._peers, {}
-        for slot, rank in enumerate(r for r in self._route.senders if r not in peers.lost):
-            if (slot, forms) not in self._inboxes:
-                self._inboxes[slot, forms] = [
-                    zeros(shape, dtype, peers.device) for shape, dtype in forms
-                ]
-            inboxes[rank] = self._inboxes[slot, forms]
+        bank = t // self._gossip.local_steps % _depth(forms)
+        for slot, rank in enumerate(r for r in self._route_in(t).senders if r not in peers.lost):
+            if (key := (bank, slot, forms)) not in self._inboxes:
+                self._inboxes[key] = [zeros(*form, peers.device) for form in forms]
+            inboxes[rank] = self._inboxes[key]
         # Slices differ in size from rank to rank, but all of an all-reduce's rounds are alike.
-        key = self._count, None if self._reduces else forms
-        return peers.expect(f"round {self.round}", inboxes, key)
+        return peers.expect(f"round {t}", inboxes, (count, None if self._reduces else forms))
+
+
+def _depth(forms: Forms) -> int:
+    return steps_expected(sum(shape.numel() * dtype.itemsize for shape, dtype in forms))
 
 
 def _expanded(message: Encoded, parts: Sequence[Tensor]) -> Tensor:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.dsgd import AllReduce
-from eigengossip.algorithms.names import algorithms
+from eigengossip.algorithms.names import one_algorithm
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.formats.gossip_file import identity
 from eigengossip.limits import MAX_SEED, number, whole
@@ -97,7 +97,7 @@ class GossipOptimizer(Optimizer):
         self.peers = peers = Peers(group, device, timeout)
         with agreeing(peers, "the start-up check") as self._facts:
             given = topology(gossip)
-            self.algorithm = _one_algorithm(algorithm or given.training.get("algorithm", "dsgd"))
+            self.algorithm = one_algorithm(algorithm or given.training.get("algorithm", "dsgd"))
             given = require_nodes(self.algorithm.gossip(given), peers.size)
             self.gossip = given.reseeded(given.seed + whole("seed", seed, 0, MAX_SEED))
             trained = self._trained()
@@ -339,13 +339,6 @@ class GossipOptimizer(Optimizer):
     def _require_own_model(self, action: str) -> None:
         if self._averaging:
             raise ValueError(f"The optimiser cannot {action} inside averaged(); leave that first.")
-
-
-def _one_algorithm(given: Algorithm | str) -> Algorithm:
-    first, *more = algorithms(given)
-    if more:
-        raise ValueError(f"A job trains with one algorithm; choose from {given}.")
-    return first
 
 
 def _part(peers: Peers, exchange: Exchange) -> None:

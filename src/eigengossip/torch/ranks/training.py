@@ -24,7 +24,7 @@ from eigengossip.problems.linear import LinearProblem, logistic
 from eigengossip.problems.metrics import Curve, Metrics, evaluation_rounds
 from eigengossip.problems.task import Problem
 from eigengossip.simulation.engine import Recipe
-from eigengossip.simulation.plan import DTYPES
+from eigengossip.simulation.grid import DTYPES
 from eigengossip.simulation.results import Run
 from eigengossip.torch.devices import borrowed, reseed
 from eigengossip.torch.engine import TorchTask

@@ -35,7 +35,7 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Grid:
     """Every run of a sweep. ``settings`` are stored with its results."""
 
     cells: list[Cell]
@@ -59,7 +59,7 @@ class Plan:
         evaluations: int | None,
         stored: bool,
         local: bool,
-    ) -> "Plan":
+    ) -> "Grid":
         """Check the arguments of `simulate`.
 
         Fingerprints cover the data only if runs are ``stored``, and memory matters only if they are
@@ -90,11 +90,10 @@ class Plan:
                 job = f"Simulating {topology.name} with a batch size of {batch_size:,}"
                 require_memory(size, job, "use fewer nodes or a smaller batch")
             who = (identity(gossip), algorithm) if stored else (gossip.name, algorithm.name)
-            grid = grids[algorithm.name]
             usual_count = _usual_evaluations(problem, rounds * batch_size * gossip.n)
             points = evaluation_rounds(rounds, evaluations or usual_count)
             key = fingerprint(shared, points, *who)
-            cells.append(Cell(topology.name, algorithm, gossip, grid, points, key))
+            cells.append(Cell(topology.name, algorithm, gossip, grids[algorithm.name], points, key))
         settings = problem.settings() | common
         settings |= {
             "step_schedule": getattr(schedule, "__name__", str(schedule)),
@@ -114,11 +113,11 @@ class Plan:
     def describe_grids(self) -> str:
         """List the step sizes, with the algorithms that they are for if those differ in them."""
         users: dict[str, list[str]] = {}
-        for name, grid in self.settings["step_sizes"].items():
-            users.setdefault(",".join(f"{size:g}" for size in grid), []).append(name)
+        for name, sizes in self.settings["step_sizes"].items():
+            users.setdefault(",".join(f"{size:g}" for size in sizes), []).append(name)
         if len(users) == 1:
             return next(iter(users))
-        return "; ".join(f"{grid} for {' and '.join(names)}" for grid, names in users.items())
+        return "; ".join(f"{sizes} for {' and '.join(names)}" for sizes, names in users.items())
 
     def jobs(self) -> Iterator[tuple[Cell, Job]]:
         """Yield every run. A baseline has the same key under all topologies of one size.

@@ -1,0 +1,139 @@
+"""``eigengossip plan``."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import eigengossip as eg
+from eigengossip.cli import groups
+from eigengossip.cli.groups import ConstantOptions, DataOptions, GossipOptions, given, panel
+from eigengossip.cli.output import notice, print_json, print_table, status_line
+from eigengossip.experiments import build_problem, own_algorithms
+
+_link, _search = panel("Links"), panel("Search")
+
+
+@dataclass(frozen=True)
+class LinkOptions:
+    """The arguments of `eigengossip.read_links`."""
+
+    bandwidth: Annotated[str | None, _link("Of each node's line, as in `100Mbit`.")] = None
+    latency: Annotated[str | None, _link("The same for all links, as in `20ms`.")] = None
+    latency_unit: Annotated[str | None, _link("Of the file: ms, s, us or km.")] = None
+    round_trip: Annotated[
+        bool | None, _link("Whether latencies are there and back.", "--round-trip/--one-way")
+    ] = None
+    bandwidth_unit: Annotated[str | None, _link("Of the file, as in `Mbit`.")] = None
+    cost: Annotated[str | None, _link("Which of the links' numbers is the latency.")] = None
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """The arguments of `eigengossip.plan`."""
+
+    target_loss: Annotated[float | None, _search("For the nodes' own models.")] = None
+    target_accuracy: Annotated[float | None, _search("Or this, from 0 to 1.")] = None
+    rounds: Annotated[
+        int | None,
+        _search(
+            "Or the loss of all-reduce after so many. Default: 300; 100 for networks.",
+            **groups.COUNT,
+        ),
+    ] = None
+    batch_size: Annotated[int | None, _search("Examples for each node. Default: 16.")] = None
+    parameters: Annotated[
+        int | None, _search("The size of the model to send. Default: its own.", **groups.COUNT)
+    ] = None
+    compute: Annotated[
+        str | None, _search("A node's time for a minibatch, as in `25ms`. Default: timed here.")
+    ] = None
+    algorithm: Annotated[
+        list[str] | None,
+        _search("Default: dsgd, and tracking on skewed data.", metavar="A[,A...]"),
+    ] = None
+    local_steps: Annotated[
+        str | None, _search("Rounds between exchanges. Default: 1,4,16,64.", metavar="K[,K...]")
+    ] = None
+    routed: Annotated[
+        bool | None, _search("Let nodes without a link gossip through others.", "--routed")
+    ] = None
+    seeds: Annotated[int | None, _search("To judge the best. Default: 8; 3 for networks.")] = None
+    seed: Annotated[int | None, _search("The one to tune on. Default: 0.")] = None
+
+
+def plan(
+    network: Annotated[
+        str,
+        typer.Argument(help="A table of latencies, a network file, a spec or a number of nodes."),
+    ],
+    *,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="A folder for plan.json and report.html.")
+    ] = None,
+    as_json: groups.Json = False,
+    device: Annotated[str | None, _search("Where to simulate and time: cpu or cuda.")] = None,
+    read_as: Annotated[str | None, _link("What a file holds: costs, edges or adjacency.")] = None,
+    largest_component: Annotated[
+        bool | None, _link("Keep the largest connected part.", "--largest-component")
+    ] = None,
+    link_options: LinkOptions,
+    plan_options: PlanOptions,
+    data_options: DataOptions,
+    constants: ConstantOptions,
+) -> None:
+    """Find the fastest way to train on a network: topology, weights, algorithm and step size.
+
+    Candidates are raced in the simulator, by default for logistic regression on the digits. With
+    `--noise` or `--heterogeneity` instead of data, they are ranked by theory.
+    """
+    if out and out.is_file():
+        raise ValueError(f"{out} is a file; give -o a folder, for plan.json and report.html.")
+    groups.protect(network, out and out / "plan.json")
+    source: Any = network
+    if not network.isdecimal():
+        reading = GossipOptions(largest_component=largest_component, read_as=read_as)
+        source = eg.topology(network, **given(reading))
+    links = eg.read_links(source, **given(link_options))
+    options, flags = given(plan_options), given(data_options)
+    if "algorithm" in options:
+        options["algorithm"] = own_algorithms(options["algorithm"])
+    if "local_steps" in options:
+        options["local_steps"] = list(map(groups.count, options["local_steps"].split(",")))
+    problem: Any
+    if given(constants) and flags.get("model") != "quadratic":
+        if flags or constants.dimension:
+            raise ValueError(
+                "With constants such as --noise a plan is by theory, and takes no data or model; "
+                "leave one kind out, and give a model's size as --parameters."
+            )
+        problem = eg.Constants(**given(constants))
+    else:
+        problem = build_problem(
+            "logistic", flags | given(constants) | ({"device": device} if device else {})
+        )
+
+    with status_line("Preparing (the first plan compiles its kernels)") as show:
+        result = eg.plan(links, problem, **options, progress=lambda name: show(name, "Racing"))
+    for note in result.notes:
+        notice(note)
+    if as_json:
+        print_json(result.summary())
+    else:
+        _print(result)
+    if out:
+        if "data" in flags and (path := Path(flags["data"]).expanduser()).exists():
+            flags["data"] = str(path.resolve())
+        eg.save_plan(result, out, **flags)
+        notice(f"plan.json and report.html in {out}", "Saved")
+    elif not as_json:
+        notice("Nothing was saved; -o FOLDER keeps the plan, with a report.")
+
+
+def _print(result: eg.Plan) -> None:
+    best = result.best
+    print_table([each.cells() for each in result.candidates])
+    print(f"\n{result.method}\n\nRecommended: {best.name}")
+    print(f"Weights: {best.weights}. Algorithm: {best.algorithm}. Step size: {best.step_size:g}.")
+    print(result.reason)

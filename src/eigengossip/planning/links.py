@@ -1,0 +1,223 @@
+"""What a network's numbers mean in seconds and bits, and which way its messages go."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import dijkstra
+
+from eigengossip.arrays import Array, Sparse
+from eigengossip.design.costs import RATES, cost_name
+from eigengossip.design.networks import link_name, network_of, positions
+from eigengossip.gossip import graphs
+from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.network import Network
+from eigengossip.limits import choice, whole
+from eigengossip.planning import units
+from eigengossip.tables import folded
+
+MAX_NODES = 200
+# Marfoq et al.'s (2020) fit of latency to the length of a path.
+_SECONDS_A_KM, _SECONDS_A_PATH = 8.5e-6, 0.004
+_GOODPUT = 0.93  # of a line's rate, beside the headers and acknowledgements of TCP over Ethernet
+_USUAL_RATE, _USUAL_LATENCY = "1Gbit", 1e-3
+# The unit that a word in a column's name stands for. The last such word counts.
+_SPELT = {
+    **{unit: unit for unit in units.TIMES},
+    **{"sec": "s", "seconds": "s", "usec": "us", "microseconds": "us"},
+    **dict.fromkeys(("km", "distance", "dist", "length"), "km"),
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Links:
+    """A network in physical units. Read one with `read_links`.
+
+    Attributes
+    ----------
+    network
+        The physical links. A message between other pairs takes the path of least latency.
+    delays, bandwidths
+        Of each link: one-way seconds, and bits a second in each direction.
+    overhead
+        The seconds that every path takes beside the delays of its links.
+    rates
+        The bits a second that each node can send, and also receive.
+    notes
+        The units that were assumed, in sentences for the user.
+    """
+
+    name: str
+    network: Network
+    delays: Array
+    bandwidths: Array
+    overhead: float
+    rates: Array
+    notes: tuple[str, ...]
+
+    @property
+    def n(self) -> int:
+        """The number of nodes."""
+        return self.network.n
+
+    @property
+    def latencies(self) -> Array:
+        """The one-way seconds between every two nodes, in the shape ``(n, n)``."""
+        return self._routes[0]
+
+    @property
+    def paths(self) -> Sparse:
+        """Row ``n i + j`` marks the links from i to j, with a column for each way of a link."""
+        return self._routes[1]
+
+    @cached_property
+    def _routes(self) -> tuple[Array, Sparse]:
+        n, network = self.n, self.network
+        # A pair with a link of its own uses it, even if a detour would be quicker.
+        table = sparse.csr_array((self.delays + 1e-15, tuple(network.links.T)), (n, n))
+        before = dijkstra(table, directed=False, return_predecessors=True)[1].astype(np.int64)
+        tails, heads = np.concatenate([network.links, network.links[:, ::-1]]).T
+        before[tails, heads] = tails
+        source, at = np.nonzero(~np.eye(n, dtype=bool))
+        pair, rows, columns = n * source + at, [], []
+        while len(pair):
+            tail = before[source, at]
+            rows.append(pair)
+            columns.append(2 * positions(network, np.column_stack([tail, at])) + (tail > at))
+            source, at, pair = (values[tail != source] for values in (source, tail, pair))
+        places = np.concatenate(rows), np.concatenate(columns)
+        paths = sparse.csr_array((np.ones(len(places[0])), places), (n * n, 2 * len(self.delays)))
+        lengths = (paths @ np.repeat(self.delays, 2)).reshape(n, n)
+        return lengths + self.overhead * (1 - np.eye(n)), paths
+
+    def __repr__(self) -> str:
+        return f"Links({self.name!r}: {self.n} nodes, {self.network.link_count} links)"
+
+
+def read_links(
+    network: Topology | int,
+    *,
+    latency: float | str | None = None,
+    cost: str | None = None,
+    latency_unit: str | None = None,
+    round_trip: bool | None = None,
+    bandwidth: str | None = None,
+    bandwidth_unit: str | None = None,
+) -> Links:
+    """Read the latencies and bandwidths of a network, and note what was assumed.
+
+    Parameters
+    ----------
+    network
+        A file, such as `probe` writes, or any other topology; or a number of nodes, all linked.
+    latency
+        The same for every link, such as ``"20ms"``, in place of the network's own.
+    cost
+        The name of the links' latency, if they have several numbers.
+    latency_unit
+        Of that number: ``ms``, ``s``, ``us`` or ``km``. By default its name tells, or it is ms.
+    round_trip
+        Whether latencies are there and back. By default, only those named as in ``rtt`` are.
+    bandwidth
+        The line rate of each node in each direction, such as ``"100Mbit"``. The default is that of
+        its fastest link, or 1 Gbit/s.
+    bandwidth_unit
+        Of the links' own bandwidths, such as ``Mbit``. By default their name or their size tells.
+
+    Examples
+    --------
+    >>> read_links(3, latency="40ms", round_trip=True).latencies[0]
+    array([0.  , 0.02, 0.02])
+    """
+    if isinstance(network, int) or (isinstance(network, str) and network.strip().isdecimal()):
+        n = whole("The number of nodes", int(network), 2, MAX_NODES)
+        name, graph, notes = f"{n} nodes", graphs.complete(n), []
+    else:
+        gossip = topology(network)
+        name, graph = gossip.name, network_of(gossip, "A plan", MAX_NODES)
+        notes = [f"{name}: {note}" for note in gossip.notes if "as link costs" not in note]
+    if latency is None and (cost or any(not re.search(RATES, folded(key)) for key in graph.costs)):
+        found = _own_delays(graph, cost_name(graph, cost), latency_unit, round_trip)
+    elif cost or latency_unit:
+        raise ValueError("cost and latency_unit describe the links' own latencies; leave them out.")
+    else:
+        found = _uniform_delays(graph, latency, round_trip)
+    delays, overhead, on_latency = found
+    bandwidths, on_bandwidths = _bandwidths(graph, bandwidth_unit)
+    rates, on_rates = _rates(graph, bandwidths, bandwidth)
+    notes += [on_latency, *on_bandwidths, on_rates]
+    if not graph.complete:
+        notes.append("Nodes without a link of their own talk along the path of least latency.")
+    return Links(name, replace(graph, costs={}), delays, bandwidths, overhead, rates, tuple(notes))
+
+
+def _uniform_delays(
+    network: Network, latency: float | str | None, round_trip: bool | None
+) -> tuple[Array, float, str]:
+    if latency is None:
+        each, remark = _USUAL_LATENCY, " (assumed; --latency sets it)"
+    elif round_trip:
+        each, remark = units.seconds("latency", latency) / 2, ", half of the round trip"
+    else:
+        each, remark = units.seconds("latency", latency), " (--round-trip halves it)"
+    said = f"Every link has a one-way latency of {1000 * each:g} ms{remark}."
+    return np.full(network.link_count, each), 0.0, said
+
+
+def _own_delays(
+    network: Network, name: str, unit: str | None, round_trip: bool | None
+) -> tuple[Array, float, str]:
+    values, named = network.costs[name], [folded(word) for word in units.words(name)]
+    subject = "The table's latencies" if name == "cost" else f"The links' {name!r} values"
+    unit = unit or next((_SPELT[word] for word in named[::-1] if word in _SPELT), "ms")
+    if (unit := choice("latency unit", folded(unit), [*units.TIMES, "km"])) == "km":
+        said = (
+            f"{subject} are taken as kilometres, and a path as 4 ms plus 8.5 ms for each 1,000 km, "
+            "one way; --latency-unit ms changes that."
+        )
+        return values * _SECONDS_A_KM, _SECONDS_A_PATH, said
+    if round_trip is None:
+        round_trip = bool(re.search("rtt|ping|roundtrip", "".join(named)))
+    way, flag = ("round trips, and halved", "one-way") if round_trip else ("one-way", "round-trip")
+    said = f"{subject} are taken as {unit}, {way}; --latency-unit and --{flag} change that."
+    return values * units.TIMES[unit] / (2 if round_trip else 1), 0.0, said
+
+
+def _bandwidths(network: Network, unit: str | None) -> tuple[Array, list[str]]:
+    names = [name for name in network.costs if re.search(RATES, folded(name))]
+    if len(names) != 1:
+        if unit is not None and not names:
+            raise ValueError("The links have no bandwidths, so leave bandwidth_unit out.")
+        said = f"The links have several bandwidths ({', '.join(names)}), so none is used."
+        return np.full(network.link_count, np.inf), [said] * bool(names)
+    values = network.costs[name := names[0]]
+    if (bad := values <= 0).any():
+        raise ValueError(
+            f"The {name} of {link_name(network, network.links[bad][0])} is {values[bad][0]:g}; "
+            "give a number above 0, or leave it empty."
+        )
+    if unit is None:
+        guess = "bit/s" if np.nanmax(values, initial=0) >= 1e6 else "Mbit/s"
+        unit = next((word for word in units.words(name) if units.rate_unit(word)), guess)
+    size = units.bits_a_second("bandwidth unit", f"1 {unit}")
+    said = f"The links' {name!r} values are taken as {unit}; --bandwidth-unit changes that."
+    return np.nan_to_num(values * size, nan=np.inf, posinf=np.inf), [said]
+
+
+def _rates(network: Network, bandwidths: Array, bandwidth: str | None) -> tuple[Array, str]:
+    if bandwidth is None and np.isfinite(bandwidths).all():
+        fastest = np.zeros(network.n)
+        np.maximum.at(fastest, network.links, bandwidths[:, None])
+        return (
+            fastest,
+            "A node's messages share the rate of its fastest link; --bandwidth sets another.",
+        )
+    line = units.bits_a_second("bandwidth", _USUAL_RATE if bandwidth is None else bandwidth)
+    assumed = " (assumed; --bandwidth sets it)" if bandwidth is None else ""
+    said = (
+        f"A node's messages share a line of {units.rate(line)} each way{assumed}, "
+        f"of which {_GOODPUT:.0%} carries data."
+    )
+    return np.full(network.n, _GOODPUT * line), said

@@ -1,0 +1,151 @@
+"""The ways to train that a plan chooses from, each with its pace and what theory says of it."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from eigengossip import design
+from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.dsgd import DSGD, AllReduce, LocalSGD
+from eigengossip.design.networks import adopted, plain
+from eigengossip.gossip.build import topology
+from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.network import Network
+from eigengossip.planning.timing import Machines
+from eigengossip.problems.constants import Constants
+from eigengossip.spectral.gains import with_local_steps
+from eigengossip.theory.analysis import Analysis, analyze
+
+ALL_REDUCE, LOCAL_SGD, METROPOLIS = "all-reduce", "local SGD", "Metropolis"
+#: What people use without a plan. Each is always raced, without local steps.
+BASELINES = ALL_REDUCE, "ring", "spanning tree", METROPOLIS
+_FRONT_POINTS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Option:
+    """Gossip with an algorithm.
+
+    Attributes
+    ----------
+    topology, weights
+        What the links are called, and how they were weighted.
+    noise_gain
+        Q, averaged over the rounds between two exchanges.
+    drift_gain
+        The most by which a steady pull of length 1 can part the nodes, in step sizes.
+    """
+
+    name: str
+    topology: str
+    weights: str
+    gossip: Gossip
+    algorithm: Algorithm
+    seconds_per_round: float
+    noise_gain: float
+    drift_gain: float
+
+    def disagreement(self, constants: Constants) -> float:
+        """Return theory's consensus error for a step size of 1: ``sigma^2 Q + (zeta g)^2``."""
+        drift = 0 if self.algorithm.needs_every_node else constants.heterogeneity * self.drift_gain
+        return constants.noise**2 * self.noise_gain + drift**2
+
+
+def options(
+    machines: Machines, algorithms: list[Algorithm], local_steps: Iterable[int], routed: bool
+) -> list[Option]:
+    """Cross standard and designed gossip with the algorithms that accept it, and local steps."""
+    everyone = plain(ALL_REDUCE, _allowed(machines, routed=True))
+    exact, gaps, found = analyze(everyone), sorted({1, *local_steps}), []
+    for every in gaps:
+        name, method = (LOCAL_SGD, LocalSGD(every)) if every > 1 else (ALL_REDUCE, AllReduce())
+        found += [_option(machines, replace(everyone, name=name), "equal", exact, method, every)]
+    for gossip, weights in _topologies(machines, routed):
+        analysis = analyze(gossip)
+        ways = [(algorithm, every) for algorithm in algorithms for every in local_steps]
+        if gossip.name in BASELINES and (DSGD(), 1) not in ways:
+            ways.append((DSGD(), 1))
+        found += [
+            _option(machines, gossip, weights, analysis, algorithm, every)
+            for algorithm, every in ways
+            if _accepts(algorithm, replace(gossip, local_steps=every))
+        ]
+    return found
+
+
+def _accepts(algorithm: Algorithm, gossip: Gossip) -> bool:
+    try:
+        algorithm.gossip(gossip)
+    except ValueError:
+        return False
+    return True
+
+
+def _option(
+    machines: Machines,
+    gossip: Gossip,
+    weights: str,
+    analysis: Analysis,
+    algorithm: Algorithm,
+    every: int,
+) -> Option:
+    assert analysis.noise_gain is not None
+    assert analysis.spectral_gap is not None
+    plain_method = isinstance(algorithm, DSGD)
+    parts = [gossip.name, *[algorithm.name] * (not plain_method), *[f"every {every}"] * (every > 1)]
+    own, n = replace(gossip, name=", ".join(parts), local_steps=every), gossip.n
+    kept = math.sqrt(max(0, 1 - analysis.spectral_gap))
+    # Gossip that averages exactly within a period holds a pull for half of that, on average.
+    delay = max(kept / (1 - kept), ((gossip.period or 1) - 1) / 2)
+    return Option(
+        name=own.name,
+        topology=gossip.name,
+        weights=weights,
+        gossip=own,
+        algorithm=algorithm,
+        seconds_per_round=machines.seconds_per_round(own, algorithm),
+        noise_gain=with_local_steps(n * analysis.noise_gain, n - 1, every) / n,
+        drift_gain=(every - 1) / 2 + every * delay,
+    )
+
+
+def _allowed(machines: Machines, routed: bool) -> Network:
+    """Return the pairs that may talk, with the milliseconds that a message alone takes on each."""
+    links, n = machines.links, machines.links.n
+    pairs = np.column_stack(np.triu_indices(n, 1)) if routed else links.network.links
+    slowness = links.paths[pairs @ [n, 1]].multiply(1 / np.repeat(links.bandwidths, 2))
+    beyond_line = np.maximum(slowness.max(axis=1).toarray().ravel() - 1 / np.median(links.rates), 0)
+    seconds = links.latencies[tuple(pairs.T)] + 32 * machines.parameters * beyond_line
+    return Network.from_links(n, pairs, links.network.names, {"ms": 1000 * seconds})
+
+
+def _topologies(machines: Machines, routed: bool) -> Iterator[tuple[Gossip, str]]:
+    allowed, n = _allowed(machines, routed), machines.links.n
+    transfer = 1000 * 32 * machines.parameters / float(np.median(machines.links.rates))
+    front = design.front(plain("", allowed), transfer=transfer, points=_FRONT_POINTS)
+    usual = {gossip.name: gossip for gossip in front.baselines}
+    yield plain(METROPOLIS, allowed), METROPOLIS
+    yield usual["spanning tree"], METROPOLIS
+    if ring := usual.get("shortest ring"):
+        yield replace(ring, name="ring"), METROPOLIS
+    if ring and n > 2:
+        yield _one_way(ring), "equal"
+    for name, spec in {"one-peer exponential": "one-peer-exp", "Base-2": "base"}.items():
+        if n > 2 and (gossip := adopted(topology(f"{spec}:{n}"), allowed)):
+            yield replace(gossip, name=name), "the family's"
+    for point in front.points:
+        if not point.gossip.network.complete:  # That is Metropolis again.
+            yield replace(point.gossip, name=f"designed ({point.analysis.edges} links)"), "optimal"
+
+
+def _one_way(ring: Gossip) -> Gossip:
+    """Send round a ring in one direction, where latencies add up as a mean, not as a maximum."""
+    import networkx as nx
+
+    tails, heads = np.transpose(nx.find_cycle(nx.Graph(ring.network.links.tolist())))
+    matrix = np.eye(ring.n) / 2
+    matrix[heads, tails] = 0.5
+    schedule = replace(topology(matrix).schedule, network=ring.network)
+    return Gossip("one-way ring", schedule)

@@ -1,0 +1,155 @@
+"""Finding the quickest option while simulating few of them.
+
+Theory gives each option one number, the disagreement that it lets build up. The rounds that the
+options tried so far have needed, against that number, predict those of the rest. The most promising
+is tried next, until none promises to win. Then the best few run again on fresh seeds.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from eigengossip.planning.options import BASELINES, Option
+from eigengossip.planning.trials import Track, Trial, rung_of
+from eigengossip.problems.constants import Constants
+from eigengossip.spectral.estimate import Estimate, mean_of
+
+#: A run is given up after so many times the rounds that all-reduce needs.
+PATIENCE = 10
+_HEATS = 12  # the most options that are tried beside the baselines
+_FINALISTS = 5
+_MARGIN = 1.4  # by which a prediction, or one seed, may overstate a time
+
+
+@dataclass(eq=False)
+class Entry:
+    """An option at one step size, with its first trial and those of the final."""
+
+    option: Option
+    rung: int
+    heat: Trial
+    finals: list[Trial] = field(default_factory=list)
+
+    @property
+    def trials(self) -> list[Trial]:
+        """Those that count. The one that got it into the final would flatter it."""
+        return self.finals or [self.heat]
+
+    @property
+    def rounds(self) -> Estimate:
+        """The rounds to the target, which are infinite if any trial missed it."""
+        return mean_of(np.array([trial.reached for trial in self.trials], float))
+
+    @property
+    def seconds(self) -> float:
+        """The time to the target."""
+        return self.rounds.value * self.option.seconds_per_round
+
+
+@dataclass
+class Race:
+    """The entries so far. The first option must be all-reduce."""
+
+    track: Track
+    constants: Constants
+    seed: int
+    progress: Callable[[str], None] | None = None
+    entries: list[Entry] = field(default_factory=list)
+    tried: dict[Option, Entry] = field(default_factory=dict)
+
+    @property
+    def leader(self) -> Entry:
+        """The entry of the least time."""
+        return min(self.entries, key=lambda entry: entry.seconds)
+
+    @property
+    def most_rounds(self) -> float:
+        """After how many a run is given up."""
+        first = self.entries[0].heat.reached if self.entries else math.inf
+        return PATIENCE * (2 * self.track.rounds if math.isinf(first) else max(first, 10))
+
+    def enter(self, option: Option, rung: int, *, whole: bool) -> Entry:
+        """Tune an option. Unless it runs the ``whole`` way, it stops when it is far behind."""
+        self._announce(option.name)
+        most = self.most_rounds
+        if not whole:
+            most = min(most, _MARGIN * self.leader.seconds / option.seconds_per_round)
+        trials = self.track.tune(option, rung, self.seed, most)
+        ranked = sorted(trials, key=lambda it: (trials[it].reached, self.track.level(trials[it])))
+        self.entries += [Entry(option, rung, trials[rung]) for rung in ranked]
+        self.tried[option] = self.entries[-len(ranked)]
+        return self.tried[option]
+
+    def heats(self, options: list[Option]) -> None:
+        """Try the baselines, and then the options that promise most."""
+        for option in options:
+            if option.name in BASELINES and option not in self.tried:
+                self.enter(option, self._likely_rung(option), whole=True)
+        for _ in range(_HEATS):
+            promises = {it: self._promise(it) for it in options if it not in self.tried}
+            option = min(promises, key=promises.__getitem__, default=None)
+            if option is None or promises[option] > _MARGIN * self.leader.seconds:
+                break
+            self.enter(option, self._likely_rung(option), whole=False)
+
+    def finals(self, seeds: int) -> None:
+        """Run the best entries on fresh seeds, until the leader is one that has been."""
+        ranked = sorted(self.entries, key=lambda entry: entry.seconds)
+        close = [it for it in ranked[:_FINALISTS] if it.seconds <= _MARGIN * ranked[0].seconds]
+        for entry in close:
+            self._final(entry, seeds)
+        while not self.leader.finals and math.isfinite(self.leader.seconds):
+            self._final(self.leader, seeds)
+
+    def standings(self) -> list[Entry]:
+        """Return the best entry of each option, the quickest first."""
+        ranked = sorted(self.entries, key=lambda entry: entry.seconds)
+        best = {entry.option: entry for entry in reversed(ranked)}
+        return [entry for entry in ranked if best[entry.option] is entry]
+
+    def _announce(self, text: str) -> None:
+        if self.progress:
+            self.progress(text)
+
+    def _final(self, entry: Entry, seeds: int) -> None:
+        self._announce(f"{entry.option.name}, on fresh seeds")
+        for seed in range(self.seed + 1, self.seed + 1 + seeds):
+            entry.finals.append(self.track.run(entry.option, entry.rung, seed, self.most_rounds))
+            if math.isinf(entry.finals[-1].reached):
+                break
+
+    def _spread(self, option: Option) -> float:
+        return math.sqrt(option.disagreement(self.constants))
+
+    def _kin(self, option: Option) -> list[Entry]:
+        """Return what has been tried with the same kind of step, least disagreement first."""
+        step = type(option.algorithm).step
+        kin = [it for it in self.tried.values() if type(it.option.algorithm).step is step]
+        return sorted(kin, key=lambda entry: self._spread(entry.option))
+
+    def _likely_rung(self, option: Option) -> int:
+        if kin := self._kin(option):
+            return min(kin, key=lambda it: abs(self._spread(it.option) - self._spread(option))).rung
+        grid = option.algorithm.step_sizes(self.track.problem.step_sizes())
+        return rung_of(grid[len(grid) // 2])
+
+    def _promise(self, option: Option) -> float:
+        """Predict an option's seconds. Theory has rounds grow in a line with `_spread`."""
+        least, most = self.entries[0].heat.reached, self.most_rounds
+        # A run that was stopped would have needed more rounds than it had.
+        known = [(0.0, least)] + [
+            (self._spread(it.option), min(it.heat.reached, 1.5 * it.heat.rounds[-1]))
+            for it in self._kin(option)
+        ]
+        spreads, rounds = np.transpose(known)
+        # Of equal options, one may be tried for little and the others not at all.
+        rounds = np.minimum.accumulate(np.maximum(rounds, least)[::-1])[::-1]
+        spread = self._spread(option)
+        needed = float(np.interp(spread, spreads, rounds))
+        if spread > spreads[-1] > 0:
+            needed = least + (rounds[-1] - least) * spread / spreads[-1]
+        every = option.gossip.local_steps
+        needed = every * math.ceil(needed / every)
+        return needed * option.seconds_per_round if needed <= _MARGIN * most else math.inf

@@ -1,0 +1,207 @@
+"""What a plan holds, and how it explains itself."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from eigengossip.display import duration, figure, html_table
+from eigengossip.gossip.core import Gossip
+from eigengossip.planning.links import Links
+from eigengossip.planning.options import ALL_REDUCE, BASELINES, LOCAL_SGD, METROPOLIS
+from eigengossip.planning.trials import Target, Trial
+
+_ALIKE = 0.05  # Times that differ by less are as good as each other.
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """One way to train, at its best step size.
+
+    Attributes
+    ----------
+    topology, weights, algorithm, local_steps, step_size
+        What to run. Nodes exchange models once in ``local_steps`` rounds.
+    noise_gain
+        Q, exactly. With local steps it is the mean over the rounds between two exchanges.
+    seconds_per_round
+        An estimate by `seconds_per_round`.
+    rounds_to_target, seconds_to_target
+        The mean over ``seeds`` simulated runs, or theory's order of magnitude if there are none.
+        They are infinite if a run was stopped short of the target.
+    seconds_to_target_stderr
+        The standard error over those runs, or NaN if there are fewer than two.
+    gossip, trials
+        The gossip itself, and the runs' curves.
+    """
+
+    name: str
+    topology: str
+    weights: str
+    algorithm: str
+    local_steps: int
+    step_size: float
+    noise_gain: float
+    seconds_per_round: float
+    rounds_to_target: float
+    seconds_to_target: float
+    seconds_to_target_stderr: float
+    seeds: int
+    gossip: Gossip = field(repr=False)
+    trials: tuple[Trial, ...] = field(repr=False)
+
+    def summary(self) -> dict[str, Any]:
+        """Return its numbers and words."""
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+
+    def cells(self) -> dict[str, str]:
+        """Return its row of a table."""
+        reached = math.isfinite(self.rounds_to_target)
+        stopped = f"over {self.trials[-1].rounds[-1]:,}" if self.trials else "-"
+        return {
+            "candidate": self.name,
+            "time to target": duration(self.seconds_to_target, self.seconds_to_target_stderr),
+            "a round": duration(self.seconds_per_round),
+            "rounds": figure(self.rounds_to_target, digits=3) if reached else stopped,
+            "noise gain Q": figure(round(self.noise_gain, 12), digits=3),
+            "step": figure(self.step_size) if reached else "-",
+            "seeds": str(self.seeds),
+        }
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """The answer of `plan`.
+
+    Attributes
+    ----------
+    candidates
+        The shortlist, the quickest first.
+    considered
+        Each option's name, seconds a round and noise gain, on the shortlist or not.
+    basis
+        ``simulation`` or ``theory``.
+    noise, heterogeneity
+        sigma and zeta: as given, or estimated at the start of training.
+    parameters, compute
+        The size of the model, and a node's seconds for one minibatch.
+    problem
+        The model, the data and the batch size, as a command takes them.
+    notes
+        What was assumed or fell short, in sentences for the user.
+    """
+
+    candidates: tuple[Candidate, ...]
+    considered: tuple[tuple[str, float, float], ...]
+    basis: str
+    target: Target
+    noise: float
+    heterogeneity: float
+    links: Links
+    parameters: int
+    compute: float
+    problem: Mapping[str, Any]
+    notes: tuple[str, ...]
+
+    @property
+    def best(self) -> Candidate:
+        """The candidate that is recommended."""
+        return self.candidates[0]
+
+    @property
+    def recommended(self) -> str:
+        """Its name."""
+        return self.best.name
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments with which `simulate` or `train` runs it."""
+        best = self.best
+        own = {"algorithm": best.algorithm, "step_size": best.step_size}
+        own["rounds"] = best.local_steps * math.ceil(best.rounds_to_target / best.local_steps)
+        return own | {key: self.problem[key] for key in self.problem.keys() & {"batch_size"}}
+
+    @property
+    def gossip(self) -> Gossip:
+        """Its gossip, which carries the settings and the problem to `train` and to a file."""
+        return replace(self.best.gossip, training={**self.problem, **self.settings})
+
+    @property
+    def speedups(self) -> dict[str, float]:
+        """How many times as long each baseline takes: infinite if it did not reach the target."""
+        times = {each.name: each.seconds_to_target for each in self.candidates}
+        return {key: times[key] / self.best.seconds_to_target for key in BASELINES if key in times}
+
+    @property
+    def reason(self) -> str:
+        """Why, in plain words, and whether something simpler is as good."""
+        best = self.best
+        time = duration(best.seconds_to_target, best.seconds_to_target_stderr)
+        said = f"It reaches {self.target} in {time}"
+        if self.basis == "theory":
+            excess = self.target.value
+            said = f"By theory alone, it reaches an excess loss of {excess:g} in about {time}"
+        usual = next(each for each in self.candidates if each.name == ALL_REDUCE)
+        if best is usual:
+            return f"{said}: on these links, no gossip saves enough time to beat all-reduce."
+        if math.isfinite(usual.seconds_to_target):
+            extra = best.rounds_to_target / usual.rounds_to_target
+            rounds = f"needs {extra:.2g} times as many" if extra > 1.05 else "needs no more of them"
+            said += (
+                f", where all-reduce takes {duration(usual.seconds_to_target)}: its rounds last "
+                f"{duration(best.seconds_per_round)} against {duration(usual.seconds_per_round)}, "
+                f"and it {rounds}"
+            )
+        return " ".join([f"{said}.", *self._simpler()])
+
+    @property
+    def method(self) -> str:
+        """What kind of number each one is."""
+        pace = (
+            f"A shortlist from {len(self.considered)} options. Q is exact, and the time of a round "
+            "is a model's estimate."
+        )
+        if self.basis == "theory":
+            return f"{pace} Rounds and step sizes are theory's orders of magnitude."
+        return (
+            f"{pace} Rounds are simulated until the nodes' own models reach the target on a fixed "
+            "sample; ± is a standard error over seeds, without the error of that model."
+        )
+
+    def summary(self) -> dict[str, Any]:
+        """Return all but the gossip and the curves, as plain values."""
+        plain = "basis", "noise", "heterogeneity", "parameters", "speedups", "notes"
+        return {
+            "recommended": self.recommended,
+            "reason": self.reason,
+            "target": self.target._asdict(),
+            "candidates": [each.summary() for each in self.candidates],
+            "compute_seconds": self.compute,
+            **{key: getattr(self, key) for key in plain},
+        }
+
+    def _simpler(self) -> list[str]:
+        best = self.best
+        if best.topology == LOCAL_SGD:
+            return ["It is all-reduce, taken less often; no gossip did better."]
+        for each in self.candidates[1:]:
+            errors = best.seconds_to_target_stderr, each.seconds_to_target_stderr
+            noise = 2 * math.hypot(*(0 if math.isnan(error) else error for error in errors))
+            gap = each.seconds_to_target - best.seconds_to_target
+            plain = each.topology in (ALL_REDUCE, LOCAL_SGD, METROPOLIS)
+            if plain and gap <= max(noise, _ALIKE * best.seconds_to_target):
+                name = each.name.replace(METROPOLIS, "plain Metropolis on all links")
+                time = duration(each.seconds_to_target, each.seconds_to_target_stderr)
+                return [f"At {time}, {name} is as good, and is simpler."]
+        return []
+
+    def _repr_html_(self) -> str:
+        said = f"Recommended: {self.recommended}. {self.reason}"
+        return html_table(
+            (each.cells() for each in self.candidates), said, self.method, *self.notes
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Plan({self.recommended!r}: {duration(self.best.seconds_to_target)} by {self.basis})"
+        )

@@ -1,0 +1,62 @@
+"""A plan as files: one for programs, and one page for people."""
+
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from eigengossip.display import duration, figure
+from eigengossip.files import PathLike, strict_json, write_text
+from eigengossip.gossip.formats import gossip_file
+from eigengossip.planning.result import Plan
+from eigengossip.report import canvas, plans
+from eigengossip.version import __version__
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def save_plan(plan: Plan, folder: PathLike, **problem: str | float) -> None:
+    """Write ``plan.json`` and ``report.html`` into a folder.
+
+    The first is a gossip file, with the plan's settings and summary. The second is one page, with
+    no script and nothing to load.
+
+    A plan knows its model and data by name. For the commands to find others, add their flags, as
+    in ``data="/data/cells.csv", label="kind"``.
+    """
+    folder = Path(folder)
+    gossip = replace(plan.gossip, training={**plan.gossip.training, **problem})
+    document = gossip_file.encode(gossip) | {"plan": plan.summary()}
+    write_text(folder / "plan.json", strict_json(document, indent=None))
+    write_text(folder / "report.html", _page(plan))
+
+
+def _page(plan: Plan) -> str:
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    templates = Environment(
+        loader=PackageLoader("eigengossip.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"duration": duration, "figure": figure}
+    with warnings.catch_warnings():
+        # The browser draws the text, and has more scripts' letters than Matplotlib.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        drawings = {name: _svg(each) for name, each in plans.figures(plan).items()}
+    network = plan.links.network
+    return templates.get_template("plan.html").render(
+        plan=plan,
+        best=plan.best,
+        drawings=drawings,
+        nodes=[network.name_of(node) for node in range(network.n)] if network.names else [],
+        version=__version__,
+    )
+
+
+def _svg(drawing: "Figure") -> str:
+    text = canvas.rendered(drawing, "svg", {"svg.fonttype": "none"}).decode()
+    return text[text.index("<svg") :]

@@ -1,0 +1,128 @@
+"""The figures of a plan, each narrow enough for a phone."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from eigengossip.arrays import Array
+from eigengossip.gossip.core import Gossip
+from eigengossip.planning.options import BASELINES
+from eigengossip.planning.result import Candidate, Plan
+from eigengossip.report import canvas
+from eigengossip.report.designs import draw_network, layout, mean_weights
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_WIDTH, _HEIGHT = 3.5, 2.5
+_SHOWN = 5  # candidates in a figure
+_OURS = canvas.look(0)["color"]
+
+
+def figures(plan: Plan) -> dict[str, "Figure"]:
+    """Return the figures by name. A plan by theory has no curves."""
+    panels: dict[str, Callable[[Axes, Plan], list[tuple[str, dict[str, Any]]]]] = {
+        "network": _network,
+        "spectrum": _spectrum,
+        "options": _options,
+    }
+    if plan.basis == "simulation":
+        panels |= {"time": lambda *both: _curves(*both, timed=True), "rounds": _curves}
+    drawn = {}
+    for name, draw in panels.items():
+        with canvas.drawing(_HEIGHT, None, _WIDTH) as drawn[name]:
+            if entries := draw(drawn[name].subplots(), plan):
+                canvas.add_legend(drawn[name], entries)
+    return drawn
+
+
+def _shown(plan: Plan) -> list[tuple[Candidate, dict[str, Any]]]:
+    """Return the best and the baselines, with the look that each has in all figures."""
+    chosen = [each for each in plan.candidates if each is plan.best or each.name in BASELINES]
+    return [
+        (each, canvas.look(k) | ({} if k else {"linewidth": 2, "zorder": 3}))
+        for k, each in enumerate(chosen[:_SHOWN])
+    ]
+
+
+def _network(axes: "Axes", plan: Plan) -> list[Any]:
+    from matplotlib.collections import LineCollection
+
+    gossip, physical = plan.best.gossip, plan.links.network
+    (links, weights), places = mean_weights(gossip), _places(plan)
+    if not physical.complete:
+        axes.add_collection(LineCollection(list(places[physical.links]), colors="0.85", lw=2.5))
+    draw_network(axes, gossip, places, links, 0.3 + 1.7 * weights / weights.max(), _OURS)
+    axes.figure.set_figheight(1.2 * _HEIGHT)  # type: ignore[union-attr]
+    return []
+
+
+def _places(plan: Plan) -> Array:
+    """Put nodes of low latency near each other, but not so near that their names collide."""
+    import networkx as nx
+
+    links, n = plan.links, plan.links.n
+    if np.ptp(links.delays) <= 1e-3 * links.delays.max():
+        return layout(
+            n, (plan.best.gossip.network if links.network.complete else links.network).links
+        )
+    apart = links.latencies / links.latencies.max() + 0.25 * (1 - np.eye(n))
+    distances = {node: dict(enumerate(row)) for node, row in enumerate(apart)}
+    places = nx.kamada_kawai_layout(nx.empty_graph(n), distances)
+    return np.array([places[node] for node in range(n)])
+
+
+def _moduli(gossip: Gossip) -> Array:
+    """Return the share of each mode that outlasts one exchange, on average over a period."""
+    schedule, period = gossip.schedule, gossip.schedule.period or 1
+    product = np.eye(gossip.n)
+    for turn in range(period):
+        product = schedule.mixing(turn, gossip.seed) @ product
+    return np.sort(abs(np.linalg.eigvals(product)).round(10))[-2::-1] ** (1 / period)
+
+
+def _spectrum(axes: "Axes", plan: Plan) -> list[Any]:
+    from matplotlib.ticker import MaxNLocator
+
+    for each, style in _shown(plan):
+        moduli = _moduli(each.gossip)
+        marks = math.ceil(len(moduli) / 20)
+        axes.plot(np.arange(2, len(moduli) + 2), moduli, markevery=marks, clip_on=False, **style)
+    axes.set(xlabel="Rank $i$", ylabel=r"$|\lambda_i|$ of one exchange", ylim=(0, 1))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return [(each.name, style) for each, style in _shown(plan)]
+
+
+def _options(axes: "Axes", plan: Plan) -> list[Any]:
+    others: dict[str, Any] = {"color": "0.75", "marker": ".", "linestyle": "", "markersize": 4}
+    _, paces, gains = zip(*plan.considered, strict=True)
+    axes.plot(paces, gains, clip_on=False, **others)
+    entries = []
+    for each, style in _shown(plan):
+        style = style | {"linestyle": "", "markersize": 7 if each is plan.best else 5}
+        axes.plot(each.seconds_per_round, each.noise_gain, clip_on=False, **style)
+        entries.append((each.name, style))
+    axes.set(xscale="log", xlabel="Time of a round", ylabel="Noise gain Q")
+    axes.set_yscale("symlog", linthresh=0.1, linscale=0.5)
+    axes.set_ylim(0, 1.5 * max(0.1, *gains))
+    axes.yaxis.set_major_formatter("{x:g}")
+    canvas.counting_ticks(axes.xaxis, "s")
+    return [*entries, ("other options", others)]
+
+
+def _curves(axes: "Axes", plan: Plan, timed: bool = False) -> list[Any]:
+    accuracy = plan.target.metric == "accuracy"
+    scale = 100 if accuracy else 1
+    for each, style in _shown(plan):
+        rounds, values, _ = each.trials[0]
+        places = rounds[1:] * (each.seconds_per_round if timed else 1)
+        axes.plot(places, scale * values[1:], markevery=[-1], **style)
+    goal: dict[str, Any] = {"color": "black", "linestyle": (0, (3, 2)), "linewidth": 0.8}
+    axes.axhline(scale * plan.target.value, **goal)
+    axes.set(xscale="log", xlabel="Time" if timed else "Round")
+    axes.set_ylabel("Nodes' test accuracy (%)" if accuracy else "Nodes' loss")
+    canvas.counting_ticks(axes.xaxis, "s" if timed else None)
+    return [*((each.name, style) for each, style in _shown(plan)), ("target", goal)]

@@ -42,6 +42,9 @@ class PlanOptions:
             **groups.COUNT,
         ),
     ] = None
+    max_rounds: Annotated[
+        int | None, _search("To give a run up. Default: 10 times all-reduce's.", **groups.COUNT)
+    ] = None
     batch_size: Annotated[int | None, _search("Examples for each node. Default: 16.")] = None
     parameters: Annotated[
         int | None, _search("The size of the model to send. Default: its own.", **groups.COUNT)

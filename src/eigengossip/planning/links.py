@@ -149,7 +149,7 @@ def read_links(
     rates, on_rates = _rates(graph, bandwidths, bandwidth)
     notes += [on_latency, *on_bandwidths, on_rates]
     if not graph.complete:
-        notes.append("Nodes without a link of their own talk along the path of least latency.")
+        notes.append("Between nodes without a link, a message takes the path of least latency.")
     return Links(name, replace(graph, costs={}), delays, bandwidths, overhead, rates, tuple(notes))
 
 
@@ -187,7 +187,9 @@ def _own_delays(
 
 def _bandwidths(network: Network, unit: str | None) -> tuple[Array, list[str]]:
     names = [name for name in network.costs if re.search(RATES, folded(name))]
-    if len(names) != 1:
+    # Topology Zoo has a speed in a unit of each link's own, and the same in bit/s.
+    raw = [name for name in names if np.nanmax(network.costs[name], initial=0) >= 1e6]
+    if len(names := raw or names) != 1:
         if unit is not None and not names:
             raise ValueError("The links have no bandwidths, so leave bandwidth_unit out.")
         said = f"The links have several bandwidths ({', '.join(names)}), so none is used."
@@ -199,7 +201,7 @@ def _bandwidths(network: Network, unit: str | None) -> tuple[Array, list[str]]:
             "give a number above 0, or leave it empty."
         )
     if unit is None:
-        guess = "bit/s" if np.nanmax(values, initial=0) >= 1e6 else "Mbit/s"
+        guess = "bit/s" if raw else "Mbit/s"
         unit = next((word for word in units.words(name) if units.rate_unit(word)), guess)
     size = units.bits_a_second("bandwidth unit", f"1 {unit}")
     said = f"The links' {name!r} values are taken as {unit}; --bandwidth-unit changes that."

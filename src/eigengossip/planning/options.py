@@ -1,6 +1,7 @@
 """The ways to train that a plan chooses from, each with its pace and what theory says of it."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -18,7 +19,7 @@ from eigengossip.problems.constants import Constants
 from eigengossip.spectral.gains import with_local_steps
 from eigengossip.theory.analysis import Analysis, analyze
 
-ALL_REDUCE, LOCAL_SGD, METROPOLIS = "all-reduce", "local SGD", "Metropolis"
+ALL_REDUCE, METROPOLIS = "all-reduce", "Metropolis"
 #: What people use without a plan. Each is always raced, without local steps.
 BASELINES = ALL_REDUCE, "ring", "spanning tree", METROPOLIS
 _FRONT_POINTS = 5
@@ -58,10 +59,10 @@ def options(
 ) -> list[Option]:
     """Cross standard and designed gossip with the algorithms that accept it, and local steps."""
     everyone = plain(ALL_REDUCE, _allowed(machines, routed=True))
-    exact, gaps, found = analyze(everyone), sorted({1, *local_steps}), []
-    for every in gaps:
-        name, method = (LOCAL_SGD, LocalSGD(every)) if every > 1 else (ALL_REDUCE, AllReduce())
-        found += [_option(machines, replace(everyone, name=name), "equal", exact, method, every)]
+    exact, found = analyze(everyone), []
+    for every in sorted({1, *local_steps}):
+        method = LocalSGD(every) if every > 1 else AllReduce()
+        found += [_option(machines, everyone, "equal", exact, method, every)]
     for gossip, weights in _topologies(machines, routed):
         analysis = analyze(gossip)
         ways = [(algorithm, every) for algorithm in algorithms for every in local_steps]
@@ -93,8 +94,8 @@ def _option(
 ) -> Option:
     assert analysis.noise_gain is not None
     assert analysis.spectral_gap is not None
-    plain_method = isinstance(algorithm, DSGD)
-    parts = [gossip.name, *[algorithm.name] * (not plain_method), *[f"every {every}"] * (every > 1)]
+    parts = ["local SGD" if isinstance(algorithm, LocalSGD) else gossip.name]
+    parts += [algorithm.name] * (not isinstance(algorithm, DSGD)) + [f"every {every}"] * (every > 1)
     own, n = replace(gossip, name=", ".join(parts), local_steps=every), gossip.n
     kept = math.sqrt(max(0, 1 - analysis.spectral_gap))
     # Gossip that averages exactly within a period holds a pull for half of that, on average.
@@ -126,7 +127,9 @@ def _topologies(machines: Machines, routed: bool) -> Iterator[tuple[Gossip, str]
     transfer = 1000 * 32 * machines.parameters / float(np.median(machines.links.rates))
     front = design.front(plain("", allowed), transfer=transfer, points=_FRONT_POINTS)
     usual = {gossip.name: gossip for gossip in front.baselines}
-    yield plain(METROPOLIS, allowed), METROPOLIS
+    yield plain(METROPOLIS, allowed, machines.links.network.links), METROPOLIS
+    if allowed.complete and not machines.links.network.complete:
+        yield plain("all pairs", allowed), "equal"
     yield usual["spanning tree"], METROPOLIS
     if ring := usual.get("shortest ring"):
         yield replace(ring, name="ring"), METROPOLIS
@@ -135,9 +138,12 @@ def _topologies(machines: Machines, routed: bool) -> Iterator[tuple[Gossip, str]
     for name, spec in {"one-peer exponential": "one-peer-exp", "Base-2": "base"}.items():
         if n > 2 and (gossip := adopted(topology(f"{spec}:{n}"), allowed)):
             yield replace(gossip, name=name), "the family's"
+    seen: Counter[int] = Counter()
     for point in front.points:
-        if not point.gossip.network.complete:  # That is Metropolis again.
-            yield replace(point.gossip, name=f"designed ({point.analysis.edges} links)"), "optimal"
+        if not point.gossip.network.complete:  # Equal weights are optimal there, and are above.
+            seen[count := point.analysis.edges] += 1
+            version = f" {seen[count]}" * (seen[count] > 1)
+            yield replace(point.gossip, name=f"design{version} of {count} links"), "optimal"
 
 
 def _one_way(ring: Gossip) -> Gossip:

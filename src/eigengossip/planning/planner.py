@@ -1,9 +1,10 @@
 """The one way to plan."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.dsgd import AllReduce, NoCommunication
 from eigengossip.algorithms.names import Algorithms, algorithms
 from eigengossip.algorithms.slow_links import Bfloat16, Overlap
@@ -12,20 +13,18 @@ from eigengossip.gossip.build import Topology
 from eigengossip.limits import MAX_SEED, number, require_memory, whole
 from eigengossip.planning import rates, sampling, units
 from eigengossip.planning.links import Links, read_links
-from eigengossip.planning.options import BASELINES, LOCAL_SGD, Option, options
+from eigengossip.planning.options import Option, options
 from eigengossip.planning.race import Race
 from eigengossip.planning.result import Candidate, Plan
 from eigengossip.planning.timing import Machines
-from eigengossip.planning.trials import Target, Track, Trial, climb, rung_of, step_size
+from eigengossip.planning.trials import Target, Track, step_size
 from eigengossip.problems.constants import Constants
 from eigengossip.problems.linear import logistic
 from eigengossip.problems.task import Problem, require_problem
-from eigengossip.spectral.estimate import Estimate
 
 LOCAL_STEPS = 1, 4, 16, 64
 _USUAL_PARAMETERS, _USUAL_COMPUTE = 10**6, 0.01
 _SKEWED = 0.3  # the zeta, as a share of sigma, from which tracking may pay
-_LISTED = 8  # of theory's best options, beside the baselines
 _WORTH_SAYING = 0.85
 
 
@@ -36,6 +35,7 @@ def plan(
     target_loss: float | None = None,
     target_accuracy: float | None = None,
     rounds: int | None = None,
+    max_rounds: int | None = None,
     batch_size: int = 16,
     parameters: int | None = None,
     compute: float | str | None = None,
@@ -59,6 +59,8 @@ def plan(
     rounds
         Without a target, it is the loss that all-reduce reaches in so many rounds. The default is
         300, or 100 for a problem in PyTorch.
+    max_rounds
+        After how many a simulated run is given up. The default is ten times all-reduce's.
     parameters, compute
         The size of the model to send, and a node's time for a minibatch, such as ``"25ms"``. By
         default they are the problem's own, timed on this machine. Give them to let a small problem
@@ -87,6 +89,7 @@ def plan(
     data = None if isinstance(problem, Constants) else require_problem(problem)
     target, cheap = _target(target_loss, target_accuracy, data), not data or data.side_by_side
     rounds = whole("rounds", (300 if cheap else 100) if rounds is None else rounds, 1, 10**9)
+    most = None if max_rounds is None else whole("max_rounds", max_rounds, 1, 10**9)
     seeds = whole("seeds", (8 if cheap else 3) if seeds is None else seeds, 1, 1000)
     batch_size, seed = whole("batch_size", batch_size), whole("seed", seed, 0, MAX_SEED)
     listed = local_steps if isinstance(local_steps, Iterable) else [local_steps]
@@ -107,9 +110,9 @@ def plan(
     if data is None:
         target, candidates = _by_theory(field, constants, target, rounds, notes)
     else:
-        race = Race(Track(data, batch_size, rounds, target), constants, seed, progress)
+        race = Race(Track(data, batch_size, rounds, target), constants, seed, most, progress)
         target, candidates = _by_race(field, race, seeds, notes)
-    notes += _advice(candidates[0], machines, gaps) if algorithm is None else []
+    notes += _advice(candidates[0], machines, gaps, routed, methods)
     return Plan(
         candidates=tuple(candidates),
         considered=tuple((it.name, it.seconds_per_round, it.noise_gain) for it in field),
@@ -175,19 +178,7 @@ def _by_theory(
         "This ranking is theory, not a simulation: its rounds and step sizes are orders of "
         "magnitude, and its zeta is a worst case. Give data (--data) to race the candidates."
     )
-    found = [(it, *rates.rounds_until(it, constants, target.value)) for it in field]
-    ranked = sorted(
-        (_candidate(it, size, Estimate(count, math.nan), []) for it, count, size in found),
-        key=lambda candidate: candidate.seconds_to_target,
-    )
-    if math.isinf(ranked[0].seconds_to_target):
-        raise ValueError(f"No step size reaches {target}; set an easier target.")
-    local = [each for each in ranked if each.topology == LOCAL_SGD][:1]
-    return target, [
-        each
-        for k, each in enumerate(ranked)
-        if k < _LISTED or each.name in BASELINES or each in local
-    ]
+    return target, rates.shortlist(field, constants, target.value)
 
 
 def _by_race(
@@ -195,45 +186,20 @@ def _by_race(
 ) -> tuple[Target, list[Candidate]]:
     from threadpoolctl import threadpool_limits
 
-    track, usual = race.track, field[0]
+    asked, rounds = race.track.target, race.track.rounds
     with threadpool_limits(1, "blas"):
-        rung = _pilot(track, usual, race.seed, notes)
-        first = race.enter(usual, rung, whole=True).heat
-        if math.isinf(first.reached):
-            raise ValueError(
-                f"Even all-reduce does not reach {track.target} in {first.rounds[-1]:,} rounds, "
-                f"but ends at {first.values[-1]:.3g}; set an easier target, or raise --rounds."
-            )
-        track.rounds = int(first.reached)
-        race.heats(field)
-        race.finals(seeds)
-    entries = race.standings()
-    if math.isinf(entries[0].seconds):
-        raise ValueError(
-            f"No candidate reaches {track.target} on every seed; set an easier target."
+        entries = race.run(field, seeds)
+    if math.isnan(asked.value):
+        notes.append(_picked(race.track.target, rounds))
+    most = race.most_rounds
+    stopped = [it.option.seconds_per_round for it in entries if math.isinf(it.seconds)]
+    if 2 * most * min(stopped, default=math.inf) < entries[0].seconds:
+        notes.append(
+            f"Some candidates were given up after {most:,.0f} rounds, with time in hand; "
+            "--max-rounds gives them more."
         )
-    return track.target, [
-        _candidate(it.option, step_size(it.rung), it.rounds, it.trials) for it in entries
-    ]
-
-
-def _pilot(track: Track, usual: Option, seed: int, notes: list[str]) -> int:
-    """Return a good rung for all-reduce. If there is no target, it becomes what that reaches."""
-    grid = track.problem.step_sizes()
-    start = rung_of(grid[len(grid) // 2])
-    if not math.isnan(track.target.value):
-        return start
-    levels: dict[int, float] = {}
-
-    def level(rung: int) -> tuple[float]:
-        levels[rung] = track.level(track.run(usual, rung, seed, track.rounds))
-        return (levels[rung],)
-
-    if not math.isfinite(loss := levels[rung := climb(start, level)]):
-        raise ValueError("All-reduce diverges at every step size; check the model and the data.")
-    track.target = Target("loss", float(f"{loss + 0.01 * abs(loss):.3g}"))
-    notes.append(_picked(track.target, track.rounds))
-    return rung
+    found = [Candidate.of(it.option, step_size(it.rung), it.rounds, it.trials) for it in entries]
+    return race.track.target, found
 
 
 def _picked(target: Target, rounds: int) -> str:
@@ -243,33 +209,17 @@ def _picked(target: Target, rounds: int) -> str:
     )
 
 
-def _candidate(option: Option, size: float, rounds: Estimate, trials: list[Trial]) -> Candidate:
-    pace = option.seconds_per_round
-    return Candidate(
-        name=option.name,
-        topology=option.topology,
-        weights=option.weights,
-        algorithm=option.algorithm.name,
-        local_steps=option.gossip.local_steps,
-        step_size=size,
-        noise_gain=option.noise_gain,
-        seconds_per_round=pace,
-        rounds_to_target=rounds.value,
-        seconds_to_target=rounds.value * pace,
-        seconds_to_target_stderr=rounds.error * pace if math.isfinite(rounds.value) else math.nan,
-        seeds=len(trials),
-        gossip=option.gossip,
-        trials=tuple(trials),
-    )
-
-
-def _advice(best: Candidate, machines: Machines, gaps: list[int]) -> Iterable[str]:
+def _advice(
+    best: Candidate, machines: Machines, gaps: list[int], routed: bool, methods: list[Algorithm]
+) -> Iterator[str]:
+    if not (routed or machines.links.network.complete):
+        yield "All-reduce may join nodes that have no link; --routed lets gossip do so too."
     if best.local_steps == gaps[-1] > 1:
         yield (
             "The best candidate takes the most local steps tried; "
             f"--local-steps {gaps[-1]},{4 * gaps[-1]} tries more."
         )
-    for method in (Bfloat16(), Overlap()) if best.algorithm == "dsgd" else ():
+    for method in (Bfloat16(), Overlap()) if best.algorithm == "dsgd" and not methods else ():
         pace = machines.seconds_per_round(best.gossip, method)
         if pace < _WORTH_SAYING * best.seconds_per_round:
             yield (

@@ -16,9 +16,8 @@ from eigengossip.planning.trials import Track, Trial, rung_of
 from eigengossip.problems.constants import Constants
 from eigengossip.spectral.estimate import Estimate, mean_of
 
-#: A run is given up after so many times the rounds that all-reduce needs.
-PATIENCE = 10
-_HEATS = 12  # the most options that are tried beside the baselines
+_PATIENCE = 10  # By default, a run is given up after so many times the rounds of all-reduce.
+_HEATS = 16  # the most options that are tried beside the baselines
 _FINALISTS = 5
 _MARGIN = 1.4  # by which a prediction, or one seed, may overstate a time
 
@@ -50,11 +49,12 @@ class Entry:
 
 @dataclass
 class Race:
-    """The entries so far. The first option must be all-reduce."""
+    """The entries so far, of which the first is all-reduce's."""
 
     track: Track
     constants: Constants
     seed: int
+    max_rounds: int | None = None
     progress: Callable[[str], None] | None = None
     entries: list[Entry] = field(default_factory=list)
     tried: dict[Option, Entry] = field(default_factory=dict)
@@ -68,9 +68,36 @@ class Race:
     def most_rounds(self) -> float:
         """After how many a run is given up."""
         first = self.entries[0].heat.reached if self.entries else math.inf
-        return PATIENCE * (2 * self.track.rounds if math.isinf(first) else max(first, 10))
+        usual = 2 * self.track.rounds if math.isinf(first) else max(first, 10)
+        return self.max_rounds or _PATIENCE * usual
 
-    def enter(self, option: Option, rung: int, *, whole: bool) -> Entry:
+    def run(self, options: list[Option], seeds: int) -> list[Entry]:
+        """Return the best entry of each option that was tried, the quickest first.
+
+        The first option must be all-reduce. If the track has no target, this sets one.
+        """
+        track, rung = self.track, self._likely_rung(options[0])
+        if math.isnan(track.target.value):
+            self._announce("all-reduce, to find a target")
+            rung = track.settle_target(options[0], rung, self.seed)
+        first = self._enter(options[0], rung, whole=True).heat
+        if track.sign * (first.values[0] - track.target.value) <= 0:
+            raise ValueError(f"The model has {track.target} before any training; ask for more.")
+        if math.isinf(first.reached):
+            raise ValueError(
+                f"Even all-reduce does not reach {track.target} in {first.rounds[-1]:,} rounds, "
+                f"but ends at {first.values[-1]:.3g}; set an easier target, or raise --max-rounds."
+            )
+        track.rounds = int(first.reached)
+        self._heats(options)
+        self._finals(seeds)
+        if math.isinf(self.leader.seconds):
+            raise ValueError(f"Nothing reaches {track.target} on every seed; set an easier target.")
+        ranked = sorted(self.entries, key=lambda entry: entry.seconds)
+        best = {entry.option: entry for entry in reversed(ranked)}
+        return [entry for entry in ranked if best[entry.option] is entry]
+
+    def _enter(self, option: Option, rung: int, *, whole: bool) -> Entry:
         """Tune an option. Unless it runs the ``whole`` way, it stops when it is far behind."""
         self._announce(option.name)
         most = self.most_rounds
@@ -82,19 +109,19 @@ class Race:
         self.tried[option] = self.entries[-len(ranked)]
         return self.tried[option]
 
-    def heats(self, options: list[Option]) -> None:
+    def _heats(self, options: list[Option]) -> None:
         """Try the baselines, and then the options that promise most."""
         for option in options:
             if option.name in BASELINES and option not in self.tried:
-                self.enter(option, self._likely_rung(option), whole=True)
+                self._enter(option, self._likely_rung(option), whole=True)
         for _ in range(_HEATS):
             promises = {it: self._promise(it) for it in options if it not in self.tried}
-            option = min(promises, key=promises.__getitem__, default=None)
-            if option is None or promises[option] > _MARGIN * self.leader.seconds:
+            if min(promises.values(), default=math.inf) > _MARGIN * self.leader.seconds:
                 break
-            self.enter(option, self._likely_rung(option), whole=False)
+            option = min(promises, key=promises.__getitem__)
+            self._enter(option, self._likely_rung(option), whole=False)
 
-    def finals(self, seeds: int) -> None:
+    def _finals(self, seeds: int) -> None:
         """Run the best entries on fresh seeds, until the leader is one that has been."""
         ranked = sorted(self.entries, key=lambda entry: entry.seconds)
         close = [it for it in ranked[:_FINALISTS] if it.seconds <= _MARGIN * ranked[0].seconds]
@@ -102,12 +129,6 @@ class Race:
             self._final(entry, seeds)
         while not self.leader.finals and math.isfinite(self.leader.seconds):
             self._final(self.leader, seeds)
-
-    def standings(self) -> list[Entry]:
-        """Return the best entry of each option, the quickest first."""
-        ranked = sorted(self.entries, key=lambda entry: entry.seconds)
-        best = {entry.option: entry for entry in reversed(ranked)}
-        return [entry for entry in ranked if best[entry.option] is entry]
 
     def _announce(self, text: str) -> None:
         if self.progress:
@@ -135,21 +156,28 @@ class Race:
         grid = option.algorithm.step_sizes(self.track.problem.step_sizes())
         return rung_of(grid[len(grid) // 2])
 
+    def _needed(self, trial: Trial) -> float:
+        """Return a run's rounds. One that was stopped is taken to keep its pace to all-reduce's."""
+        usual, track = self.entries[0].heat, self.track
+        if math.isfinite(trial.reached):
+            return trial.reached
+        levels = np.minimum.accumulate(track.sign * usual.values)
+        level = np.median(track.sign * trial.values[1:][-3:])
+        matched = np.clip(np.interp(level, levels[::-1], usual.rounds[::-1]), 1, usual.reached)
+        return float(trial.rounds[-1] * usual.reached / matched)
+
     def _promise(self, option: Option) -> float:
-        """Predict an option's seconds. Theory has rounds grow in a line with `_spread`."""
-        least, most = self.entries[0].heat.reached, self.most_rounds
-        # A run that was stopped would have needed more rounds than it had.
-        known = [(0.0, least)] + [
-            (self._spread(it.option), min(it.heat.reached, 1.5 * it.heat.rounds[-1]))
-            for it in self._kin(option)
-        ]
+        """Predict an option's seconds, hopefully: between known rounds, they grow geometrically."""
+        least, spread = self.entries[0].heat.reached, self._spread(option)
+        kin = self._kin(option) or sorted(
+            self.tried.values(), key=lambda it: self._spread(it.option)
+        )
+        known = [(0.0, least), *((self._spread(it.option), self._needed(it.heat)) for it in kin)]
         spreads, rounds = np.transpose(known)
-        # Of equal options, one may be tried for little and the others not at all.
+        # An option needs no more rounds than one with more disagreement was seen to.
         rounds = np.minimum.accumulate(np.maximum(rounds, least)[::-1])[::-1]
-        spread = self._spread(option)
-        needed = float(np.interp(spread, spreads, rounds))
-        if spread > spreads[-1] > 0:
+        needed = math.exp(np.interp(spread, spreads, np.log(rounds)))
+        if spread > spreads[-1] > 0:  # Theory has them grow in a line.
             needed = least + (rounds[-1] - least) * spread / spreads[-1]
-        every = option.gossip.local_steps
-        needed = every * math.ceil(needed / every)
-        return needed * option.seconds_per_round if needed <= _MARGIN * most else math.inf
+        needed = option.gossip.local_steps * math.ceil(needed / option.gossip.local_steps)
+        return needed * option.seconds_per_round if needed <= self.most_rounds else math.inf

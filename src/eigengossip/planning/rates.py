@@ -4,13 +4,18 @@ After R rounds at a step size eta of at most 1/L, the excess loss is about
 ``r0 / (eta R) + eta sigma^2 / n + L eta^2 D``, where D is an option's disagreement.
 """
 
+import math
+
 import numpy as np
 
 from eigengossip.arrays import Array
-from eigengossip.planning.options import Option
+from eigengossip.planning.options import ALL_REDUCE, BASELINES, Option
+from eigengossip.planning.result import Candidate
 from eigengossip.problems.constants import Constants
+from eigengossip.spectral.estimate import Estimate
 
 _SHARES = np.geomspace(1e-12, 1, 2401)  # of 1/L
+_LISTED = 8  # of the best options, beside the baselines
 
 
 def _floors(option: Option, constants: Constants) -> tuple[Array, Array]:
@@ -26,12 +31,22 @@ def loss_after(option: Option, constants: Constants, rounds: int) -> float:
     return float((constants.squared_distance / (sizes * rounds) + floors).min())
 
 
-def rounds_until(option: Option, constants: Constants, target: float) -> tuple[float, float]:
-    """Return the fewest rounds to an excess loss, which may be infinite, and their step size."""
+def shortlist(options: list[Option], constants: Constants, target: float) -> list[Candidate]:
+    """Return the quickest options to an excess loss, with the baselines and the best local SGD."""
+    found = (_candidate(option, constants, target) for option in options)
+    ranked = sorted(found, key=lambda candidate: candidate.seconds_to_target)
+    if math.isinf(ranked[0].seconds_to_target):
+        raise ValueError(f"No step size reaches a loss of {target:g}; set an easier target.")
+    local = [each for each in ranked if each.topology == ALL_REDUCE and each.local_steps > 1]
+    kept = [*ranked[:_LISTED], *local[:1]]
+    return [each for each in ranked if each in kept or each.name in BASELINES]
+
+
+def _candidate(option: Option, constants: Constants, target: float) -> Candidate:
     sizes, floors = _floors(option, constants)
-    progress = sizes * (target - floors)
-    if progress[best := progress.argmax()] <= 0:
-        return np.inf, np.nan
-    every = option.gossip.local_steps
-    turns = np.ceil(constants.squared_distance / progress[best] / every)
-    return float(every * max(1, turns)), float(f"{sizes[best]:.2g}")
+    progress, every = sizes * (target - floors), option.gossip.local_steps
+    size, rounds = math.nan, math.inf
+    if progress[best := progress.argmax()] > 0:
+        size = float(f"{sizes[best]:.2g}")
+        rounds = every * math.ceil(constants.squared_distance / progress[best] / every)
+    return Candidate.of(option, size, Estimate(float(rounds), math.nan), [])

@@ -8,8 +8,9 @@ from typing import Any
 from eigengossip.display import duration, figure, html_table
 from eigengossip.gossip.core import Gossip
 from eigengossip.planning.links import Links
-from eigengossip.planning.options import ALL_REDUCE, BASELINES, LOCAL_SGD, METROPOLIS
+from eigengossip.planning.options import ALL_REDUCE, BASELINES, METROPOLIS, Option
 from eigengossip.planning.trials import Target, Trial
+from eigengossip.spectral.estimate import Estimate
 
 _ALIKE = 0.05  # Times that differ by less are as good as each other.
 
@@ -49,6 +50,27 @@ class Candidate:
     seeds: int
     gossip: Gossip = field(repr=False)
     trials: tuple[Trial, ...] = field(repr=False)
+
+    @classmethod
+    def of(cls, option: Option, size: float, rounds: Estimate, trials: list[Trial]) -> "Candidate":
+        """Join an option with its step size and the rounds that it needs."""
+        pace, reached = option.seconds_per_round, math.isfinite(rounds.value)
+        return cls(
+            name=option.name,
+            topology=option.topology,
+            weights=option.weights,
+            algorithm=option.algorithm.name,
+            local_steps=option.gossip.local_steps,
+            step_size=size,
+            noise_gain=option.noise_gain,
+            seconds_per_round=pace,
+            rounds_to_target=rounds.value,
+            seconds_to_target=rounds.value * pace,
+            seconds_to_target_stderr=rounds.error * pace if reached else math.nan,
+            seeds=len(trials),
+            gossip=option.gossip,
+            trials=tuple(trials),
+        )
 
     def summary(self) -> dict[str, Any]:
         """Return its numbers and words."""
@@ -115,10 +137,10 @@ class Plan:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The arguments with which `simulate` or `train` runs it."""
+        """The arguments with which `simulate` or `train` runs it, for its slowest seed's rounds."""
         best = self.best
-        own = {"algorithm": best.algorithm, "step_size": best.step_size}
-        own["rounds"] = best.local_steps * math.ceil(best.rounds_to_target / best.local_steps)
+        rounds = int(max([trial.reached for trial in best.trials] or [best.rounds_to_target]))
+        own = {"algorithm": best.algorithm, "step_size": best.step_size, "rounds": rounds}
         return own | {key: self.problem[key] for key in self.problem.keys() & {"batch_size"}}
 
     @property
@@ -146,7 +168,7 @@ class Plan:
             return f"{said}: on these links, no gossip saves enough time to beat all-reduce."
         if math.isfinite(usual.seconds_to_target):
             extra = best.rounds_to_target / usual.rounds_to_target
-            rounds = f"needs {extra:.2g} times as many" if extra > 1.05 else "needs no more of them"
+            rounds = f"needs {extra:.1f} times as many" if extra > 1.05 else "needs no more of them"
             said += (
                 f", where all-reduce takes {duration(usual.seconds_to_target)}: its rounds last "
                 f"{duration(best.seconds_per_round)} against {duration(usual.seconds_per_round)}, "
@@ -182,13 +204,15 @@ class Plan:
 
     def _simpler(self) -> list[str]:
         best = self.best
-        if best.topology == LOCAL_SGD:
+        if best.topology == ALL_REDUCE:
             return ["It is all-reduce, taken less often; no gossip did better."]
+        if best.topology == METROPOLIS:
+            return ["It is plain Metropolis on all links; no design did better."]
         for each in self.candidates[1:]:
             errors = best.seconds_to_target_stderr, each.seconds_to_target_stderr
             noise = 2 * math.hypot(*(0 if math.isnan(error) else error for error in errors))
             gap = each.seconds_to_target - best.seconds_to_target
-            plain = each.topology in (ALL_REDUCE, LOCAL_SGD, METROPOLIS)
+            plain = each.topology in (ALL_REDUCE, METROPOLIS)
             if plain and gap <= max(noise, _ALIKE * best.seconds_to_target):
                 name = each.name.replace(METROPOLIS, "plain Metropolis on all links")
                 time = duration(each.seconds_to_target, each.seconds_to_target_stderr)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +16,10 @@ from eigengossip.simulation.pool import available_cores
 
 _MANTISSAS = 1, 2, 5
 _GROWTH = 1.12  # of the rounds between two looks at a run
-_FIRST_LOOK = 0.2  # of the rounds that all-reduce is given
+_FIRST_LOOK = 0.3  # of all-reduce's rounds, up to which the gaps between looks double
 _MOST_RUNGS = 12
-_DIVERGED = 10  # times the loss at the start
+_DIVERGED = 100  # times the loss at the start
+_DTYPE = np.dtype(np.float32)
 
 
 class Target(NamedTuple):
@@ -76,41 +77,43 @@ class Track:
     Attributes
     ----------
     rounds
-        About how many all-reduce needs, which sets when a run is first looked at.
+        About how many all-reduce needs, which sets how often a run is looked at.
     """
 
     problem: Problem
     batch_size: int
     rounds: int
     target: Target
+    threads: int = field(default_factory=available_cores)
 
     def run(self, option: Option, rung: int, seed: int, most: float) -> Trial:
         """Train until the target is reached, the run diverges, or so many rounds are done.
 
-        The nodes are looked at just after they have gossiped. The rounds to the target are
-        interpolated, and then rounded up to such a moment.
+        The nodes are looked at just after they have gossiped. The target must hold at two looks in
+        a row, so that a lucky dip does not count. The rounds to it are interpolated, and then
+        rounded up to such a moment.
         """
         gossip = option.algorithm.gossip(option.gossip)
-        every, sign = gossip.local_steps, self.sign
+        every = gossip.local_steps
         recipe = Recipe(gossip, step_size(rung), 2**40, option.algorithm, seed=seed)
-        task, engine = start_engine(
-            self.problem, recipe, self.batch_size, np.dtype(np.float32), available_cores()
-        )
-        rounds, values, reached = [0], [self._look(task, engine)], math.inf
-        while rounds[-1] < most and math.isinf(reached) and math.isfinite(values[-1]):
-            wanted = min(max(_GROWTH * rounds[-1], _FIRST_LOOK * self.rounds), most)
+        task, engine = start_engine(self.problem, recipe, self.batch_size, _DTYPE, self.threads)
+        rounds, values, held = [0], [self._look(task, engine)], 0
+        while held < 2 and (held or rounds[-1] < most) and math.isfinite(values[-1]):
+            wanted = max(_GROWTH * rounds[-1], min(_FIRST_LOOK * self.rounds, 2 * rounds[-1] + 4))
+            wanted = wanted if held else min(wanted, most)
             stop = max(rounds[-1] + every, every * round(wanted / every))
             with np.errstate(all="ignore"):
                 engine.advance(stop - rounds[-1])
                 value = self._look(task, engine)
-            if sign * value <= sign * self.target.value:
-                share = (values[-1] - self.target.value) / ((values[-1] - value) or 1)
-                crossing = rounds[-1] + np.clip(share, 0, 1) * (stop - rounds[-1])
-                reached = every * max(1, math.ceil(crossing / every))
+            sound = abs(value) < _DIVERGED * (1 + abs(values[0]))
             rounds.append(stop)
-            values.append(
-                value if abs(value) < _DIVERGED * (1 + abs(values[0])) else sign * math.inf
-            )
+            values.append(value if sound else self.sign * math.inf)
+            held = held + 1 if self.sign * (values[-1] - self.target.value) <= 0 else 0
+        reached = math.inf
+        if held == 2:
+            share = (values[-3] - self.target.value) / ((values[-3] - values[-2]) or 1)
+            crossing = np.interp(share, [0, 1], rounds[-3:-1])
+            reached = every * max(1, math.ceil(crossing / every))
         return Trial(np.array(rounds), np.array(values), reached)
 
     def _look(self, task: Any, engine: Engine) -> float:
@@ -127,6 +130,19 @@ class Track:
     def level(self, trial: Trial) -> float:
         """Return the worst of a run's last few values, times `sign`."""
         return float((self.sign * trial.values[1:][-3:]).max())
+
+    def settle_target(self, option: Option, start: int, seed: int) -> int:
+        """Make the target the loss that an option reaches in `rounds`, and return its best rung."""
+        levels: dict[int, float] = {}
+
+        def level(rung: int) -> tuple[float]:
+            levels[rung] = self.level(self.run(option, rung, seed, self.rounds))
+            return (levels[rung],)
+
+        if not math.isfinite(loss := levels[rung := climb(start, level)]):
+            raise ValueError("Training diverges at every step size; check the model and the data.")
+        self.target = Target("loss", float(f"{loss + 0.01 * abs(loss):.3g}"))
+        return rung
 
     def tune(self, option: Option, start: int, seed: int, most: float) -> dict[int, Trial]:
         """Return the trials of a search for the quickest rung. None runs past a quicker one."""

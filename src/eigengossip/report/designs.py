@@ -10,6 +10,7 @@ from eigengossip.arrays import Array, Indices
 from eigengossip.design import Design, Front, Ranking
 from eigengossip.files import PathLike
 from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.network import Network
 from eigengossip.gossip.random import RandomLinks
 from eigengossip.report import canvas
 
@@ -154,13 +155,18 @@ def draw_network(
     axes.scatter(
         places[:, 0], places[:, 1], s=min(14, 400 / gossip.n), color="0.15", linewidths=0, zorder=3
     )
-    for node in range(gossip.n if gossip.n <= _NAMED_NODES else 0):
+    for node in range(gossip.n if _nameable(gossip.network) else 0):
         box = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 0.5}
         offset: dict[str, Any] = {"xytext": (0, 4), "textcoords": "offset points", "ha": "center"}
         name = canvas.shortened(gossip.network.name_of(node), 16)
         axes.annotate(name, places[node], fontsize=6, parse_math=False, bbox=box, **offset)
     axes.margins(0.08)
     axes.set_axis_off()
+
+
+def _nameable(network: Network) -> bool:
+    short = network.names is not None and sum(map(len, network.names)) <= 5 * _NAMED_NODES
+    return network.n <= _NAMED_NODES or short
 
 
 def _bars(axes: "Axes", names: list[str], values: list[float], ours: int) -> None:

@@ -1,5 +1,6 @@
 """A plan as files: one for programs, and one page for people."""
 
+import re
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -42,7 +43,7 @@ def _page(plan: Plan) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"duration": duration, "figure": figure}
+    templates.filters |= {"duration": duration, "figure": figure, "unbroken": _unbroken}
     with warnings.catch_warnings():
         # The browser draws the text, and has more scripts' letters than Matplotlib.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
@@ -55,6 +56,11 @@ def _page(plan: Plan) -> str:
         nodes=[network.name_of(node) for node in range(network.n)] if network.names else [],
         version=__version__,
     )
+
+
+def _unbroken(text: str) -> str:
+    """Keep a number on one line with its error and its unit."""
+    return re.sub(r"(?<=\d) (?=±|(?:m?s|min|h|.bit)\b)|(?<=±) ", "\N{NO-BREAK SPACE}", text)
 
 
 def _svg(drawing: "Figure") -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,10 +16,21 @@ from eigengossip.report.designs import draw_network, layout, mean_weights
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
     from matplotlib.figure import Figure
 
 _WIDTH, _HEIGHT = 3.5, 2.5
 _SHOWN = 5  # candidates in a figure
+# The seconds in a unit, how it is written, and the seconds at which the next takes over.
+_TIME_UNITS = (
+    (1e-5, 10, "\N{MICRO SIGN}s", 1e-3),
+    (1e-3, 1, "ms", 0.1),
+    (0.1, 100, "ms", 1),
+    (1, 1, "s", 60),
+    (60, 1, "min", 3600),
+    (3600, 1, "h", 86400),
+    (86400, 1, "d", math.inf),
+)
 _OURS = canvas.look(0)["color"]
 
 
@@ -30,7 +42,7 @@ def figures(plan: Plan) -> dict[str, "Figure"]:
         "options": _options,
     }
     if plan.basis == "simulation":
-        panels |= {"time": lambda *both: _curves(*both, timed=True), "rounds": _curves}
+        panels |= {"time": partial(_curves, timed=True), "rounds": _curves}
     drawn = {}
     for name, draw in panels.items():
         with canvas.drawing(_HEIGHT, None, _WIDTH) as drawn[name]:
@@ -55,7 +67,8 @@ def _network(axes: "Axes", plan: Plan) -> list[Any]:
     (links, weights), places = mean_weights(gossip), _places(plan)
     if not physical.complete:
         axes.add_collection(LineCollection(list(places[physical.links]), colors="0.85", lw=2.5))
-    draw_network(axes, gossip, places, links, 0.3 + 1.7 * weights / weights.max(), _OURS)
+    widths = (0.3 + 1.7 * weights / weights.max()) * min(1, (15 / len(links)) ** 0.35)
+    draw_network(axes, gossip, places, links, widths, _OURS)
     axes.figure.set_figheight(1.2 * _HEIGHT)  # type: ignore[union-attr]
     return []
 
@@ -109,7 +122,7 @@ def _options(axes: "Axes", plan: Plan) -> list[Any]:
     axes.set_yscale("symlog", linthresh=0.1, linscale=0.5)
     axes.set_ylim(0, 1.5 * max(0.1, *gains))
     axes.yaxis.set_major_formatter("{x:g}")
-    canvas.counting_ticks(axes.xaxis, "s")
+    _time_ticks(axes.xaxis)
     return [*entries, ("other options", others)]
 
 
@@ -124,5 +137,30 @@ def _curves(axes: "Axes", plan: Plan, timed: bool = False) -> list[Any]:
     axes.axhline(scale * plan.target.value, **goal)
     axes.set(xscale="log", xlabel="Time" if timed else "Round")
     axes.set_ylabel("Nodes' test accuracy (%)" if accuracy else "Nodes' loss")
-    canvas.counting_ticks(axes.xaxis, "s" if timed else None)
+    if timed:
+        _time_ticks(axes.xaxis)
+    else:
+        canvas.counting_ticks(axes.xaxis, None)
+    if not accuracy and plan.target.value > 0:
+        axes.set_yscale("log")
+        canvas.plain_ticks(axes.yaxis)
     return [*((each.name, style) for each, style in _shown(plan)), ("target", goal)]
+
+
+def _time_ticks(axis: "Axis") -> None:
+    """Label a logarithmic axis of seconds at round times, no more than five of them."""
+    from matplotlib.ticker import NullLocator
+
+    low, high = axis.get_view_interval()
+    for counts in (1, 10), (1, 3, 10, 30), (1, 2, 3, 5, 10, 15, 20, 30, 45):
+        labels = {
+            count * size: f"{count * many} {unit}"
+            for size, many, unit, top in _TIME_UNITS
+            for count in counts
+            if low <= count * size <= high and count * size < top
+        }
+        if len(labels) >= 3:
+            break
+    places = sorted(labels)[:: max(1, math.ceil(len(labels) / 5))]
+    axis.set_ticks(places, [labels[place] for place in places])
+    axis.set_minor_locator(NullLocator())

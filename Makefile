@@ -6,9 +6,8 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint benchmarks
 
 demo: $(VENV)/.package
-	$(BIN)/eigengossip analyze ring:64 torus:8x8 hypercube:64 --plot demo/spectrum.png
-	$(BIN)/eigengossip simulate ring:64 torus:8x8 hypercube:64 complete:64 \
-		--step-size 1,3,10 --seeds 3 -o demo
+	$(BIN)/eigengossip plan examples/latencies.csv --bandwidth 1Gbit --compute 25ms \
+		--partition dirichlet:1 -o demo
 
 test: $(VENV)/.test
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
@@ -20,7 +19,8 @@ lint: $(VENV)/.lint
 	$(BIN)/lint-imports
 
 benchmarks: $(VENV)/.benchmarks
-	for name in kernel scaling analysis forecasts networks weights designs designs_trained; do \
+	for name in kernel scaling analysis forecasts networks weights designs designs_trained \
+		plans ranks round_times; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 

@@ -1,0 +1,78 @@
+"""A plan beside an exhaustive sweep of the same options, on real networks and fresh seeds.
+
+``python benchmarks/plans.py [NETWORK...]``. Logistic regression on the digits stands in for the
+model of Marfoq et al. (2020), of 45 Mbit and 25.4 ms a minibatch.
+"""
+
+import math
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+
+from harness import print_table, real_networks, use_one_core
+
+import eigengossip as eg
+from eigengossip.algorithms.names import algorithms
+from eigengossip.planning.options import BASELINES, Option, options
+from eigengossip.planning.planner import LOCAL_STEPS
+from eigengossip.planning.timing import Machines
+from eigengossip.planning.trials import Track, rung_of
+
+NETWORKS = "gaia.gml", "amazon_us.gml", "geantdistance.gml"
+PARAMETERS, COMPUTE, BATCH, MAX_ROUNDS = 1_405_000, 0.0254, 16, 3000
+RUNGS = range(rung_of(1), rung_of(100) + 1)
+SWEEP_SEEDS, JUDGING_SEEDS, JUDGED = range(100, 103), range(200, 224), 5
+Choice = tuple[Option, int]
+
+
+def mean_seconds(track: Track, choice: Choice, seeds: range, limit: float = math.inf) -> float:
+    option, rung = choice
+    most = min(MAX_ROUNDS, limit / option.seconds_per_round)
+    rounds = fmean([track.run(option, rung, seed, most).reached for seed in seeds])
+    return rounds * option.seconds_per_round
+
+
+def sweep(track: Track, field: list[Option]) -> dict[Choice, float]:
+    """Try every option at every step size, stopping a run at twice the best time so far."""
+    times: dict[Choice, float] = {}
+    for choice in ((option, rung) for option in field for rung in RUNGS):
+        limit = 2 * min(times.values(), default=math.inf)
+        times[choice] = mean_seconds(track, choice, SWEEP_SEEDS, limit)
+    return times
+
+
+def scenario(path: Path, partition: str) -> Iterator[str]:
+    links, problem = eg.read_links(path, bandwidth="1Gbit"), eg.logistic(partition=partition)
+    size = {"parameters": PARAMETERS, "compute": f"{COMPUTE}s", "batch_size": BATCH}
+    start = time.process_time()
+    plan = eg.plan(links, problem, **size, routed=True, max_rounds=MAX_ROUNDS)
+    planned = time.process_time()
+    machines = Machines(links, PARAMETERS, COMPUTE)
+    field = options(machines, algorithms("dsgd,tracking"), LOCAL_STEPS, routed=True)
+    track = Track(problem, BATCH, 300, plan.target)
+    times = sweep(track, field)
+    swept = time.process_time()
+
+    named = {option.name: option for option in field}
+    ours = named[plan.recommended], rung_of(plan.best.step_size)
+    finalists = {ours, *sorted(times, key=times.get)[:JUDGED]}
+    judged = {choice: mean_seconds(track, choice, JUDGING_SEEDS) for choice in finalists}
+    best = min(judged, key=judged.get)
+    yield from (path.stem, partition, plan.recommended)
+    yield f"{plan.best.seconds_to_target:.1f}, {judged[ours]:.1f}"
+    yield f"{judged[ours] / judged[best] - 1:.0%} ({best[0].name})"
+    yield f"{planned - start:.0f} s, {(planned - start) / (swept - planned):.0%}"
+    for name in BASELINES[:3]:
+        taken = min(mean_seconds(track, (named[name], rung), SWEEP_SEEDS) for rung in RUNGS)
+        yield "misses" if math.isinf(taken) else f"{taken / judged[ours]:.1f}x"
+
+
+if __name__ == "__main__":
+    use_one_core()
+    eg.plan(3, rounds=10, seeds=1)  # Compile the kernels.
+    header = ["Network", "Data", "Choice", "Seconds: planned, fresh seeds", "Behind the best"]
+    header += ["Planning, and its share of the sweep", *(f"Against {it}" for it in BASELINES[:3])]
+    paths = real_networks(*(sys.argv[1:] or NETWORKS))
+    print_table(header, (scenario(it, data) for it in paths for data in ("iid", "dirichlet:0.1")))

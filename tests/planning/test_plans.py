@@ -1,0 +1,166 @@
+import math
+
+import networkx as nx
+import numpy as np
+import pytest
+from scipy.optimize import minimize_scalar
+
+import eigengossip as eg
+from eigengossip.algorithms.dsgd import DSGD
+from eigengossip.planning import sampling
+from eigengossip.planning.options import options
+from eigengossip.planning.timing import Machines
+from eigengossip.planning.trials import Target, Track, climb, rung_of, step_size
+
+SIZE = {"parameters": 10**6, "compute": "20ms"}
+
+
+@pytest.fixture(scope="module")
+def slow():
+    return eg.read_links(8, latency="5ms", bandwidth="100Mbit")
+
+
+@pytest.fixture(scope="module")
+def raced(slow):
+    return eg.plan(slow, rounds=100, local_steps=1, seeds=4, **SIZE)
+
+
+def test_on_thin_lines_one_peer_wins_and_the_baselines_are_there(raced):
+    assert raced.best.gossip.schedule.traffic().messages == 1
+    assert raced.speedups.keys() == {"all-reduce", "ring", "spanning tree", "Metropolis"}
+    assert min(raced.speedups.values()) > 1
+    times = [each.seconds_to_target for each in raced.candidates]
+    assert times == sorted(times)
+    assert raced.best.seeds == 4
+
+
+def test_a_candidate_has_the_numbers_of_its_gossip(raced, slow):
+    for each in raced.candidates:
+        pace = eg.seconds_per_round(each.gossip, slow, **SIZE, algorithm=each.algorithm)
+        assert each.seconds_to_target == pytest.approx(pace * each.rounds_to_target)
+        assert each.noise_gain == pytest.approx(eg.analyze(each.gossip).noise_gain, abs=1e-12)
+
+
+def test_the_simulator_reaches_the_target_with_the_settings_on_other_seeds(raced):
+    (row,) = eg.simulate(raced.gossip, **raced.settings, seeds=range(50, 54)).summary()
+    assert row.node_loss == pytest.approx(raced.target.value, rel=0.25)
+
+
+def test_the_race_finds_what_trying_everything_finds(slow):
+    problem = eg.logistic(partition="dirichlet:0.3")
+    plan = eg.plan(slow, problem, rounds=60, local_steps=(1, 8), algorithm="dsgd", **SIZE)
+    field = options(Machines(slow, 10**6, 0.02), [DSGD()], (1, 8), routed=False)
+    track = Track(problem, 16, 60, plan.target, threads=1)
+
+    def seconds(option, rung):
+        most = 2 * plan.best.seconds_to_target / option.seconds_per_round
+        runs = [track.run(option, rung, seed, most).reached for seed in range(1, 9)]
+        return np.mean(runs) * option.seconds_per_round
+
+    least = min(seconds(option, rung) for option in field for rung in range(1, 4))
+    assert plan.best.seconds_to_target <= 1.1 * least
+
+
+def test_where_links_cost_nothing_it_says_that_all_reduce_is_as_good():
+    plan = eg.plan(eg.read_links(4, latency=0), rounds=50, compute="10s", seeds=3)
+    assert plan.speedups["all-reduce"] < 1.1
+    assert any(said in plan.reason for said in ("as good", "beat all-reduce", "did better"))
+
+
+def test_a_target_of_accuracy():
+    plan = eg.plan(4, target_accuracy=0.9, rounds=50, local_steps=1, seeds=2, **SIZE)
+    assert all(trial.values[-1] >= 0.9 > trial.values[0] for trial in plan.best.trials)
+    assert "90% accuracy" in plan.reason
+
+
+@pytest.mark.parametrize("model", [eg.logistic, eg.ridge])
+@pytest.mark.parametrize("metric", ["loss", "accuracy"])
+def test_a_glance_at_equal_nodes_is_a_whole_evaluation(model, metric):
+    problem = model(l2=0.01)
+    task = problem.task(2, 0, 1, np.dtype(float))
+    x = task.start() + np.random.default_rng(0).normal(0, 0.1, task.start().shape[1])
+    whole = task.evaluate(x)
+    expected = whole.train_loss if metric == "loss" else whole.test_accuracy
+    assert task.glance({"x": x}, metric) == pytest.approx(expected)
+
+
+def test_a_trial_without_noise_ends_where_gradient_descent_does(slow):
+    problem = eg.quadratic(noise=0)
+    (run,) = eg.simulate("complete:8", problem, step_size=0.1, rounds=80).runs
+    usual, *_ = options(Machines(slow, 1, 0), [DSGD()], [1], routed=False)
+    track = Track(problem, 1, 80, Target("loss", run.curve.final.node_loss))
+    assert track.run(usual, rung_of(0.1), 0, 1000).reached == pytest.approx(80, abs=1)
+    assert track.run(usual, rung_of(0.1), 0, 70).reached == math.inf
+    assert track.run(usual, rung_of(10), 0, 1000).reached == math.inf
+
+
+def test_noise_and_heterogeneity_are_those_of_a_known_problem():
+    problem = eg.quadratic(dimension=200, noise=4, heterogeneity=1.5)
+    found = sampling.measure_spread(problem, 16, batch_size=4, seed=0)
+    assert (found.noise, found.heterogeneity) == pytest.approx((2, 1.5), rel=0.05)
+
+
+@pytest.mark.parametrize("start", range(-5, 6))
+def test_the_climb_finds_the_lowest_rung_even_from_divergence(start):
+    assert climb(start, lambda rung: (math.inf if rung > 2 else abs(rung - 1),)) == 1
+    assert rung_of(step_size(start)) == start
+
+
+def test_theory_solves_its_rate_and_says_that_it_is_theory(slow):
+    constants = eg.Constants(noise=3)
+    plan = eg.plan(slow, constants, target_loss=0.05, local_steps=1, **SIZE)
+    ring = next(each for each in plan.candidates if each.name == "ring")
+    gain = eg.analyze("ring:8").noise_gain
+
+    def progress(size):
+        return -size * (0.05 - size * 9 / 8 - size**2 * 9 * gain)
+
+    best = minimize_scalar(progress, bounds=(0, 1), options={"xatol": 1e-10})
+    assert ring.rounds_to_target == pytest.approx(-1 / best.fun, rel=2e-3)
+    assert ring.step_size == pytest.approx(best.x, rel=0.05)
+    assert (plan.basis, plan.best.seeds) == ("theory", 0)
+    assert "theory" in plan.reason
+
+
+def test_skew_makes_theory_mix_more(slow):
+    similar, skewed = (
+        eg.plan(slow, eg.Constants(noise=1, heterogeneity=zeta), algorithm="dsgd", **SIZE).best
+        for zeta in (0, 3)
+    )
+    assert skewed.noise_gain < similar.noise_gain
+
+
+@pytest.mark.parametrize("routed", [False, True])
+def test_gossip_keeps_to_the_links_unless_it_is_routed(routed):
+    tree = nx.balanced_tree(2, 2)
+    field = options(Machines(eg.read_links(tree), 10**6, 0.01), [DSGD()], [1], routed)[1:]
+    used = {tuple(pair) for option in field for pair in option.gossip.network.links.tolist()}
+    assert (used <= set(tree.edges)) != routed
+    assert len({option.name for option in field}) == len(field)
+
+
+def test_a_network_in_pytorch_is_planned():
+    egt = pytest.importorskip("eigengossip.torch")
+    plan = eg.plan(2, egt.mlp("digits"), rounds=20, local_steps=1, seeds=2)
+    assert plan.parameters == egt.mlp("digits").settings()["parameters"]
+    assert plan.best.trials[0].values[-1] <= plan.target.value < math.log(10)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"target_loss": 1, "target_accuracy": 0.5}, "one target"),
+        ({"target_accuracy": 90}, "target_accuracy"),
+        ({"target_loss": 1e-9, "max_rounds": 50}, "Even all-reduce"),
+        ({"target_loss": 5}, "before any training"),
+        ({"problem": eg.quadratic(), "target_accuracy": 0.5}, "accuracy"),
+        ({"problem": eg.Constants(noise=1), "target_loss": 1e-30}, "easier target"),
+        ({"problem": "mnist"}, "problem"),
+        ({"algorithm": "all-reduce"}, "always tries"),
+        ({"local_steps": 0}, "local_steps"),
+        ({"compute": "soon"}, "compute"),
+    ],
+)
+def test_bad_plans_are_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        eg.plan(3, **arguments)

@@ -1,0 +1,84 @@
+"""The clocks against closed forms, where one cost is far above the others."""
+
+import networkx as nx
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import eigengossip as eg
+
+PARAMETERS = 10**7
+SEND = 32 * PARAMETERS / (0.93 * 1e8)  # seconds for a model on a line of 100 Mbit/s
+
+
+@pytest.mark.parametrize(
+    ("gossip", "algorithm", "models"),
+    [
+        ("one-peer-exp:8", "dsgd", 1),
+        ("random-matching:8", "dsgd", 1),
+        ("ring:8", "dsgd", 2),
+        ("ring:8,steps=3", "dsgd", 6),
+        ("ring:8,local-steps=4", "dsgd", 1 / 2),
+        ("star:8", "dsgd", 7),
+        ("complete:8", "dsgd", 7),
+        ("isolated:8", "dsgd", 0),
+        ("ring:8", "all-reduce", 2 * 7 / 8),
+        ("ring:8", "local-sgd,every=5", 2 * 7 / 8 / 5),
+        ("ring:8", "tracking", 4),
+        ("ring:8", "bfloat16", 1),
+        ("ring:8", "choco,top-k=0.1", 2 * 0.2),
+    ],
+)
+def test_on_thin_lines_a_round_sends_so_many_models(gossip, algorithm, models):
+    links = eg.read_links(8, latency=0, bandwidth="100Mbit")
+    found = eg.seconds_per_round(
+        gossip, links, parameters=PARAMETERS, compute="1s", algorithm=algorithm
+    )
+    assert found == pytest.approx(1 + models * SEND, rel=2e-3)
+
+
+@pytest.mark.parametrize("compute", [1, 10])
+def test_overlap_takes_the_longer_of_computing_and_sending(compute):
+    links = eg.read_links(8, latency=0, bandwidth="100Mbit")
+    found = eg.seconds_per_round(
+        "one-peer-exp:8", links, parameters=PARAMETERS, compute=f"{compute}s", algorithm="overlap"
+    )
+    assert found == pytest.approx(max(compute, SEND), rel=1e-3)
+
+
+def small(gossip, links, **options):
+    return eg.seconds_per_round(gossip, links, parameters=1, compute=0, **options)
+
+
+def test_all_reduce_waits_for_two_latencies_and_gossip_for_one():
+    links = eg.read_links(6, latency="1s")
+    assert small("ring:6", links) == pytest.approx(1, rel=1e-2)
+    assert small("ring:6", links, algorithm="all-reduce") == pytest.approx(2, rel=1e-2)
+
+
+@given(st.lists(st.floats(1, 1.5), min_size=4, max_size=8))
+def test_a_ring_waits_for_its_slowest_link_and_a_one_way_ring_for_the_mean(delays):
+    graph, n = nx.cycle_graph(len(delays)), len(delays)
+    nx.set_edge_attributes(graph, {(k, (k + 1) % n): s for k, s in enumerate(delays)}, "latency_s")
+    links = eg.read_links(graph)
+    one_way = (np.eye(n) + np.roll(np.eye(n), 1, axis=0)) / 2
+    assert small(graph, links) == pytest.approx(max(delays), rel=2e-2)
+    assert small(one_way, links) == pytest.approx(np.mean(delays), rel=2e-2)
+
+
+def test_messages_share_a_link_that_they_cross():
+    barbell = nx.barbell_graph(3, 0)
+    nx.set_edge_attributes(barbell, 1e12, "capacity")
+    barbell.edges[2, 3]["capacity"] = 1e8
+    links, size = eg.read_links(barbell), {"parameters": PARAMETERS, "compute": 0}
+    alone = 32 * PARAMETERS / 1e8
+    assert eg.seconds_per_round(barbell, links, **size) == pytest.approx(alone, rel=1e-2)
+    assert eg.seconds_per_round("complete:6", links, **size) == pytest.approx(9 * alone, rel=1e-2)
+
+
+def test_the_gossip_must_fit_the_links():
+    with pytest.raises(ValueError, match="5 nodes and the links join 4"):
+        small("ring:5", eg.read_links(4))
+    with pytest.raises(ValueError, match="read_links"):
+        small("ring:4", "ring:4")

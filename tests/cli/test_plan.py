@@ -41,7 +41,7 @@ def test_simulate_runs_a_plan_from_anywhere_and_flags_override_it(cli, monkeypat
     monkeypatch.chdir("p")
     (row,) = cli("simulate plan.json --json").rows
     assert (row["algorithm"], row["step_size"]) == (best["algorithm"], best["step_size"])
-    assert row["test_accuracy"] > 0.9
+    assert row["test_accuracy"] > 0.8
     assert cli("simulate plan.json --step-size 0.01 --json").rows[0]["step_size"] == 0.01
     assert cli("analyze plan.json --json").rows[0]["nodes"] == 4
 

@@ -13,6 +13,7 @@ from eigengossip.planning.timing import Machines
 from eigengossip.planning.trials import Target, Track, climb, rung_of, step_size
 
 SIZE = {"parameters": 10**6, "compute": "20ms"}
+PROBLEM = eg.logistic(l2=0.01)
 
 
 @pytest.fixture(scope="module")
@@ -22,10 +23,10 @@ def slow():
 
 @pytest.fixture(scope="module")
 def raced(slow):
-    return eg.plan(slow, rounds=100, local_steps=1, seeds=4, **SIZE)
+    return eg.plan(slow, PROBLEM, rounds=20, batch_size=256, local_steps=1, seeds=4, **SIZE)
 
 
-def test_on_thin_lines_one_peer_wins_and_the_baselines_are_there(raced):
+def test_with_thin_lines_and_little_noise_one_peer_wins_and_the_baselines_are_there(raced):
     assert raced.best.gossip.schedule.traffic().messages == 1
     assert raced.speedups.keys() == {"all-reduce", "ring", "spanning tree", "Metropolis"}
     assert min(raced.speedups.values()) > 1
@@ -42,7 +43,7 @@ def test_a_candidate_has_the_numbers_of_its_gossip(raced, slow):
 
 
 def test_the_simulator_reaches_the_target_with_the_settings_on_other_seeds(raced):
-    (row,) = eg.simulate(raced.gossip, **raced.settings, seeds=range(50, 54)).summary()
+    (row,) = eg.simulate(raced.gossip, PROBLEM, **raced.settings, seeds=range(50, 54)).summary()
     assert row.node_loss == pytest.approx(raced.target.value, rel=0.25)
 
 

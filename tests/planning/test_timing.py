@@ -47,8 +47,8 @@ def test_overlap_takes_the_longer_of_computing_and_sending(compute):
     assert found == pytest.approx(max(compute, SEND), rel=1e-3)
 
 
-def small(gossip, links, **options):
-    return eg.seconds_per_round(gossip, links, parameters=1, compute=0, **options)
+def small(gossip, links, compute=0, **options):
+    return eg.seconds_per_round(gossip, links, parameters=1, compute=compute, **options)
 
 
 def test_all_reduce_waits_for_two_latencies_and_gossip_for_one():
@@ -63,8 +63,10 @@ def test_a_ring_waits_for_its_slowest_link_and_a_one_way_ring_for_the_mean(delay
     nx.set_edge_attributes(graph, {(k, (k + 1) % n): s for k, s in enumerate(delays)}, "latency_s")
     links = eg.read_links(graph)
     one_way = (np.eye(n) + np.roll(np.eye(n), 1, axis=0)) / 2
-    assert small(graph, links) == pytest.approx(max(delays), rel=2e-2)
-    assert small(one_way, links) == pytest.approx(np.mean(delays), rel=2e-2)
+    assert small(graph, links, "1s") == pytest.approx(1 + max(delays), rel=1e-2)
+    assert small(one_way, links, "1s") == pytest.approx(1 + np.mean(delays), rel=1e-2)
+    # Without work to hide it, the word that an inbox is open is what a sender waits for.
+    assert small(one_way, links) == pytest.approx(max(delays), rel=1e-2)
 
 
 def test_messages_share_a_link_that_they_cross():

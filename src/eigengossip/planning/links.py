@@ -75,15 +75,16 @@ class Links:
     @cached_property
     def _routes(self) -> tuple[Array, Sparse]:
         n, network = self.n, self.network
-        # A pair with a link of its own uses it, even if a detour would be quicker.
         table = sparse.csr_array((self.delays + 1e-15, tuple(network.links.T)), (n, n))
         before = dijkstra(table, directed=False, return_predecessors=True)[1].astype(np.int64)
+        # A pair with a link of its own uses it, even if a detour would be quicker.
         tails, heads = np.concatenate([network.links, network.links[:, ::-1]]).T
-        before[tails, heads] = tails
+        last = before.copy()
+        last[tails, heads] = tails
         source, at = np.nonzero(~np.eye(n, dtype=bool))
         pair, rows, columns = n * source + at, [], []
         while len(pair):
-            tail = before[source, at]
+            tail = (before if rows else last)[source, at]
             rows.append(pair)
             columns.append(2 * positions(network, np.column_stack([tail, at])) + (tail > at))
             source, at, pair = (values[tail != source] for values in (source, tail, pair))

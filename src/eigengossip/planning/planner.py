@@ -82,7 +82,7 @@ def plan(
     >>> import eigengossip as eg
     >>> slow = eg.read_links(8, latency="5ms", bandwidth="100Mbit")
     >>> plan(slow, Constants(noise=1), parameters=4_000_000, compute="50ms", local_steps=1)
-    Plan('one-peer exponential': 8.9 min by theory)
+    Plan('one-peer exponential': 10.2 min by theory)
     """
     links = links if isinstance(links, Links) else read_links(links)
     problem = logistic() if problem is None else problem

@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 
 demo: $(VENV)/.package
 	$(BIN)/eigengossip plan examples/latencies.csv --bandwidth 1Gbit --compute 25ms \
-		--partition dirichlet:1 -o demo
+		--partition dirichlet:1 --l2 0.001 -o demo
 
 test: $(VENV)/.test
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile

@@ -94,7 +94,8 @@ class Race:
         if math.isinf(self.leader.seconds):
             raise ValueError(f"Nothing reaches {track.target} on every seed; set an easier target.")
         ranked = sorted(self.entries, key=lambda entry: entry.seconds)
-        best = {entry.option: entry for entry in reversed(ranked)}
+        judged = [entry for entry in ranked if entry.finals and math.isfinite(entry.seconds)]
+        best = {entry.option: entry for entry in reversed(judged + ranked)}
         return [entry for entry in ranked if best[entry.option] is entry]
 
     def _enter(self, option: Option, rung: int, *, whole: bool) -> Entry:
@@ -122,10 +123,10 @@ class Race:
             self._enter(option, self._likely_rung(option), whole=False)
 
     def _finals(self, seeds: int) -> None:
-        """Run the best entries on fresh seeds, until the leader is one that has been."""
+        """Run all-reduce and the best entries on fresh seeds, until the leader has been."""
         ranked = sorted(self.entries, key=lambda entry: entry.seconds)
         close = [it for it in ranked[:_FINALISTS] if it.seconds <= _MARGIN * ranked[0].seconds]
-        for entry in close:
+        for entry in dict.fromkeys([self.entries[0], *close]):
             self._final(entry, seeds)
         while not self.leader.finals and math.isfinite(self.leader.seconds):
             self._final(self.leader, seeds)

@@ -59,8 +59,10 @@ def _page(plan: Plan) -> str:
 
 
 def _unbroken(text: str) -> str:
-    """Keep a number on one line with its error and its unit."""
-    return re.sub(r"(?<=\d) (?=±|(?:m?s|min|h|.bit)\b)|(?<=±) ", "\N{NO-BREAK SPACE}", text)
+    """Keep a number on one line with its error, its unit and its "every"."""
+    return re.sub(
+        r"(?<=\d) (?=±|(?:m?s|min|h|.bit)\b)|(?<=±) |(?<=every) ", "\N{NO-BREAK SPACE}", text
+    )
 
 
 def _svg(drawing: "Figure") -> str:

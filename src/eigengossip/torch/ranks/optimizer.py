@@ -14,11 +14,10 @@ from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.dsgd import AllReduce
 from eigengossip.algorithms.names import one_algorithm
 from eigengossip.gossip.build import Topology, topology
-from eigengossip.gossip.formats.gossip_file import identity
 from eigengossip.limits import MAX_SEED, number, whole
 from eigengossip.torch.devices import CPU
-from eigengossip.torch.ranks import collectives
-from eigengossip.torch.ranks.agreement import Facts, agreeing
+from eigengossip.torch.ranks import admission, collectives
+from eigengossip.torch.ranks.agreement import agreeing
 from eigengossip.torch.ranks.exchange import Exchange
 from eigengossip.torch.ranks.launch import TIMEOUT, join_as, require_nodes
 from eigengossip.torch.ranks.peers import PeerError, Peers
@@ -100,9 +99,11 @@ class GossipOptimizer(Optimizer):
             self.algorithm = one_algorithm(algorithm or given.training.get("algorithm", "dsgd"))
             given = require_nodes(self.algorithm.gossip(given), peers.size)
             self.gossip = given.reseeded(given.seed + whole("seed", seed, 0, MAX_SEED))
-            trained = self._trained()
-            self._check_survival()
-            self._describe(self._facts, seed, trained)
+            trained = admission.trained_parameters(model, optimizer, peers.group)
+            if survive:
+                admission.require_survivable(self.gossip, self.algorithm, peers.backend)
+            admission.describe_job(self._facts, self.gossip, self.algorithm, seed, self._survive)
+            admission.describe_model(self._facts, model, trained)
         with torch.no_grad():
             self._row = Row(list(trained.values()))
             self._gossiped = set(self._row.parameters)
@@ -247,62 +248,9 @@ class GossipOptimizer(Optimizer):
         parts = type(self.optimizer).__name__, self.gossip.name, self.algorithm.name
         return "GossipOptimizer({}, {!r}, algorithm={!r})".format(*parts)
 
-    def _trained(self) -> dict[str, nn.Parameter]:
-        """Return the optimiser's trainable parameters by name, in the model's order."""
-        model = self.model
-        if getattr(model, "process_group", None) is self.peers.group:
-            raise ValueError("Gossip takes the place of DistributedDataParallel; remove that.")
-        if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-            raise ValueError("The model has lazy layers; run one batch through it first.")
-        held = [p for group in self.param_groups for p in group["params"] if p.requires_grad]
-        chosen, known = set(held), set(model.parameters())
-        if not chosen & known:
-            raise ValueError(
-                "The optimiser trains no parameter of the model; build it on this one."
-            )
-        named = {name: p for name, p in model.named_parameters() if p in chosen}
-        return named | {
-            f"number {k} of the optimiser": p for k, p in enumerate(held) if p not in known
-        }
-
     def _outside_model(self) -> list[Tensor]:
         known = set(self.model.parameters())
         return [p.detach() for p in self._row.parameters if p not in known]
-
-    def _check_survival(self) -> None:
-        if not self._survive:
-            return
-        if self.peers.backend != "gloo":
-            raise ValueError("NCCL cannot outlive a rank; to survive, start the group with gloo.")
-        if not self.gossip.symmetric:
-            raise ValueError(
-                f"Survivors keep the mean only under symmetric gossip, and {self.gossip.name} is "
-                "directed; use two-way links, such as those of base or random-matching."
-            )
-        if self.algorithm.needs_every_node:
-            raise ValueError(
-                f"The state of {self.algorithm.name} balances across all ranks, so survivors would "
-                "be biased for good; use dsgd, or leave survive out."
-            )
-
-    def _describe(self, facts: Facts, seed: int, trained: dict[str, nn.Parameter]) -> None:
-        facts.state("the seed", seed)
-        facts.state("the algorithm", self.algorithm.name)
-        if self.gossip.period is None:
-            facts.state("the seed of the gossip", self.gossip.seed)
-        facts.state("the topology", self.gossip.name, identity(self.gossip))
-        facts.state("survive", self._survive)
-        parameters = dict(self.model.named_parameters()) | trained
-        for kind, tensors in (
-            ("parameter", parameters),
-            ("buffer", dict(self.model.named_buffers())),
-        ):
-            for name, tensor in tensors.items():
-                name = name.replace("_orig_mod.", "")  # which torch.compile adds
-                form = f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(tensor.shape)}"
-                frozen = kind == "parameter" and not any(tensor is p for p in trained.values())
-                facts.state(f"the {kind} {name}", f"frozen {form}" if frozen else form)
-        facts.state("the order of the tensors", "as the model lists them", list(facts))
 
     def _checked(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         own = state_dict.get("gossip", {})

@@ -1,4 +1,4 @@
-"""Compare gossip topologies by their whole spectrum, and simulate training on them."""
+"""Compare, design and plan gossip by its whole spectrum, and simulate training on it."""
 
 from eigengossip import design
 from eigengossip.algorithms.base import Algorithm, Round

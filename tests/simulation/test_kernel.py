@@ -13,6 +13,7 @@ from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.schedules import Cycle
 from eigengossip.simulation.engine import Recipe
 from eigengossip.simulation.fused import FusedEngine
+from eigengossip.simulation.product import multiply
 from eigengossip.simulation.program import compile_mixing
 from eigengossip.simulation.stepwise import StepwiseEngine
 
@@ -134,3 +135,28 @@ def test_a_ring_needs_the_same_scratch_memory_at_any_size():
 )
 def test_a_dense_matrix_of_low_rank_takes_linear_work(spec):
     assert len(compile_mixing(eg.topology(spec).mixing()).weights) < 6000
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("spec", GOSSIP)
+def test_the_compiled_product_is_the_dense_one(spec, dtype):
+    mixing = eg.topology(spec).schedule.mixing(1, 0)
+    x = np.random.default_rng(0).normal(size=(mixing.n, 74)).astype(dtype)[:, ::2]
+    found = multiply(mixing.astype(x.dtype), x)
+    assert found.dtype == dtype
+    assert_allclose(found, mixing.matrix().toarray() @ x, atol=50 * np.finfo(dtype).eps)
+
+
+def test_wide_models_follow_the_kernel_through_the_compiled_product():
+    generator = np.random.default_rng(0)
+    problem = eg.logistic((generator.normal(size=(90, 3000)), np.arange(90) % 3))
+    runs = eg.simulate(
+        "ring:9",
+        problem,
+        algorithm=["dsgd", "momentum,beta=0"],
+        step_size=1e-3,
+        rounds=9,
+        dtype="float64",
+    ).runs
+    assert [run.engine for run in runs] == ["fused", "stepwise"]
+    assert_allclose(runs[0].curve.consensus_error, runs[1].curve.consensus_error, rtol=1e-9)

@@ -62,7 +62,7 @@ class Round:
         """Return the local update: ``x - step_size (direction + weight_decay x)``."""
         if self.weight_decay:
             x = (1 - self.step_size * self.weight_decay) * x
-        return x - self.step_size * direction
+        return -self.step_size * direction + x  # In this order, NumPy reuses the temporary.
 
     def mix(self, *messages: Rows | Encoded) -> Any:
         """Return ``W @ message``, or a tuple of these for several messages."""

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _LOSS_BLOCK = 4096  # examples whose outputs fit the cache
 _GLANCED = 4096  # examples
+_DRAWN_AHEAD = 2**14  # examples, as a draw of few costs as much as a small round
 _NODE_LOSS_PAIRS = 4096  # pairs of a node and an example
 
 
@@ -141,6 +142,7 @@ class LinearTask:
     shares: Shares
     seed: int
     batch_size: int
+    _drawn: dict[int, Indices] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def n(self) -> int:
@@ -157,7 +159,11 @@ class LinearTask:
 
     def gradients(self, x: Array, t: int) -> Array:
         """Return each node's gradient on its minibatch."""
-        problem, (examples,) = self.problem, self.minibatches(t, t + 1)
+        if t not in self._drawn:
+            stop = t + max(1, _DRAWN_AHEAD // (self.n * self.batch_size))
+            self._drawn.clear()
+            self._drawn.update(enumerate(self.minibatches(t, stop), t))
+        problem, examples = self.problem, self._drawn[t]
         features = self.train.rows(examples)
         outputs = features @ x.reshape(self.n, *problem.shape).mT
         residuals = problem.predictions(outputs) - problem.targets(examples, x.dtype)

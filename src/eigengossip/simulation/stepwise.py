@@ -14,6 +14,8 @@ from eigengossip.problems.task import ArrayTask
 from eigengossip.simulation.engine import Recipe
 
 _DRAWN_AT_ONCE = 2**15  # numbers whose temporaries fit the cache
+_COMPILED_NUMBERS = 2**16  # in a message, from which a compiled product is worth loading
+_LARGEST_HEAP_BLOCK = 31 * 2**20
 
 
 class StepwiseEngine:
@@ -26,14 +28,17 @@ class StepwiseEngine:
         self._x = task.start()
         self._state, self._dtype = recipe.algorithm.start(self._x), self._x.dtype
         self._converted: dict[Mixing, Mixing] = {}
+        # glibc keeps free memory up to twice the largest block that it has unmapped. With less, it
+        # returns a round's temporaries to the system, and faults them in again in the next.
+        np.empty(min(8 * self._x.nbytes, _LARGEST_HEAP_BLOCK), np.uint8)
 
     def advance(self, rounds: int) -> None:
         """Run some more rounds."""
         recipe = self._recipe
         for step_size in recipe.step_sizes(self._round, self._round + rounds).tolist():
             t = self._round
-            uniform = partial(self._uniform, t)
-            now = Round(step_size, recipe.weight_decay, self._mixing(t).__matmul__, uniform)
+            multiply, uniform = partial(self._multiply, self._mixing(t)), partial(self._uniform, t)
+            now = Round(step_size, recipe.weight_decay, multiply, uniform)
             gradient = self._task.gradients(self._x, t)
             result = recipe.algorithm.step(self._x, gradient, self._state, now)
             if not isinstance(result, tuple):
@@ -67,6 +72,14 @@ class StepwiseEngine:
                 self._converted.clear()
             self._converted[mixing] = mixing.astype(self._dtype)
         return self._converted[mixing]
+
+    def _multiply(self, mixing: Mixing, message: Array) -> Array:
+        if message.size < _COMPILED_NUMBERS or (message.ndim, message.dtype) != (2, self._dtype):
+            return mixing @ message
+
+        from eigengossip.simulation.product import multiply
+
+        return multiply(mixing, message)
 
     def _uniform(self, t: int) -> Array:
         nodes, entries = np.ix_(*map(np.arange, self._x.shape))

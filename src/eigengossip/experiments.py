@@ -79,15 +79,24 @@ def load_experiment(path: PathLike | None = None, /, **overrides: Any) -> dict[s
 
 
 def _planned(gossips: list[Gossip], settings: dict[str, Any]) -> dict[str, Any]:
-    """If one gossip is a plan, return its own settings for those that are left out."""
+    """Return the settings that are left out, and on which the plans among the gossip agree."""
     plans = [gossip for gossip in gossips if gossip.training]
-    if len(plans) != 1 or settings.get("model") == "quadratic" or settings.keys() & _CONSTANTS:
+    if not plans:
         return {}
-    keys = [*PLANNED, "model", "l2", "partition"]
-    keys += [] if "data" in settings else ["data", "label", "targets"]
+    first = plans[0].training
+    own = {k: v for k, v in first.items() if all(it.training.get(k) == v for it in plans)}
+    quadratic = settings.get("model") == "quadratic" or bool(settings.keys() & _CONSTANTS)
+    keys = [*PLANNED, "model"]
+    if own.get("model") == "quadratic":
+        if settings.get("model", "quadratic") != "quadratic" or settings.keys() & _DATA:
+            return {}
+        keys += _CONSTANTS
+    elif quadratic:
+        return {}
+    else:
+        keys += ["l2", "partition", *([] if "data" in settings else ["data", "label", "targets"])]
     if len(gossips) > 1:  # Its algorithm and step size would not be fair to the others.
         keys = keys[2:]
-    own = plans[0].training
     taken = {key: own[key] for key in keys if key in own and key not in settings}
     for key in ("model", "algorithm"):
         if ":" in str(taken.get(key)):

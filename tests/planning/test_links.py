@@ -75,6 +75,15 @@ def test_a_link_has_its_own_bandwidth(tmp_path, column, value, options):
     assert_allclose([*links.bandwidths, *links.rates], 8e7)
 
 
+@pytest.mark.parametrize(
+    ("name", "halved"),
+    [("avg_rtt", True), ("Round trip (ms)", True), ("transport_time", False), ("shipping", False)],
+)
+def test_only_the_words_for_a_round_trip_halve_a_latency(name, halved):
+    links = eg.read_links(nx.Graph([(0, 1, {name: 10})]))
+    assert links.delays == pytest.approx([0.005 if halved else 0.01])
+
+
 @given(st.integers(3, 12), st.integers(0, 1000))
 def test_messages_take_their_own_link_or_else_the_quickest_path(n, seed):
     graph = nx.connected_watts_strogatz_graph(n, 2, 0.5, seed=seed)

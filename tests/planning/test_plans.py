@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import networkx as nx
 import numpy as np
@@ -75,13 +76,13 @@ def test_a_target_of_accuracy():
 
 
 @pytest.mark.parametrize("model", [eg.logistic, eg.ridge])
-@pytest.mark.parametrize("metric", ["loss", "accuracy"])
+@pytest.mark.parametrize("metric", ["node_loss", "test_accuracy"])
 def test_a_glance_at_equal_nodes_is_a_whole_evaluation(model, metric):
     problem = model(l2=0.01)
     task = problem.task(2, 0, 1, np.dtype(float))
     x = task.start() + np.random.default_rng(0).normal(0, 0.1, task.start().shape[1])
     whole = task.evaluate(x)
-    expected = whole.train_loss if metric == "loss" else whole.test_accuracy
+    expected = whole.train_loss if metric == "node_loss" else whole.test_accuracy
     assert task.glance({"x": x}, metric) == pytest.approx(expected)
 
 
@@ -89,7 +90,7 @@ def test_a_trial_without_noise_ends_where_gradient_descent_does(slow):
     problem = eg.quadratic(noise=0)
     (run,) = eg.simulate("complete:8", problem, step_size=0.1, rounds=80).runs
     usual, *_ = options(Machines(slow, 1, 0), [DSGD()], [1], routed=False)
-    track = Track(problem, 1, 80, Target("loss", run.curve.final.node_loss))
+    track = Track(problem, 1, 80, Target("node_loss", run.curve.final.node_loss))
     assert track.run(usual, rung_of(0.1), 0, 1000).reached == pytest.approx(80, abs=1)
     assert track.run(usual, rung_of(0.1), 0, 70).reached == math.inf
     assert track.run(usual, rung_of(10), 0, 1000).reached == math.inf
@@ -147,6 +148,40 @@ def test_a_network_in_pytorch_is_planned():
     assert plan.best.trials[0].values[-1] <= plan.target.value < math.log(10)
 
 
+def test_a_model_of_ones_own_is_not_mistaken_for_a_built_in_one(tmp_path):
+    egt = pytest.importorskip("eigengossip.torch")
+    from torch import nn
+
+    def mlp():
+        return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+
+    plan = eg.plan(2, egt.problem(mlp, "digits"), rounds=10, local_steps=1, seeds=1)
+    with pytest.raises(ValueError, match="--model"):
+        eg.load_experiment(topologies=plan.gossip)
+    with pytest.raises(ValueError, match="problem of its own"):
+        egt.train(plan.gossip)
+
+
+def test_an_algorithm_of_ones_own_runs_from_the_settings(slow):
+    class Mine(DSGD):
+        label = "mine"
+
+    problem = eg.quadratic(noise=0)
+    plan = eg.plan(slow, problem, algorithm=Mine(), rounds=20, local_steps=4, seeds=1, **SIZE)
+    plan = replace(plan, candidates=[it for it in plan.candidates if it.algorithm == "mine"])
+    (row,) = eg.simulate(plan.gossip, problem, **plan.settings).summary()
+    assert row.algorithm == "mine"
+    assert row.node_loss <= 1.1 * plan.target.value
+
+
+def test_plans_bring_their_problem_and_no_costs():
+    problem = eg.quadratic(dimension=7, noise=3)
+    gossip = eg.plan(3, problem, rounds=20, local_steps=1, seeds=1, **SIZE).gossip
+    assert not gossip.network.costs
+    for sources in ([gossip], [gossip, replace(gossip, name="copy")]):
+        assert eg.load_experiment(topologies=sources)["problem"] == problem
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -160,6 +195,8 @@ def test_a_network_in_pytorch_is_planned():
         ({"algorithm": "all-reduce"}, "always tries"),
         ({"local_steps": 0}, "local_steps"),
         ({"compute": "soon"}, "compute"),
+        ({"compute": 0.025}, "needs a unit"),
+        ({"problem": eg.Constants(noise=1), "batch_size": 64}, "whole minibatch"),
     ],
 )
 def test_bad_plans_are_refused(arguments, message):

@@ -1,5 +1,6 @@
 """Jobs that stop and go on."""
 
+import copy
 import io
 import os
 import random
@@ -151,3 +152,32 @@ def test_a_checkpoint_of_version_1_resumes(unbroken, tmp_path):
     for (resumed, (values, *counts)), (due, *due_counts) in zip(found, unbroken[1], strict=True):
         assert (resumed, counts) == (6, due_counts)
         np.testing.assert_allclose(values["3.weight"], due["3.weight"], atol=1e-3)
+
+
+def test_what_is_saved_can_be_loaded(tmp_path):
+    def work(rank):
+        optimizer, _ = build(rank, "isolated:1")
+        cosine = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: np.cos(t / 10))
+        advance(optimizer, cosine, 2)
+        egt.save_checkpoint(tmp_path, optimizer, scheduler=cosine)
+        advance(optimizer, cosine, 1)
+        cosine.note = Path("an object")
+        with pytest.raises(ValueError, match="pathlib"):
+            egt.save_checkpoint(tmp_path, optimizer, scheduler=cosine)
+        return egt.load_checkpoint(tmp_path, optimizer, scheduler=cosine), cosine.get_last_lr()
+
+    assert results(work, 1) == [(2, [0.1 * np.cos(0.2)])]
+
+
+def test_other_groups_on_one_rank_change_none():
+    def work(rank):
+        optimizer, scheduler = build(rank)
+        saved = copy.deepcopy(optimizer.state_dict())
+        advance(optimizer, scheduler, 2)
+        if rank == 1:
+            saved["param_groups"] *= 2
+        with pytest.raises(ValueError, match="groups"):
+            optimizer.load_state_dict(saved)
+        return optimizer.rounds
+
+    assert results(work, 3) == [2, 2, 2]

@@ -95,9 +95,11 @@ def plan(
         raise ValueError(f"{out} is a file; give -o a folder, for plan.json and report.html.")
     groups.protect(network, out and out / "plan.json")
     source: Any = network
+    reading = given(GossipOptions(largest_component=largest_component, read_as=read_as))
     if not network.isdecimal():
-        reading = GossipOptions(largest_component=largest_component, read_as=read_as)
-        source = eg.topology(network, **given(reading))
+        source = eg.topology(network, **reading)
+    elif reading:
+        raise ValueError("--read-as and --largest-component are for files; leave them out.")
     links = eg.read_links(source, **given(link_options))
     options, flags = given(plan_options), given(data_options)
     if "algorithm" in options:
@@ -106,7 +108,7 @@ def plan(
         options["local_steps"] = list(map(groups.count, options["local_steps"].split(",")))
     problem: Any
     if given(constants) and flags.get("model") != "quadratic":
-        if flags or constants.dimension:
+        if flags or device or constants.dimension:
             raise ValueError(
                 "With constants such as --noise a plan is by theory, and takes no data or model; "
                 "leave one kind out, and give a model's size as --parameters."
@@ -126,9 +128,8 @@ def plan(
     else:
         _print(result)
     if out:
-        if "data" in flags and (path := Path(flags["data"]).expanduser()).exists():
-            flags["data"] = str(path.resolve())
-        eg.save_plan(result, out, **flags)
+        named = flags.keys() & {"model", "data", "label", "targets"}
+        eg.save_plan(result, out, **{key: flags[key] for key in named})
         notice(f"plan.json and report.html in {out}", "Saved")
     elif not as_json:
         notice("Nothing was saved; -o FOLDER keeps the plan, with a report.")

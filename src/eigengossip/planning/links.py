@@ -23,6 +23,7 @@ MAX_NODES = 200
 _SECONDS_A_KM, _SECONDS_A_PATH = 8.5e-6, 0.004
 _GOODPUT = 0.93  # of a line's rate, beside the headers and acknowledgements of TCP over Ethernet
 _USUAL_RATE, _USUAL_LATENCY = "1Gbit", 1e-3
+_ROUND_TRIP = r"\b(avg|mean|min|max|s)?(rtt|ping|round ?trip)"
 # The unit that a word in a column's name stands for. The last such word counts.
 _SPELT = {
     **{unit: unit for unit in units.TIMES},
@@ -82,9 +83,9 @@ class Links:
         last = before.copy()
         last[tails, heads] = tails
         source, at = np.nonzero(~np.eye(n, dtype=bool))
-        pair, rows, columns = n * source + at, [], []
+        pair, choices, rows, columns = n * source + at, last, [], []
         while len(pair):
-            tail = (before if rows else last)[source, at]
+            tail, choices = choices[source, at], before
             rows.append(pair)
             columns.append(2 * positions(network, np.column_stack([tail, at])) + (tail > at))
             source, at, pair = (values[tail != source] for values in (source, tail, pair))
@@ -157,6 +158,8 @@ def read_links(
 def _uniform_delays(
     network: Network, latency: float | str | None, round_trip: bool | None
 ) -> tuple[Array, float, str]:
+    if latency is None and round_trip is not None:
+        raise ValueError("There is no latency to call one-way or a round trip; give --latency.")
     if latency is None:
         each, remark = _USUAL_LATENCY, " (assumed; --latency sets it)"
     elif round_trip:
@@ -180,7 +183,7 @@ def _own_delays(
         )
         return values * _SECONDS_A_KM, _SECONDS_A_PATH, said
     if round_trip is None:
-        round_trip = bool(re.search("rtt|ping|roundtrip", "".join(named)))
+        round_trip = bool(re.search(_ROUND_TRIP, " ".join(named)))
     way, flag = ("round trips, and halved", "one-way") if round_trip else ("one-way", "round-trip")
     said = f"{subject} are taken as {unit}, {way}; --latency-unit and --{flag} change that."
     return values * units.TIMES[unit] / (2 if round_trip else 1), 0.0, said

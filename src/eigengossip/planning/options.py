@@ -19,7 +19,7 @@ from eigengossip.problems.constants import Constants
 from eigengossip.spectral.gains import with_local_steps
 from eigengossip.theory.analysis import Analysis, analyze
 
-ALL_REDUCE, METROPOLIS = "all-reduce", "Metropolis"
+ALL_REDUCE, METROPOLIS, ALL_LINKS = "all-reduce", "Metropolis", "all links"
 #: What people use without a plan. Each is always raced, without local steps.
 BASELINES = ALL_REDUCE, "ring", "spanning tree", METROPOLIS
 _FRONT_POINTS = 5
@@ -32,7 +32,8 @@ class Option:
     Attributes
     ----------
     topology, weights
-        What the links are called, and how they were weighted.
+        What the links are called, and their weights: ``metropolis``, ``equal``, ``optimal``, or
+        a family's ``standard`` ones.
     noise_gain
         Q, averaged over the rounds between two exchanges.
     drift_gain
@@ -102,7 +103,7 @@ def _option(
     delay = max(kept / (1 - kept), ((gossip.period or 1) - 1) / 2)
     return Option(
         name=own.name,
-        topology=gossip.name,
+        topology=ALL_LINKS if gossip.name == METROPOLIS else gossip.name,
         weights=weights,
         gossip=own,
         algorithm=algorithm,
@@ -127,17 +128,17 @@ def _topologies(machines: Machines, routed: bool) -> Iterator[tuple[Gossip, str]
     transfer = 1000 * 32 * machines.parameters / float(np.median(machines.links.rates))
     front = design.front(plain("", allowed), transfer=transfer, points=_FRONT_POINTS)
     usual = {gossip.name: gossip for gossip in front.baselines}
-    yield plain(METROPOLIS, allowed, machines.links.network.links), METROPOLIS
+    yield plain(METROPOLIS, allowed, machines.links.network.links), "metropolis"
     if allowed.complete and not machines.links.network.complete:
         yield plain("all pairs", allowed), "equal"
-    yield usual["spanning tree"], METROPOLIS
+    yield usual["spanning tree"], "metropolis"
     if ring := usual.get("shortest ring"):
-        yield replace(ring, name="ring"), METROPOLIS
+        yield replace(ring, name="ring"), "metropolis"
     if ring and n > 2:
         yield _one_way(ring), "equal"
     for name, spec in {"one-peer exponential": "one-peer-exp", "Base-2": "base"}.items():
         if n > 2 and (gossip := adopted(topology(f"{spec}:{n}"), allowed)):
-            yield replace(gossip, name=name), "the family's"
+            yield replace(gossip, name=name), "standard"
     seen: Counter[int] = Counter()
     for point in front.points:
         if not point.gossip.network.complete:  # Equal weights are optimal there, and are above.

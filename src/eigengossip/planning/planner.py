@@ -36,7 +36,7 @@ def plan(
     target_accuracy: float | None = None,
     rounds: int | None = None,
     max_rounds: int | None = None,
-    batch_size: int = 16,
+    batch_size: int | None = None,
     parameters: int | None = None,
     compute: float | str | None = None,
     algorithm: Algorithms | None = None,
@@ -61,6 +61,8 @@ def plan(
         300, or 100 for a problem in PyTorch.
     max_rounds
         After how many a simulated run is given up. The default is ten times all-reduce's.
+    batch_size
+        Each node's. The default is 16.
     parameters, compute
         The size of the model to send, and a node's time for a minibatch, such as ``"25ms"``. By
         default they are the problem's own, timed on this machine. Give them to let a small problem
@@ -87,11 +89,17 @@ def plan(
     links = links if isinstance(links, Links) else read_links(links)
     problem = logistic() if problem is None else problem
     data = None if isinstance(problem, Constants) else require_problem(problem)
+    if not data and (max_rounds, batch_size, seeds) != (None, None, None):
+        raise ValueError(
+            "Theory runs nothing, and its noise is that of a whole minibatch; leave out the batch "
+            "size, the seeds and the most rounds."
+        )
     target, cheap = _target(target_loss, target_accuracy, data), not data or data.side_by_side
     rounds = whole("rounds", (300 if cheap else 100) if rounds is None else rounds, 1, 10**9)
     most = None if max_rounds is None else whole("max_rounds", max_rounds, 1, 10**9)
     seeds = whole("seeds", (8 if cheap else 3) if seeds is None else seeds, 1, 1000)
-    batch_size, seed = whole("batch_size", batch_size), whole("seed", seed, 0, MAX_SEED)
+    batch_size = whole("batch_size", 16 if batch_size is None else batch_size)
+    seed = whole("seed", seed, 0, MAX_SEED)
     listed = local_steps if isinstance(local_steps, Iterable) else [local_steps]
     gaps = sorted({whole("local_steps", every, 1, 10**6) for every in listed}) or [1]
     methods = [] if algorithm is None else algorithms(algorithm)
@@ -122,8 +130,8 @@ def plan(
         heterogeneity=constants.heterogeneity,
         links=links,
         parameters=machines.parameters,
-        compute=machines.compute,
-        problem=_described(data, batch_size),
+        compute_seconds=machines.compute,
+        workload=_described(data, batch_size),
         notes=tuple(notes),
     )
 
@@ -131,14 +139,13 @@ def plan(
 def _target(loss: float | None, accuracy: float | None, problem: Problem | None) -> Target:
     """Return the target, whose value is NaN if it is still to be picked."""
     if accuracy is None:
-        return Target(
-            "loss", math.nan if loss is None else number("target_loss", loss, positive=True)
-        )
+        value = math.nan if loss is None else number("target_loss", loss, positive=True)
+        return Target("node_loss" if problem else "excess_loss", value)
     if loss is not None:
         raise ValueError("A plan has one target; keep either the loss or the accuracy.")
     if not (problem and problem.settings().get("classes")):
         raise ValueError("Only a model of classes has an accuracy; give a target loss instead.")
-    return Target("accuracy", number("target_accuracy", accuracy, positive=True, most=1))
+    return Target("test_accuracy", number("target_accuracy", accuracy, positive=True, most=1))
 
 
 def _machines(
@@ -150,7 +157,7 @@ def _machines(
     notes: list[str],
 ) -> Machines:
     given_size = None if parameters is None else whole("parameters", parameters, 1, 10**15)
-    given_time = None if compute is None else units.seconds("compute", compute)
+    given_time = None if compute is None else units.compute_seconds(compute)
     size, time, how = _USUAL_PARAMETERS, _USUAL_COMPUTE, ("assumed", "assumed")
     if problem:
         job = f"Simulating {links.n} nodes with a batch size of {batch_size:,}"
@@ -172,7 +179,9 @@ def _by_theory(
 ) -> tuple[Target, list[Candidate]]:
     number("squared_distance", constants.squared_distance, positive=True)
     if math.isnan(target.value):
-        target = Target("loss", float(f"{rates.loss_after(field[0], constants, rounds):.2g}"))
+        target = target._replace(
+            value=float(f"{rates.loss_after(field[0], constants, rounds):.2g}")
+        )
         notes.append(_picked(target, rounds))
     notes.append(
         "This ranking is theory, not a simulation: its rounds and step sizes are orders of "
@@ -232,5 +241,8 @@ def _described(problem: Problem | None, batch_size: int) -> dict[str, Any]:
     if problem is None:
         return {}
     settings = problem.settings()
-    keys = ("model", "data", "partition", "l2") if "data" in settings else ()
-    return {key: settings[key] for key in keys} | {"batch_size": batch_size}
+    if "data" in settings:
+        settings = {key: settings[key] for key in ("model", "data", "partition", "l2")}
+    if blueprint := getattr(problem, "blueprint", None):
+        settings["model"] = blueprint.reference
+    return settings | {"batch_size": batch_size}

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from eigengossip.algorithms.base import Algorithm
 from eigengossip.display import duration, figure, html_table
 from eigengossip.gossip.core import Gossip
 from eigengossip.planning.links import Links
-from eigengossip.planning.options import ALL_REDUCE, BASELINES, METROPOLIS, Option
+from eigengossip.planning.options import ALL_LINKS, ALL_REDUCE, BASELINES, METROPOLIS, Option
 from eigengossip.planning.trials import Target, Trial
 from eigengossip.spectral.estimate import Estimate
 
@@ -32,8 +33,8 @@ class Candidate:
         They are infinite if a run was stopped short of the target.
     seconds_to_target_stderr
         The standard error over those runs, or NaN if there are fewer than two.
-    gossip, trials
-        The gossip itself, and the runs' curves.
+    gossip, definition, trials
+        The gossip and the `Algorithm` themselves, and the runs' curves.
     """
 
     name: str
@@ -49,6 +50,7 @@ class Candidate:
     seconds_to_target_stderr: float
     seeds: int
     gossip: Gossip = field(repr=False)
+    definition: Algorithm = field(repr=False)
     trials: tuple[Trial, ...] = field(repr=False)
 
     @classmethod
@@ -69,6 +71,7 @@ class Candidate:
             seconds_to_target_stderr=rounds.error * pace if reached else math.nan,
             seeds=len(trials),
             gossip=option.gossip,
+            definition=option.algorithm,
             trials=tuple(trials),
         )
 
@@ -104,10 +107,10 @@ class Plan:
     basis
         ``simulation`` or ``theory``.
     noise, heterogeneity
-        sigma and zeta: as given, or estimated at the start of training.
-    parameters, compute
+        sigma and zeta: as given, or root mean squares over the nodes, estimated at the start.
+    parameters, compute_seconds
         The size of the model, and a node's seconds for one minibatch.
-    problem
+    workload
         The model, the data and the batch size, as a command takes them.
     notes
         What was assumed or fell short, in sentences for the user.
@@ -121,8 +124,8 @@ class Plan:
     heterogeneity: float
     links: Links
     parameters: int
-    compute: float
-    problem: Mapping[str, Any]
+    compute_seconds: float
+    workload: Mapping[str, Any]
     notes: tuple[str, ...]
 
     @property
@@ -140,13 +143,17 @@ class Plan:
         """The arguments with which `simulate` or `train` runs it, for its slowest seed's rounds."""
         best = self.best
         rounds = int(max([trial.reached for trial in best.trials] or [best.rounds_to_target]))
-        own = {"algorithm": best.algorithm, "step_size": best.step_size, "rounds": rounds}
-        return own | {key: self.problem[key] for key in self.problem.keys() & {"batch_size"}}
+        own = {"algorithm": best.definition, "step_size": best.step_size, "rounds": rounds}
+        return own | {key: self.workload[key] for key in self.workload.keys() & {"batch_size"}}
 
     @property
     def gossip(self) -> Gossip:
-        """Its gossip, which carries the settings and the problem to `train` and to a file."""
-        return replace(self.best.gossip, training={**self.problem, **self.settings})
+        """Its gossip, which carries the settings and the workload to a file."""
+        gossip = self.best.gossip
+        # The costs that it was designed for include a model's transfer, and are no latencies.
+        schedule = replace(gossip.schedule, network=replace(gossip.network, costs={}))
+        training = {**self.workload, **self.settings, "algorithm": self.best.algorithm}
+        return replace(gossip, schedule=schedule, training=training)
 
     @property
     def speedups(self) -> dict[str, float]:
@@ -161,8 +168,7 @@ class Plan:
         time = duration(best.seconds_to_target, best.seconds_to_target_stderr)
         said = f"It reaches {self.target} in {time}"
         if self.basis == "theory":
-            excess = self.target.value
-            said = f"By theory alone, it reaches an excess loss of {excess:g} in about {time}"
+            said = f"By theory alone, it reaches {self.target} in about {time}"
         usual = next(each for each in self.candidates if each.name == ALL_REDUCE)
         if best is usual:
             return f"{said}: on these links, no gossip saves enough time to beat all-reduce."
@@ -192,13 +198,20 @@ class Plan:
 
     def summary(self) -> dict[str, Any]:
         """Return all but the gossip and the curves, as plain values."""
-        plain = "basis", "noise", "heterogeneity", "parameters", "speedups", "notes"
+        plain = (
+            "basis",
+            "noise",
+            "heterogeneity",
+            "parameters",
+            "compute_seconds",
+            "speedups",
+            "notes",
+        )
         return {
             "recommended": self.recommended,
             "reason": self.reason,
             "target": self.target._asdict(),
             "candidates": [each.summary() for each in self.candidates],
-            "compute_seconds": self.compute,
             **{key: getattr(self, key) for key in plain},
         }
 
@@ -206,13 +219,13 @@ class Plan:
         best = self.best
         if best.topology == ALL_REDUCE:
             return ["It is all-reduce, taken less often; no gossip did better."]
-        if best.topology == METROPOLIS:
+        if best.topology == ALL_LINKS:
             return ["It is plain Metropolis on all links; no design did better."]
         for each in self.candidates[1:]:
             errors = best.seconds_to_target_stderr, each.seconds_to_target_stderr
             noise = 2 * math.hypot(*(0 if math.isnan(error) else error for error in errors))
             gap = each.seconds_to_target - best.seconds_to_target
-            plain = each.topology in (ALL_REDUCE, METROPOLIS)
+            plain = each.topology in (ALL_REDUCE, ALL_LINKS)
             if plain and gap <= max(noise, _ALIKE * best.seconds_to_target):
                 name = each.name.replace(METROPOLIS, "plain Metropolis on all links")
                 time = duration(each.seconds_to_target, each.seconds_to_target_stderr)

@@ -133,7 +133,7 @@ def seconds_per_round(
     """
     if not isinstance(links, Links):
         raise ValueError("The links must come from read_links, which gives their numbers units.")
-    machines = Machines(links, whole("parameters", parameters), units.seconds("compute", compute))
+    machines = Machines(links, whole("parameters", parameters), units.compute_seconds(compute))
     return machines.seconds_per_round(topology(gossip), one_algorithm(algorithm))
 
 

@@ -18,22 +18,20 @@ _MANTISSAS = 1, 2, 5
 _GROWTH = 1.12  # of the rounds between two looks at a run
 _FIRST_LOOK = 0.3  # of all-reduce's rounds, up to which the gaps between looks double
 _MOST_RUNGS = 12
-_DIVERGED = 100  # times the loss at the start
+_HOPELESS = 100  # times the loss at the start, from which a run cannot win a race
 _DTYPE = np.dtype(np.float32)
 
 
 class Target(NamedTuple):
-    """The ``loss`` or the ``accuracy`` that the nodes' own models must reach, on average."""
+    """The ``node_loss`` or ``test_accuracy`` of the nodes' models, or theory's ``excess_loss``."""
 
     metric: str
     value: float
 
     def __str__(self) -> str:
-        return (
-            f"a loss of {self.value:g}"
-            if self.metric == "loss"
-            else f"{100 * self.value:g}% accuracy"
-        )
+        if self.metric == "test_accuracy":
+            return f"{100 * self.value:g}% accuracy"
+        return f"{'a' if self.metric == 'node_loss' else 'an excess'} loss of {self.value:g}"
 
 
 class Trial(NamedTuple):
@@ -105,7 +103,7 @@ class Track:
             with np.errstate(all="ignore"):
                 engine.advance(stop - rounds[-1])
                 value = self._look(task, engine)
-            sound = abs(value) < _DIVERGED * (1 + abs(values[0]))
+            sound = abs(value) < _HOPELESS * (1 + abs(values[0]))
             rounds.append(stop)
             values.append(value if sound else self.sign * math.inf)
             held = held + 1 if self.sign * (values[-1] - self.target.value) <= 0 else 0
@@ -119,13 +117,12 @@ class Track:
     def _look(self, task: Any, engine: Engine) -> float:
         if isinstance(task, Glances):
             return task.glance(engine.state(), self.target.metric)
-        metrics = engine.evaluate()
-        return metrics.node_loss if self.target.metric == "loss" else metrics.test_accuracy
+        return float(getattr(engine.evaluate(), self.target.metric))
 
     @property
     def sign(self) -> int:
         """The factor that makes lower values of the metric the better ones."""
-        return 1 if self.target.metric == "loss" else -1
+        return 1 if self.target.metric == "node_loss" else -1
 
     def level(self, trial: Trial) -> float:
         """Return the worst of a run's last few values, times `sign`."""
@@ -141,7 +138,7 @@ class Track:
 
         if not math.isfinite(loss := levels[rung := climb(start, level)]):
             raise ValueError("Training diverges at every step size; check the model and the data.")
-        self.target = Target("loss", float(f"{loss + 0.01 * abs(loss):.3g}"))
+        self.target = Target("node_loss", float(f"{loss + 0.01 * abs(loss):.3g}"))
         return rung
 
     def tune(self, option: Option, start: int, seed: int, most: float) -> dict[int, Trial]:

@@ -24,6 +24,14 @@ def seconds(name: str, given: float | str) -> float:
     return number(name, amount, most=1e12) * TIMES[unit]
 
 
+def compute_seconds(given: float | str) -> float:
+    """Read a node's time for a minibatch, which must have a unit unless it is 0."""
+    amount, unit = _split("compute", given, "25ms")
+    if amount and not unit:
+        raise ValueError(f"The compute time {given!r} needs a unit, as in 25ms or 0.2s.")
+    return seconds("compute", given)
+
+
 def bits_a_second(name: str, given: float | str) -> float:
     """Read a rate, which must have a unit. A capital B stands for bytes.
 

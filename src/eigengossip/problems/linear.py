@@ -205,10 +205,10 @@ class LinearTask:
     def glance(self, state: dict[str, Array], metric: str) -> float:
         """Score each node on its part of the sample."""
         problem, x = self.problem, state["x"]
-        design = self.train if metric == "loss" else self.test
+        design = self.train if metric == "node_loss" else self.test
         examples = dealt_sample(len(design.table), self.n, _GLANCED)
         outputs = x.reshape(self.n, *problem.shape) @ design.rows(examples).mT
-        if metric == "accuracy":
+        if metric == "test_accuracy":
             return float(np.mean(outputs.argmax(1) == problem.dataset.test.targets[examples]))
         targets = problem.targets(examples, x.dtype).mT
         losses = (

@@ -43,7 +43,7 @@ class Glances(Protocol):
     """A task that has a quicker measure than a whole evaluation."""
 
     def glance(self, state: dict[str, Array], metric: str) -> float:
-        """Quickly estimate the ``loss`` or test ``accuracy`` of the nodes in an engine's state.
+        """Quickly estimate the ``node_loss`` or the nodes' ``test_accuracy`` from a state.
 
         Each node's own model takes its part of a fixed sample, from `dealt_sample`.
         """

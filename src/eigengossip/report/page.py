@@ -17,18 +17,30 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def save_plan(plan: Plan, folder: PathLike, **problem: str | float) -> None:
+def save_plan(
+    plan: Plan,
+    folder: PathLike,
+    *,
+    model: str | None = None,
+    data: PathLike | None = None,
+    label: str | None = None,
+    targets: str | None = None,
+) -> None:
     """Write ``plan.json`` and ``report.html`` into a folder.
 
     The first is a gossip file, with the plan's settings and summary. The second is one page, with
     no script and nothing to load.
 
-    A plan knows its model and data by name. For the commands to find others, add their flags, as
+    A plan knows its model and data by name. For the commands to find others, give their flags, as
     in ``data="/data/cells.csv", label="kind"``.
     """
     folder = Path(folder)
-    gossip = replace(plan.gossip, training={**plan.gossip.training, **problem})
-    document = gossip_file.encode(gossip) | {"plan": plan.summary()}
+    if data is not None and (path := Path(data).expanduser()).exists():
+        data = path.resolve()
+    flags = {"model": model, "data": data, "label": label, "targets": targets}
+    given = {key: str(value) for key, value in flags.items() if value is not None}
+    plan = replace(plan, workload={**plan.workload, **given})
+    document = gossip_file.encode(plan.gossip) | {"plan": plan.summary()}
     write_text(folder / "plan.json", strict_json(document, indent=None))
     write_text(folder / "report.html", _page(plan))
 
@@ -59,10 +71,8 @@ def _page(plan: Plan) -> str:
 
 
 def _unbroken(text: str) -> str:
-    """Keep a number on one line with its error, its unit and its "every"."""
-    return re.sub(
-        r"(?<=\d) (?=±|(?:m?s|min|h|.bit)\b)|(?<=±) |(?<=every) ", "\N{NO-BREAK SPACE}", text
-    )
+    """Keep a number on one line with its error and its unit."""
+    return re.sub(r"(?<=\d) (?=±|(?:m?s|min|h|.bit)\b)|(?<=±) ", "\N{NO-BREAK SPACE}", text)
 
 
 def _svg(drawing: "Figure") -> str:

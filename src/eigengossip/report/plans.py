@@ -127,7 +127,7 @@ def _options(axes: "Axes", plan: Plan) -> list[Any]:
 
 
 def _curves(axes: "Axes", plan: Plan, timed: bool = False) -> list[Any]:
-    accuracy = plan.target.metric == "accuracy"
+    accuracy = plan.target.metric == "test_accuracy"
     scale = 100 if accuracy else 1
     for each, style in _shown(plan):
         rounds, values, _ = each.trials[0]

@@ -48,6 +48,12 @@ class Blueprint:
         source = self.source.func if isinstance(self.source, partial) else self.source
         return getattr(source, "__name__", type(source).__name__).strip("_<>")
 
+    @property
+    def reference(self) -> str:
+        """What ``--model`` calls it: a built-in network's name, or else ``module:name``."""
+        module = getattr(self.source, "__module__", "")
+        return self.name if module.startswith("eigengossip.") else f"{module}:{self.name}"
+
     def build(self, seed: int, inputs: Tensor) -> nn.Module:
         """Return a new module on the CPU, in training mode. Lazy layers are sized to the inputs.
 

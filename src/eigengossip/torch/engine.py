@@ -63,7 +63,7 @@ class TorchTask(ABC):
 
     @abstractmethod
     def glance(self, state: dict[str, Array], metric: str) -> float:
-        """Estimate the ``loss`` or the ``accuracy`` of the nodes in an engine's state."""
+        """Estimate the ``node_loss`` or the nodes' ``test_accuracy`` from an engine's state."""
 
     @abstractmethod
     def node(self) -> tuple[nn.Module, Callable[[Tensors], None]]:

@@ -112,7 +112,7 @@ class NeuralTask(TorchTask):
 
     def glance(self, state: dict[str, Array], metric: str) -> float:
         """Score each node on its part of the sample, one at a time."""
-        table, score = (self.train, self.loss) if metric == "loss" else (self.test, accuracy)
+        table, score = (self.train, self.loss) if metric == "node_loss" else (self.test, accuracy)
         alone = replace(self, replicas=Replicas(self.replicas.module))
         with borrowed(self.device):
             rows = {key: torch.tensor(array, device=self.device) for key, array in state.items()}
@@ -123,7 +123,7 @@ class NeuralTask(TorchTask):
                 )
                 for k, own in enumerate(dealt_sample(len(table), self.n, _GLANCED))
             ]
-            penalty = self.l2 / 2 * float(x.square().sum()) if metric == "loss" else 0
+            penalty = self.l2 / 2 * float(x.square().sum()) if metric == "node_loss" else 0
         return (sum(scores) + penalty) / self.n
 
     def loss_ceiling(self) -> float:

@@ -11,7 +11,7 @@ from eigengossip.torch.ranks.agreement import Facts
 
 
 def trained_parameters(
-    model: nn.Module, optimizer: Optimizer, group: dist.ProcessGroup
+    model: nn.Module, optimizer: Optimizer, group: dist.ProcessGroup | None
 ) -> dict[str, nn.Parameter]:
     """Return the optimiser's trainable parameters by name, in the model's order."""
     if getattr(model, "process_group", None) is group:

@@ -44,8 +44,14 @@ def save_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
         "others": {name: other.state_dict() for name, other in others.items()},
         "generators": _generators(),
     }
-    with replacing(path) as scratch, scratch.open("wb") as file:
-        torch.save(document, file)
+    with replacing(path) as scratch:
+        with scratch.open("wb") as file:
+            torch.save(_plain(document), file)
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(scratch):
+            raise ValueError(
+                f"A state holds {', '.join(sorted(unsafe))}, which could not be loaded safely; "
+                "keep tensors and plain values in it."
+            )
     share(optimizer.peers, f"the checkpoint of round {optimizer.rounds}")
     if not optimizer.lost:
         path = path.replace(path.with_suffix(".pt"))
@@ -89,6 +95,15 @@ def load_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
 
 def _own_folder(folder: PathLike, optimizer: GossipOptimizer) -> Path:
     return Path(folder).expanduser() / f"rank-{optimizer.peers.rank}"
+
+
+def _plain(value: Any) -> Any:
+    """Turn NumPy's scalars into Python's. A schedule with ``np.cos`` makes the step size one."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) is dict:
+        return {key: _plain(each) for key, each in value.items()}
+    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
 
 
 def _read(path: Path, names: set[str]) -> dict[str, Any]:

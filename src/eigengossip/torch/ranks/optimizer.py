@@ -268,6 +268,15 @@ class GossipOptimizer(Optimizer):
         saved = own["facts"] | {"survive": self._facts["survive"]}
         if found := self._facts.difference(saved, "now", "in the saved state"):
             raise ValueError(f"The saved state is of another job: {found}.")
+        now, then = (
+            [len(group["params"]) for group in groups]
+            for groups in (self.param_groups, state_dict["param_groups"])
+        )
+        if now != then:
+            raise ValueError(
+                f"The optimiser's groups hold {now} parameters, and the saved ones {then}; "
+                "build it as it was."
+            )
         return own
 
     def _overflowed(self) -> bool:

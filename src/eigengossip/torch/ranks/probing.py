@@ -18,7 +18,7 @@ _PINGS = 9
 _LEAST_BYTES, _MOST_BYTES = 2**16, 2**26
 
 
-class Link(NamedTuple):
+class Measurement(NamedTuple):
     """An estimate for two ranks: half the median round trip, and the rate of a two-way exchange."""
 
     source: int
@@ -33,7 +33,7 @@ def probe(
     seconds: float = 0.5,
     device: str | torch.device = "cpu",
     timeout: float = TIMEOUT,
-) -> list[Link]:
+) -> list[Measurement]:
     """Measure all pairs of ranks, and return the links on each. All ranks call it.
 
     The pairs take ``n`` turns, in each of which every rank has one partner, as in gossip.
@@ -68,9 +68,11 @@ def probe(
                         *(float(f"{v:.4g}") for v in (1e3 * latency, bandwidth / 1e6)),
                     ]
                 )
-    links = sorted(Link(*row) for rows in share(peers, "the probe", own).values() for row in rows)
+    links = sorted(
+        Measurement(*row) for rows in share(peers, "the probe", own).values() for row in rows
+    )
     if out is not None and peers.leads:
-        write_csv(out, Link._fields, links)
+        write_csv(out, Measurement._fields, links)
     return links
 
 

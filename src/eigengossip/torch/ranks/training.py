@@ -79,7 +79,13 @@ def train(
     progress
         Called on the lowest rank after each evaluation, with the rounds and the metrics.
     """
-    gossip, problem = topology(gossip), in_torch(logistic() if problem is None else problem)
+    gossip = topology(gossip)
+    if problem is None and "model" in gossip.training:
+        raise ValueError(
+            f"{gossip.name} was planned for a problem of its own; pass that, which "
+            "load_experiment(topologies=gossip)['problem'] builds."
+        )
+    problem = in_torch(logistic() if problem is None else problem)
     step_size, rounds, batch_size = _settled(gossip, step_size, rounds, batch_size)
     recipe = Recipe(gossip, step_size, rounds, schedule=step_schedules.step_schedule(step_schedule))
     stops = evaluation_rounds(rounds, whole("evaluations", evaluations))
@@ -105,6 +111,8 @@ def train(
         facts.state("the number of evaluations", evaluations)
         log = _Log(Facts(facts))
         facts.state("the gap between checkpoints", checkpoint_rounds if folder else "endless")
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
     if folder:
         load_checkpoint(folder / "checkpoints", optimizer, log=log)
 

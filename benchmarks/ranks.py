@@ -198,7 +198,8 @@ def slow() -> None:
 
 def memories() -> None:
     names = [f"{family}:{RANKS}" for family in ("one-peer-exp", "ring", "hypercube")]
-    found = on_ranks(lambda: [memory(name) for name in names], RANKS)
+    # The first turn is a warm-up, which loads the libraries.
+    found = on_ranks(lambda: [memory(name) for name in (names[0], *names)], RANKS)[1:]
     rows = ([name, f"{a:.2f}", f"{b:.2g}"] for name, (a, b) in zip(names, found, strict=True))
     print_table(["Memory, in models", "Added", "Largest allocation in a step"], rows)
 

@@ -19,7 +19,7 @@ def _ip(*words: str) -> None:
 
 
 @contextmanager
-def _namespaces(ranks: int, rate: str) -> Iterator[list[str]]:
+def _namespaces(ranks: int, rate: str, tcp: str) -> Iterator[list[str]]:
     """Yield a network namespace for each rank, on one switch, at this rate in each direction."""
     switch, *hosts = (f"eg{os.getpid()}-{name}" for name in ("switch", *range(ranks)))
     limit = f"root tbf rate {rate} burst 64kb latency 20ms"
@@ -33,20 +33,26 @@ def _namespaces(ranks: int, rate: str) -> Iterator[list[str]]:
             _ip(f"-n {host} address add 10.0.0.{rank + 1}/24 dev eth")
             _ip(f"-n {host} link set eth up")
             _ip(f"-n {host} link set lo up")
+            _ip(f"-n {host} route replace 10.0.0.0/24 dev eth congctl {tcp}")
             _ip(f"netns exec {host} tc qdisc add dev eth", limit)
             _ip(f"netns exec {switch} tc qdisc add dev port{rank}", limit)
         yield hosts
 
 
-def on_ranks(work: Callable[[], Any], ranks: int, rate: str | None = None) -> Any:
-    """Run a function in each rank, under a ``torchrun`` of its own, and return rank 0's result."""
+def on_ranks(
+    work: Callable[[], Any], ranks: int, rate: str | None = None, tcp: str = "cubic"
+) -> Any:
+    """Run a function in each rank, under a ``torchrun`` of its own, and return rank 0's result.
+
+    ``tcp`` is the congestion control on slow links. CUBIC is the default of Linux.
+    """
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "work").write_bytes(cloudpickle.dumps(work))
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             port = free.getsockname()[1]
-        hosts = stack.enter_context(_namespaces(ranks, rate)) if rate else None
+        hosts = stack.enter_context(_namespaces(ranks, rate, tcp)) if rate else None
         settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "eth" if rate else "lo"}
         settings |= {"TORCH_CPP_LOG_LEVEL": "ERROR", "LOGURU_LEVEL": "WARNING"}
         agents = []

@@ -1,7 +1,7 @@
 """A plan beside an exhaustive sweep of the same options, on real networks and fresh seeds.
 
 ``python benchmarks/plans.py [NETWORK...]``. Logistic regression on the digits stands in for the
-model of Marfoq et al. (2020), of 45 Mbit and 25.4 ms a minibatch.
+model of Marfoq et al. (2020), of 45 Mbit and 25.4 ms a minibatch, and for one of LeNet's size.
 """
 
 import math
@@ -20,8 +20,9 @@ from eigengossip.planning.planner import LOCAL_STEPS
 from eigengossip.planning.timing import Machines
 from eigengossip.planning.trials import Track, rung_of
 
-NETWORKS = "gaia.gml", "amazon_us.gml", "geantdistance.gml"
-PARAMETERS, COMPUTE, BATCH, MAX_ROUNDS = 1_405_000, 0.0254, 16, 3000
+LARGE, SMALL = 1_405_000, 61_706
+SIZES = {"gaia.gml": [LARGE, SMALL], "amazon_us.gml": [LARGE], "geantdistance.gml": [LARGE]}
+COMPUTE, BATCH, MAX_ROUNDS = 0.0254, 16, 3000
 RUNGS = range(rung_of(1), rung_of(100) + 1)
 SWEEP_SEEDS, JUDGING_SEEDS, JUDGED = range(100, 103), range(200, 224), 5
 Choice = tuple[Option, int]
@@ -43,13 +44,13 @@ def sweep(track: Track, field: list[Option]) -> dict[Choice, float]:
     return times
 
 
-def scenario(path: Path, partition: str) -> Iterator[str]:
+def scenario(path: Path, parameters: int, partition: str) -> Iterator[str]:
     links, problem = eg.read_links(path, bandwidth="1Gbit"), eg.logistic(partition=partition)
-    size = {"parameters": PARAMETERS, "compute": f"{COMPUTE}s", "batch_size": BATCH}
+    size = {"parameters": parameters, "compute": f"{COMPUTE}s", "batch_size": BATCH}
     start = time.process_time()
     plan = eg.plan(links, problem, **size, routed=True, max_rounds=MAX_ROUNDS)
     planned = time.process_time()
-    machines = Machines(links, PARAMETERS, COMPUTE)
+    machines = Machines(links, parameters, COMPUTE)
     field = options(machines, algorithms("dsgd,tracking"), LOCAL_STEPS, routed=True)
     track = Track(problem, BATCH, 300, plan.target)
     times = sweep(track, field)
@@ -60,7 +61,7 @@ def scenario(path: Path, partition: str) -> Iterator[str]:
     finalists = {ours, *sorted(times, key=times.get)[:JUDGED]}
     judged = {choice: mean_seconds(track, choice, JUDGING_SEEDS) for choice in finalists}
     best = min(judged, key=judged.get)
-    yield from (path.stem, partition, plan.recommended)
+    yield from (path.stem, f"{parameters:,}", partition, plan.recommended)
     yield f"{plan.best.seconds_to_target:.1f}, {judged[ours]:.1f}"
     yield f"{judged[ours] / judged[best] - 1:.0%} ({best[0].name})"
     yield f"{planned - start:.0f} s, {(planned - start) / (swept - planned):.0%}"
@@ -72,7 +73,9 @@ def scenario(path: Path, partition: str) -> Iterator[str]:
 if __name__ == "__main__":
     use_one_core()
     eg.plan(3, rounds=10, seeds=1)  # Compile the kernels.
-    header = ["Network", "Data", "Choice", "Seconds: planned, fresh seeds", "Behind the best"]
+    header = ["Network", "Parameters", "Data", "Choice", "Seconds: planned, judged"]
+    header += ["Behind the best"]
     header += ["Planning, and its share of the sweep", *(f"Against {it}" for it in BASELINES[:3])]
-    paths = real_networks(*(sys.argv[1:] or NETWORKS))
-    print_table(header, (scenario(it, data) for it in paths for data in ("iid", "dirichlet:0.1")))
+    paths = real_networks(*(sys.argv[1:] or SIZES))
+    cases = [(path, size) for path in paths for size in SIZES.get(path.name, [LARGE])]
+    print_table(header, (scenario(*it, data) for it in cases for data in ("iid", "dirichlet:0.1")))

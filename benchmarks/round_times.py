@@ -18,8 +18,13 @@ from torch import nn
 import eigengossip as eg
 from eigengossip.torch import GossipOptimizer, join, probe
 
-# Ranks, the rate of each one's line, and the width of a network of one hidden layer.
-SETTINGS = (8, "100Mbit", 5000), (4, "100Mbit", 500), (8, "10Mbit", 80)
+# Ranks, the rate of each one's line, TCP's congestion control, and the width of a hidden layer.
+SETTINGS = [
+    (8, "100Mbit", "cubic", 5000),
+    (8, "100Mbit", "bbr", 5000),
+    (5, "200Mbit", "cubic", 2000),
+    (8, "10Mbit", "cubic", 80),
+]
 WAYS = {
     "ring": ("ring:{}", "dsgd"),
     "one-peer": ("one-peer-exp:{}", "dsgd"),
@@ -54,15 +59,22 @@ def measure(width: int, table: Path) -> tuple[float, dict[str, float]]:
 
 
 def rows(table: Path) -> Iterator[list[str]]:
-    for ranks, rate, width in SETTINGS:
-        compute, paces = on_ranks(partial(measure, width, table), ranks, rate.lower())
+    for ranks, rate, tcp, width in SETTINGS:
+        compute, paces = on_ranks(partial(measure, width, table), ranks, rate.lower(), tcp)
         parameters = sum(p.numel() for p in network(width).parameters())
         sources = eg.read_links(ranks, latency=0, bandwidth=rate), eg.read_links(table)
         for name, (spec, algorithm) in WAYS.items():
             size = {"parameters": parameters, "compute": f"{compute}s", "algorithm": algorithm}
             models = (eg.seconds_per_round(spec.format(ranks), it, **size) for it in sources)
             errors = (f"{model / paces[name] - 1:+.0%}" for model in models)
-            yield [str(ranks), rate, f"{parameters:,}", name, f"{paces[name]:.3f}", *errors]
+            yield [
+                str(ranks),
+                f"{rate}, {tcp}",
+                f"{parameters:,}",
+                name,
+                f"{paces[name]:.3f}",
+                *errors,
+            ]
 
 
 if __name__ == "__main__":

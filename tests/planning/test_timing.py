@@ -10,6 +10,7 @@ import eigengossip as eg
 
 PARAMETERS = 10**7
 SEND = 32 * PARAMETERS / (0.93 * 1e8)  # seconds for a model on a line of 100 Mbit/s
+SHARED = 1.15  # what messages lose by sharing a line
 
 
 @pytest.mark.parametrize(
@@ -17,17 +18,17 @@ SEND = 32 * PARAMETERS / (0.93 * 1e8)  # seconds for a model on a line of 100 Mb
     [
         ("one-peer-exp:8", "dsgd", 1),
         ("random-matching:8", "dsgd", 1),
-        ("ring:8", "dsgd", 2),
-        ("ring:8,steps=3", "dsgd", 6),
-        ("ring:8,local-steps=4", "dsgd", 1 / 2),
-        ("star:8", "dsgd", 7),
-        ("complete:8", "dsgd", 7),
+        ("ring:8", "dsgd", 2 * SHARED),
+        ("ring:8,steps=3", "dsgd", 6 * SHARED),
+        ("ring:8,local-steps=4", "dsgd", 1 / 2 * SHARED),
+        ("star:8", "dsgd", 7 * SHARED),
+        ("complete:8", "dsgd", 7 * SHARED),
         ("isolated:8", "dsgd", 0),
-        ("ring:8", "all-reduce", 2 * 7 / 8),
-        ("ring:8", "local-sgd,every=5", 2 * 7 / 8 / 5),
-        ("ring:8", "tracking", 4),
-        ("ring:8", "bfloat16", 1),
-        ("ring:8", "choco,top-k=0.1", 2 * 0.2),
+        ("ring:8", "all-reduce", 2 * 7 / 8 * SHARED),
+        ("ring:8", "local-sgd,every=5", 2 * 7 / 8 / 5 * SHARED),
+        ("ring:8", "tracking", 4 * SHARED),
+        ("ring:8", "bfloat16", SHARED),
+        ("ring:8", "choco,top-k=0.1", 2 * 0.2 * SHARED),
     ],
 )
 def test_on_thin_lines_a_round_sends_so_many_models(gossip, algorithm, models):
@@ -76,7 +77,8 @@ def test_messages_share_a_link_that_they_cross():
     links, size = eg.read_links(barbell), {"parameters": PARAMETERS, "compute": 0}
     alone = 32 * PARAMETERS / 1e8
     assert eg.seconds_per_round(barbell, links, **size) == pytest.approx(alone, rel=1e-2)
-    assert eg.seconds_per_round("complete:6", links, **size) == pytest.approx(9 * alone, rel=1e-2)
+    crossing = eg.seconds_per_round("complete:6", links, **size)
+    assert crossing == pytest.approx(9 * SHARED * alone, rel=1e-2)
 
 
 def test_the_gossip_must_fit_the_links():

@@ -23,6 +23,7 @@ from eigengossip.planning import units
 from eigengossip.planning.links import Links
 
 _SECONDS_A_MESSAGE = 1e-4  # of a node's own time, in Python and Gloo
+_CONTENTION = 1.15  # by which TCP streams that share a line fall short of its rate; a fit
 _SAMPLE_WIDTH = 2**14  # of the model on which an algorithm's bytes are counted
 _TURNS = 48  # of gossip that are timed, after as many to settle
 
@@ -40,9 +41,11 @@ class _Step(NamedTuple):
         """Messages share equally the lines at both of their ends and each link on the way."""
         n, paths = links.n, links.paths[links.n * senders + receivers]
         out, into = (np.bincount(ends, minlength=n) for ends in (senders, receivers))
-        crowding = paths.sum(axis=0) / np.repeat(links.bandwidths, 2)
+        crowding = _load(paths.sum(axis=0)) / np.repeat(links.bandwidths, 2)
         on_the_way = paths.multiply(crowding).max(axis=1).toarray().ravel()
-        at_ends = np.maximum((out / links.rates)[senders], (into / links.rates)[receivers])
+        at_ends = np.maximum(
+            (_load(out) / links.rates)[senders], (_load(into) / links.rates)[receivers]
+        )
         durations = bits * np.maximum(on_the_way, at_ends) + _SECONDS_A_MESSAGE * out[senders]
         return cls(receivers, senders, links.latencies[senders, receivers], durations)
 
@@ -53,6 +56,11 @@ class _Step(NamedTuple):
         np.maximum.at(done, self.senders, departures + self.durations)
         np.maximum.at(done, self.receivers, departures + self.durations + self.latencies)
         return done
+
+
+def _load(messages: Array) -> Array:
+    """Return how long so many messages take on one line at once, as a multiple of one alone."""
+    return np.where(messages > 1, _CONTENTION * messages, messages)
 
 
 @dataclass(frozen=True)
@@ -129,7 +137,7 @@ def seconds_per_round(
     >>> round(seconds_per_round("one-peer-exp:8", links, **size), 2)
     1.43
     >>> round(seconds_per_round("complete:8", links, **size, algorithm="all-reduce"), 2)
-    2.47
+    2.83
     """
     if not isinstance(links, Links):
         raise ValueError("The links must come from read_links, which gives their numbers units.")

@@ -116,7 +116,10 @@ def accuracy(model: nn.Module) -> float:
 def pace(count: int, laps: int) -> dict[str, float]:
     """Return the median seconds a step. After a lap of warm-up, the contestants take turns."""
     join()
-    makers = CONTESTANTS | {"DDP, gradient_as_bucket_view": partial(ddp, views=True)}
+    makers = CONTESTANTS | {
+        "DDP, gradient_as_bucket_view": partial(ddp, views=True),
+        "No messages": lambda model: stepper(model, sgd(model.parameters())),
+    }
     steps, batches = [make(network(0)) for make in makers.values()], minibatches(0)
     times = [[timed(step, batches, count) / count for step in steps] for _ in range(laps + 1)]
     return dict(zip(makers, map(median, zip(*times[1:], strict=True)), strict=True))
@@ -174,7 +177,7 @@ def memory(topology: str) -> tuple[float, float]:
 
 
 def loopback() -> None:
-    times = on_ranks(partial(pace, 12, 7), RANKS)
+    times = on_ranks(partial(pace, 12, 15), RANKS)
     rows = ([name, f"{1000 * t:.0f}", f"{times['DDP'] / t:.2f}x"] for name, t in times.items())
     print_table(["Loopback", "ms a step", "Steps a second, against DDP"], rows)
 

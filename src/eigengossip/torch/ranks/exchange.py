@@ -21,7 +21,7 @@ from eigengossip.torch.rounds import uniform
 
 Forms: TypeAlias = tuple[tuple[torch.Size, torch.dtype], ...]
 
-_PIECE = 2**16
+_PIECE = 2**18
 
 
 class Route(NamedTuple):

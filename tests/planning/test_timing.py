@@ -58,6 +58,16 @@ def test_all_reduce_waits_for_two_latencies_and_gossip_for_one():
     assert small("ring:6", links, algorithm="all-reduce") == pytest.approx(2, rel=1e-2)
 
 
+@pytest.mark.parametrize(
+    ("gossip", "kib", "latencies"),
+    [("ring:8", 1024, 1), ("ring:8", 1025, 2), ("base:8", 64, 1), ("base:8", 65, 2)],
+)
+def test_a_large_message_also_waits_to_hear_of_its_inbox(gossip, kib, latencies):
+    links = eg.read_links(8, latency="1s", bandwidth="100Gbit")
+    found = eg.seconds_per_round(gossip, links, parameters=256 * kib, compute=0)
+    assert found == pytest.approx(latencies, rel=1e-2)
+
+
 @given(st.lists(st.floats(1, 1.5), min_size=4, max_size=8))
 def test_a_ring_waits_for_its_slowest_link_and_a_one_way_ring_for_the_mean(delays):
     graph, n = nx.cycle_graph(len(delays)), len(delays)

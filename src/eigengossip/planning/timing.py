@@ -97,7 +97,7 @@ class Machines:
             )
             return _Step.of(self.links, receivers, senders, 8 * size) if len(senders) else None
 
-        ends = deque([np.zeros(n)], maxlen=steps_expected(size))
+        ends = deque([np.zeros(n)], maxlen=steps_expected(size, gossip.schedule.period))
         for turn in count():
             computed = done = ends[-1] + gossip.local_steps * self.compute
             if step := step_of(gossip.schedule.mixing(turn, gossip.seed)):

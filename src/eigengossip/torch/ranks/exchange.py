@@ -106,7 +106,7 @@ class Exchange:
             return
         gap = self._gossip.local_steps
         upcoming = self.round + (-1 - self.round) % gap
-        for t in range(upcoming, upcoming + gap * _depth(self._usual), gap):
+        for t in range(upcoming, upcoming + gap * self._depth(self._usual), gap):
             if (t, self._usual) not in self._expected:
                 self._expected[t, self._usual] = self._receive(t, 0, self._usual)
 
@@ -204,7 +204,7 @@ class Exchange:
 
     def _receive(self, t: int, count: int, forms: Forms) -> Transfer:
         peers, inboxes = self._peers, {}
-        bank = t // self._gossip.local_steps % _depth(forms)
+        bank = t // self._gossip.local_steps % self._depth(forms)
         for slot, rank in enumerate(r for r in self._route_in(t).senders if r not in peers.lost):
             if (key := (bank, slot, forms)) not in self._inboxes:
                 self._inboxes[key] = [zeros(*form, peers.device) for form in forms]
@@ -212,9 +212,9 @@ class Exchange:
         # Slices differ in size from rank to rank, but all of an all-reduce's rounds are alike.
         return peers.expect(f"round {t}", inboxes, (count, None if self._reduces else forms))
 
-
-def _depth(forms: Forms) -> int:
-    return steps_expected(sum(shape.numel() * dtype.itemsize for shape, dtype in forms))
+    def _depth(self, forms: Forms) -> int:
+        size = sum(shape.numel() * dtype.itemsize for shape, dtype in forms)
+        return steps_expected(size, self._gossip.schedule.period)
 
 
 def _expanded(message: Encoded, parts: Sequence[Tensor]) -> Tensor:

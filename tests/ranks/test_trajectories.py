@@ -145,6 +145,28 @@ def test_train_makes_the_run_that_simulate_does(model, tmp_path):
     assert len((tmp_path / "curve.csv").read_text().splitlines()) == 5
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "wire"), [("dsgd", torch.float64), ("bfloat16", torch.bfloat16)]
+)
+def test_a_large_model_is_mixed_to_its_last_number(algorithm, wire):
+    rows = torch.randn(3, 600_001, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+    def work(rank):
+        model = torch.nn.ParameterList([rows[0].clone()])
+        local = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer = egt.GossipOptimizer(model, local, "one-peer-exp:3", algorithm=algorithm)
+        model[0].detach().copy_(rows[rank])
+        optimizer.step()
+        optimizer.step()
+        return model[0].detach().numpy()
+
+    expected = rows.numpy().copy()
+    for t in range(2):
+        sent = torch.tensor(expected).to(wire).double().numpy()
+        expected += (eg.topology("one-peer-exp:3").matrix(t) - np.eye(3)) @ sent
+    assert_allclose(results(work, 3), expected, 0, 1e-12)
+
+
 def test_exact_diffusion_does_not_drift_in_float32():
     def work(rank):
         model = torch.nn.ParameterList([torch.full((64,), 100.0)])

@@ -50,6 +50,16 @@ def test_sigkill_at_any_moment_loses_no_finished_run_and_changes_no_number(tmp_p
     assert list(tmp_path.glob("checkpoints/*")) == []
 
 
+def test_a_checkpoint_that_outlived_its_run_is_cleared_and_no_other(tmp_path):
+    eg.simulate("ring:4", eg.quadratic(), out=tmp_path, **SMALL)
+    finished = tmp_path / "checkpoints" / Path(min(stamps(tmp_path))).with_suffix(".npz")
+    under_way = finished.with_stem(32 * "0")
+    finished.touch()
+    under_way.touch()
+    assert reused(eg.simulate("ring:4", eg.quadratic(), out=tmp_path, **SMALL)) == 4
+    assert list(tmp_path.glob("checkpoints/*")) == [under_way]
+
+
 def fill_disk_at(monkeypatch, write):
     """Let so many files be written, and no more."""
     calls = count()

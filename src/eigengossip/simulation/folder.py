@@ -29,7 +29,9 @@ class Folder:
         if not (path := self._run_file(key)).exists():
             return None
         with RUN.document(path) as document:
-            return decode_run(document["run"]), document["versions"]
+            found = decode_run(document["run"]), document["versions"]
+        self.checkpoint(key).path.unlink(missing_ok=True)  # A kill during `keep` may have left it.
+        return found
 
     def keep(
         self, key: str, run: Run, settings: dict[str, object], versions: dict[str, str]

@@ -2,4 +2,5 @@
 
 from importlib.util import find_spec
 
-collect_ignore = [] if find_spec("torch") else ["src/eigengossip/torch"]
+_NEED_TORCH = "torch", "runtime", "core/tensors.py"
+collect_ignore = [] if find_spec("torch") else [f"src/eigengossip/{part}" for part in _NEED_TORCH]

@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector
 
 import eigengossip as eg
-from eigengossip.simulation.engine import Recipe
+from eigengossip.simulation.engines.base import Recipe
 from eigengossip.torch import lenet
 
 NODES, STEP_SIZE, LAPS = 25, 0.01, 11
@@ -109,7 +109,7 @@ def compare(problem, data, batch_size):
     task = problem.task(NODES, 0, batch_size, np.dtype(np.float32))
     minibatches = torch.from_numpy(task.minibatches(0, total)["examples"])
     matrix = torch.from_numpy(gossip.matrix().toarray()).float().to_sparse()
-    shared = problem.blueprint.build(0, torch.empty(0)), data, minibatches, matrix
+    shared = problem.factory.build(0, torch.empty(0)), data, minibatches, matrix
     engine = task.engine(Recipe(gossip, STEP_SIZE, total), threads=1)
     rivals = [kind(*shared) for kind in (Loop, ChannelsLastLoop, Vmap)]
     contenders = [engine, *rivals, OneModel(*shared)]

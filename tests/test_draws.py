@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from eigengossip import draws
-from eigengossip.draws import Purpose
+from eigengossip.core import draws
+from eigengossip.core.draws import Purpose
 
 MANY = np.arange(20_000)
 

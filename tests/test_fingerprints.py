@@ -4,7 +4,7 @@ from types import ModuleType
 import numpy as np
 import pytest
 
-from eigengossip.fingerprints import fingerprint
+from eigengossip.io.fingerprints import fingerprint
 
 SOURCE = """
 from functools import cache, partial

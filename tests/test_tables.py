@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eigengossip.tables import Table
+from eigengossip.io.tables import Table
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import pytest
 import eigengossip as eg
 from eigengossip.algorithms.names import algorithms
 from eigengossip.algorithms.step_schedules import step_schedule
-from eigengossip.simulation.engine import Recipe
-from eigengossip.simulation.stepwise import StepwiseEngine
+from eigengossip.simulation.engines.base import Recipe
+from eigengossip.simulation.engines.stepwise import StepwiseEngine
 
 
 class Bowls:

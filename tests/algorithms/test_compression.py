@@ -6,8 +6,8 @@ from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
 import eigengossip as eg
-from eigengossip import draws
 from eigengossip.algorithms import compression
+from eigengossip.core import draws
 
 ENTRIES = st.just(0.0) | st.floats(1e-3, 1e3) | st.floats(-1e3, -1e-3)
 VECTORS = arrays(float, st.integers(1, 40), elements=ENTRIES)

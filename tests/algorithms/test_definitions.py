@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import eigengossip as eg
-from eigengossip import draws
 from eigengossip.algorithms.names import BUILT_IN
+from eigengossip.core import draws
 
 N, D, ROUNDS = 8, 10, 12
 PROBLEM = eg.quadratic(D, heterogeneity=2)

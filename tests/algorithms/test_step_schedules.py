@@ -5,8 +5,8 @@ from numpy.testing import assert_allclose
 
 import eigengossip as eg
 from eigengossip.algorithms.step_schedules import step_schedule
-from eigengossip.simulation.engine import Recipe
-from eigengossip.simulation.fused import FusedEngine
+from eigengossip.simulation.engines.base import Recipe
+from eigengossip.simulation.engines.fused import FusedEngine
 
 
 @pytest.mark.parametrize("weight_decay", [0, 0.3])

@@ -3,7 +3,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from eigengossip.design import clock
+from eigengossip.design import time_limit
 
 LATENCIES = ",Oslo,Lima,Pune,=Rome\nOslo,0,9,7,2\nLima,9,0,8,3\nPune,7,8,0,5\n=Rome,2,3,5,0"
 
@@ -57,7 +57,7 @@ def test_ctrl_c_saves_the_best_so_far(cli, monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(clock.Clock, "remaining", property(interrupt))
+    monkeypatch.setattr(time_limit.Clock, "remaining", property(interrupt))
     assert cli("design weights tree:15 -o best.json").status == 130
     assert cli("analyze best.json --json").rows[0]["connected"]
 

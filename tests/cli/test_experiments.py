@@ -117,7 +117,7 @@ def test_a_faulty_file_is_explained(cli, text, advice):
 def test_a_missing_extra_is_named(cli, monkeypatch, flags, missing, extra):
     monkeypatch.setitem(sys.modules, missing, None)
     monkeypatch.delattr(eg, "torch", raising=False)
-    for name in ("eigengossip.torch", "eigengossip.simulation.cluster"):
+    for name in ("eigengossip.torch", "eigengossip.simulation.sweeps.cluster"):
         monkeypatch.delitem(sys.modules, name, raising=False)
     result = cli(f"simulate ring:4 {flags}")
     assert result.status == 1

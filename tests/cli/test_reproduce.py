@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from eigengossip.paper import training
-from eigengossip.simulation.job import Job
+from eigengossip.simulation.sweeps.job import Job
 
 QUICK = "--quick --data digits -o out"
 

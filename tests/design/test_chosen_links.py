@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from random_graphs import connected, graphs, links_of
 
 import eigengossip as eg
-from eigengossip.design import spanning, updates
-from eigengossip.design.objective import Noise
+from eigengossip.design.graphs import spanning, updates
+from eigengossip.design.weighting.objective import Noise
 
 
 def graph_of(design):

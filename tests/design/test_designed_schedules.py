@@ -8,10 +8,10 @@ from random_graphs import graphs, links_of
 from scipy.optimize import approx_fprime
 
 import eigengossip as eg
-from eigengossip.design.colouring import matchings_of
-from eigengossip.design.periods import floor
-from eigengossip.design.rounds import Rounds
-from eigengossip.design.sampling import Matchings
+from eigengossip.design.schedules.colouring import matchings_of
+from eigengossip.design.schedules.periods import floor
+from eigengossip.design.schedules.rounds import Rounds
+from eigengossip.design.schedules.sampling import Matchings
 
 # The eight nodes of Wang et al. (2019), in their matchings.
 SPLIT = [

@@ -4,8 +4,8 @@ import pytest
 from brute_force import dense
 
 import eigengossip as eg
-from eigengossip.design.labels import shares_of
-from eigengossip.design.permutations import stl_fw
+from eigengossip.design.graphs.labels import shares_of
+from eigengossip.design.graphs.permutations import stl_fw
 
 COUNTS = np.array([[8, 2], [1, 9], [5, 5]])
 NAMED = eg.topology(nx.complete_graph(["Oslo", "Lima", "Pune"])).network

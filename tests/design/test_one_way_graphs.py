@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from scipy.optimize import approx_fprime
 
 import eigengossip as eg
-from eigengossip.design.periods import floor
-from eigengossip.design.permutations import Mixture, evaluate
+from eigengossip.design.graphs.permutations import Mixture, evaluate
+from eigengossip.design.schedules.periods import floor
 
 seeds = st.integers(0, 2**16)
 

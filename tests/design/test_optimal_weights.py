@@ -8,9 +8,9 @@ from random_graphs import connected, graphs, links_of
 from scipy.optimize import approx_fprime, minimize
 
 import eigengossip as eg
-from eigengossip.design import goals, objective, probes, weighting
 from eigengossip.design.networks import metropolis_weights
-from eigengossip.design.polytope import Polytope
+from eigengossip.design.weighting import goals, objective, optimal, probes
+from eigengossip.design.weighting.polytope import Polytope
 
 # The small example of Xiao and Boyd's fastest-mixing weights, as CVX ships it.
 EXAMPLE = nx.from_dict_of_lists(
@@ -160,7 +160,7 @@ def test_sparse_products_match_full_ones(monkeypatch):
 def test_probes_come_close_to_the_dense_optimum(monkeypatch, factorised):
     network = nx.connected_watts_strogatz_graph(400, 6, 0.1, seed=0)
     best = eg.design.weights(network)
-    for module in (goals, weighting):
+    for module in (goals, optimal):
         monkeypatch.setattr(module, "DENSE_NODES", 100)
     monkeypatch.setattr(probes.fill, "front", lambda _: 0 if factorised else 10**6)
     design = eg.design.weights(network)

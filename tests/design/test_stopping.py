@@ -61,7 +61,7 @@ def press_ctrl_c(*_):
 
 def test_ctrl_c_inside_a_side_job_is_not_taken_for_its_result(monkeypatch):
     design = eg.design.weights(NETWORK, objective="gap")
-    monkeypatch.setattr("eigengossip.design.objective.Noise.__call__", press_ctrl_c)
+    monkeypatch.setattr("eigengossip.design.weighting.objective.Noise.__call__", press_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         design.compare()
     ranking = eg.design.links(NETWORK, count=2)
@@ -70,7 +70,7 @@ def test_ctrl_c_inside_a_side_job_is_not_taken_for_its_result(monkeypatch):
 
 
 def test_ctrl_c_before_the_search_of_a_front_leaves_the_usual_overlays(monkeypatch):
-    monkeypatch.setattr("eigengossip.design.spanning.cheapest", press_ctrl_c)
+    monkeypatch.setattr("eigengossip.design.graphs.spanning.cheapest", press_ctrl_c)
     front = eg.design.front(NETWORK, transfer=1)
     assert front.status == "interrupted"
     assert front.points[-1].noise_gain <= eg.analyze(NETWORK).noise_gain + 1e-12

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 
 import eigengossip as eg
 from eigengossip.algorithms.names import BUILT_IN, algorithms
-from eigengossip.simulation.engine import Recipe
-from eigengossip.simulation.stepwise import StepwiseEngine
+from eigengossip.simulation.engines.base import Recipe
+from eigengossip.simulation.engines.stepwise import StepwiseEngine
 
 torch = pytest.importorskip("torch")
 egt = pytest.importorskip("eigengossip.torch")
@@ -139,7 +139,7 @@ def test_train_makes_the_run_that_simulate_does(model, tmp_path):
     for run in runs:
         assert_allclose(run.curve, expected.curve, 0, 1e-10)
     weights = torch.load(tmp_path / "model.pt")
-    task = egt.ranks.training.in_torch(problem).task(1, 0, 1, np.dtype(float))
+    task = egt.training.in_torch(problem).task(1, 0, 1, np.dtype(float))
     saved = task.measure(torch.cat([part.flatten() for part in weights.values()])[None], {})
     assert saved.train_loss == pytest.approx(expected.curve.final.train_loss, abs=1e-10)
     assert len((tmp_path / "curve.csv").read_text().splitlines()) == 5

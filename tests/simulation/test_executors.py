@@ -11,7 +11,7 @@ import twins
 from sweeps import Watched, assert_same_numbers, wait_until
 
 import eigengossip as eg
-from eigengossip.simulation import cluster, worker
+from eigengossip.simulation.sweeps import cluster, worker
 
 TOPOLOGIES = ["ring:6", "random-matching:6"]
 GRID = {"algorithm": "dsgd,tracking", "rounds": 50, "step_size": [0.01, 0.1], "seeds": 2}

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from sweeps import assert_same_numbers, wait_until
 
 import eigengossip as eg
-from eigengossip.simulation.folder import holding
+from eigengossip.simulation.storage.folder import holding
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SMALL = {"rounds": 30, "step_size": [0.01, 0.1], "seeds": 2, "evaluations": 2, "threads": 1}

@@ -4,7 +4,7 @@ import pytest
 import eigengossip as eg
 from eigengossip.algorithms.names import algorithms
 from eigengossip.algorithms.step_schedules import step_schedule
-from eigengossip.simulation.engine import Recipe
+from eigengossip.simulation.engines.base import Recipe
 
 
 @pytest.fixture(scope="session")

@@ -18,8 +18,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import eigengossip as eg
 from eigengossip.algorithms.names import BUILT_IN
-from eigengossip.simulation.stepwise import StepwiseEngine
-from eigengossip.torch import graphs, lenet, mixer, on_device, problem, trials
+from eigengossip.simulation.engines.stepwise import StepwiseEngine
+from eigengossip.torch import lenet, on_device, problem
+from eigengossip.torch.engine import graphs, mixer
+from eigengossip.torch.models import trials
 
 ALGORITHMS = [*BUILT_IN, "choco,random-k=0.2", "choco,bits=4"]
 GOSSIP = [

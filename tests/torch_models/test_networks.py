@@ -17,7 +17,9 @@ from torch.nn.utils import parameters_to_vector
 from torch.utils.data import TensorDataset
 
 import eigengossip as eg
-from eigengossip.torch import lenet, mlp, problem, single, trials
+from eigengossip.torch import lenet, mlp, problem
+from eigengossip.torch.engine import single
+from eigengossip.torch.models import trials
 
 
 def normalised():
@@ -110,7 +112,7 @@ def twin(made, how, optimiser, loss=functional.cross_entropy, rounds=4, batch_si
     """Train one module for each node."""
     inputs, targets = tensors(made.data.train)
     with torch.random.fork_rng():
-        first = made.blueprint.build(how.seed, inputs[:2]).double()
+        first = made.factory.build(how.seed, inputs[:2]).double()
     modules = [copy.deepcopy(first) for _ in range(how.gossip.n)]
     optimisers = [optimiser(trained(module)) for module in modules]
     shares = made.partition.deal(made.data.strata(), how.gossip.n, how.seed)

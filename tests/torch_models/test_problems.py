@@ -17,8 +17,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import eigengossip as eg
-from eigengossip.fingerprints import fingerprint
-from eigengossip.torch import lenet, mlp, on_device, problem, reading
+from eigengossip.io.fingerprints import fingerprint
+from eigengossip.torch import lenet, mlp, on_device, problem
+from eigengossip.torch.data import reading
 
 X = torch.linspace(-1, 1, 600).view(150, 4).sin()
 Y = torch.arange(150) % 3
@@ -154,7 +155,7 @@ def test_identity_follows_all_that_decides_the_numbers():
 def test_identity_is_equal_across_processes():
     code = """
 import torch
-from eigengossip.fingerprints import fingerprint
+from eigengossip.io.fingerprints import fingerprint
 from eigengossip.torch import problem
 class Net(torch.nn.Linear):
     def __init__(self):

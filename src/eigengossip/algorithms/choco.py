@@ -12,8 +12,8 @@ from eigengossip.algorithms.base import (
     require_one_step,
     require_static,
 )
+from eigengossip.core.limits import number, whole
 from eigengossip.gossip.core import Gossip
-from eigengossip.limits import number, whole
 
 _DEFAULT_SHARE = 0.1
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from eigengossip.algorithms.base import Algorithm, Round, Rows, State
+from eigengossip.core.limits import whole
 from eigengossip.gossip.build import topology
 from eigengossip.gossip.core import Gossip
-from eigengossip.limits import whole
 
 
 @dataclass(frozen=True)

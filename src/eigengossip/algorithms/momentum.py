@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from eigengossip.algorithms.base import Algorithm, Round, Rows, State
-from eigengossip.limits import number
-from eigengossip.problems.task import grid_around
+from eigengossip.core.grids import grid_around
+from eigengossip.core.limits import number
 
 _PAUSED = 1e-20  # Below this step size a schedule stands at 0, and a move tells of no gradient.
 

@@ -14,7 +14,7 @@ from eigengossip.algorithms.momentum import Adam, Momentum, QuasiGlobal
 from eigengossip.algorithms.push_sum import PushSum
 from eigengossip.algorithms.slow_links import Bfloat16, Overlap, OverlapBfloat16
 from eigengossip.algorithms.tracking import Tracking
-from eigengossip.limits import choice
+from eigengossip.core.limits import choice
 
 BUILT_IN: dict[str, Any] = {
     str(kind.label): kind

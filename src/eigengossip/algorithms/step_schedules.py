@@ -8,8 +8,10 @@ from typing import TypeAlias
 import numpy as np
 
 from eigengossip.algorithms.names import with_options
-from eigengossip.arrays import Array
-from eigengossip.limits import number, whole
+from eigengossip.core.arrays import Array
+from eigengossip.core.limits import number, whole
+
+LEAST_STEP = 1e-30  # Some algorithms divide by the step size, so a schedule never ends it.
 
 
 @dataclass(frozen=True)

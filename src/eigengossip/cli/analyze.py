@@ -11,8 +11,8 @@ import eigengossip as eg
 from eigengossip.cli import groups
 from eigengossip.cli.groups import BatchSize, DataOptions, GossipOptions
 from eigengossip.cli.output import notice, print_json, print_table, printable
-from eigengossip.display import figure
-from eigengossip.limits import number, whole
+from eigengossip.core.limits import number, whole
+from eigengossip.io.display import figure
 from eigengossip.problems.task import Problem
 from eigengossip.report.canvas import check_format
 from eigengossip.theory.exact import require_spectrum

@@ -9,7 +9,7 @@ import eigengossip as eg
 from eigengossip.cli import groups
 from eigengossip.cli.groups import BatchSize, ConstantOptions, DataOptions, GossipOptions
 from eigengossip.cli.output import notice, print_json, print_table, printable
-from eigengossip.display import figure
+from eigengossip.io.display import figure
 from eigengossip.problems.constants import CONVEX, NON_CONVEX
 
 

@@ -12,7 +12,7 @@ from eigengossip.cli import groups
 from eigengossip.cli.design_common import Common
 from eigengossip.cli.groups import BatchSize, DataOptions
 from eigengossip.cli.output import notice
-from eigengossip.files import write_csv
+from eigengossip.io.files import write_csv
 
 _NETWORK = typer.Argument(metavar="NETWORK", help="A network file or a spec.", show_default=False)
 Network = Annotated[str, _NETWORK]

@@ -17,8 +17,8 @@ from eigengossip.cli.output import (
     print_table,
     status_line,
 )
-from eigengossip.display import figure
 from eigengossip.gossip.formats.writer import check_export
+from eigengossip.io.display import figure
 from eigengossip.report.canvas import check_format
 
 Result = TypeVar("Result", eg.design.Design, eg.design.Front, eg.design.Ranking)

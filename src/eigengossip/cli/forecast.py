@@ -8,8 +8,8 @@ import eigengossip as eg
 from eigengossip.cli import groups
 from eigengossip.cli.groups import BatchSize, ConstantOptions, DataOptions, GossipOptions
 from eigengossip.cli.output import notice, print_json, print_table
-from eigengossip.display import figure
-from eigengossip.experiments import step_sizes
+from eigengossip.experiments.settings import step_sizes
+from eigengossip.io.display import figure
 
 _METRICS = ("train_loss", "node_loss", "consensus_error")
 

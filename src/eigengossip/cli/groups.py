@@ -13,10 +13,10 @@ import typer
 
 import eigengossip as eg
 from eigengossip.cli.output import notice
-from eigengossip.experiments import build_problem
+from eigengossip.experiments.building import build_problem
 from eigengossip.gossip.several import several
 from eigengossip.problems.task import Problem
-from eigengossip.simulation.sweep import assumptions
+from eigengossip.simulation.sweeps.sweep import assumptions
 
 
 def count(text: str | int) -> int:

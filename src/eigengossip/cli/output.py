@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import Any
 
-from eigengossip.files import strict_json
+from eigengossip.io.files import strict_json
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
 _SECONDS_BETWEEN_LINES = 2.0

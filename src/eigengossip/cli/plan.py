@@ -10,7 +10,7 @@ import eigengossip as eg
 from eigengossip.cli import groups
 from eigengossip.cli.groups import ConstantOptions, DataOptions, GossipOptions, given, panel
 from eigengossip.cli.output import notice, print_json, print_table, status_line
-from eigengossip.experiments import build_problem, own_algorithms
+from eigengossip.experiments.building import build_problem, own_algorithms
 
 _link, _search = panel("Links"), panel("Search")
 

@@ -16,8 +16,8 @@ from eigengossip.algorithms.names import one_algorithm
 from eigengossip.cli import groups
 from eigengossip.cli.groups import DataOptions, GossipOptions, given
 from eigengossip.cli.output import notice, print_json, print_table
-from eigengossip.display import figure
-from eigengossip.experiments import PLANNED
+from eigengossip.experiments.settings import PLANNED
+from eigengossip.io.display import figure
 
 Device = Annotated[str, typer.Option(help="cpu, or cuda for each rank's own GPU.")]
 Timeout = Annotated[float, typer.Option(help="Seconds for which a rank waits for another.")]
@@ -64,8 +64,8 @@ def train(
     """
     import torch.distributed as dist
 
+    from eigengossip.runtime.membership.launch import join_as
     from eigengossip.torch import train
-    from eigengossip.torch.ranks.launch import join_as
 
     options = given(train_options)
     with _said_once():

@@ -15,7 +15,7 @@ from eigengossip.cli.output import (
     printable,
     progress_bar,
 )
-from eigengossip.display import figure
+from eigengossip.io.display import figure
 
 
 def reproduce(

@@ -16,8 +16,8 @@ from eigengossip.cli.output import (
     print_table,
     progress_bar,
 )
-from eigengossip.display import figure
-from eigengossip.limits import choice
+from eigengossip.core.limits import choice
+from eigengossip.io.display import figure
 from eigengossip.report.curves import AXES
 
 _option, _running = groups.panel("Training"), groups.panel("Running")

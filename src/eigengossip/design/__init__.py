@@ -1,14 +1,14 @@
 """Design gossip for a low noise gain: its weights, its links, or a schedule."""
 
-from eigengossip.design.costs import round_time, routed
-from eigengossip.design.fronts import Front, front
-from eigengossip.design.labels import label_bias, label_shares
-from eigengossip.design.linking import graph
-from eigengossip.design.periods import periodic
-from eigengossip.design.ranking import Edit, Ranking, links
+from eigengossip.design.graphs.costs import round_time, routed
+from eigengossip.design.graphs.fronts import Front, front
+from eigengossip.design.graphs.labels import label_bias, label_shares
+from eigengossip.design.graphs.linking import graph
+from eigengossip.design.graphs.ranking import Edit, Ranking, links
 from eigengossip.design.result import Design
-from eigengossip.design.sampling import schedule
-from eigengossip.design.weighting import weights
+from eigengossip.design.schedules.periods import periodic
+from eigengossip.design.schedules.sampling import schedule
+from eigengossip.design.weighting.optimal import weights
 
 __all__ = [
     "Design",

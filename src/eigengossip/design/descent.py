@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eigengossip.arrays import Array
+from eigengossip.core.arrays import Array
 
 _MEMORY = 8  # A step must improve on the worst of so many values, not on the last.
 _BACKTRACKS = 25

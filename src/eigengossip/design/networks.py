@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from eigengossip.arrays import Array, Indices
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.limits import whole
 from eigengossip.gossip import graphs
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
@@ -15,7 +16,6 @@ from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network, components
 from eigengossip.gossip.schedules import Cycle
 from eigengossip.gossip.weights import metropolis
-from eigengossip.limits import whole
 
 
 def network_of(source: Topology, job: str, most: int) -> Network:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from eigengossip.design.clock import Clock
-from eigengossip.display import html_table
+from eigengossip.design.time_limit import Clock
 from eigengossip.gossip.core import Gossip
+from eigengossip.io.display import html_table
 from eigengossip.theory.analysis import Analysis, analyze
 
 Measures: TypeAlias = Mapping[str, Callable[[Gossip], float | None]]

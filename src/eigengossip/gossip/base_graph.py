@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from eigengossip.arrays import Indices
+from eigengossip.core.arrays import Indices
 from eigengossip.gossip.mixing import Mixing
 
 _Round: TypeAlias = list[tuple[Indices, float]]

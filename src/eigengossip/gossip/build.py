@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from eigengossip.core.limits import MAX_SEED, choice, whole
 from eigengossip.gossip import options as apply
 from eigengossip.gossip import spec
 from eigengossip.gossip.core import Gossip
@@ -16,7 +17,6 @@ from eigengossip.gossip.formats import reader
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.raw import READINGS, Matrices, Pairs, Reading, Understood, in_order
 from eigengossip.gossip.weights import metropolis
-from eigengossip.limits import MAX_SEED, choice, whole
 
 #: Whatever `topology` accepts: a spec, a path, a graph, a matrix or a `Gossip`.
 Topology: TypeAlias = Any

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from eigengossip.arrays import Array
+from eigengossip.core.arrays import Array
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.schedules import Schedule, Traffic
 from eigengossip.spectral.spectrum import ClosedForm, Spectrum

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from eigengossip.arrays import Indices, Sparse
+from eigengossip.core.arrays import Indices, Sparse
+from eigengossip.core.limits import MAX_SEED, whole
 from eigengossip.gossip.bulk import Bulk
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.schedules import Schedule, Uniform
 from eigengossip.gossip.steps import Steps
-from eigengossip.limits import MAX_SEED, whole
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from eigengossip import draws
-from eigengossip.arrays import Indices
-from eigengossip.draws import Purpose
+from eigengossip.core import draws
+from eigengossip.core.arrays import Indices
+from eigengossip.core.draws import Purpose
+from eigengossip.core.limits import number, require_memory, whole
 from eigengossip.gossip import graphs
 from eigengossip.gossip.base_graph import base_rounds
 from eigengossip.gossip.matrices import support
@@ -15,7 +16,6 @@ from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.random import EquiDyn, RandomMatching
 from eigengossip.gossip.schedules import Circulants, Cycle, Schedule, Shifts
-from eigengossip.limits import number, require_memory, whole
 
 _EQUISTATIC_DRAWS = 100
 

@@ -6,9 +6,9 @@ from functools import partial, reduce
 
 import numpy as np
 
-from eigengossip.arrays import Indices
+from eigengossip.core.arrays import Indices
+from eigengossip.core.limits import number, require_memory, whole
 from eigengossip.gossip.network import Network
-from eigengossip.limits import number, require_memory, whole
 from eigengossip.spectral import spectrum
 
 _NETWORKX_BYTES = 600  # for each node and each link, while NetworkX draws a graph

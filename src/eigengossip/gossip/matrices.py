@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from eigengossip.arrays import Array, Sparse
+from eigengossip.core.arrays import Array, Sparse
 from eigengossip.gossip.mixing import TOLERANCE, Mixing
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.schedules import Cycle

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from eigengossip.arrays import Array, Indices, Sparse
+from eigengossip.core.arrays import Array, Indices, Sparse
+from eigengossip.core.limits import require_memory
 from eigengossip.gossip.network import strengths, symmetric_matrix
-from eigengossip.limits import require_memory
 
 #: How far a sum of weights may be from 1, or a weight from its mirror image, through rounding.
 TOLERANCE = 1e-12

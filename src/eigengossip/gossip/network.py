@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from eigengossip.arrays import Array, Indices, Sparse
-from eigengossip.limits import require_memory
+from eigengossip.core.arrays import Array, Indices, Sparse
+from eigengossip.core.limits import require_memory
 from eigengossip.spectral.spectrum import ClosedForm, listed
 
 _BYTES_PER_LINK = 200  # the peak, while a mixing matrix is assembled

@@ -6,7 +6,8 @@ from numbers import Real
 import numpy as np
 from scipy import sparse
 
-from eigengossip.arrays import Sparse
+from eigengossip.core.arrays import Sparse
+from eigengossip.core.limits import choice, number, whole
 from eigengossip.gossip import graphs
 from eigengossip.gossip.bulk import Bulk
 from eigengossip.gossip.core import Gossip
@@ -15,7 +16,6 @@ from eigengossip.gossip.random import RandomLinks
 from eigengossip.gossip.schedules import Cycle
 from eigengossip.gossip.steps import MAX_STEPS, Steps
 from eigengossip.gossip.weights import RULES
-from eigengossip.limits import choice, number, whole
 from eigengossip.spectral import fill
 from eigengossip.spectral.extremes import extreme_rates, mode_of, range_of
 

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from eigengossip import draws
-from eigengossip.arrays import Array, Indices
-from eigengossip.draws import Purpose
+from eigengossip.core import draws
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.draws import Purpose
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import components
 from eigengossip.gossip.schedules import Schedule, Shifts, Traffic

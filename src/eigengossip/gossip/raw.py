@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from eigengossip.arrays import Array, Indices, Sparse
+from eigengossip.core.arrays import Array, Indices, Sparse
 from eigengossip.gossip import matrices
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.schedules import Schedule

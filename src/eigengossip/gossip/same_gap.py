@@ -2,10 +2,10 @@
 
 import math
 
+from eigengossip.core.limits import number
 from eigengossip.gossip import options
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
-from eigengossip.limits import number
 
 _ROUNDING = 1e-9
 

@@ -11,10 +11,10 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from eigengossip.arrays import Array, Indices
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.limits import require_memory
 from eigengossip.gossip.mixing import TOLERANCE, Mixing
 from eigengossip.gossip.network import Network, components
-from eigengossip.limits import require_memory
 from eigengossip.spectral import spectrum
 from eigengossip.spectral.spectrum import ClosedForm, Spectrum
 

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from eigengossip.core.limits import choice, whole
 from eigengossip.gossip import families, graphs
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.schedules import Schedule
-from eigengossip.limits import choice, whole
 
 MAX_NODES = 2**27
 

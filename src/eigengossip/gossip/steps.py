@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from eigengossip.arrays import Array, Sparse
-from eigengossip.limits import require_memory
+from eigengossip.core.arrays import Array, Sparse
+from eigengossip.core.limits import require_memory
 from eigengossip.spectral.moments import ROUNDING
 
 MAX_STEPS = 1000

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from eigengossip.files import PathLike, write_csv
-from eigengossip.limits import choice, whole
+from eigengossip.core.limits import choice, whole
+from eigengossip.io.files import PathLike, write_csv
 from eigengossip.paper import growth, sources, training
 from eigengossip.paper.bench import Bench
 from eigengossip.paper.result import Reproduction

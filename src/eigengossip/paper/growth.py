@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 import eigengossip as eg
-from eigengossip.arrays import Array
+from eigengossip.core.arrays import Array
 from eigengossip.paper import figures
 from eigengossip.paper.result import Reproduction, Row
 

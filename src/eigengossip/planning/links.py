@@ -8,15 +8,15 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 
-from eigengossip.arrays import Array, Sparse
-from eigengossip.design.costs import RATES, cost_name
+from eigengossip.core.arrays import Array, Sparse
+from eigengossip.core.limits import choice, whole
+from eigengossip.design.graphs.costs import RATES, cost_name
 from eigengossip.design.networks import link_name, network_of, positions
 from eigengossip.gossip import graphs
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.network import Network
-from eigengossip.limits import choice, whole
+from eigengossip.io.tables import folded
 from eigengossip.planning import units
-from eigengossip.tables import folded
 
 MAX_NODES = 200
 # Marfoq et al.'s (2020) fit of latency to the length of a path.

@@ -8,9 +8,9 @@ from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.dsgd import AllReduce, NoCommunication
 from eigengossip.algorithms.names import Algorithms, algorithms
 from eigengossip.algorithms.slow_links import Bfloat16, Overlap
-from eigengossip.display import duration
+from eigengossip.core.limits import MAX_SEED, number, require_memory, whole
 from eigengossip.gossip.build import Topology
-from eigengossip.limits import MAX_SEED, number, require_memory, whole
+from eigengossip.io.display import duration
 from eigengossip.planning import rates, sampling, units
 from eigengossip.planning.links import Links, read_links
 from eigengossip.planning.options import Option, options
@@ -243,6 +243,6 @@ def _described(problem: Problem | None, batch_size: int) -> dict[str, Any]:
     settings = problem.settings()
     if "data" in settings:
         settings = {key: settings[key] for key in ("model", "data", "partition", "l2")}
-    if blueprint := getattr(problem, "blueprint", None):
-        settings["model"] = blueprint.reference
+    if factory := getattr(problem, "factory", None):
+        settings["model"] = factory.reference
     return settings | {"batch_size": batch_size}

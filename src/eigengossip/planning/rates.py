@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from eigengossip.arrays import Array
+from eigengossip.core.arrays import Array
 from eigengossip.planning.options import ALL_REDUCE, BASELINES, Option
 from eigengossip.planning.result import Candidate
 from eigengossip.problems.constants import Constants

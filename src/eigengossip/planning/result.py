@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from eigengossip.algorithms.base import Algorithm
-from eigengossip.display import duration, figure, html_table
 from eigengossip.gossip.core import Gossip
+from eigengossip.io.display import duration, figure, html_table
 from eigengossip.planning.links import Links
 from eigengossip.planning.options import ALL_LINKS, ALL_REDUCE, BASELINES, METROPOLIS, Option
 from eigengossip.planning.trials import Target, Trial

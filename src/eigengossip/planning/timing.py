@@ -13,12 +13,12 @@ import numpy as np
 from eigengossip.algorithms.base import Algorithm, Round
 from eigengossip.algorithms.dsgd import AllReduce
 from eigengossip.algorithms.names import one_algorithm
-from eigengossip.arrays import Array, Indices
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.limits import whole
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.steps import steps_expected
-from eigengossip.limits import whole
 from eigengossip.planning import units
 from eigengossip.planning.links import Links
 

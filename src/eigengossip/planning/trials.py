@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eigengossip.arrays import Array
+from eigengossip.core.arrays import Array
 from eigengossip.planning.options import Option
 from eigengossip.problems.task import Glances, Problem
-from eigengossip.simulation.engine import Engine, Recipe
-from eigengossip.simulation.job import start_engine
-from eigengossip.simulation.pool import available_cores
+from eigengossip.simulation.engines.base import Engine, Recipe
+from eigengossip.simulation.sweeps.job import start_engine
+from eigengossip.simulation.sweeps.pool import available_cores
 
 _MANTISSAS = 1, 2, 5
 _GROWTH = 1.12  # of the rounds between two looks at a run

@@ -2,8 +2,8 @@
 
 import re
 
-from eigengossip.limits import number
-from eigengossip.tables import folded
+from eigengossip.core.limits import number
+from eigengossip.io.tables import folded
 
 #: Seconds in each unit of time.
 TIMES = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\N{GREEK SMALL LETTER MU}s": 1e-6}

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eigengossip.arrays import Array, Indices
-from eigengossip.limits import MAX_SEED, moderate, number, require_memory, whole
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.limits import MAX_SEED, moderate, number, require_memory, whole
 from eigengossip.problems import optimum
 from eigengossip.problems.linear import LinearProblem
 from eigengossip.problems.quadratic import Quadratic

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from eigengossip import draws
-from eigengossip.arrays import Array, Indices
-from eigengossip.draws import Purpose
-from eigengossip.limits import number
+from eigengossip.core import draws
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.draws import Purpose
+from eigengossip.core.grids import grid_around
+from eigengossip.core.limits import number
 from eigengossip.problems.data.dataset import Dataset
 from eigengossip.problems.data.load import Data, load_data
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.partitions import Partition, Shares
-from eigengossip.problems.task import DIVERGED, dealt_sample, grid_around
+from eigengossip.problems.task import DIVERGED, dealt_sample
 
 if TYPE_CHECKING:
     from eigengossip.problems.tiles import Design

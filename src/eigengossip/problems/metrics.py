@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eigengossip.arrays import Array, Indices
+from eigengossip.core.arrays import Array, Indices
 
 
 class Metrics(NamedTuple):

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from eigengossip.arrays import Array, Indices
+from eigengossip.core.arrays import Array, Indices
 from eigengossip.problems.linear import LinearProblem
 
 MAX_FEATURES = 8192

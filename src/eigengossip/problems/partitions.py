@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eigengossip import draws
-from eigengossip.arrays import Array, Indices
-from eigengossip.draws import Purpose
-from eigengossip.limits import choice, number, whole
+from eigengossip.core import draws
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.draws import Purpose
+from eigengossip.core.limits import choice, number, whole
 
 _DEFAULTS = {"shared": None, "iid": None, "sorted": None, "shards": 2, "dirichlet": 0.1}
 _BINS = 10  # quantiles that stand in for classes when targets are real values

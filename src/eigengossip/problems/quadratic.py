@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from eigengossip import draws
-from eigengossip.arrays import Array
-from eigengossip.draws import Purpose
-from eigengossip.limits import moderate, number, whole
+from eigengossip.core import draws
+from eigengossip.core.arrays import Array
+from eigengossip.core.draws import Purpose
+from eigengossip.core.grids import grid_around
+from eigengossip.core.limits import moderate, number, whole
 from eigengossip.problems.metrics import Metrics
-from eigengossip.problems.task import DIVERGED, grid_around
+from eigengossip.problems.task import DIVERGED
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from eigengossip import draws
-from eigengossip.arrays import Array, Indices
-from eigengossip.draws import Purpose
+from eigengossip.core import draws
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.draws import Purpose
 from eigengossip.problems.metrics import Metrics
 
 #: A loss this many times its natural scale counts as diverged.
@@ -95,8 +95,3 @@ def dealt_sample(examples: int, n: int, most: int) -> Indices:
     """Return a fixed row of examples for each node: about ``most`` in all, each at most twice."""
     each = -(-min(most, 2 * examples) // n)
     return np.resize(draws.permutation(examples, 0, Purpose.EVALUATION), (n, each))
-
-
-def grid_around(scale: float, factors: tuple[float, ...]) -> list[float]:
-    """Return the multiples of a scale, each rounded to one digit."""
-    return sorted({float(f"{scale * factor:.0e}") for factor in factors})

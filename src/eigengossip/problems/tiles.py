@@ -10,10 +10,10 @@ from typing import Any
 import numba
 import numpy as np
 
-from eigengossip import lanes
-from eigengossip.arrays import Array, Indices
-from eigengossip.lanes import add_scaled, dot, load, load_like, load_line, prefetch, store
-from eigengossip.limits import require_memory
+from eigengossip.core import simd
+from eigengossip.core.arrays import LINE_BYTES, Array, Indices, aligned_zeros
+from eigengossip.core.limits import require_memory
+from eigengossip.core.simd import add_scaled, dot, load, load_like, load_line, prefetch, store
 from eigengossip.problems.data.dataset import Examples
 
 _BLOCK_BYTES = 2**19
@@ -38,14 +38,14 @@ class Design:
 
     def __init__(self, examples: Examples, dtype: np.dtype[Any]) -> None:
         stored = examples.stored.reshape(len(examples), -1)
-        self.dtype, self.strip, self.features = dtype, lanes.strip_width(dtype), stored.shape[1] + 1
+        self.dtype, self.strip, self.features = dtype, simd.strip_width(dtype), stored.shape[1] + 1
         self.unit, self.tiles = 1 / examples.scale, -(-self.features // self.strip)
         kind = stored.dtype if stored.dtype == np.uint8 else dtype
         shape = len(stored), self.tiles * self.strip
         require_memory(
             2 * kind.itemsize * shape[0] * shape[1], "Laying out the data", "use fewer examples"
         )
-        self.table = lanes.aligned_zeros(shape, kind)
+        self.table = aligned_zeros(shape, kind)
         self.table[:, : self.features - 1] = stored
         self.table[:, self.features - 1] = examples.scale
 
@@ -62,9 +62,9 @@ class Design:
         """Apply a model ``(outputs, features)``, giving the shape ``(outputs, examples)``."""
         if self._nonzeros is None:
             return np.hstack([model @ self.rows(block).T for block in self.blocks()])
-        line = lanes.LINE_BYTES // self.dtype.itemsize
+        line = LINE_BYTES // self.dtype.itemsize
         lines = np.pad(model * self.unit, [(0, -len(model) % line), (0, 0)])
-        by_feature = lanes.aligned_zeros((len(lines) // line, self.features, line), self.dtype)
+        by_feature = aligned_zeros((len(lines) // line, self.features, line), self.dtype)
         by_feature[:] = lines.reshape(-1, line, self.features).mT
         outputs = np.empty((len(model), len(self.table)), self.dtype)
         _sparse_outputs(*self._nonzeros, by_feature, outputs)
@@ -86,7 +86,7 @@ class Design:
         """Lay out parameters of shape ``(nodes, outputs * features)``."""
         models = x.reshape(len(x), -1, self.features)
         padded = np.pad(models, [(0, 0), (0, 0), (0, -self.features % self.strip)])
-        tiles = lanes.aligned_zeros((self.tiles, *models.shape[:2], self.strip), self.dtype)
+        tiles = aligned_zeros((self.tiles, *models.shape[:2], self.strip), self.dtype)
         tiles[:] = np.moveaxis(padded.reshape(*models.shape[:2], self.tiles, -1), 2, 0)
         return tiles.reshape(self.tiles, len(x), -1)
 
@@ -112,7 +112,7 @@ def _sparse_outputs(
     starts: Indices, columns: Indices, values: Array, by_feature: Array, outputs: Array
 ) -> None:
     """Sum the rows of ``by_feature`` that an example's non-zeros select, all outputs at once."""
-    line = lanes.LINE_BYTES // by_feature.itemsize
+    line = LINE_BYTES // by_feature.itemsize
     zeros, sums = np.zeros(line, outputs.dtype), np.empty(line, outputs.dtype)
     floats = np.empty(_RUN * by_feature.shape[1] + _GROUP * _RUN, outputs.dtype)
     for top in range(0, outputs.shape[1], _RUN):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from eigengossip.files import PathLike, replacing
+from eigengossip.io.files import PathLike, replacing
 
 if TYPE_CHECKING:
     from matplotlib.axis import Axis

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from eigengossip.arrays import Array
-from eigengossip.files import PathLike
-from eigengossip.limits import choice
+from eigengossip.core.arrays import Array
+from eigengossip.core.limits import choice
+from eigengossip.io.files import PathLike
 from eigengossip.report import canvas
 from eigengossip.simulation.results import Run, Summary, Sweep
 from eigengossip.theory.forecasts import Forecast

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import sparse
 
-from eigengossip.arrays import Array, Indices
+from eigengossip.core.arrays import Array, Indices
 from eigengossip.design import Design, Front, Ranking
-from eigengossip.files import PathLike
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.random import RandomLinks
+from eigengossip.io.files import PathLike
 from eigengossip.report import canvas
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from eigengossip.display import duration, figure
-from eigengossip.files import PathLike, strict_json, write_text
 from eigengossip.gossip.formats import gossip_file
+from eigengossip.io.display import duration, figure
+from eigengossip.io.files import PathLike, strict_json, write_text
 from eigengossip.planning.result import Plan
 from eigengossip.report import canvas, plans
 from eigengossip.version import __version__

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from eigengossip.arrays import Array
+from eigengossip.core.arrays import Array
 from eigengossip.gossip.core import Gossip
 from eigengossip.planning.options import BASELINES
 from eigengossip.planning.result import Candidate, Plan

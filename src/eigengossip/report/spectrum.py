@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from eigengossip.arrays import Indices
-from eigengossip.files import PathLike
+from eigengossip.core.arrays import Indices
 from eigengossip.gossip.build import Topology
 from eigengossip.gossip.several import several
+from eigengossip.io.files import PathLike
 from eigengossip.report import canvas
 from eigengossip.theory.analysis import eigenvalues
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from eigengossip.algorithms.dsgd import AllReduce, LocalSGD, NoCommunication
-from eigengossip.display import html_table, picked
+from eigengossip.io.display import html_table, picked
 from eigengossip.problems.metrics import Curve, Metrics
 from eigengossip.spectral.estimate import Estimate, mean_of
 from eigengossip.theory.analysis import Analysis

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eigengossip.arrays import Array
+from eigengossip.core.arrays import Array
 
 _LEAST_SAMPLES = 32
 _TARGET = 0.002

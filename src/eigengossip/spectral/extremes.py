@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from eigengossip.arrays import Array, Sparse
+from eigengossip.core.arrays import Array, Sparse
 from eigengossip.spectral import fill, lanczos, spectrum
 from eigengossip.spectral.moments import ROUNDING
 from eigengossip.spectral.spectrum import Spectrum

@@ -14,7 +14,7 @@ import numpy as np
 import qdldl
 from scipy import sparse
 
-from eigengossip.arrays import Array, Indices, Sparse
+from eigengossip.core.arrays import Array, Indices, Sparse
 from eigengossip.spectral import lanczos
 
 

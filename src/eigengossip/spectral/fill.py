@@ -4,9 +4,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components, dijkstra
 
-from eigengossip import draws
-from eigengossip.arrays import Sparse
-from eigengossip.draws import Purpose
+from eigengossip.core import draws
+from eigengossip.core.arrays import Sparse
+from eigengossip.core.draws import Purpose
 
 #: The widest front that is factorised unasked. The work grows as its cube.
 MAX_FRONT = 1500

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from eigengossip.arrays import Array
+from eigengossip.core.arrays import Array
 from eigengossip.spectral.estimate import Estimate, sample_mean
 from eigengossip.spectral.lanczos import probes
 

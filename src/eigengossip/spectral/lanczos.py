@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import eigh_tridiagonal
 
-from eigengossip import draws
-from eigengossip.arrays import Array, Sparse
-from eigengossip.draws import Purpose
-from eigengossip.limits import require_memory
+from eigengossip.core import draws
+from eigengossip.core.arrays import Array, Sparse
+from eigengossip.core.draws import Purpose
+from eigengossip.core.limits import require_memory
 from eigengossip.spectral.estimate import Estimate, sample_mean
 from eigengossip.spectral.spectrum import Spectrum
 

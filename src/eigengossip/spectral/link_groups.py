@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from eigengossip.arrays import Array, Indices, Sparse
+from eigengossip.core.arrays import Array, Indices, Sparse
 from eigengossip.spectral.moments import ROUNDING, DenseMoments, UnstableError, per_step
 
 

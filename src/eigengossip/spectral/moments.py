@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from eigengossip.arrays import Array
+from eigengossip.core.arrays import Array
 
 #: Below this, a computed gap is taken to be 0.
 ROUNDING = 1e-13

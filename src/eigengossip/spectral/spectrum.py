@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from eigengossip.arrays import Array, Indices
+from eigengossip.core.arrays import Array, Indices
 
 _SIDE = 256
 _CHUNK = _SIDE**2

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from eigengossip.arrays import Array
+from eigengossip.core.arrays import Array
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.quadratic import Quadratic
 from eigengossip.spectral.spectrum import Spectrum

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from eigengossip.arrays import Array
-from eigengossip.display import html_table, picked
+from eigengossip.core.arrays import Array
+from eigengossip.core.limits import MAX_SEED, choice, whole
 from eigengossip.gossip.build import Topology, topology
-from eigengossip.limits import MAX_SEED, choice, whole
+from eigengossip.io.display import html_table, picked
 from eigengossip.spectral import gains
 from eigengossip.spectral.moments import per_step
 from eigengossip.theory import exact, gain

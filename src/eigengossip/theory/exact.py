@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import sparse
 
-from eigengossip.arrays import Array, Sparse
+from eigengossip.core.arrays import Array, Sparse
+from eigengossip.core.limits import require_memory
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.random import EquiDyn, RandomLinks, RandomMatching, walk_pairs
 from eigengossip.gossip.schedules import Circulants
-from eigengossip.limits import require_memory
 from eigengossip.spectral import spectrum
 from eigengossip.spectral.link_groups import DenseLinkGroups, LinkGroups
 from eigengossip.spectral.moments import CoupledModes, DenseCycle, Modes, Moments

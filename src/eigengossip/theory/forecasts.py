@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from eigengossip.display import html_table, picked
+from eigengossip.core.limits import number, whole
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
-from eigengossip.limits import number, whole
+from eigengossip.io.display import html_table, picked
 from eigengossip.problems.linear import LinearProblem
 from eigengossip.problems.metrics import Curve, Metrics, evaluation_rounds
 from eigengossip.problems.quadratic import Quadratic

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from eigengossip.core.limits import choice
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.random import EquiDyn
-from eigengossip.limits import choice
 from eigengossip.spectral import fill, gains, lanczos
 from eigengossip.spectral.estimate import Estimate
 from eigengossip.spectral.extremes import SMALL, extreme_rates, oscillates

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from eigengossip.display import html_table, picked
+from eigengossip.core.limits import number, whole
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
-from eigengossip.limits import number, whole
+from eigengossip.io.display import html_table, picked
 from eigengossip.problems.constants import Constants, measure_constants
 from eigengossip.problems.task import Problem
 from eigengossip.theory import inequalities, rates

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from eigengossip.arrays import Array
+from eigengossip.core.arrays import Array
 from eigengossip.problems.constants import Constants
 from eigengossip.theory.rates import Mixes
 

@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike
 
+from eigengossip.core.limits import MAX_SEED, choice, number, whole
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
-from eigengossip.limits import MAX_SEED, choice, number, whole
 from eigengossip.spectral import gains, impulse, lanczos
 from eigengossip.spectral.estimate import Estimate, mean_of
 from eigengossip.spectral.moments import Moments

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eigengossip.arrays import Array
+from eigengossip.core.arrays import Array
 from eigengossip.problems import optimum
 from eigengossip.problems.linear import LinearProblem
 from eigengossip.problems.metrics import Metrics

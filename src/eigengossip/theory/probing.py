@@ -7,12 +7,12 @@ from functools import lru_cache
 import numpy as np
 from scipy import sparse
 
-from eigengossip import draws
-from eigengossip.arrays import Array, Sparse
-from eigengossip.draws import Purpose
+from eigengossip.core import draws
+from eigengossip.core.arrays import Array, Sparse
+from eigengossip.core.draws import Purpose
+from eigengossip.core.limits import MAX_SEED
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.random import EquiDyn, RandomLinks, pair_counts
-from eigengossip.limits import MAX_SEED
 from eigengossip.spectral import fill, impulse, lanczos
 from eigengossip.spectral.estimate import Estimate
 from eigengossip.spectral.moments import ROUNDING, per_step

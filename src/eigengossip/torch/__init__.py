@@ -7,6 +7,8 @@
 True
 """
 
+import lazy_loader
+
 try:
     import torch as _torch  # noqa: F401
 except ModuleNotFoundError as error:
@@ -16,28 +18,4 @@ except ModuleNotFoundError as error:
         "Neural networks and GPUs need PyTorch; install it with pip install 'eigengossip[torch]'."
     ) from None
 
-from eigengossip.torch.architectures import lenet, mlp
-from eigengossip.torch.linear import on_device
-from eigengossip.torch.neural import problem
-from eigengossip.torch.ranks.checkpoints import load_checkpoint, save_checkpoint
-from eigengossip.torch.ranks.launch import join
-from eigengossip.torch.ranks.optimizer import GossipOptimizer
-from eigengossip.torch.ranks.peers import PeerError
-from eigengossip.torch.ranks.probing import probe
-from eigengossip.torch.ranks.survivors import PeerWarning
-from eigengossip.torch.ranks.training import train
-
-__all__ = [
-    "GossipOptimizer",
-    "PeerError",
-    "PeerWarning",
-    "join",
-    "lenet",
-    "load_checkpoint",
-    "mlp",
-    "on_device",
-    "probe",
-    "problem",
-    "save_checkpoint",
-    "train",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eigengossip.arrays import Array, Indices
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.limits import require_memory
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.raw import Pairs, in_order, numeric_attributes
 from eigengossip.gossip.spec import MAX_NODES
-from eigengossip.limits import require_memory
-from eigengossip.tables import MISSING, Row, Table, folded, is_number
+from eigengossip.io.tables import MISSING, Row, Table, folded, is_number
 
 _MOST_UNNAMED_COLUMNS = 4
 _PADDING = r"(?:node|vertex|id|name|region|host|site|rank|[ _.-])*"

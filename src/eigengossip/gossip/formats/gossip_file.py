@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from eigengossip.arrays import Array, Indices
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.limits import MAX_SEED, number, require_memory, whole
 from eigengossip.gossip import graphs
 from eigengossip.gossip.bulk import Bulk
 from eigengossip.gossip.core import Gossip
@@ -21,7 +22,6 @@ from eigengossip.gossip.random import EquiDyn, RandomLinks, RandomMatching
 from eigengossip.gossip.schedules import Circulants, Cycle, Schedule, Shifts, Uniform
 from eigengossip.gossip.spec import MAX_NODES
 from eigengossip.gossip.steps import MAX_STEPS, Steps
-from eigengossip.limits import MAX_SEED, number, require_memory, whole
 
 FORMAT = "eigengossip.gossip"
 VERSION = 1

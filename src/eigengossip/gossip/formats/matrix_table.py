@@ -5,13 +5,13 @@ from itertools import islice
 
 import numpy as np
 
-from eigengossip.arrays import Array
-from eigengossip.files import unguarded
+from eigengossip.core.arrays import Array
+from eigengossip.core.limits import require_memory
 from eigengossip.gossip import matrices
 from eigengossip.gossip.formats.edge_list import end_columns
 from eigengossip.gossip.raw import Matrices, in_order
-from eigengossip.limits import require_memory
-from eigengossip.tables import MISSING, TRUTHS, Row, Table, folded, is_number
+from eigengossip.io.files import unguarded
+from eigengossip.io.tables import MISSING, TRUTHS, Row, Table, folded, is_number
 
 _WIDEST_EDGE_LIST = 3  # Unlabelled squares up to this size might be lists of links.
 

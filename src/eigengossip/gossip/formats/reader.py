@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from eigengossip.arrays import Array
-from eigengossip.files import arrays_of, lines_of, reading, suffix_of
+from eigengossip.core.arrays import Array
+from eigengossip.core.limits import require_memory
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats import edge_list, gossip_file, matrix_table
 from eigengossip.gossip.raw import Matrices, Pairs, in_order
 from eigengossip.gossip.spec import MAX_NODES
-from eigengossip.limits import require_memory
-from eigengossip.tables import Table
+from eigengossip.io.files import arrays_of, lines_of, reading, suffix_of
+from eigengossip.io.tables import Table
 
 _NOT_READ = (
     *(".pkl", ".pickle", ".gpickle", ".pt", ".xls", ".xlsx", ".mat", ".parquet", ".zip", ".tar"),

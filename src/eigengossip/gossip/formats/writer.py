@@ -5,11 +5,11 @@ from pathlib import Path
 
 from scipy import sparse
 
-from eigengossip.files import PathLike, replacing, strict_json, write_csv, write_text
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats import gossip_file
 from eigengossip.gossip.raw import WEIGHT_ATTRIBUTE
+from eigengossip.io.files import PathLike, replacing, strict_json, write_csv, write_text
 
 MAX_CSV_NODES = 5000
 

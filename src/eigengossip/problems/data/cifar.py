@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from eigengossip.arrays import Array
-from eigengossip.files import reading
+from eigengossip.core.arrays import Array
+from eigengossip.io.files import reading
 from eigengossip.problems.data.dataset import Raw
 
 _BATCH = re.compile(r"(data_batch_\d|test_batch)(\.bin)?")

@@ -8,10 +8,10 @@ from itertools import islice
 
 import numpy as np
 
-from eigengossip.arrays import Array
-from eigengossip.limits import require_memory
+from eigengossip.core.arrays import Array
+from eigengossip.core.limits import require_memory
+from eigengossip.io.tables import TRUTHS, Row, Table, folded, is_number
 from eigengossip.problems.data.dataset import Raw, looks_like_classes
-from eigengossip.tables import TRUTHS, Row, Table, folded, is_number
 
 _LABEL_NAMES = ("label", "labels", "target", "class", "y")
 _ROW_NAMES = ("", "id", "index", "unnamed: 0")

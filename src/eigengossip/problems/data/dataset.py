@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy import sparse
 
-from eigengossip import draws
-from eigengossip.arrays import Array, Indices
-from eigengossip.draws import Purpose
-from eigengossip.limits import require_memory
+from eigengossip.core import draws
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.draws import Purpose
+from eigengossip.core.limits import require_memory
 
 TARGET_KINDS = ("classes", "values")
 MAX_CLASSES = 1000

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from eigengossip.arrays import Array
-from eigengossip.files import reading
+from eigengossip.core.arrays import Array
+from eigengossip.io.files import reading
 from eigengossip.problems.data.dataset import Raw
 
 _NAME = re.compile(

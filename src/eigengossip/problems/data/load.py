@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from eigengossip.limits import choice
+from eigengossip.core.limits import choice
 from eigengossip.problems.data import cifar, idx, named, tabular
 from eigengossip.problems.data.dataset import TARGET_KINDS, Dataset, Raw, checked
 

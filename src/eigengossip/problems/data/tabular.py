@@ -5,10 +5,10 @@ import re
 from itertools import islice
 from pathlib import Path
 
-from eigengossip.files import arrays_of, lines_of, suffix_of
+from eigengossip.io.files import arrays_of, lines_of, suffix_of
+from eigengossip.io.tables import Table
 from eigengossip.problems.data import columns
 from eigengossip.problems.data.dataset import Raw
-from eigengossip.tables import Table
 
 _LIBSVM_ROW = re.compile(r"[-+\d.eE]+(\s+qid:\d+)?\s+\d+:[-+\d.eE]+(\s|$)")
 _NOT_READ = (".pkl", ".pickle", ".pt", ".xls", ".xlsx", ".parquet", ".json", ".zip", ".tar", ".tgz")

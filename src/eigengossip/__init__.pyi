@@ -1,0 +1,86 @@
+from . import design
+from .algorithms.base import Algorithm, Round
+from .experiments.settings import load_experiment
+from .gossip.build import topology
+from .gossip.core import Gossip
+from .gossip.formats.writer import save_topology
+from .gossip.same_gap import same_gap
+from .planning.links import Links, read_links
+from .planning.planner import plan
+from .planning.result import Candidate, Plan
+from .planning.timing import seconds_per_round
+from .problems.constants import Constants, measure_constants, sample_gradients
+from .problems.data.dataset import Dataset
+from .problems.data.load import load_data
+from .problems.linear import logistic, ridge
+from .problems.metrics import Curve, Metrics
+from .problems.quadratic import quadratic
+from .problems.task import Problem
+from .report.curves import plot_curves
+from .report.designs import plot_design
+from .report.page import save_plan
+from .report.spectrum import plot_spectrum
+from .simulation.forecasts import forecast_sweep
+from .simulation.results import Run, Summary, Sweep
+from .simulation.storage.store import load_sweep
+from .simulation.sweeps.sweep import Interrupted, simulate
+from .spectral.estimate import Estimate
+from .theory.analysis import Analysis, analyze, eigenvalues
+from .theory.forecasts import Forecast, forecast
+from .theory.guarantees import Bounds, Guarantee, bounds
+from .theory.measures import effective_neighbours, neglia_alpha, tracking_noise_gain
+from .theory.rates import Rate
+from .version import __version__
+
+__all__ = [
+    "Algorithm",
+    "Analysis",
+    "Bounds",
+    "Candidate",
+    "Constants",
+    "Curve",
+    "Dataset",
+    "Estimate",
+    "Forecast",
+    "Gossip",
+    "Guarantee",
+    "Interrupted",
+    "Links",
+    "Metrics",
+    "Plan",
+    "Problem",
+    "Rate",
+    "Round",
+    "Run",
+    "Summary",
+    "Sweep",
+    "__version__",
+    "analyze",
+    "bounds",
+    "design",
+    "effective_neighbours",
+    "eigenvalues",
+    "forecast",
+    "forecast_sweep",
+    "load_data",
+    "load_experiment",
+    "load_sweep",
+    "logistic",
+    "measure_constants",
+    "neglia_alpha",
+    "plan",
+    "plot_curves",
+    "plot_design",
+    "plot_spectrum",
+    "quadratic",
+    "read_links",
+    "ridge",
+    "same_gap",
+    "sample_gradients",
+    "save_plan",
+    "save_topology",
+    "seconds_per_round",
+    "simulate",
+    "topology",
+    "tracking_noise_gain",
+]

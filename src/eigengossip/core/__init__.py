@@ -1,0 +1,1 @@
+"""What every layer computes with: array types, random draws, limits and SIMD."""

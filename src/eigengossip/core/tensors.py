@@ -1,0 +1,74 @@
+"""Devices, number types, zeros and draws, for the layers that use PyTorch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eigengossip.core.arrays import aligned_zeros
+
+CPU = torch.device("cpu")
+# SplitMix64's constants, as the signed integers that PyTorch computes with.
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_SCRAMBLES = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)
+
+
+def require_device(given: str | torch.device) -> torch.device:
+    """Return the device, if it is a CPU or a GPU that is there."""
+    try:
+        device = torch.device(given)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise ValueError(f"Unknown device {given!r}; choose cpu, cuda or a GPU such as cuda:1.")
+    if device.type == "cpu":
+        return CPU
+    if not torch.cuda.is_available():
+        reason = "finds no GPU" if torch.version.cuda else "was built without CUDA"
+        raise ValueError(
+            f"The device {device} is not available, as PyTorch {torch.__version__} {reason}; "
+            "use the device cpu, or a CUDA build of PyTorch on a machine with a GPU."
+        )
+    if (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"There is no device {device}; choose from cuda:0 to cuda:{count - 1}.")
+    return device
+
+
+def precision(dtype: np.dtype[Any]) -> torch.dtype:
+    """Return PyTorch's name for a NumPy number type."""
+    return getattr(torch, dtype.name)
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return zeros. On a CPU they are NumPy's, which asks for huge pages and so sweeps faster."""
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    room = aligned_zeros((math.prod(shape) * dtype.itemsize,), np.dtype(np.uint8))
+    return (
+        torch.from_numpy(room).view(dtype).view(shape)
+        if len(room)
+        else torch.empty(shape, dtype=dtype)
+    )
+
+
+def zeros_like(tensor: Tensor) -> Tensor:
+    """Return `zeros` of a tensor's kind."""
+    return zeros(tensor.shape, tensor.dtype, tensor.device)
+
+
+def uniform(keys: Tensor, like: Tensor) -> Tensor:
+    """Return what `draws.uniform` does, with each row's bits as keys and the column as counter."""
+    z = keys[:, None] + torch.arange(1, like.shape[1] + 1, device=like.device) * _GOLDEN
+    for shift, factor in _SCRAMBLES:
+        z.bitwise_xor_(_shifted(z, shift)).mul_(factor)
+    z.bitwise_xor_(_shifted(z, 31))
+    numbers = _shifted(z, 12).double().add_(0.5).mul_(2.0**-52).to(like.dtype)
+    return numbers.clamp_(max=1 - torch.finfo(like.dtype).eps / 2)  # Float32 may round up to 1.
+
+
+def _shifted(z: Tensor, places: int) -> Tensor:
+    """Shift right as if there were no sign."""
+    return (z >> places).bitwise_and_(2 ** (64 - places) - 1)

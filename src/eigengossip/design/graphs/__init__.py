@@ -1,0 +1,1 @@
+"""The best links, with or without costs."""

@@ -1,0 +1,213 @@
+"""The lowest noise gain for each time that a round may take."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import minimum_spanning_tree
+
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.limits import MAX_SEED, number, whole
+from eigengossip.design.graphs.costs import cost_name, round_time, slowest
+from eigengossip.design.networks import (
+    metropolis_weights,
+    network_of,
+    plain,
+    positions,
+    weighted,
+)
+from eigengossip.design.result import Design, row, stop_notes
+from eigengossip.design.time_limit import Clock, Progress, Step
+from eigengossip.gossip.build import Topology
+from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.network import Network, components
+from eigengossip.io.display import html_table
+from eigengossip.theory.analysis import analyze
+
+MAX_NODES = 500
+_RING_NODES = 200
+_RING_SECONDS = 30.0
+_NEAREST = 1, 2, 3, 4, 6, 8, 12
+_EFFORT = 0.05  # at each time, of what one graph would get
+_WORTHWHILE = 1e-4  # the share of Q that a slower point must save
+
+
+@dataclass(frozen=True, eq=False)
+class Front:
+    """The designs that no other one found beats in both time and noise gain.
+
+    Attributes
+    ----------
+    points
+        From the quickest round to the lowest noise gain.
+    round_times
+        Of each point, in the unit of the costs.
+    baselines
+        The spanning tree, ring and nearest-neighbour graphs, with Metropolis weights.
+    cost, transfer
+        What `round_time` was given.
+    seconds, status, notes
+        As in a `Design`.
+    """
+
+    points: tuple[Design, ...]
+    round_times: tuple[float, ...]
+    baselines: tuple[Gossip, ...]
+    cost: str
+    transfer: float
+    seconds: float
+    status: str
+    notes: tuple[str, ...]
+
+    def within(self, time: float) -> Design:
+        """Return the point of the lowest noise gain whose round takes no longer than this."""
+        if (count := sum(own <= time for own in self.round_times)) == 0:
+            raise ValueError(f"The quickest round takes {self.round_times[0]:g}; allow that much.")
+        return self.points[count - 1]
+
+    def compare(self) -> list[dict[str, Any]]:
+        """Return a row of numbers for each point, and then for each baseline."""
+        timed = {"round_time": partial(round_time, cost=self.cost, transfer=self.transfer)}
+        own = [row(point.gossip, point.analysis, timed) for point in self.points]
+        return own + [row(gossip, analyze(gossip), timed) for gossip in self.baselines]
+
+    def _repr_html_(self) -> str:
+        return html_table(self.compare(), *self.notes)
+
+    def __repr__(self) -> str:
+        return f"Front({len(self.points)} points, {self.status})"
+
+
+def front(
+    network: Topology,
+    *,
+    cost: str | None = None,
+    transfer: float = 0.0,
+    degree: int | None = None,
+    points: int = 12,
+    time_limit: float | None = None,
+    seed: int = 0,
+    progress: Progress = None,
+) -> Front:
+    """Trade the noise gain against the time of a round, over a network's links and their weights.
+
+    Without a transfer time or a degree limit, each point is optimal for its time. Otherwise it is
+    the result of a search. Either way, each baseline is matched or beaten.
+
+    Parameters
+    ----------
+    network
+        With a cost on every link. If nodes may talk through others, pass it through `routed`.
+    cost, transfer
+        As for `round_time`.
+    degree
+        The most links at a node.
+    points
+        How many times to design for, beside those of the baselines.
+    time_limit, seed, progress
+        As for `graph`.
+    """
+    from eigengossip.design.graphs import search, spanning
+    from eigengossip.design.graphs.rewiring import Rules
+
+    given = network_of(network, "A front", MAX_NODES)
+    n, links, name = given.n, given.links, cost_name(given, cost)
+    costs, transfer = given.costs[name], number("transfer", transfer)
+    most = given.max_degree if degree is None else min(whole("degree", degree), given.max_degree)
+    generator = np.random.default_rng(whole("seed", seed, 0, MAX_SEED))
+    points, clock = whole("points", points, 2, 1000), Clock(time_limit, progress)
+
+    def time_of(chosen: Indices) -> float:
+        return slowest(chosen, costs[positions(given, chosen)], transfer)
+
+    def rules_at(time: float) -> Rules:
+        spare = time * (1 + 1e-12) - costs
+        caps = np.clip(spare / transfer, 0, most) if transfer else most * (spare >= 0)
+        return Rules.of(n, links, caps.astype(np.int64), links[:0], len(links))
+
+    usual = dict(_usual(given, costs, clock))
+    lowest = costs[positions(given, usual["spanning tree"])].max() + transfer
+    usual = {key: it for key, it in usual.items() if np.bincount(it.ravel()).max() <= most}
+    highest = costs.max() + transfer * most
+    starts = [*usual.values()] or [spanning.connected(given, rules_at(highest), generator, clock)]
+    found = [clock.best(search.polish(n, it), (it, metropolis_weights(n, it)), n) for it in starts]
+    spread = np.geomspace(lowest or highest / 100, highest, points) if highest else [0.0]
+    for time in sorted({*spread, *map(time_of, starts)}):
+        if clock.status != "finished":
+            break
+        rules = rules_at(time)
+        fitting = [step for step in found if time_of(step.solution[0]) <= time]
+        best = min(fitting, key=lambda step: step.value, default=None)
+        first = best.solution[0] if best else spanning.greedy(rules, generator)
+        if first is not None:
+            steps = search.improve(rules, [first], None, _EFFORT, generator)
+            found.append(clock.best(steps, (first, metropolis_weights(n, first)), n))
+
+    baselines = tuple(plain(key, given, chosen) for key, chosen in usual.items())
+    timed = {"round_time": partial(round_time, cost=name, transfer=transfer)}
+    designs = [_design(given, step, clock, baselines, timed) for step in found]
+    kept = _undominated([(timed["round_time"](it.gossip), it) for it in designs])
+    notes = [f"A link's cost is {name!r} in the file's own unit, averaged over its directions."]
+    if not transfer:
+        notes.append("Messages are taken to cost nothing to send; transfer (--transfer) sets that.")
+    return Front(
+        points=tuple(_renamed(it, f"front-{k}") for k, (_, it) in enumerate(kept, start=1)),
+        round_times=tuple(time for time, _ in kept),
+        baselines=baselines,
+        cost=name,
+        transfer=transfer,
+        seconds=clock.seconds,
+        status=clock.status,
+        notes=(*notes, *stop_notes(clock)),
+    )
+
+
+def _design(
+    network: Network, step: Step, clock: Clock, baselines: tuple[Gossip, ...], timed: Any
+) -> Design:
+    gossip = weighted("", network, *step.solution)
+    return Design.of(gossip, clock, partial(iter, baselines), measures=timed)
+
+
+def _renamed(design: Design, name: str) -> Design:
+    gossip, analysis = replace(design.gossip, name=name), replace(design.analysis, topology=name)
+    return replace(design, gossip=gossip, analysis=analysis)
+
+
+def _undominated(timed: list[tuple[float, Design]]) -> list[tuple[float, Design]]:
+    kept, lowest = [], math.inf
+    for time, design in sorted(timed, key=lambda pair: (pair[0], pair[1].noise_gain)):
+        if design.noise_gain < (1 - _WORTHWHILE) * lowest - 1e-12:
+            kept.append((time, design))
+            lowest = design.noise_gain
+    return kept
+
+
+def _usual(network: Network, costs: Array, clock: Clock) -> Iterator[tuple[str, Indices]]:
+    """Yield the overlays that are built from costs alone, where the network has them."""
+    from eigengossip.design.graphs.spanning import cheapest
+
+    n, links = network.n, network.links
+    ranks = np.argsort(np.argsort(costs, kind="stable")) + 1  # To SciPy, a cost of 0 is no link.
+    table = sparse.csr_array((ranks, tuple(links.T)), (n, n))
+    yield "spanning tree", np.column_stack(minimum_spanning_tree(table).nonzero()).astype(np.int64)
+    if n <= _RING_NODES and network.degrees().min() >= 2:
+        ring = None
+        with clock.stoppable():
+            ring, _ = cheapest(n, links, costs, (2, 2), min(clock.remaining / 2, _RING_SECONDS))
+        if ring is not None:
+            yield "shortest ring", ring
+
+    order = (table + table.T).toarray().astype(float)
+    order[order == 0] = np.inf
+    place, count = np.argsort(np.argsort(order, axis=1), axis=1), 0
+    for k in _NEAREST:
+        near = links[place[links, links[:, ::-1]].min(axis=1) < k]
+        if count < len(near) < len(links) and not components(n, near).any():
+            yield f"{k} nearest", near
+            count = len(near)
+    yield "all links", links

@@ -1,0 +1,94 @@
+"""Choosing links: simulated annealing at fixed weights, in turns with optimal weights."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from numpy.random import Generator
+
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.design.graphs import rewiring
+from eigengossip.design.graphs.rewiring import Graph, Rules
+from eigengossip.design.graphs.updates import Inverses
+from eigengossip.design.networks import metropolis_weights
+from eigengossip.design.time_limit import Step
+from eigengossip.design.weighting import objective
+from eigengossip.design.weighting.objective import Noise
+from eigengossip.design.weighting.polytope import Polytope
+from eigengossip.gossip.network import strengths
+
+_WORK_PER_PAIR = 5e5
+_MOST_WORK = 7.5e9
+_STRETCH_WORK = 4e8  # between two chances to stop
+_LEAST_STRETCHES = 12
+#: For each stage, its share of the work and the share of proposals that it accepts at first.
+_STAGES = (0.5, 0.05), (0.3, 0.02), (0.2, 0.005)
+_COOLING = 20
+_TOLERANCE = 1e-4
+
+
+def improve(
+    rules: Rules, starts: Iterable[Indices], push: Array | None, effort: float, generator: Generator
+) -> Iterator[Step]:
+    """Yield connected sets of links with their weights, given such sets to start from."""
+    n = len(rules.caps)
+    work, best = effort * min(_WORK_PER_PAIR * n * n, _MOST_WORK), Step(math.inf, None)
+
+    def finish(graph: Graph) -> Iterator[Step]:
+        nonlocal best
+        rewiring.fill(graph, rules, np.empty(0, np.int64), generator)
+        for step in polish(n, graph.links(), push):
+            best = best.merged(step)
+            yield step
+
+    for links in starts:
+        yield from finish(Graph.of(n, links))
+    for share, acceptance in _STAGES:
+        if 2 * len(best.solution[0]) == len(rules.partners):  # No other set has more links.
+            return
+        graph, levels = Graph.of(n, best.solution[0]), _levels(n, *best.solution)
+        yield from _cool(graph, rules, levels, push, work * share, acceptance, generator)
+        yield from finish(graph)
+
+
+def polish(n: int, links: Indices, push: Array | None = None) -> Iterator[Step]:
+    """Yield ever better weights for these links."""
+    start = metropolis_weights(n, links)
+    tolerance = _TOLERANCE if push is None else _TOLERANCE**2
+    for step in objective.minimise(Noise(n, links, push=push), False, start, tolerance):
+        yield Step(step.value, (links, step.solution))
+
+
+def _levels(n: int, links: Indices, weights: Array) -> Array:
+    """Return the mean weight at each node, which stands in for the weights of links to come."""
+    degrees = np.bincount(links.ravel(), minlength=n)
+    return np.clip(strengths(n, links, weights) / degrees, 0.5 / (degrees + 1), 0.95 / degrees)
+
+
+def _cool(
+    graph: Graph,
+    rules: Rules,
+    levels: Array,
+    push: Array | None,
+    work: float,
+    acceptance: float,
+    generator: Generator,
+) -> Iterator[Step]:
+    """Steer the temperature to the given rate of acceptance, and then lower it steadily."""
+    n, temperature = len(levels), 1e-2
+    stretches = max(_LEAST_STRETCHES, round(work / _STRETCH_WORK))
+    for stretch in range(stretches):
+        links = graph.links()
+        weights = levels[links].min(axis=1)
+        if (state := Inverses.of(n, links, weights, push)) is None:
+            return
+        if stretch == 0:
+            for _ in range(16):
+                rate = rewiring.anneal(
+                    graph, rules, state, levels, temperature, work / 200, generator
+                )
+                temperature *= 1.6 if rate < acceptance else 1 / 1.6
+        elif point := Noise(n, links, push=push)(valid := Polytope(n, links).repaired(weights)):
+            yield Step(point.value, (links, valid))
+        now = temperature / _COOLING ** (stretch / stretches) * (stretch < stretches - 1)
+        rewiring.anneal(graph, rules, state, levels, now, work / stretches, generator)

@@ -1,0 +1,1 @@
+"""The best schedules, random or periodic."""

@@ -1,0 +1,231 @@
+"""Random schedules: matchings that switch on independently, within a budget."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.limits import choice, number
+from eigengossip.design.descent import Point, descend
+from eigengossip.design.networks import (
+    link_name,
+    metropolis_weights,
+    network_of,
+    numbers_of,
+    part_of,
+    positions,
+)
+from eigengossip.design.result import Design
+from eigengossip.design.schedules import matcha
+from eigengossip.design.schedules.colouring import matchings_of
+from eigengossip.design.time_limit import Clock, Progress, Step
+from eigengossip.design.weighting import interior
+from eigengossip.design.weighting.objective import across, forms
+from eigengossip.design.weighting.polytope import Polytope
+from eigengossip.gossip.build import Topology
+from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.network import Network, components
+from eigengossip.gossip.random import RandomLinks
+from eigengossip.spectral.link_groups import DenseLinkGroups, LinkGroups
+from eigengossip.spectral.moments import UnstableError
+
+MAX_NODES = 1000
+_TOLERANCE = 1e-6
+_MOST_STEPS = 300
+
+
+@dataclass(frozen=True, eq=False)
+class Matchings:
+    """Schedules on given matchings. One is a vector: the links' weights, and then the chances."""
+
+    network: Network
+    groups: Indices
+    budget: float
+
+    def gossip(self, name: str, x: Array) -> Gossip:
+        """Return the schedule, on the links that it can use."""
+        (weights, chances), links = self._split(x), self.network.links
+        used = weights * chances[self.groups] != 0
+        network = part_of(self.network, links[used])
+        kept = links[used], weights[used], self.groups[used], chances
+        return Gossip(name, RandomLinks(network, *kept))
+
+    def even(self) -> Array:
+        """Give every matching the same chance, and every link its Metropolis weight."""
+        chances = np.full(self.groups.max() + 1, self.budget)
+        return np.append(metropolis_weights(self.network.n, self.network.links), chances)
+
+    def focused(self) -> Array:
+        """Spend the budget on as few matchings as connect the nodes, the largest first.
+
+        On a symmetric network equal chances are a stationary point, which descent would not leave.
+        """
+        n, links, sizes = self.network.n, self.network.links, np.bincount(self.groups)
+        places = np.argsort(np.argsort(-sizes, kind="stable"))
+        count = math.ceil(self.budget * len(sizes))
+        while components(n, links[kept := places[self.groups] < count]).any():
+            count += 1
+        weights = np.zeros(len(links))
+        weights[kept] = metropolis_weights(n, links[kept])
+        return np.append(weights, (places < count) * self.budget * len(sizes) / count)
+
+    def matcha(self, chances: Array, signed: bool) -> Array:
+        """Give every link the weight that MATCHA finds for these chances."""
+        weight = matcha.weight(self.network.n, self.network.links, self.groups, chances, signed)
+        return np.append(weight * (chances[self.groups] > 0), chances)
+
+    def noise_gain(self, x: Array) -> Point | None:
+        """Return the true Q. With ``M = I + E[A M A]``, it changes by ``<M, dE[A M A]> / n``."""
+        (weights, chances), n, links = self._split(x), self.network.n, self.network.links
+        random = LinkGroups(n, links, weights, self.groups, chances)
+        moments = DenseLinkGroups(random)
+        try:
+            (steady,) = moments.steady(moments.unit)
+        except UnstableError:
+            return None
+        if moments.gap() == 0:
+            return None
+        m, on = steady + moments.unit[0], chances[self.groups]
+        rows = across(m, links)
+        through_mean = np.vecdot(rows, rows - rows @ random.mean)
+        through_group = np.empty(len(links))
+        for group in range(len(chances)):
+            own = self.groups == group
+            through_group[own] = across(rows[own].T, links[own]) ** 2 @ weights[own]
+        on_weights = 2 * on * ((1 - on) * through_group - through_mean)
+        on_chances = weights * ((1 - 2 * on) * through_group - 2 * through_mean)
+
+        first = forms(m, links)
+        slow = 4 * first * np.vecdot(rows, rows)
+        bends = on**2 * slow + 2 * on * (1 - on) * first**2, self._by_group(weights**2 * slow)
+        gradient = np.append(on_weights, self._by_group(on_chances)) / n
+        return Point(float(np.trace(steady)) / n, gradient, (np.concatenate(bends) + 1e-2) / n)
+
+    def value(self, x: Array) -> float:
+        """Return the true Q alone."""
+        return point.value if (point := self.noise_gain(x)) else math.inf
+
+    def minimise(self, starts: Iterable[Array], signed: bool) -> Iterator[Step]:
+        """Descend from each start."""
+        for start in starts:
+            step = partial(self._step, Polytope(self.network.n, self.network.links, signed))
+            for x, point in descend(self.noise_gain, step, start, _TOLERANCE, _MOST_STEPS):
+                yield Step(point.value, x)
+
+    def _step(self, allowed: Polytope, x: Array, gradient: Array, curvature: Array) -> Array:
+        on_links, (chances, slopes, bends) = zip(
+            *map(self._split, (x, gradient, curvature)), strict=True
+        )
+
+        def at(price: float) -> Array:
+            return np.clip(chances - (slopes + price) / bends, 0, 1)
+
+        low, high = 0.0, max(0.0, (chances * bends - slopes).max())
+        for _ in range(60):
+            middle = (low + high) / 2
+            low, high = (middle, high) if at(middle).mean() > self.budget else (low, middle)
+        return np.append(allowed.step(*on_links), at(high))
+
+    def _split(self, x: Array) -> tuple[Array, Array]:
+        return x[: len(self.groups)], x[len(self.groups) :]
+
+    def _by_group(self, values: Array) -> Array:
+        return np.bincount(self.groups, values)
+
+
+def schedule(
+    network: Topology,
+    *,
+    budget: float = 0.5,
+    objective: str = "noise",
+    signed: bool | None = None,
+    matchings: Iterable[Iterable[Any]] | None = None,
+    time_limit: float | None = None,
+    progress: Progress = None,
+) -> Design:
+    """Split the links into matchings, and choose how often each is on and with what weights.
+
+    Parameters
+    ----------
+    network
+        Anything that `topology` accepts. Only its links count.
+    budget
+        The expected share of the matchings that are on in a round.
+    objective
+        ``gap`` is MATCHA as published. ``noise`` goes on from there to a local minimum of the true
+        noise gain, over the chances and a weight for each link.
+    signed
+        Whether a weight may be negative, as a self weight is when many of a node's links are on.
+        By default MATCHA's may, as published, and those for ``noise`` may not.
+    matchings
+        Lists of pairs of nodes, which hold each link once. By default the links are coloured with
+        at most one more matchings than the largest degree.
+    time_limit, progress
+        As for `graph`.
+
+    Examples
+    --------
+    >>> ours, published = schedule("grid:4x4"), schedule("grid:4x4", objective="gap")
+    >>> ours.noise_gain < published.noise_gain
+    True
+    """
+    given = network_of(network, "A random schedule", MAX_NODES)
+    n, links, kind = given.n, given.links, choice("objective", objective, ("noise", "gap"))
+    interior.require_size(len(links), "A random schedule", "design a sparser graph first")
+    budget = number("budget", budget, positive=True, most=1)
+    signed, clock = kind == "gap" if signed is None else signed, Clock(time_limit, progress)
+    groups = matchings_of(n, links) if matchings is None else _groups(given, matchings)
+    space = Matchings(given, groups, budget)
+
+    even = space.even()
+    chances = clock.best(matcha.chances(n, links, groups, budget), even[len(links) :], n).solution
+    x, solved = space.matcha(chances, signed), clock.status == "finished"
+    if kind == "noise":
+        starts = sorted([x, even, space.focused()], key=space.value)
+        x = clock.best(space.minimise(starts, signed), starts[0], n).solution
+    name = _matcha_name(signed) if kind == "gap" else "noise-optimal schedule"
+    notes = [f"The links form {groups.max() + 1} matching{'s' if groups.any() else ''}."]
+    if np.isin(x[len(links) :], (0, 1)).all():
+        notes.append("Each is always on or always off, so this schedule is in effect one graph.")
+    baselines = partial(_baselines, space, chances if solved else None, signed, name)
+    design = Design.of(space.gossip(name, x), clock, baselines, notes=notes)
+    if "non-negative" in design.analysis.violations:
+        note = "Some rounds have negative weights; signed=False (--non-negative) forbids them."
+        return replace(design, notes=(*design.notes, note))
+    return design
+
+
+def _matcha_name(signed: bool) -> str:
+    return "MATCHA" if signed else "MATCHA, non-negative"
+
+
+def _baselines(
+    space: Matchings, chances: Array | None, signed: bool, name: str
+) -> Iterator[Gossip]:
+    for rule in dict.fromkeys([signed, True]):
+        if chances is not None and _matcha_name(rule) != name:
+            yield space.gossip(_matcha_name(rule), space.matcha(chances, rule))
+    yield space.gossip("equal chances, Metropolis", space.even())
+
+
+def _groups(network: Network, matchings: Iterable[Iterable[Any]]) -> Indices:
+    groups = np.full(network.link_count, -1)
+    for group, matching in enumerate(matchings):
+        if np.shape(pairs := list(matching))[1:] != (2,):
+            raise ValueError(f"Matching {group} must be a list of pairs, such as [(0, 1), (2, 3)].")
+        ends = numbers_of(network, (node for pair in pairs for node in pair))
+        at = positions(network, ends.reshape(-1, 2))
+        if not 0 < len(ends) == len(set(ends)) or min(*ends, *at) < 0 or groups[at].max() >= 0:
+            raise ValueError(
+                f"Matching {group} must hold links of the network that share no node and are in "
+                "no other matching."
+            )
+        groups[at] = group
+    if groups.min() < 0:
+        link = link_name(network, network.links[groups.argmin()])
+        raise ValueError(f"No matching holds {link}; add it to one.")
+    return groups

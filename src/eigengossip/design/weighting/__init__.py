@@ -1,0 +1,1 @@
+"""The best weights on given links."""

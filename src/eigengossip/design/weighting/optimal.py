@@ -1,0 +1,198 @@
+"""The best weights on a given network."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from scipy import sparse
+
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.limits import MAX_SEED, choice, number, whole
+from eigengossip.design.networks import (
+    metropolis_weights,
+    network_of,
+    numbers_of,
+    plain,
+    positions,
+    weighted,
+)
+from eigengossip.design.result import Design
+from eigengossip.design.time_limit import Clock, Progress, Step
+from eigengossip.design.weighting import interior
+from eigengossip.design.weighting.goals import DENSE_NODES, NAMES, Goal
+from eigengossip.design.weighting.polytope import Polytope
+from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.network import Network
+from eigengossip.gossip.weights import best_constant, max_degree
+from eigengossip.problems.constants import Constants
+from eigengossip.problems.task import Problem
+from eigengossip.theory.analysis import eigenvalues
+
+MAX_NODES = 200_000
+MAX_LINKS = 3_000_000
+_SMALL = 500  # nodes, up to which the default proof is tight and other optima are baselines
+_BASELINE_LINKS = 2000
+_CAUTION = 0.02
+
+
+def weights(
+    network: Topology,
+    *,
+    objective: str | None = None,
+    problem: Problem | Constants | None = None,
+    batch_size: int = 1,
+    damping: float = 1.0,
+    signed: bool = False,
+    start: Topology | None = None,
+    tolerance: float | None = None,
+    time_limit: float | None = None,
+    seed: int = 0,
+    progress: Progress = None,
+) -> Design:
+    """Find the best symmetric weights on a network's links, with a proof of how close they are.
+
+    The problem is convex (Xiao, Boyd and Kim, 2007).
+
+    Parameters
+    ----------
+    network
+        Anything that `topology` accepts. Only its links count.
+    objective
+        ``noise`` is Q, and ``gap`` is ``(1 - p) / p``, which gives the fastest mixing. ``blend`` is
+        the paper's ``sigma^2 Q + zeta^2 (1 - p) / p^2``. The default is ``noise``, or ``blend`` if
+        there is a problem.
+    problem, batch_size
+        The source of sigma and zeta: `Constants`, or a problem to measure them on.
+    damping
+        A gamma below 1 puts ``(1/n) sum lambda^2 / (1 - gamma lambda^2)`` for Q. At a step size eta
+        and a curvature h, training itself damps disagreement by ``gamma = (1 - eta h)^2``.
+    signed
+        Allow negative weights, on links and on the nodes themselves.
+    start
+        Weights to start from, such as a design for an earlier state of the network. Nodes are
+        matched by name.
+    tolerance
+        The `Design.optimality_gap` to stop at. The default is 1e-4 up to 500 nodes, and then 0.01.
+    time_limit
+        Seconds after which the search ends with its best result, as it does on Ctrl-C.
+    seed
+        For the partition of a problem, and for the probes above 4,000 nodes.
+    progress
+        Called now and then with the objective's lowest value so far.
+
+    Examples
+    --------
+    >>> star = weights("star:8")
+    >>> round(star.noise_gain, 3), star.optimality_gap < 1e-4
+    (2.08, True)
+    >>> round(weights("star:8", signed=True).noise_gain, 3)
+    1.336
+    """
+    kind = choice("objective", objective or ("noise" if problem is None else "blend"), NAMES)
+    given = network_of(network, "A design of weights", MAX_NODES)
+    n, links, seed = given.n, given.links, whole("seed", seed, 0, MAX_SEED)
+    tolerance = (1e-4 if n <= _SMALL else 1e-2) if tolerance is None else tolerance
+    number("tolerance", tolerance, positive=True)
+    clock = Clock(time_limit, progress)
+    if not given.complete:
+        _require_size(given, kind, signed)
+    goal, notes = Goal.of(kind, damping, problem, n, batch_size, seed)
+    measures = {"objective": goal.value} if kind == "blend" or damping < 1 else {}
+    baselines = partial(_baselines, given, kind, signed)
+    if given.complete:
+        notes.append("All pairs are linked, so equal weights average exactly; try design graph.")
+        gossip = plain(NAMES[kind], given)
+        return Design.of(gossip, clock, baselines, optimality_gap=0, notes=notes, measures=measures)
+
+    first = metropolis_weights(n, links) if start is None else _warm(given, start, signed)
+    best = clock.best(goal.search(given, signed, first, tolerance, seed), first, n)
+    gossip = weighted(NAMES[kind], given, links, best.solution)
+    if damping < 1 and n <= DENSE_NODES and not _mixes(gossip):
+        gossip, share = _mended(gossip.name, given, best.solution)
+        notes.append(
+            f"The damped optimum would never reach consensus, so {share:.0%} of the Metropolis "
+            "weights were mixed in; a damping nearer to 1 avoids this."
+        )
+    design = Design.of(gossip, clock, baselines, notes=notes, measures=measures)
+    gap = Step(goal.value(gossip, design.analysis), None, max(best.bound, goal.floor(given))).gap
+    if n > DENSE_NODES:
+        remark = [f"Above {DENSE_NODES:,} nodes the proof of optimality is a weak one."]
+    else:
+        short = gap > 1.01 * tolerance and clock.status == "finished"
+        remark = [f"The proof reached {gap:.1e}, and not {tolerance:g}."] if short else []
+    return replace(design, optimality_gap=gap, notes=(*design.notes, *remark))
+
+
+def optimum(gossip: Gossip, objective: str = "noise", signed: bool = False) -> Design:
+    """Find optimal weights as a part of another job, to which Ctrl-C is passed on."""
+    design = weights(gossip, objective=objective, signed=signed)
+    if design.status == "interrupted":
+        raise KeyboardInterrupt
+    return design
+
+
+def _require_size(network: Network, kind: str, signed: bool) -> None:
+    if kind != "noise":
+        interior.require_size(network.link_count, f"The {kind} objective", "use noise")
+    if network.n > DENSE_NODES and (signed or kind != "noise"):
+        raise ValueError(
+            f"Above {DENSE_NODES:,} nodes, only non-negative weights for the noise objective can "
+            "be designed; use those, or a smaller network."
+        )
+    if network.link_count > MAX_LINKS:
+        raise ValueError(
+            f"A design of weights takes up to {MAX_LINKS:,} links, not {network.link_count:,}; "
+            "use a sparser network."
+        )
+
+
+def _warm(network: Network, start: Topology, signed: bool) -> Array:
+    """Carry weights over to the links that remain. A little Metropolis makes them safe to use."""
+    old = topology(start)
+    if old.period != 1 or not old.symmetric:
+        raise ValueError(f"A start must be static and symmetric, and {old.name} is not.")
+    nodes: Indices = np.arange(old.n)
+    if (old.n, old.network.names) != (network.n, network.names):
+        nodes = numbers_of(network, map(old.network.name_of, range(old.n)), strict=False)
+    entries = sparse.triu(old.matrix(), 1, format="coo")
+    pairs = nodes[np.column_stack(entries.coords)]
+    at = np.where(pairs.min(axis=1) < 0, -1, positions(network, pairs))
+    if not (at >= 0).any():
+        raise ValueError(f"{old.name} shares no link with the network; check the nodes' names.")
+    usual = metropolis_weights(network.n, network.links)
+    carried = usual.copy()
+    carried[at[at >= 0]] = entries.data[at >= 0]
+    for loose in (signed, False):
+        allowed = Polytope(network.n, network.links, loose).repaired(carried)
+        first = (1 - _CAUTION) * allowed + _CAUTION * usual
+        if not loose or _mixes(weighted("", network, network.links, first)):
+            break
+    return first
+
+
+def _mixes(gossip: Gossip) -> bool:
+    return bool(np.abs(eigenvalues(gossip)[1:]).max() < 1 - 1e-9)
+
+
+def _mended(name: str, network: Network, found: Array) -> tuple[Gossip, float]:
+    usual = metropolis_weights(network.n, network.links)
+    for share in (0.01, 0.1, 0.3, 1):
+        gossip = weighted(name, network, network.links, found + share * (usual - found))
+        if _mixes(gossip):
+            break
+    return gossip, share
+
+
+def _baselines(network: Network, kind: str, signed: bool) -> Iterator[Gossip]:
+    yield plain("Metropolis", network)
+    if network.n > DENSE_NODES or network.complete:
+        return
+    yield Gossip("max-degree", max_degree(network))
+    if signed:
+        yield Gossip("best-constant", best_constant(network))
+    if network.n <= _SMALL and network.link_count <= _BASELINE_LINKS:
+        for other in ("noise", "gap"):
+            if other != kind:
+                yield optimum(plain("", network), other, signed).gossip

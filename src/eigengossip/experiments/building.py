@@ -1,0 +1,98 @@
+"""Problems and algorithms from their names, a user's own code included."""
+
+import importlib
+import inspect
+import sys
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any
+
+from eigengossip.algorithms.names import configured, specs_in
+from eigengossip.core.limits import choice
+from eigengossip.problems.data.load import load_data
+from eigengossip.problems.linear import logistic, ridge
+from eigengossip.problems.quadratic import quadratic
+from eigengossip.problems.task import Problem
+
+MODELS = ("logistic", "ridge", "quadratic", "mlp", "lenet")
+#: The settings of a model on data, and those of a quadratic.
+DATA = ["data", "label", "targets", "l2", "partition", "device"]
+CONSTANTS = list(inspect.signature(quadratic).parameters)
+
+
+def build_problem(default: str, settings: dict[str, Any]) -> Problem:
+    """Build the model that the settings name or imply, or else the default one."""
+    given = dict(settings)
+    implied = "quadratic" if given and given.keys() <= set(CONSTANTS) else default
+    model = str(given.pop("model", implied))
+    model = model if ":" in model else choice("model", model, MODELS)
+    if stray := given.keys() - set(CONSTANTS if model == "quadratic" else DATA):
+        name = min(stray).replace("_", "-")
+        raise ValueError(f"{name} does not apply to the model {model}; leave one of them out.")
+    if model == "quadratic":
+        return quadratic(**given)
+
+    targets = given.pop("targets", "classes" if model == "logistic" else None)
+    data = load_data(given.pop("data", "digits"), label=given.pop("label", None), targets=targets)
+    device = str(given.pop("device", "cpu"))
+    linear = {"logistic": logistic, "ridge": ridge}.get(model)
+    if linear and device.lower() == "cpu":
+        return linear(data, **given)
+
+    from eigengossip import torch
+
+    if linear:
+        return torch.on_device(linear(data, **given), device)
+    if ":" in model:
+        return torch.problem(imported(model), data, device=device, **given)
+    return {"mlp": torch.mlp, "lenet": torch.lenet}[model](data, device=device, **given)
+
+
+def own_algorithms(given: Any) -> list[Any]:
+    """Split lists of algorithms, and build those that name the user's code."""
+    return [
+        _own_algorithm(spec) if isinstance(spec, str) and ":" in spec else spec
+        for item in listed(given)
+        for spec in (specs_in(item) if isinstance(item, str) else [item])
+    ]
+
+
+def _own_algorithm(spec: str) -> Any:
+    reference, _, options = spec.partition(",")
+    factory = imported(reference)
+    if options and not is_dataclass(factory):
+        raise ValueError(f"Only a dataclass takes options; write just {reference}.")
+    try:
+        return configured(factory, reference, options.split(",")) if options else factory()
+    except TypeError as error:
+        raise ValueError(f"Cannot build {reference} ({error}); correct it.") from error
+
+
+def imported(reference: str) -> Any:
+    """Return what ``package.module:name`` names, looking in the working folder too."""
+    module_name, _, name = (part.strip() for part in reference.partition(":"))
+    if not all(map(str.isidentifier, [*module_name.split("."), name])):
+        raise ValueError(
+            f"{reference!r} is not of the form package.module:factory; for ./models.py, write "
+            "models:factory. Options follow a comma, as in momentum,beta=0.5."
+        )
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    try:
+        module = importlib.import_module(module_name)
+    except ImportError as error:
+        raise ValueError(
+            f"Cannot import {module_name} ({error}); install it, or run from the folder it is in."
+        ) from error
+    if not callable(factory := getattr(module, name, None)):
+        raise ValueError(f"{module_name} has no function or class called {name}; check the name.")
+    if Path(module.__file__ or "").parent == Path(here):
+        import cloudpickle
+
+        cloudpickle.register_pickle_by_value(module)  # Other machines do not have this file.
+    return factory
+
+
+def listed(value: Any) -> list[Any]:
+    """Return a setting that may be one item or several as a list."""
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -1,0 +1,1 @@
+"""Files, tables, digests, and numbers for people to read."""

@@ -1,0 +1,1 @@
+"""Training on real ranks. It imports neither the simulator nor Numba."""

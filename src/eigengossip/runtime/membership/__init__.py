@@ -1,0 +1,1 @@
+"""Knowing who is there, and that all mean the same job."""

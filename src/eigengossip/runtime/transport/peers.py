@@ -1,0 +1,158 @@
+"""Tensors between ranks, with a limit on every wait and a name for every fault."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from time import monotonic
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from eigengossip.core.tensors import CPU
+
+#: Contiguous tensors on `Peers.device`, for or from each of some ranks.
+Parcels: TypeAlias = Mapping[int, Sequence[Tensor]]
+
+
+class PeerError(ConnectionError):
+    """Another rank died or did not answer in time. ``ranks`` holds those that it may be."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+
+
+class Transfer:
+    """Sends and receives that are awaited together. `Peers.expect` starts one.
+
+    Attributes
+    ----------
+    purpose
+        What it is for, in words. Only transfers of equal tags meet.
+    works, faults
+        The operations that are under way with each rank, and what kept any from starting.
+    """
+
+    def __init__(self, purpose: str, tag: int, inboxes: Parcels) -> None:
+        self.purpose, self.tag, self.inboxes = purpose, tag, inboxes
+        self.outboxes: Parcels = {}
+        self.works: dict[int, list[dist.Work]] = defaultdict(list)
+        self.faults: dict[int, Exception] = {}
+
+
+class Peers:
+    """The ranks of a process group, as seen from one of them.
+
+    Attributes
+    ----------
+    device
+        Where tensors must be to travel: Gloo sends from the host, and NCCL from a GPU.
+    lost
+        The ranks that have been given up. Only `Survivors` ever adds one.
+    salt
+        Keeps transfers apart from those of other users of the group.
+    """
+
+    def __init__(
+        self, group: dist.ProcessGroup | None, device: torch.device, timeout: float
+    ) -> None:
+        self.group = group or dist.group.WORLD
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        backends = dist.get_backend_config(group)
+        on_gpu = "nccl" in backends and (device.type == "cuda" or "gloo" not in backends)
+        self.backend = "nccl" if on_gpu else "gloo"
+        self.device = (device if device.type == "cuda" else torch.device("cuda")) if on_gpu else CPU
+        self.timeout, self.salt = timeout, ""
+        self.lost: set[int] = set()
+
+    @property
+    def others(self) -> list[int]:
+        """The other ranks that are not known to be lost."""
+        return [rank for rank in range(self.size) if rank != self.rank and rank not in self.lost]
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the lowest rank that is left."""
+        return all(rank > self.rank for rank in self.others)
+
+    def tag(self, *keys: Any) -> int:
+        """Return the tag for these keys. Gloo aborts if messages of unequal sizes share one."""
+        return zlib.crc32(repr((self.salt, keys)).encode()) >> 1
+
+    def expect(self, purpose: str, inboxes: Parcels, key: Any = None) -> Transfer:
+        """Start a transfer. Those on other ranks meet it if their purpose and key are the same.
+
+        A Gloo sender holds its data until it hears of the receive. So receives go out before the
+        sends that they would queue behind, and the earlier they do, the less latency is paid.
+        """
+        transfer = Transfer(purpose, self.tag(purpose, key), inboxes)
+        if self.backend == "gloo":
+            self._post(transfer, inboxes, sending=False)
+        return transfer
+
+    def send(self, transfer: Transfer, outboxes: Parcels) -> Transfer:
+        """Add the sends to a transfer. Their tensors must not change until it is finished."""
+        transfer.outboxes = outboxes
+        if self.backend == "gloo":
+            self._post(transfer, outboxes, sending=True)
+        # Outside one batch, NCCL's sends would wait for each other. It refuses an empty one.
+        elif batch := [
+            dist.P2POp(operation, _as_bytes(tensor), group=self.group, group_peer=rank)
+            for operation, parcels in ((dist.irecv, transfer.inboxes), (dist.isend, outboxes))
+            for rank, tensors in parcels.items()
+            for tensor in tensors
+            if tensor.numel()
+        ]:
+            transfer.works[batch[0].group_peer] = dist.batch_isend_irecv(batch)
+        return transfer
+
+    def finish(self, transfer: Transfer) -> None:
+        """Wait for a transfer, or raise `PeerError`."""
+        deadline = monotonic() + self.timeout
+        for rank, error in transfer.faults.items():
+            raise self.fault(transfer, [rank], late=False) from error
+        for rank, works in transfer.works.items():
+            try:
+                for work in works:  # To PyTorch, a timeout of 0 ms means none at all.
+                    work.wait(timedelta(seconds=max(deadline - monotonic(), 0) + 0.002))
+            except RuntimeError as error:
+                batch = sorted({*transfer.inboxes, *transfer.outboxes})
+                suspects = [rank] if self.backend == "gloo" else batch
+                raise self.fault(transfer, suspects, late=monotonic() >= deadline) from error
+
+    def swap(self, purpose: str, outboxes: Parcels, inboxes: Parcels) -> None:
+        """Send, receive and wait."""
+        self.finish(self.send(self.expect(purpose, inboxes), outboxes))
+
+    def fault(self, transfer: Transfer, ranks: list[int], *, late: bool) -> PeerError:
+        """Return the error that blames some ranks for a transfer."""
+        who = " or ".join(f"rank {rank}" for rank in ranks)
+        if late:
+            text = (
+                f"waited {self.timeout:g} s for {who} in {transfer.purpose}; that rank is frozen, "
+                "held up or at another call, so see its log, or raise the timeout"
+            )
+        else:
+            text = f"lost its connection to {who} in {transfer.purpose}; see that rank's log"
+        return PeerError(f"Rank {self.rank} {text}.", ranks)
+
+    def start(self, tensor: Tensor, rank: int, tag: int, *, sending: bool) -> dist.Work:
+        """Start one operation on Gloo. It raises RuntimeError if the connection has closed."""
+        assert self.group is not None
+        return (self.group.send if sending else self.group.recv)([_as_bytes(tensor)], rank, tag)
+
+    def _post(self, transfer: Transfer, parcels: Parcels, *, sending: bool) -> None:
+        for rank in parcels.keys() - self.lost:
+            try:
+                for tensor in filter(torch.numel, parcels[rank]):
+                    work = self.start(tensor, rank, transfer.tag, sending=sending)
+                    transfer.works[rank].append(work)
+            except RuntimeError as error:  # It is no fault unless the transfer is awaited.
+                transfer.faults[rank] = error
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)

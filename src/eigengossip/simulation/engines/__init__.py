@@ -1,0 +1,1 @@
+"""What holds the nodes of a run and takes its steps."""

@@ -1,0 +1,92 @@
+"""The versioned files of a sweep, and what to say when one cannot be read or written."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eigengossip.io.files import lines_of, strict_json, write_text
+from eigengossip.problems.metrics import Curve
+from eigengossip.simulation.results import Run
+
+
+class _VersionError(ValueError):
+    pass
+
+
+class Format(NamedTuple):
+    """A kind of file, and what to do about a damaged one."""
+
+    name: str
+    version: int
+    remedy: str
+
+    def check(self, path: Path, name: object, version: object) -> None:
+        """Refuse another kind of file, or one from a later release."""
+        if (name, version) != (self.name, self.version):
+            raise _VersionError(
+                f"{path} is {name} of version {version}, and this release reads {self.name} of "
+                f"version {self.version}; check the path, or upgrade eigengossip."
+            )
+
+    @contextmanager
+    def reading(self, path: Path) -> Iterator[None]:
+        """Report whatever goes wrong in decoding as damage to the file."""
+        try:
+            yield
+        except _VersionError:
+            raise
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise ValueError(f"{path} is damaged or is no {self.name}; {self.remedy}.") from error
+
+    @contextmanager
+    def document(self, path: Path) -> Iterator[dict[str, Any]]:
+        """Yield the contents of a JSON file, to be decoded."""
+        with self.reading(path):
+            document = json.loads("".join(lines_of(path)))
+            self.check(path, document["format"], document["version"])
+            yield document
+
+    def write(self, path: Path, document: dict[str, Any]) -> None:
+        """Write a JSON file."""
+        stamp = {"format": self.name, "version": self.version}
+        write_text(path, strict_json(stamp | document, indent=None))
+
+
+SWEEP = Format("eigengossip.sweep", 1, "run the same simulation again to rewrite it")
+RUN = Format("eigengossip.run", 1, "delete it to have that run done again")
+CHECKPOINT = Format("eigengossip.checkpoint", 1, "delete it to start that run afresh")
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Explain a failure to write, such as a full disk."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            f"Cannot write results into {folder} ({error.strerror or error}); mend that and run "
+            "again, which keeps the runs that were saved, or choose another folder."
+        ) from error
+
+
+def spelt(value: Any) -> Any:
+    """Write infinity as text, since JSON has no number for it and null means missing."""
+    return str(value) if isinstance(value, float) and math.isinf(value) else value
+
+
+def encode_run(run: Run) -> dict[str, Any]:
+    """Return a run as plain values."""
+    columns = run.curve._asdict().items()
+    return vars(run) | {"curve": {name: list(map(spelt, v.tolist())) for name, v in columns}}
+
+
+def decode_run(entry: dict[str, Any]) -> Run:
+    """Undo `encode_run`."""
+    rounds, *metrics = (entry["curve"][name] for name in Curve._fields)
+    curve: Any = Curve(np.array(rounds, int), *np.array(metrics, float))
+    return Run(**entry | {"curve": curve})

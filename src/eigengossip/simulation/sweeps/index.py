@@ -1,0 +1,115 @@
+"""Which runs of a sweep are done, in memory and on disk."""
+
+import platform
+import sys
+from dataclasses import dataclass, field, replace
+from importlib.metadata import version
+from time import monotonic
+
+from eigengossip.simulation.results import Run, Sweep
+from eigengossip.simulation.storage import store
+from eigengossip.simulation.storage.checkpoint import Checkpoint
+from eigengossip.simulation.storage.folder import Folder
+from eigengossip.simulation.sweeps.grid import Grid
+from eigengossip.simulation.sweeps.job import Job
+from eigengossip.theory.analysis import Analysis, analyze
+from eigengossip.version import __version__
+
+_SECONDS_BETWEEN_TABLES = 60
+
+
+def _versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("numpy", "scipy", "numba", "networkx")}
+    if "eigengossip.torch" in sys.modules:
+        libraries["torch"] = version("torch")
+    return {"eigengossip": __version__, "python": platform.python_version(), **libraries}
+
+
+@dataclass
+class RunIndex:
+    """Collects runs as they finish, starting with those that the folder has."""
+
+    grid: Grid
+    folder: Folder | None
+    notes: list[str]
+    _runs: dict[str, Run] = field(default_factory=dict)
+    _analyses: dict[str, Analysis | None] = field(default_factory=dict)
+    _versions: dict[str, str] = field(default_factory=_versions)
+    _written_at: float = field(default_factory=monotonic)
+
+    def open(self) -> list[Job]:
+        """Analyze the gossip, recall what is stored, and return the jobs that are left."""
+        for name, gossip in {cell.gossip.name: cell.gossip for cell in self.grid.cells}.items():
+            try:
+                self._analyses[name] = analyze(gossip)
+            except (ValueError, MemoryError) as error:
+                self._analyses[name] = None
+                self.notes.append(f"{name} has no noise gain in the results. {error}")
+        jobs, others = {job.key: job for _, job in self.grid.jobs()}, set()
+        for key in jobs:
+            if self.folder and (found := self.folder.finished(key)):
+                self._runs[key], made_by = found
+                others |= {f"{k} {v}" for k, v in made_by.items() if self._versions.get(k, v) != v}
+        self._recall_tables()
+        if self.folder and self._runs:
+            made = f", some made with {', '.join(sorted(others))}" if others else ""
+            self.notes.append(
+                f"Reused {len(self._runs):,} of the {len(jobs):,} runs from {self.folder.path}, "
+                f"where they were stored under the same settings{made}."
+            )
+        return [job for key, job in jobs.items() if key not in self._runs]
+
+    def _recall_tables(self) -> None:
+        """Take runs from this very sweep's results too, in case their own files were deleted."""
+        stored = store.same_sweep(self.folder.path, self.grid.fingerprint) if self.folder else None
+        runs = (
+            {(r.topology, r.algorithm, r.step_size, r.seed): r for r in stored.runs}
+            if stored
+            else {}
+        )
+        for cell, job in self.grid.jobs() if runs else ():
+            labels = cell.topology, cell.algorithm.name, job.recipe.step_size, job.recipe.seed
+            if labels in runs:
+                self._runs.setdefault(job.key, runs[labels])
+
+    def checkpoint(self, job: Job) -> Checkpoint | None:
+        """Return where a job saves its state."""
+        return self.folder.checkpoint(job.key) if self.folder else None
+
+    def record(self, job: Job, run: Run) -> None:
+        """Keep a finished run. Any thread may call this."""
+        if self.folder:
+            grids = ("algorithms", "step_sizes", "seeds")
+            own = {key: value for key, value in self.grid.settings.items() if key not in grids}
+            self.folder.keep(job.key, run, own, self._versions)
+        self._runs[job.key] = run
+
+    def refresh(self) -> None:
+        """Rewrite the tables now and then, so that a long sweep can be watched."""
+        if self.folder and monotonic() - self._written_at > _SECONDS_BETWEEN_TABLES:
+            self.save()
+
+    def save(self) -> Sweep:
+        """Return the sweep as it stands, and save it."""
+        slots = [(cell, self._runs.get(job.key)) for cell, job in self.grid.jobs()]
+        runs = tuple(
+            replace(run, topology=cell.topology, trained_on=cell.gossip.name)
+            for cell, run in slots
+            if run
+        )
+        grid, folder = self.grid, self.folder.path if self.folder and runs else None
+        if folder and (earlier := store.make_room(folder, grid.fingerprint)):
+            self.notes.append(f"Files that were not this sweep's were moved to {earlier}.")
+        sweep = Sweep(
+            settings=grid.settings,
+            versions=self._versions,
+            fingerprint=grid.fingerprint,
+            analyses=self._analyses,
+            runs=runs,
+            complete=len(runs) == len(slots),
+            notes=tuple(self.notes),
+        )
+        if folder:
+            store.save(sweep, folder)
+        self._written_at = monotonic()
+        return sweep

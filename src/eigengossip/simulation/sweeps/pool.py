@@ -1,0 +1,69 @@
+"""Running jobs on this machine. Kernels release the GIL, so threads share one copy of the data."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+
+import psutil
+
+from eigengossip.core.limits import free_memory
+from eigengossip.problems.task import Problem
+from eigengossip.simulation.sweeps.index import RunIndex
+from eigengossip.simulation.sweeps.job import Job
+
+POLL_SECONDS = 0.1
+
+
+def available_cores() -> int:
+    """Return the number of cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return psutil.cpu_count() or 1
+
+
+def run_here(
+    jobs: Sequence[Job],
+    problem: Problem,
+    index: RunIndex,
+    threads: int,
+    tick: Callable[[int], None],
+) -> None:
+    """Run the jobs, calling ``tick`` from this thread with the rounds that are done.
+
+    An error in any job, or Ctrl-C, stops the others within one stretch of rounds.
+    """
+    from threadpoolctl import threadpool_limits
+
+    room = free_memory() // (2 * max(job.memory(problem) for job in jobs))
+    workers = max(1, min(threads, len(jobs), room)) if problem.side_by_side else 1
+    done, queue, lock, stop = [0] * workers, iter(jobs), threading.Lock(), threading.Event()
+
+    def work(worker: int) -> None:
+        def report(rounds: int) -> None:
+            done[worker] += rounds
+            if stop.is_set():
+                raise CancelledError
+
+        while not stop.is_set():
+            with lock:
+                job = next(queue, None)
+            if job is None:
+                return
+            after = done[worker] + job.recipe.rounds
+            index.record(job, job.run(problem, threads // workers, report, index.checkpoint(job)))
+            done[worker] = after  # A run that diverged has skipped some.
+
+    # With one BLAS thread, no sum depends on how many threads there are.
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(workers) as pool:
+        for job in {job.recipe.algorithm.name: job for job in jobs}.values():
+            job.warm_up(problem, threads // workers)
+        try:
+            running = {pool.submit(work, worker) for worker in range(workers)}
+            while running:
+                ended, running = wait(running, POLL_SECONDS, FIRST_EXCEPTION)
+                for future in ended:
+                    future.result()
+                tick(sum(done))
+        finally:
+            stop.set()

@@ -1,0 +1,76 @@
+"""What runs on an executor's workers. Each holds the problem once, for all its jobs."""
+
+import hashlib
+import os
+import pickle
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from eigengossip.problems.task import Problem
+from eigengossip.simulation.results import Run
+from eigengossip.simulation.sweeps.job import Job
+
+
+@dataclass
+class Held:
+    """A problem, whether its sweep is still waiting, and the algorithms that are warmed up."""
+
+    problem: Problem
+    wanted: Callable[[], bool]
+    warm: set[str] = field(default_factory=set)
+
+
+#: By sweep. A worker can keep something from one job to the next only in its module.
+held: dict[str, Held] = {}
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """How a worker comes by the pickled problem: from a file if it sees that, or enclosed."""
+
+    sweep: str
+    digest: bytes
+    origin: int  # the process that runs the sweep
+    path: Path | None = None
+    content: bytes | None = None
+
+    def open(self, wanted: Callable[[], bool] = lambda: True) -> Held | None:
+        """Return the problem, or None if it has to be sent."""
+        from threadpoolctl import threadpool_limits
+
+        if self.sweep not in held:
+            content = self.content
+            if content is None and self.path and self.path.exists():
+                content, wanted = self.path.read_bytes(), self.path.exists
+            # Only the very bytes that the sweep wrote are unpickled, whoever else can write there.
+            if content is None or hashlib.sha256(content).digest() != self.digest:
+                return None
+            held.clear()
+            held[self.sweep] = Held(pickle.loads(content), wanted)
+        if os.getpid() != self.origin:
+            threadpool_limits(1, "blas")
+        return held[self.sweep]
+
+
+def work(parcel: Parcel, order: bytes, threads: int) -> Run | None:
+    """Run a pickled job with its checkpoint, or return None if this worker lacks the problem."""
+    job: Job
+    job, checkpoint = pickle.loads(order)
+    with _lock:
+        if (mine := parcel.open()) is None:
+            return None
+        if job.recipe.algorithm.name not in mine.warm:
+            job.warm_up(mine.problem, threads)
+            mine.warm.add(job.recipe.algorithm.name)
+
+    def report(_: int) -> None:
+        if not mine.wanted():
+            raise CancelledError
+
+    # A worker that does not see the sweep's folder has nowhere to save a checkpoint.
+    seen = checkpoint and checkpoint.path.parent.is_dir()
+    return job.run(mine.problem, threads, report, checkpoint if seen else None)

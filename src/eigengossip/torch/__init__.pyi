@@ -1,0 +1,28 @@
+from .models.architectures import lenet, mlp
+from .models.linear import on_device
+from .models.neural import problem
+from .ranks import (
+    GossipOptimizer,
+    PeerError,
+    PeerWarning,
+    join,
+    load_checkpoint,
+    probe,
+    save_checkpoint,
+)
+from .training import train
+
+__all__ = [
+    "GossipOptimizer",
+    "PeerError",
+    "PeerWarning",
+    "join",
+    "lenet",
+    "load_checkpoint",
+    "mlp",
+    "on_device",
+    "probe",
+    "problem",
+    "save_checkpoint",
+    "train",
+]

@@ -1,0 +1,155 @@
+"""Examples for a network, from `load_data` or from a PyTorch ``Dataset``."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset, IterableDataset
+
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.problems.data.dataset import Examples, _split
+from eigengossip.problems.data.load import load_data
+from eigengossip.torch.data.reading import Reader, survey
+
+_CHANNELS = 1, 3, 4
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Split:
+    """The training or the test examples.
+
+    Attributes
+    ----------
+    shape
+        Of one input.
+    held
+        All the inputs, or None if they are too large to hold.
+    scale
+        The held number that stands for 1, or None if integers must stay integers.
+    reader
+        Where inputs come from that are not held, or are different at each reading.
+    digest
+        Tells examples that are not held from others.
+    """
+
+    shape: tuple[int, ...]
+    held: Array | None
+    targets: Array
+    scale: int | None
+    reader: Reader | None = None
+    digest: str = ""
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def taken(self, examples: Indices) -> "Split":
+        """Return some of the examples."""
+        held = None if self.held is None else self.held[examples]
+        reader = self.reader and self.reader.taken(examples)
+        return replace(self, held=held, targets=self.targets[examples], reader=reader)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Splits:
+    """A data set, with its number of classes, or None if the targets are real values."""
+
+    name: str
+    train: Split
+    test: Split
+    classes: int | None
+    notes: tuple[str, ...]
+
+    @property
+    def outputs(self) -> int:
+        """How many outputs a model needs."""
+        return self.classes or self.train.targets[0].size
+
+    def strata(self) -> Array:
+        """Return the training targets as a partition takes them."""
+        targets = self.train.targets
+        if self.classes and targets.ndim == 1:
+            return np.unique(targets, return_inverse=True)[1]
+        return targets.reshape(len(targets), -1)
+
+    def identity(self) -> Any:
+        """Return the examples, or their digests."""
+        return [
+            (
+                split.digest or (split.held, split.targets),
+                len(split),
+                split.scale,
+                bool(split.reader),
+            )
+            for split in (self.train, self.test)
+        ]
+
+
+def splits(data: Any, test_data: Any = None) -> Splits:
+    """Load what `problem` was given."""
+    if isinstance(data, Splits):
+        return data
+    if isinstance(data, IterableDataset) or isinstance(test_data, IterableDataset):
+        raise ValueError(
+            "Nodes draw examples by number, which an IterableDataset cannot give; "
+            "use a Dataset with __getitem__ and __len__."
+        )
+    if _is_map_style(data) and (test_data is None or _is_map_style(test_data)):
+        return _from_torch(data, test_data)
+    if test_data is not None:
+        if not all(isinstance(part, tuple | list) and len(part) == 2 for part in (data, test_data)):
+            raise ValueError(
+                "With test_data, it and data must both be a PyTorch Dataset or both be arrays "
+                "(x, y); leave it out for a name or a path, which bring their own."
+            )
+        data = (*data, *test_data)
+    if hasattr(data, "dataset") and hasattr(data, "batch_size"):
+        raise ValueError("simulate draws the minibatches, so give loader.dataset, not the loader.")
+    loaded = load_data(data)
+    classes = len(loaded.classes) if loaded.classes else None
+    return Splits(loaded.name, _held(loaded.train), _held(loaded.test), classes, loaded.notes)
+
+
+def _is_map_style(data: Any) -> bool:
+    if isinstance(data, Dataset):
+        return True
+    plain = isinstance(data, str | bytes | tuple | list | dict) or hasattr(data, "__array__")
+    return not plain and hasattr(data, "__getitem__") and hasattr(data, "__len__")
+
+
+def _held(examples: Examples) -> Split:
+    """Give images the shape ``(channels, H, W)``."""
+    inputs = examples.stored
+    if inputs.ndim == 3:
+        inputs = inputs[:, None]
+    elif inputs.ndim == 4 and inputs.shape[3] in _CHANNELS and inputs.shape[1] not in _CHANNELS:
+        inputs = np.ascontiguousarray(np.moveaxis(inputs, 3, 1))
+    return Split(inputs.shape[1:], inputs, examples.targets, examples.scale)
+
+
+def _from_torch(data: Any, test_data: Any) -> Splits:
+    train, notes = _surveyed(data)
+    if test_data is None:
+        kept, held_out = _split(len(train))
+        notes += (
+            f"A fixed {len(held_out):,} of the {len(train):,} examples are held out for testing.",
+        )
+        train, test = train.taken(kept), train.taken(held_out)
+    else:
+        test, _ = _surveyed(test_data)
+    forms = {(s.shape, s.scale, s.targets.shape[1:], s.targets.dtype.kind) for s in (train, test)}
+    if len(forms) > 1:
+        raise ValueError(
+            "The training and test examples differ in shape or type; give both the same transform."
+        )
+    if test.held is not None:
+        test = replace(test, reader=None)
+    labels = train.targets.dtype.kind != "f"
+    classes = max(int(train.targets.max()), int(test.targets.max()), 1) + 1 if labels else None
+    return Splits(type(data).__name__, train, test, classes, notes)
+
+
+def _surveyed(dataset: Any) -> tuple[Split, tuple[str, ...]]:
+    found = survey(dataset)
+    scale = 1 if found.first.dtype.kind == "f" else None
+    split = Split(found.first.shape, found.inputs, found.targets, scale, found.reader, found.digest)
+    return split, found.notes

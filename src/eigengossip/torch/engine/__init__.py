@@ -1,0 +1,1 @@
+"""All nodes of a run on one device."""

@@ -1,0 +1,76 @@
+"""Recording a round as a CUDA graph, and telling beforehand whether that would be faithful."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from eigengossip.torch.generators import host_generators
+
+Work: TypeAlias = Callable[[], None]
+
+_WARM_UPS = 3
+_MASKS = torch.bool, torch.uint8
+_INDEXING = "aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"
+
+
+class Recorder:
+    """Records graphs that share their memory, as they run in turn and keep nothing in it."""
+
+    def __init__(self) -> None:
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def __call__(self, work: Work) -> Work:
+        """Run the work a few times, so that libraries set themselves up, and return its replay."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            for _ in range(_WARM_UPS):
+                work()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+
+def recorder(device: torch.device) -> Callable[[Work], Work] | None:
+    """Return what turns work into its replay, if the device has such a thing."""
+    return Recorder() if device.type == "cuda" else None
+
+
+def obstacles(work: Work, device: torch.device) -> list[str]:
+    """Run the work, and return what it leaves to the host, which a replay would skip."""
+    before = host_generators()
+    with _Watch(device) as watch:
+        work()
+    return sorted(watch.found) + ["random numbers on the host"] * (host_generators() != before)
+
+
+class _Watch(TorchDispatchMode):
+    """Notes operations that wait for a value on the device, or use a tensor off it."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._kind = device.type
+        self.found: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.name().partition(".")[0]
+        if name in _INDEXING:
+            waits = any(index is not None and index.dtype in _MASKS for index in args[1])
+        else:
+            waits = bool(
+                {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags}
+            )
+        values = [
+            v for arg in (*args, result) for v in (arg if isinstance(arg, list | tuple) else [arg])
+        ]
+        away = [v for v in values if isinstance(v, torch.Tensor) and v.device.type != self._kind]
+        # Kernels take a number on the host as an argument, but a copy of it is a transfer.
+        moves = away and ("copy" in name or torch.Tag.nondeterministic_seeded in func.tags)
+        fresh = name == "aten::lift_fresh" and result.device.type == self._kind != "cpu"
+        if waits or moves or fresh or any(v.ndim and v.numel() for v in away):
+            self.found.add(name)
+        return result

@@ -1,0 +1,62 @@
+"""``W @ x`` on the stacked rows of all nodes, with W's structure kept."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from eigengossip.core.arrays import Array
+from eigengossip.gossip.mixing import Mixing
+
+_DENSE_DEGREE = 8  # With more neighbours than this, and than n / 4, a dense product is faster.
+_WIDEST_BAG = 4096  # On a CPU, embedding_bag unrolls a row into code, which must fit the cache.
+
+
+def pieces(
+    mixing: Mixing, like: Tensor, dtype: np.dtype[Any], *, rounded_up: bool
+) -> dict[str, Array]:
+    """Return the arrays from which `multiply` applies a matrix to rows like these.
+
+    With ``rounded_up``, zero weights pad the entries to one of a few lengths, so that a few CUDA
+    graphs serve all the draws of random gossip.
+    """
+    direct, n = mixing.direct, mixing.n
+    found: dict[str, Array] = {}
+    if mixing.rank:
+        found = {"left": mixing.left.astype(dtype), "right": mixing.right.T.astype(dtype)}
+    if direct.nnz > n * max(_DENSE_DEGREE, n / 4):
+        found["dense"] = direct.toarray().astype(dtype)
+    elif direct.nnz:
+        padding = 0, -direct.nnz % (n // 4 + 1) if rounded_up else 0
+        senders = np.pad(direct.indices.astype(np.int64), padding, "edge")
+        found["weights"] = np.pad(direct.data.astype(dtype), padding)
+        if like.is_cpu and like.shape[1] > _WIDEST_BAG:
+            receivers = np.repeat(np.arange(n), np.diff(direct.indptr))
+            found["entries"] = np.stack([np.pad(receivers, padding, "edge"), senders])
+        else:
+            found |= {"senders": senders, "starts": direct.indptr[:-1].astype(np.int64)}
+    return found
+
+
+def multiply(matrix: dict[str, Tensor], message: Tensor) -> Tensor:
+    """Return ``W @ message``, given the `pieces` of W."""
+    x, n = message.reshape(len(message), -1), len(message)
+    mixed = None
+    if "dense" in matrix:
+        mixed = matrix["dense"] @ x
+    elif "entries" in matrix:
+        entries, weights = matrix["entries"], matrix["weights"]
+        sparse = torch.sparse_coo_tensor(entries, weights, (n, n), check_invariants=False)
+        mixed = x.new_empty(x.shape).addmm_(sparse, x, beta=0)
+    elif "senders" in matrix:
+        # Weighted bags of rows are a CSR product, in one pass and with sums in a fixed order.
+        mixed = functional.embedding_bag(
+            matrix["senders"], x, matrix["starts"], mode="sum", per_sample_weights=matrix["weights"]
+        )
+    if "left" in matrix:
+        left, hubs = matrix["left"], matrix["right"] @ x
+        mixed = left @ hubs if mixed is None else mixed.addmm_(left, hubs)
+    assert mixed is not None
+    return mixed.view(message.shape)

@@ -1,0 +1,175 @@
+"""One module, run with the parameters and buffers of many nodes."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from eigengossip.torch.engine.batching import NodesAsChannels
+from eigengossip.torch.engine.stacked import Tensors
+from eigengossip.torch.models.losses import Loss
+
+
+class _Group(NamedTuple):
+    """Nodes that run at once: their parameters, and where the gradient of each is summed."""
+
+    rows: int | slice
+    leaves: Tensors
+    sums: dict[Tensor, Tensor]
+
+
+class Replicas:
+    """A module's copies on the nodes.
+
+    A node's row of ``x`` holds the trainable parameters in the order of ``module.parameters()``,
+    tied ones once. Frozen parameters stay in the module, where all nodes share them.
+
+    Attributes
+    ----------
+    stack
+        The most nodes that go through the module at once, or None for a plain loop over them.
+    """
+
+    def __init__(self, module: nn.Module, stack: int | None = None) -> None:
+        self.module, self.stack = module, stack
+        self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self._sizes = [parameter.numel() for parameter in self._trained.values()]
+        self._viewed: tuple[Tensor | None, Tensor | None, list[_Group]] = None, None, []
+        names = {id(t): name for name, t in (*self._trained.items(), *module.named_buffers())}
+        self._slots: list[tuple[dict[str, Any], str, str]] = [
+            (holder, key, names[id(tensor)])
+            for part in module.modules()
+            for holder in (part._parameters, part._buffers)
+            for key, tensor in holder.items()
+            if id(tensor) in names
+        ]
+
+    def start(self, n: int) -> Tensor:
+        """Return the module's parameters on each of ``n`` rows."""
+        return torch.cat([p.detach().flatten() for p in self._trained.values()]).repeat(n, 1)
+
+    def buffers(self, n: int) -> Tensors:
+        """Return ``n`` copies of each of the module's buffers."""
+        return {
+            name: buffer.detach()
+            .expand(n, *buffer.shape)
+            .clone(memory_format=torch.contiguous_format)
+            for name, buffer in self.module.named_buffers()
+        }
+
+    def add_gradients(
+        self,
+        result: Tensor,
+        loss: Loss,
+        x: Tensor,
+        buffers: Tensors,
+        inputs: Tensor,
+        targets: Tensor,
+    ) -> None:
+        """Add each node's gradient on its own examples to its row, and update its buffers."""
+        for rows, leaves, sums in self._leaves(x, result):
+            own = {name: buffer[rows].detach() for name, buffer in buffers.items()}
+            with torch.enable_grad():
+                losses, replaced = self._run(loss, leaves, own, inputs[rows], targets[rows], sums)
+                total = losses.sum()
+            parts = torch.autograd.grad(total, list(sums), allow_unused=True)
+            for place, part in zip(sums.values(), parts, strict=True):
+                if part is not None:
+                    place.add_(part)
+            for name, value in replaced.items():
+                own[name].copy_(value)
+
+    def scores(
+        self, score: Loss, x: Tensor, buffers: Tensors, inputs: Tensor, targets: Tensor
+    ) -> Tensor:
+        """Return each node's score on the same examples, in evaluation mode."""
+        found = []
+        with evaluating(self.module):
+            for rows in self._groups(len(x)):
+                own = {name: buffer[rows].clone() for name, buffer in buffers.items()}
+                # Each node gets its own copy, as a model may work in place.
+                examples = [t.expand(len(x), *t.shape)[rows].clone() for t in (inputs, targets)]
+                found.append(
+                    self._run(score, self._views(x[rows]), own, examples[0], examples[1], {})[
+                        0
+                    ].flatten()
+                )
+        return torch.cat(found)
+
+    def _leaves(self, x: Tensor, result: Tensor) -> list[_Group]:
+        """Return the groups' views, which last for as long as the same tensors are passed."""
+        if self._viewed[0] is not x or self._viewed[1] is not result:
+            groups = []
+            for rows in self._groups(len(x)):
+                leaves = {
+                    name: p.detach().requires_grad_() for name, p in self._views(x[rows]).items()
+                }
+                sums = dict(zip(leaves.values(), self._views(result[rows]).values(), strict=True))
+                groups.append(_Group(rows, leaves, sums))
+            self._viewed = x, result, groups
+        return self._viewed[2]
+
+    def _groups(self, n: int) -> list[int] | list[slice]:
+        if self.stack is None:
+            return list(range(n))
+        count = -(-n // self.stack)
+        return [slice(n * k // count, n * (k + 1) // count) for k in range(count)]
+
+    def _views(self, x: Tensor) -> Tensors:
+        pieces = zip(self._trained.items(), x.split_with_sizes(self._sizes, -1), strict=True)
+        return {name: piece.view((*x.shape[:-1], *p.shape)) for (name, p), piece in pieces}
+
+    def _run(
+        self,
+        score: Loss,
+        parameters: Tensors,
+        buffers: Tensors,
+        inputs: Tensor,
+        targets: Tensor,
+        sums: dict[Tensor, Tensor],
+    ) -> tuple[Tensor, Tensors]:
+        """Return the scores, and the buffers that the module rebound rather than wrote to."""
+        state, nodes = parameters | buffers, len(inputs)
+        if self.stack is None:
+            outputs, replaced = self._call(state, inputs)
+            return score(outputs, targets).mean(), replaced
+
+        def one_node(inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensors]:
+            rules = NodesAsChannels(nodes, sums)
+            own = {name: rules.mapped(tensor) for name, tensor in state.items()}
+            with rules:
+                outputs, replaced = self._call(own, inputs)
+            return score(outputs, targets).mean(), replaced
+
+        with warnings.catch_warnings():
+            # Where vmap has no rule it loops over that one operation, which still beats our loop.
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            return torch.vmap(one_node, randomness="different")(inputs, targets)
+
+    def _call(self, state: Tensors, inputs: Tensor) -> tuple[Any, Tensors]:
+        """Do what ``functional_call`` does, which fails to restore a layer that is used twice."""
+        originals = [holder[key] for holder, key, _ in self._slots]
+        try:
+            for holder, key, name in self._slots:
+                holder[key] = state[name]
+            outputs = self.module(inputs)
+            after = [(name, holder[key]) for holder, key, name in self._slots]
+            return outputs, {name: tensor for name, tensor in after if tensor is not state[name]}
+        finally:
+            for (holder, key, _), original in zip(self._slots, originals, strict=True):
+                holder[key] = original
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Put a module in evaluation mode, and then each of its parts back in the mode that it had."""
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes.items():
+            part.training = training

@@ -1,0 +1,215 @@
+"""Any module, loss and data set as a problem."""
+
+import copy
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from eigengossip.core.limits import number
+from eigengossip.core.tensors import CPU, precision, require_device
+from eigengossip.io.fingerprints import fingerprint
+from eigengossip.problems.partitions import Partition
+from eigengossip.torch.data.splits import Splits, splits
+from eigengossip.torch.data.tables import Table
+from eigengossip.torch.engine.replicas import Replicas
+from eigengossip.torch.generators import borrowed
+from eigengossip.torch.models import losses, trials
+from eigengossip.torch.models.factory import Factory, Model, description
+from eigengossip.torch.models.losses import Loss
+from eigengossip.torch.models.nodes import NODE_LOSS_PAIRS, NeuralTask
+
+_STEP_SIZES = 0.01, 0.03, 0.1, 0.3
+_PADDING = -100  # the label that PyTorch skips in a sequence
+_LEAST_ROOM = 4  # If fewer nodes fit at once, each is work enough, and a loop is faster.
+_TRIAL_BATCH = 2  # the fewest examples that batch normalisation trains on
+
+
+class Size(NamedTuple):
+    """How many numbers a model trains, and how many an example keeps for the backward pass."""
+
+    parameters: int
+    activations: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NeuralProblem:
+    """See `problem`."""
+
+    factory: Factory
+    data: Splits
+    loss: Loss
+    l2: float
+    partition: Partition
+    device: torch.device
+    size: Size
+    digest: str
+    _tables: dict[torch.dtype, tuple[Table, Table]] = field(default_factory=dict, init=False)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What was assumed about the data."""
+        return self.data.notes
+
+    @property
+    def side_by_side(self) -> bool:
+        """PyTorch has one pool of threads."""
+        return False
+
+    def settings(self) -> dict[str, Any]:
+        """Return the model, the data, the partition and the device."""
+        return {
+            "model": self.factory.name,
+            "parameters": self.size.parameters,
+            "data": self.data.name,
+            "training_examples": len(self.data.train),
+            "classes": self.data.classes,
+            "l2": self.l2,
+            "partition": str(self.partition),
+            "device": str(self.device),
+        }
+
+    def identity(self) -> Any:
+        """Return the model and the loss, the examples, the partition and the kind of device."""
+        return self.digest, self.data.identity(), self.l2, str(self.partition), self.device.type
+
+    def step_sizes(self) -> list[float]:
+        """Return a grid that suits most networks at their usual initialisation."""
+        return list(_STEP_SIZES)
+
+    def evaluation_cost(self) -> int:
+        """Count the examples evaluated, each of which takes half as long as one of training."""
+        return 3 * (len(self.data.train) + len(self.data.test) + NODE_LOSS_PAIRS)
+
+    def footprint(self, n: int, batch_size: int) -> tuple[int, int]:
+        """Count the parameters, and the inputs and activations that are alive at once."""
+        if self.device.type != "cpu":  # The host holds a copy for a checkpoint, and no more.
+            return n * self.size.parameters // 3, n * batch_size
+        activations = self._at_once(n, batch_size) * self.size.activations
+        return n * self.size.parameters, batch_size * (
+            n * math.prod(self.data.train.shape) + activations
+        )
+
+    def task(self, n: int, seed: int, batch_size: int, dtype: np.dtype[Any]) -> NeuralTask:
+        """Deal the training examples to the nodes, and decide whether to stack them."""
+        data, device, kind = self.data, self.device, precision(dtype)
+        shares = self.partition.deal(data.strata(), n, seed)
+        with borrowed(device, threads=1):
+            if kind not in self._tables:
+                self._tables[kind] = Table(data.train, device, kind), Table(data.test, device, kind)
+            train, test = self._tables[kind]
+            batch = _batch(train, batch_size)
+            module = self.factory.build(seed, batch[0]).to(device, kind)
+            loss = _placed(self.loss, device, kind)
+            trials.activations(module, loss, data.classes, *batch)
+            nodes = self._at_once(n, batch_size)
+            replicas = Replicas(
+                module, nodes if trials.stacks(module, loss, nodes, *batch) else None
+            )
+        return NeuralTask(
+            replicas=replicas,
+            loss=loss,
+            l2=self.l2,
+            classifies=data.classes is not None,
+            train=train,
+            test=test,
+            shares=shares,
+            batch_size=batch_size,
+            block=trials.capacity(device, self.size.activations),
+            seed=seed,
+            device=device,
+            dtype=dtype,
+        )
+
+    def _at_once(self, n: int, batch_size: int) -> int:
+        room = trials.capacity(self.device, batch_size * self.size.activations)
+        return min(n, room) if room >= _LEAST_ROOM else 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NeuralProblem, tuple(getattr(self, f.name) for f in fields(self) if f.init)
+
+    def __repr__(self) -> str:
+        options = f"l2={self.l2:g}, partition='{self.partition}', device='{self.device}'"
+        return f"problem({self.factory.name}, {self.data.name!r}, {options})"
+
+
+def problem(
+    model: Model,
+    data: Any = "digits",
+    *,
+    test_data: Any = None,
+    loss: Loss | None = None,
+    l2: float = 0.0,
+    partition: str = "shared",
+    device: str | torch.device = "cpu",
+) -> NeuralProblem:
+    """Return the training of a PyTorch model as a problem for `eigengossip.simulate`.
+
+    Nodes gossip the trainable parameters. Each keeps its own buffers and draws its own dropout.
+
+    Parameters
+    ----------
+    model
+        A module, whose weights are the start for every seed; it is copied and never changed. Or a
+        factory, which is run under each seed: with no arguments, or with ``(input_shape, outputs)``
+        if it requires two.
+    data
+        Anything that `eigengossip.load_data` accepts, whose images reach the model as ``(batch,
+        channels, H, W)``. Or a map-style ``Dataset`` of ``(input, target)``, whose integer inputs
+        stay integers, and whose integer targets are classes.
+    test_data
+        A second ``Dataset``, or a second ``(x, y)``. By default a fixed fifth is held out.
+    loss
+        ``loss(outputs, targets)``, a mean over the batch. The default is cross-entropy for classes
+        and half the squared error for values.
+    l2
+        Adds ``l2/2 ||x||^2`` over the trainable parameters.
+    partition
+        As for `eigengossip.logistic`.
+    device
+        ``cpu``, ``cuda``, or one GPU, such as ``cuda:1``.
+
+    Examples
+    --------
+    >>> def softmax():
+    ...     return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+    >>> problem(softmax, "digits", partition="iid")
+    problem(softmax, 'digits', l2=0, partition='iid', device='cpu')
+    """
+    dealing, l2, device = Partition.parse(partition), number("l2", l2), require_device(device)
+    if loss is not None and (isinstance(loss, type) or not callable(loss)):
+        raise ValueError(
+            f"The loss must be a function of (outputs, targets), such as nn.L1Loss(), not {loss!r}."
+        )
+    examples = splits(data, test_data)
+    if loss is None:
+        loss = losses.cross_entropy if examples.classes else losses.half_squared_error
+        labels = examples.train.targets
+        if examples.classes and labels[labels != _PADDING if labels.ndim > 1 else ...].min() < 0:
+            raise ValueError(
+                f"Cross-entropy needs labels from 0 up, and one is {labels.min()}; renumber them, "
+                "make them floats if they are values, or pass a loss."
+            )
+    with borrowed(device):
+        factory = Factory.of(model, examples.train.shape, examples.outputs)
+        few = examples.train.taken(np.arange(_TRIAL_BATCH) % len(examples.train))
+        batch = _batch(Table(few, device, torch.float32), _TRIAL_BATCH)
+        module, loss = factory.build(0, batch[0]), _placed(loss, CPU)
+        maker = None if isinstance(model, nn.Module) else model
+        digest = fingerprint(description([maker, module, loss]))
+        parameters = sum(p.numel() for p in module.parameters() if p.requires_grad)
+        placed = module.to(device, torch.float32), _placed(loss, device, torch.float32)
+        size = Size(parameters, trials.activations(*placed, examples.classes, *batch))
+    return NeuralProblem(factory, examples, loss, l2, dealing, device, size, digest)
+
+
+def _batch(table: Table, size: int) -> tuple[Tensor, Tensor]:
+    return next(table.blocks(np.arange(size) % len(table), size))
+
+
+def _placed(loss: Loss, device: torch.device, dtype: torch.dtype | None = None) -> Loss:
+    """Move a copy of a loss that holds tensors, such as the weights of classes."""
+    return copy.deepcopy(loss).to(device, dtype) if isinstance(loss, nn.Module) else loss

@@ -1,0 +1,160 @@
+"""A network on given nodes: its gradients and its metrics."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from eigengossip.core import draws
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.draws import Purpose
+from eigengossip.problems.metrics import Metrics
+from eigengossip.problems.partitions import Shares
+from eigengossip.problems.task import DIVERGED, dealt_sample
+from eigengossip.torch.data.tables import Table
+from eigengossip.torch.engine.replicas import Replicas
+from eigengossip.torch.engine.stacked import Tensors, TorchTask
+from eigengossip.torch.generators import borrowed, reseed
+from eigengossip.torch.models.losses import Loss, accuracy
+
+#: Pairs of a node and an example that estimate the node loss, and the fewest examples.
+NODE_LOSS_PAIRS, _FEWEST_SAMPLED = 8192, 32
+_GLANCED = 2048  # examples
+
+
+@dataclass(eq=False)
+class NeuralTask(TorchTask):
+    """A `NeuralProblem` dealt to nodes.
+
+    Attributes
+    ----------
+    block
+        How many examples pass through the model at once in an evaluation.
+    """
+
+    replicas: Replicas
+    loss: Loss
+    l2: float
+    classifies: bool
+    train: Table
+    test: Table
+    shares: Shares
+    batch_size: int
+    block: int
+    seed: int
+    device: torch.device
+    dtype: np.dtype[Any]
+
+    def __post_init__(self) -> None:
+        self.n = len(self.shares.sizes)
+        self.method = "loop" if self.replicas.stack is None else "stacked"
+
+    def start(self) -> Tensor:
+        """Return the module's parameters on every node."""
+        return self.replicas.start(self.n)
+
+    def buffers(self) -> Tensors:
+        """Return the module's buffers on every node."""
+        return self.replicas.buffers(self.n)
+
+    def minibatches(self, start: int, stop: int) -> dict[str, Array]:
+        """Draw the examples that a linear model would."""
+        examples = self.shares.minibatches(self.seed, np.arange(start, stop), self.batch_size)
+        return self.train.order(examples, self.seed, start)
+
+    def differentiate(self, x: Tensor, buffers: Tensors, minibatch: Tensors, out: Tensor) -> None:
+        """Add each node's gradient on its minibatch."""
+        if self.l2:
+            out.add_(x, alpha=self.l2)
+        self.replicas.add_gradients(out, self.loss, x, buffers, *self.train.serve(minibatch))
+
+    def node(self) -> tuple[nn.Module, Callable[[Tensors], None]]:
+        """Return the module itself."""
+        module = self.replicas.module
+
+        @torch.enable_grad()
+        def backward(minibatch: Tensors) -> None:
+            inputs, targets = self.train.serve(minibatch)
+            loss = self.loss(module(inputs[0]), targets[0]).mean()
+            if self.l2:
+                loss = loss + self.l2 / 2 * sum(p.square().sum() for p in module.parameters())
+            loss.backward()
+
+        return module, backward
+
+    def measure(self, x: Tensor, buffers: Tensors) -> Metrics:
+        """Measure the parameters, in evaluation mode.
+
+        The node loss is the train loss plus the nodes' excess over the mean model on a sample. All
+        nodes see the same sample, so the terms that are linear in their offsets cancel, and those
+        would be most of its noise.
+        """
+        mean = _mean(x), {name: _mean(buffer) for name, buffer in buffers.items()}
+        consensus_error = float((x - mean[0]).square_().sum(1).double().mean())
+        penalty = self.l2 / 2
+        train_loss = self._score(self.loss, *mean, self.train, np.arange(len(self.train)))
+        train_loss += penalty * float(mean[0].double().square().sum())
+        excess = 0.0
+        if consensus_error or any((buffers[name] != b).any() for name, b in mean[1].items()):
+            own = self._score(self.loss, x, buffers, self.train, self._sample)
+            excess = own - self._score(self.loss, *mean, self.train, self._sample)
+        hits = math.nan
+        if self.classifies:
+            hits = self._score(accuracy, *mean, self.test, np.arange(len(self.test)))
+        return Metrics(
+            train_loss, train_loss + excess + penalty * consensus_error, consensus_error, hits
+        )
+
+    def glance(self, state: dict[str, Array], metric: str) -> float:
+        """Score each node on its part of the sample, one at a time."""
+        table, score = (self.train, self.loss) if metric == "node_loss" else (self.test, accuracy)
+        alone = replace(self, replicas=Replicas(self.replicas.module))
+        with borrowed(self.device):
+            rows = {key: torch.tensor(array, device=self.device) for key, array in state.items()}
+            x, buffers = rows["x"], {name: rows[f"buffer.{name}"] for name in self.buffers()}
+            scores = [
+                alone._score(
+                    score, x[[k]], {name: b[[k]] for name, b in buffers.items()}, table, own
+                )
+                for k, own in enumerate(dealt_sample(len(table), self.n, _GLANCED))
+            ]
+            penalty = self.l2 / 2 * float(x.square().sum()) if metric == "node_loss" else 0
+        return (sum(scores) + penalty) / self.n
+
+    def loss_ceiling(self) -> float:
+        """Scale the ceiling to the loss at the start."""
+        with borrowed(self.device, threads=1):
+            x, buffers = self.replicas.start(1), self.replicas.buffers(1)
+            first = self._score(self.loss, x, buffers, self.train, self._sample[:_FEWEST_SAMPLED])
+            return DIVERGED * max(1.0, abs(first) + self.l2 / 2 * float(x.square().sum()))
+
+    @cached_property
+    def _sample(self) -> Indices:
+        """The examples on which the nodes are measured, the same for every seed and round."""
+        order = draws.permutation(len(self.train), 0, Purpose.EVALUATION)
+        return order[: max(_FEWEST_SAMPLED, NODE_LOSS_PAIRS // self.n)]
+
+    def _score(
+        self, score: Loss, x: Tensor, buffers: Tensors, table: Table, examples: Indices
+    ) -> float:
+        """Return the mean over the rows of ``x`` and these examples."""
+        reseed(self.device, 0, Purpose.EVALUATION)
+        size = max(2, self.block // min(len(x), self.replicas.stack or 1))
+        totals = [
+            self.replicas.scores(score, x, buffers, inputs, targets).double().mean() * len(inputs)
+            for inputs, targets in table.blocks(examples, size)
+        ]
+        return float(torch.stack(totals).sum()) / len(examples)
+
+
+def _mean(rows: Tensor) -> Tensor:
+    """Average the nodes into one row, exactly where they agree. Counters are the first node's."""
+    first = rows[:1]
+    if not rows.is_floating_point():
+        return first
+    return first + torch.where(rows == first, 0, rows - first).mean(0, keepdim=True)

@@ -1,0 +1,106 @@
+"""Trying a model before a run: whether it works, what it costs, and whether its nodes stack.
+
+Nothing here is timed, so the same model, batch size and device always get the same answer.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from eigengossip.core.draws import Purpose
+from eigengossip.torch.engine.replicas import Replicas
+from eigengossip.torch.generators import host_generators, reseed
+from eigengossip.torch.models import losses
+from eigengossip.torch.models.factory import misfit
+from eigengossip.torch.models.losses import Loss
+
+# The activations, in numbers, that pass through a model at once. More would fall out of a CPU's
+# cache, or crowd a GPU's memory.
+_CPU_NUMBERS, _GPU_NUMBERS = 3 * 2**20, 2**28
+
+
+def capacity(device: torch.device, each: int) -> int:
+    """Return how many things of so many activations should pass through a model at once."""
+    return max(1, (_CPU_NUMBERS if device.type == "cpu" else _GPU_NUMBERS) // each)
+
+
+def activations(
+    module: nn.Module, loss: Loss, classes: int | None, inputs: Tensor, targets: Tensor
+) -> int:
+    """Train one node on a batch, and count the numbers an example keeps for the backward pass.
+
+    Raises
+    ------
+    ValueError
+        If the model, the loss and the data do not fit together.
+    """
+    replicas, kept = Replicas(module), {}
+    x = replicas.start(1)
+
+    def keep(tensor: Tensor) -> Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.numel()
+        return tensor.detach()
+
+    def checked(outputs: Any, targets: Tensor) -> Tensor:
+        _require_fit(loss, classes, outputs, targets)
+        return loss(outputs, targets)
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            replicas.add_gradients(
+                0 * x, checked, x, replicas.buffers(1), inputs[None].clone(), targets[None]
+            )
+    except (_Misfit, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise misfit(inputs, error) from error
+    for weights in (x, *module.parameters()):
+        kept.pop(weights.untyped_storage().data_ptr(), None)
+    return max(sum(kept.values()), inputs.numel()) // len(inputs)
+
+
+def stacks(module: nn.Module, loss: Loss, nodes: int, inputs: Tensor, targets: Tensor) -> bool:
+    """Return whether so many nodes are worth stacking, and give what a loop does when they are."""
+    if nodes < 2:
+        return False
+    looped, stacked = Replicas(module), Replicas(module, 2)
+    x, buffers = looped.start(2), looped.buffers(2)
+    reseed(x.device, 0, Purpose.PROBE)
+    x += 0.01 * torch.randn_like(x)
+    before = host_generators()
+    try:
+        stacked.add_gradients(
+            0 * x, loss, x, looped.buffers(2), *(torch.stack([t, t]) for t in (inputs, targets))
+        )
+        expected, found = (r.scores(loss, x, buffers, inputs, targets) for r in (looped, stacked))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # The loop has run, so this is one of the many things that vmap refuses.
+        return False
+    # What a model draws outside PyTorch, such as a layer to skip, stacked nodes would share.
+    return host_generators() == before and torch.allclose(found, expected, rtol=1e-3, atol=1e-6)
+
+
+class _Misfit(ValueError):
+    """The outputs do not suit a default loss."""
+
+
+def _require_fit(loss: Loss, classes: int | None, outputs: Any, targets: Tensor) -> None:
+    if loss is losses.cross_entropy and losses.class_count(outputs, targets) < (classes or 0):
+        wanted = f"one output for each of the {classes} classes"
+    elif loss is losses.half_squared_error and not (
+        isinstance(outputs, Tensor) and outputs.numel() == targets.numel()
+    ):
+        wanted = f"outputs of the targets' shape {tuple(targets.shape)}"
+    else:
+        return
+    found = (
+        f"the shape {tuple(outputs.shape)}"
+        if isinstance(outputs, Tensor)
+        else f"a {type(outputs).__name__}"
+    )
+    raise _Misfit(
+        f"The model returns {found} for a batch of {len(targets)}; "
+        f"give it {wanted}, or pass a loss."
+    )

@@ -1,0 +1,18 @@
+"""The runtime's public names, which users find in `eigengossip.torch`."""
+
+from eigengossip.runtime.checkpoints import load_checkpoint, save_checkpoint
+from eigengossip.runtime.membership.launch import join
+from eigengossip.runtime.membership.survivors import PeerWarning
+from eigengossip.runtime.optimizer import GossipOptimizer
+from eigengossip.runtime.probing import probe
+from eigengossip.runtime.transport.peers import PeerError
+
+__all__ = [
+    "GossipOptimizer",
+    "PeerError",
+    "PeerWarning",
+    "join",
+    "load_checkpoint",
+    "probe",
+    "save_checkpoint",
+]

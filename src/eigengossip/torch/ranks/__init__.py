@@ -1,1 +1,0 @@
-"""Real training: one node in each process, on ``torch.distributed``."""

@@ -9,8 +9,8 @@ import numpy as np
 from harness import mnist, print_table, race, use_one_core
 
 import eigengossip as eg
-from eigengossip.simulation.engines.base import Recipe
 from eigengossip.simulation.engines.fused import FusedEngine
+from eigengossip.simulation.recipe import Recipe
 
 NODES, ROUNDS, STEP, CLASSES = 200, 200, 0.05, 10
 LOOP_ROUNDS = 10  # A loop over nodes is too slow for more.

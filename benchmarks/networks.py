@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector
 
 import eigengossip as eg
-from eigengossip.simulation.engines.base import Recipe
+from eigengossip.simulation.recipe import Recipe
 from eigengossip.torch import lenet
 
 NODES, STEP_SIZE, LAPS = 25, 0.01, 11

@@ -14,7 +14,7 @@ from statistics import fmean
 from harness import print_table, real_networks, use_one_core
 
 import eigengossip as eg
-from eigengossip.algorithms.names import algorithms
+from eigengossip.algorithms.presets import algorithms
 from eigengossip.planning.options import BASELINES, Option, options
 from eigengossip.planning.planner import LOCAL_STEPS
 from eigengossip.planning.timing import Machines

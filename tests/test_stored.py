@@ -53,8 +53,7 @@ def test_half_finished_runs_resume(release, engine):
         assert run.training_seconds > 1000, name
         assert (run.algorithm, run.trained_on) == (due.algorithm, due.trained_on)
         assert_allclose(run.curve, due.curve, 0, 1e-12, err_msg=name)
-        if name != "local-sgd":  # whose rounds are no multiple of its period
-            assert run.bytes_per_round == pytest.approx(due.bytes_per_round), name
+        assert run.bytes_per_round == pytest.approx(due.bytes_per_round), name
 
 
 def test_the_checkpoints_of_ranks_resume(release):

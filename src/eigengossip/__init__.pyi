@@ -1,5 +1,8 @@
 from . import design
-from .algorithms.base import Algorithm, Round
+from .algorithms.base import Algorithm
+from .algorithms.parts.codecs import codec
+from .algorithms.presets import algorithm
+from .algorithms.round import Round
 from .experiments.settings import load_experiment
 from .gossip.build import topology
 from .gossip.core import Gossip
@@ -55,8 +58,10 @@ __all__ = [
     "Summary",
     "Sweep",
     "__version__",
+    "algorithm",
     "analyze",
     "bounds",
+    "codec",
     "design",
     "effective_neighbours",
     "eigenvalues",

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import eigengossip as eg
-from eigengossip.algorithms.names import algorithms
+from eigengossip.algorithms.presets import algorithms
 from eigengossip.algorithms.step_schedules import step_schedule
-from eigengossip.simulation.engines.base import Recipe
 from eigengossip.simulation.engines.stepwise import StepwiseEngine
+from eigengossip.simulation.recipe import Recipe
 
 
 class Bowls:

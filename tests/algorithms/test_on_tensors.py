@@ -3,8 +3,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import eigengossip as eg
-from eigengossip.algorithms.names import algorithms
+from eigengossip.algorithms.presets import algorithms
 from eigengossip.algorithms.step_schedules import step_schedule
+from eigengossip.algorithms.traffic import Traffic
 
 torch = pytest.importorskip("torch")
 schedulers = torch.optim.lr_scheduler
@@ -17,6 +18,7 @@ def stepped(spec, convert):
     for step_size in (0.1, 0.05, 1e-30, 0.2, 0.1):
         gradient, drawn = convert(generator.normal(size=x.shape)), generator.random(x.shape)
         now = eg.Round(convert(step_size), 0.1, matrix.__matmul__, convert(drawn).__pos__)
+        now.traffic = Traffic(eg.topology("line:5"))
         given = [x, gradient, *state.values()]
         copies = [1 * array for array in given]
         x, state = algorithm.step(x, gradient, state, now)
@@ -49,6 +51,14 @@ def test_no_step_reads_a_value_back_from_the_device(spec):
         ("adam", "Adam", {}),
         ("adam,beta1=0.5,beta2=0.9,epsilon=0.01", "Adam", {"betas": (0.5, 0.9), "eps": 0.01}),
         ("adam", "AdamW", {"weight_decay": 0.1}),
+        ("dsgd,optimizer=momentum", "SGD", {"momentum": 0.9, "weight_decay": 0.1}),
+        (
+            "dsgd,optimizer=nesterov,beta=0.5",
+            "SGD",
+            {"momentum": 0.5, "nesterov": True, "weight_decay": 0.1},
+        ),
+        ("dsgd,optimizer=adam", "Adam", {"weight_decay": 0.1}),
+        ("dsgd,optimizer=adamw,beta2=0.95", "AdamW", {"betas": (0.9, 0.95), "weight_decay": 0.1}),
     ],
 )
 def test_one_node_follows_the_optimisers_of_pytorch(name, optimiser, options, train):

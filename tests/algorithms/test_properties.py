@@ -6,7 +6,7 @@ import twins
 from numpy.testing import assert_allclose
 
 import eigengossip as eg
-from eigengossip.algorithms.names import algorithms
+from eigengossip.algorithms.presets import algorithms
 
 DOUBLE, SINGLE = np.dtype("float64"), np.dtype("float32")
 COMPRESSORS = ["top-k=0.01", "top-k=0.1", "random-k=0.1", "bits=2", "bits=3", "bits=8"]

@@ -5,8 +5,8 @@ from numpy.testing import assert_allclose
 
 import eigengossip as eg
 from eigengossip.algorithms.step_schedules import step_schedule
-from eigengossip.simulation.engines.base import Recipe
 from eigengossip.simulation.engines.fused import FusedEngine
+from eigengossip.simulation.recipe import Recipe
 
 
 @pytest.mark.parametrize("weight_decay", [0, 0.3])
@@ -20,10 +20,9 @@ def test_the_fused_kernel_follows_the_stepwise_engine(schedule, weight_decay, tr
         eg.topology("ring:6"), 0.3, 15, schedule=step_schedule(schedule), weight_decay=weight_decay
     )
     fused = FusedEngine(task, recipe)
-    for rounds in (4, 11):
-        fused.advance(rounds)
+    sent = fused.advance(4) + fused.advance(11)
     assert_allclose(fused.parameters(), expected.parameters(), atol=1e-12)
-    assert fused.sent == expected.sent
+    assert sent == 15 * expected.parameters()[0].nbytes
 
 
 def test_weight_decay_moves_dsgd_as_a_penalty_does(train):

@@ -55,7 +55,7 @@ def test_the_gossip_file_holds_any_gossip_exactly(tmp_path, spec):
     gossip = eg.topology(spec)
     again = reloaded(gossip, tmp_path / "gossip.json")
     assert (again.n, again.period, again.connected) == (gossip.n, gossip.period, gossip.connected)
-    assert again.schedule.traffic() == gossip.schedule.traffic()
+    assert again.schedule.degrees() == gossip.schedule.degrees()
     np.testing.assert_array_equal(again.network.links, gossip.network.links)
     for t in [*range(7), 10**9]:
         np.testing.assert_array_equal(again.matrix(t).toarray(), gossip.matrix(t).toarray())

@@ -7,7 +7,7 @@ import pytest
 from scipy.optimize import minimize_scalar
 
 import eigengossip as eg
-from eigengossip.algorithms.dsgd import DSGD
+from eigengossip.algorithms.rules.dsgd import DSGD
 from eigengossip.planning import sampling
 from eigengossip.planning.options import options
 from eigengossip.planning.timing import Machines
@@ -28,7 +28,7 @@ def raced(slow):
 
 
 def test_with_thin_lines_and_little_noise_one_peer_wins_and_the_baselines_are_there(raced):
-    assert raced.best.gossip.schedule.traffic().messages == 1
+    assert raced.best.gossip.schedule.degrees().messages == 1
     assert raced.speedups.keys() == {"all-reduce", "ring", "spanning tree", "Metropolis"}
     assert min(raced.speedups.values()) > 1
     times = [each.seconds_to_target for each in raced.candidates]

@@ -29,6 +29,10 @@ SHARED = 1.15  # what messages lose by sharing a line
         ("ring:8", "tracking", 4 * SHARED),
         ("ring:8", "bfloat16", SHARED),
         ("ring:8", "choco,top-k=0.1", 2 * 0.2 * SHARED),
+        ("ring:8", "diloco,every=4,fragments=3", 2 / 4 * SHARED),
+        ("one-peer-exp:8", "dsgd,compress=int4", 17 / 128),
+        ("ring:8", "all-reduce,every=2,compress=bfloat16", 7 / 8 / 2 * SHARED),
+        ("ring:8,local-steps=4", "all-reduce", 2 * 7 / 8 / 4 * SHARED),
     ],
 )
 def test_on_thin_lines_a_round_sends_so_many_models(gossip, algorithm, models):
@@ -46,6 +50,24 @@ def test_overlap_takes_the_longer_of_computing_and_sending(compute):
         "one-peer-exp:8", links, parameters=PARAMETERS, compute=f"{compute}s", algorithm="overlap"
     )
     assert found == pytest.approx(max(compute, SEND), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("timing", "seconds"),
+    [
+        ("every=10,delay=1", 10 + SEND - 1),
+        ("every=10,delay=4", 10),
+        ("every=10,delay=1,fragments=2", 10 + SEND - 2),
+        ("every=10,delay=1,fragments=5", 10),
+        ("every=2,delay=2,fragments=2", SEND),  # The line is never idle.
+    ],
+)
+def test_a_delay_hides_as_much_of_each_transfer_as_it_lasts(timing, seconds):
+    links, method = eg.read_links(8, latency=0, bandwidth="100Mbit"), eg.algorithm(f"dsgd,{timing}")
+    found = eg.seconds_per_round(
+        "one-peer-exp:8", links, parameters=PARAMETERS, compute="1s", algorithm=method
+    )
+    assert found * method.timing.every == pytest.approx(seconds, rel=1e-3)
 
 
 def small(gossip, links, compute=0, **options):

@@ -50,7 +50,10 @@ def job(folder, rank, **options):
 CASES = [
     *(("one-peer-exp:3", "dsgd"), ("random-matching:3", "tracking"), ("base:3", "overlap")),
     *(("line:3", "choco,bits=4"), ("line:3", "exact-diffusion"), ("line:3", "local-sgd,every=3")),
-    ("line:3,local-steps=2", "overlap-bfloat16"),
+    *(("line:3,local-steps=2", "overlap-bfloat16"), ("line:3", "relaysum")),
+    ("one-peer-exp:3", "diloco,every=4,compress=int4,fragments=2,delay=3"),
+    ("random-matching:3", "diloco,every=2,compress=top-k:0.2,delay=2"),
+    ("line:3", "all-reduce,every=2,outer=mixed,compress=int8,delay=2"),
 ]
 
 
@@ -85,7 +88,7 @@ def test_a_state_that_does_not_fit_is_refused_on_every_rank():
             "round of the saved state is 1 on rank 0, but 0 on rank 1": early,
             "is of another job: the seed of the gossip is 0 now": other,
             "not the state of a GossipOptimizer": optimizer.optimizer.state_dict(),
-            "later release": late | {"gossip": late["gossip"] | {"version": 2}},
+            "later release": late | {"gossip": late["gossip"] | {"version": 99}},
         }.items():
             with pytest.raises(ValueError, match=words):
                 optimizer.load_state_dict(state if rank == 1 else late)

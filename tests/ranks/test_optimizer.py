@@ -191,6 +191,10 @@ MISMATCHES = {
     "ring:4 has 4 nodes, and each needs a process, but the job has 3": {"gossip": "ring:4"},
     "There is no file plan.json": {"gossip": "plan.json"},
     "is directed": {"gossip": "one-peer-exp:3", "survive": True},
+    "The state of dsgd,compress=int4 balances": {
+        "algorithm": "dsgd,compress=int4",
+        "survive": True,
+    },
     "survivors would be biased": {"algorithm": "tracking", "survive": True},
 }
 
@@ -269,8 +273,11 @@ def test_plain_gossip_allocates_nothing_large_and_overlap_does_not_wait():
         optimizer.step()
         with torch.profiler.profile(profile_memory=True) as record:
             optimizer.step()
-        inboxes = optimizer._exchange._inboxes.values()
-        held = sum(part.numel() for parts in inboxes for part in parts) / 400_002
+        spare = [it for each in optimizer._exchange._spare.values() for it in each]
+        inboxes = [
+            it for each in optimizer._exchange._expected.values() for it in each.inboxes.values()
+        ]
+        held = sum(part.numel() for parts in spare + inboxes for part in parts) / 400_002
         # The next round's messages are out already, so a step needs nothing from the others.
         early = start(rank, algorithm="overlap")
         early.step()
@@ -305,6 +312,9 @@ def test_batches_as_nccl_takes_them_do_the_same():
                 ("base:3", "dsgd"),
                 (GOSSIP, "all-reduce"),
                 (GOSSIP, "overlap"),
+                (GOSSIP, "dsgd,every=2,compress=int4,fragments=2,delay=2"),
+                (GOSSIP, "all-reduce,compress=int8,delay=1"),
+                (GOSSIP, "relaysum"),
             ):
                 torch.manual_seed(rank)
                 model = plain()
@@ -316,7 +326,7 @@ def test_batches_as_nccl_takes_them_do_the_same():
         return found
 
     for found in results(work, N):
-        assert found[:3] == found[3:]
+        assert found[:6] == found[6:]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -330,3 +340,77 @@ def test_gpus_average(backend):
         return model.bias.tolist()
 
     assert outcomes(work, 2) == [[0.5, 0.5]] * 2
+
+
+def path_of(local, algorithm, gossip="isolated:1", dtype=torch.float64, slope=lambda x: x - 1):
+    model = nn.ParameterList([torch.zeros(4, dtype=dtype)])
+    optimizer, path = local(model.parameters()), []
+    if algorithm:
+        optimizer = egt.GossipOptimizer(model, optimizer, gossip, algorithm=algorithm)
+    for _ in range(16):
+        model[0].grad = slope(model[0].detach())
+        optimizer.step()
+        path.append(model[0][0].item())
+    return path
+
+
+def test_nothing_is_applied_on_top_of_the_wrapped_optimiser():
+    def work(_):
+        plain, adam = partial(optim.SGD, lr=0.1), partial(optim.Adam, lr=0.1)
+        heavy = partial(plain, momentum=0.9)
+        for local, name in (adam, "adam"), (heavy, "momentum"), (adam, "dsgd,optimizer=adamw"):
+            assert path_of(local, name) == path_of(local, None)
+        assert path_of(plain, "diloco") == path_of(plain, None)
+        for local, name in (plain, "dsgd,optimizer=adam"), (adam, "momentum"):
+            with pytest.warns(UserWarning, match="is the one that steps"):
+                assert path_of(local, name) == path_of(local, None)
+        with pytest.warns(UserWarning, match="momentum of its own"):
+            path_of(heavy, "quasi-global")
+        # Plain SGD only descends, so these two names bring their optimiser to it.
+        assert path_of(plain, "adam") == pytest.approx(path_of(adam, None))
+        assert path_of(plain, "momentum") == pytest.approx(path_of(heavy, None))
+
+    results(work, 1)
+
+
+def test_a_bfloat16_model_keeps_all_its_progress():
+    names = [
+        *("overlap-bfloat16", "bfloat16", "dsgd,compress=bfloat16,delay=1"),
+        *("dsgd,compress=int4,delay=1", "all-reduce,every=2,compress=int8,fragments=2,delay=1"),
+        "dsgd,every=4,outer=local,outer-lr=1,outer-momentum=0,compress=top-k:1",
+    ]
+
+    def work(_):
+        setting = "ring:2", torch.bfloat16, lambda x: -torch.ones_like(x)
+        return [path_of(partial(optim.SGD, lr=1 / 16), name, *setting)[-1] for name in names]
+
+    np.testing.assert_allclose(results(work, 2), 1, atol=0.01)
+
+
+def test_a_delayed_exchange_does_not_wait_and_all_reduce_keeps_the_local_steps():
+    def work(rank):
+        for name in ("dsgd", "all-reduce", "dsgd,compress=int4", "all-reduce,compress=int4"):
+            late = start(rank, algorithm=f"{name},every=3,delay=2")
+            for turn in range(
+                N
+            ):  # One rank at a time starts an exchange, and takes a further step.
+                for _ in range(4 * (turn == rank)):
+                    late.step()
+                dist.barrier()
+            late.step()
+        rare = start(rank, "line:3,local-steps=4", algorithm="all-reduce")
+        for _ in range(8):
+            rare.step()
+        return rare.bytes_sent
+
+    assert results(work, N) == [2 * 24 * 4 / 3] * N
+
+
+def test_weights_that_are_loaded_after_wrapping_are_no_progress():
+    def work(rank):
+        optimizer = start(rank, algorithm="diloco,every=2")
+        optimizer.model.bias.data.fill_(5)
+        optimizer.step(), optimizer.step()
+        return optimizer.model.bias.tolist()
+
+    assert results(work, N) == [[5, 5]] * N

@@ -10,9 +10,10 @@ from jobs import results
 from numpy.testing import assert_allclose
 
 import eigengossip as eg
-from eigengossip.algorithms.names import BUILT_IN, algorithms
-from eigengossip.simulation.engines.base import Recipe
+from eigengossip.algorithms.presets import PRESETS, algorithms
+from eigengossip.algorithms.step_schedules import step_schedule
 from eigengossip.simulation.engines.stepwise import StepwiseEngine
+from eigengossip.simulation.recipe import Recipe
 
 torch = pytest.importorskip("torch")
 egt = pytest.importorskip("eigengossip.torch")
@@ -29,8 +30,17 @@ class Anchored(eg.Algorithm):
         return moved + 0.1 * now.pull(x) + 0.1 * now.mix(x[:, :1] * now.step_size), state
 
 
+class Sometimes(eg.Algorithm):
+    """A user's own: it skips two exchanges in three, and codes the third itself."""
+
+    def step(self, x, gradient, state, now):
+        x = now.descend(x, gradient)
+        return (now.nudge(x, eg.codec("int8")(x)) if now.index % 3 == 1 else x), state
+
+
 ALGORITHMS = [
-    *(name for name in BUILT_IN if name != "local-sgd"),
+    *(name for name in PRESETS if name not in ("local-sgd", "diloco")),
+    Sometimes(),
     *("local-sgd,every=3", "choco,random-k=0.3", "choco,bits=3", "choco,bits=8", Anchored()),
 ]
 
@@ -73,9 +83,13 @@ def step_size(t):
 
 
 def on_ranks(rank, n, algorithm, gossip):
+    from eigengossip.torch.engine.rank import local_optimizer
+
     # The parameters are cut in two, so that they pass through the flat row.
     model = torch.nn.ParameterList(torch.tensor(task(n).start()[0]).split([5, 16]))
-    local = torch.optim.SGD(model.parameters(), 0.2, weight_decay=DECAY)
+    local = local_optimizer(
+        model.parameters(), Recipe(gossip, 0.2, 1, algorithm, weight_decay=DECAY)
+    )
     optimizer = egt.GossipOptimizer(
         model, local, gossip, algorithm=algorithm, seed=SEED, timeout=30
     )
@@ -99,26 +113,80 @@ def real(n):
 @pytest.mark.parametrize("spec", ALGORITHMS, ids=lambda spec: algorithms(spec)[0].name)
 @pytest.mark.parametrize("n", [2, 3, 5])
 def test_ranks_follow_the_simulator(n, spec):
-    from eigengossip.algorithms.step_schedules import step_schedule
-
     own = [(k, case) for k, case in enumerate(cases(n)) if case[0].name == algorithms(spec)[0].name]
     assert own
     for k, (algorithm, _, gossip) in own:
-        gossip = gossip.reseeded(gossip.seed + SEED)
-        recipe = Recipe(gossip, 1, ROUNDS, algorithm, step_schedule(step_size), DECAY, SEED)
-        engine = StepwiseEngine(task(n), recipe)
-        paths, sent, errors = zip(*(rank[k] for rank in real(n)), strict=True)
-        for t in range(ROUNDS):
-            engine.advance(1)
-            assert_allclose(
-                np.array(paths)[:, t], engine.parameters(), 0, 1e-10, err_msg=gossip.name
+        assert_follows(algorithm, gossip, [rank[k] for rank in real(n)])
+
+
+def assert_follows(algorithm, gossip, ranks):
+    n = gossip.n
+    gossip = gossip.reseeded(gossip.seed + SEED)
+    recipe = Recipe(gossip, 1, ROUNDS, algorithm, step_schedule(step_size), DECAY, SEED)
+    engine = StepwiseEngine(task(n), recipe)
+    paths, sent, errors = zip(*ranks, strict=True)
+    counted = 0
+    for t in range(ROUNDS):
+        size, turn = engine.advance(1), recipe.traffic.turn(t)
+        if turn is not None:
+            weights = gossip.schedule.mixing(turn, gossip.seed)
+            links = (
+                n * (n - 1)
+                if weights.rank
+                else np.count_nonzero(weights.direct.toarray() * (1 - np.eye(n)))
             )
-        assert_allclose(errors, engine.parameters().var(axis=0).sum(), 1e-9, 1e-20)
-        if gossip.period == 1:  # Packing into bits may add a byte or two to a message.
-            counted = ROUNDS * engine.sent * algorithm.messages_per_round(gossip)
-            assert np.mean(sent) == pytest.approx(
-                counted, rel=0.11 * ("bits" in algorithm.name) + 1e-9
-            )
+            counted += size * (2 * (n - 1) if recipe.parts.reduces else links * gossip.steps.count)
+        assert_allclose(
+            np.array(paths)[:, t],
+            engine.parameters(),
+            0,
+            1e-10,
+            err_msg=f"{algorithm.name} on {gossip.name}",
+        )
+    assert_allclose(errors, engine.parameters().var(axis=0).sum(), 1e-9, 1e-20)
+    # CHOCO's packing into bits may add a byte or two to a message.
+    slack = 0.11 * ("bits" in algorithm.name) + 1e-9
+    assert np.mean(sent) == pytest.approx(counted / n, rel=slack)
+
+
+PARTS = [
+    [f"optimizer={name}" for name in ("sgd", "nesterov", "adamw")],
+    ["every=1", "every=1,delay=1", "every=2", "every=3,fragments=2", "every=2,fragments=2,delay=2"],
+    [f"outer={rule}" for rule in ("none", "local", "mixed")],
+    [f"compress={name}" for name in ("none", "bfloat16", "int8", "int4", "top-k:0.3")],
+]
+OTHER_RULES = [
+    *("tracking,optimizer=adam,every=2,compress=int4,fragments=2,delay=1", "choco,every=2"),
+    *("push-sum,optimizer=momentum,compress=int8,delay=1", "exact-diffusion,compress=int8"),
+    *("overlap,optimizer=adamw,every=2,compress=bfloat16", "quasi-global,every=3,delay=2"),
+    *("relaysum,optimizer=adam,every=2", "local-sgd,every=2,outer=auto", "adam,compress=int4"),
+    *("no-communication,every=2,outer=mixed", eg.algorithm(Anchored(), every=2, compress="int8")),
+]
+
+
+def test_every_combination_of_parts_follows_the_simulator():
+    kinds = (
+        "line:3",
+        "one-peer-exp:3",
+        "random-matching:3",
+        "line:3,drop=0.4",
+        "line:3,local-steps=2",
+    )
+    pairs = list(product(OTHER_RULES, kinds))
+    for k, keys in enumerate(product(*PARTS[1:])):  # The optimisers take turns.
+        keys = ",".join(keys)
+        for j, (rule, kind) in enumerate([("all-reduce", "line:3"), *product(["dsgd"], kinds)]):
+            pairs.append((f"{rule},{PARTS[0][(k + j) % 3]},{keys}", kind))
+    found = []
+    for spec, kind in pairs:
+        algorithm = eg.algorithm(spec)
+        try:
+            found.append((algorithm, algorithm.gossip(eg.topology(kind))))
+        except ValueError:
+            assert spec in OTHER_RULES
+    ranks = results(lambda rank: [on_ranks(rank, 3, *pair) for pair in found], 3)
+    for pair, *own in zip(found, *ranks, strict=True):
+        assert_follows(*pair, own)
 
 
 @pytest.mark.parametrize("model", ["logistic", "mlp"])
@@ -139,7 +207,9 @@ def test_train_makes_the_run_that_simulate_does(model, tmp_path):
     for run in runs:
         assert_allclose(run.curve, expected.curve, 0, 1e-10)
     weights = torch.load(tmp_path / "model.pt")
-    task = egt.training.in_torch(problem).task(1, 0, 1, np.dtype(float))
+    task = (egt.on_device(problem, "cpu") if model == "logistic" else problem).task(
+        1, 0, 1, np.dtype(float)
+    )
     saved = task.measure(torch.cat([part.flatten() for part in weights.values()])[None], {})
     assert saved.train_loss == pytest.approx(expected.curve.final.train_loss, abs=1e-10)
     assert len((tmp_path / "curve.csv").read_text().splitlines()) == 5

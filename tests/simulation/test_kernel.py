@@ -11,11 +11,11 @@ from scipy import sparse
 import eigengossip as eg
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.schedules import Cycle
-from eigengossip.simulation.engines.base import Recipe
 from eigengossip.simulation.engines.fused import FusedEngine
 from eigengossip.simulation.engines.product import multiply
 from eigengossip.simulation.engines.program import compile_mixing
 from eigengossip.simulation.engines.stepwise import StepwiseEngine
+from eigengossip.simulation.recipe import Recipe
 
 GOSSIP = [
     "ring:1",

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import eigengossip as eg
-from eigengossip.algorithms.names import algorithms
+from eigengossip.algorithms.presets import algorithms
 from eigengossip.algorithms.step_schedules import step_schedule
-from eigengossip.simulation.engines.base import Recipe
+from eigengossip.simulation.recipe import Recipe
 
 
 @pytest.fixture(scope="session")

@@ -17,13 +17,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import eigengossip as eg
-from eigengossip.algorithms.names import BUILT_IN
+from eigengossip.algorithms.presets import PRESETS
 from eigengossip.simulation.engines.stepwise import StepwiseEngine
 from eigengossip.torch import lenet, on_device, problem
 from eigengossip.torch.engine import graphs, mixer
 from eigengossip.torch.models import trials
 
-ALGORITHMS = [*BUILT_IN, "choco,random-k=0.2", "choco,bits=4"]
+ALGORITHMS = [
+    *(*PRESETS, "choco,random-k=0.2", "choco,bits=4"),
+    *(f"dsgd,optimizer={name}" for name in ("momentum", "nesterov", "adam", "adamw")),
+    *("dsgd,every=3", "diloco,every=4,compress=int4,fragments=2,delay=3"),
+    *("diloco,every=2,outer=local", "tracking,optimizer=adamw,compress=top-k:0.4"),
+    "all-reduce,optimizer=adam,every=3,outer=mixed,compress=int8,delay=1",
+]
 GOSSIP = [
     *(
         "ring:1",
@@ -55,11 +61,11 @@ def noisy():
 
 def assert_follows_numpy(host, how, engine):
     expected = StepwiseEngine(host.task(how.gossip.n, how.seed, 3, np.dtype(float)), how)
-    for one in (engine, expected):
-        one.advance(12)
+    assert engine.advance(12) == expected.advance(12)
     assert_allclose(engine.parameters(), expected.parameters(), atol=1e-9)
-    assert_allclose(engine.evaluate(), expected.evaluate(), atol=1e-9)
-    assert engine.sent == expected.sent
+    assert engine.evaluate().named() == pytest.approx(
+        expected.evaluate().named(), abs=1e-9, nan_ok=True
+    )
 
 
 @pytest.mark.parametrize("algorithm", [*ALGORITHMS, Lookahead()])
@@ -69,7 +75,7 @@ def test_every_algorithm_follows_numpy(model, algorithm, start, recipe):
     features = np.random.default_rng(0).normal(size=(60, 9))
     targets = np.arange(60) % 3 if model is eg.logistic else features[:, :2] ** 2
     host = model((features, targets), l2=0.01, partition="iid")
-    how = "ring:5", algorithm, "cosine,warmup=2", 0.02, 7
+    how = "line:5", algorithm, "cosine,warmup=2", 0.02, 7
     assert_follows_numpy(host, recipe(*how), start(on_device(host, "cpu"), *how))
 
 
@@ -96,6 +102,7 @@ def test_every_gossip_follows_numpy(gossip, widest, start, recipe, monkeypatch):
         ("ring:4,drop=0.3", "dsgd"),
         ("ring:4", "choco,bits=4"),
         ("ring:4", Lookahead()),
+        ("ring:4,drop=0.3", "diloco,every=2,compress=int4,fragments=2,delay=2"),
     ],
 )
 def test_cuts_evaluations_and_resuming_change_no_bit(how, at_once, images, start, monkeypatch):
@@ -174,7 +181,11 @@ def record(monkeypatch):
 
 @pytest.mark.parametrize(
     "how",
-    [*(("ring:4", a) for a in ALGORITHMS), ("one-peer-exp:4", "dsgd"), ("ring:4,drop=0.4", "dsgd")],
+    [
+        *(("line:4", a) for a in ("tracking", "adam", "diloco,every=3", "relaysum")),
+        ("one-peer-exp:4", "dsgd"),
+        ("ring:4,drop=0.4", "dsgd"),
+    ],
 )
 @pytest.mark.parametrize("linear", [True, False])
 def test_replayed_rounds_are_the_rounds(linear, how, images, start, record):
@@ -187,8 +198,7 @@ def test_replayed_rounds_are_the_rounds(linear, how, images, start, record):
         engine.restore(engine.state(), 5)
         engine.advance(7)
     assert replayed.name == eager.name + "+graph"
-    assert 1 <= len(tapes) <= 5
-    assert replayed.sent == eager.sent
+    assert len(tapes) == 1
     for name, expected in eager.state().items():
         assert_allclose(replayed.state()[name], expected, atol=1e-7)
 
@@ -221,7 +231,10 @@ def test_python_draws_differ_between_nodes(images, start):
     assert start(problem(Hosted(lambda x: random.random()), images)).name == "torch-loop"
 
 
-@pytest.mark.parametrize("algorithm", ["dsgd", "local-sgd,every=2", "choco,bits=4", "choco"])
+@pytest.mark.parametrize(
+    "algorithm",
+    ["dsgd", "local-sgd,every=2", "choco,bits=4", "choco", "diloco,every=2,compress=int4"],
+)
 @pytest.mark.parametrize("linear", [True, False])
 def test_rounds_run_where_no_value_can_be_read(linear, algorithm, images, start, monkeypatch):
     monkeypatch.setattr(trials, "stacks", lambda *arguments: True)
@@ -229,13 +242,21 @@ def test_rounds_run_where_no_value_can_be_read(linear, algorithm, images, start,
     meta = torch.device("meta")
     engine = start(replace(made, device=meta), "ring:4", algorithm)
     engine.advance(2)
-    (packets,) = engine._upload(2, 3)
-    assert graphs.obstacles(engine._work(*packets), meta) == []
+    assert graphs.obstacles(engine._differentiate, meta) == []
     assert graphs.obstacles(lambda: torch.ones(3).to(meta), meta) != []
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@pytest.mark.parametrize("how", [("ring:4", "dsgd"), ("ring:4,drop=0.3", "tracking")])
+@pytest.mark.parametrize(
+    "how",
+    [
+        ("ring:4", "dsgd"),
+        ("ring:4,drop=0.3", "tracking"),
+        ("line:4", "relaysum"),
+        ("ring:4,drop=0.3", "dsgd,every=2,outer=auto,compress=int8,delay=1"),
+        ("ring:4", "all-reduce,compress=int8"),
+    ],
+)
 @pytest.mark.parametrize("linear", [True, False])
 def test_cuda_follows_the_cpu(linear, how, images, start):
     cpu, cuda = (

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from eigengossip.algorithms.names import with_options
+from eigengossip.algorithms.options import keys_of, parsed, require_known
 from eigengossip.core.arrays import Array
-from eigengossip.core.limits import number, whole
+from eigengossip.core.limits import choice, number, whole
 
 LEAST_STEP = 1e-30  # Some algorithms divide by the step size, so a schedule never ends it.
 
@@ -116,4 +116,7 @@ def step_schedule(given: Schedules) -> StepSchedule:
     """
     if callable(given):
         return Custom(function=given)
-    return with_options("step-size schedule", str(given), BUILT_IN)
+    name, options = parsed(str(given))
+    kind: Any = BUILT_IN[name := choice("step-size schedule", name, BUILT_IN)]
+    require_known(name, options, keys_of(kind))
+    return kind(**options)

@@ -88,11 +88,18 @@ class DataOptions:
     """The arguments of `eigengossip.logistic`, `eigengossip.ridge` and `eigengossip.load_data`."""
 
     model: Annotated[
-        str | None, _data("logistic, ridge, quadratic, mlp, lenet or `package.module:factory`.")
+        str | None,
+        _data(
+            "logistic, ridge, quadratic, mlp, lenet, `gpt,layers=2,width=64,heads=4,context=64` or "
+            "`package.module:factory`."
+        ),
     ] = None
     data: Annotated[
         str | None,
-        _data("digits (the default), mnist, fashion-mnist, cifar10, a folder or a file."),
+        _data(
+            "digits (the default), mnist, fashion-mnist, cifar10, a folder or a file. For gpt: a "
+            "text file, a folder of them, or stdlib (the default)."
+        ),
     ] = None
     l2: Annotated[float | None, _data("Adds l2/2 times the squared norm. Default: 0.")] = None
     partition: Annotated[

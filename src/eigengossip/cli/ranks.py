@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 import eigengossip as eg
-from eigengossip.algorithms.names import one_algorithm
+from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.cli import groups
 from eigengossip.cli.groups import DataOptions, GossipOptions, given
 from eigengossip.cli.output import notice, print_json, print_table
@@ -33,7 +33,9 @@ class TrainOptions:
     rounds: Annotated[int | None, _option("Default: 2000.", **groups.COUNT)] = None
     batch_size: Annotated[int | None, _option("Examples for each rank. Default: 1.")] = None
     step_schedule: Annotated[str | None, _option("As for `simulate`.")] = None
-    weight_decay: Annotated[float | None, _option("Decoupled from the loss. Default: 0.")] = None
+    weight_decay: Annotated[float | None, _option("Default: 0.01 for adamw, and otherwise 0.")] = (
+        None
+    )
     seed: Annotated[int | None, _option("Default: 0.")] = None
     dtype: Annotated[str | None, _option("float32 (the default) or float64.")] = None
     evaluations: Annotated[int | None, _option("Points on the curve. Default: 5.")] = None
@@ -135,7 +137,7 @@ def _report(run: eg.Run, as_json: bool) -> None:
     if as_json:
         keys = "topology", "algorithm", "nodes", "step_size", "status", "engine", "bytes_per_round"
         named = {key: getattr(run, key) for key in keys}
-        print_json(named | final._asdict() | {"rounds": rounds, "seconds_per_round": pace})
+        print_json(named | final.named() | {"rounds": rounds, "seconds_per_round": pace})
         return
     row = {
         "topology": run.trained_on,
@@ -145,6 +147,7 @@ def _report(run: eg.Run, as_json: bool) -> None:
         "train loss": figure(final.train_loss),
         "node loss": figure(final.node_loss),
         "consensus error": figure(final.consensus_error),
+        "test loss": figure(final.test_loss),
         "accuracy %": figure(100 * final.test_accuracy),
         "kB/round": figure(run.bytes_per_round / 1000, digits=3),
         "ms/round": figure(1000 * pace, digits=3),

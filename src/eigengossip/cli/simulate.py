@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import eigengossip as eg
+from eigengossip.algorithms.presets import PRESETS
 from eigengossip.cli import groups
 from eigengossip.cli.groups import ConstantOptions, DataOptions, GossipOptions, given
 from eigengossip.cli.output import (
@@ -30,9 +31,8 @@ class SweepOptions:
     algorithm: Annotated[
         list[str] | None,
         _option(
-            "dsgd (the default), momentum, quasi-global, adam, tracking, exact-diffusion, "
-            "push-sum, choco, bfloat16, overlap, overlap-bfloat16, all-reduce, local-sgd, "
-            "no-communication or `package.module:factory`. "
+            f"{', '.join(PRESETS)} or `package.module:factory`. Default: dsgd. Each takes the keys "
+            "optimizer, every, outer, outer-lr, outer-momentum, compress, fragments and delay. "
             "Options follow a name: `dsgd,momentum,beta=0.95`.",
             metavar="A[,A...]",
         ),
@@ -47,7 +47,9 @@ class SweepOptions:
     step_schedule: Annotated[
         str | None, _option("constant, linear, cosine, inverse or step, as in `cosine,warmup=100`.")
     ] = None
-    weight_decay: Annotated[float | None, _option("Decoupled from the loss. Default: 0.")] = None
+    weight_decay: Annotated[float | None, _option("Default: 0.01 for adamw, and otherwise 0.")] = (
+        None
+    )
     seeds: Annotated[int | None, _option("How many seeds to average over. Default: 1.")] = None
     seed: Annotated[int | None, _option("The first seed. Default: 0.")] = None
     dtype: Annotated[str | None, _option("float32 (the default) or float64.")] = None
@@ -116,7 +118,7 @@ def simulate(
     if as_json:
         print_json([asdict(row) for row in rows])
     elif rows:
-        _print(list({row.label: row for row in rows}.values()))
+        _print(list({row.label: row for row in rows}.values()), "context" in sweep.settings)
     for note in [*(note for note in sweep.notes if note not in told), *sweep.advice(), *caveats]:
         notice(note)
     if out and rows:
@@ -125,7 +127,7 @@ def simulate(
         raise typer.Exit(INTERRUPTED)
 
 
-def _print(rows: list[eg.Summary]) -> None:
+def _print(rows: list[eg.Summary], text: bool) -> None:
     table = [
         {
             "topology": row.trained_on,
@@ -136,6 +138,7 @@ def _print(rows: list[eg.Summary]) -> None:
             "train loss": figure(row.train_loss, row.train_loss_stderr),
             "node loss": figure(row.node_loss, row.node_loss_stderr),
             "consensus error": figure(row.consensus_error, row.consensus_error_stderr),
+            "test loss": figure(row.test_loss, row.test_loss_stderr),
             "accuracy %": figure(100 * row.test_accuracy, 100 * row.test_accuracy_stderr),
             "kB/round": figure(row.bytes_per_round / 1000, digits=3),
             "ms/round": figure(1000 * row.seconds_per_round, digits=3),
@@ -144,6 +147,7 @@ def _print(rows: list[eg.Summary]) -> None:
     ]
     plain = all(row.algorithm == "dsgd" for row in rows)
     idle = {"algorithm", "kB/round"} if plain else set()
+    idle |= {"node loss", "(1-p)/p"} if text else {"test loss"}
     idle |= {"accuracy %"} if all(line["accuracy %"] == "-" for line in table) else set()
     kept = [{key: cell for key, cell in line.items() if key not in idle} for line in table]
     print_table(kept, labels=1 if plain else 2)

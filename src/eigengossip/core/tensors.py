@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from eigengossip.core.arrays import aligned_zeros
+
+Tensors: TypeAlias = dict[str, Tensor]
 
 CPU = torch.device("cpu")
 # SplitMix64's constants, as the signed integers that PyTorch computes with.

@@ -3,20 +3,21 @@
 import importlib
 import inspect
 import sys
-from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
-from eigengossip.algorithms.names import configured, specs_in
+from eigengossip.algorithms.options import keys_of, parsed, require_known, specs_in
+from eigengossip.algorithms.presets import algorithm
 from eigengossip.core.limits import choice
 from eigengossip.problems.data.load import load_data
 from eigengossip.problems.linear import logistic, ridge
 from eigengossip.problems.quadratic import quadratic
 from eigengossip.problems.task import Problem
 
-MODELS = ("logistic", "ridge", "quadratic", "mlp", "lenet")
+MODELS = ("logistic", "ridge", "quadratic", "mlp", "lenet", "gpt")
 #: The settings of a model on data, and those of a quadratic.
 DATA = ["data", "label", "targets", "l2", "partition", "device"]
+_TEXT = ["data", "l2", "partition", "device"]
 CONSTANTS = list(inspect.signature(quadratic).parameters)
 
 
@@ -24,13 +25,20 @@ def build_problem(default: str, settings: dict[str, Any]) -> Problem:
     """Build the model that the settings name or imply, or else the default one."""
     given = dict(settings)
     implied = "quadratic" if given and given.keys() <= set(CONSTANTS) else default
-    model = str(given.pop("model", implied))
-    model = model if ":" in model else choice("model", model, MODELS)
-    if stray := given.keys() - set(CONSTANTS if model == "quadratic" else DATA):
+    model, options = parsed(str(given.pop("model", implied)))
+    model = model if names_code(model) else choice("model", model, MODELS)
+    if options and model != "gpt":
+        raise ValueError(f"The model {model} has no options; write just {model}.")
+    if stray := given.keys() - set({"quadratic": CONSTANTS, "gpt": _TEXT}.get(model, DATA)):
         name = min(stray).replace("_", "-")
         raise ValueError(f"{name} does not apply to the model {model}; leave one of them out.")
     if model == "quadratic":
         return quadratic(**given)
+    if model == "gpt":
+        from eigengossip.torch import gpt
+
+        require_known(model, options, ["layers", "width", "heads", "context"])
+        return gpt(**given, **options)
 
     targets = given.pop("targets", "classes" if model == "logistic" else None)
     data = load_data(given.pop("data", "digits"), label=given.pop("label", None), targets=targets)
@@ -51,21 +59,27 @@ def build_problem(default: str, settings: dict[str, Any]) -> Problem:
 def own_algorithms(given: Any) -> list[Any]:
     """Split lists of algorithms, and build those that name the user's code."""
     return [
-        _own_algorithm(spec) if isinstance(spec, str) and ":" in spec else spec
+        _own_algorithm(spec) if isinstance(spec, str) and names_code(spec) else spec
         for item in listed(given)
         for spec in (specs_in(item) if isinstance(item, str) else [item])
     ]
 
 
+def names_code(spec: str) -> bool:
+    """Return whether a model or an algorithm is ``package.module:name``, with any options."""
+    return any(":" in each.partition(",")[0] for each in specs_in(spec))
+
+
 def _own_algorithm(spec: str) -> Any:
-    reference, _, options = spec.partition(",")
+    """Give the factory the options that are its fields, and compose its result with the others."""
+    reference, options = parsed(spec)
     factory = imported(reference)
-    if options and not is_dataclass(factory):
-        raise ValueError(f"Only a dataclass takes options; write just {reference}.")
+    own = {key: options.pop(key) for key in keys_of(factory) if key in options}
     try:
-        return configured(factory, reference, options.split(",")) if options else factory()
+        rule = factory(**own)
     except TypeError as error:
         raise ValueError(f"Cannot build {reference} ({error}); correct it.") from error
+    return algorithm(rule, **options)
 
 
 def imported(reference: str) -> Any:

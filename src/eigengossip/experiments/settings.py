@@ -7,12 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from eigengossip.core.limits import MAX_SEED, choice, whole
-from eigengossip.experiments.building import CONSTANTS, DATA, build_problem, listed, own_algorithms
+from eigengossip.experiments.building import (
+    CONSTANTS,
+    DATA,
+    build_problem,
+    listed,
+    names_code,
+    own_algorithms,
+)
 from eigengossip.gossip.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.several import several
 from eigengossip.io.files import PathLike, lines_of
 from eigengossip.problems.data.named import NAMES
+from eigengossip.problems.data.text import STDLIB
 from eigengossip.simulation.sweeps.grid import MAX_RUNS
 from eigengossip.simulation.sweeps.sweep import simulate
 
@@ -87,7 +95,7 @@ def _planned(gossips: list[Gossip], settings: dict[str, Any]) -> dict[str, Any]:
         keys = keys[2:]
     taken = {key: own[key] for key in keys if key in own and key not in settings}
     for key in ("model", "algorithm"):
-        if ":" in str(taken.get(key)):
+        if names_code(str(taken.get(key))):
             raise ValueError(
                 f"{plans[0].name} names code to run as its {key}, which a file may not; "
                 f"give that as --{key}."
@@ -136,14 +144,14 @@ def _checked(path: Path, key: str, value: Any) -> Any:
     items = listed(value) if key in texts[:2] else [value]
     if key in texts and not all(isinstance(item, str) for item in items):
         raise ValueError(f"In {path}, {key} must be text in quotes, not {value!r}.")
-    if key in ("model", "algorithm") and any(":" in item for item in items):
+    if key in ("model", "algorithm") and any(map(names_code, items)):
         raise ValueError(
             f"{path} names code to run as its {key}, which a file may not; give that as --{key}."
         )
 
     def placed(text: str) -> str:
         head = text.partition(",")[0].lower()
-        named = head.replace("_", "-").replace("cifar-", "cifar") in NAMES or ":" in head
+        named = head.replace("_", "-").replace("cifar-", "cifar") in (*NAMES, STDLIB) or ":" in head
         if key != "out" and named and not (path.parent / text.partition(",")[0]).exists():
             return text
         return str(path.parent / Path(text).expanduser())

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from eigengossip.core.arrays import Array
 from eigengossip.gossip.mixing import Mixing
-from eigengossip.gossip.schedules import Schedule, Traffic
+from eigengossip.gossip.schedules import Degrees, Schedule
 from eigengossip.spectral.spectrum import ClosedForm, Spectrum
 
 
@@ -45,9 +45,9 @@ class Bulk(Schedule):
         right = left * [self.bulk_rate / n, self.bulk_rate - self.slowest_rate]
         return Mixing((1 - self.bulk_rate) * sparse.eye_array(n, format="csr"), left, right)
 
-    def traffic(self) -> Traffic:
+    def degrees(self) -> Degrees:
         """Count a message from every node to every other."""
-        return Traffic(float(self.network.max_degree), self.network.max_degree)
+        return Degrees(float(self.network.max_degree), self.network.max_degree)
 
     @property
     def closed_form(self) -> ClosedForm:

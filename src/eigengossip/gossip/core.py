@@ -99,7 +99,7 @@ class Gossip:
         """Return W for round ``t`` with its structure kept, to be applied as ``W @ x``."""
         turn, phase = divmod(t, self.local_steps)
         if phase < self.local_steps - 1:
-            return self._alone
+            return self.identity
         return self.schedule.mixing(turn, self.seed) if self.steps.single else self._polynomial
 
     def components(self) -> Indices:
@@ -117,7 +117,8 @@ class Gossip:
         return self if self.period else replace(self, seed=whole("seed", seed, 0, 2 * MAX_SEED))
 
     @cached_property
-    def _alone(self) -> Mixing:
+    def identity(self) -> Mixing:
+        """The matrix of a round in which nodes work alone."""
         return Mixing.of(sparse.eye_array(self.n, format="csr"))
 
     @cached_property

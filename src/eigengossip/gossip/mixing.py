@@ -94,7 +94,20 @@ class Mixing:
         """Whether rows sum to 1. Columns always do."""
         return bool(np.abs(self @ np.ones(self.n) - 1).max() <= 1000 * TOLERANCE)
 
-    def traffic(self) -> tuple[int, int]:
+    def entries(self) -> tuple[Indices, Indices, Array]:
+        """Return the receiver, the sender and the weight of each entry. A low rank links all."""
+        if self.rank:
+            receivers, senders = np.divmod(np.arange(self.n**2), self.n)
+            return receivers, senders, self.matrix().toarray().ravel()
+        listed = self.direct.sorted_indices().tocoo()
+        used = listed.data != 0
+        return (
+            listed.row[used].astype(np.int64),
+            listed.col[used].astype(np.int64),
+            listed.data[used],
+        )
+
+    def degrees(self) -> tuple[int, int]:
         """Return the number of messages in all, and the most that one node sends or receives."""
         if self.rank:
             return self.n * (self.n - 1), self.n - 1

@@ -10,7 +10,7 @@ from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.draws import Purpose
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import components
-from eigengossip.gossip.schedules import Schedule, Shifts, Traffic
+from eigengossip.gossip.schedules import Degrees, Schedule, Shifts
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,10 +45,10 @@ class RandomLinks(_Random):
         on = (chance < self.probabilities)[self.groups]
         return Mixing.from_links(self.network.n, self.links[on], self.weights[on])
 
-    def traffic(self) -> Traffic:
+    def degrees(self) -> Degrees:
         """Count the messages that arrive on average, and the degree with every group on."""
         messages = 2 * self.probabilities[self.groups].sum() / self.network.n
-        return Traffic(float(messages), int(np.bincount(self.links.ravel(), minlength=1).max()))
+        return Degrees(float(messages), int(np.bincount(self.links.ravel(), minlength=1).max()))
 
     @cached_property
     def connected(self) -> bool:
@@ -71,10 +71,10 @@ class RandomMatching(_Random):
         order = draws.permutation(n, seed, Purpose.GOSSIP, t)
         return Mixing.from_links(n, order[: n // 2 * 2].reshape(-1, 2), 0.5)
 
-    def traffic(self) -> Traffic:
+    def degrees(self) -> Degrees:
         """Count one message for each node that has a partner."""
         n = self.network.n
-        return Traffic(n // 2 * 2 / n, min(1, n - 1))
+        return Degrees(n // 2 * 2 / n, min(1, n - 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,15 +96,15 @@ class EquiDyn(_Random):
             return Shifts(np.array([below + 1]), np.array([self.weight])).mixing(n)
         return Mixing.from_links(n, (walk_pairs(n, below + 1) + start) % n, self.weight)
 
-    def traffic(self) -> Traffic:
+    def degrees(self) -> Degrees:
         """Count one message for each node that has a partner."""
         n = self.network.n
         if self.directed:
-            return Traffic(1.0, 1)
+            return Degrees(1.0, 1)
         pairs = 0
         for start in range(1, n, 2**16):
             pairs += int(pair_counts(n, np.arange(start, min(start + 2**16, n))).sum())
-        return Traffic(2 * pairs / (n * (n - 1)), 1)
+        return Degrees(2 * pairs / (n * (n - 1)), 1)
 
     @property
     def symmetric(self) -> bool:

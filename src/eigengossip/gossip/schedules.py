@@ -19,7 +19,7 @@ from eigengossip.spectral import spectrum
 from eigengossip.spectral.spectrum import ClosedForm, Spectrum
 
 
-class Traffic(NamedTuple):
+class Degrees(NamedTuple):
     """The mean number of messages a node sends in one step, and the most it sends or receives."""
 
     messages: float
@@ -42,7 +42,7 @@ class Schedule(ABC):
         """The number of matrices that repeat, or None if they are random."""
 
     @abstractmethod
-    def traffic(self) -> Traffic:
+    def degrees(self) -> Degrees:
         """Count the messages."""
 
     @property
@@ -92,9 +92,9 @@ class Uniform(Schedule):
             return Mixing.averaging(n, n * self.weight)
         return Mixing.from_links(n, self.network.links, self.weight)
 
-    def traffic(self) -> Traffic:
+    def degrees(self) -> Degrees:
         """Count two messages for each link."""
-        return Traffic(2 * self.network.link_count / self.network.n, self.network.max_degree)
+        return Degrees(2 * self.network.link_count / self.network.n, self.network.max_degree)
 
     @property
     def closed_form(self) -> ClosedForm | None:
@@ -123,10 +123,10 @@ class Cycle(Schedule):
         """Return the matrix whose turn it is."""
         return self.mixings[t % self.period]
 
-    def traffic(self) -> Traffic:
+    def degrees(self) -> Degrees:
         """Count the entries off the diagonal."""
-        totals, degrees = zip(*(mixing.traffic() for mixing in self.mixings), strict=True)
-        return Traffic(sum(totals) / (self.period * self.network.n), max(degrees))
+        totals, degrees = zip(*(mixing.degrees() for mixing in self.mixings), strict=True)
+        return Degrees(sum(totals) / (self.period * self.network.n), max(degrees))
 
     @property
     def symmetric(self) -> bool:
@@ -196,10 +196,10 @@ class Circulants(Schedule):
     def _mixings(self) -> list[Mixing]:
         return [shifts.mixing(self.network.n) for shifts in self.shifts]
 
-    def traffic(self) -> Traffic:
+    def degrees(self) -> Degrees:
         """Count one message for each offset."""
         degrees = [len(shifts.offsets) for shifts in self.shifts]
-        return Traffic(sum(degrees) / self.period, max(degrees))
+        return Degrees(sum(degrees) / self.period, max(degrees))
 
     @property
     def symmetric(self) -> bool:

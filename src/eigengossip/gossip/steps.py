@@ -12,17 +12,6 @@ from eigengossip.core.limits import require_memory
 from eigengossip.spectral.moments import ROUNDING
 
 MAX_STEPS = 1000
-_SMALL_BYTES, _QUEUED_BYTES = 2**20, 2**16
-
-
-def steps_expected(message_bytes: float, period: int | None) -> int:
-    """Return for how many gossip steps a real rank keeps an inbox open to each sender.
-
-    A sender must hear of the inbox before it sends. A second one hides that latency, and is worth
-    its memory if the message is small. If the senders change, it also lets a later one crowd out
-    the one that is awaited, so the message must fit the queue of a switch.
-    """
-    return 2 if message_bytes <= (_SMALL_BYTES if period == 1 else _QUEUED_BYTES) else 1
 
 
 @dataclass(frozen=True)

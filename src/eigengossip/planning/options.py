@@ -9,7 +9,10 @@ import numpy as np
 
 from eigengossip import design
 from eigengossip.algorithms.base import Algorithm
-from eigengossip.algorithms.dsgd import DSGD, AllReduce, LocalSGD
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.parts.timing import Timing
+from eigengossip.algorithms.presets import algorithm as named
+from eigengossip.algorithms.rules.dsgd import DSGD
 from eigengossip.design.networks import adopted, plain
 from eigengossip.gossip.build import topology
 from eigengossip.gossip.core import Gossip
@@ -49,9 +52,26 @@ class Option:
     noise_gain: float
     drift_gain: float
 
+    @property
+    def parts(self) -> Composed:
+        """The parts of its algorithm."""
+        return Composed.of(self.algorithm)
+
+    @property
+    def gap(self) -> int:
+        """The rounds from one exchange to the next."""
+        return self.gossip.local_steps * self.parts.timing.every
+
+    @property
+    def kind(self) -> object:
+        """What is equal for options whose best step sizes tell of each other's."""
+        parts = self.parts
+        rule = DSGD if isinstance(parts.rule, DSGD) else type(parts.rule)
+        return rule, parts.optimizer, parts.codec, parts.outer
+
     def disagreement(self, constants: Constants) -> float:
         """Return theory's consensus error for a step size of 1: ``sigma^2 Q + (zeta g)^2``."""
-        drift = 0 if self.algorithm.needs_every_node else constants.heterogeneity * self.drift_gain
+        drift = 0 if self.parts.rule.needs_every_node else constants.heterogeneity * self.drift_gain
         return constants.noise**2 * self.noise_gain + drift**2
 
 
@@ -62,19 +82,25 @@ def options(
     everyone = plain(ALL_REDUCE, _allowed(machines, routed=True))
     exact, found = analyze(everyone), []
     for every in sorted({1, *local_steps}):
-        method = LocalSGD(every) if every > 1 else AllReduce()
+        method = named("local-sgd", every=every) if every > 1 else named("all-reduce")
         found += [_option(machines, everyone, "equal", exact, method, every)]
     for gossip, weights in _topologies(machines, routed):
         analysis = analyze(gossip)
-        ways = [(algorithm, every) for algorithm in algorithms for every in local_steps]
-        if gossip.name in BASELINES and (DSGD(), 1) not in ways:
-            ways.append((DSGD(), 1))
+        ways = [(it, every) for it in algorithms for every in _gaps(it, local_steps)]
+        if gossip.name in BASELINES and (named("dsgd"), 1) not in ways:
+            ways.append((named("dsgd"), 1))
         found += [
             _option(machines, gossip, weights, analysis, algorithm, every)
             for algorithm, every in ways
             if _accepts(algorithm, replace(gossip, local_steps=every))
         ]
     return found
+
+
+def _gaps(algorithm: Algorithm, local_steps: Iterable[int]) -> Iterable[int]:
+    """Return the local steps to try, unless the algorithm has its own timing."""
+    parts = Composed.of(algorithm)
+    return [1] if parts.outer or parts.timing != Timing() else local_steps
 
 
 def _accepts(algorithm: Algorithm, gossip: Gossip) -> bool:
@@ -95,9 +121,12 @@ def _option(
 ) -> Option:
     assert analysis.noise_gain is not None
     assert analysis.spectral_gap is not None
-    parts = ["local SGD" if isinstance(algorithm, LocalSGD) else gossip.name]
-    parts += [algorithm.name] * (not isinstance(algorithm, DSGD)) + [f"every {every}"] * (every > 1)
-    own, n = replace(gossip, name=", ".join(parts), local_steps=every), gossip.n
+    parts = Composed.of(algorithm)
+    words = ["local SGD" if parts.reduces and every > 1 else gossip.name]
+    words += [algorithm.name] * (algorithm.name != "dsgd" and not parts.reduces)
+    words += [f"every {every}"] * (every > 1)
+    own, n = replace(gossip, name=", ".join(words), local_steps=every), gossip.n
+    every *= parts.timing.every
     kept = math.sqrt(max(0, 1 - analysis.spectral_gap))
     # Gossip that averages exactly within a period holds a pull for half of that, on average.
     delay = max(kept / (1 - kept), ((gossip.period or 1) - 1) / 2)

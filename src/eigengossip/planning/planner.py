@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from eigengossip.algorithms.base import Algorithm
-from eigengossip.algorithms.dsgd import AllReduce, NoCommunication
-from eigengossip.algorithms.names import Algorithms, algorithms
-from eigengossip.algorithms.slow_links import Bfloat16, Overlap
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.presets import Algorithms, algorithms
+from eigengossip.algorithms.rules.dsgd import Baseline
 from eigengossip.core.limits import MAX_SEED, number, require_memory, whole
 from eigengossip.gossip.build import Topology
 from eigengossip.io.display import duration
@@ -103,7 +103,7 @@ def plan(
     listed = local_steps if isinstance(local_steps, Iterable) else [local_steps]
     gaps = sorted({whole("local_steps", every, 1, 10**6) for every in listed}) or [1]
     methods = [] if algorithm is None else algorithms(algorithm)
-    if any(isinstance(method, AllReduce | NoCommunication) for method in methods):
+    if any(isinstance(Composed.of(method).rule, Baseline) for method in methods):
         raise ValueError("A plan always tries all-reduce and local SGD; name gossip algorithms.")
 
     notes = [*links.notes, *(data.notes if data else ())]
@@ -223,12 +223,14 @@ def _advice(
 ) -> Iterator[str]:
     if not (routed or machines.links.network.complete):
         yield "All-reduce may join nodes that have no link; --routed lets gossip do so too."
-    if best.local_steps == gaps[-1] > 1:
+    if best.gossip.local_steps == gaps[-1] > 1:
         yield (
             "The best candidate takes the most local steps tried; "
             f"--local-steps {gaps[-1]},{4 * gaps[-1]} tries more."
         )
-    for method in (Bfloat16(), Overlap()) if best.algorithm == "dsgd" and not methods else ():
+    for method in (
+        algorithms("bfloat16,overlap") if best.algorithm == "dsgd" and not methods else ()
+    ):
         pace = machines.seconds_per_round(best.gossip, method)
         if pace < _WORTH_SAYING * best.seconds_per_round:
             yield (

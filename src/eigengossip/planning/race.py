@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from eigengossip.algorithms.parts.optimizers import SGD
 from eigengossip.planning.options import BASELINES, Option
 from eigengossip.planning.trials import Track, Trial, rung_of
 from eigengossip.problems.constants import Constants
@@ -115,6 +116,10 @@ class Race:
         for option in options:
             if option.name in BASELINES and option not in self.tried:
                 self._enter(option, self._likely_rung(option), whole=True)
+        for option in sorted(options, key=lambda it: it.seconds_per_round * (1 + it.noise_gain)):
+            # What SGD has needed says nothing of another optimiser.
+            if (option.parts.outer or option.parts.optimizer != SGD()) and not self._kin(option):
+                self._enter(option, self._likely_rung(option), whole=False)
         for _ in range(_HEATS):
             promises = {it: self._promise(it) for it in options if it not in self.tried}
             if min(promises.values(), default=math.inf) > _MARGIN * self.leader.seconds:
@@ -147,8 +152,7 @@ class Race:
 
     def _kin(self, option: Option) -> list[Entry]:
         """Return what has been tried with the same kind of step, least disagreement first."""
-        step = type(option.algorithm).step
-        kin = [it for it in self.tried.values() if type(it.option.algorithm).step is step]
+        kin = [it for it in self.tried.values() if it.option.kind == option.kind]
         return sorted(kin, key=lambda entry: self._spread(entry.option))
 
     def _likely_rung(self, option: Option) -> int:
@@ -180,5 +184,5 @@ class Race:
         needed = math.exp(np.interp(spread, spreads, np.log(rounds)))
         if spread > spreads[-1] > 0:  # Theory has them grow in a line.
             needed = least + (rounds[-1] - least) * spread / spreads[-1]
-        needed = option.gossip.local_steps * math.ceil(needed / option.gossip.local_steps)
+        needed = option.gap * math.ceil(needed / option.gap)
         return needed * option.seconds_per_round if needed <= self.most_rounds else math.inf

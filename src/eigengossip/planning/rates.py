@@ -44,7 +44,7 @@ def shortlist(options: list[Option], constants: Constants, target: float) -> lis
 
 def _candidate(option: Option, constants: Constants, target: float) -> Candidate:
     sizes, floors = _floors(option, constants)
-    progress, every = sizes * (target - floors), option.gossip.local_steps
+    progress, every = sizes * (target - floors), option.gap
     size, rounds = math.nan, math.inf
     if progress[best := progress.argmax()] > 0:
         size = float(f"{sizes[best]:.2g}")

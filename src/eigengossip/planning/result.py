@@ -62,7 +62,7 @@ class Candidate:
             topology=option.topology,
             weights=option.weights,
             algorithm=option.algorithm.name,
-            local_steps=option.gossip.local_steps,
+            local_steps=option.gap,
             step_size=size,
             noise_gain=option.noise_gain,
             seconds_per_round=pace,

@@ -5,27 +5,27 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import count, islice
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import numpy as np
 
-from eigengossip.algorithms.base import Algorithm, Round
-from eigengossip.algorithms.dsgd import AllReduce
-from eigengossip.algorithms.names import one_algorithm
+from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.presets import one_algorithm
+from eigengossip.algorithms.traffic import Traffic
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import whole
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.mixing import Mixing
-from eigengossip.gossip.steps import steps_expected
 from eigengossip.planning import units
 from eigengossip.planning.links import Links
+from eigengossip.planning.sizes import Sizes, message_sizes
 
 _SECONDS_A_MESSAGE = 1e-4  # of a node's own time, in Python and Gloo
 _CONTENTION = 1.15  # by which TCP streams that share a line fall short of its rate; a fit
-_SAMPLE_WIDTH = 2**14  # of the model on which an algorithm's bytes are counted
 _TURNS = 48  # of gossip that are timed, after as many to settle
+_MOST_TURNS = 4096
 
 
 class _Step(NamedTuple):
@@ -49,13 +49,14 @@ class _Step(NamedTuple):
         durations = bits * np.maximum(on_the_way, at_ends) + _SECONDS_A_MESSAGE * out[senders]
         return cls(receivers, senders, links.latencies[senders, receivers], durations)
 
-    def finish(self, ready: Array, opened: Array) -> Array:
-        """Return when each node is done. A sender waits until it hears of the receiver's inbox."""
+    def finish(self, ready: Array, opened: Array) -> tuple[Array, Array]:
+        """Return when each node has sent all, and is done. Senders wait to hear of inboxes."""
         departures = np.maximum(ready[self.senders], opened[self.receivers] + self.latencies)
-        done = ready.copy()
-        np.maximum.at(done, self.senders, departures + self.durations)
+        sent = ready.copy()
+        np.maximum.at(sent, self.senders, departures + self.durations)
+        done = sent.copy()
         np.maximum.at(done, self.receivers, departures + self.durations + self.latencies)
-        return done
+        return sent, done
 
 
 def _load(messages: Array) -> Array:
@@ -79,35 +80,53 @@ class Machines:
                 f"{gossip.name} has {gossip.n} nodes and the links join {self.links.n}; "
                 "give both the same."
             )
-        period = gossip.schedule.period or 4 * _TURNS
+        traffic, sizes = (
+            Composed.of(algorithm).traffic(gossip),
+            message_sizes(algorithm, gossip.local_steps),
+        )
+        period = min(math.lcm(gossip.schedule.period or 4 * _TURNS, len(sizes.cycle)), _MOST_TURNS)
         turns = period * math.ceil(_TURNS / period)
-        settled, last = islice(self._clocks(gossip, algorithm), turns, 2 * turns + 1, turns)
-        return float((last - settled).max()) / turns / gossip.local_steps
+        settled, last = islice(self._clocks(traffic, sizes), turns, 2 * turns + 1, turns)
+        return float((last - settled).max()) / turns / traffic.gap
 
-    def _clocks(self, gossip: Gossip, algorithm: Algorithm) -> Iterator[Array]:
-        """Yield when each node ends each round in which there is gossip."""
-        n, reduces = gossip.n, isinstance(algorithm, AllReduce)
-        size = self.parameters * _bytes_a_parameter(algorithm) / (n if reduces else 1)
-        early = algorithm.ahead(np.zeros((1, 1), np.float32)) is not None
+    def _clocks(self, traffic: Traffic, sizes: Sizes) -> Iterator[Array]:
+        """Yield the time at each node, whenever all fragments have had one more exchange."""
+        n, timing = traffic.gossip.n, traffic.timing
+        numbers = self.parameters / timing.fragments / (n if traffic.reduces else 1)
 
-        @lru_cache(gossip.schedule.period or 1)
-        def step_of(mixing: Mixing) -> _Step | None:
-            receivers, senders = np.nonzero(
-                (mixing.matrix().toarray() != 0) & ~np.eye(n, dtype=bool)
-            )
-            return _Step.of(self.links, receivers, senders, 8 * size) if len(senders) else None
+        @lru_cache(traffic.gossip.schedule.period or 1)
+        def step_of(turn: int, size: float) -> _Step | None:
+            receivers, senders, _ = traffic.hop(turn).entries()
+            away = receivers != senders
+            sends = size and away.any()
+            return _Step.of(self.links, receivers[away], senders[away], 8 * size) if sends else None
 
-        ends = deque([np.zeros(n)], maxlen=steps_expected(size, gossip.schedule.period))
-        for turn in count():
-            computed = done = ends[-1] + gossip.local_steps * self.compute
-            if step := step_of(gossip.schedule.mixing(turn, gossip.seed)):
-                done = step.finish(computed - early * self.compute, ends[0])
-                if reduces:  # Each node hands out the slice that it has averaged.
-                    done = step.finish(done, computed)
-                for _ in range(gossip.steps.count - 1):
-                    done = step.finish(done, done)
-            ends.append(np.maximum(done, computed))
-            yield ends[-1]
+        clock = free = np.zeros(n)  # the time, and when each node's line has sent all
+        now, t, due = -1, -1, deque[tuple[int, Array]]()  # the last round done, and waits by round
+        ends = deque([clock], maxlen=traffic.inboxes(numbers * max(sizes.cycle)))
+
+        def reach(stop: int) -> None:
+            nonlocal clock, now
+            while due and due[0][0] <= stop:
+                then, done = due.popleft()
+                clock, now = np.maximum(clock + (then - now) * self.compute, done), then
+                ends.append(clock)
+            clock, now = clock + (stop - now) * self.compute, stop
+
+        for size in cycle(sizes.cycle):
+            for _ in range(timing.fragments):
+                t = traffic.next_exchange(t + 1)
+                reach(t - sizes.ahead)
+                done = ready = np.maximum(clock, free)
+                if step := step_of(traffic.turn(t), numbers * size):
+                    free, done = step.finish(ready, ends[0])
+                    if traffic.reduces:  # Each node hands out the slice that it has averaged.
+                        free, done = step.finish(done, ready)
+                    for _ in range(traffic.gossip.steps.count - 1):
+                        free, done = step.finish(done, done)
+                due.append((t + timing.delay, done))
+            reach(t)
+            yield clock
 
 
 def seconds_per_round(
@@ -143,11 +162,3 @@ def seconds_per_round(
         raise ValueError("The links must come from read_links, which gives their numbers units.")
     machines = Machines(links, whole("parameters", parameters), units.compute_seconds(compute))
     return machines.seconds_per_round(topology(gossip), one_algorithm(algorithm))
-
-
-def _bytes_a_parameter(algorithm: Algorithm) -> float:
-    """Count what the algorithm's own definition sends to a neighbour."""
-    x = np.linspace(0.1, 0.9, _SAMPLE_WIDTH, dtype=np.float32)[None]
-    now = Round(0.1, 0.0, lambda rows: rows, lambda: x)
-    algorithm.step(x, x, algorithm.start(x), now)
-    return now.sent / _SAMPLE_WIDTH

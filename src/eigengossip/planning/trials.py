@@ -1,17 +1,21 @@
 """Simulated runs that stop at a target, and the search for their step sizes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from eigengossip.core.arrays import Array
 from eigengossip.planning.options import Option
+from eigengossip.problems.metrics import NAMES, Metrics
 from eigengossip.problems.task import Glances, Problem
-from eigengossip.simulation.engines.base import Engine, Recipe
-from eigengossip.simulation.sweeps.job import start_engine
+from eigengossip.simulation import loop
+from eigengossip.simulation.engines.base import Engine
+from eigengossip.simulation.engines.choice import start_engine
+from eigengossip.simulation.recipe import Recipe, weight_decay_of
 from eigengossip.simulation.sweeps.pool import available_cores
 
 _MANTISSAS = 1, 2, 5
@@ -19,7 +23,6 @@ _GROWTH = 1.12  # of the rounds between two looks at a run
 _FIRST_LOOK = 0.3  # of all-reduce's rounds, up to which the gaps between looks double
 _MOST_RUNGS = 12
 _HOPELESS = 100  # times the loss at the start, from which a run cannot win a race
-_DTYPE = np.dtype(np.float32)
 
 
 class Target(NamedTuple):
@@ -91,22 +94,39 @@ class Track:
         a row, so that a lucky dip does not count. The rounds to it are interpolated, and then
         rounded up to such a moment.
         """
-        gossip = option.algorithm.gossip(option.gossip)
-        every = gossip.local_steps
-        recipe = Recipe(gossip, step_size(rung), 2**40, option.algorithm, seed=seed)
-        task, engine = start_engine(self.problem, recipe, self.batch_size, _DTYPE, self.threads)
-        rounds, values, held = [0], [self._look(task, engine)], 0
-        while held < 2 and (held or rounds[-1] < most) and math.isfinite(values[-1]):
-            wanted = max(_GROWTH * rounds[-1], min(_FIRST_LOOK * self.rounds, 2 * rounds[-1] + 4))
-            wanted = wanted if held else min(wanted, most)
-            stop = max(rounds[-1] + every, every * round(wanted / every))
-            with np.errstate(all="ignore"):
-                engine.advance(stop - rounds[-1])
-                value = self._look(task, engine)
-            sound = abs(value) < _HOPELESS * (1 + abs(values[0]))
-            rounds.append(stop)
-            values.append(value if sound else self.sign * math.inf)
-            held = held + 1 if self.sign * (values[-1] - self.target.value) <= 0 else 0
+        every, progress = option.gap, loop.Progress()
+        recipe = Recipe(
+            gossip=option.algorithm.gossip(option.gossip),
+            step_size=step_size(rung),
+            rounds=2**40,
+            algorithm=option.algorithm,
+            weight_decay=weight_decay_of(option.algorithm),
+            seed=seed,
+            batch_size=self.batch_size,
+        )
+        task, engine = start_engine(self.problem, recipe, self.threads)
+        values: list[float] = []
+        held = 0
+
+        def stops() -> Iterator[int]:
+            yield 0
+            while held < 2 and (held or progress.rounds < most):
+                done = progress.rounds
+                wanted = max(_GROWTH * done, min(_FIRST_LOOK * self.rounds, 2 * done + 4))
+                wanted = wanted if held else min(wanted, most)
+                yield max(done + every, every * round(wanted / every))
+
+        def sound(metrics: Metrics) -> bool:
+            nonlocal held
+            value = getattr(metrics, self.target.metric)
+            fine = abs(value) < _HOPELESS * (1 + abs(values[0] if values else value))
+            values.append(value if fine else self.sign * math.inf)
+            there = progress.rounds and self.sign * (values[-1] - self.target.value) <= 0
+            held = held + 1 if there else 0
+            return fine
+
+        loop.train(engine, progress, stops(), sound, measure=partial(self._look, task, engine))
+        rounds = list(progress.points)
         reached = math.inf
         if held == 2:
             share = (values[-3] - self.target.value) / ((values[-3] - values[-2]) or 1)
@@ -114,10 +134,13 @@ class Track:
             reached = every * max(1, math.ceil(crossing / every))
         return Trial(np.array(rounds), np.array(values), reached)
 
-    def _look(self, task: Any, engine: Engine) -> float:
-        if isinstance(task, Glances):
-            return task.glance(engine.state(), self.target.metric)
-        return float(getattr(engine.evaluate(), self.target.metric))
+    def _look(self, task: Any, engine: Engine) -> Metrics:
+        if not isinstance(task, Glances):
+            return engine.evaluate()
+        metric = self.target.metric
+        return Metrics(
+            **dict.fromkeys(NAMES, math.nan) | {metric: task.glance(engine.state(), metric)}
+        )
 
     @property
     def sign(self) -> int:

@@ -195,13 +195,15 @@ class LinearTask:
         excess -= (problem.predictions(centre, 0) * (moved - centre)).sum(axis=0)
 
         penalty = problem.l2 / 2
-        train_loss = self._loss(outputs) + penalty * float(np.square(model, dtype=float).sum())
+        train_loss = self._loss(outputs, problem.dataset.train.targets)
+        train_loss += penalty * float(np.square(model, dtype=float).sum())
         node_loss = train_loss + max(float(excess.mean()), 0.0) + penalty * consensus_error
+        outputs, targets = self._outputs(self.test, model), problem.dataset.test.targets
         accuracy = math.nan
         if problem.dataset.classes:
-            guesses = self._outputs(self.test, model).argmax(axis=0)
-            accuracy = float(np.mean(guesses == problem.dataset.test.targets))
-        return Metrics(train_loss, node_loss, consensus_error, accuracy)
+            accuracy = float(np.mean(outputs.argmax(axis=0) == targets))
+        test_loss = self._loss(outputs, targets)
+        return Metrics(train_loss, node_loss, consensus_error, accuracy, test_loss)
 
     def glance(self, state: dict[str, Array], metric: str) -> float:
         """Score each node on its part of the sample."""
@@ -252,8 +254,8 @@ class LinearTask:
             else np.zeros((len(model), len(design.table)), model.dtype)
         )
 
-    def _loss(self, outputs: Array) -> float:
-        problem, targets, total = self.problem, self.problem.dataset.train.targets, 0.0
+    def _loss(self, outputs: Array, targets: Array) -> float:
+        problem, total = self.problem, 0.0
         if problem.dataset.classes is None:
             return float(problem.potential(outputs - targets.T, 0).mean())
         for start in range(0, len(targets), _LOSS_BLOCK):

@@ -97,12 +97,12 @@ class QuadraticTask:
         return (exact + self._deviation * noise).astype(self._dtype, copy=False)
 
     def evaluate(self, x: Array) -> Metrics:
-        """Measure everything exactly. There is no accuracy."""
+        """Measure everything exactly. There is no accuracy, and new examples have the same loss."""
         errors = x - self._minimiser
         spread = errors.var(axis=0)
         train_loss = float(self._curvatures @ errors.mean(axis=0) ** 2) / 2
         node_loss = train_loss + float(self._curvatures @ spread) / 2
-        return Metrics(train_loss, node_loss, float(spread.sum()), math.nan)
+        return Metrics(train_loss, node_loss, float(spread.sum()), math.nan, train_loss)
 
     def loss_ceiling(self) -> float:
         """Scale the ceiling to the start, and to how far noise and pulls can move a node."""

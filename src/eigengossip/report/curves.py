@@ -23,6 +23,7 @@ _PANELS = {
     "node_loss": "Node loss",
     "consensus_error": "Consensus error",
     "test_accuracy": "Test accuracy (%)",
+    "test_loss": "Test loss (nats a byte)",
 }
 _MODELS = {
     "logistic": "Logistic regression",
@@ -86,6 +87,8 @@ def plot_curves(
     forecasts = [forecasts] if isinstance(forecasts, Forecast) else forecasts
     predicted = [(drawn[f.topology], f.curve) for f in forecasts if f.curve and f.topology in drawn]
     metrics = list(_PANELS)[: 4 if sweep.settings.get("classes") else 3]
+    if "context" in sweep.settings:
+        metrics = ["test_loss", *metrics[1:]]
     with canvas.drawing(4.5 if len(metrics) == 4 else 2.4, path) as figure:
         grid = figure.subplots(*((2, 2) if len(metrics) == 4 else (1, 3)), sharex=True)
         for panel, metric in zip(np.ravel(grid), metrics, strict=True):

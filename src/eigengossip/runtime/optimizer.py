@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from eigengossip.algorithms.base import Algorithm
-from eigengossip.algorithms.dsgd import AllReduce
-from eigengossip.algorithms.names import one_algorithm
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.exchanges import settled
+from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.core.limits import MAX_SEED, number, whole
 from eigengossip.core.tensors import CPU
 from eigengossip.gossip.build import Topology, topology
@@ -20,14 +22,14 @@ from eigengossip.runtime.membership import admission
 from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.membership.launch import TIMEOUT, join_as, require_nodes
 from eigengossip.runtime.membership.survivors import Survivors
+from eigengossip.runtime.round import around, take_round
 from eigengossip.runtime.row import Row
-from eigengossip.runtime.stepping import take_round
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.exchange import Exchange
 from eigengossip.runtime.transport.peers import PeerError, Peers
 
 FORMAT = "eigengossip.optimizer"
-VERSION = 1
+VERSION = 2
 _PARTING_SECONDS = 10.0
 
 
@@ -48,6 +50,7 @@ class GossipOptimizer(Optimizer):
         Anything that `eigengossip.topology` accepts, with a node for each rank.
     algorithm
         As for `eigengossip.simulate`. The default is a plan's own, and otherwise ``dsgd``.
+        The wrapped optimiser takes the place of any that it names.
     seed
         As in the simulator, it selects the draws of random gossip and of compressors.
     timeout
@@ -111,11 +114,15 @@ class GossipOptimizer(Optimizer):
             rest = [t for t in (*model.parameters(), *model.buffers()) if t not in self._gossiped]
             collectives.broadcast(peers, "the copy of rank 0's model", [self._row.x, *rest])
             self._row.write(self._row.x)
-            self._state = self.algorithm.start(self._row.x.clone())
+            self._parts = around(Composed.of(self.algorithm), optimizer)
+            self._state = self._parts.start(self._row.x.clone())
         if survive:
             self.peers = Survivors(peers, self.gossip.network)
-        reduces = isinstance(self.algorithm, AllReduce) and not survive
-        self._exchange = Exchange(self.peers, self.gossip, seed, reduces=reduces)
+        traffic = self._parts.traffic(self.gossip)
+        # To survive, no rank may answer for a slice of the mean.
+        self._exchange = Exchange(
+            self.peers, replace(traffic, reduces=False) if survive else traffic, seed
+        )
         self._averaging = False
         weakref.finalize(self, _part, self.peers, self._exchange)
 
@@ -161,13 +168,7 @@ class GossipOptimizer(Optimizer):
                 )
         optimizer = None if self._overflowed() else self.optimizer
         self._state, loss = take_round(
-            self.algorithm,
-            self._state,
-            self._row,
-            self._exchange,
-            self.peers.rank,
-            optimizer,
-            closure,
+            self._parts, self._state, self._row, self._exchange, optimizer, closure
         )
         return loss
 
@@ -214,9 +215,12 @@ class GossipOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Return all that this rank needs to go on: the optimiser's state, and its own model too.
 
-        Each rank's is different. As in PyTorch, the tensors are not copies.
+        Each rank's is different. As in PyTorch, the tensors are not copies. A delayed exchange is
+        waited for, and still takes effect when it is due.
         """
         self._require_own_model("take its state")
+        with torch.no_grad():
+            self._state = settled(self._state)
         own = {
             "format": FORMAT,
             "version": VERSION,
@@ -241,8 +245,8 @@ class GossipOptimizer(Optimizer):
         self.model.load_state_dict(own["model"])
         for parameter, values in zip(self._outside_model(), own["parameters"], strict=True):
             parameter.copy_(values)
-        device = self._row.x.device
-        self._state = {key: rows.to(device, copy=True) for key, rows in own["algorithm"].items()}
+        state = self._parts.migrated(own["algorithm"]) if own["version"] == 1 else own["algorithm"]
+        self._state = {key: rows.to(self._row.x.device, copy=True) for key, rows in state.items()}
         self._exchange.restart(own["rounds"], own["bytes_sent"])
 
     def __repr__(self) -> str:

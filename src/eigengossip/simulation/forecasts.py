@@ -22,7 +22,8 @@ def forecast_sweep(
         if settings.get(key) != value:
             raise ValueError(f"The sweep has another {key}; give the problem that it was run with.")
     shared = {key: settings[key] for key in ("rounds", "batch_size")}
-    plain = settings["step_schedule"] == "constant" and not settings["weight_decay"]
+    decay = settings["weight_decay"]  # It is listed by algorithm only if each has its default.
+    plain = settings["step_schedule"] == "constant" and (isinstance(decay, dict) or not decay)
     found, reasons = [], []
     for row in sweep.summary():
         if row.algorithm != "dsgd" or not plain:

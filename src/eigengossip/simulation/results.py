@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from eigengossip.algorithms.dsgd import AllReduce, LocalSGD, NoCommunication
+from eigengossip.algorithms.rules.dsgd import AllReduce, LocalSGD, NoCommunication
 from eigengossip.io.display import html_table, picked
-from eigengossip.problems.metrics import Curve, Metrics
+from eigengossip.problems.metrics import NAMES, Curve
 from eigengossip.spectral.estimate import Estimate, mean_of
 from eigengossip.theory.analysis import Analysis
 
@@ -30,7 +30,7 @@ class Run:
     engine
         ``fused`` or ``stepwise``, or how PyTorch held the nodes.
     bytes_per_round
-        What a node sends in a round, on average.
+        What a node sends in a round: its messages of all rounds, times its mean of neighbours.
     training_seconds, evaluation_seconds
         Wall time, without compilation.
     """
@@ -60,7 +60,7 @@ class Summary:
     ----------
     noise_gain, noise_gain_error, gap_bound
         The `Analysis` of the gossip that it trained on.
-    train_loss, node_loss, consensus_error, test_accuracy
+    train_loss, node_loss, consensus_error, test_accuracy, test_loss
         The final `Metrics`, averaged over seeds. Each has a standard error, NaN for one seed.
     seconds_per_round
         Wall time of training alone, in one run.
@@ -93,11 +93,14 @@ class Summary:
     engine: str
     diverged_step_sizes: tuple[float, ...]
     grid_edge: str | None
+    test_loss: float = math.nan
+    test_loss_stderr: float = math.nan
 
     @property
     def label(self) -> str:
         """What figures and notices call it. A baseline's is the same under every topology."""
-        if self.algorithm.partition(",")[0] in BASELINES:
+        name = self.algorithm.partition(",")[0]
+        if name in BASELINES and (name == LocalSGD.label or "local-steps" not in self.trained_on):
             return f"{self.algorithm} on {self.nodes:,} nodes"
         return (
             self.trained_on
@@ -153,9 +156,9 @@ class Sweep:
         for run in self.runs:
             labels = ("topology", "algorithm", "step_size", "seed", "status")
             row = {label: getattr(run, label) for label in labels}
-            for rounds, *metrics in zip(*(column.tolist() for column in run.curve), strict=True):
+            for rounds, metrics in run.curve.points().items():
                 place = {"round": rounds, "bytes_sent": rounds * run.bytes_per_round}
-                yield row | place | dict(zip(Metrics._fields, metrics, strict=True))
+                yield row | place | metrics.named()
 
     def _grids(self) -> list[dict[float, list[Run]]]:
         grids: dict[tuple[str, str], dict[float, list[Run]]] = defaultdict(dict)
@@ -164,7 +167,7 @@ class Sweep:
         return list(grids.values())
 
     def _repr_html_(self) -> str:
-        metrics = " ".join(f"{name} {name}_stderr" for name in Metrics._fields)
+        metrics = " ".join(f"{name} {name}_stderr" for name in NAMES)
         keys = f"topology algorithm noise_gain noise_gain_error step_size status {metrics}"
         said = "Final values at the best step size, with standard errors over seeds."
         return html_table((picked(row, keys) for row in self.summary()), said, *self.advice())
@@ -207,9 +210,8 @@ def _summarise(grid: dict[float, list[Run]], analyses: dict[str, Analysis | None
     runs = grid[step]
     failed, analysis = _diverged(runs), analyses[runs[0].trained_on]
     metrics: dict[str, Any] = {}
-    for name, values in zip(
-        Metrics._fields, np.transpose([run.curve.final for run in runs]), strict=True
-    ):
+    for name in NAMES:
+        values = np.array([getattr(run.curve, name)[-1] for run in runs])
         missing = failed or np.isnan(values).any()
         estimate = Estimate(math.nan, math.nan) if missing else mean_of(values)
         metrics[name], metrics[f"{name}_stderr"] = estimate

@@ -113,7 +113,7 @@ def analyze(gossip: Topology, *, method: str = "auto", seed: int = 0) -> Analysi
         noise, noise_error = gains.with_local_steps(total.value, n - 1, k) / n, k * total.error / n
     if gap is not None and k == 1 and gossip.period in (1, None):
         bound = (1 - gap) / gap if gap else math.inf
-    traffic = gossip.schedule.traffic()
+    traffic = gossip.schedule.degrees()
     return Analysis(
         topology=gossip.name,
         nodes=n,

@@ -1,4 +1,5 @@
 from .models.architectures import lenet, mlp
+from .models.language import gpt
 from .models.linear import on_device
 from .models.neural import problem
 from .ranks import (
@@ -16,6 +17,7 @@ __all__ = [
     "GossipOptimizer",
     "PeerError",
     "PeerWarning",
+    "gpt",
     "join",
     "lenet",
     "load_checkpoint",

@@ -55,8 +55,8 @@ def own_slice(peers: Peers, x: Tensor) -> Tensor:
     return x.view(-1).tensor_split(peers.size)[peers.rank]
 
 
-def all_reduce(peers: Peers, x: Tensor, first: Transfer) -> int:
-    """Set ``x`` to its mean over all ranks, with the same bits on each, and return the bytes sent.
+def all_reduce(peers: Peers, x: Tensor, first: Transfer) -> None:
+    """Set ``x`` to its mean over all ranks, with the same bits on each.
 
     Each rank averages one slice and hands it out. That is a ring all-reduce's bytes, in two steps
     rather than ``2 (n - 1)``. ``first`` expects a tensor like `own_slice` from every other rank.
@@ -71,7 +71,6 @@ def all_reduce(peers: Peers, x: Tensor, first: Transfer) -> int:
         own.lerp_(first.inboxes[rank][0], 1 / count)
     peers.finish(peers.send(second, {rank: [own] for rank in peers.others}))
     x.copy_(travelling)
-    return x.nbytes + (peers.size - 2) * own.nbytes
 
 
 def mean(peers: Peers, purpose: str, x: Tensor, *, survive: bool) -> Tensor:

@@ -1,224 +1,220 @@
 """One row of ``W @ x``, by messages to and from this rank's neighbours."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from eigengossip.algorithms.base import Encoded
+from eigengossip.algorithms.parts.codecs import Codec, Encoded, decoded
+from eigengossip.algorithms.round import Handle, Message
+from eigengossip.algorithms.rows import slices
+from eigengossip.algorithms.traffic import Traffic
 from eigengossip.core import draws
 from eigengossip.core.draws import Purpose
-from eigengossip.core.tensors import uniform, zeros
-from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.mixing import Mixing
-from eigengossip.gossip.steps import steps_expected
-from eigengossip.runtime.transport.collectives import all_reduce, own_slice
-from eigengossip.runtime.transport.peers import Peers, Transfer
-
-Forms: TypeAlias = tuple[tuple[torch.Size, torch.dtype], ...]
+from eigengossip.core.tensors import uniform
+from eigengossip.runtime.transport import collectives
+from eigengossip.runtime.transport.messenger import Messenger
+from eigengossip.runtime.transport.peers import Parcels, Peers
 
 _PIECE = 2**18
 
 
-class Route(NamedTuple):
-    """A rank's part in one gossip step: its own weight, those of its senders, and its receivers."""
+class Exchange(Messenger):
+    """What a `Round` does with all rows, done with this rank's alone."""
 
-    own: float
-    senders: dict[int, float]
-    receivers: list[int]
-
-    @classmethod
-    def of(cls, mixing: Mixing, rank: int) -> "Route":
-        """Read a matrix's row and column. With a low-rank part, every pair is linked."""
-        unit = np.eye(1, mixing.n, rank)[0]
-        row, column = mixing.transposed() @ unit, mixing @ unit
-        senders, receivers = (
-            np.flatnonzero(((line != 0) | bool(mixing.rank)) & (unit == 0)).tolist()
-            for line in (row, column)
-        )
-        return cls(float(row[rank]), {other: float(row[other]) for other in senders}, receivers)
-
-
-class Exchange:
-    """Gossips this rank's rows, with an inbox for each neighbour of each step that it expects.
-
-    Attributes
-    ----------
-    round
-        The number of the round that is under way, or is next.
-    sent
-        The bytes of all messages that have been delivered.
-    """
-
-    def __init__(self, peers: Peers, gossip: Gossip, seed: int, *, reduces: bool) -> None:
-        self._peers, self._gossip, self._seed, self._reduces = peers, gossip, seed, reduces
-        self._stochastic = gossip.doubly_stochastic
-        route_of = lru_cache(gossip.schedule.period or 1)(partial(Route.of, rank=peers.rank))
-        self._routes = lru_cache(2)(
-            lambda turn: route_of(gossip.schedule.mixing(turn, gossip.seed))
-        )
-        self._inboxes: dict[tuple[int, int, Forms], list[Tensor]] = {}
-        self._usual: Forms | None = None  # of the first transfer of a round
-        self._expected: dict[tuple[int, Forms], Transfer] = {}  # by round
-        self._early: tuple[Transfer, Tensor | Encoded] | None = None
-        self.sent = 0
-        self._enter(0)
+    def __init__(self, peers: Peers, traffic: Traffic, seed: int) -> None:
+        super().__init__(peers, traffic)
+        self._seed, self._steps = seed, traffic.gossip.steps
+        self._stochastic = traffic.gossip.doubly_stochastic
+        self._early: tuple[Callable[[Tensor], Tensor], Parcels] | None = None
 
     def mix(self, rows: Sequence[Tensor]) -> None:
         """Overwrite each row with this rank's row of ``W @ rows``."""
-        steps = self._gossip.steps
-        if self._idle:
+        if self.idle:
             return
-        if self._reduces:
+        if self.traffic.reduces:
             for row in rows:
-                first = self._expect([own_slice(self._peers, row)])
-                self.sent += all_reduce(self._peers, row, first)
-        elif steps.interval:
+                self._start_all_reduce(row)()
+        elif self._steps.interval:
             for row in rows:
                 self.nudge(row, row)
         else:
-            for _ in range(steps.count):
+            for _ in range(self._steps.count):
                 self._average(rows)
 
-    def nudge(self, x: Tensor, message: Tensor | Encoded) -> Tensor:
+    def nudge(self, x: Tensor, message: Message) -> Tensor:
         """Add this rank's row of ``W @ message - message`` to x, and return it."""
-        if self._idle:
+        if self.idle:
             return x
-        if (steps := self._gossip.steps).single:
-            return self._nudge(x, message)
-        rows = message.decoded() if isinstance(message, Encoded) else message
-        return x.add_(steps.pull(rows, lambda v: self._nudge(torch.zeros_like(v), v)))
+        if self._steps.single:
+            return self._start_nudge(message)(x)
+        pull = self._steps.pull(
+            decoded(message), lambda v: self._start_nudge(v)(torch.zeros_like(v))
+        )
+        return x.add_(pull)
+
+    def start_pull(self, message: Message) -> Handle:
+        """Start ``W @ message - message``. The message must not change until that is finished."""
+        if self.traffic.reduces and not self.idle:
+            reduce = self._start_all_reduce(decoded(message).clone())
+            return lambda: reduce().sub_(decoded(message))
+        if self.idle or not self._steps.single:
+            pull = self.nudge(torch.zeros_like(decoded(message)), message)
+            return lambda: pull
+        add = self._start_nudge(message)
+        return lambda: add(torch.zeros_like(decoded(message)))
+
+    def start_swap(self, message: Message) -> Handle:
+        """Start to send a row to each neighbour. A lost one seems to send that row back."""
+        if self.idle:
+            return lambda: decoded(message)
+        parts = self._packed(message)
+        outboxes = {
+            rank: [part[k : k + 1] for part in parts] for k, rank in enumerate(self.route.senders)
+        }
+        self.count(outboxes)
+        wait, device = self.start(outboxes, [part[:1] for part in parts]), _device(message)
+
+        def finish() -> Tensor:
+            with self.opened(wait(), self.peers.device) as received:
+                rows = zip(
+                    *(received.get(rank, own) for rank, own in outboxes.items()), strict=True
+                )
+                return _unpacked(message, [torch.cat(part).to(device) for part in rows])
+
+        return finish
+
+    def start_mean(self, v: Tensor, codec: Codec) -> Handle:
+        """Start what `Round.start_mean` does. Each rank averages the slice of its own number."""
+        peers, parts = self.peers, slices(v.shape[1], self.peers.size)[: v.shape[1]]
+        coded = dict(enumerate(codec(v[:, part]) for part in parts))
+        outboxes = {rank: self._packed(message) for rank, message in coded.items()}
+        own = outboxes.pop(peers.rank, [])
+        self.count(outboxes)
+        self.count(dict.fromkeys(peers.others, own))
+        first = self.expect(own)
+
+        def reduce() -> tuple[Tensor, Tensor]:
+            error = v - torch.cat([message.decoded() for message in coded.values()], 1)
+            inboxes = {rank: list(map(torch.empty_like, it)) for rank, it in outboxes.items()}
+            second, means = peers.expect(first.purpose, inboxes, first.tag), {}
+            peers.finish(peers.send(first, outboxes))
+            with self.opened(first, v.device) as received:
+                if mine := coded.get(peers.rank):
+                    rows = {rank: _unpacked(mine, it) for rank, it in received.items()}
+                    rows[peers.rank] = mine.decoded()
+                    exact = torch.cat([rows[rank] for rank in sorted(rows)]).mean(0)[None]
+                    means[peers.rank] = (handed := codec(exact)).decoded()
+                    error[:, parts[peers.rank]] += peers.size * (exact - means[peers.rank])
+            handouts = dict.fromkeys(peers.others, self._packed(handed)) if mine else {}
+            peers.finish(peers.send(second, handouts))
+            for rank, inbox in inboxes.items():
+                means[rank] = _unpacked(coded[rank], [part.to(v.device) for part in inbox])
+            return torch.cat([means[rank] for rank in coded], 1), error
+
+        return self._in_background(reduce)
 
     def uniform(self, like: Tensor, rank: int) -> Tensor:
         """Return the random numbers that the simulator gives a node in this round."""
         key = draws.bits(self._seed, Purpose.ALGORITHM, self.round, [rank]).view(np.int64)
         return uniform(torch.from_numpy(key).to(like.device), like)
 
-    def advance(self) -> None:
-        """Enter the next round, and be ready for messages like those of the last."""
-        self._enter(self.round + 1)
-        self._expected = {key: it for key, it in self._expected.items() if key[0] >= self.round}
-        if self._usual is None:
-            return
-        gap = self._gossip.local_steps
-        upcoming = self.round + (-1 - self.round) % gap
-        for t in range(upcoming, upcoming + gap * self._depth(self._usual), gap):
-            if (t, self._usual) not in self._expected:
-                self._expected[t, self._usual] = self._receive(t, 0, self._usual)
-
-    def send_ahead(self, ahead: Callable[[], Tensor | Encoded | None]) -> None:
-        """Send the round's first message now, if it is known and has not gone yet."""
-        if not (self._idle or self._early) and (message := ahead()) is not None:
-            message = message.clone() if isinstance(message, Tensor) else message
-            self._early = self._launch(_packed(message)), message
+    def send_ahead(self, ahead: Callable[[], Message | None]) -> None:
+        """Start the round's first `nudge` now, if its message is known and has not gone yet."""
+        if not (self.idle or self._early) and (message := ahead()) is not None:
+            self._early = self._launch(message.clone() if isinstance(message, Tensor) else message)
 
     def restart(self, rounds: int, sent: int) -> None:
         """Take up a saved position."""
-        self._enter(rounds)
-        self.sent, self._expected = sent, {}
-
-    def settle(self) -> None:
-        """Let a message that was sent ahead arrive. To abandon it would block the connection."""
-        early, self._early = self._early, None
-        if early:
-            self._peers.finish(early[0])
-
-    def _enter(self, t: int) -> None:
-        self.round, self._count, self._route = t, 0, self._route_in(t)
-        self._idle = not (self._route.senders or self._route.receivers)
-
-    def _route_in(self, t: int) -> Route:
-        turn, phase = divmod(t, self._gossip.local_steps)
-        return self._routes(turn) if phase == self._gossip.local_steps - 1 else Route(1.0, {}, [])
+        super().restart(rounds, sent)
+        self._early = None
 
     def _average(self, rows: Sequence[Tensor]) -> None:
-        received = self._arrivals(self._launch(rows))
-        senders, lost = self._route.senders, self._peers.lost
-        own = self._route.own + sum(senders[rank] for rank in lost & senders.keys())
-        # A running mean takes one pass for each neighbour, and cannot scale the row by rounding.
-        running = self._stochastic and min([own, *senders.values()]) >= 0
-        for row in () if running else rows:
-            row.mul_(own)
-        for _, weight, parts in received:
-            own += weight
-            for row, part in zip(rows, parts, strict=True):
-                if running:
-                    row.lerp_(part, weight / own if weight else 0)
-                else:
-                    row.add_(part, alpha=weight)
+        parts = [self._packed(row)[0] for row in rows]
+        wait = self.start(outboxes := dict.fromkeys(self.route.receivers, parts), parts)
+        with self.opened(wait(), rows[0].device) as received:
+            self.count(outboxes)
+            senders = self.route.senders
+            own = self.route.own + sum(senders[rank] for rank in senders.keys() - received.keys())
+            # A running mean takes one pass a neighbour, and cannot scale the row by rounding.
+            running = self._stochastic and min([own, *senders.values()]) >= 0
+            for row in () if running else rows:
+                row.mul_(own)
+            for rank, theirs in received.items():
+                own += (weight := senders[rank])
+                for row, part in zip(rows, theirs, strict=True):
+                    if running:
+                        row.lerp_(part, weight / own if weight else 0)
+                    else:
+                        row.add_(part, alpha=weight)
 
-    def _nudge(self, x: Tensor, message: Tensor | Encoded) -> Tensor:
-        """Add up differences, whose rounding errors cancel across each symmetric link."""
-        transfer, message = self._early or (self._launch(_packed(message)), message)
-        self._early = None
-        own = message if isinstance(message, Tensor) else _expanded(message, message.parts)
-        for rank, weight, parts in self._arrivals(transfer):
-            theirs = parts[0]
-            if isinstance(message, Encoded):
-                unpacked = message.packing.unpack(partial(self.uniform, x, rank), *parts)
-                theirs = _expanded(message, unpacked)
-            # On a CPU, pieces that fit the cache save a pass over memory for each operation.
-            pieces = (v.split(_PIECE if x.is_cpu else x.numel(), 1) for v in (x, theirs, own))
-            for total, plus, minus in zip(*pieces, strict=True):
-                total.add_(plus.to(x.dtype).sub_(minus), alpha=weight)
-        if not self._stochastic:
-            x.add_(own, alpha=self._route.own + sum(self._route.senders.values()) - 1)
-        return x
+    def _start_nudge(self, message: Message) -> Callable[[Tensor], Tensor]:
+        (add, outboxes), self._early = self._early or self._launch(message), None
+        self.count(outboxes)
+        return add
 
-    def _launch(self, parts: Sequence[Tensor]) -> Transfer:
-        self._device = parts[0].device
-        travelling = [part.to(self._peers.device).contiguous() for part in parts]
-        outboxes = dict.fromkeys(self._route.receivers, travelling)
-        return self._peers.send(self._expect(travelling), outboxes)
+    def _launch(self, message: Message) -> tuple[Callable[[Tensor], Tensor], Parcels]:
+        route, parts = self.route, self._packed(message)
+        wait = self.start(outboxes := dict.fromkeys(route.receivers, parts), parts)
 
-    def _arrivals(self, transfer: Transfer) -> Iterator[tuple[int, float, list[Tensor]]]:
-        """Wait, and then return each living sender with its weight and what it sent."""
-        peers, known = self._peers, len(self._peers.lost)
-        peers.finish(transfer)
-        if len(peers.lost) > known:
-            self._inboxes.clear()  # A frozen rank may yet write to one.
-        self.sent += sum(
-            tensor.nbytes
-            for rank in transfer.outboxes.keys() - peers.lost
-            for tensor in transfer.outboxes[rank]
-        )
-        return (
-            (rank, weight, [part.to(self._device) for part in transfer.inboxes[rank]])
-            for rank, weight in self._route.senders.items()
-            if rank not in peers.lost
-        )
+        def add(x: Tensor) -> Tensor:
+            """Add up differences, whose rounding errors cancel across each symmetric link."""
+            narrowed = isinstance(message, Encoded) and message.packing.narrowed
+            own = message.parts[0] if narrowed else decoded(message)
+            with self.opened(wait(), x.device) as received:
+                for rank, got in received.items():
+                    draw = partial(self.uniform, x, rank)
+                    theirs = got[0] if narrowed else _unpacked(message, got, draw)
+                    # On a CPU, pieces that fit the cache save passes over the memory.
+                    width = _PIECE if x.is_cpu else x.numel()
+                    for total, plus, minus in zip(
+                        *(v.split(width, 1) for v in (x, theirs, own)), strict=True
+                    ):
+                        total.add_(plus.to(x.dtype).sub_(minus), alpha=route.senders[rank])
+            if not self._stochastic:
+                x.add_(own, alpha=route.own + sum(route.senders.values()) - 1)
+            return x
 
-    def _expect(self, parts: Sequence[Tensor]) -> Transfer:
-        """Return the round's next transfer, which may have been waiting for these parts."""
-        forms, count = tuple((part.shape, part.dtype) for part in parts), self._count
-        self._count += 1
-        if count == 0:
-            self._usual = forms
-            if waiting := self._expected.pop((self.round, forms), None):
-                return waiting
-        return self._receive(self.round, count, forms)
+        return add, outboxes
 
-    def _receive(self, t: int, count: int, forms: Forms) -> Transfer:
-        peers, inboxes = self._peers, {}
-        bank = t // self._gossip.local_steps % self._depth(forms)
-        for slot, rank in enumerate(r for r in self._route_in(t).senders if r not in peers.lost):
-            if (key := (bank, slot, forms)) not in self._inboxes:
-                self._inboxes[key] = [zeros(*form, peers.device) for form in forms]
-            inboxes[rank] = self._inboxes[key]
-        # Slices differ in size from rank to rank, but all of an all-reduce's rounds are alike.
-        return peers.expect(f"round {t}", inboxes, (count, None if self._reduces else forms))
+    def _start_all_reduce(self, row: Tensor) -> Handle:
+        own = collectives.own_slice(self.peers, row)
+        self.sent += row.nbytes + (self.peers.size - 2) * own.nbytes
+        first = self.expect([own])
 
-    def _depth(self, forms: Forms) -> int:
-        size = sum(shape.numel() * dtype.itemsize for shape, dtype in forms)
-        return steps_expected(size, self._gossip.schedule.period)
+        def reduce() -> Tensor:
+            collectives.all_reduce(self.peers, row, first)
+            with self.opened(first, self.peers.device):
+                return row
+
+        return self._in_background(reduce)
+
+    def _in_background(self, reduce: Handle) -> Handle:
+        """Give a delayed all-reduce a thread, as its second step must follow its first at once.
+
+        NCCL needs all ranks' calls in one order, so there it runs when it is waited for.
+        """
+        if self.traffic.timing.delay and self.peers.backend == "gloo":
+            thread = ThreadPoolExecutor(1)
+            reduce = thread.submit(reduce).result
+            thread.shutdown(wait=False)
+        return self.awaited(reduce)
+
+    def _packed(self, message: Message) -> list[Tensor]:
+        parts = message.packing.pack(*message.parts) if isinstance(message, Encoded) else [message]
+        return [part.to(self.peers.device).contiguous() for part in parts]
 
 
-def _expanded(message: Encoded, parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if message.packing.narrowed else message.decode(*parts)
+def _device(message: Message) -> torch.device:
+    return (message.parts[0] if isinstance(message, Encoded) else message).device
 
 
-def _packed(message: Tensor | Encoded) -> Sequence[Tensor]:
-    return message.packing.pack(*message.parts) if isinstance(message, Encoded) else [message]
+def _unpacked(like: Message, parts: Sequence[Tensor], draw: Any = None) -> Tensor:
+    """Return the rows of a message that has arrived, given this rank's own of the same kind."""
+    return (
+        like.decode(*like.packing.unpack(draw, *parts)) if isinstance(like, Encoded) else parts[0]
+    )

@@ -1,56 +1,34 @@
-"""What trains the nodes, and what it is told."""
+"""What an engine is."""
 
-from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
-import numpy as np
-
-from eigengossip.algorithms.base import Algorithm
-from eigengossip.algorithms.dsgd import DSGD
-from eigengossip.algorithms.step_schedules import LEAST_STEP, Constant, StepSchedule
 from eigengossip.core.arrays import Array
-from eigengossip.gossip.core import Gossip
 from eigengossip.problems.metrics import Metrics
+from eigengossip.simulation.recipe import Recipe
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """How to train, whatever the problem. The gossip already has this run's draws."""
+class Trainer(Protocol):
+    """What the training loop drives: all nodes of a simulation, or one rank of a job."""
 
-    gossip: Gossip
-    step_size: float
-    rounds: int
-    algorithm: Algorithm = field(default_factory=DSGD)
-    schedule: StepSchedule = field(default_factory=Constant)
-    weight_decay: float = 0.0
-    seed: int = 0
+    #: What results call it.
+    name: str
 
-    def step_sizes(self, start: int, stop: int) -> Array:
-        """Return the step size of each of these rounds."""
-        factors = self.schedule.factors(np.arange(start, stop), self.rounds)
-        return np.maximum(self.step_size * factors, LEAST_STEP)
+    def advance(self, rounds: int) -> float:
+        """Run some more rounds, and return the bytes that they have sent to one neighbour."""
+
+    def evaluate(self) -> Metrics:
+        """Measure the parameters."""
 
 
-class Engine(Protocol):
+class Engine(Trainer, Protocol):
     """The parameters of all nodes, and the means to train them.
 
     How the rounds are cut into calls of `advance`, evaluations between them, and a `restore` into a
     new engine must not change a bit of the result.
     """
 
-    #: What results call it.
-    name: str
-    #: The bytes that a node sent to one neighbour in the last round.
-    sent: float
-
-    def advance(self, rounds: int) -> None:
-        """Run some more rounds, and return when they are done."""
-
     def parameters(self) -> Array:
         """Return a copy of the parameters, in the shape ``(n, d)``."""
-
-    def evaluate(self) -> Metrics:
-        """Measure the parameters."""
 
     def state(self) -> dict[str, Array]:
         """Return all that has changed since the start. The arrays may be views."""

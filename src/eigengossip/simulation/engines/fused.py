@@ -10,8 +10,8 @@ from eigengossip.gossip.mixing import Mixing
 from eigengossip.problems.linear import LinearTask
 from eigengossip.problems.metrics import Metrics
 from eigengossip.simulation.engines import kernel
-from eigengossip.simulation.engines.base import Recipe
 from eigengossip.simulation.engines.program import Program, compile_mixing, concatenate
+from eigengossip.simulation.recipe import Recipe
 
 _CHUNK_NUMBERS = 2**18  # drawn or gathered ahead of one call of the kernel
 # Numba's fallback thread pool aborts the process if two threads enter it at once.
@@ -35,12 +35,12 @@ class FusedEngine:
         )
         self._scratch = self._tiles[:0, :0]
         self._programs: dict[Mixing, Program] = {}
-        self._round, self.sent = 0, float(outputs * design.features * design.dtype.itemsize)
+        self._round, self._model_bytes = 0, float(outputs * design.features * design.dtype.itemsize)
 
-    def advance(self, rounds: int) -> None:
+    def advance(self, rounds: int) -> float:
         """Run some more rounds."""
         each = self._residuals.size + (4 * self._task.n if self._gossip.period is None else 0)
-        stop = self._round + rounds
+        start, stop = self._round, self._round + rounds
         while self._round < stop:
             work = self._work(self._round, min(stop, self._round + max(1, _CHUNK_NUMBERS // each)))
             if self._threads > 1 and _POOL.acquire(blocking=False):
@@ -52,6 +52,9 @@ class FusedEngine:
             else:
                 kernel.run(work._replace(scratch=work.scratch[:1]))
             self._round += len(work.spans)
+        # One model travels in the last round of each gap, as `Recipe.counts` has it.
+        gap = self._recipe.traffic.gap if self._recipe.rounds >= self._gossip.local_steps else 1
+        return (stop // gap - start // gap) * self._model_bytes
 
     def parameters(self) -> Array:
         """Return a copy of the parameters, in the shape ``(n, d)``."""
@@ -72,7 +75,7 @@ class FusedEngine:
 
     def _work(self, start: int, stop: int) -> kernel.Work:
         task, design = self._task, self._task.train
-        mixings = [self._gossip.mixing(t) for t in range(start, stop)]
+        mixings = list(map(self._recipe.traffic.mixing, range(start, stop)))
         position = {mixing: index for index, mixing in enumerate(dict.fromkeys(mixings))}
         if self._gossip.period is None:
             self._programs.clear()

@@ -4,18 +4,18 @@ from functools import partial
 
 import numpy as np
 
-from eigengossip.algorithms.base import Round
+from eigengossip.algorithms.round import Round
+from eigengossip.algorithms.rows import prefixed, within
 from eigengossip.core import draws
-from eigengossip.core.arrays import Array
+from eigengossip.core.arrays import Array, keep_free_memory
 from eigengossip.core.draws import Purpose
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.task import ArrayTask
-from eigengossip.simulation.engines.base import Recipe
+from eigengossip.simulation.recipe import Recipe
 
 _DRAWN_AT_ONCE = 2**15  # numbers whose temporaries fit the cache
 _COMPILED_NUMBERS = 2**16  # in a message, from which a compiled product is worth loading
-_LARGEST_HEAP_BLOCK = 31 * 2**20
 
 
 class StepwiseEngine:
@@ -24,29 +24,24 @@ class StepwiseEngine:
     name = "stepwise"
 
     def __init__(self, task: ArrayTask, recipe: Recipe) -> None:
-        self._task, self._recipe, self._round, self.sent = task, recipe, 0, 0.0
+        self._task, self._recipe, self._round = task, recipe, 0
         self._x = task.start()
-        self._state, self._dtype = recipe.algorithm.start(self._x), self._x.dtype
+        self._state, self._dtype = recipe.parts.start(self._x), self._x.dtype
         self._converted: dict[Mixing, Mixing] = {}
-        # glibc keeps free memory up to twice the largest block that it has unmapped. With less, it
-        # returns a round's temporaries to the system, and faults them in again in the next.
-        np.empty(min(8 * self._x.nbytes, _LARGEST_HEAP_BLOCK), np.uint8)
+        keep_free_memory(8 * self._x.nbytes)
 
-    def advance(self, rounds: int) -> None:
+    def advance(self, rounds: int) -> float:
         """Run some more rounds."""
-        recipe = self._recipe
+        recipe, traffic, sent = self._recipe, self._recipe.traffic, 0.0
         for step_size in recipe.step_sizes(self._round, self._round + rounds).tolist():
             t = self._round
-            multiply, uniform = partial(self._multiply, self._mixing(t)), partial(self._uniform, t)
-            now = Round(step_size, recipe.weight_decay, multiply, uniform)
+            mixing, uniform = traffic.mixing(t), partial(self._uniform, t)
+            multiply = partial(self._multiply, mixing)
+            now = Round(step_size, recipe.weight_decay, multiply, uniform, 0.0, t, traffic)
             gradient = self._task.gradients(self._x, t)
-            result = recipe.algorithm.step(self._x, gradient, self._state, now)
-            if not isinstance(result, tuple):
-                raise ValueError(
-                    f"The step of {recipe.algorithm.name} must return both x and the state."
-                )
-            self._x, self._state = result
-            self._round, self.sent = t + 1, now.sent
+            self._x, self._state = recipe.parts.step(self._x, gradient, self._state, now)
+            self._round, sent = t + 1, sent + now.sent * recipe.counts(t)
+        return sent
 
     def parameters(self) -> Array:
         """Return a copy of the parameters, in the shape ``(n, d)``."""
@@ -58,15 +53,13 @@ class StepwiseEngine:
 
     def state(self) -> dict[str, Array]:
         """Return the parameters and the algorithm's state."""
-        return {"x": self._x} | {f"algorithm.{key}": value for key, value in self._state.items()}
+        return {"x": self._x} | prefixed(self._state, "algorithm.")
 
     def restore(self, state: dict[str, Array], rounds: int) -> None:
         """Take up a saved state."""
-        self._x, self._round = state["x"], rounds
-        self._state = {key.removeprefix("algorithm."): state[key] for key in state.keys() - {"x"}}
+        self._x, self._state, self._round = state["x"], within(state, "algorithm."), rounds
 
-    def _mixing(self, t: int) -> Mixing:
-        mixing = self._recipe.gossip.mixing(t)
+    def _in_own_type(self, mixing: Mixing) -> Mixing:
         if mixing not in self._converted:
             if self._recipe.gossip.period is None:
                 self._converted.clear()
@@ -74,6 +67,9 @@ class StepwiseEngine:
         return self._converted[mixing]
 
     def _multiply(self, mixing: Mixing, message: Array) -> Array:
+        if mixing is self._recipe.gossip.identity:
+            return message
+        mixing = self._in_own_type(mixing)
         if message.size < _COMPILED_NUMBERS or (message.ndim, message.dtype) != (2, self._dtype):
             return mixing @ message
 

@@ -1,32 +1,20 @@
 """A run that is under way, and its file: versioned ``.npz`` of plain arrays."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from eigengossip.algorithms.rows import prefixed, within
+from eigengossip.core.arrays import Array
 from eigengossip.io.files import arrays_of, replacing
 from eigengossip.problems.metrics import Metrics
 from eigengossip.simulation.engines.base import Engine
+from eigengossip.simulation.loop import Progress
+from eigengossip.simulation.recipe import Recipe
 from eigengossip.simulation.storage.formats import CHECKPOINT, writing
 
 _STATE = "state."
-
-
-@dataclass
-class Progress:
-    """What a run has done, beside changing its engine's state."""
-
-    rounds: int = 0
-    sent: float = 0.0
-    training_seconds: float = 0.0
-    evaluation_seconds: float = 0.0
-    points: dict[int, Metrics] = field(default_factory=dict)
-
-    @property
-    def seconds(self) -> float:
-        """The time that would be lost with it."""
-        return self.training_seconds + self.evaluation_seconds
 
 
 @dataclass
@@ -37,7 +25,7 @@ class Checkpoint:
     interval: float
     _saved_at: float = 0.0
 
-    def resume(self, engine: Engine) -> Progress:
+    def resume(self, engine: Engine, recipe: Recipe) -> Progress:
         """Restore the engine if the file exists, and return how far it had come."""
         if not self.path.exists():
             return Progress()
@@ -47,7 +35,9 @@ class Checkpoint:
             points = {int(row[0]): Metrics(*row[1:]) for row in arrays["points"].tolist()}
             training, evaluation = arrays["seconds"].tolist()
             rounds, sent = int(arrays["rounds"]), float(arrays["sent"])
-            state = {k.removeprefix(_STATE): v for k, v in arrays.items() if k.startswith(_STATE)}
+            state = within(arrays, _STATE)
+            if arrays["version"] == 1:
+                state, sent = _from_version_1(state, sent, rounds, recipe)
             engine.restore(state, rounds)
         self._saved_at = training + evaluation
         return Progress(rounds, sent, training, evaluation, points)
@@ -66,7 +56,17 @@ class Checkpoint:
                 rounds=progress.rounds,
                 sent=progress.sent,
                 seconds=[progress.training_seconds, progress.evaluation_seconds],
-                points=[[rounds, *metrics] for rounds, metrics in progress.points.items()],
-                **{_STATE + key: value for key, value in engine.state().items()},  # type: ignore[arg-type]
+                points=[[t, *metrics.named().values()] for t, metrics in progress.points.items()],
+                **prefixed(engine.state(), _STATE),
             )
         self._saved_at = progress.seconds
+
+
+def _from_version_1(
+    state: dict[str, Array], sent: float, rounds: int, recipe: Recipe
+) -> tuple[dict[str, Array], float]:
+    """Rename the algorithm's state, and take the size of the last message for that of all."""
+    own = within(state, "algorithm.")
+    others = {key: rows for key, rows in state.items() if not key.startswith("algorithm.")}
+    total = sent * (recipe.traffic.chances(rounds) or rounds * recipe.counts(0))
+    return others | prefixed(recipe.parts.migrated(own), "algorithm."), total

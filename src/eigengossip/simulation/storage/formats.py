@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eigengossip.io.files import lines_of, strict_json, write_text
-from eigengossip.problems.metrics import Curve
+from eigengossip.problems.metrics import NAMES, Curve, Metrics
 from eigengossip.simulation.results import Run
 
 
@@ -27,10 +27,10 @@ class Format(NamedTuple):
 
     def check(self, path: Path, name: object, version: object) -> None:
         """Refuse another kind of file, or one from a later release."""
-        if (name, version) != (self.name, self.version):
+        if name != self.name or version not in range(1, self.version + 1):
             raise _VersionError(
-                f"{path} is {name} of version {version}, and this release reads {self.name} of "
-                f"version {self.version}; check the path, or upgrade eigengossip."
+                f"{path} is {name} of version {version}, and this release reads {self.name} up "
+                f"to version {self.version}; check the path, or upgrade eigengossip."
             )
 
     @contextmanager
@@ -57,9 +57,9 @@ class Format(NamedTuple):
         write_text(path, strict_json(stamp | document, indent=None))
 
 
-SWEEP = Format("eigengossip.sweep", 1, "run the same simulation again to rewrite it")
-RUN = Format("eigengossip.run", 1, "delete it to have that run done again")
-CHECKPOINT = Format("eigengossip.checkpoint", 1, "delete it to start that run afresh")
+SWEEP = Format("eigengossip.sweep", 2, "run the same simulation again to rewrite it")
+RUN = Format("eigengossip.run", 2, "delete it to have that run done again")
+CHECKPOINT = Format("eigengossip.checkpoint", 2, "delete it to start that run afresh")
 
 
 @contextmanager
@@ -81,12 +81,14 @@ def spelt(value: Any) -> Any:
 
 def encode_run(run: Run) -> dict[str, Any]:
     """Return a run as plain values."""
-    columns = run.curve._asdict().items()
-    return vars(run) | {"curve": {name: list(map(spelt, v.tolist())) for name, v in columns}}
+    columns = {name: getattr(run.curve, name).tolist() for name in ("rounds", *NAMES)}
+    return vars(run) | {"curve": {name: list(map(spelt, v)) for name, v in columns.items()}}
 
 
 def decode_run(entry: dict[str, Any]) -> Run:
-    """Undo `encode_run`."""
-    rounds, *metrics = (entry["curve"][name] for name in Curve._fields)
-    curve: Any = Curve(np.array(rounds, int), *np.array(metrics, float))
+    """Undo `encode_run`. Version 1 has no test loss."""
+    rounds = np.array(entry["curve"]["rounds"], int).tolist()
+    columns = {"test_loss": [None] * len(rounds)} | entry["curve"]
+    rows = np.array([columns[name] for name in NAMES], float).T
+    curve: Any = Curve.of({t: Metrics(*row) for t, row in zip(rounds, rows, strict=True)})
     return Run(**entry | {"curve": curve})

@@ -1,34 +1,32 @@
 """Topologies times algorithms times step sizes times seeds, checked and fingerprinted."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from eigengossip.algorithms import presets
 from eigengossip.algorithms.base import Algorithm
-from eigengossip.algorithms.step_schedules import Schedules, StepSchedule, step_schedule
-from eigengossip.core.limits import MAX_SEED, choice, number, require_memory, whole
+from eigengossip.algorithms.step_schedules import Schedules, step_schedule
+from eigengossip.core.limits import MAX_SEED, number, require_memory, whole
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.gossip_file import identity
 from eigengossip.io.fingerprints import fingerprint
 from eigengossip.problems.metrics import evaluation_rounds
 from eigengossip.problems.task import Problem
-from eigengossip.simulation.engines.base import Recipe
-from eigengossip.simulation.sweeps.job import Job, peak_memory
+from eigengossip.simulation.engines.choice import peak_memory
+from eigengossip.simulation.recipe import Recipe, dtype_of, weight_decay_of
+from eigengossip.simulation.sweeps.job import Job
 
-DTYPES = ("float32", "float64")
 MAX_RUNS = 10**5
 _CHEAP_WORK = 4 * 10**10  # parameters times examples, in evaluations that take a few seconds in all
 
 
 class Cell(NamedTuple):
-    """A topology with an algorithm, the gossip that it trains on there, and its step sizes."""
+    """A topology with an algorithm: the recipe of its runs, but for their seeds and step sizes."""
 
     topology: str
-    algorithm: Algorithm
-    gossip: Gossip
+    recipe: Recipe
     step_sizes: list[float]
     evaluated_at: list[int]
     fingerprint: str
@@ -39,7 +37,6 @@ class Grid:
     """Every run of a sweep. ``settings`` are stored with its results."""
 
     cells: list[Cell]
-    schedule: StepSchedule
     settings: dict[str, Any]
 
     @classmethod
@@ -53,7 +50,7 @@ class Grid:
         batch_size: int,
         step_size: float | Iterable[float] | None,
         schedule: Schedules,
-        weight_decay: float,
+        weight_decay: float | None,
         seeds: int | Iterable[int],
         dtype: Any,
         evaluations: int | None,
@@ -74,35 +71,42 @@ class Grid:
         shape, seed_list = step_schedule(schedule), _seeds(seeds)
         count = len(gossips) * sum(map(len, grids.values())) * len(seed_list)
         whole("The number of runs", count, 1, MAX_RUNS)
-        precision = choice("dtype", getattr(dtype, "__name__", dtype), DTYPES)
-        common = {
-            "rounds": rounds,
-            "batch_size": batch_size,
-            "weight_decay": number("weight_decay", weight_decay),
-            "dtype": precision,
+        precision = dtype_of(dtype)
+        common = {"rounds": rounds, "batch_size": batch_size, "dtype": precision.name}
+        decays = {a.name: weight_decay_of(a, weight_decay) for a in algorithms}
+        data = problem.identity() if stored else None
+        shared = {
+            decay: fingerprint(data, common | {"weight_decay": decay}, shape)
+            for decay in set(decays.values())
         }
-        shared = fingerprint(problem.identity() if stored else None, common, shape)
         cells = []
         for topology, algorithm in product(gossips, algorithms):
-            gossip = algorithm.gossip(topology)
+            gossip, decay = algorithm.gossip(topology), decays[algorithm.name]
+            recipe = Recipe(gossip, 1, rounds, algorithm, shape, decay, 0, batch_size, precision)
             if local:
-                size = peak_memory(problem, algorithm, gossip.n, batch_size, np.dtype(precision))
                 job = f"Simulating {topology.name} with a batch size of {batch_size:,}"
-                require_memory(size, job, "use fewer nodes or a smaller batch")
-            who = (identity(gossip), algorithm) if stored else (gossip.name, algorithm.name)
+                require_memory(
+                    peak_memory(problem, recipe), job, "use fewer nodes or a smaller batch"
+                )
+            who: tuple[Any, Any] = gossip.name, algorithm.name
+            if stored:
+                who = identity(gossip), presets.identity(algorithm, gossip)
             usual_count = _usual_evaluations(problem, rounds * batch_size * gossip.n)
-            points = evaluation_rounds(rounds, evaluations or usual_count)
-            key = fingerprint(shared, points, *who)
-            cells.append(Cell(topology.name, algorithm, gossip, grids[algorithm.name], points, key))
+            points = evaluation_rounds(
+                rounds, evaluations or usual_count, recipe.parts.timing.every
+            )
+            key = fingerprint(shared[decay], points, *who)
+            cells.append(Cell(topology.name, recipe, grids[algorithm.name], points, key))
         settings = problem.settings() | common
         settings |= {
+            "weight_decay": next(iter(shared)) if len(shared) == 1 else decays,
             "step_schedule": getattr(schedule, "__name__", str(schedule)),
             "evaluations": evaluations,
             "algorithms": list(grids),
             "step_sizes": grids,
             "seeds": seed_list,
         }
-        return cls(cells, shape, settings)
+        return cls(cells, settings)
 
     @property
     def fingerprint(self) -> str:
@@ -130,18 +134,9 @@ class Grid:
 
     def job(self, cell: Cell, step_size: float, seed: int) -> Job:
         """Return one run."""
-        settings = self.settings
-        recipe = Recipe(
-            gossip=cell.gossip.reseeded(cell.gossip.seed + seed),
-            step_size=step_size,
-            rounds=settings["rounds"],
-            algorithm=cell.algorithm,
-            schedule=self.schedule,
-            weight_decay=settings["weight_decay"],
-            seed=seed,
-        )
-        key, dtype = fingerprint(cell.fingerprint, step_size, seed), np.dtype(settings["dtype"])
-        return Job(key, recipe, settings["batch_size"], dtype, cell.evaluated_at)
+        gossip = cell.recipe.gossip.reseeded(cell.recipe.gossip.seed + seed)
+        recipe = replace(cell.recipe, gossip=gossip, step_size=step_size, seed=seed)
+        return Job(fingerprint(cell.fingerprint, step_size, seed), recipe, cell.evaluated_at)
 
 
 def _usual_evaluations(problem: Problem, examples: int) -> int:

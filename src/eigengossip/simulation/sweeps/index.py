@@ -39,7 +39,9 @@ class RunIndex:
 
     def open(self) -> list[Job]:
         """Analyze the gossip, recall what is stored, and return the jobs that are left."""
-        for name, gossip in {cell.gossip.name: cell.gossip for cell in self.grid.cells}.items():
+        for name, gossip in {
+            cell.recipe.gossip.name: cell.recipe.gossip for cell in self.grid.cells
+        }.items():
             try:
                 self._analyses[name] = analyze(gossip)
             except (ValueError, MemoryError) as error:
@@ -68,7 +70,12 @@ class RunIndex:
             else {}
         )
         for cell, job in self.grid.jobs() if runs else ():
-            labels = cell.topology, cell.algorithm.name, job.recipe.step_size, job.recipe.seed
+            labels = (
+                cell.topology,
+                cell.recipe.algorithm.name,
+                job.recipe.step_size,
+                job.recipe.seed,
+            )
             if labels in runs:
                 self._runs.setdefault(job.key, runs[labels])
 
@@ -93,7 +100,7 @@ class RunIndex:
         """Return the sweep as it stands, and save it."""
         slots = [(cell, self._runs.get(job.key)) for cell, job in self.grid.jobs()]
         runs = tuple(
-            replace(run, topology=cell.topology, trained_on=cell.gossip.name)
+            replace(run, topology=cell.topology, trained_on=cell.recipe.gossip.name)
             for cell, run in slots
             if run
         )

@@ -9,6 +9,7 @@ import psutil
 
 from eigengossip.core.limits import free_memory
 from eigengossip.problems.task import Problem
+from eigengossip.simulation.engines.choice import peak_memory
 from eigengossip.simulation.sweeps.index import RunIndex
 from eigengossip.simulation.sweeps.job import Job
 
@@ -35,7 +36,7 @@ def run_here(
     """
     from threadpoolctl import threadpool_limits
 
-    room = free_memory() // (2 * max(job.memory(problem) for job in jobs))
+    room = free_memory() // (2 * max(peak_memory(problem, job.recipe) for job in jobs))
     workers = max(1, min(threads, len(jobs), room)) if problem.side_by_side else 1
     done, queue, lock, stop = [0] * workers, iter(jobs), threading.Lock(), threading.Event()
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from typing import Any
 
-from eigengossip.algorithms.names import Algorithms, algorithms
+from eigengossip.algorithms.presets import Algorithms, algorithms
 from eigengossip.algorithms.step_schedules import Schedules
 from eigengossip.core.limits import number, whole
 from eigengossip.gossip.build import Topology
@@ -44,7 +44,7 @@ def simulate(
     batch_size: int = 1,
     step_size: float | Iterable[float] | None = None,
     step_schedule: Schedules = "constant",
-    weight_decay: float = 0.0,
+    weight_decay: float | None = None,
     seeds: int | Iterable[int] = 1,
     dtype: str = "float32",
     evaluations: int | None = None,
@@ -74,8 +74,8 @@ def simulate(
         ``constant``, ``linear``, ``cosine``, ``inverse`` or ``step``, with options such as
         ``warmup=100``; or a function from the round to a factor on the step size.
     weight_decay
-        Shrinks the parameters by ``step_size * weight_decay`` a round. Unlike a problem's ``l2``,
-        it is no part of the loss or the gradient.
+        As in PyTorch's optimisers, whose defaults it has: 0.01 for ``adamw``, and otherwise 0.
+        Unlike a problem's ``l2``, it is no part of the loss.
     seeds
         How many, counted from 0, or the seeds themselves.
     evaluations

@@ -51,13 +51,25 @@ class Split:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Splits:
-    """A data set, with its number of classes, or None if the targets are real values."""
+    """A data set.
+
+    Attributes
+    ----------
+    classes
+        How many there are, or None if the targets are real values.
+    text
+        Whether the examples are the windows of one text, in its order.
+    evaluated
+        The most examples of each split that an evaluation reads, or None for all.
+    """
 
     name: str
     train: Split
     test: Split
     classes: int | None
     notes: tuple[str, ...]
+    text: bool = False
+    evaluated: int | None = None
 
     @property
     def outputs(self) -> int:
@@ -67,6 +79,8 @@ class Splits:
     def strata(self) -> Array:
         """Return the training targets as a partition takes them."""
         targets = self.train.targets
+        if self.text:
+            return np.arange(len(targets))[:, None]
         if self.classes and targets.ndim == 1:
             return np.unique(targets, return_inverse=True)[1]
         return targets.reshape(len(targets), -1)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.draws import Purpose
+from eigengossip.core.tensors import Tensors
 from eigengossip.torch.data.splits import Split
-from eigengossip.torch.engine.stacked import Tensors
 
 
 class Table:

@@ -17,8 +17,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from eigengossip.torch.engine import single
+from eigengossip.torch.models import losses
 
 _functorch: Any = torch._C._functorch
+_MANY_ROWS = 64
 _POOLS = {
     functional.max_pool2d,
     functional.avg_pool2d,
@@ -49,6 +51,13 @@ class NodesAsChannels(TorchFunctionMode):
         if func is functional.group_norm and args[0].ndim == 4:
             scales = kwargs["weight"], kwargs["bias"]
             return self._apply(partial(_group_norm, args[1], kwargs["eps"]), args[0], *scales)
+        if func is functional.scaled_dot_product_attention and _unmasked(args, kwargs):
+            return self._apply(partial(_attention, kwargs), *args)
+        if (
+            func is losses.cross_entropy
+            and args[0].shape[:-1] == args[1].shape != args[1].shape[:1]
+        ):
+            return self._apply(_CrossEntropy.apply, *args)
         if func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
             func = Tensor.reshape  # What was a view in the model's layout may be a copy in ours.
         return func(*args, **kwargs)
@@ -105,7 +114,9 @@ class _Dense(torch.autograd.Function):
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
         (slope,), (rows, weight) = slopes, ctx.saved_tensors
         for_rows, for_weight, for_bias, _ = ctx.needs_input_grad
-        if ctx.total is not None:
+        if ctx.total is not None and rows.shape[1] >= _MANY_ROWS:
+            ctx.total.add_(slope.mT.bmm(rows))  # Adding in place would loop over the nodes.
+        elif ctx.total is not None:
             add_product = ctx.total.addcmul_ if rows.shape[1] == 1 else ctx.total.baddbmm_
             add_product(slope.mT, rows)
         return (
@@ -114,6 +125,27 @@ class _Dense(torch.autograd.Function):
             slope.sum(1) if for_bias else None,
             None,
         )
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Each node's mean over the tokens that are not padding. One array serves both passes."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        labels = targets.reshape(len(targets), -1, 1).long()
+        shares = (labels != losses.PADDING).to(logits.dtype)
+        shares /= shares.sum(1, keepdim=True)
+        labels = labels.masked_fill(labels == losses.PADDING, 0)
+        ctx.kept = logits.log_softmax(-1), labels, shares
+        return -(ctx.kept[0].view(*labels.shape[:2], -1).gather(2, labels) * shares).sum((1, 2))
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
+        logarithms, labels, shares = ctx.kept
+        chances = logarithms.exp_().view(*labels.shape[:2], -1)
+        chances.scatter_add_(2, labels, -torch.ones_like(shares))
+        chances.mul_(shares * slopes[0][:, None, None])
+        return logarithms, None
 
 
 def _convolution(
@@ -132,6 +164,17 @@ def _group_norm(groups: int, eps: float, images: Tensor, *scales: Tensor | None)
     weight, bias = (None if scale is None else scale.flatten() for scale in scales)
     nodes = len(images)
     return _parted(functional.group_norm(_joined(images), nodes * groups, weight, bias, eps), nodes)
+
+
+def _unmasked(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    return len(args) == 3 and all(t.ndim == 4 for t in args) and options.get("attn_mask") is None
+
+
+def _attention(options: dict[str, Any], *inputs: Tensor) -> Tensor:
+    """Treat the nodes as more examples, where vmap would loop over them."""
+    queries, keys, values = (tensor.flatten(0, 1) for tensor in inputs)
+    joined = functional.scaled_dot_product_attention(queries, keys, values, **options)
+    return joined.unflatten(0, (len(inputs[0]), -1))
 
 
 def _pooling(pool: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:

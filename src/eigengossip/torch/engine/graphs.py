@@ -1,9 +1,10 @@
-"""Recording a round as a CUDA graph, and telling beforehand whether that would be faithful."""
+"""Recording work as a CUDA graph, and telling beforehand whether that would be faithful."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from eigengossip.torch.generators import host_generators
@@ -15,28 +16,35 @@ _MASKS = torch.bool, torch.uint8
 _INDEXING = "aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"
 
 
-class Recorder:
-    """Records graphs that share their memory, as they run in turn and keep nothing in it."""
+def recorded(work: Work, device: torch.device, written: list[Tensor]) -> Work | None:
+    """Return a replay of the work, if the device has such a thing and it would be faithful.
 
-    def __init__(self) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-
-    def __call__(self, work: Work) -> Work:
-        """Run the work a few times, so that libraries set themselves up, and return its replay."""
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            for _ in range(_WARM_UPS):
-                work()
-        torch.cuda.current_stream().wait_stream(self._stream)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            work()
-        return graph.replay
+    The work runs a few times for this, and what it has ``written`` is put back.
+    """
+    if (record := recorder(device)) is None:
+        return None
+    saved = [tensor.clone() for tensor in written]
+    replay = None if obstacles(work, device) else record(work)
+    for tensor, values in zip(written, saved, strict=True):
+        tensor.copy_(values)
+    return replay
 
 
 def recorder(device: torch.device) -> Callable[[Work], Work] | None:
     """Return what turns work into its replay, if the device has such a thing."""
-    return Recorder() if device.type == "cuda" else None
+    return _cuda_graph if device.type == "cuda" else None
+
+
+def _cuda_graph(work: Work) -> Work:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(_WARM_UPS):  # in which libraries set themselves up
+            work()
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        work()
+    return graph.replay
 
 
 def obstacles(work: Work, device: torch.device) -> list[str]:

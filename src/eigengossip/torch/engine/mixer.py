@@ -14,14 +14,8 @@ _DENSE_DEGREE = 8  # With more neighbours than this, and than n / 4, a dense pro
 _WIDEST_BAG = 4096  # On a CPU, embedding_bag unrolls a row into code, which must fit the cache.
 
 
-def pieces(
-    mixing: Mixing, like: Tensor, dtype: np.dtype[Any], *, rounded_up: bool
-) -> dict[str, Array]:
-    """Return the arrays from which `multiply` applies a matrix to rows like these.
-
-    With ``rounded_up``, zero weights pad the entries to one of a few lengths, so that a few CUDA
-    graphs serve all the draws of random gossip.
-    """
+def pieces(mixing: Mixing, like: Tensor, dtype: np.dtype[Any]) -> dict[str, Array]:
+    """Return the arrays from which `multiply` applies a matrix to rows like these."""
     direct, n = mixing.direct, mixing.n
     found: dict[str, Array] = {}
     if mixing.rank:
@@ -29,12 +23,10 @@ def pieces(
     if direct.nnz > n * max(_DENSE_DEGREE, n / 4):
         found["dense"] = direct.toarray().astype(dtype)
     elif direct.nnz:
-        padding = 0, -direct.nnz % (n // 4 + 1) if rounded_up else 0
-        senders = np.pad(direct.indices.astype(np.int64), padding, "edge")
-        found["weights"] = np.pad(direct.data.astype(dtype), padding)
+        senders, found["weights"] = direct.indices.astype(np.int64), direct.data.astype(dtype)
         if like.is_cpu and like.shape[1] > _WIDEST_BAG:
             receivers = np.repeat(np.arange(n), np.diff(direct.indptr))
-            found["entries"] = np.stack([np.pad(receivers, padding, "edge"), senders])
+            found["entries"] = np.stack([receivers, senders])
         else:
             found |= {"senders": senders, "starts": direct.indptr[:-1].astype(np.int64)}
     return found

@@ -4,7 +4,7 @@ A CUDA graph replays kernels on the addresses that it recorded. So the arrays of
 one row of bytes, which a single copy on the device puts where the graph looks.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,13 +26,10 @@ class Field(NamedTuple):
     stop: int
 
 
-Form: TypeAlias = tuple[Field, ...]
-
-
 class Packet(NamedTuple):
     """Named arrays, as bytes on a device."""
 
-    form: Form
+    form: tuple[Field, ...]
     content: Tensor
 
     def opened(self) -> dict[str, Tensor]:
@@ -57,22 +54,3 @@ def upload(arrays: dict[str, Array], device: torch.device) -> list[Packet]:
         rows.numpy()[:, field.start : field.stop] = flat.view(np.uint8)
     form = tuple(fields)
     return [Packet(form, row) for row in rows.to(device, non_blocking=True)]
-
-
-class Inbox:
-    """One fixed place on the device for each form of packet."""
-
-    def __init__(self) -> None:
-        self._places: dict[Form, tuple[Tensor, dict[str, Tensor]]] = {}
-        self._last: Packet | None = None
-
-    def receive(self, packet: Packet) -> dict[str, Tensor]:
-        """Return the packet's arrays, in the same tensors as for all packets of its form."""
-        if packet.form not in self._places:
-            place = Packet(packet.form, torch.empty_like(packet.content))
-            self._places[packet.form] = place.content, place.opened()
-        content, arrays = self._places[packet.form]
-        if packet is not self._last:
-            content.copy_(packet.content)
-            self._last = packet
-        return arrays

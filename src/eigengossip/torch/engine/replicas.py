@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from eigengossip.core.tensors import Tensors
 from eigengossip.torch.engine.batching import NodesAsChannels
-from eigengossip.torch.engine.stacked import Tensors
-from eigengossip.torch.models.losses import Loss
+from eigengossip.torch.models.losses import Loss, averaged
 
 
 class _Group(NamedTuple):
@@ -73,7 +73,9 @@ class Replicas:
         for rows, leaves, sums in self._leaves(x, result):
             own = {name: buffer[rows].detach() for name, buffer in buffers.items()}
             with torch.enable_grad():
-                losses, replaced = self._run(loss, leaves, own, inputs[rows], targets[rows], sums)
+                losses, replaced = self._run(
+                    averaged(loss), leaves, own, inputs[rows], targets[rows], sums
+                )
                 total = losses.sum()
             parts = torch.autograd.grad(total, list(sums), allow_unused=True)
             for place, part in zip(sums.values(), parts, strict=True):
@@ -85,18 +87,17 @@ class Replicas:
     def scores(
         self, score: Loss, x: Tensor, buffers: Tensors, inputs: Tensor, targets: Tensor
     ) -> Tensor:
-        """Return each node's score on the same examples, in evaluation mode."""
+        """Return a row of scores for each node, on the same examples and in evaluation mode."""
         found = []
         with evaluating(self.module):
             for rows in self._groups(len(x)):
                 own = {name: buffer[rows].clone() for name, buffer in buffers.items()}
                 # Each node gets its own copy, as a model may work in place.
                 examples = [t.expand(len(x), *t.shape)[rows].clone() for t in (inputs, targets)]
-                found.append(
-                    self._run(score, self._views(x[rows]), own, examples[0], examples[1], {})[
-                        0
-                    ].flatten()
+                scores, _ = self._run(
+                    score, self._views(x[rows]), own, examples[0], examples[1], {}
                 )
+                found.append(scores.reshape(len(scores) if self.stack else 1, -1))
         return torch.cat(found)
 
     def _leaves(self, x: Tensor, result: Tensor) -> list[_Group]:
@@ -135,14 +136,14 @@ class Replicas:
         state, nodes = parameters | buffers, len(inputs)
         if self.stack is None:
             outputs, replaced = self._call(state, inputs)
-            return score(outputs, targets).mean(), replaced
+            return score(outputs, targets), replaced
 
         def one_node(inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensors]:
             rules = NodesAsChannels(nodes, sums)
             own = {name: rules.mapped(tensor) for name, tensor in state.items()}
             with rules:
                 outputs, replaced = self._call(own, inputs)
-            return score(outputs, targets).mean(), replaced
+                return score(outputs, targets), replaced
 
         with warnings.catch_warnings():
             # Where vmap has no rule it loops over that one operation, which still beats our loop.

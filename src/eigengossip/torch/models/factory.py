@@ -27,6 +27,7 @@ class Factory:
 
     source: Model
     arguments: tuple[Any, ...] = ()
+    label: str | None = None  # of a built-in model with options
 
     @classmethod
     def of(cls, model: Model, input_shape: tuple[int, ...], outputs: int) -> "Factory":
@@ -47,13 +48,17 @@ class Factory:
     def name(self) -> str:
         """The name of the factory, or of the module's class."""
         source = self.source.func if isinstance(self.source, partial) else self.source
-        return getattr(source, "__name__", type(source).__name__).strip("_<>")
+        return self.label or getattr(source, "__name__", type(source).__name__).strip("_<>")
 
     @property
     def reference(self) -> str:
         """What ``--model`` calls it: a built-in network's name, or else ``module:name``."""
         module = getattr(self.source, "__module__", "")
-        return self.name if module.startswith("eigengossip.") else f"{module}:{self.name}"
+        return (
+            self.name
+            if self.label or module.startswith("eigengossip.")
+            else f"{module}:{self.name}"
+        )
 
     def build(self, seed: int, inputs: Tensor) -> nn.Module:
         """Return a new module on the CPU, in training mode. Lazy layers are sized to the inputs.

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from eigengossip.core.arrays import Array
-from eigengossip.core.tensors import precision, require_device
+from eigengossip.core.tensors import Tensors, precision, require_device
 from eigengossip.problems.linear import LinearProblem, LinearTask
 from eigengossip.problems.metrics import Metrics
-from eigengossip.torch.engine.stacked import Tensors, TorchTask
+from eigengossip.torch.engine.task import TorchTask
 from eigengossip.torch.generators import borrowed
 
 

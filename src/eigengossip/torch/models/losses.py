@@ -6,13 +6,23 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import handle_torch_function, has_torch_function_variadic
 
+#: The label that PyTorch skips in a sequence.
+PADDING = -100
 #: Takes a model's outputs on a batch and the targets, and returns the mean over the batch.
 Loss: TypeAlias = Callable[[Any, Tensor], Tensor]
 
 
+def averaged(loss: Loss) -> Loss:
+    """Return a loss that gives one number, though this one may give one for each example."""
+    return lambda outputs, targets: loss(outputs, targets).mean()
+
+
 def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
     """Return softmax cross-entropy, for one label to an example or for many."""
+    if has_torch_function_variadic(outputs, targets):  # Stacked nodes have a rule for it.
+        return handle_torch_function(cross_entropy, (outputs, targets), outputs, targets)
     if targets.ndim == 1:  # This is what follows, without the padding that costs vmap time.
         return -outputs.log_softmax(1).gather(1, targets.long()[:, None]).mean()
     return functional.cross_entropy(_by_label(outputs, targets), targets.flatten().long())

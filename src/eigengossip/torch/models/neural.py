@@ -23,7 +23,6 @@ from eigengossip.torch.models.losses import Loss
 from eigengossip.torch.models.nodes import NODE_LOSS_PAIRS, NeuralTask
 
 _STEP_SIZES = 0.01, 0.03, 0.1, 0.3
-_PADDING = -100  # the label that PyTorch skips in a sequence
 _LEAST_ROOM = 4  # If fewer nodes fit at once, each is work enough, and a loop is faster.
 _TRIAL_BATCH = 2  # the fewest examples that batch normalisation trains on
 
@@ -70,7 +69,7 @@ class NeuralProblem:
             "l2": self.l2,
             "partition": str(self.partition),
             "device": str(self.device),
-        }
+        } | ({"context": self.data.train.shape[0]} if self.data.text else {})
 
     def identity(self) -> Any:
         """Return the model and the loss, the examples, the partition and the kind of device."""
@@ -82,7 +81,8 @@ class NeuralProblem:
 
     def evaluation_cost(self) -> int:
         """Count the examples evaluated, each of which takes half as long as one of training."""
-        return 3 * (len(self.data.train) + len(self.data.test) + NODE_LOSS_PAIRS)
+        counts = len(self.data.train), len(self.data.test), NODE_LOSS_PAIRS
+        return 3 * sum(min(count, self.data.evaluated or count) for count in counts)
 
     def footprint(self, n: int, batch_size: int) -> tuple[int, int]:
         """Count the parameters, and the inputs and activations that are alive at once."""
@@ -116,6 +116,7 @@ class NeuralProblem:
             classifies=data.classes is not None,
             train=train,
             test=test,
+            evaluated=data.evaluated,
             shares=shares,
             batch_size=batch_size,
             block=trials.capacity(device, self.size.activations),
@@ -188,7 +189,8 @@ def problem(
     if loss is None:
         loss = losses.cross_entropy if examples.classes else losses.half_squared_error
         labels = examples.train.targets
-        if examples.classes and labels[labels != _PADDING if labels.ndim > 1 else ...].min() < 0:
+        signed = examples.classes and labels.dtype.kind != "u"
+        if signed and labels[labels != losses.PADDING if labels.ndim > 1 else ...].min() < 0:
             raise ValueError(
                 f"Cross-entropy needs labels from 0 up, and one is {labels.min()}; renumber them, "
                 "make them floats if they are values, or pass a loss."

@@ -13,14 +13,15 @@ from torch import Tensor, nn
 from eigengossip.core import draws
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.draws import Purpose
+from eigengossip.core.tensors import Tensors
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.partitions import Shares
 from eigengossip.problems.task import DIVERGED, dealt_sample
 from eigengossip.torch.data.tables import Table
 from eigengossip.torch.engine.replicas import Replicas
-from eigengossip.torch.engine.stacked import Tensors, TorchTask
+from eigengossip.torch.engine.task import TorchTask
 from eigengossip.torch.generators import borrowed, reseed
-from eigengossip.torch.models.losses import Loss, accuracy
+from eigengossip.torch.models.losses import Loss, accuracy, averaged
 
 #: Pairs of a node and an example that estimate the node loss, and the fewest examples.
 NODE_LOSS_PAIRS, _FEWEST_SAMPLED = 8192, 32
@@ -33,6 +34,8 @@ class NeuralTask(TorchTask):
 
     Attributes
     ----------
+    evaluated
+        The most examples of a split that an evaluation reads, or None for all.
     block
         How many examples pass through the model at once in an evaluation.
     """
@@ -43,6 +46,7 @@ class NeuralTask(TorchTask):
     classifies: bool
     train: Table
     test: Table
+    evaluated: int | None
     shares: Shares
     batch_size: int
     block: int
@@ -97,22 +101,20 @@ class NeuralTask(TorchTask):
         mean = _mean(x), {name: _mean(buffer) for name, buffer in buffers.items()}
         consensus_error = float((x - mean[0]).square_().sum(1).double().mean())
         penalty = self.l2 / 2
-        train_loss = self._score(self.loss, *mean, self.train, np.arange(len(self.train)))
+        train_loss = self._score(self.loss, *mean, self.train, self._evaluated(self.train))
         train_loss += penalty * float(mean[0].double().square().sum())
         excess = 0.0
         if consensus_error or any((buffers[name] != b).any() for name, b in mean[1].items()):
             own = self._score(self.loss, x, buffers, self.train, self._sample)
             excess = own - self._score(self.loss, *mean, self.train, self._sample)
-        hits = math.nan
-        if self.classifies:
-            hits = self._score(accuracy, *mean, self.test, np.arange(len(self.test)))
-        return Metrics(
-            train_loss, train_loss + excess + penalty * consensus_error, consensus_error, hits
-        )
+        test_loss, hits = self._scores(self._tested, *mean, self.test, self._evaluated(self.test))
+        node_loss = train_loss + excess + penalty * consensus_error
+        return Metrics(train_loss, node_loss, consensus_error, hits, test_loss)
 
     def glance(self, state: dict[str, Array], metric: str) -> float:
         """Score each node on its part of the sample, one at a time."""
         table, score = (self.train, self.loss) if metric == "node_loss" else (self.test, accuracy)
+        glanced = min(_GLANCED, (self.evaluated or 4 * _GLANCED) // 4)
         alone = replace(self, replicas=Replicas(self.replicas.module))
         with borrowed(self.device):
             rows = {key: torch.tensor(array, device=self.device) for key, array in state.items()}
@@ -121,7 +123,7 @@ class NeuralTask(TorchTask):
                 alone._score(
                     score, x[[k]], {name: b[[k]] for name, b in buffers.items()}, table, own
                 )
-                for k, own in enumerate(dealt_sample(len(table), self.n, _GLANCED))
+                for k, own in enumerate(dealt_sample(len(table), self.n, glanced))
             ]
             penalty = self.l2 / 2 * float(x.square().sum()) if metric == "node_loss" else 0
         return (sum(scores) + penalty) / self.n
@@ -137,19 +139,38 @@ class NeuralTask(TorchTask):
     def _sample(self) -> Indices:
         """The examples on which the nodes are measured, the same for every seed and round."""
         order = draws.permutation(len(self.train), 0, Purpose.EVALUATION)
-        return order[: max(_FEWEST_SAMPLED, NODE_LOSS_PAIRS // self.n)]
+        pairs = min(NODE_LOSS_PAIRS, self.evaluated or NODE_LOSS_PAIRS)
+        return order[: max(_FEWEST_SAMPLED, pairs // self.n)]
+
+    def _evaluated(self, table: Table) -> Indices:
+        """Return all of a table's examples, or as many as are read, at even distances."""
+        count = min(len(table), self.evaluated or len(table))
+        return np.arange(count) * len(table) // count
+
+    def _tested(self, outputs: Any, targets: Tensor) -> Tensor:
+        """Return the loss and the accuracy, for which the test set then passes through once."""
+        loss = self.loss(outputs, targets).mean().double()
+        return torch.stack(
+            [loss, accuracy(outputs, targets) if self.classifies else loss * math.nan]
+        )
 
     def _score(
         self, score: Loss, x: Tensor, buffers: Tensors, table: Table, examples: Indices
     ) -> float:
         """Return the mean over the rows of ``x`` and these examples."""
+        return self._scores(averaged(score), x, buffers, table, examples)[0]
+
+    def _scores(
+        self, score: Loss, x: Tensor, buffers: Tensors, table: Table, examples: Indices
+    ) -> list[float]:
+        """Return that mean for each entry of a score."""
         reseed(self.device, 0, Purpose.EVALUATION)
         size = max(2, self.block // min(len(x), self.replicas.stack or 1))
         totals = [
-            self.replicas.scores(score, x, buffers, inputs, targets).double().mean() * len(inputs)
+            self.replicas.scores(score, x, buffers, inputs, targets).double().mean(0) * len(inputs)
             for inputs, targets in table.blocks(examples, size)
         ]
-        return float(torch.stack(totals).sum()) / len(examples)
+        return (torch.stack(totals).sum(0) / len(examples)).tolist()
 
 
 def _mean(rows: Tensor) -> Tensor:

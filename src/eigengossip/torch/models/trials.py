@@ -73,7 +73,9 @@ def stacks(module: nn.Module, loss: Loss, nodes: int, inputs: Tensor, targets: T
         stacked.add_gradients(
             0 * x, loss, x, looped.buffers(2), *(torch.stack([t, t]) for t in (inputs, targets))
         )
-        expected, found = (r.scores(loss, x, buffers, inputs, targets) for r in (looped, stacked))
+        expected, found = (
+            r.scores(losses.averaged(loss), x, buffers, inputs, targets) for r in (looped, stacked)
+        )
     except torch.OutOfMemoryError:
         raise
     except Exception:  # The loop has run, so this is one of the many things that vmap refuses.

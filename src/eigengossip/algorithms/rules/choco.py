@@ -2,16 +2,11 @@
 
 from dataclasses import dataclass
 
-from eigengossip.algorithms import compression
-from eigengossip.algorithms.base import (
-    Algorithm,
-    Encoded,
-    Round,
-    Rows,
-    State,
-    require_one_step,
-    require_static,
-)
+from eigengossip.algorithms.base import Algorithm, require_one_step, require_static
+from eigengossip.algorithms.parts import codecs, qsgd
+from eigengossip.algorithms.parts.codecs import Encoded
+from eigengossip.algorithms.round import Round
+from eigengossip.algorithms.rows import Rows, State
 from eigengossip.core.limits import number, whole
 from eigengossip.gossip.core import Gossip
 
@@ -35,6 +30,10 @@ class Choco(Algorithm):
 
     label = "choco"
     needs_every_node = True
+    refuses = dict.fromkeys(
+        ("compress", "delay", "fragments", "outer"),
+        "it codes its own messages (dsgd with compress=top-k:0.1 takes them all)",
+    )
     top_k: float | None = None
     random_k: float | None = None
     bits: int | None = None
@@ -61,6 +60,8 @@ class Choco(Algorithm):
     def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
         """Advance one round."""
         x = now.descend(x, gradient)
+        if not now.exchanges:
+            return x, state
         message, gamma = self._compress(x - state["public"], now)
         public, pull = state["public"] + message.decoded(), state["pull"] + now.pull(message)
         return x + (self.gamma or gamma) * pull, {"public": public, "pull": pull}
@@ -69,10 +70,10 @@ class Choco(Algorithm):
         """Return the message, and the default consensus step size that goes with it."""
         width = v.shape[1]
         if self.bits:
-            delta = compression.quantised_delta(width, self.bits)
-            return compression.quantised(v, self.bits, now.uniform), delta
+            delta = qsgd.quantised_delta(width, self.bits)
+            return qsgd.quantised(v, self.bits, now.uniform), delta
         if self.random_k:
-            delta = compression.sparse_delta(width, self.random_k)
-            return compression.random_k(v, self.random_k, now.uniform), delta / 2
+            delta = codecs.sparse_delta(width, self.random_k)
+            return codecs.random_k(v, self.random_k, now.uniform), delta / 2
         share = self.top_k or _DEFAULT_SHARE
-        return compression.top_k(v, share), min(1, 2 * compression.sparse_delta(width, share))
+        return codecs.top_k(v, share), min(1, 2 * codecs.sparse_delta(width, share))

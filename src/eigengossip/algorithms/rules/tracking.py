@@ -1,10 +1,13 @@
 """Gradient tracking."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from scipy import sparse
 
-from eigengossip.algorithms.base import Algorithm, Round, Rows, State
+from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.round import Round
+from eigengossip.algorithms.rows import Rows, State
 from eigengossip.gossip.core import Gossip
 from eigengossip.spectral.extremes import oscillates
 
@@ -18,6 +21,7 @@ class Tracking(Algorithm):
 
     label = "tracking"
     needs_every_node = True
+    refuses: ClassVar = {"outer": "its estimate of the gradient knows nothing of an outer step"}
 
     def gossip(self, given: Gossip) -> Gossip:
         """Refuse the eigenvalue -1, along which every step size diverges."""

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from eigengossip.algorithms.base import Algorithm, Round, Rows, State, require_static
+from eigengossip.algorithms.base import Algorithm, require_static
+from eigengossip.algorithms.round import Round
+from eigengossip.algorithms.rows import Rows, State
 from eigengossip.gossip.core import Gossip
 
 
@@ -15,6 +17,10 @@ class ExactDiffusion(Algorithm):
 
     label = "exact-diffusion"
     needs_every_node = True
+    refuses = dict.fromkeys(
+        ("every", "delay", "fragments", "outer"),
+        "its correction undoes the last round's gossip (tracking does not need that)",
+    )
 
     def gossip(self, given: Gossip) -> Gossip:
         """Accept static symmetric gossip."""

@@ -1,8 +1,11 @@
 """Push-sum, or stochastic gradient push."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
-from eigengossip.algorithms.base import Algorithm, Round, Rows, State
+from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.round import Round
+from eigengossip.algorithms.rows import Rows, State
 from eigengossip.gossip.core import Gossip
 
 
@@ -14,6 +17,10 @@ class PushSum(Algorithm):
     """
 
     label = "push-sum"
+    refuses: ClassVar = {
+        "fragments": "one mass stands for the whole model",
+        "outer": "what it mixes is the model times a mass, which has no anchor",
+    }
 
     def gossip(self, given: Gossip) -> Gossip:
         """Accept gossip under which every node keeps a positive mass."""

@@ -1,0 +1,196 @@
+"""A rule with its other parts, which act on what the rule asks of its round."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from eigengossip.algorithms.base import Algorithm, require_one_step
+from eigengossip.algorithms.exchanges import PREFIX, Exchanges, settled
+from eigengossip.algorithms.options import written
+from eigengossip.algorithms.parts import feedback
+from eigengossip.algorithms.parts.codecs import Codec
+from eigengossip.algorithms.parts.optimizers import SGD
+from eigengossip.algorithms.parts.outer import Outer
+from eigengossip.algorithms.parts.timing import Timing
+from eigengossip.algorithms.round import Handle, Message, Round, one_or_all
+from eigengossip.algorithms.rows import Rows, State, prefixed, within
+from eigengossip.algorithms.rules.dsgd import DSGD, AllReduce, Baseline
+from eigengossip.algorithms.traffic import Edges, Traffic
+from eigengossip.gossip.core import Gossip
+
+_OPTIMIZER = "optimizer."
+
+
+@dataclass(frozen=True)
+class Composed(Algorithm):
+    """An algorithm made of parts. `eigengossip.algorithm` builds one.
+
+    The optimiser takes the place of the rule's `Round.descend`. The timing, the codec and the outer
+    step take that of its `Round.mix`.
+
+    Attributes
+    ----------
+    gamma
+        The share of a compressed exchange's correction that is applied, or None for the default.
+    preset, options
+        The name that it was built from, or None for a user's rule, and the options that changed it.
+    """
+
+    rule: Algorithm
+    optimizer: SGD = field(default_factory=SGD)
+    timing: Timing = field(default_factory=Timing)
+    codec: Codec | None = None
+    outer: Outer | None = None
+    gamma: float | None = None
+    preset: str | None = None
+    options: tuple[tuple[str, Any], ...] = ()
+
+    @classmethod
+    def of(cls, algorithm: Algorithm) -> "Composed":
+        """Return the parts of any algorithm. A user's own is a rule alone."""
+        return algorithm if isinstance(algorithm, cls) else cls(algorithm)
+
+    @property
+    def name(self) -> str:
+        """The text from which it can be built again."""
+        return (self.preset or self.rule.name) + written(dict(self.options))
+
+    @property
+    def needs_every_node(self) -> bool:  # type: ignore[override]
+        """Whether the rule or the codec keeps a state that balances across all nodes."""
+        return self.rule.needs_every_node or self.feeds_back
+
+    @property
+    def named_for_optimizer(self) -> bool:
+        """Whether it is ``momentum`` or ``adam``, which even a real rank applies to plain SGD."""
+        return self.preset in ("momentum", "adam")
+
+    @property
+    def reduces(self) -> bool:
+        """Whether its exchanges are all-reduces."""
+        return isinstance(self.rule, AllReduce)
+
+    @property
+    def feeds_back(self) -> bool:
+        """Whether its codec sends differences, and so keeps a state."""
+        return bool(self.codec and (self.reduces or not self.codec.precise))
+
+    @property
+    def staged(self) -> bool:
+        """Whether an exchange is more than a product with W."""
+        return bool(self.codec or self.outer or self.timing.delay or self.timing.fragments > 1)
+
+    @property
+    def is_dsgd(self) -> bool:
+        """Whether a round is ``W (x - eta g)``, which an engine may fuse."""
+        return isinstance(self.rule, DSGD) and type(self.optimizer) is SGD and not self.staged
+
+    def gossip(self, given: Gossip) -> Gossip:
+        """Return the rule's gossip, if the other parts can work on it."""
+        if isinstance(self.rule, Baseline) and self.timing.every > 1:
+            given = replace(given, local_steps=1)
+        gossip = self.rule.gossip(given)
+        if self.codec:
+            require_one_step(self, gossip, "pass a compressed message on")
+        if self.timing.delay:
+            require_one_step(self, gossip, "send a later step's message ahead")
+        if self.feeds_back and gossip.period is None and not gossip.symmetric:
+            raise ValueError(
+                f"On random gossip {self.codec} needs two-way links, whose ends share a model to "
+                f"code against, and {gossip.name} is directed; use its undirected form or bfloat16."
+            )
+        if self.codec and self.outer and self.reduces and gossip.local_steps > 1:
+            raise ValueError(
+                f"{self.name} needs all nodes to share an anchor, which outer steps without an "
+                f"exchange would part; write every={gossip.local_steps} in place of local-steps."
+            )
+        return gossip
+
+    def traffic(self, gossip: Gossip) -> Traffic:
+        """Return what it sends on gossip that it has accepted."""
+        return Traffic(gossip, self.timing, self.reduces)
+
+    def messages_per_round(self, gossip: Gossip) -> float:
+        """Return to how many neighbours a node sends a whole message in a round, on average."""
+        return self.rule.messages_per_round(gossip) / self.timing.every
+
+    def codec_copies(self, gossip: Gossip) -> int:
+        """Return about how many models a node keeps for its codec."""
+        if self.reduces or not (self.codec and self.feeds_back):
+            return 2 * self.feeds_back
+        if feedback.scheme(self.codec, gossip, self.outer)[0] is feedback.against_copies:
+            return 2 * (gossip.schedule.period or 1)
+        return -(-2 * gossip.network.link_count // gossip.n)
+
+    def step_sizes(self, for_sgd: list[float]) -> list[float]:
+        """Return the optimiser's grid."""
+        return self.optimizer.step_sizes(self.rule.step_sizes(for_sgd))
+
+    def start(self, x: Rows) -> State:
+        """Return the rule's state, beside those of the other parts under their prefixes."""
+        own = self.rule.start(x)
+        if self._bare:
+            return own
+        return own | prefixed(self.optimizer.start(x), _OPTIMIZER) | Exchanges.start(self, x)
+
+    def migrated(self, state: State) -> State:
+        """Update a state of version 1, in which the optimiser's keys had no prefix."""
+        return prefixed(state, _OPTIMIZER) if self.named_for_optimizer else state
+
+    def ahead(self, x: Rows) -> Message | None:
+        """Return the rule's message, as it will travel."""
+        message = None if self.feeds_back else self.rule.ahead(x)
+        is_model = getattr(message, "shape", None) == x.shape
+        return self.codec(message) if self.codec and is_model else message
+
+    def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
+        """Advance one round. On a real rank, the state may hold exchanges that are under way."""
+        if self._bare:
+            return _checked(self.rule, self.rule.step(x, gradient, state, now))
+        parts = {key: v for key, v in state.items() if key.startswith((_OPTIMIZER, PREFIX))}
+        own = {key: v for key, v in state.items() if key not in parts}
+        x, own = _checked(self.rule, self.rule.step(x, gradient, own, _Parts(self, x, parts, now)))
+        return x, own | (parts if now.overlaps else settled(parts))
+
+    @property
+    def _bare(self) -> bool:
+        return type(self.optimizer) is SGD and not self.staged
+
+
+def _checked(rule: Algorithm, result: Any) -> tuple[Rows, State]:
+    if not isinstance(result, tuple):
+        raise ValueError(f"The step of {rule.name} must return both x and the state.")
+    return result
+
+
+class _Parts(Round):
+    """The round that a rule sees. It updates the parts' state that it is given."""
+
+    def __init__(self, algorithm: Composed, x: Rows, state: State, now: Round) -> None:
+        vars(self).update(vars(now))
+        self._optimizer, self._state, self._now = algorithm.optimizer, state, now
+        self._exchanges = Exchanges(algorithm, x, state, now) if algorithm.staged else None
+
+    @property
+    def edges(self) -> Edges:
+        return self._now.edges
+
+    def descend(self, x: Rows, direction: Rows) -> Rows:
+        x, own = self._optimizer.descend(x, direction, within(self._state, _OPTIMIZER), self._now)
+        self._state |= prefixed(own, _OPTIMIZER)
+        return x
+
+    def mix(self, *messages: Message) -> Any:
+        if self._exchanges:
+            return one_or_all(list(map(self._exchanges.mix, messages)))
+        return self._now.mix(*messages)
+
+    def nudge(self, x: Rows, message: Message) -> Rows:
+        return (self._exchanges or self._now).nudge(x, message)
+
+    def start_pull(self, message: Message) -> Handle:
+        return (self._exchanges or self._now).start_pull(message)
+
+    def start_swap(self, message: Message) -> Handle:
+        if self._exchanges:
+            self._exchanges.refuse("uses swap")
+        return self._now.start_swap(message)

@@ -1,0 +1,1 @@
+"""What any rule can be composed with."""

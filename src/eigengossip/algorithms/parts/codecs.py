@@ -1,0 +1,184 @@
+"""What travels: compressors of rows, and the sizes of their messages."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from eigengossip.algorithms.options import value_of
+from eigengossip.algorithms.rows import Rows, cast, namespace, zeros
+from eigengossip.core.limits import choice, number
+
+_INDEX_BYTES = 4
+_BLOCK = 64  # entries that share a scale
+
+
+class Packing(NamedTuple):
+    """How one row's parts of a message shrink to their stated size, when they are really sent.
+
+    ``pack(*parts)`` returns tensors. ``unpack(uniform, *tensors)`` returns the parts, given the
+    sender's `Round.uniform`. If ``narrowed``, the one part is the message in a smaller number type.
+    """
+
+    pack: Callable[..., tuple[Rows, ...]] = lambda *parts: parts
+    unpack: Callable[..., tuple[Rows, ...]] = lambda uniform, *parts: parts
+    narrowed: bool = False
+
+
+class Encoded(NamedTuple):
+    """A compressed message: its arrays, its size for one node, and how a receiver expands it."""
+
+    parts: tuple[Rows, ...]
+    bytes_each: float
+    decode: Callable[..., Rows]
+    packing: Packing = Packing()
+
+    def decoded(self) -> Rows:
+        """Return the message as its receivers see it."""
+        return self.decode(*self.parts)
+
+
+@dataclass(frozen=True)
+class Codec:
+    """A compressor, from `codec`. Called with rows, it returns the message that stands for them."""
+
+    kind: str
+    share: float | None = None
+
+    def __call__(self, v: Rows) -> Encoded:
+        """Encode each row."""
+        if self.share is not None:
+            return top_k(v, self.share)
+        return (
+            bfloat16(v) if self.kind == "bfloat16" else integers(v, 4 if self.kind == "int4" else 8)
+        )
+
+    @property
+    def precise(self) -> bool:
+        """Whether it can send a model as it is. The others send what has changed."""
+        return self.kind == "bfloat16"
+
+    def __str__(self) -> str:
+        return self.kind if self.share is None else f"{self.kind}:{self.share}"
+
+
+def codec(name: str | Codec) -> Codec:
+    """Return ``bfloat16``, ``int8``, ``int4`` or ``top-k:SHARE``, for an algorithm of your own.
+
+    Pass its message to `Round.mix`, `Round.pull` or `Round.swap`, which count its bytes.
+
+    Examples
+    --------
+    >>> message = codec("top-k:0.5")(np.array([[1.0, -4.0, 2.0, 3.0]]))
+    >>> message.decoded(), message.bytes_each
+    (array([[ 0., -4.,  0.,  3.]]), 24)
+    """
+    word, _, given = str(name).partition(":")
+    kind = choice("codec", word, ("bfloat16", "int8", "int4", "top-k"))
+    if kind == "top-k":
+        share = value_of(given.strip() or "0.01")
+        return Codec(kind, number("The share of top-k", share, positive=True, most=1))
+    if given:
+        raise ValueError(f"The codec {kind} takes no number; write just {kind}.")
+    return Codec(kind)
+
+
+def decoded(message: Rows | Encoded) -> Rows:
+    """Return a message as its receivers see it."""
+    return message.decoded() if isinstance(message, Encoded) else message
+
+
+def integers(v: Rows, bits: int) -> Encoded:
+    """Round to the nearest of ``2^bits - 1`` levels, which span each block of 64 entries."""
+    (rows, width), top, xp = v.shape, 2 ** (bits - 1) - 1, namespace(v)
+    count = -(-width // _BLOCK)
+    blocks = xp.zeros((rows, count, _BLOCK), dtype=xp.float32, device=v.device)
+    blocks.reshape(rows, count * _BLOCK)[:, :width] = v
+    scales = bfloat16(xp.amax(abs(blocks), 2) / top).decoded()
+    blocks /= (scales + (scales == 0))[:, :, None]
+    levels = cast(blocks.round().clip(-top, top), xp.int8).reshape(rows, count * _BLOCK)
+    dtype = v.dtype
+
+    def decode(levels: Rows, scales: Rows) -> Rows:
+        values = levels.reshape(*scales.shape, _BLOCK) * scales[:, :, None]
+        return cast(values.reshape(levels.shape)[:, :width], dtype)
+
+    def pack(levels: Rows, scales: Rows) -> tuple[Rows, Rows]:
+        if bits == 4:
+            levels = levels[:, ::2] << 4 | levels[:, 1::2] & 15
+        return levels[:, :size], scales.bfloat16()
+
+    def unpack(_: object, packed: Rows, scales: Rows) -> tuple[Rows, Rows]:
+        if bits == 4:
+            packed = xp.stack([packed >> 4, packed << 4 >> 4], 2).flatten(1)
+        padding = 0, count * _BLOCK - packed.shape[1]
+        return xp.nn.functional.pad(packed, padding), scales.float()
+
+    size = math.ceil(width * bits / 8)
+    return Encoded((levels, scales), size + 2 * count, decode, Packing(pack, unpack))
+
+
+def top_k(v: Rows, share: float) -> Encoded:
+    """Keep the largest entries, and send their positions with them."""
+    packing = Packing(
+        lambda values, positions: (values, positions.int()),
+        lambda _, values, positions: (values, positions.long()),
+    )
+    return _sparse(v, abs(v), share, _INDEX_BYTES, packing)
+
+
+def random_k(v: Rows, share: float, uniform: Callable[[], Rows]) -> Encoded:
+    """Keep random entries. A receiver can draw their positions, so those cost nothing."""
+    packing = Packing(
+        lambda values, positions: (values.gather(1, positions.argsort()),),
+        lambda theirs, values: (values, _largest(theirs(), values.shape[1]).sort().values),
+    )
+    return _sparse(v, uniform(), share, 0, packing)
+
+
+def bfloat16(v: Rows) -> Encoded:
+    """Round each entry to the nearest number of 8 significant bits, with ties to even."""
+    size, dtype = 2 * v.shape[1], v.dtype
+    if not isinstance(v, np.ndarray):
+        short = v.to(namespace(v).bfloat16, copy=True)  # A message must outlast changes to v.
+        return Encoded((short,), size, lambda short: short.to(dtype), Packing(narrowed=True))
+    bits = v.astype(np.float32).view(np.uint32)
+    bits += 0x7FFF + (bits >> 16 & 1)
+    return Encoded((bits & 0xFFFF0000,), size, lambda top: top.view(np.float32).astype(dtype))
+
+
+def sparse_delta(width: int, share: float) -> float:
+    """Return delta for `top_k` and `random_k`: the share of whole entries that they keep."""
+    return _count(width, share) / width
+
+
+def _count(width: int, share: float) -> int:
+    return max(1, round(share * width))
+
+
+def _sparse(v: Rows, priority: Rows, share: float, index_bytes: int, packing: Packing) -> Encoded:
+    count = _count(v.shape[1], share)
+    positions = _largest(priority, count)
+    if isinstance(v, np.ndarray):
+        values = np.take_along_axis(v, positions, axis=1)
+    else:
+        values = v.gather(1, positions)
+    size = count * (v.itemsize + index_bytes)
+    return Encoded((values, positions), size, partial(_scattered, v.shape[1]), packing)
+
+
+def _largest(priority: Rows, count: int) -> Rows:
+    if isinstance(priority, np.ndarray):
+        return np.argpartition(priority, -count, axis=1)[:, -count:]
+    return priority.topk(count, dim=1, sorted=False).indices
+
+
+def _scattered(width: int, values: Rows, positions: Rows) -> Rows:
+    full = zeros((len(values), width), values)
+    if not isinstance(values, np.ndarray):
+        return full.scatter_(1, positions, values)
+    np.put_along_axis(full, positions, values, axis=1)
+    return full

@@ -1,0 +1,82 @@
+"""Compressed exchanges that keep the nodes' mean, and whose errors do not build up.
+
+A coarse codec cannot send a model, so it sends the difference from something that the receiver
+has. What it leaves out stays in that difference, and goes with a later message. Each function
+starts an exchange, and updates the state that it is given. That holds ``initial``, a model that
+all nodes share, until the first.
+"""
+
+from collections.abc import Callable
+
+from eigengossip.algorithms.parts.codecs import Codec
+from eigengossip.algorithms.parts.outer import Outer
+from eigengossip.algorithms.round import Handle, Round
+from eigengossip.algorithms.rows import Rows, State
+from eigengossip.gossip.core import Gossip
+
+
+def scheme(
+    codec: Codec, gossip: Gossip, outer: Outer | None
+) -> tuple[Callable[..., Handle], float]:
+    """Return the way to use a coarse codec on some gossip, and the default for its gamma.
+
+    Copies take the least memory. But top-k leaves them stale, and then needs a small gamma.
+    """
+    if gossip.symmetric and (gossip.period is None or codec.share):
+        return against_links, 1.0
+    gain = outer.gain if outer and outer.rule_on(gossip) == "mixed" else 1
+    return against_copies, min(1, 2 * codec.share / max(1, gain)) if codec.share else 1.0
+
+
+def against_copies(y: Rows, codec: Codec, gamma: float, state: State, now: Round) -> Handle:
+    """Give ``gamma (W - I) c``, where c is the copy of y that a node's receivers keep (CHOCO).
+
+    Receivers keep only the weighted sum of their copies. So each matrix of a period needs a copy
+    and a sum of its own, however many neighbours it has.
+    """
+    assert now.traffic
+    if (period := now.traffic.gossip.schedule.period) and "copy.0" not in state:
+        initial = state.pop("initial", 0 * y)
+        for turn in range(period):
+            state |= {f"copy.{turn}": initial, f"sum.{turn}": 0 * y}
+    copy, total = (f"{key}.{now.traffic.turn(now.index)}" for key in ("copy", "sum"))
+    message = codec(y - state[copy])
+    state[copy], pull = state[copy] + message.decoded(), now.start_pull(message)
+
+    def finish() -> Rows:
+        state[total] = state[total] + pull()
+        return gamma * state[total]
+
+    return finish
+
+
+def against_links(y: Rows, codec: Codec, gamma: float, state: State, now: Round) -> Handle:
+    """Give ``gamma (W - I) y``, with both ends of a link coding y against a shared model.
+
+    That model then moves to the midpoint of the two. A link needs no other, so it may be used at
+    any time, but it must be two-way.
+    """
+    edges = now.edges
+    if "shared" not in state:
+        state["shared"] = state.pop("initial", 0 * y)[[0] * edges.capacity]
+    message = codec(edges.gather(y) - state["shared"][edges.places])
+    swap = now.start_swap(message)
+
+    def finish() -> Rows:
+        own, theirs = message.decoded(), swap()
+        state["shared"][edges.places] += (own + theirs) / 2  # A copy would cost all unused links.
+        return gamma * edges.sum(theirs - own, weighted=True)
+
+    return finish
+
+
+def against_mean(y: Rows, codec: Codec, state: State, now: Round) -> Handle:
+    """Give the mean of y, by an all-reduce of the progress from an anchor that all share."""
+    anchor = state["anchor"]
+    reduce = now.start_mean(y - anchor + state.get("error", 0), codec)
+
+    def finish() -> Rows:
+        mean, state["error"] = reduce()
+        return anchor + mean
+
+    return finish

@@ -1,0 +1,52 @@
+"""When nodes exchange, in what pieces, and how late it takes effect."""
+
+from dataclasses import dataclass
+
+from eigengossip.core.limits import whole
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Each of the ``fragments`` is exchanged once in ``every`` steps, and arrives ``delay`` later.
+
+    The fragments take turns at even distances, and the last one's is the last of those steps.
+
+    >>> [Timing(every=6, fragments=2).starting(t) for t in range(7)]
+    [None, None, 0, None, None, 1, None]
+    """
+
+    every: int = 1
+    fragments: int = 1
+    delay: int = 0
+
+    def __post_init__(self) -> None:
+        whole("every", self.every, 1, 10**6)
+        if whole("fragments", self.fragments, 1, 10**4) > self.every:
+            raise ValueError(
+                f"{self.fragments} fragments need a step each, and every is {self.every}; "
+                f"set every={self.fragments} or more."
+            )
+        if whole("delay", self.delay, 0) > self.every:
+            raise ValueError(
+                f"An exchange must take effect before the next starts, so delay={self.delay} needs "
+                f"every={self.delay} or more, not {self.every}."
+            )
+
+    def starting(self, t: int) -> int | None:
+        """Return the fragment whose exchange starts at the end of round ``t``, if there is one."""
+        fragment = self._upcoming(t)
+        return fragment if self._phase(fragment) == t % self.every else None
+
+    def next_start(self, t: int) -> int:
+        """Return the first round from ``t`` on in which an exchange starts."""
+        return t - t % self.every + self._phase(self._upcoming(t))
+
+    def arrived(self, fragment: int, t: int) -> bool:
+        """Return whether the last exchange that a fragment started before round ``t`` is due."""
+        return (t - self._phase(fragment) - 1) % self.every + 1 >= self.delay
+
+    def _phase(self, fragment: int) -> int:
+        return (fragment + 1) * self.every // self.fragments - 1
+
+    def _upcoming(self, t: int) -> int:
+        return ((t % self.every + 1) * self.fragments - 1) // self.every

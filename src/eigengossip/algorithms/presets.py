@@ -1,0 +1,205 @@
+"""Algorithms by name, as in ``tracking`` or ``diloco,every=25,compress=int4``."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.options import changed, keys_of, parsed, require_known, specs_in
+from eigengossip.algorithms.parts import optimizers, outer
+from eigengossip.algorithms.parts.codecs import codec
+from eigengossip.algorithms.parts.optimizers import OPTIMIZERS, SGD
+from eigengossip.algorithms.parts.timing import Timing
+from eigengossip.algorithms.rules.choco import Choco
+from eigengossip.algorithms.rules.dsgd import DSGD, AllReduce, LocalSGD, NoCommunication, Overlap
+from eigengossip.algorithms.rules.exact_diffusion import ExactDiffusion
+from eigengossip.algorithms.rules.push_sum import PushSum
+from eigengossip.algorithms.rules.quasi_global import QuasiGlobal
+from eigengossip.algorithms.rules.relaysum import RelaySum
+from eigengossip.algorithms.rules.tracking import Tracking
+from eigengossip.core.limits import choice, number
+from eigengossip.gossip.core import Gossip
+
+#: An `Algorithm`, text that names one or more, or several of those.
+Algorithms: TypeAlias = Algorithm | str | Iterable[Algorithm | str]
+
+#: The keys that go with any name, and their defaults, in the order in which names list them.
+KEYS: dict[str, Any] = {
+    "optimizer": "sgd",
+    "every": 1,
+    "outer": "none",
+    "outer_lr": 0.7,
+    "outer_momentum": 0.9,
+    "compress": "none",
+    "gamma": None,
+    "fragments": 1,
+    "delay": 0,
+}
+
+
+class Preset(NamedTuple):
+    """A rule with its own defaults for some keys.
+
+    Attributes
+    ----------
+    stored_as
+        What the keys of stored runs call it. It must never change.
+    fixed
+        The key that the name itself stands for, and which cannot be set to anything else.
+    """
+
+    stored_as: str
+    rule: Any
+    keys: dict[str, Any] = {}  # noqa: RUF012
+    fixed: str | None = None
+    optimizer: type[SGD] | None = None
+
+
+PRESETS = {
+    "dsgd": Preset("DSGD", DSGD),
+    "diloco": Preset("DiLoCo", DSGD, {"optimizer": "adamw", "every": 50, "outer": "auto"}),
+    "momentum": Preset(
+        "Momentum", DSGD, {"optimizer": "momentum"}, "optimizer", optimizers.DecoupledMomentum
+    ),
+    "adam": Preset("Adam", DSGD, {"optimizer": "adam"}, "optimizer", optimizers.DecoupledAdam),
+    "bfloat16": Preset("Bfloat16", DSGD, {"compress": "bfloat16"}, "compress"),
+    "overlap": Preset("Overlap", Overlap),
+    "overlap-bfloat16": Preset("OverlapBfloat16", Overlap, {"compress": "bfloat16"}, "compress"),
+    "quasi-global": Preset("QuasiGlobal", QuasiGlobal),
+    "tracking": Preset("Tracking", Tracking),
+    "exact-diffusion": Preset("ExactDiffusion", ExactDiffusion),
+    "push-sum": Preset("PushSum", PushSum),
+    "choco": Preset("Choco", Choco),
+    "relaysum": Preset("RelaySum", RelaySum),
+    "all-reduce": Preset("AllReduce", AllReduce),
+    "local-sgd": Preset("LocalSGD", AllReduce, {"every": LocalSGD.every}),
+    "no-communication": Preset("NoCommunication", NoCommunication),
+}
+
+
+def algorithm(base: Algorithm | str, /, **keys: Any) -> Algorithm:
+    """Compose a named algorithm, or one of your own, with other parts.
+
+    Parameters
+    ----------
+    base
+        A name with any options, or an `Algorithm`.
+    **keys
+        ``optimizer``, ``every``, ``outer``, ``outer_lr``, ``outer_momentum``, ``compress``,
+        ``gamma``, ``fragments`` and ``delay``, and the options of the rule and of the optimiser.
+
+    Examples
+    --------
+    >>> algorithm("diloco", every=25, compress="int4").name
+    'diloco,every=25,compress=int4'
+    """
+    if isinstance(base, Composed):
+        keys = dict(base.options) | keys
+        base = base.preset or base.rule
+    if isinstance(base, Algorithm):
+        return _composed(base.name, Preset("", base), keys) if keys else base
+    if not isinstance(base, str):
+        raise ValueError(f"An algorithm is a name or an instance of Algorithm, not {base!r}.")
+    head, options = parsed(base)
+    name = choice("algorithm", head, PRESETS)
+    return _composed(name, PRESETS[name], options | keys)
+
+
+def _composed(name: str, preset: Preset, given: dict[str, Any]) -> Composed:
+    built_in, defaults = isinstance(preset.rule, type), KEYS | preset.keys
+    of_rule = keys_of(preset.rule) if built_in else []
+    keys = _spelt(defaults | {key: given[key] for key in given.keys() & KEYS.keys() - set(of_rule)})
+    options = {key: value for key, value in keys.items() if value != defaults[key]}
+    _require_sense(name, preset, keys, options)
+    kind = preset.optimizer or OPTIMIZERS[keys["optimizer"]]
+    require_known(name, given, dict.fromkeys([*of_rule, *keys_of(kind), *KEYS]))
+
+    def built(factory: Any) -> Any:
+        return factory(**{key: given[key] for key in keys_of(factory) if key in given})
+
+    rule, optimizer = built(preset.rule) if built_in else preset.rule, built(kind)
+    first = {"optimizer": options.pop("optimizer")} if "optimizer" in options else {}
+    options = (changed(rule) if built_in else {}) | first | changed(optimizer) | options
+    steps = keys["outer"], keys["outer_lr"], keys["outer_momentum"]
+    parts = Composed(
+        rule=rule,
+        optimizer=optimizer,
+        timing=Timing(keys["every"], keys["fragments"], keys["delay"]),
+        codec=None if keys["compress"] == "none" else codec(keys["compress"]),
+        outer=None if keys["outer"] == "none" else outer.Outer(*steps),
+        gamma=keys["gamma"],
+        preset=name if built_in else None,
+        options=tuple(options.items()),
+    )
+    if isinstance(rule, Overlap) and parts.feeds_back:
+        raise ValueError(
+            f"{name} cannot send {parts.codec} ahead, as that codes a change, not the model; "
+            f"use dsgd,compress={parts.codec},delay=1."
+        )
+    if parts.gamma is not None and (parts.reduces or not parts.feeds_back):
+        raise ValueError("gamma is for gossip with compress=int8, int4 or top-k; leave it out.")
+    if parts.preset == "local-sgd" and not parts.staged:
+        return replace(parts, rule=LocalSGD(keys["every"]), timing=Timing())
+    return parts
+
+
+def _spelt(keys: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys with one spelling for each value."""
+    compress = str(keys["compress"]).strip().lower()
+    if keys["gamma"] is not None:
+        number("gamma", keys["gamma"], positive=True, most=1)
+    return keys | {
+        "optimizer": choice("optimizer", keys["optimizer"], OPTIMIZERS),
+        "outer": choice("outer rule", keys["outer"], outer.RULES),
+        "compress": compress if compress == "none" else str(codec(compress)),
+    }
+
+
+def _require_sense(
+    name: str, preset: Preset, keys: dict[str, Any], options: dict[str, Any]
+) -> None:
+    if preset.fixed in options:
+        raise ValueError(
+            f"{name} is {preset.rule.label} with {preset.fixed}={preset.keys[preset.fixed]}; for "
+            f"another, write {preset.rule.label},{preset.fixed}={options[preset.fixed]}."
+        )
+    for key, reason in preset.rule.refuses.items():
+        if key in options:
+            raise ValueError(f"{name} does not go with {key}, as {reason}; leave {key} out.")
+    if keys["outer"] == "none" and options.keys() & {"outer_lr", "outer_momentum"}:
+        raise ValueError(f"{name} has no outer step to set; add outer=auto, or use diloco.")
+
+
+def identity(given: Algorithm, gossip: Gossip) -> Any:
+    """Return what stands for an algorithm in the key of a stored run."""
+    if not isinstance(given, Composed):
+        return given
+    options = dict(given.options) | ({"outer": given.outer.rule_on(gossip)} if given.outer else {})
+    return [PRESETS[given.preset].stored_as] if given.preset else given.rule, options
+
+
+def algorithms(given: Algorithms) -> list[Algorithm]:
+    """Return the algorithms, whose names must differ."""
+    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    found = [
+        algorithm(each)
+        for item in items
+        for each in (specs_in(item) if isinstance(item, str) else [item])
+    ]
+    if not found:
+        raise ValueError(f"No algorithm was given; choose from {', '.join(PRESETS)}.")
+    names = [each.name for each in found]
+    if twice := {name for name in names if names.count(name) > 1}:
+        raise ValueError(f"Two algorithms are called {min(twice)}; keep one, or relabel the other.")
+    return found
+
+
+def one_algorithm(given: Algorithms) -> Algorithm:
+    """Return the algorithm, where there is room for no more."""
+    first, *more = algorithms(given)
+    if more:
+        raise ValueError(
+            f"This takes one algorithm, not {first.name} and {more[0].name}; keep one."
+        )
+    return first

@@ -1,0 +1,126 @@
+"""What an algorithm may ask of a round, and how that is done where all nodes are held."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from eigengossip.algorithms.parts.codecs import Codec, Encoded, decoded
+from eigengossip.algorithms.rows import Rows, slices, zeros
+from eigengossip.algorithms.traffic import Edges, Traffic
+
+Message: TypeAlias = Rows | Encoded
+#: Finishes an exchange that has been started, and returns its result. It is called once.
+Handle: TypeAlias = Callable[[], Any]
+
+
+@dataclass
+class Round:
+    """An algorithm's view of one round.
+
+    Attributes
+    ----------
+    step_size
+        This round's, after any schedule. It may be a tensor without dimensions.
+    uniform
+        Returns numbers in (0, 1) of the shape of ``x``, fixed by the seed, the round and the node.
+    sent
+        The bytes that one node has sent to one neighbour so far.
+    index
+        The number of the round, from 0.
+    """
+
+    step_size: Any
+    weight_decay: float
+    multiply: Callable[[Rows], Rows]
+    uniform: Callable[[], Rows]
+    sent: float = 0.0
+    index: int = 0
+    traffic: Traffic | None = None
+
+    #: Whether a started exchange travels while later rounds run.
+    overlaps: ClassVar[bool] = False
+
+    @property
+    def exchanges(self) -> bool:
+        """False in a local step, in which W is the identity and nothing is sent."""
+        return self.traffic is None or self.traffic.turn(self.index) is not None
+
+    @property
+    def edges(self) -> Edges:
+        """The links that this round uses, for `swap`."""
+        assert self.traffic
+        return self.traffic.edges(self.index)
+
+    def descend(self, x: Rows, direction: Rows) -> Rows:
+        """Return the local update: ``x - step_size (direction + weight_decay x)``."""
+        if self.weight_decay:
+            x = (1 - self.step_size * self.weight_decay) * x
+        if hasattr(self.step_size, "addcmul"):  # which takes one pass over the memory
+            return x.addcmul(direction, self.step_size, value=-1)
+        return -self.step_size * direction + x  # In this order, NumPy reuses the temporary.
+
+    def mix(self, *messages: Message) -> Any:
+        """Return ``W @ message``, or a tuple of these for several messages."""
+        return one_or_all([self.multiply(self._send(message)) for message in messages])
+
+    def pull(self, message: Message) -> Rows:
+        """Return ``W @ message - message``, for a W whose rows sum to 1. It sends what `mix` does.
+
+        Use it for a state that adds these up. Its rounding errors scale with the rows' differences
+        where all nodes are held, not with the rows, so they do not build up in the nodes' sum.
+        """
+        return self.start_pull(message)()
+
+    def nudge(self, x: Rows, message: Message) -> Rows:
+        """Return ``x + pull(message)``, which a real rank adds in one pass."""
+        return x + self.pull(message)
+
+    def swap(self, message: Message) -> Rows:
+        """Send a row along each of the `edges`, and return the row that came the other way."""
+        return self.start_swap(message)()
+
+    def start_pull(self, message: Message) -> Handle:
+        """Start a `pull`."""
+        rows = self._send(message)
+        if len(rows) > 1 and (self.traffic is None or self.traffic.gossip.doubly_stochastic):
+            rows = rows - rows[:1]
+        return lambda: self.multiply(rows) - rows
+
+    def start_swap(self, message: Message) -> Handle:
+        """Start a `swap`."""
+        rows, edges = self._send(message), self.edges
+        return lambda: rows[np.lexsort((edges.owners, edges.neighbours))]
+
+    def start_mean(self, v: Rows, codec: Codec) -> Handle:
+        """Start a compressed all-reduce, which gives the mean of the rows and each node's error.
+
+        Each node receives a coded slice from all, and hands out their coded mean. It adds the error
+        of that to its own, so that the errors' mean is all that the result lacks.
+        """
+        mean, error = zeros(v.shape, v), zeros(v.shape, v)
+        for owner, part in enumerate(slices(v.shape[1], len(v))[: v.shape[1]]):
+            received = self._send(codec(v[:, part]))
+            exact = received.mean(0)[None]
+            mean[:, part], error[:, part] = codec(exact).decoded(), v[:, part] - received
+            error[owner, part] += len(v) * (exact[0] - mean[0, part])
+        return lambda: (mean, error)
+
+    def writable(self, x: Rows) -> Rows:
+        """Return the parameters in an array that may be changed."""
+        return 1 * x
+
+    def _send(self, message: Message) -> Rows:
+        rows = decoded(message)
+        # Over several gossip steps, a message travels as it was decoded.
+        if isinstance(message, Encoded) and (not self.traffic or self.traffic.gossip.steps.single):
+            self.sent += message.bytes_each
+        elif len(rows):
+            self.sent += rows.nbytes / len(rows)
+        return rows
+
+
+def one_or_all(results: list[Rows]) -> Any:
+    """Return a lone result as it is, and several as a tuple."""
+    return results[0] if len(results) == 1 else tuple(results)

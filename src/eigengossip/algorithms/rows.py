@@ -1,0 +1,57 @@
+"""What algorithms compute on, and the few operations that NumPy and PyTorch spell differently."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+
+#: A NumPy array or a PyTorch tensor of shape ``(rows, ...)``, with one row for each node held.
+Rows: TypeAlias = Any
+#: What an algorithm keeps between rounds. It is saved in checkpoints, so it holds arrays alone.
+State: TypeAlias = dict[str, Rows]
+
+
+def namespace(like: Rows) -> Any:
+    """Return ``numpy`` or ``torch``."""
+    if isinstance(like, np.ndarray):
+        return np
+
+    import torch
+
+    return torch
+
+
+def cast(rows: Rows, dtype: Any) -> Rows:
+    """Return the rows in another number type. They are not copied if they have it."""
+    return rows.astype(dtype, copy=False) if isinstance(rows, np.ndarray) else rows.to(dtype)
+
+
+def widened(rows: Rows) -> Rows:
+    """Return the rows in float32 at least, in which small updates to a state are not lost."""
+    return rows if rows.itemsize >= 4 else cast(rows, namespace(rows).float32)
+
+
+def zeros(shape: Sequence[int], like: Rows) -> Rows:
+    """Return zeros of another array's number type, on its device."""
+    return namespace(like).zeros(shape, dtype=like.dtype, device=like.device)
+
+
+def slices(width: int, count: int) -> list[slice]:
+    """Cut columns into runs of nearly equal length, the longer ones first.
+
+    >>> slices(5, 2)
+    [slice(0, 3, None), slice(3, 5, None)]
+    """
+    lengths = (width // count + (k < width % count) for k in range(count))
+    return [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
+
+
+def within(state: State, prefix: str) -> State:
+    """Return the entries of a state whose keys have a prefix, without it."""
+    return {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
+
+
+def prefixed(state: State, prefix: str) -> State:
+    """Undo `within`."""
+    return {prefix + key: value for key, value in state.items()}

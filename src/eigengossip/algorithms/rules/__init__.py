@@ -1,0 +1,1 @@
+"""What is mixed, and what is done with it. Each rule is an `Algorithm` by itself."""

@@ -1,0 +1,92 @@
+"""Decentralized SGD in both orders, and the baselines that are D-SGD on other gossip."""
+
+from dataclasses import dataclass
+
+from eigengossip.algorithms.base import Algorithm, require_one_step
+from eigengossip.algorithms.round import Round
+from eigengossip.algorithms.rows import Rows, State
+from eigengossip.core.limits import whole
+from eigengossip.gossip.build import topology
+from eigengossip.gossip.core import Gossip
+
+
+@dataclass(frozen=True)
+class DSGD(Algorithm):
+    """The paper's Eq. 2, ``x <- W (x - eta g)``: descend, then average."""
+
+    label = "dsgd"
+
+    def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
+        """Advance one round."""
+        return now.mix(now.descend(x, gradient)), state
+
+
+@dataclass(frozen=True)
+class Overlap(Algorithm):
+    """Average the parameters at which the gradient is taken: ``x <- W x - eta g``.
+
+    A node's message does not depend on its gradient, so the two can be under way together.
+    """
+
+    label = "overlap"
+    refuses = dict.fromkeys(
+        ("delay", "fragments", "outer"), "it sends the model from before its step (dsgd takes them)"
+    )
+
+    def gossip(self, given: Gossip) -> Gossip:
+        """Accept one gossip step a round."""
+        return require_one_step(self, super().gossip(given), "send a later step's message ahead")
+
+    def ahead(self, x: Rows) -> Rows:
+        """Return the parameters."""
+        return x
+
+    def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
+        """Advance one round."""
+        return now.nudge(now.descend(x, gradient), x), state
+
+
+class Baseline(DSGD):
+    """D-SGD on gossip of its own, which takes only its size and its local steps from a topology."""
+
+
+@dataclass(frozen=True)
+class AllReduce(Baseline):
+    """Average all nodes exactly."""
+
+    label = "all-reduce"
+
+    def gossip(self, given: Gossip) -> Gossip:
+        """Return the complete graph."""
+        every = given.local_steps
+        return topology(f"complete:{given.n}", local_steps=every if every > 1 else None)
+
+    def messages_per_round(self, gossip: Gossip) -> float:
+        """Count what a ring all-reduce sends, which is far less than a model to every node."""
+        return 2 * (gossip.n - 1) / gossip.n / gossip.local_steps
+
+
+@dataclass(frozen=True)
+class LocalSGD(AllReduce):
+    """All-reduce whose local steps are those of its gossip, so that its noise gain counts them."""
+
+    label = "local-sgd"
+    every: int = 10
+
+    def __post_init__(self) -> None:
+        whole("every", self.every, 1, 10**6)
+
+    def gossip(self, given: Gossip) -> Gossip:
+        """Return the complete graph with local steps."""
+        return topology(f"complete:{given.n}", local_steps=self.every)
+
+
+@dataclass(frozen=True)
+class NoCommunication(Baseline):
+    """Let every node train alone."""
+
+    label = "no-communication"
+
+    def gossip(self, given: Gossip) -> Gossip:
+        """Return the graph without links."""
+        return topology(f"isolated:{given.n}")

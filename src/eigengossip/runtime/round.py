@@ -1,0 +1,166 @@
+"""An algorithm's round on one rank, with a PyTorch optimiser as its local update."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.parts import optimizers
+from eigengossip.algorithms.parts.codecs import Codec, Encoded, decoded
+from eigengossip.algorithms.round import Handle, Message, Round, one_or_all
+from eigengossip.algorithms.rows import Rows, State
+from eigengossip.algorithms.rules.dsgd import DSGD, Overlap
+from eigengossip.algorithms.step_schedules import LEAST_STEP
+from eigengossip.algorithms.traffic import Edges
+from eigengossip.runtime.row import Row
+from eigengossip.runtime.transport.exchange import Exchange
+
+
+class RankRound(Round):
+    """A round whose `descend` is the wrapped optimiser, and whose messages really travel.
+
+    If ``in_place``, it works on the parameters themselves, and leaves the gradients to the
+    optimiser. Otherwise it leaves its arguments as they are, as any algorithm may expect.
+    """
+
+    overlaps = True
+
+    def __init__(
+        self, row: Row, exchange: Exchange, update: Callable[[], Any], in_place: bool
+    ) -> None:
+        draw = partial(exchange.uniform, row.x, exchange.peers.rank)
+        super().__init__(None, 0.0, self.mix, draw, 0.0, exchange.round, exchange.traffic)
+        self._row, self._exchange, self._update, self._in_place = row, exchange, update, in_place
+
+    @property
+    def edges(self) -> Edges:
+        """Those of this rank."""
+        return self._exchange.traffic.edges(self.index, self._exchange.peers.rank)
+
+    def descend(self, x: Rows, direction: Rows) -> Rows:
+        """Return x after a step of the wrapped optimiser."""
+        if self._in_place:
+            self._update()
+            return self._row.read()
+        self._row.write(x)
+        with self._row.with_gradient(direction):
+            self._update()
+        return self._row.read().clone()
+
+    def mix(self, *messages: Message) -> Any:
+        """Return this rank's row of each ``W @ message``."""
+        if any(isinstance(message, Encoded) for message in messages):
+            return one_or_all([self.nudge(decoded(message), message) for message in messages])
+        self._exchange.mix(rows := list(map(self.writable, messages)))
+        return one_or_all(rows)
+
+    def nudge(self, x: Rows, message: Message) -> Rows:
+        """Return ``x + pull(message)``."""
+        return self._exchange.nudge(self.writable(x), message)
+
+    def start_pull(self, message: Message) -> Handle:
+        """Start a `pull`."""
+        return self._exchange.start_pull(message)
+
+    def start_swap(self, message: Message) -> Handle:
+        """Start a `swap`."""
+        return self._exchange.start_swap(message)
+
+    def start_mean(self, v: Rows, codec: Codec) -> Handle:
+        """Start a compressed all-reduce."""
+        return self._exchange.start_mean(v, codec)
+
+    def writable(self, x: Rows) -> Rows:
+        """Return x, or a copy if the rule may still need it."""
+        return x if self._in_place else x.clone()
+
+
+def around(algorithm: Composed, optimizer: Optimizer) -> Composed:
+    """Return the parts that are left to apply, as the wrapped optimiser is one of them.
+
+    The names ``momentum`` and ``adam`` keep their own around plain SGD, which only descends.
+    """
+    wrapped, named = _family(optimizer), algorithm.optimizer
+    if algorithm.named_for_optimizer and wrapped is optimizers.SGD:
+        return algorithm
+    asked = algorithm.named_for_optimizer or "optimizer" in dict(algorithm.options)
+    families = optimizers.Adam, optimizers.Momentum, optimizers.SGD
+    if asked and wrapped is not next(kind for kind in families if isinstance(named, kind)):
+        warnings.warn(
+            f"{algorithm.name} names an optimiser, but the wrapped {type(optimizer).__name__} is "
+            "the one that steps; wrap the kind that the learning rate was tuned for.",
+            stacklevel=3,
+        )
+    if algorithm.preset == "quasi-global" and wrapped is not optimizers.SGD:
+        warnings.warn(
+            "quasi-global has a momentum of its own, which the wrapped optimiser's multiplies; "
+            "wrap plain SGD, or use dsgd.",
+            stacklevel=3,
+        )
+    return replace(algorithm, optimizer=optimizers.SGD())
+
+
+def _family(optimizer: Optimizer) -> type[optimizers.SGD] | None:
+    if isinstance(optimizer, optim.SGD):
+        heavy = any(group["momentum"] for group in optimizer.param_groups)
+        return optimizers.Momentum if heavy else optimizers.SGD
+    return optimizers.Adam if isinstance(optimizer, optim.Adam | optim.AdamW) else None
+
+
+def take_round(
+    algorithm: Composed,
+    state: State,
+    row: Row,
+    exchange: Exchange,
+    optimizer: Optimizer | None,
+    closure: Callable[[], Any] | None,
+) -> tuple[State, Any]:
+    """Run a round on the parameters, and return the algorithm's state and the closure's loss.
+
+    Without an optimiser the rank only gossips, with a gradient of zero.
+    """
+    losses: list[Any] = []
+    ahead = partial(algorithm.ahead, row.read())
+    exchange.send_ahead(ahead)  # if the last round has not done so
+
+    def update(*closures: Callable[[], Any]) -> None:
+        if optimizer:
+            losses.append(optimizer.step(*closures))
+
+    # These rules hand the gradient straight to `descend`, and need no value after passing it on.
+    if isinstance(algorithm.rule, DSGD | Overlap) and type(algorithm.optimizer) is optimizers.SGD:
+        now = RankRound(row, exchange, partial(update, closure) if closure else update, True)
+        x, state = algorithm.step(row.x, None, state, now)
+    else:
+        if closure:
+            with torch.enable_grad():
+                losses.append(closure())
+        now = RankRound(row, exchange, update, False)
+        now.step_size = _step_size(row, optimizer) if optimizer else LEAST_STEP
+        gradient = row.gradient() if optimizer else torch.zeros_like(row.x)
+        x, state = algorithm.step(row.x.clone(), gradient, dict(state), now)
+    row.write(x)
+    exchange.advance()
+    exchange.send_ahead(ahead)
+    return state, losses[0] if losses else None
+
+
+def _step_size(row: Row, optimizer: Optimizer) -> float | Tensor:
+    """Return the learning rate, or a row of them if the optimiser's groups differ."""
+    rates = {
+        parameter: max(float(group.get("lr") or 0), LEAST_STEP)
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    }
+    if len(set(rates.values())) == 1:
+        return rates[row.parameters[0]]
+    sizes = torch.empty_like(row.x)
+    for parameter, view in zip(row.parameters, row.views(sizes), strict=True):
+        view.fill_(rates[parameter])
+    return sizes

@@ -1,0 +1,136 @@
+"""The transfers of one rank's rounds, into inboxes that are reused and are opened early."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, lru_cache, partial
+from typing import TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from eigengossip.algorithms.traffic import Traffic
+from eigengossip.core.tensors import zeros
+from eigengossip.runtime.transport.peers import Parcels, Peers, Transfer
+
+Forms: TypeAlias = tuple[tuple[torch.Size, torch.dtype], ...]
+T = TypeVar("T")
+
+
+class Messenger:
+    """Posts what the `Traffic` says that this rank sends and receives.
+
+    Attributes
+    ----------
+    round, route
+        The number of the round that is under way, or is next, and this rank's part in it.
+    sent
+        The bytes of all its messages.
+    """
+
+    def __init__(self, peers: Peers, traffic: Traffic) -> None:
+        self.peers, self.traffic, self.sent = peers, traffic, 0
+        turns = (traffic.gossip.schedule.period or 2) + 1
+        self._routes = lru_cache(turns)(partial(traffic.route, node=peers.rank))
+        self._spare: dict[Forms, list[list[Tensor]]] = defaultdict(list)
+        self._usual: dict[int | None, Forms] = {}  # of the first transfer for each fragment
+        self._expected: dict[tuple[int, Forms], Transfer] = {}  # by round
+        self._regular = True  # Whether every inbox that was opened early has been used.
+        self._waits: list[Callable[[], object]] = []
+        self._enter(0)
+
+    @property
+    def idle(self) -> bool:
+        """Whether this rank has no neighbour in this round."""
+        return not (self.route.senders or self.route.receivers)
+
+    def expect(self, like: Sequence[Tensor]) -> Transfer:
+        """Return the round's next transfer, which receives such tensors from each sender."""
+        forms, count = _forms(like), self._count
+        self._count += 1
+        if count == 0:
+            self._usual[self.traffic.timing.starting(self.round)] = forms
+            if waiting := self._expected.pop((self.round, forms), None):
+                return waiting
+        return self._receive(self.round, count, forms)
+
+    def start(self, outboxes: Parcels, like: Sequence[Tensor]) -> Callable[[], Transfer]:
+        """Start the round's next transfer, and return what waits for it."""
+        transfer = self.peers.send(self.expect(like), outboxes)
+
+        def wait() -> Transfer:
+            self.peers.finish(transfer)
+            return transfer
+
+        return self.awaited(wait)
+
+    def awaited(self, wait: Callable[[], T]) -> Callable[[], T]:
+        """Return a wait that happens once, and at the latest in `settle`."""
+
+        @cache
+        def once() -> T:
+            self._waits.remove(held[0])
+            held.clear()  # which frees the tensors without waiting for the garbage collector
+            return wait()
+
+        self._waits += (held := [once])
+        return once
+
+    @contextmanager
+    def opened(self, transfer: Transfer, device: torch.device) -> Iterator[dict[int, list[Tensor]]]:
+        """Yield what each living sender has sent. Its inbox is reused afterwards."""
+        # A frozen rank may yet write to its own.
+        inboxes = {
+            rank: own for rank, own in transfer.inboxes.items() if rank not in self.peers.lost
+        }
+        yield {rank: [part.to(device) for part in own] for rank, own in inboxes.items()}
+        for own in inboxes.values():
+            self._spare[_forms(own)].append(list(own))
+
+    def count(self, outboxes: Parcels) -> None:
+        """Add messages to `sent`."""
+        living = outboxes.keys() - self.peers.lost
+        self.sent += sum(tensor.nbytes for rank in living for tensor in outboxes[rank])
+
+    def advance(self) -> None:
+        """Enter the next round, and be ready for messages like those that have come before."""
+        self._enter(t := self.round + 1)
+        for missed in [key for key in self._expected if key[0] < t]:
+            self._regular &= not self._expected.pop(missed).inboxes
+        timing, opened = self.traffic.timing, 0
+        while self._regular and (
+            forms := self._usual.get(timing.starting(t := self.traffic.next_exchange(t)))
+        ):
+            size = sum(shape.numel() * dtype.itemsize for shape, dtype in forms)
+            if opened >= self.traffic.inboxes(size, len(self._waits)):
+                break
+            if (t, forms) not in self._expected:
+                self._expected[t, forms] = self._receive(t, 0, forms)
+            t, opened = t + 1, opened + 1
+
+    def restart(self, rounds: int, sent: int) -> None:
+        """Take up a saved position."""
+        self._enter(rounds)
+        self.sent, self._expected = sent, {}
+
+    def settle(self) -> None:
+        """Let all that is under way arrive. To abandon a message would block its connection."""
+        while self._waits:
+            self._waits[0]()
+
+    def _enter(self, t: int) -> None:
+        self.round, self._count, self.route = t, 0, self._routes(self.traffic.turn(t))
+
+    def _receive(self, t: int, count: int, forms: Forms) -> Transfer:
+        peers, spare = self.peers, self._spare[forms]
+        inboxes = {
+            rank: spare.pop() if spare else [zeros(*form, peers.device) for form in forms]
+            for rank in self._routes(self.traffic.turn(t)).senders
+            if rank not in peers.lost
+        }
+        # Slices differ in size from rank to rank, but all of an all-reduce's rounds are alike.
+        return peers.expect(f"round {t}", inboxes, (count, None if self.traffic.reduces else forms))
+
+
+def _forms(tensors: Sequence[Tensor]) -> Forms:
+    return tuple((tensor.shape, tensor.dtype) for tensor in tensors)

@@ -1,0 +1,90 @@
+"""One node of a simulation's run, as a real rank."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn, optim
+
+from eigengossip.algorithms.parts.optimizers import Adam, Momentum, Nesterov
+from eigengossip.core.draws import Purpose
+from eigengossip.problems.metrics import Metrics
+from eigengossip.runtime.optimizer import GossipOptimizer
+from eigengossip.runtime.transport import collectives
+from eigengossip.simulation.recipe import Recipe
+from eigengossip.torch.engine.packets import upload
+from eigengossip.torch.engine.task import TorchTask
+from eigengossip.torch.generators import reseed
+
+
+class RankTrainer:
+    """Steps a `GossipOptimizer` on the minibatches that the simulator gives this rank's node.
+
+    ``report`` is called on the rank that has evaluated, and ``options`` are the optimiser's.
+    """
+
+    def __init__(
+        self,
+        problem: Any,
+        recipe: Recipe,
+        report: Callable[[int, Metrics], None] | None,
+        **options: Any,
+    ) -> None:
+        self._recipe, self._report = recipe, report
+        self._tasks = cache(lambda n: problem.task(n, recipe.seed, recipe.batch_size, recipe.dtype))
+        self.task: TorchTask = self._tasks(recipe.gossip.n)
+        model, self._backward = self.task.node()
+        local = local_optimizer(model.parameters(), recipe)
+        self.optimizer = GossipOptimizer(
+            model, local, recipe.gossip, algorithm=recipe.algorithm, seed=recipe.seed, **options
+        )
+        self.name = self.optimizer.peers.backend
+
+    def advance(self, rounds: int) -> float:
+        """Run some more rounds. The optimiser counts the bytes."""
+        task, optimizer, rank = self.task, self.optimizer, self.optimizer.peers.rank
+        for step_size in self._recipe.step_sizes(optimizer.rounds, optimizer.rounds + rounds):
+            t = optimizer.rounds
+            own = {
+                key: rows[:, rank : rank + 1] for key, rows in task.minibatches(t, t + 1).items()
+            }
+            reseed(task.device, task.seed, Purpose.DROPOUT, t, rank)
+            self._backward(upload(own, task.device)[0].opened())
+            optimizer.param_groups[0]["lr"] = float(step_size)
+            optimizer.step()
+            optimizer.zero_grad()
+        return 0.0
+
+    def evaluate(self) -> Metrics:
+        """Let the lowest rank hold and measure all living nodes, as the simulator does."""
+        model, peers = self.optimizer.model, self.optimizer.peers
+        buffers = dict(model.named_buffers())
+        x = torch.cat([p.flatten() for p in model.parameters() if p.requires_grad])
+        rows = [tensor[None] for tensor in (x, *buffers.values())]
+        while True:  # If that rank dies at it, the next takes over.
+            named = None
+            if stacked := collectives.gather(peers, "an evaluation", rows):
+                everyone, *kept = stacked
+                task = self._tasks(len(everyone))
+                metrics = task.measure(everyone, dict(zip(buffers, kept, strict=True)))
+                named = metrics.named()
+                if self._report:
+                    self._report(self.optimizer.rounds, metrics)
+            for found in collectives.share(peers, "an evaluation", named).values():
+                if found:
+                    return Metrics(**found)
+
+
+def local_optimizer(parameters: Iterable[nn.Parameter], recipe: Recipe) -> optim.Optimizer:
+    """Return PyTorch's own form of the algorithm's optimiser, or plain SGD for it to act on."""
+    named = recipe.parts.optimizer
+    options: dict[str, Any] = {"lr": recipe.step_size, "weight_decay": recipe.weight_decay}
+    if recipe.parts.named_for_optimizer:
+        return optim.SGD(parameters, **options)
+    if isinstance(named, Adam):
+        kind = optim.AdamW if named.decoupled else optim.Adam
+        return kind(parameters, betas=(named.beta1, named.beta2), eps=named.epsilon, **options)
+    if isinstance(named, Momentum) and named.beta:
+        options |= {"momentum": named.beta, "nesterov": isinstance(named, Nesterov)}
+    return optim.SGD(parameters, **options)

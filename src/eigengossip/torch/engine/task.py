@@ -1,0 +1,89 @@
+"""What the engine needs from a problem in PyTorch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from eigengossip.core.arrays import Array
+from eigengossip.core.draws import Purpose
+from eigengossip.core.tensors import Tensors, zeros_like
+from eigengossip.problems.metrics import Metrics
+from eigengossip.simulation.recipe import Recipe
+from eigengossip.torch.engine.packets import upload
+from eigengossip.torch.engine.stacked import TorchEngine
+from eigengossip.torch.generators import borrowed, reseed
+
+
+class TorchTask(ABC):
+    """A problem dealt to ``n`` nodes whose parameters are the rows of one tensor."""
+
+    #: How the nodes' gradients are computed, for the name of the engine.
+    method: str
+    device: torch.device
+    dtype: np.dtype[Any]
+    seed: int
+
+    @abstractmethod
+    def start(self) -> Tensor:
+        """Return the parameters before the first round, the same on every node."""
+
+    def buffers(self) -> Tensors:
+        """Return what else each node keeps and never sends, with a row for each node."""
+        return {}
+
+    @abstractmethod
+    def minibatches(self, start: int, stop: int) -> dict[str, Array]:
+        """Return what the device must be told of these rounds, with rounds on the first axis."""
+
+    @abstractmethod
+    def differentiate(self, x: Tensor, buffers: Tensors, minibatch: Tensors, out: Tensor) -> None:
+        """Add each node's gradient to ``out`` and update its buffers, with no synchronisation."""
+
+    @abstractmethod
+    def measure(self, x: Tensor, buffers: Tensors) -> Metrics:
+        """Measure the parameters."""
+
+    @abstractmethod
+    def loss_ceiling(self) -> float:
+        """Return the node loss beyond which a run has diverged."""
+
+    @abstractmethod
+    def glance(self, state: dict[str, Array], metric: str) -> float:
+        """Estimate the ``node_loss`` or the nodes' ``test_accuracy`` from an engine's state."""
+
+    @abstractmethod
+    def node(self) -> tuple[nn.Module, Callable[[Tensors], None]]:
+        """Return one node as a module, and what sets its gradients from its own minibatch."""
+
+    def gradients(self, x: Tensor, t: int) -> Tensor:
+        """Return each node's gradient in round ``t``, with the buffers that it starts with."""
+        with borrowed(self.device):
+            (packet,) = upload(self.minibatches(t, t + 1), self.device)
+            reseed(self.device, self.seed, Purpose.DROPOUT, t)
+            self.differentiate(x, self.buffers(), packet.opened(), out := zeros_like(x))
+        return out
+
+    def lone_step(self) -> Callable[[], None]:
+        """Return a function that takes the first node's gradient and descends."""
+        (module, backward), device = self.node(), self.device
+        (packet,) = upload(
+            {key: rows[:, :1] for key, rows in self.minibatches(0, 1).items()}, device
+        )
+        local = torch.optim.SGD(module.parameters(), 0.0)
+
+        def step() -> None:
+            backward(packet.opened())
+            local.step()
+            local.zero_grad()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+
+        return step
+
+    def engine(self, recipe: Recipe, threads: int) -> TorchEngine:
+        """Return an engine at round 0."""
+        return TorchEngine(self, recipe, threads)

@@ -1,17 +1,25 @@
 """Real ranks for the tests, forked from a process that has imported PyTorch."""
 
+import gc
 import multiprocessing
 import os
 import socket
 import sys
 import time
 import traceback
+from contextlib import ExitStack
 
 import cloudpickle
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["eigengossip.torch", "torch._dynamo", "sklearn.datasets", "pytest"]
+    [
+        "eigengossip.torch.ranks",
+        "eigengossip.torch.training",
+        "torch._dynamo",
+        "sklearn.datasets",
+        "pytest",
+    ]
 )
 
 
@@ -29,6 +37,7 @@ def environment(rank, size, port):
 def _rank(work, settings, pipe):
     import torch
 
+    gc.freeze()  # so that the search for DDP need not look at all of PyTorch again and again
     os.environ.update(settings)
     torch.set_num_threads(1)
     try:
@@ -77,3 +86,25 @@ def results(work, size, **options):
         if isinstance(result, BaseException):
             raise result
     return found
+
+
+def on_sites(work, ranks, run=results):
+    """Return each process's ``work(site, rank, sites)``, where a site is a job of so many ranks."""
+    places = [(site, rank) for site, count in enumerate(ranks) for rank in range(count)]
+    with ExitStack() as held:  # While they are held, no port can come twice.
+        free = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in 2 * ranks]
+        ports = [each.getsockname()[1] for each in free]
+    sites = [f"127.0.0.1:{port}" for port in ports[: len(ranks)]]
+
+    def process(index):
+        import torch.distributed as dist
+
+        site, rank = places[index]
+        for key in "RANK", "WORLD_SIZE":
+            del os.environ[key]
+        if ranks[site] > 1:
+            place = f"tcp://127.0.0.1:{ports[len(ranks) + site]}"
+            dist.init_process_group("gloo", place, rank=rank, world_size=ranks[site])
+        return work(site, rank, sites)
+
+    return run(process, len(places))

@@ -294,7 +294,7 @@ def test_plain_gossip_allocates_nothing_large_and_overlap_does_not_wait():
 
 def test_batches_as_nccl_takes_them_do_the_same():
     def work(rank):
-        from eigengossip.runtime import optimizer as module
+        from eigengossip.runtime import node as module
 
         class Batched(module.Peers):
             def __init__(self, *arguments):

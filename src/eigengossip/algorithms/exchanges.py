@@ -23,6 +23,15 @@ def settled(state: State) -> State:
     return done
 
 
+def arrived(algorithm: "Composed", x: Rows, state: State) -> State:
+    """Let the model's delayed exchanges take effect on x now, and return the state without them."""
+    state = settled(state)
+    for fragment, part in enumerate(slices(x.shape[1], algorithm.timing.fragments)):
+        if (key := _prefix(0, fragment) + "gain") in state:
+            x[:, part] += state.pop(key)
+    return state
+
+
 class Exchanges:
     """The exchanges of one round, which update the state that they are given.
 
@@ -63,7 +72,10 @@ class Exchanges:
             return y
 
         prefix, part = _prefix(message, starting), self._part(y, starting)
-        own, sent = self._taken(prefix), 1 * y[:, part] if timing.delay else y[:, part]
+        own = self._taken(prefix)
+        # A real rank can apply a precise codec to its parameters where they lie.
+        whole = timing.fragments == 1 and not (self._algorithm.outer or self._algorithm.feeds_back)
+        sent = 1 * y[:, part] if timing.delay else y if whole else y[:, part]
         finish = self._start(sent, own, is_model=message == 0, coded=y.shape == self._shape)
         if timing.delay:
             self._state[prefix + "gain"] = lambda: prefixed({"gain": finish() - sent} | own, prefix)

@@ -4,10 +4,10 @@ import io
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -18,9 +18,20 @@ from eigengossip.cli.groups import DataOptions, GossipOptions, given
 from eigengossip.cli.output import notice, print_json, print_table
 from eigengossip.experiments.settings import PLANNED
 from eigengossip.io.display import figure
+from eigengossip.runtime.membership.addresses import SITE, SITES, sites_of
 
 Device = Annotated[str, typer.Option(help="cpu, or cuda for each rank's own GPU.")]
-Timeout = Annotated[float, typer.Option(help="Seconds for which a rank waits for another.")]
+Timeout = Annotated[
+    float | None,
+    typer.Option(help="Seconds to wait for another node. Default: 300; 3600 for sites to start."),
+]
+Site = Annotated[
+    int | None, typer.Option(help=f"Which of the sites this is, from 0. Or set {SITE}.")
+]
+Sites = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT,...", help=f"The address of each site. Or set {SITES}."),
+]
 _option = groups.panel("Training")
 
 
@@ -50,7 +61,9 @@ def train(
         typer.Option("--out", "-o", help="A folder for the model, from which a job resumes."),
     ] = None,
     device: Device = "cpu",
-    timeout: Timeout = 300,
+    timeout: Timeout = None,
+    site: Site = None,
+    sites: Sites = None,
     survive: Annotated[
         bool, typer.Option("--survive", help="Go on without a rank that dies or times out.")
     ] = False,
@@ -61,18 +74,23 @@ def train(
 ) -> None:
     """Train for real, with a process for each node.
 
-    Start it as `torchrun --nproc-per-node 4 -m eigengossip train ring:4 --step-size 0.5`. A plan
-    brings its own model, data and settings, which flags override.
+    Start it as `torchrun --nproc-per-node 4 -m eigengossip train ring:4 --step-size 0.5`, or on
+    each site with `--site` and `--sites`. A plan brings its own model, data and settings, which
+    flags override.
     """
     import torch.distributed as dist
 
-    from eigengossip.runtime.membership.launch import join_as
+    from eigengossip.runtime.membership.launch import TIMEOUT, join_as
     from eigengossip.torch import train
 
-    options = given(train_options)
-    with _said_once():
+    options, apart = given(train_options), sites_of(site, sites)
+    with nullcontext() if apart else _said_once():
         gossip = eg.topology(topology, **given(gossip_options))
-        place = join_as(gossip, device, survive=survive, timeout=timeout)
+        place = (
+            device
+            if apart
+            else join_as(gossip, device, survive=survive, timeout=timeout or TIMEOUT)
+        )
         flags = given(data_options) | {key: options[key] for key in options.keys() & PLANNED}
         experiment = eg.load_experiment(topologies=gossip, device=str(place), **flags)
         groups.announce(experiment["topologies"], problem := experiment["problem"])
@@ -83,11 +101,16 @@ def train(
         leads = True
         notice(f"train loss {figure(metrics.train_loss)}", f"Round {rounds:,}")
 
+    def monitor(stats: Any) -> None:
+        if apart or dist.get_rank() == 0:
+            notice(str(stats), f"Round {stats.rounds:,}")
+
+    options |= {"site": site, "sites": sites, "monitor": monitor}
     options["algorithm"] = one_algorithm(experiment.get("algorithm", "dsgd"))
     run = train(
         gossip, problem, **options, out=out, timeout=timeout, survive=survive, progress=progress
     )
-    if leads or dist.get_rank() == 0:
+    if leads or apart or dist.get_rank() == 0:
         _report(run, as_json)
         if out:
             notice(f"model.pt, curve.csv and checkpoints in {out}", "Saved")
@@ -100,19 +123,22 @@ def probe(
     ] = None,
     seconds: Annotated[float, typer.Option(help="The least time to test each bandwidth.")] = 0.5,
     device: Device = "cpu",
-    timeout: Timeout = 300,
+    timeout: Timeout = None,
+    site: Site = None,
+    sites: Sites = None,
     as_json: groups.Json = False,
 ) -> None:
     """Measure the latency and the bandwidth between every two ranks.
 
-    Start it as `torchrun --nproc-per-node 4 -m eigengossip probe -o links.csv`.
+    Start it as `torchrun --nproc-per-node 4 -m eigengossip probe -o links.csv`, or on each site
+    with `--site` and `--sites`.
     """
     import torch.distributed as dist
 
     from eigengossip.torch import probe
 
-    links = probe(out, seconds=seconds, device=device, timeout=timeout)
-    if dist.get_rank():
+    links = probe(out, seconds=seconds, device=device, timeout=timeout, site=site, sites=sites)
+    if not sites_of(site, sites) and dist.get_rank():
         return
     if as_json:
         print_json([link._asdict() for link in links])

@@ -10,11 +10,12 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from eigengossip.io.files import PathLike, replacing
 from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.optimizer import GossipOptimizer
-from eigengossip.runtime.transport.collectives import share
+from eigengossip.runtime.transport.collectives import share, share_by_name
 
 FORMAT = "eigengossip.rank"
 VERSION = 1
@@ -68,19 +69,21 @@ def load_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
     code in a file is ever run.
     """
     own, peers = _own_folder(folder, optimizer), optimizer.peers
+    if not (peers.local or own.exists()):  # A group's ranks may have saved without its subfolder.
+        own = Path(folder).expanduser() / own.name
     paths = {
         int(number): path
         for path in sorted(own.glob("round-*"))
         if (number := path.stem.removeprefix("round-")).isdecimal()
     }
     whole = max((rounds for rounds, path in paths.items() if path.suffix == ".pt"), default=-1)
-    held = share(peers, "the search for a checkpoint", [whole, list(paths)])
+    held = share_by_name(peers, "the search for a checkpoint", [whole, list(paths)])
     latest = max(set.intersection(*(set(rounds) for _, rounds in held.values())), default=-1)
     if (due := max(whole for whole, _ in held.values())) > latest:
-        rank = next(rank for rank, (_, rounds) in held.items() if due not in rounds)
+        who = next(who for who, (_, rounds) in held.items() if due not in rounds)
         raise FileNotFoundError(
-            f"Rank {rank} lacks its part of the checkpoint of round {due} in {folder}; bring back "
-            f"its folder rank-{rank}, or start afresh in another folder."
+            f"{who.capitalize()} lacks its part of the checkpoint of round {due} in {folder}; "
+            "bring back its subfolder, or start afresh in another folder."
         )
     if latest < 0:
         return optimizer.rounds
@@ -94,7 +97,13 @@ def load_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
 
 
 def _own_folder(folder: PathLike, optimizer: GossipOptimizer) -> Path:
-    return Path(folder).expanduser() / f"rank-{optimizer.peers.rank}"
+    """Return a folder that no rank of another group or site would use."""
+    peers, top = optimizer.peers, Path(folder).expanduser()
+    if peers.local:
+        return top / f"site-{peers.rank}" / f"rank-{peers.local.rank}"
+    if peers.group is dist.group.WORLD:
+        return top / f"rank-{peers.rank}"
+    return top / f"group-{dist.get_global_rank(peers.group, 0)}" / f"rank-{peers.rank}"
 
 
 def _plain(value: Any) -> Any:

@@ -1,7 +1,8 @@
-"""Gossip in place of ``DistributedDataParallel``."""
+"""Gossip in place of ``DistributedDataParallel``, between ranks or between whole sites."""
 
+import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -9,56 +10,62 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
-from eigengossip.algorithms.exchanges import settled
-from eigengossip.algorithms.presets import one_algorithm
-from eigengossip.core.limits import MAX_SEED, number, whole
-from eigengossip.core.tensors import CPU
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.algorithms.exchanges import arrived, settled
+from eigengossip.core.limits import number
+from eigengossip.gossip.build import Topology
+from eigengossip.runtime import snapshot
+from eigengossip.runtime.frozen import digest
 from eigengossip.runtime.membership import admission
+from eigengossip.runtime.membership.addresses import sites_of
 from eigengossip.runtime.membership.agreement import agreeing
-from eigengossip.runtime.membership.launch import TIMEOUT, join_as, require_nodes
-from eigengossip.runtime.membership.survivors import Survivors
+from eigengossip.runtime.monitor import Monitor, Stats
+from eigengossip.runtime.node import start_node
 from eigengossip.runtime.round import around, take_round
-from eigengossip.runtime.row import Row
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.exchange import Exchange
-from eigengossip.runtime.transport.peers import PeerError, Peers
+from eigengossip.runtime.transport.peers import PARTING_SECONDS, PeerError
 
-FORMAT = "eigengossip.optimizer"
-VERSION = 2
-_PARTING_SECONDS = 10.0
+_SAMPLE = 4096
 
 
 class GossipOptimizer(Optimizer):
     """Wraps an optimiser so that each step is a round of gossip: by default, descend and average.
 
-    Rank i is node i. All ranks build it, step it and call its methods together. Construction
-    copies rank 0's parameters and buffers to the others, after checking that they mean the same
-    job. The optimiser's trainable parameters are gossiped, and buffers stay on their rank.
+    A node is a rank, or with ``sites`` a whole job. All ranks build this, step it and call its
+    methods together. Construction checks that the nodes mean the same job, and gives all the model
+    of node 0. The optimiser's trainable parameters are gossiped, and buffers stay on their rank.
 
     Parameters
     ----------
     model
-        On its device, and not wrapped in ``DistributedDataParallel``.
+        On its device. DDP and FSDP2 may span the ranks of one node, and no more.
     optimizer
         Any PyTorch optimiser. It makes the local update, and shares its groups with this one.
     gossip
-        Anything that `eigengossip.topology` accepts, with a node for each rank.
+        Anything that `eigengossip.topology` accepts, with a node for each rank or site.
     algorithm
         As for `eigengossip.simulate`. The default is a plan's own, and otherwise ``dsgd``.
         The wrapped optimiser takes the place of any that it names.
     seed
         As in the simulator, it selects the draws of random gossip and of compressors.
     timeout
-        The seconds for which a rank waits for another.
+        The seconds for which a node waits for another: by default 300, and an hour for sites to
+        start.
     survive
         Go on without a rank that dies or times out. It needs Gloo and symmetric gossip.
     group
-        The ranks that gossip. The default group is started with `join` if there is none.
+        The ranks that gossip, or with ``sites`` those of the site. Without sites, the default group
+        is started with `join` if there is none.
+    site, sites
+        The number of this site, and the ``HOST:PORT`` of each. The defaults are the environment's
+        ``EIGENGOSSIP_SITE`` and ``EIGENGOSSIP_SITES``.
+    offload
+        Keep the algorithm's state and messages on the host, and compute with them there.
 
     Attributes
     ----------
@@ -68,9 +75,9 @@ class GossipOptimizer(Optimizer):
     Raises
     ------
     ValueError
-        On every rank, if the ranks differ or one has bad input.
+        On every rank, if the nodes differ or one has bad input.
     PeerError
-        From any call that waits, if another rank is dead or late.
+        From any call that waits, if another node is dead or late.
     """
 
     # Unless it is handed its findings, a GradScaler skips the step on the one rank that overflowed.
@@ -84,47 +91,46 @@ class GossipOptimizer(Optimizer):
         *,
         algorithm: Algorithm | str | None = None,
         seed: int = 0,
-        timeout: float = TIMEOUT,
+        timeout: float | None = None,
         survive: bool = False,
         group: dist.ProcessGroup | None = None,
+        site: int | None = None,
+        sites: str | Sequence[str] | None = None,
+        offload: bool = False,
     ) -> None:
         if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
             raise ValueError("GossipOptimizer takes a module, its optimiser, and then the gossip.")
-        timeout = number("timeout", timeout, positive=True, most=1e7)
         self.model, self.optimizer, self._survive = model, optimizer, bool(survive)
         self.__setstate__({})  # which sets up the hooks, and not a second list of groups
-        device = next((p.device for p in model.parameters()), CPU)
-        if not dist.is_initialized():
-            join_as(gossip, device, survive=survive, timeout=timeout)
-
-        self.peers = peers = Peers(group, device, timeout)
-        with agreeing(peers, "the start-up check") as self._facts:
-            given = topology(gossip)
-            self.algorithm = one_algorithm(algorithm or given.training.get("algorithm", "dsgd"))
-            given = require_nodes(self.algorithm.gossip(given), peers.size)
-            self.gossip = given.reseeded(given.seed + whole("seed", seed, 0, MAX_SEED))
-            trained = admission.trained_parameters(model, optimizer, peers.group)
-            if survive:
-                admission.require_survivable(self.gossip, self.algorithm, peers.backend)
-            admission.describe_job(self._facts, self.gossip, self.algorithm, seed, self._survive)
-            admission.describe_model(self._facts, model, trained)
+        places, inner = sites_of(site, sites), getattr(model, "_orig_mod", model)
+        self._node = node = start_node(
+            # Sites must agree on the names of parameters, whether or not they use DDP.
+            inner.module if places and isinstance(inner, DistributedDataParallel) else model,
+            optimizer,
+            gossip,
+            algorithm=algorithm,
+            seed=seed,
+            timeout=None
+            if timeout is None
+            else number("timeout", timeout, positive=True, most=1e7),
+            survive=self._survive,
+            group=group,
+            sites=places,
+            offload=offload,
+        )
+        self.gossip, self.algorithm, self.peers = node.gossip, node.algorithm, node.peers
+        self._row, self._gossiped = node.row, set(node.row.parameters)
+        self._parts = around(Composed.of(self.algorithm), optimizer)
         with torch.no_grad():
-            self._row = Row(list(trained.values()))
-            self._gossiped = set(self._row.parameters)
-            rest = [t for t in (*model.parameters(), *model.buffers()) if t not in self._gossiped]
-            collectives.broadcast(peers, "the copy of rank 0's model", [self._row.x, *rest])
-            self._row.write(self._row.x)
-            self._parts = around(Composed.of(self.algorithm), optimizer)
-            self._state = self._parts.start(self._row.x.clone())
-        if survive:
-            self.peers = Survivors(peers, self.gossip.network)
+            self._state = self._parts.start(self._row.clone())
         traffic = self._parts.traffic(self.gossip)
         # To survive, no rank may answer for a slice of the mean.
         self._exchange = Exchange(
             self.peers, replace(traffic, reduces=False) if survive else traffic, seed
         )
-        self._averaging = False
-        weakref.finalize(self, _part, self.peers, self._exchange)
+        self._monitor = Monitor(self._exchange, self._parts)
+        self._averaging = self._started = False
+        self._leave = weakref.finalize(self, _leave, self._exchange)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
@@ -156,35 +162,57 @@ class GossipOptimizer(Optimizer):
         """The ranks that this one has given up, with ``survive``."""
         return tuple(sorted(self.peers.lost))
 
+    @property
+    def stats(self) -> Stats:
+        """The time that this rank has computed and waited, its bytes, and its links."""
+        return self._monitor.stats
+
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one round: the wrapped optimiser's update, and the exchange with the neighbours."""
         self._require_own_model("step")
-        for parameter in (p for group in self.param_groups for p in group["params"]):
-            if parameter.requires_grad and parameter not in self._gossiped:
-                raise ValueError(
-                    "A parameter has become trainable since this GossipOptimizer was built, and "
-                    "would not be gossiped; build a new one inside its averaged()."
-                )
-        optimizer = None if self._overflowed() else self.optimizer
-        self._state, loss = take_round(
-            self._parts, self._state, self._row, self._exchange, optimizer, closure
+        self._require_open()
+        rate = sum(float(group.get("lr") or 0) for group in self.param_groups) / len(
+            self.param_groups
         )
+        if not (rate or self.state) and _only_fills_state():
+            return self.optimizer.step()
+        self._follow_parameters()
+        if not self._started:
+            self._start()
+        optimizer = None if self._overflowed() else self.optimizer
+        with self._monitor.step(rate):
+            self._state, loss = take_round(
+                self._parts, self._state, self._row, self._exchange, optimizer, closure
+            )
+        if self.peers.replicas and self.peers.replicas.size > 1 and self.rounds.bit_count() == 1:
+            self._require_equal_ranks()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the gradients."""
         self.optimizer.zero_grad(set_to_none)
 
+    @torch.no_grad()
+    def close(self) -> None:
+        """Let delayed exchanges take effect, and disconnect. No other node has to wait for this."""
+        if self._leave.alive:
+            self._require_own_model("close")
+            with self.peers.closing_on_error():
+                self._state = arrived(self._parts, self._row, self._state)
+                self._exchange.settle()
+            self._leave.detach()
+            self.peers.close()
+
     @contextmanager
     def averaged(self) -> Iterator[nn.Module]:
-        """Yield the model with the mean of all ranks' parameters and buffers, and then undo that.
+        """Yield the model with the mean of all nodes' parameters and buffers, and then undo that.
 
         All ranks enter, though one alone may evaluate or save. Integer buffers stay as they are.
         """
         buffers = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
         with torch.no_grad():
-            own, kept = self._row.read().clone(), [b.clone() for b in self.model.buffers()]
+            own, kept = self._row.clone(), [b.clone() for b in self.model.buffers()]
             mean = self._mean(own)
             if buffers:
                 flat = torch.cat([buffer.flatten().to(own.device) for buffer in buffers])
@@ -193,96 +221,110 @@ class GossipOptimizer(Optimizer):
                     buffers, means.split([b.numel() for b in buffers]), strict=True
                 ):
                     buffer.copy_(part.view(buffer.shape))
-            self._row.write(mean)
+            self._set_parameters(mean)
         outer, self._averaging = self._averaging, True
         try:
             yield self.model
         finally:
             self._averaging = outer
             with torch.no_grad():
-                self._row.write(own)
+                self._set_parameters(own)
                 for buffer, values in zip(self.model.buffers(), kept, strict=True):
                     buffer.copy_(values)
 
     @torch.no_grad()
     def consensus_error(self) -> float:
-        """Return ``(1/n) sum_i ||x_i - mean||^2``, exactly. It costs an all-reduce."""
-        x = self._row.read()
-        own = float(self._mean(x).sub_(x).abs().double().square().sum())
-        squares = collectives.share(self.peers, "the consensus error", own)
-        return sum(squares.values()) / len(squares)
+        """Return ``(1/n) sum_i ||x_i - mean||^2``, exactly. It costs an all-reduce.
 
+        Without sites, a sharded model gives that of this rank's shard.
+        """
+        x = self._row.clone()
+        own = float(self._mean(x).sub_(x).abs().double().square().sum())
+        nodes = collectives.share(self.peers, "the consensus error", own)
+        if self.peers.local and self._row.shards:
+            return sum(collectives.share_by_name(self.peers, "its sum", own).values()) / len(nodes)
+        return sum(nodes.values()) / len(nodes)
+
+    @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:
         """Return all that this rank needs to go on: the optimiser's state, and its own model too.
 
-        Each rank's is different. As in PyTorch, the tensors are not copies. A delayed exchange is
-        waited for, and still takes effect when it is due.
+        Each node's is different, and one rank of a DDP site can save it for all. Frozen parameters
+        are left out. As in PyTorch, the tensors are not copies. A delayed exchange is waited for,
+        and still takes effect when it is due.
         """
         self._require_own_model("take its state")
-        with torch.no_grad():
-            self._state = settled(self._state)
-        own = {
-            "format": FORMAT,
-            "version": VERSION,
-            "rank": self.peers.rank,
-            "facts": dict(self._facts),
-            "rounds": self.rounds,
-            "bytes_sent": self.bytes_sent,
-            "algorithm": self._state,
-            "model": self.model.state_dict(),
-            "parameters": self._outside_model(),
-        }
-        return self.optimizer.state_dict() | {"gossip": own}
+        self._state = settled(self._state)
+        return snapshot.snapshot(
+            self._node, snapshot.Position(self.rounds, self.bytes_sent, self._state)
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take up this rank's own state. If any rank's does not fit, all raise and none changes."""
+        """Take up this node's own state. If any rank's does not fit, all raise and none changes.
+
+        Sites load on their own, and compare their rounds at the next step.
+        """
         self._require_own_model("load a state")
         self._exchange.settle()
-        with agreeing(self.peers, "the loading of a state") as facts:
-            own = self._checked(state_dict)
-            facts.state("the round of the saved state", own["rounds"])
-        self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != "gossip"})
-        self.model.load_state_dict(own["model"])
-        for parameter, values in zip(self._outside_model(), own["parameters"], strict=True):
-            parameter.copy_(values)
-        state = self._parts.migrated(own["algorithm"]) if own["version"] == 1 else own["algorithm"]
-        self._state = {key: rows.to(self._row.x.device, copy=True) for key, rows in state.items()}
-        self._exchange.restart(own["rounds"], own["bytes_sent"])
+        if self.peers.local:
+            own = snapshot.checked(self._node, state_dict)
+        else:
+            with agreeing(self.peers, "the loading of a state") as facts:
+                own = snapshot.checked(self._node, state_dict)
+                facts.state("the round of the saved state", own["rounds"])
+        rounds, sent, state = snapshot.restore(self._node, state_dict, own)
+        self._state = self._parts.migrated(state) if own["version"] == 1 else state
+        self._exchange.restart(rounds, sent)
+        self._monitor.restart()
+        self._started = False
 
     def __repr__(self) -> str:
         parts = type(self.optimizer).__name__, self.gossip.name, self.algorithm.name
         return "GossipOptimizer({}, {!r}, algorithm={!r})".format(*parts)
 
-    def _outside_model(self) -> list[Tensor]:
-        known = set(self.model.parameters())
-        return [p.detach() for p in self._row.parameters if p not in known]
+    def _start(self) -> None:
+        """Check what a framework, or a loaded state, may have changed since construction."""
+        peers, row = self.peers, self._row
+        admission.require_apart(row.parameters, self._node.nodes)
+        self._state = {
+            key: rows.to(row.device) if isinstance(rows, Tensor) else rows
+            for key, rows in self._state.items()
+        }
+        if peers.local:
+            peers.device = row.device
+            with agreeing(peers, "the first step") as facts:
+                facts.state("the round", self.rounds)
+        self._started = True
 
-    def _checked(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        own = state_dict.get("gossip", {})
-        if own.get("format") != FORMAT:
+    def _require_equal_ranks(self) -> None:
+        """Compare a sample, since each of a site's ranks sends a part of its own copy."""
+        assert self.peers.replicas
+        own = digest([self._row[:, :_SAMPLE], self._row[:, -_SAMPLE:]])
+        if len(set(collectives.share(self.peers.replicas, "a comparison", own).values())) > 1:
             raise ValueError(
-                "This is not the state of a GossipOptimizer; load it into the plain optimiser."
+                f"The ranks of site {self.peers.rank} hold different models; join them by DDP or "
+                "FSDP2, or make each a site of its own."
             )
-        if own["version"] > VERSION:
-            raise ValueError("This state is from a later release; upgrade eigengossip.")
-        if own["rank"] != self.peers.rank:
+
+    def _follow_parameters(self) -> None:
+        """Refuse new parameters, unless a framework has sharded the old before the first step."""
+        held = [p for group in self.param_groups for p in group["params"] if p.requires_grad]
+        if self._gossiped.issuperset(held):
+            return
+        found = list(admission.trained_parameters(self._node.model, self.optimizer).values())
+        same = [p.shape for p in found] == [p.shape for p in self._row.parameters]
+        if self._started or self._row.shards or not same:
             raise ValueError(
-                f"Rank {self.peers.rank} was given the state of rank {own['rank']}; each rank has "
-                "its own model, so each must save and load its own state."
+                "A parameter has become trainable since this GossipOptimizer was built, and "
+                "would not be gossiped; build a new one inside its averaged()."
             )
-        saved = own["facts"] | {"survive": self._facts["survive"]}
-        if found := self._facts.difference(saved, "now", "in the saved state"):
-            raise ValueError(f"The saved state is of another job: {found}.")
-        now, then = (
-            [len(group["params"]) for group in groups]
-            for groups in (self.param_groups, state_dict["param_groups"])
-        )
-        if now != then:
-            raise ValueError(
-                f"The optimiser's groups hold {now} parameters, and the saved ones {then}; "
-                "build it as it was."
-            )
-        return own
+        self._row.parameters, self._gossiped = found, set(found)
+
+    def _set_parameters(self, x: Tensor) -> None:
+        for module in self.model.modules():
+            if hasattr(module, "reshard"):  # FSDP2 would go on with the copy that it has gathered.
+                module.reshard()  # type: ignore[operator]
+        self._row[:, :] = x
 
     def _overflowed(self) -> bool:
         """Undo a GradScaler's factor, and return whether it found a gradient that is not finite."""
@@ -293,17 +335,32 @@ class GossipOptimizer(Optimizer):
         return bool(getattr(self, "found_inf", False))
 
     def _mean(self, x: Tensor) -> Tensor:
+        self._require_open()
         rounds = collectives.share(self.peers, "the averaging of the model", self.rounds)
         if len(set(rounds.values())) > 1:
-            raise ValueError(f"The ranks have taken different numbers of steps: {rounds}.")
+            raise ValueError(
+                f"The {self.peers.kind}s have taken different numbers of steps: {rounds}."
+            )
         return collectives.mean(self.peers, "the averaging of the model", x, survive=self._survive)
+
+    def _require_open(self) -> None:
+        if not self._leave.alive:
+            raise ValueError("This GossipOptimizer has been closed; build a new one to go on.")
 
     def _require_own_model(self, action: str) -> None:
         if self._averaging:
             raise ValueError(f"The optimiser cannot {action} inside averaged(); leave that first.")
 
 
-def _part(peers: Peers, exchange: Exchange) -> None:
-    peers.timeout = min(peers.timeout, _PARTING_SECONDS)
+def _only_fills_state() -> bool:
+    """Return whether ``torch.distributed.checkpoint`` is stepping, to make the state appear."""
+    return any(
+        frame.f_code.co_name == "_init_optim_state" for frame, _ in traceback.walk_stack(None)
+    )
+
+
+def _leave(exchange: Exchange) -> None:
+    exchange.peers.timeout = min(exchange.peers.timeout, PARTING_SECONDS)
     with suppress(PeerError):
         exchange.settle()
+    exchange.peers.close()

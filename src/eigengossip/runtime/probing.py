@@ -1,16 +1,23 @@
 """Measuring the latency and the bandwidth between every two ranks."""
 
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from eigengossip.core.limits import number
+from eigengossip.core.tensors import require_device
+from eigengossip.gossip import graphs
 from eigengossip.io.files import PathLike, write_csv
-from eigengossip.runtime.membership.agreement import agreeing
-from eigengossip.runtime.membership.launch import TIMEOUT, join
+from eigengossip.runtime.membership.addresses import sites_of
+from eigengossip.runtime.membership.agreement import Facts, agreeing
+from eigengossip.runtime.membership.launch import START_TIMEOUT, TIMEOUT, join
+from eigengossip.runtime.membership.meeting import meet
 from eigengossip.runtime.transport.collectives import share
 from eigengossip.runtime.transport.peers import Peers
 
@@ -32,7 +39,9 @@ def probe(
     *,
     seconds: float = 0.5,
     device: str | torch.device = "cpu",
-    timeout: float = TIMEOUT,
+    timeout: float | None = None,
+    site: int | None = None,
+    sites: str | Sequence[str] | None = None,
 ) -> list[Measurement]:
     """Measure all pairs of ranks, and return the links on each. All ranks call it.
 
@@ -46,12 +55,31 @@ def probe(
         The message that measures a bandwidth grows until it takes this long, or has 64 MiB.
     device, timeout
         As for `join`.
+    site, sites
+        As for `GossipOptimizer`, to measure between sites instead, with the streams that training
+        would use. Each is one process, connects to all others, and writes the file.
     """
     number("seconds", seconds, positive=True)
-    peers = Peers(None, join(device, timeout=timeout), timeout)
-    with agreeing(peers, "the start of the probe"):
+    peers: Peers
+    if places := sites_of(site, sites):
+        pairs = graphs.complete(len(places.addresses))
+        members = [dist.get_rank() if dist.is_initialized() else 0]
+        peers = meet(
+            places, members, pairs, Facts(), require_device(device), timeout or START_TIMEOUT
+        )
+    else:
+        peers = Peers(None, join(device, timeout=timeout or TIMEOUT), timeout or TIMEOUT)
+    with closing(peers):
+        return _probe(peers, out, seconds)
+
+
+def _probe(peers: Peers, out: PathLike | None, seconds: float) -> list[Measurement]:
+    with agreeing(peers, "the start of the probe") as facts:
+        facts.state("the time of a test", float(seconds))
         if peers.size < 2:
-            raise ValueError("A probe needs two ranks or more; start it with torchrun.")
+            raise ValueError(
+                "A probe needs two ranks or more; start it with torchrun, or give it sites."
+            )
         if out is not None and Path(out).suffix.lower() != ".csv":
             raise ValueError(f"A probe writes a table; end {out} in .csv.")
     own = []

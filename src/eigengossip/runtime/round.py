@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
+from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.parts import optimizers
 from eigengossip.algorithms.parts.codecs import Codec, Encoded, decoded
@@ -18,6 +20,7 @@ from eigengossip.algorithms.rows import Rows, State
 from eigengossip.algorithms.rules.dsgd import DSGD, Overlap
 from eigengossip.algorithms.step_schedules import LEAST_STEP
 from eigengossip.algorithms.traffic import Edges
+from eigengossip.core.tensors import zeros
 from eigengossip.runtime.row import Row
 from eigengossip.runtime.transport.exchange import Exchange
 
@@ -34,7 +37,7 @@ class RankRound(Round):
     def __init__(
         self, row: Row, exchange: Exchange, update: Callable[[], Any], in_place: bool
     ) -> None:
-        draw = partial(exchange.uniform, row.x, exchange.peers.rank)
+        draw = partial(exchange.uniform, row, exchange.peers.rank)
         super().__init__(None, 0.0, self.mix, draw, 0.0, exchange.round, exchange.traffic)
         self._row, self._exchange, self._update, self._in_place = row, exchange, update, in_place
 
@@ -47,22 +50,26 @@ class RankRound(Round):
         """Return x after a step of the wrapped optimiser."""
         if self._in_place:
             self._update()
-            return self._row.read()
-        self._row.write(x)
+            return self._row
+        self._row[:, :] = x
         with self._row.with_gradient(direction):
             self._update()
-        return self._row.read().clone()
+        return self._row.clone()
 
     def mix(self, *messages: Message) -> Any:
         """Return this rank's row of each ``W @ message``."""
         if any(isinstance(message, Encoded) for message in messages):
             return one_or_all([self.nudge(decoded(message), message) for message in messages])
-        self._exchange.mix(rows := list(map(self.writable, messages)))
+        rows = list(map(self.writable, messages))
+        with self._pieces(rows) as pieces:
+            self._exchange.mix(pieces)
         return one_or_all(rows)
 
     def nudge(self, x: Rows, message: Message) -> Rows:
         """Return ``x + pull(message)``."""
-        return self._exchange.nudge(self.writable(x), message)
+        with self._pieces([x := self.writable(x)]) as pieces:
+            self._exchange.nudge(pieces, message)
+        return x
 
     def start_pull(self, message: Message) -> Handle:
         """Start a `pull`."""
@@ -79,6 +86,12 @@ class RankRound(Round):
     def writable(self, x: Rows) -> Rows:
         """Return x, or a copy if the rule may still need it."""
         return x if self._in_place else x.clone()
+
+    def _pieces(self, rows: list[Rows]) -> AbstractContextManager[list[Tensor]]:
+        """Return the tensors that hold some rows. The parameters are not read in a local step."""
+        if rows[0] is self._row and not self._exchange.idle:
+            return self._row.pieces()
+        return nullcontext(rows)
 
 
 def around(algorithm: Composed, optimizer: Optimizer) -> Composed:
@@ -126,26 +139,34 @@ def take_round(
     Without an optimiser the rank only gossips, with a gradient of zero.
     """
     losses: list[Any] = []
-    ahead = partial(algorithm.ahead, row.read())
+    # These rules hand the gradient straight to `descend`, and need no value after passing it on.
+    in_place = (
+        isinstance(algorithm.rule, DSGD | Overlap) and type(algorithm.optimizer) is optimizers.SGD
+    )
+
+    def ahead() -> Message | None:
+        sends = type(algorithm.rule).ahead is not Algorithm.ahead
+        return algorithm.ahead(row if in_place else row.clone()) if sends else None
+
     exchange.send_ahead(ahead)  # if the last round has not done so
 
     def update(*closures: Callable[[], Any]) -> None:
         if optimizer:
             losses.append(optimizer.step(*closures))
 
-    # These rules hand the gradient straight to `descend`, and need no value after passing it on.
-    if isinstance(algorithm.rule, DSGD | Overlap) and type(algorithm.optimizer) is optimizers.SGD:
+    if in_place:
         now = RankRound(row, exchange, partial(update, closure) if closure else update, True)
-        x, state = algorithm.step(row.x, None, state, now)
+        x, state = algorithm.step(row, None, state, now)
     else:
         if closure:
             with torch.enable_grad():
                 losses.append(closure())
         now = RankRound(row, exchange, update, False)
         now.step_size = _step_size(row, optimizer) if optimizer else LEAST_STEP
-        gradient = row.gradient() if optimizer else torch.zeros_like(row.x)
-        x, state = algorithm.step(row.x.clone(), gradient, dict(state), now)
-    row.write(x)
+        gradient = row.gradient() if optimizer else zeros(row.shape, row.dtype, row.device)
+        x, state = algorithm.step(row.clone(), gradient, dict(state), now)
+    if x is not row:
+        row[:, :] = x
     exchange.advance()
     exchange.send_ahead(ahead)
     return state, losses[0] if losses else None
@@ -160,7 +181,5 @@ def _step_size(row: Row, optimizer: Optimizer) -> float | Tensor:
     }
     if len(set(rates.values())) == 1:
         return rates[row.parameters[0]]
-    sizes = torch.empty_like(row.x)
-    for parameter, view in zip(row.parameters, row.views(sizes), strict=True):
-        view.fill_(rates[parameter])
-    return sizes
+    each = torch.tensor([[rates[p] for p in row.parameters]], dtype=row.dtype, device=row.device)
+    return each.repeat_interleave(torch.tensor(row.sizes, device=row.device), 1)

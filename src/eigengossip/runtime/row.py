@@ -1,68 +1,158 @@
 """A model's trainable parameters as one row, which is what algorithms step and ranks send."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
+from itertools import accumulate, groupby
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from eigengossip.core.tensors import zeros
+from eigengossip.core.tensors import CPU
+
+_LARGE = 2**16  # numbers, from which a parameter is worth a message of its own
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Return whether a tensor is a ``DTensor``, as those under FSDP2 are."""
+    return hasattr(tensor, "to_local")
+
+
+def local(tensor: Any) -> Tensor:
+    """Return the part of a tensor that this rank holds, without a copy."""
+    return (tensor.to_local() if is_sharded(tensor) else tensor).detach()
+
+
+def whole(tensor: Any) -> Tensor:
+    """Return all of a tensor. For a sharded one, all its ranks call this together."""
+    return (tensor.full_tensor() if is_sharded(tensor) else tensor).detach()
+
+
+def assign(tensor: Any, values: Tensor) -> None:
+    """Set a tensor from all of its values, or from those of this rank's part."""
+    if is_sharded(tensor) and values.numel() == tensor.numel():
+        from torch.distributed.tensor import distribute_tensor
+
+        layout = tensor.device_mesh, tensor.placements
+        values = values.to(tensor.device).view(tensor.shape)
+        values = distribute_tensor(values, *layout, src_data_rank=None).to_local()
+    local(tensor).copy_(values.view(local(tensor).shape))
 
 
 class Row:
-    """A tensor ``x`` of shape ``(1, d)``, with the parameters in order, as in the simulator.
+    """Stands for a tensor of shape ``(1, d)``, with the parameters in order, as in the simulator.
 
-    A contiguous parameter of the row's type and device becomes a view of it, which costs nothing.
-    Any other, such as a channels-last one or one that has been rebound, is copied in and out.
+    The parameters keep their own memory: ``row[:, a:b]`` copies some columns out, and assigning to
+    it copies them back. Parameters of several types are read in the widest.
+
+    Parameters
+    ----------
+    shards
+        Whether a sharded parameter counts with this rank's part alone.
+    offload
+        Whether copies are made on the host.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
-        self.parameters = list(parameters)
-        dtype = reduce(torch.promote_types, (p.dtype for p in parameters))
-        self.x = zeros((1, sum(p.numel() for p in parameters)), dtype, parameters[0].device)
-        self._pairs = list(zip(parameters, self.views(self.x), strict=True))
-        for p, view in self._pairs:
-            view.copy_(p)
-            if p.is_contiguous() and (p.dtype, p.device) == (view.dtype, view.device):
-                p.data = view
+    def __init__(self, parameters: Sequence[nn.Parameter], *, shards: bool, offload: bool) -> None:
+        self.parameters, self.shards, self._offload = list(parameters), shards, offload
+        self._read = local if shards else whole
+        self.sizes = [(local(p) if shards else p).numel() for p in parameters]
+        self._starts = list(accumulate(self.sizes, initial=0))
+        self.dtype = reduce(torch.promote_types, (p.dtype for p in parameters))
+        self.shape = torch.Size((1, self._starts[-1]))
+        self._runs: list[range] = []  # of the parameters that travel together
+        for large, group in groupby(range(len(self.sizes)), lambda k: self.sizes[k] >= _LARGE):
+            run = list(group)
+            self._runs += [range(k, k + 1) for k in run] if large else [range(run[0], run[-1] + 1)]
 
-    def views(self, row: Tensor) -> list[Tensor]:
-        """Return the part of a row that belongs to each parameter, in its shape."""
-        pieces = row[0].split_with_sizes([p.numel() for p in self.parameters])
-        return [piece.view(p.shape) for p, piece in zip(self.parameters, pieces, strict=True)]
+    @property
+    def device(self) -> torch.device:
+        """Where copies are made. It follows a model that is moved."""
+        return CPU if self._offload else self.parameters[0].device
 
-    def read(self) -> Tensor:
-        """Return ``x``, up to date with the parameters."""
-        for p, view in self._detached():
-            view.copy_(p)
-        return self.x
+    def __getitem__(self, key: tuple[slice, slice]) -> Tensor:
+        return self._copied(self.parameters, key[1], self.dtype)
 
-    def write(self, x: Tensor) -> None:
-        """Set the parameters."""
-        self.x.copy_(x)  # which does nothing if they are the same tensor
-        for p, view in self._detached():
-            p.copy_(view)
+    def __setitem__(self, key: tuple[slice, slice], values: Tensor) -> None:
+        for k, own, part in self._overlaps(key[1]):
+            parameter, new = self.parameters[k], values[0, part]
+            if len(new) < self.sizes[k]:
+                if (view := self._view(k)) is not None:
+                    view[0, own] = new
+                    continue
+                (new := self._read(parameter).flatten().clone())[own] = values[0, part]
+            assign(parameter, new)
+
+    def to(self, dtype: torch.dtype, copy: bool = True) -> Tensor:
+        """Return a copy in another number type."""
+        return self._copied(self.parameters, slice(None), dtype)
+
+    def clone(self) -> Tensor:
+        """Return a copy."""
+        return self[:, :]
+
+    @contextmanager
+    def pieces(self) -> Iterator[list[Tensor]]:
+        """Yield the row in pieces to be changed. Large parameters are their own, without a copy."""
+        pieces, copies = [], []
+        for run in self._runs:
+            piece = self._view(run[0]) if len(run) == 1 else None
+            if piece is None:
+                columns = slice(self._starts[run[0]], self._starts[run[-1] + 1])
+                copies.append((columns, piece := self[:, columns]))
+            pieces.append(piece)
+        yield pieces
+        for columns, piece in copies:
+            self[:, columns] = piece
 
     def gradient(self) -> Tensor:
         """Return the gradients as a new row, with zeros for those that are missing."""
-        row = torch.zeros_like(self.x)
-        for p, view in zip(self.parameters, self.views(row), strict=True):
-            if p.grad is not None:
-                view.copy_(p.grad.to_dense())
-        return row
+        gradients = [
+            torch.zeros_like(p)
+            if p.grad is None
+            else p.grad.to_dense()
+            if p.grad.is_sparse
+            else p.grad
+            for p in self.parameters
+        ]
+        return self._copied(gradients, slice(None), self.dtype)
 
     @contextmanager
     def with_gradient(self, row: Tensor) -> Iterator[None]:
         """Put a copy of a row in place of the gradients for a while. Optimisers may change it."""
         saved = [p.grad for p in self.parameters]
         try:
-            for p, view in zip(self.parameters, self.views(row), strict=True):
-                p.grad = torch.empty_like(p).copy_(view)
+            for p, values in zip(self.parameters, row[0].split(self.sizes), strict=True):
+                p.grad = torch.empty_like(p)
+                assign(p.grad, values)
             yield
         finally:
             for p, gradient in zip(self.parameters, saved, strict=True):
                 p.grad = gradient
 
-    def _detached(self) -> list[tuple[nn.Parameter, Tensor]]:
-        return [(p, view) for p, view in self._pairs if p.data_ptr() != view.data_ptr()]
+    def _copied(self, tensors: Sequence[Tensor], columns: slice, dtype: torch.dtype) -> Tensor:
+        start, stop, _ = columns.indices(self.shape[1])
+        pinned = self._offload and tensors[0].is_cuda
+        row = torch.empty(1, stop - start, dtype=dtype, device=self.device, pin_memory=pinned)
+        for k, own, part in self._overlaps(columns):
+            row[0, part] = self._read(tensors[k]).flatten()[own]
+        return row
+
+    def _overlaps(self, columns: slice) -> Iterator[tuple[int, slice, slice]]:
+        """Yield each parameter among some columns, with their place in it and its place in them."""
+        start, stop, _ = columns.indices(self.shape[1])
+        for k in range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)):
+            first, last = max(start, self._starts[k]), min(stop, self._starts[k + 1])
+            own = slice(first - self._starts[k], last - self._starts[k])
+            yield k, own, slice(first - start, last - start)
+
+    def _view(self, k: int) -> Tensor | None:
+        """Return a parameter's memory as a part of the row, if it has that form."""
+        parameter = self.parameters[k]
+        if is_sharded(parameter) and not self.shards:
+            return None
+        own = local(parameter)
+        fits = own.is_contiguous() and (own.dtype, own.device) == (self.dtype, self.device)
+        return own.view(1, -1) if fits else None

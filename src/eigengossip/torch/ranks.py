@@ -3,6 +3,7 @@
 from eigengossip.runtime.checkpoints import load_checkpoint, save_checkpoint
 from eigengossip.runtime.membership.launch import join
 from eigengossip.runtime.membership.survivors import PeerWarning
+from eigengossip.runtime.monitor import Stats
 from eigengossip.runtime.optimizer import GossipOptimizer
 from eigengossip.runtime.probing import probe
 from eigengossip.runtime.transport.peers import PeerError
@@ -11,6 +12,7 @@ __all__ = [
     "GossipOptimizer",
     "PeerError",
     "PeerWarning",
+    "Stats",
     "join",
     "load_checkpoint",
     "probe",

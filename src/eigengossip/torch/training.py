@@ -1,9 +1,10 @@
 """A problem of the simulator, trained by real ranks on the same minibatches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,10 @@ from eigengossip.problems.linear import LinearProblem, logistic
 from eigengossip.problems.metrics import NAMES, Metrics, evaluation_rounds
 from eigengossip.problems.task import Problem
 from eigengossip.runtime.checkpoints import load_checkpoint, save_checkpoint
+from eigengossip.runtime.membership.addresses import sites_of
 from eigengossip.runtime.membership.agreement import Facts, agreeing
 from eigengossip.runtime.membership.launch import TIMEOUT, join_as
+from eigengossip.runtime.monitor import Stats
 from eigengossip.runtime.optimizer import GossipOptimizer
 from eigengossip.runtime.transport import collectives
 from eigengossip.simulation import loop
@@ -32,6 +35,8 @@ from eigengossip.torch.engine.rank import RankTrainer
 from eigengossip.torch.generators import borrowed
 from eigengossip.torch.models.linear import DeviceProblem, on_device
 from eigengossip.torch.models.neural import NeuralProblem
+
+_MONITOR_SECONDS = 10.0
 
 
 def train(
@@ -49,9 +54,12 @@ def train(
     evaluations: int = 5,
     out: PathLike | None = None,
     checkpoint_rounds: int = 500,
-    timeout: float = TIMEOUT,
+    timeout: float | None = None,
     survive: bool = False,
     progress: Callable[[int, Metrics], None] | None = None,
+    site: int | None = None,
+    sites: str | Sequence[str] | None = None,
+    monitor: Callable[[Stats], None] | None = None,
 ) -> Run:
     """Train as one rank of a job, and return the same `Run` on all of them.
 
@@ -70,8 +78,10 @@ def train(
         which the same call resumes.
     checkpoint_rounds
         The rounds between two checkpoints.
-    timeout, survive
-        As for `GossipOptimizer`.
+    timeout, survive, site, sites
+        As for `GossipOptimizer`. A site is one process here, and each writes its own ``out``.
+    monitor
+        Called with this rank's `GossipOptimizer.stats` about every ten seconds, and at the end.
     progress
         Called on the lowest rank after each evaluation, with the rounds and the metrics.
     """
@@ -99,8 +109,10 @@ def train(
     whole("checkpoint_rounds", checkpoint_rounds)
     folder = None if out is None else Path(out).expanduser()
 
-    join_as(gossip, problem.device, survive=survive, timeout=timeout)
-    rank = RankTrainer(problem, recipe, progress, timeout=timeout, survive=survive)
+    if not sites_of(site, sites):
+        join_as(gossip, problem.device, survive=survive, timeout=timeout or TIMEOUT)
+    options = {"timeout": timeout, "survive": survive, "site": site, "sites": sites}
+    rank = RankTrainer(problem, recipe, progress, **options)
     with agreeing(rank.optimizer.peers, "the check of the settings") as facts:
         facts.state("the problem", problem, problem.identity())
         facts.state("the step size", step_size)
@@ -116,9 +128,15 @@ def train(
     if folder:
         log.progress.rounds = load_checkpoint(folder / "checkpoints", rank.optimizer, log=log)
 
-    def save(*, last: bool = False) -> None:
+    told = monotonic()
+
+    def between(*, last: bool = False) -> None:
+        nonlocal told
         if folder and (last or log.progress.rounds % checkpoint_rounds == 0):
             save_checkpoint(folder / "checkpoints", rank.optimizer, log=log)
+        if monitor and (last or monotonic() - told > _MONITOR_SECONDS):
+            told = monotonic()
+            monitor(rank.optimizer.stats)
 
     sound = partial(Metrics.sound, ceiling=rank.task.loss_ceiling())
     with borrowed(problem.device):
@@ -127,15 +145,16 @@ def train(
             log.progress,
             stops,
             sound,
-            between=lambda _: save(),
+            between=lambda _: between(),
             pause_every=checkpoint_rounds,
         )
-        save(last=True)
+        between(last=True)
     run = replace(
         _shared(log.progress.run(recipe, rank.name), rank.optimizer), topology=gossip.name
     )
     if folder:
         _save(folder, rank.optimizer, run)
+    rank.optimizer.close()
     return run
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from eigengossip.io.fingerprints import fingerprint
-from eigengossip.runtime.transport.collectives import share
+from eigengossip.runtime.transport.collectives import share_by_name
 from eigengossip.runtime.transport.peers import Peers
 
 
@@ -40,14 +40,14 @@ def agreeing(peers: Peers, purpose: str) -> Iterator[Facts]:
         yield facts
     except (ValueError, OSError) as error:
         fault = error
-    said = share(peers, purpose, [fault and str(fault), facts, uuid.uuid4().hex])
+    said = share_by_name(peers, purpose, [fault and str(fault), facts, uuid.uuid4().hex])
     if fault:
         raise fault
-    for rank, (their_fault, _, _) in said.items():
+    for who, (their_fault, _, _) in said.items():
         if their_fault:
-            raise ValueError(f"On rank {rank}: {their_fault}")
-    _, first, salt = said[lowest := min(said)]
-    for rank, (_, theirs, _) in said.items():
-        if found := Facts(first).difference(theirs, f"on rank {lowest}", f"on rank {rank}"):
-            raise ValueError(f"The ranks disagree: {found}; make it the same on all.")
+            raise ValueError(f"On {who}: {their_fault}")
+    lowest, (_, first, salt) = next(iter(said.items()))
+    for who, (_, theirs, _) in said.items():
+        if found := Facts(first).difference(theirs, f"on {lowest}", f"on {who}"):
+            raise ValueError(f"The {peers.kind}s disagree: {found}; make it the same on all.")
     peers.salt = salt

@@ -15,6 +15,8 @@ from eigengossip.gossip.core import Gossip
 
 #: The seconds for which a rank waits for another, unless it is told otherwise.
 TIMEOUT = 300.0
+#: The same for the start of a job across sites, which people begin one by one.
+START_TIMEOUT = 3600.0
 _POLL_SECONDS = 0.02
 
 
@@ -69,8 +71,10 @@ def join_as(
     return join(device, backend="gloo" if survive else None, timeout=timeout)
 
 
-def require_nodes(gossip: Gossip, ranks: int) -> Gossip:
-    """Return the gossip if it has a node for each rank."""
+def require_nodes(gossip: Gossip, ranks: int, *, sites: bool = False) -> Gossip:
+    """Return the gossip if it has a node for each rank, or for each of the sites."""
+    if gossip.n != ranks and sites:
+        raise ValueError(f"{gossip.name} has {gossip.n} nodes, so list as many sites, not {ranks}.")
     if gossip.n != ranks:
         raise ValueError(
             f"{gossip.name} has {gossip.n} nodes, and each needs a process, but the job has "

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from eigengossip.algorithms.parts.codecs import Codec, Encoded, decoded
 from eigengossip.algorithms.round import Handle, Message
-from eigengossip.algorithms.rows import slices
+from eigengossip.algorithms.rows import Rows, slices
 from eigengossip.algorithms.traffic import Traffic
 from eigengossip.core import draws
 from eigengossip.core.draws import Purpose
@@ -20,7 +20,10 @@ from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.messenger import Messenger
 from eigengossip.runtime.transport.peers import Parcels, Peers
 
-_PIECE = 2**18
+#: Waits for a pull, adds it to a row that is given in pieces, and returns those.
+Adder: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+_CACHED = 2**18
 
 
 class Exchange(Messenger):
@@ -30,43 +33,41 @@ class Exchange(Messenger):
         super().__init__(peers, traffic)
         self._seed, self._steps = seed, traffic.gossip.steps
         self._stochastic = traffic.gossip.doubly_stochastic
-        self._early: tuple[Callable[[Tensor], Tensor], Parcels] | None = None
+        self._early: tuple[Adder, Parcels] | None = None
 
     def mix(self, rows: Sequence[Tensor]) -> None:
         """Overwrite each row with this rank's row of ``W @ rows``."""
         if self.idle:
             return
         if self.traffic.reduces:
-            for row in rows:
-                self._start_all_reduce(row)()
+            self._start_all_reduce(rows)()
         elif self._steps.interval:
-            for row in rows:
-                self.nudge(row, row)
+            joined = torch.cat([row.reshape(1, -1) for row in rows], 1)
+            self.nudge([row.view(1, -1) for row in rows], joined)
         else:
             for _ in range(self._steps.count):
                 self._average(rows)
 
-    def nudge(self, x: Tensor, message: Message) -> Tensor:
-        """Add this rank's row of ``W @ message - message`` to x, and return it."""
+    def nudge(self, x: Sequence[Tensor], message: Message) -> None:
+        """Add this rank's row of ``W @ message - message`` to x, which is given in pieces."""
         if self.idle:
-            return x
+            return
         if self._steps.single:
-            return self._start_nudge(message)(x)
-        pull = self._steps.pull(
-            decoded(message), lambda v: self._start_nudge(v)(torch.zeros_like(v))
-        )
-        return x.add_(pull)
+            self._start_nudge(message)(x)
+        else:
+            pull = self._steps.pull(decoded(message), lambda v: self._start_pull(v)())
+            for piece, part in zip(x, _like(pull, x), strict=True):
+                piece.add_(part)
 
     def start_pull(self, message: Message) -> Handle:
         """Start ``W @ message - message``. The message must not change until that is finished."""
-        if self.traffic.reduces and not self.idle:
-            reduce = self._start_all_reduce(decoded(message).clone())
-            return lambda: reduce().sub_(decoded(message))
         if self.idle or not self._steps.single:
-            pull = self.nudge(torch.zeros_like(decoded(message)), message)
+            self.nudge([pull := torch.zeros_like(decoded(message))], message)
             return lambda: pull
-        add = self._start_nudge(message)
-        return lambda: add(torch.zeros_like(decoded(message)))
+        if self.traffic.reduces:
+            reduce = self._start_all_reduce([decoded(message).clone()])
+            return lambda: reduce()[0].sub_(decoded(message))
+        return self._start_pull(message)
 
     def start_swap(self, message: Message) -> Handle:
         """Start to send a row to each neighbour. A lost one seems to send that row back."""
@@ -118,7 +119,7 @@ class Exchange(Messenger):
 
         return self._in_background(reduce)
 
-    def uniform(self, like: Tensor, rank: int) -> Tensor:
+    def uniform(self, like: Rows, rank: int) -> Tensor:
         """Return the random numbers that the simulator gives a node in this round."""
         key = draws.bits(self._seed, Purpose.ALGORITHM, self.round, [rank]).view(np.int64)
         return uniform(torch.from_numpy(key).to(like.device), like)
@@ -126,7 +127,7 @@ class Exchange(Messenger):
     def send_ahead(self, ahead: Callable[[], Message | None]) -> None:
         """Start the round's first `nudge` now, if its message is known and has not gone yet."""
         if not (self.idle or self._early) and (message := ahead()) is not None:
-            self._early = self._launch(message.clone() if isinstance(message, Tensor) else message)
+            self._early = self._launch(message if isinstance(message, Encoded) else message.clone())
 
     def restart(self, rounds: int, sent: int) -> None:
         """Take up a saved position."""
@@ -152,44 +153,55 @@ class Exchange(Messenger):
                     else:
                         row.add_(part, alpha=weight)
 
-    def _start_nudge(self, message: Message) -> Callable[[Tensor], Tensor]:
+    def _start_pull(self, message: Message) -> Handle:
+        add = self._start_nudge(message)
+        return lambda: add([torch.zeros_like(decoded(message))])[0]
+
+    def _start_nudge(self, message: Message) -> Adder:
         (add, outboxes), self._early = self._early or self._launch(message), None
         self.count(outboxes)
         return add
 
-    def _launch(self, message: Message) -> tuple[Callable[[Tensor], Tensor], Parcels]:
+    def _launch(self, message: Message) -> tuple[Adder, Parcels]:
         route, parts = self.route, self._packed(message)
         wait = self.start(outboxes := dict.fromkeys(route.receivers, parts), parts)
 
-        def add(x: Tensor) -> Tensor:
+        def add(x: Sequence[Tensor]) -> Sequence[Tensor]:
             """Add up differences, whose rounding errors cancel across each symmetric link."""
             narrowed = isinstance(message, Encoded) and message.packing.narrowed
             own = message.parts[0] if narrowed else decoded(message)
-            with self.opened(wait(), x.device) as received:
+            # On a CPU, parts that fit the cache save passes over the memory.
+            totals = [
+                part for piece in x for part in piece.split(_CACHED if own.is_cpu else 2**62, 1)
+            ]
+            with self.opened(wait(), own.device) as received:
                 for rank, got in received.items():
-                    draw = partial(self.uniform, x, rank)
+                    draw = partial(self.uniform, own, rank)
                     theirs = got[0] if narrowed else _unpacked(message, got, draw)
-                    # On a CPU, pieces that fit the cache save passes over the memory.
-                    width = _PIECE if x.is_cpu else x.numel()
                     for total, plus, minus in zip(
-                        *(v.split(width, 1) for v in (x, theirs, own)), strict=True
+                        totals, _like(theirs, totals), _like(own, totals), strict=True
                     ):
-                        total.add_(plus.to(x.dtype).sub_(minus), alpha=route.senders[rank])
-            if not self._stochastic:
-                x.add_(own, alpha=route.own + sum(route.senders.values()) - 1)
+                        total.add_(plus.to(total.dtype).sub_(minus), alpha=route.senders[rank])
+            for piece, part in () if self._stochastic else zip(x, _like(own, x), strict=True):
+                piece.add_(part, alpha=route.own + sum(route.senders.values()) - 1)
             return x
 
         return add, outboxes
 
-    def _start_all_reduce(self, row: Tensor) -> Handle:
-        own = collectives.own_slice(self.peers, row)
-        self.sent += row.nbytes + (self.peers.size - 2) * own.nbytes
-        first = self.expect([own])
+    def _start_all_reduce(self, rows: Sequence[Tensor]) -> Handle:
+        peers, travelling = self.peers, [self._packed(row)[0] for row in rows]
+        theirs = collectives.sliced(peers, travelling)
+        own = theirs.pop(peers.rank)
+        self.count(theirs)
+        self.count(dict.fromkeys(theirs, own))
+        first = self.expect(own)
 
-        def reduce() -> Tensor:
-            collectives.all_reduce(self.peers, row, first)
-            with self.opened(first, self.peers.device):
-                return row
+        def reduce() -> Sequence[Tensor]:
+            collectives.all_reduce(peers, travelling, first)
+            self.recycle(first)
+            for row, mean in zip(rows, travelling, strict=True):
+                row.copy_(mean)
+            return rows
 
         return self._in_background(reduce)
 
@@ -198,7 +210,7 @@ class Exchange(Messenger):
 
         NCCL needs all ranks' calls in one order, so there it runs when it is waited for.
         """
-        if self.traffic.timing.delay and self.peers.backend == "gloo":
+        if self.traffic.timing.delay and self.peers.backend != "nccl":
             thread = ThreadPoolExecutor(1)
             reduce = thread.submit(reduce).result
             thread.shutdown(wait=False)
@@ -207,6 +219,10 @@ class Exchange(Messenger):
     def _packed(self, message: Message) -> list[Tensor]:
         parts = message.packing.pack(*message.parts) if isinstance(message, Encoded) else [message]
         return [part.to(self.peers.device).contiguous() for part in parts]
+
+
+def _like(row: Tensor, pieces: Sequence[Tensor]) -> Sequence[Tensor]:
+    return row.split([piece.shape[1] for piece in pieces], 1)
 
 
 def _device(message: Message) -> torch.device:

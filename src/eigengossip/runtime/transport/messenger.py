@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
+from time import perf_counter
 from typing import TypeAlias, TypeVar
 
 import torch
@@ -24,12 +25,12 @@ class Messenger:
     ----------
     round, route
         The number of the round that is under way, or is next, and this rank's part in it.
-    sent
-        The bytes of all its messages.
+    sent, waited
+        The bytes of all its messages, and the seconds for which it has waited for transfers.
     """
 
     def __init__(self, peers: Peers, traffic: Traffic) -> None:
-        self.peers, self.traffic, self.sent = peers, traffic, 0
+        self.peers, self.traffic, self.sent, self.waited = peers, traffic, 0, 0.0
         turns = (traffic.gossip.schedule.period or 2) + 1
         self._routes = lru_cache(turns)(partial(traffic.route, node=peers.rank))
         self._spare: dict[Forms, list[list[Tensor]]] = defaultdict(list)
@@ -37,6 +38,8 @@ class Messenger:
         self._expected: dict[tuple[int, Forms], Transfer] = {}  # by round
         self._regular = True  # Whether every inbox that was opened early has been used.
         self._waits: list[Callable[[], object]] = []
+        self._count = 0  # of this round's transfers
+        self._under_way = 0  # transfers that hold inboxes
         self._enter(0)
 
     @property
@@ -47,7 +50,7 @@ class Messenger:
     def expect(self, like: Sequence[Tensor]) -> Transfer:
         """Return the round's next transfer, which receives such tensors from each sender."""
         forms, count = _forms(like), self._count
-        self._count += 1
+        self._count, self._under_way = count + 1, self._under_way + 1
         if count == 0:
             self._usual[self.traffic.timing.starting(self.round)] = forms
             if waiting := self._expected.pop((self.round, forms), None):
@@ -56,7 +59,11 @@ class Messenger:
 
     def start(self, outboxes: Parcels, like: Sequence[Tensor]) -> Callable[[], Transfer]:
         """Start the round's next transfer, and return what waits for it."""
-        transfer = self.peers.send(self.expect(like), outboxes)
+        return self.tracked(self.expect(like), outboxes)
+
+    def tracked(self, transfer: Transfer, outboxes: Parcels) -> Callable[[], Transfer]:
+        """Add the sends to a transfer, and return what waits for it."""
+        self.peers.send(transfer, outboxes)
 
         def wait() -> Transfer:
             self.peers.finish(transfer)
@@ -71,7 +78,10 @@ class Messenger:
         def once() -> T:
             self._waits.remove(held[0])
             held.clear()  # which frees the tensors without waiting for the garbage collector
-            return wait()
+            start = perf_counter()
+            result = wait()
+            self.waited += perf_counter() - start
+            return result
 
         self._waits += (held := [once])
         return once
@@ -79,18 +89,20 @@ class Messenger:
     @contextmanager
     def opened(self, transfer: Transfer, device: torch.device) -> Iterator[dict[int, list[Tensor]]]:
         """Yield what each living sender has sent. Its inbox is reused afterwards."""
-        # A frozen rank may yet write to its own.
-        inboxes = {
-            rank: own for rank, own in transfer.inboxes.items() if rank not in self.peers.lost
-        }
-        yield {rank: [part.to(device) for part in own] for rank, own in inboxes.items()}
-        for own in inboxes.values():
-            self._spare[_forms(own)].append(list(own))
+        living = [rank for rank in transfer.inboxes if rank not in self.peers.lost]
+        yield {rank: [part.to(device) for part in transfer.inboxes[rank]] for rank in living}
+        self.recycle(transfer)
+
+    def recycle(self, transfer: Transfer) -> None:
+        """Keep a finished transfer's inboxes, unless a frozen rank may yet write to one."""
+        self._under_way -= 1
+        for rank in transfer.inboxes.keys() - self.peers.lost:
+            self._spare[_forms(transfer.inboxes[rank])].append(list(transfer.inboxes[rank]))
 
     def count(self, outboxes: Parcels) -> None:
         """Add messages to `sent`."""
         living = outboxes.keys() - self.peers.lost
-        self.sent += sum(tensor.nbytes for rank in living for tensor in outboxes[rank])
+        self.sent += sum(self.peers.own_bytes(outboxes[rank]) for rank in living)
 
     def advance(self) -> None:
         """Enter the next round, and be ready for messages like those that have come before."""
@@ -102,7 +114,7 @@ class Messenger:
             forms := self._usual.get(timing.starting(t := self.traffic.next_exchange(t)))
         ):
             size = sum(shape.numel() * dtype.itemsize for shape, dtype in forms)
-            if opened >= self.traffic.inboxes(size, len(self._waits)):
+            if opened >= self.traffic.inboxes(size, self._under_way):
                 break
             if (t, forms) not in self._expected:
                 self._expected[t, forms] = self._receive(t, 0, forms)
@@ -111,7 +123,8 @@ class Messenger:
     def restart(self, rounds: int, sent: int) -> None:
         """Take up a saved position."""
         self._enter(rounds)
-        self.sent, self._expected = sent, {}
+        self.sent, self._expected, self._under_way = sent, {}, 0
+        self._spare.clear()
 
     def settle(self) -> None:
         """Let all that is under way arrive. To abandon a message would block its connection."""

@@ -2,17 +2,21 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from time import monotonic
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from eigengossip.core.tensors import CPU
+from eigengossip.runtime.transport.tree import Tree
 
+#: For how long a node that has failed, or whose process ends, waits for what is under way.
+PARTING_SECONDS = 10.0
 #: Contiguous tensors on `Peers.device`, for or from each of some ranks.
 Parcels: TypeAlias = Mapping[int, Sequence[Tensor]]
 
@@ -23,6 +27,17 @@ class PeerError(ConnectionError):
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.ranks = tuple(ranks)
+
+
+class LinkStats(NamedTuple):
+    """Estimates for the link from a neighbour: one-way seconds, and bit/s.
+
+    The latency is half a round trip at the start. The rate is the best of the latest messages, each
+    over its time less that latency, so it is NaN at first, and below the line's for small messages.
+    """
+
+    latency: float
+    rate: float
 
 
 class Transfer:
@@ -44,7 +59,7 @@ class Transfer:
 
 
 class Peers:
-    """The ranks of a process group, as seen from one of them.
+    """The ranks of a process group, as seen from one of them. Each is a node.
 
     Attributes
     ----------
@@ -54,14 +69,22 @@ class Peers:
         The ranks that have been given up. Only `Survivors` ever adds one.
     salt
         Keeps transfers apart from those of other users of the group.
+    tree
+        Along which a value spreads from node 0.
     """
 
-    def __init__(
-        self, group: dist.ProcessGroup | None, device: torch.device, timeout: float
-    ) -> None:
-        self.group = group or dist.group.WORLD
-        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        backends = dist.get_backend_config(group)
+    #: What messages call a node.
+    kind = "rank"
+    #: Where a node has several ranks: those, and the same again if each holds the whole model.
+    local: "Peers | None" = None
+    replicas: "Peers | None" = None
+
+    def __init__(self, group: Any, device: torch.device, timeout: float) -> None:
+        ranks: Any = group or dist.group.WORLD
+        self.group, self.rank, self.size = ranks, ranks.rank(), ranks.size()
+        self.tree = Tree.binomial(self.size)
+        bare = isinstance(group, dist.ProcessGroupGloo)
+        backends = "gloo" if bare else dist.get_backend_config(group)
         on_gpu = "nccl" in backends and (device.type == "cuda" or "gloo" not in backends)
         self.backend = "nccl" if on_gpu else "gloo"
         self.device = (device if device.type == "cuda" else torch.device("cuda")) if on_gpu else CPU
@@ -100,7 +123,7 @@ class Peers:
             self._post(transfer, outboxes, sending=True)
         # Outside one batch, NCCL's sends would wait for each other. It refuses an empty one.
         elif batch := [
-            dist.P2POp(operation, _as_bytes(tensor), group=self.group, group_peer=rank)
+            dist.P2POp(operation, as_bytes(tensor), group=self.group, group_peer=rank)
             for operation, parcels in ((dist.irecv, transfer.inboxes), (dist.isend, outboxes))
             for rank, tensors in parcels.items()
             for tensor in tensors
@@ -123,26 +146,46 @@ class Peers:
                 suspects = [rank] if self.backend == "gloo" else batch
                 raise self.fault(transfer, suspects, late=monotonic() >= deadline) from error
 
+    def own_bytes(self, tensors: Sequence[Tensor]) -> int:
+        """Return how many bytes of a message this rank sends."""
+        return sum(tensor.nbytes for tensor in tensors)
+
+    def links(self) -> dict[int, LinkStats]:
+        """Return what has been measured of the links to other nodes."""
+        return {}
+
+    def close(self) -> None:
+        """Give up the connections that are its own. A process group is the user's."""
+
+    @contextmanager
+    def closing_on_error(self) -> Iterator[None]:
+        """Close if a block fails, so that no neighbour waits for this node in vain."""
+        try:
+            yield
+        except BaseException:
+            self.timeout = min(self.timeout, PARTING_SECONDS)
+            self.close()
+            raise
+
     def swap(self, purpose: str, outboxes: Parcels, inboxes: Parcels) -> None:
         """Send, receive and wait."""
         self.finish(self.send(self.expect(purpose, inboxes), outboxes))
 
     def fault(self, transfer: Transfer, ranks: list[int], *, late: bool) -> PeerError:
         """Return the error that blames some ranks for a transfer."""
-        who = " or ".join(f"rank {rank}" for rank in ranks)
+        who = " or ".join(f"{self.kind} {rank}" for rank in ranks)
         if late:
             text = (
-                f"waited {self.timeout:g} s for {who} in {transfer.purpose}; that rank is frozen, "
-                "held up or at another call, so see its log, or raise the timeout"
+                f"waited {self.timeout:g} s for {who} in {transfer.purpose}; that {self.kind} is "
+                "frozen, held up or at another call, so see its log, or raise the timeout"
             )
         else:
-            text = f"lost its connection to {who} in {transfer.purpose}; see that rank's log"
-        return PeerError(f"Rank {self.rank} {text}.", ranks)
+            text = f"lost its connection to {who} in {transfer.purpose}; see that {self.kind}'s log"
+        return PeerError(f"{self.kind.title()} {self.rank} {text}.", ranks)
 
     def start(self, tensor: Tensor, rank: int, tag: int, *, sending: bool) -> dist.Work:
         """Start one operation on Gloo. It raises RuntimeError if the connection has closed."""
-        assert self.group is not None
-        return (self.group.send if sending else self.group.recv)([_as_bytes(tensor)], rank, tag)
+        return (self.group.send if sending else self.group.recv)([as_bytes(tensor)], rank, tag)
 
     def _post(self, transfer: Transfer, parcels: Parcels, *, sending: bool) -> None:
         for rank in parcels.keys() - self.lost:
@@ -154,5 +197,6 @@ class Peers:
                 transfer.faults[rank] = error
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Return a flat view of a contiguous tensor's memory."""
     return tensor.view(-1).view(torch.uint8)

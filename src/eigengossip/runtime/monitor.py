@@ -1,0 +1,147 @@
+"""Where a rank's time goes, and warnings of what would spoil a job unnoticed."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+
+import torch
+
+from eigengossip.algorithms.composed import Composed
+from eigengossip.runtime.transport.messenger import Messenger
+from eigengossip.runtime.transport.peers import LinkStats, Transfer
+
+_MOST_WAITING = 0.2
+_JUDGED_SECONDS, _JUDGED_EXCHANGES = 2.0, 3
+_RATES_ROUNDS, _RATES_APART = 32, 0.05
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What this rank has measured.
+
+    Attributes
+    ----------
+    rounds, bytes_sent
+        As on the optimiser.
+    seconds_waiting, seconds_computing
+        From this process's first step to its last: the time in which it waited for messages, and
+        all the rest.
+    links
+        For each neighbouring site, its ``latency`` in one-way seconds and its ``rate`` in bit/s.
+    """
+
+    rounds: int
+    bytes_sent: int
+    seconds_waiting: float
+    seconds_computing: float
+    links: dict[int, LinkStats]
+
+    def as_dict(self, prefix: str = "gossip/") -> dict[str, float]:
+        """Return plain numbers under flat keys, as loggers take them."""
+        numbers = {key: value for key, value in vars(self).items() if key != "links"}
+        for site, link in self.links.items():
+            numbers |= {f"site_{site}/{key}": value for key, value in link._asdict().items()}
+        return {prefix + key: value for key, value in numbers.items() if math.isfinite(value)}
+
+    def __str__(self) -> str:
+        links = "".join(
+            f"; site {site}: {1000 * it.latency:.3g} ms"
+            + (f", {it.rate / 1e6:,.0f} Mbit/s" if math.isfinite(it.rate) else "")
+            for site, it in self.links.items()
+        )
+        return (
+            f"{self.seconds_computing:,.1f} s computing, {self.seconds_waiting:,.1f} s waiting, "
+            f"{self.bytes_sent / 1e6:,.1f} MB sent{links}"
+        )
+
+
+class Monitor:
+    """Watches a rank's steps."""
+
+    def __init__(self, messenger: Messenger, algorithm: Composed) -> None:
+        self._messenger, self._algorithm = messenger, algorithm
+        self._began = self._seconds = self._waited = 0.0
+        self._steps, self._warned = 0, set[str]()
+        self._rates: tuple[float, Callable[[], Transfer]] | None = None
+        self._rates_due = 0
+
+    @property
+    def stats(self) -> Stats:
+        """The measurements so far."""
+        own, computing = self._messenger, self._seconds - self._waited
+        return Stats(own.round, own.sent, self._waited, computing, own.peers.links())
+
+    def restart(self) -> None:
+        """Forget what was under way before a state was loaded."""
+        self._rates, self._rates_due = None, 0
+
+    @contextmanager
+    def step(self, rate: float) -> Iterator[None]:
+        """Time a step at some learning rate."""
+        self._began, before = self._began or perf_counter(), self._messenger.waited
+        self._compare(rate)
+        yield
+        self._seconds, self._steps = perf_counter() - self._began, self._steps + 1
+        self._waited += self._messenger.waited - before
+        exchanges = self._steps // self._messenger.traffic.gap
+        judged = self._seconds > _JUDGED_SECONDS and exchanges >= _JUDGED_EXCHANGES
+        if (
+            self._messenger.peers.kind == "site"
+            and judged
+            and self._waited > _MOST_WAITING * self._seconds
+        ):
+            self._warn("waiting", self._cure)
+
+    def _compare(self, rate: float) -> None:
+        """Now and then, send the learning rate to the neighbours, and read theirs of last time."""
+        messenger, peers = self._messenger, self._messenger.peers
+        if messenger.round < self._rates_due or messenger.traffic.turn(messenger.round) is None:
+            return
+        if self._rates:
+            own, wait = self._rates
+            for node, (theirs,) in wait().inboxes.items():
+                if node not in peers.lost and not math.isclose(own, theirs, rel_tol=_RATES_APART):
+                    self._warn("rates", partial(self._unequal, own, node, float(theirs)))
+        sent = [torch.tensor([rate], dtype=torch.float64, device=peers.device)]
+        inboxes = {node: [torch.empty_like(sent[0])] for node in messenger.route.senders}
+        transfer = peers.expect(f"round {messenger.round}", inboxes, "the learning rates")
+        self._rates = (
+            rate,
+            messenger.tracked(transfer, dict.fromkeys(messenger.route.receivers, sent)),
+        )
+        self._rates_due = messenger.round + _RATES_ROUNDS
+
+    def _warn(self, subject: str, text: Callable[[], str]) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            warnings.warn(text(), stacklevel=6)
+
+    def _unequal(self, own: float, node: int, theirs: float) -> str:
+        kind = self._messenger.peers.kind
+        return (
+            f"The learning rate is {own:.3g} here and {theirs:.3g} on {kind} {node}. A node's data "
+            "count in proportion to its rate, so the job may settle elsewhere; give all the same "
+            "schedule, and a plateau scheduler the same metric."
+        )
+
+    def _cure(self) -> str:
+        timing, algorithm = self._algorithm.timing, self._algorithm
+        step = (self._seconds - self._waited) / self._steps
+        lacking = self._waited / self._steps * self._messenger.traffic.gap / step  # steps a cycle
+        delay = timing.delay + math.ceil(1.2 * lacking / timing.fragments)
+        every = max(timing.every, timing.fragments * delay)
+        keys = f"every={every},delay={delay}" if every > timing.every else f"delay={delay}"
+        if "delay" in algorithm.rule.refuses:
+            keys = f"dsgd,{keys}"
+        other = (
+            "" if algorithm.codec else ", and compress=int4 would shorten it if the line is full"
+        )
+        share, site = self._waited / self._seconds, self._messenger.peers.rank
+        return (
+            f"Site {site} waits for {share:.0%} of its time. Unless a slower site is the cause, "
+            f"{keys} in the algorithm would hide that{other}."
+        )

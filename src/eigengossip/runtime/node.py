@@ -1,0 +1,154 @@
+"""Setting a rank up as a node of the gossip, or as a part of one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.presets import one_algorithm
+from eigengossip.core.limits import MAX_SEED, whole
+from eigengossip.core.tensors import CPU
+from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.core import Gossip
+from eigengossip.runtime.frozen import Frozen, digest
+from eigengossip.runtime.membership import admission, meeting
+from eigengossip.runtime.membership.addresses import Sites
+from eigengossip.runtime.membership.agreement import Facts, agreeing
+from eigengossip.runtime.membership.launch import START_TIMEOUT, TIMEOUT, join_as, require_nodes
+from eigengossip.runtime.membership.survivors import Survivors
+from eigengossip.runtime.row import Row, is_sharded, local
+from eigengossip.runtime.transport import collectives
+from eigengossip.runtime.transport.peers import Peers
+
+
+@dataclass(eq=False)
+class Node:
+    """A rank's model and its peers, who have agreed on the job and start from the same model.
+
+    Attributes
+    ----------
+    nodes
+        The node of each rank of the process group, by its global rank.
+    """
+
+    model: nn.Module
+    optimizer: Optimizer
+    algorithm: Algorithm
+    gossip: Gossip
+    facts: Facts
+    peers: Peers
+    row: Row
+    frozen: Frozen
+    nodes: dict[int, int]
+
+    @property
+    def shard(self) -> int | None:
+        """Which shard of the model this rank gossips, or None if it gossips all of it."""
+        own = self.row.shards and any(map(is_sharded, self.row.parameters))
+        return dist.get_rank() if own else None
+
+
+def start_node(
+    model: nn.Module,
+    optimizer: Optimizer,
+    gossip: Topology,
+    *,
+    algorithm: Algorithm | str | None,
+    seed: int,
+    timeout: float | None,
+    survive: bool,
+    group: dist.ProcessGroup | None,
+    sites: Sites | None,
+    offload: bool,
+) -> Node:
+    """Connect, check that all mean the same job, and give all the model of node 0."""
+    device = CPU if offload and sites else next((p.device for p in model.parameters()), CPU)
+    facts = Facts()
+
+    def admit(
+        nodes: dict[int, int], size: int, backend: str
+    ) -> tuple[Algorithm, Gossip, list[Any]]:
+        given = topology(gossip)
+        method = one_algorithm(algorithm or given.training.get("algorithm", "dsgd"))
+        given = require_nodes(method.gossip(given), size, sites=bool(sites))
+        given = given.reseeded(given.seed + whole("seed", seed, 0, MAX_SEED))
+        trained = admission.trained_parameters(model, optimizer)
+        admission.require_apart(trained.values(), nodes)
+        if survive:
+            admission.require_survivable(given, method, backend)
+        admission.describe_job(facts, given, method, seed, survive)
+        admission.describe_model(facts, model, trained)
+        return method, given, list(trained.values())
+
+    peers: Peers
+    if sites:
+        if survive:
+            raise ValueError("Sites cannot yet outlive each other; leave survive out.")
+        nodes = meeting.roll_call(sites, group, timeout or TIMEOUT)
+        method, given, trained = admit(nodes, len(sites.addresses), "gloo")
+        members = [rank for rank, site in nodes.items() if site == sites.own]
+        peers = meeting.meet(sites, members, given.network, facts, device, timeout or START_TIMEOUT)
+    else:
+        if not dist.is_initialized():
+            join_as(gossip, device, survive=survive, timeout=timeout or TIMEOUT)
+        peers = Peers(group, device, timeout or TIMEOUT)
+        nodes = {rank: k for k, rank in enumerate(dist.get_process_group_ranks(peers.group))}
+    with peers.closing_on_error():
+        with agreeing(peers, "the start-up check") as stated:
+            if not sites:
+                method, given, trained = admit(nodes, peers.size, peers.backend)
+            stated |= facts
+        if peers.local and _sharded_alike(peers, trained):
+            peers.replicas = None
+        shards = peers.replicas is None
+        row, frozen = Row(trained, shards=shards, offload=offload), Frozen(model, trained, shards)
+        with torch.no_grad():
+            _copy_first_model(peers, row, frozen, list(model.buffers()))
+    peers.timeout = timeout or TIMEOUT
+    peers = Survivors(peers, given.network) if survive else peers
+    return Node(model, optimizer, method, given, facts, peers, row, frozen, nodes)
+
+
+def _sharded_alike(peers: Peers, trained: list[Any]) -> bool:
+    """Return whether all sites cut every parameter over all their ranks, and in the same way."""
+    assert peers.local
+    layout = [
+        [p.device_mesh.size(), repr(p.placements)]
+        if is_sharded(p)
+        and p.device_mesh.size() == peers.local.size
+        and all(it.is_shard() for it in p.placements)
+        else None
+        for p in trained
+    ]
+    found = collectives.share(peers, "the start-up check", layout)
+    return all(layout) and all(theirs == layout for theirs in found.values())
+
+
+def _copy_first_model(peers: Peers, row: Row, frozen: Frozen, buffers: list[torch.Tensor]) -> None:
+    """Send what differs. Sites are refused instead if that is a frozen parameter."""
+    with row.pieces() as pieces:
+        own = {"trained": digest(pieces), "buffers": digest(buffers), "frozen": frozen.digests()}
+        said = collectives.share_by_name(peers, "the comparison of the models", own)
+        lanes = peers.local.size if peers.local and not peers.replicas else 1
+        # Where each rank of a site has its own shard, it is compared with that of site 0.
+        pairs = [
+            (who, it, list(said.values())[k % lanes]) for k, (who, it) in enumerate(said.items())
+        ]
+        for who, theirs, first in pairs:
+            differing = [
+                name for name, it in first["frozen"].items() if theirs["frozen"][name] != it
+            ]
+            if differing and peers.kind == "site":
+                raise ValueError(
+                    f"The sites disagree: the frozen parameter {differing[0]} has other values on "
+                    f"{who} than on site 0; load the same weights, or use the same seed, on all."
+                )
+            frozen.copied.update(differing)
+        tensors = [local(frozen.tensors[name]) for name in sorted(frozen.copied)]
+        for key, part in ("trained", pieces), ("buffers", buffers):
+            tensors += part if any(theirs[key] != first[key] for _, theirs, first in pairs) else []
+        collectives.broadcast(peers, f"the copy of {peers.kind} 0's model", tensors)

@@ -1,0 +1,72 @@
+"""TCP streams between two ranks of different sites, each a Gloo group of two."""
+
+import math
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch.distributed as dist
+
+#: The bytes below which a further stream costs a message more than it saves.
+STRIPE = 2**20
+_LINE = 2**27  # bytes a second that the streams should be able to carry, about 1 Gbit/s
+_MOST_STREAMS = 48
+#: The round trip below which one plain stream will do.
+NEAR = 0.005
+
+
+def gloo_group(store: dist.Store, rank: int, size: int, device: Any, timeout: float) -> Any:
+    """Return a Gloo group that ``torch.distributed`` knows nothing of, once all ranks have come."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._threads, options._timeout = [device], 1, timedelta(seconds=timeout)
+    return gloo(store, rank, size, options)
+
+
+def stream_count(round_trip: float, stay_warm: bool) -> int:
+    """Return how many streams fill a link.
+
+    One carries a window in each round trip, of which Linux allows about 2 MB. If streams start
+    slowly after each pause, it takes more of them to get going in time.
+    """
+    if round_trip < NEAR:
+        return 1
+    window = 2**21 if stay_warm else 2**18
+    return min(math.ceil(_LINE * round_trip / window), _MOST_STREAMS)
+
+
+def can_stay_warm() -> bool:
+    """Return whether this process may use BBR, which Linux spares the slow start after a pause."""
+    with socket.socket() as trial:
+        return _use_bbr(trial)
+
+
+@contextmanager
+def staying_warm(wanted: bool) -> Iterator[None]:
+    """Put the connections that this process opens or accepts meanwhile under BBR.
+
+    Gloo does not show its sockets, so they are found among the process's own.
+    """
+    before = _connections() if wanted else set()
+    yield
+    for descriptor, *_ in _connections() - before if wanted else ():
+        with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
+            _use_bbr(connection)
+
+
+def _connections() -> set[tuple[int, Any, Any]]:
+    return {
+        (it.fd, it.laddr, it.raddr) for it in psutil.Process().net_connections("tcp") if it.raddr
+    }
+
+
+def _use_bbr(connection: socket.socket) -> bool:
+    try:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
+    except (OSError, AttributeError):
+        return False
+    return True

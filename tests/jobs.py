@@ -44,6 +44,7 @@ def _rank(work, settings, pipe):
         result = cloudpickle.loads(work)(int(settings["RANK"]))
     except BaseException as error:
         error.add_note(traceback.format_exc())
+        traceback.print_exc()  # in case it leaves another rank hanging
         result = error
     pipe.send_bytes(cloudpickle.dumps(result))
     if not isinstance(result, BaseException):

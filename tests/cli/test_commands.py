@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import eigengossip as eg
+from eigengossip.simulation.storage.store import FILES
 
 
 def test_version(cli):
@@ -80,7 +81,7 @@ def test_simulate_prints_what_the_library_returns_and_saves_it(cli):
     for row, expected in zip(result.rows, summary, strict=True):
         assert [row[key] for key in keys] == [getattr(expected, key) for key in keys]
         assert row["seconds_per_round"] > 0
-    assert {path.name for path in Path("out").glob("*.*")} == set(eg.simulation.store.FILES)
+    assert {path.name for path in Path("out").glob("*.*")} == set(FILES)
     assert "100% of 800 rounds" in result.err
 
 

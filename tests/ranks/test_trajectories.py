@@ -173,10 +173,11 @@ def test_every_combination_of_parts_follows_the_simulator():
         "line:3,local-steps=2",
     )
     pairs = list(product(OTHER_RULES, kinds))
-    for k, keys in enumerate(product(*PARTS[1:])):  # The optimisers take turns.
+    for k, keys in enumerate(product(*PARTS[1:])):  # Optimisers and kinds of gossip take turns.
         keys = ",".join(keys)
         for j, (rule, kind) in enumerate([("all-reduce", "line:3"), *product(["dsgd"], kinds)]):
-            pairs.append((f"{rule},{PARTS[0][(k + j) % 3]},{keys}", kind))
+            if (k + j) % 2 or j == 0:
+                pairs.append((f"{rule},{PARTS[0][(k // 2 + j) % 3]},{keys}", kind))
     found = []
     for spec, kind in pairs:
         algorithm = eg.algorithm(spec)

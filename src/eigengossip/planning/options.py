@@ -87,7 +87,7 @@ def options(
     for gossip, weights in _topologies(machines, routed):
         analysis = analyze(gossip)
         ways = [(it, every) for it in algorithms for every in _gaps(it, local_steps)]
-        if gossip.name in BASELINES and (named("dsgd"), 1) not in ways:
+        if gossip.name in BASELINES and ("dsgd", 1) not in [(it.name, k) for it, k in ways]:
             ways.append((named("dsgd"), 1))
         found += [
             _option(machines, gossip, weights, analysis, algorithm, every)

@@ -106,7 +106,7 @@ def greet(
                     "with the same sites, and that both can reach each other's ports.",
                     awaited,
                 )
-            if waited > notice:
+            if waited > notice and not trips.keys() >= set(awaited):
                 print(f"Site {sites.own} is waiting for {who}.", file=sys.stderr, flush=True)
                 notice += _NOTICE_SECONDS
             sleep(_POLL_SECONDS if waited < _NOTICE_SECONDS else 10 * _POLL_SECONDS)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from eigengossip.runtime.transport.peers import LinkStats, Parcels, Peers, Transfer, as_bytes
-from eigengossip.runtime.transport.streams import STRIPE
+from eigengossip.runtime.transport.streams import NEAR, STRIPE, KeepAlive
 from eigengossip.runtime.transport.tree import Tree
 
 _UNIT = 64  # bytes at whose multiples a tensor may be cut
@@ -56,6 +56,10 @@ class SitePeers(Peers):
         self.lost = set()
         self.local = self.replicas = self._ranks = local
         self._links, self._threads = links, list[threading.Thread]()
+        far = [link for link in links.values() if 2 * link.latency > NEAR]
+        self._keep_alive = KeepAlive(
+            [it for link in far for own in link.streams.values() for it in own]
+        )
         #: What must stay alive for as long as the links do.
         self.held: list[Any] = []
 
@@ -120,6 +124,7 @@ class SitePeers(Peers):
         deadline = monotonic() + self.timeout
         for thread in self._threads:
             thread.join(max(0, deadline - monotonic()))
+        self._keep_alive.stop()
         for link in self._links.values():
             link.streams.clear()
         self.held.clear()

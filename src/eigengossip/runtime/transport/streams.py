@@ -3,18 +3,22 @@
 import math
 import os
 import socket
+import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
 import psutil
+import torch
 import torch.distributed as dist
 
 #: The bytes below which a further stream costs a message more than it saves.
 STRIPE = 2**20
 _LINE = 2**27  # bytes a second that the streams should be able to carry, about 1 Gbit/s
 _MOST_STREAMS = 48
+_KEEP_ALIVE = 1  # the tag
 #: The round trip below which one plain stream will do.
 NEAR = 0.005
 
@@ -56,6 +60,39 @@ def staying_warm(wanted: bool) -> Iterator[None]:
     for descriptor, *_ in _connections() - before if wanted else ():
         with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
             _use_bbr(connection)
+
+
+class KeepAlive(threading.Thread):
+    """Passes a byte each way on some streams every second, and never waits for one.
+
+    Every ten seconds BBR all but stops a stream, to measure its round trip. This lets that happen
+    in a pause, where it would otherwise be put off to the start of the next message.
+    """
+
+    def __init__(self, groups: list[Any]) -> None:
+        super().__init__(daemon=True)
+        self._groups, self._stopped = groups, threading.Event()
+        self.start()
+
+    def run(self) -> None:
+        """Go on until `stop`. Gloo cannot test a receive, but its byte can be read."""
+        heard, one = (
+            torch.ones(len(self._groups), dtype=torch.uint8),
+            torch.ones(1, dtype=torch.uint8),
+        )
+        works = [deque[Any](maxlen=4) for _ in self._groups]  # An operation ends with its handle.
+        while not self._stopped.wait(1):
+            for k in heard.nonzero().flatten().tolist():
+                group, other = self._groups[k], 1 - self._groups[k].rank()
+                with suppress(RuntimeError):  # The next transfer will tell of it.
+                    works[k].append(group.recv([heard[k : k + 1].zero_()], other, _KEEP_ALIVE))
+                    works[k].append(group.send([one], other, _KEEP_ALIVE))
+
+    def stop(self) -> None:
+        """End it, and let go of the streams."""
+        self._stopped.set()
+        self.join()
+        self._groups = []
 
 
 def _connections() -> set[tuple[int, Any, Any]]:

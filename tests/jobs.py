@@ -1,16 +1,19 @@
 """Real ranks for the tests, forked from a process that has imported PyTorch."""
 
 import gc
+import itertools
 import multiprocessing
 import os
 import socket
 import sys
 import time
 import traceback
-from contextlib import ExitStack
+from contextlib import suppress
 
 import cloudpickle
 
+_FIRST_PORT = 12_000 + 4000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 4)
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 4000))
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
@@ -24,9 +27,11 @@ _CONTEXT.set_forkserver_preload(
 
 
 def free_port():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        return free.getsockname()[1]
+    """Return a port below those that the system hands out, which Gloo might take meanwhile."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("No port is free.")
 
 
 def environment(rank, size, port):
@@ -92,9 +97,7 @@ def results(work, size, **options):
 def on_sites(work, ranks, run=results):
     """Return each process's ``work(site, rank, sites)``, where a site is a job of so many ranks."""
     places = [(site, rank) for site, count in enumerate(ranks) for rank in range(count)]
-    with ExitStack() as held:  # While they are held, no port can come twice.
-        free = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in 2 * ranks]
-        ports = [each.getsockname()[1] for each in free]
+    ports = [free_port() for _ in 2 * ranks]
     sites = [f"127.0.0.1:{port}" for port in ports[: len(ranks)]]
 
     def process(index):

@@ -28,13 +28,14 @@ NAMES = [
     *("momentum,beta=0.5", "quasi-global,beta=0.5", "adam,beta1=0.5,beta2=0.9,epsilon=0.001"),
     *("choco,random-k=0.5", "choco,bits=4,gamma=0.5", "local-sgd,every=3"),
 ]
-#: Those that formats of version 2 can hold too.
+#: Those in the archive of version 2.
 PARTS = [
     "diloco,every=4",
     "diloco,every=4,outer=local,compress=int4,fragments=2,delay=3",
     "all-reduce,optimizer=nesterov,every=3,compress=top-k:0.5,delay=2",
     "tracking,optimizer=adam,compress=int8",
     "relaysum",
+    "adam",
 ]
 
 
@@ -144,7 +145,7 @@ if __name__ == "__main__":
 
     cloudpickle.register_pickle_by_value(stored)
     with tempfile.TemporaryDirectory() as made, tarfile.open(sys.argv[1], "x:xz") as archive:
-        stored.write(Path(made), [*NAMES, "own", *PARTS * hasattr(eg, "algorithm")])
+        stored.write(Path(made), PARTS if hasattr(eg, "algorithm") else [*NAMES, "own"])
         for path in sorted(Path(made).rglob("*")):
             if path.is_file() and path.name != ".lock":
                 info = tarfile.TarInfo(path.relative_to(made).as_posix())

@@ -15,7 +15,7 @@ import eigengossip as eg
 
 pytest.importorskip("torch")
 
-NAMES = {1: [*stored.NAMES, "own"]}
+NAMES = {1: [*stored.NAMES, "own"], 2: stored.PARTS}
 
 
 @pytest.fixture(scope="module", params=NAMES)

@@ -33,6 +33,7 @@ arguments = TrainingArguments(  # This starts the site's process group, if it ha
     max_steps=int(steps),
     per_device_train_batch_size=2,
     lr_scheduler_type="constant",
+    eval_on_start=True,
     save_steps=20,
     use_cpu=not torch.cuda.is_available(),
     report_to=[],
@@ -50,8 +51,8 @@ own, held_out = windows(("asyncio", "email", "logging")[site % 3]), windows("uni
 trainer = Trainer(
     model, arguments, train_dataset=own, eval_dataset=held_out, optimizers=(optimizer, None)
 )
-before = trainer.evaluate()["eval_loss"]
 trainer.train(resume_from_checkpoint=any(out.glob("checkpoint-*")))
+before = next(log["eval_loss"] for log in trainer.state.log_history if "eval_loss" in log)
 with optimizer.averaged():  # All sites enter, and each then holds the mean of their adapters.
     after = trainer.evaluate()["eval_loss"]
     trainer.save_model(str(out / "adapter"))

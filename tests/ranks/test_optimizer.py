@@ -408,9 +408,21 @@ def test_a_delayed_exchange_does_not_wait_and_all_reduce_keeps_the_local_steps()
 
 def test_weights_that_are_loaded_after_wrapping_are_no_progress():
     def work(rank):
-        optimizer = start(rank, algorithm="diloco,every=2")
-        optimizer.model.bias.data.fill_(5)
-        optimizer.step(), optimizer.step()
+        for name in "diloco,every=2", "all-reduce,compress=top-k:0.1":
+            optimizer = start(rank, algorithm=name)
+            optimizer.model.bias.data.fill_(5)
+            optimizer.step(), optimizer.step()
+            assert optimizer.model.bias.tolist() == [5, 5]
+
+    results(work, N)
+
+
+def test_closing_leaves_the_quotient_of_push_sum_alone():
+    def work(rank):
+        optimizer = start(rank, np.array([[0.9, 0.5], [0.1, 0.5]]), algorithm="push-sum,delay=1")
+        optimizer.model.bias.data.fill_(1)
+        optimizer.step()
+        optimizer.close()
         return optimizer.model.bias.tolist()
 
-    assert results(work, N) == [[5, 5]] * N
+    assert results(work, 2) == [[1, 1]] * 2

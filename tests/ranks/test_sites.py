@@ -248,6 +248,31 @@ def test_a_site_that_never_comes_or_dies_is_named():
     assert "Site 0 lost its connection to site 1 in round" in str(error)
 
 
+def test_a_site_that_closes_frees_its_address_and_its_neighbour_hears_at_once(tmp_path):
+    def work(site, rank, sites):
+        first = wrapped(site=site, sites=sites)
+        with first.averaged():
+            first.close()
+            optimizer = wrapped(
+                site=site, sites=sites, algorithm="dsgd,every=2,delay=1", timeout=600
+            )
+        for _ in range(3):
+            optimizer.step()
+        if site:
+            optimizer.close()
+            with pytest.raises(ValueError, match="before close"):
+                egt.save_checkpoint(tmp_path, optimizer)
+            return psutil.Process().net_connections("tcp")
+        optimizer.step()
+        for call in optimizer.step, optimizer.state_dict:
+            with pytest.raises(egt.PeerError, match="lost its connection to site 1"):
+                call()
+        optimizer.close()
+        return []
+
+    assert on_sites(work, [1, 1]) == [[], []]
+
+
 def test_all_reduce_across_sites_and_ranks_that_drift_apart_are_refused():
     def work(index):
         egt.join()

@@ -61,6 +61,23 @@ def test_a_frozen_base_is_neither_sent_nor_saved_but_checked():
     assert np.max(results(work, 2)) < 20_000
 
 
+def test_parameters_that_change_outside_the_optimiser_are_saved():
+    def work(_):
+        def built():
+            torch.manual_seed(0)
+            model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3)))
+            model[1].requires_grad_(False)
+            return model, egt.GossipOptimizer(model, SGD(model[0].parameters()), "ring:1")
+
+        (model, optimizer), (fresh, resumed) = built(), built()
+        for teacher_or_critic in model[1:]:
+            teacher_or_critic.weight.data.add_(1)
+        resumed.load_state_dict(optimizer.state_dict())
+        torch.testing.assert_close(fresh.state_dict(), model.state_dict())
+
+    results(work, 1)
+
+
 def test_groups_that_share_a_folder_get_their_own_back(tmp_path):
     def work(rank):
         egt.join()

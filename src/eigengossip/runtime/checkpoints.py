@@ -37,6 +37,8 @@ def save_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
     ``others`` are saved too, as in ``scheduler=scheduler``. Only the latest checkpoint is kept, and
     beside it the last one from before any rank was lost.
     """
+    if optimizer.closed and optimizer.peers.local:
+        raise ValueError("The sites agree on a checkpoint, so save it before close().")
     path = _own_folder(folder, optimizer) / f"round-{optimizer.rounds}.partial"
     document = {
         "format": FORMAT,

@@ -113,7 +113,7 @@ class Monitor:
             rate,
             messenger.tracked(transfer, dict.fromkeys(messenger.route.receivers, sent)),
         )
-        self._rates_due = messenger.round + _RATES_ROUNDS
+        self._rates_due = messenger.round + max(_RATES_ROUNDS, messenger.traffic.timing.delay + 1)
 
     def _warn(self, subject: str, text: Callable[[], str]) -> None:
         if subject not in self._warned:

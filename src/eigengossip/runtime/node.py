@@ -105,7 +105,7 @@ def start_node(
         if peers.local and _sharded_alike(peers, trained):
             peers.replicas = None
         shards = peers.replicas is None
-        row, frozen = Row(trained, shards=shards, offload=offload), Frozen(model, trained, shards)
+        row, frozen = Row(trained, shards=shards, offload=offload), Frozen(model, trained)
         with torch.no_grad():
             _copy_first_model(peers, row, frozen, list(model.buffers()))
     peers.timeout = timeout or TIMEOUT
@@ -130,8 +130,13 @@ def _sharded_alike(peers: Peers, trained: list[Any]) -> bool:
 
 def _copy_first_model(peers: Peers, row: Row, frozen: Frozen, buffers: list[torch.Tensor]) -> None:
     """Send what differs. Sites are refused instead if that is a frozen parameter."""
+    tensors = frozen.tensors
     with row.pieces() as pieces:
-        own = {"trained": digest(pieces), "buffers": digest(buffers), "frozen": frozen.digests()}
+        own = {
+            "trained": digest(pieces),
+            "buffers": digest(buffers),
+            "frozen": frozen.compared(row.shards),
+        }
         said = collectives.share_by_name(peers, "the comparison of the models", own)
         lanes = peers.local.size if peers.local and not peers.replicas else 1
         # Where each rank of a site has its own shard, it is compared with that of site 0.
@@ -142,13 +147,18 @@ def _copy_first_model(peers: Peers, row: Row, frozen: Frozen, buffers: list[torc
             differing = [
                 name for name, it in first["frozen"].items() if theirs["frozen"][name] != it
             ]
-            if differing and peers.kind == "site":
+            refused = [
+                name
+                for name in differing
+                if not tensors[name].requires_grad or is_sharded(tensors[name])
+            ]
+            if refused and peers.kind == "site":
                 raise ValueError(
-                    f"The sites disagree: the frozen parameter {differing[0]} has other values on "
+                    f"The sites disagree: the frozen parameter {refused[0]} has other values on "
                     f"{who} than on site 0; load the same weights, or use the same seed, on all."
                 )
             frozen.copied.update(differing)
-        tensors = [local(frozen.tensors[name]) for name in sorted(frozen.copied)]
+        sent = [local(tensors[name]) for name in sorted(frozen.copied)]
         for key, part in ("trained", pieces), ("buffers", buffers):
-            tensors += part if any(theirs[key] != first[key] for _, theirs, first in pairs) else []
-        collectives.broadcast(peers, f"the copy of {peers.kind} 0's model", tensors)
+            sent += part if any(theirs[key] != first[key] for _, theirs, first in pairs) else []
+        collectives.broadcast(peers, f"the copy of {peers.kind} 0's model", sent)

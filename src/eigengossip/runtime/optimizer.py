@@ -163,6 +163,11 @@ class GossipOptimizer(Optimizer):
         return tuple(sorted(self.peers.lost))
 
     @property
+    def closed(self) -> bool:
+        """Whether `close` has been called."""
+        return not self._leave.alive
+
+    @property
     def stats(self) -> Stats:
         """The time that this rank has computed and waited, its bytes, and its links."""
         return self._monitor.stats
@@ -196,13 +201,18 @@ class GossipOptimizer(Optimizer):
     @torch.no_grad()
     def close(self) -> None:
         """Let delayed exchanges take effect, and disconnect. No other node has to wait for this."""
-        if self._leave.alive:
-            self._require_own_model("close")
-            with self.peers.closing_on_error():
-                self._state = arrived(self._parts, self._row, self._state)
-                self._exchange.settle()
+        if self.closed:
+            return
+        with self.peers.closing_on_error():
             self._leave.detach()
-            self.peers.close()
+            try:
+                self._exchange.settle()
+                # Otherwise x is not what was mixed: it is the mean, or push-sum's quotient.
+                if self.gossip.doubly_stochastic and not (self._averaging or self._exchange.failed):
+                    self._state = arrived(self._parts, self._row, self._state)
+            finally:
+                self._exchange.restart(self.rounds, self.bytes_sent)
+        self.peers.close()
 
     @contextmanager
     def averaged(self) -> Iterator[nn.Module]:
@@ -294,6 +304,10 @@ class GossipOptimizer(Optimizer):
             peers.device = row.device
             with agreeing(peers, "the first step") as facts:
                 facts.state("the round", self.rounds)
+        if self._parts.feeds_back and not self.rounds:  # Weights may have been loaded on all.
+            digests = collectives.share(peers, "the first step", digest([x := row.clone()]))
+            if len(set(digests.values())) == 1:
+                self._state = self._parts.start(x)
         self._started = True
 
     def _require_equal_ranks(self) -> None:
@@ -344,7 +358,7 @@ class GossipOptimizer(Optimizer):
         return collectives.mean(self.peers, "the averaging of the model", x, survive=self._survive)
 
     def _require_open(self) -> None:
-        if not self._leave.alive:
+        if self.closed:
             raise ValueError("This GossipOptimizer has been closed; build a new one to go on.")
 
     def _require_own_model(self, action: str) -> None:
@@ -363,4 +377,5 @@ def _leave(exchange: Exchange) -> None:
     exchange.peers.timeout = min(exchange.peers.timeout, PARTING_SECONDS)
     with suppress(PeerError):
         exchange.settle()
+    exchange.restart(exchange.round, exchange.sent)  # Its open inboxes hold on to the streams.
     exchange.peers.close()

@@ -28,7 +28,7 @@ def snapshot(node: Node, position: Position) -> dict[str, Any]:
     ``torch.distributed.checkpoint`` keeps the groups and nothing beside them, so the first group
     refers to the same. There it is in a tuple, which is stored whole, whatever its shapes.
     """
-    model = _model_state(node)
+    unchanged = node.frozen.unchanged()
     own = {
         "format": FORMAT,
         "version": VERSION,
@@ -36,9 +36,10 @@ def snapshot(node: Node, position: Position) -> dict[str, Any]:
         "shard": node.shard,
         "facts": dict(node.facts),
         **position._asdict(),
-        "model": model,
+        "model": _model_state(node),
         "parameters": _others(node),
-        "frozen": node.frozen.digests(),
+        "untrained": {k: local(p) for k, p in node.frozen.tensors.items() if k not in unchanged},
+        "frozen": unchanged,
     }
     plain = node.optimizer.state_dict()
     first, *groups = plain["param_groups"]
@@ -102,6 +103,9 @@ def restore(node: Node, state_dict: dict[str, Any], own: dict[str, Any]) -> Posi
     node.model.load_state_dict(model, strict=False)
     for tensor, values in zip(_others(node), own["parameters"], strict=True):
         tensor.copy_(values)
+    untrained = node.frozen.tensors
+    for name, values in own.get("untrained", {}).items():
+        local(untrained[name]).copy_(values)
     state = {key: rows.to(node.row.device, copy=True) for key, rows in own["algorithm"].items()}
     return Position(own["rounds"], own["bytes_sent"], state)
 
@@ -116,9 +120,8 @@ def _sharded(node: Node) -> list[Tensor]:
 
 
 def _model_state(node: Node) -> dict[str, Any]:
-    """Return the model's state, without frozen and sharded parameters."""
-    frozen = node.frozen
-    unsaved = {id(p) for name, p in frozen.tensors.items() if name not in frozen.copied}
+    """Return the model's state, without untrained and sharded parameters."""
+    unsaved = set(map(id, node.frozen.tensors.values()))
     return {
         name: value.detach() if isinstance(value, Tensor) else value
         for name, value in node.model.state_dict(keep_vars=True).items()

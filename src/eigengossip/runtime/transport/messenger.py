@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from time import perf_counter
 from typing import TypeAlias, TypeVar
 
@@ -37,9 +38,10 @@ class Messenger:
         self._usual: dict[int | None, Forms] = {}  # of the first transfer for each fragment
         self._expected: dict[tuple[int, Forms], Transfer] = {}  # by round
         self._regular = True  # Whether every inbox that was opened early has been used.
-        self._waits: list[Callable[[], object]] = []
+        self._waits: dict[int, Callable[[], object]] = {}
         self._count = 0  # of this round's transfers
         self._under_way = 0  # transfers that hold inboxes
+        self.failed = False  # Whether a wait has raised.
         self._enter(0)
 
     @property
@@ -72,18 +74,22 @@ class Messenger:
         return self.awaited(wait)
 
     def awaited(self, wait: Callable[[], T]) -> Callable[[], T]:
-        """Return a wait that happens once, and at the latest in `settle`."""
+        """Return a wait that happens once, even if it fails, and at the latest in `settle`."""
+        outcome = Future[T]()
 
-        @cache
         def once() -> T:
-            self._waits.remove(held[0])
-            held.clear()  # which frees the tensors without waiting for the garbage collector
-            start = perf_counter()
-            result = wait()
-            self.waited += perf_counter() - start
-            return result
+            if not outcome.done():
+                start = perf_counter()
+                try:
+                    outcome.set_result(wait())
+                except Exception as error:
+                    outcome.set_exception(error)
+                    self.failed = True
+                self.waited += perf_counter() - start
+                del self._waits[id(outcome)]
+            return outcome.result()
 
-        self._waits += (held := [once])
+        self._waits[id(outcome)] = once
         return once
 
     @contextmanager
@@ -128,8 +134,8 @@ class Messenger:
 
     def settle(self) -> None:
         """Let all that is under way arrive. To abandon a message would block its connection."""
-        while self._waits:
-            self._waits[0]()
+        for wait in list(self._waits.values()):
+            wait()
 
     def _enter(self, t: int) -> None:
         self.round, self._count, self.route = t, 0, self._routes(self.traffic.turn(t))

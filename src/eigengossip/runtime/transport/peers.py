@@ -30,10 +30,10 @@ class PeerError(ConnectionError):
 
 
 class LinkStats(NamedTuple):
-    """Estimates for the link from a neighbour: one-way seconds, and bit/s.
+    """Estimates for the link to a neighbour: one-way seconds, and bit/s.
 
     The latency is half a round trip at the start. The rate is the best of the latest messages, each
-    over its time less that latency, so it is NaN at first, and below the line's for small messages.
+    timed until its receipt, less a round trip. It is NaN at first, and low if messages are small.
     """
 
     latency: float

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,6 +17,7 @@ from eigengossip.runtime.transport.peers import LinkStats, Parcels, Peers, Trans
 from eigengossip.runtime.transport.streams import NEAR, STRIPE, KeepAlive
 from eigengossip.runtime.transport.tree import Tree
 
+_RATED = 2**16  # bytes from which a message tells of a rate
 _UNIT = 64  # bytes at whose multiples a tensor may be cut
 
 
@@ -75,6 +76,8 @@ class SitePeers(Peers):
 
     def expect(self, purpose: str, inboxes: Parcels, key: Any = None) -> Transfer:
         """Start a transfer, and post its receives."""
+        if self._ranks.group is None:
+            raise ValueError(f"Site {self.rank} has been closed; do this before close().")
         transfer = _Transfer(purpose, self.tag(purpose, key) & ~1, inboxes)
         transfer.landings = {site: list(map(_on_host, own)) for site, own in inboxes.items()}
         for site, tensors in transfer.landings.items():
@@ -113,7 +116,7 @@ class SitePeers(Peers):
         )
 
     def links(self) -> dict[int, LinkStats]:
-        """Return what has been measured of the link from each neighbour."""
+        """Return what has been measured of the link to each neighbour."""
         return {
             site: LinkStats(link.latency, max(link.rates, default=math.nan))
             for site, link in self._links.items()
@@ -131,7 +134,7 @@ class SitePeers(Peers):
         self._ranks.group = None
 
     def _carry(self, transfer: _Transfer, side: Any) -> None:
-        receipts: list[Any] = []
+        start, receipts = monotonic(), defaultdict[int, list[Any]](list)
         try:
             with torch.no_grad(), torch.cuda.stream(side):
                 self._exchange(transfer, receipts, side)
@@ -143,13 +146,19 @@ class SitePeers(Peers):
                     side.synchronize()
         except BaseException as error:
             transfer.error = error
+        transfer.works.clear()  # They would keep the streams open.
         transfer.ended.set()
         with suppress(RuntimeError):
-            for work in () if transfer.error else receipts:
-                work.wait(timedelta(seconds=self.timeout))
+            for site, works in () if transfer.error else receipts.items():
+                for work in works:
+                    work.wait(timedelta(seconds=self.timeout))
+                link, taken = self._links[site], monotonic() - start
+                if (size := sum(it.nbytes for it in transfer.outboxes.get(site, ()))) >= _RATED:
+                    size *= self._ranks.size if self.sharded else 1
+                    link.rates.append(8 * size / max(taken - 2 * link.latency, taken / 4))
 
-    def _exchange(self, transfer: _Transfer, receipts: list[Any], side: Any) -> None:
-        """Send, and wait for all. Each receiver also sends a byte as a receipt, for `close`."""
+    def _exchange(self, transfer: _Transfer, receipts: dict[int, list[Any]], side: Any) -> None:
+        """Send, and wait for all. Each receiver returns a byte as a receipt."""
         start, sends, tag = monotonic(), {}, transfer.tag
         deadline, site = start + self.timeout, -1
 
@@ -166,18 +175,14 @@ class SitePeers(Peers):
                 ]
                 if side:
                     side.synchronize()
-                receipts += [it.recv([_byte()], 1 - it.rank(), tag + 1) for it, _ in stripes]
+                receipts[site] += [it.recv([_byte()], 1 - it.rank(), tag + 1) for it, _ in stripes]
                 sends[site] = [
                     it.send([span], 1 - it.rank(), tag) for it, spans in stripes for span in spans
                 ]
             for site, tensors in transfer.landings.items():
                 wait(transfer.works[site])
-                link = self._links[site]
-                if (size := sum(tensor.nbytes for tensor in tensors)) >= STRIPE // 16:
-                    taken = monotonic() - start
-                    link.rates.append(8 * size / max(taken - link.latency, taken / 2))
                 groups = [group for group, _ in self._stripes(site, tensors)]
-                receipts += [it.send([_byte()], 1 - it.rank(), tag + 1) for it in groups]
+                receipts[site] += [it.send([_byte()], 1 - it.rank(), tag + 1) for it in groups]
             for site in sends:
                 wait(sends[site])
         except RuntimeError as error:

@@ -408,11 +408,15 @@ def test_a_delayed_exchange_does_not_wait_and_all_reduce_keeps_the_local_steps()
 
 def test_weights_that_are_loaded_after_wrapping_are_no_progress():
     def work(rank):
-        for name in "diloco,every=2", "all-reduce,compress=top-k:0.1":
-            optimizer = start(rank, algorithm=name)
+        plain, coded = (
+            start(rank, algorithm=f"diloco,every=2{it}") for it in ("", ",compress=int4")
+        )
+        for optimizer in plain, coded:
             optimizer.model.bias.data.fill_(5)
-            optimizer.step(), optimizer.step()
-            assert optimizer.model.bias.tolist() == [5, 5]
+        plain.step(), plain.step()
+        assert plain.model.bias.tolist() == [5, 5]
+        with pytest.warns(UserWarning, match="load them before"):
+            coded.step()
 
     results(work, N)
 

@@ -208,7 +208,7 @@ def test_a_site_of_another_job_or_model_is_refused_by_both_and_the_difference_na
         state = optimizer.state_dict()
         state["gossip"]["rounds"] = site
         optimizer.load_state_dict(state)
-        with pytest.raises(ValueError, match="the round is 0 on site 0, but 1 on site 1"):
+        with pytest.raises(ValueError, match=f"round is {site} on site {site}, but {1 - site} on"):
             optimizer.step()
 
     on_sites(work, [1, 1])

@@ -68,6 +68,7 @@ class Monitor:
         self._steps, self._warned = 0, set[str]()
         self._rates: tuple[float, Callable[[], Transfer]] | None = None
         self._rates_due = 0
+        self._rounds: tuple[int, Callable[[], Transfer]] | None = None
 
     @property
     def stats(self) -> Stats:
@@ -79,10 +80,19 @@ class Monitor:
         """Forget what was under way before a state was loaded."""
         self._rates, self._rates_due = None, 0
 
+    def announce_round(self) -> None:
+        """Tell the neighbouring sites from which round this one starts, without waiting for them."""
+        messenger, peers = self._messenger, self._messenger.peers
+        sent = [torch.tensor([messenger.round], device=peers.device)]
+        inboxes = {site: [torch.empty_like(sent[0])] for site in peers.links()}
+        transfer = peers.expect("the first step", inboxes)
+        self._rounds = messenger.round, messenger.tracked(transfer, dict.fromkeys(inboxes, sent))
+
     @contextmanager
     def step(self, rate: float) -> Iterator[None]:
         """Time a step at some learning rate."""
         self._began, before = self._began or perf_counter(), self._messenger.waited
+        self._require_same_round()
         self._compare(rate)
         yield
         self._seconds, self._steps = perf_counter() - self._began, self._steps + 1
@@ -95,6 +105,20 @@ class Monitor:
             and self._waited > _MOST_WAITING * self._seconds
         ):
             self._warn("waiting", self._cure)
+
+    def _require_same_round(self) -> None:
+        """Read the neighbours' rounds, once this one is about to wait for them in any case."""
+        if self._rounds is None:
+            return
+        messenger, (own, wait) = self._messenger, self._rounds
+        if messenger.round >= messenger.traffic.next_exchange(own) + messenger.traffic.timing.delay:
+            for site, (theirs,) in wait().inboxes.items():
+                if int(theirs) != own:
+                    raise ValueError(
+                        f"The sites disagree: the round is {own} on site {messenger.peers.rank}, "
+                        f"but {int(theirs)} on site {site}; resume all from the same step."
+                    )
+            self._rounds = None
 
     def _compare(self, rate: float) -> None:
         """Now and then, send the learning rate to the neighbours, and read theirs of last time."""

@@ -1,6 +1,7 @@
 """Gossip in place of ``DistributedDataParallel``, between ranks or between whole sites."""
 
 import traceback
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -123,6 +124,7 @@ class GossipOptimizer(Optimizer):
         self._parts = around(Composed.of(self.algorithm), optimizer)
         with torch.no_grad():
             self._state = self._parts.start(self._row.clone())
+            self._first = self._sample() if self._parts.feeds_back else None
         traffic = self._parts.traffic(self.gossip)
         # To survive, no rank may answer for a slice of the mean.
         self._exchange = Exchange(
@@ -272,7 +274,7 @@ class GossipOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take up this node's own state. If any rank's does not fit, all raise and none changes.
 
-        Sites load on their own, and compare their rounds at the next step.
+        Sites load on their own, and compare their rounds before the next exchange ends.
         """
         self._require_own_model("load a state")
         self._exchange.settle()
@@ -302,18 +304,23 @@ class GossipOptimizer(Optimizer):
         }
         if peers.local:
             peers.device = row.device
-            with agreeing(peers, "the first step") as facts:
-                facts.state("the round", self.rounds)
-        if self._parts.feeds_back and not self.rounds:  # Weights may have been loaded on all.
-            digests = collectives.share(peers, "the first step", digest([x := row.clone()]))
-            if len(set(digests.values())) == 1:
-                self._state = self._parts.start(x)
+            peers.salt += "+"  # Inboxes from before a state was loaded must get no message.
+            self._monitor.announce_round()
+        if self._first and not self.rounds and self._first != self._sample():
+            warnings.warn(
+                f"The weights have changed since they were wrapped, and {self._parts.codec} must "
+                "now send all of that change; load them before you build the GossipOptimizer.",
+                stacklevel=5,
+            )
         self._started = True
+
+    def _sample(self) -> str:
+        return digest([self._row[:, :_SAMPLE], self._row[:, -_SAMPLE:]])
 
     def _require_equal_ranks(self) -> None:
         """Compare a sample, since each of a site's ranks sends a part of its own copy."""
         assert self.peers.replicas
-        own = digest([self._row[:, :_SAMPLE], self._row[:, -_SAMPLE:]])
+        own = self._sample()
         if len(set(collectives.share(self.peers.replicas, "a comparison", own).values())) > 1:
             raise ValueError(
                 f"The ranks of site {self.peers.rank} hold different models; join them by DDP or "

@@ -21,7 +21,7 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
-    if page.name in ("pytorch.md", "training.md"):
+    if page.name in ("pytorch.md", "training.md", "language-models.md"):
         pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     session = "\n".join(blocks(page, "pycon"))

@@ -10,7 +10,7 @@ from io import StringIO
 from pathlib import Path
 
 import pytest
-from jobs import outcomes, results
+from jobs import free_port, outcomes, results
 
 import eigengossip as eg
 from eigengossip.cli import main
@@ -82,6 +82,23 @@ def test_train_under_torchrun_prints_once_what_simulate_finds(tmp_path):
 
 def command(line, ranks):
     return results(lambda _: printed(main, line.split()), ranks)
+
+
+def test_the_commands_run_on_each_site(tmp_path):
+    sites = ",".join(f"127.0.0.1:{free_port()}" for _ in range(2))
+    flags = f"train ring:2 --step-size 0.5 --rounds 20 --json --sites {sites} --site"
+    started = [
+        subprocess.Popen(
+            [sys.executable, "-m", "eigengossip", *flags.split(), site],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for site in "01"
+    ]
+    (first, said), (second, _) = (process.communicate(timeout=120) for process in started)
+    assert json.loads(first)["test_loss"] == json.loads(second)["test_loss"] < 2
+    assert "s waiting, 0.1 MB sent; site 1: " in said
 
 
 def test_train_resumes_its_own_job_and_no_other(tmp_path, capfd):

@@ -81,7 +81,7 @@ class Monitor:
         self._rates, self._rates_due = None, 0
 
     def announce_round(self) -> None:
-        """Tell the neighbouring sites from which round this one starts, without waiting for them."""
+        """Tell the neighbouring sites from which round this one starts, without waiting."""
         messenger, peers = self._messenger, self._messenger.peers
         sent = [torch.tensor([messenger.round], device=peers.device)]
         inboxes = {site: [torch.empty_like(sent[0])] for site in peers.links()}

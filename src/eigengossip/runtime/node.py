@@ -24,6 +24,8 @@ from eigengossip.runtime.row import Row, is_sharded, local
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.peers import Peers
 
+_SAMPLE = 4096
+
 
 @dataclass(eq=False)
 class Node:
@@ -50,6 +52,42 @@ class Node:
         """Which shard of the model this rank gossips, or None if it gossips all of it."""
         own = self.row.shards and any(map(is_sharded, self.row.parameters))
         return dist.get_rank() if own else None
+
+    def sample(self) -> str:
+        """Return a digest of the first and the last parameters."""
+        return digest([self.row[:, :_SAMPLE], self.row[:, -_SAMPLE:]])
+
+    def require_equal_ranks(self) -> None:
+        """Compare a sample within a site, since each of its ranks sends a part of its own copy."""
+        if (ranks := self.peers.replicas) is None or ranks.size == 1:
+            return
+        if len(set(collectives.share(ranks, "a comparison", self.sample()).values())) > 1:
+            raise ValueError(
+                f"The ranks of site {self.peers.rank} hold different models; join them by DDP or "
+                "FSDP2, or make each a site of its own."
+            )
+
+    def follow_parameters(self, *, started: bool) -> None:
+        """Refuse new parameters, unless a framework has sharded the old before the first step."""
+        row, groups = self.row, self.optimizer.param_groups
+        if set(map(id, row.parameters)) >= {
+            id(p) for it in groups for p in it["params"] if p.requires_grad
+        }:
+            return
+        found = list(admission.trained_parameters(self.model, self.optimizer).values())
+        if started or row.shards or [p.shape for p in found] != [p.shape for p in row.parameters]:
+            raise ValueError(
+                "A parameter has become trainable since this GossipOptimizer was built, and "
+                "would not be gossiped; build a new one inside its averaged()."
+            )
+        row.parameters = found
+
+    def set_parameters(self, x: torch.Tensor) -> None:
+        """Set the trained parameters to a row, even between two forward passes."""
+        for module in self.model.modules():
+            if hasattr(module, "reshard"):  # FSDP2 would go on with the copy that it has gathered.
+                module.reshard()  # type: ignore[operator]
+        self.row[:, :] = x
 
 
 def start_node(

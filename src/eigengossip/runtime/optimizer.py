@@ -20,7 +20,6 @@ from eigengossip.algorithms.exchanges import arrived, settled
 from eigengossip.core.limits import number
 from eigengossip.gossip.build import Topology
 from eigengossip.runtime import snapshot
-from eigengossip.runtime.frozen import digest
 from eigengossip.runtime.membership import admission
 from eigengossip.runtime.membership.addresses import sites_of
 from eigengossip.runtime.membership.agreement import agreeing
@@ -30,8 +29,6 @@ from eigengossip.runtime.round import around, take_round
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.exchange import Exchange
 from eigengossip.runtime.transport.peers import PARTING_SECONDS, PeerError
-
-_SAMPLE = 4096
 
 
 class GossipOptimizer(Optimizer):
@@ -120,11 +117,11 @@ class GossipOptimizer(Optimizer):
             offload=offload,
         )
         self.gossip, self.algorithm, self.peers = node.gossip, node.algorithm, node.peers
-        self._row, self._gossiped = node.row, set(node.row.parameters)
+        self._row = node.row
         self._parts = around(Composed.of(self.algorithm), optimizer)
         with torch.no_grad():
             self._state = self._parts.start(self._row.clone())
-            self._first = self._sample() if self._parts.feeds_back else None
+            self._first = self._node.sample() if self._parts.feeds_back else None
         traffic = self._parts.traffic(self.gossip)
         # To survive, no rank may answer for a slice of the mean.
         self._exchange = Exchange(
@@ -184,7 +181,7 @@ class GossipOptimizer(Optimizer):
         )
         if not (rate or self.state) and _only_fills_state():
             return self.optimizer.step()
-        self._follow_parameters()
+        self._node.follow_parameters(started=self._started)
         if not self._started:
             self._start()
         optimizer = None if self._overflowed() else self.optimizer
@@ -192,8 +189,8 @@ class GossipOptimizer(Optimizer):
             self._state, loss = take_round(
                 self._parts, self._state, self._row, self._exchange, optimizer, closure
             )
-        if self.peers.replicas and self.peers.replicas.size > 1 and self.rounds.bit_count() == 1:
-            self._require_equal_ranks()
+        if self.rounds.bit_count() == 1:
+            self._node.require_equal_ranks()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -233,14 +230,14 @@ class GossipOptimizer(Optimizer):
                     buffers, means.split([b.numel() for b in buffers]), strict=True
                 ):
                     buffer.copy_(part.view(buffer.shape))
-            self._set_parameters(mean)
+            self._node.set_parameters(mean)
         outer, self._averaging = self._averaging, True
         try:
             yield self.model
         finally:
             self._averaging = outer
             with torch.no_grad():
-                self._set_parameters(own)
+                self._node.set_parameters(own)
                 for buffer, values in zip(self.model.buffers(), kept, strict=True):
                     buffer.copy_(values)
 
@@ -306,46 +303,13 @@ class GossipOptimizer(Optimizer):
             peers.device = row.device
             peers.salt += "+"  # Inboxes from before a state was loaded must get no message.
             self._monitor.announce_round()
-        if self._first and not self.rounds and self._first != self._sample():
+        if self._first and not self.rounds and self._first != self._node.sample():
             warnings.warn(
                 f"The weights have changed since they were wrapped, and {self._parts.codec} must "
                 "now send all of that change; load them before you build the GossipOptimizer.",
                 stacklevel=5,
             )
         self._started = True
-
-    def _sample(self) -> str:
-        return digest([self._row[:, :_SAMPLE], self._row[:, -_SAMPLE:]])
-
-    def _require_equal_ranks(self) -> None:
-        """Compare a sample, since each of a site's ranks sends a part of its own copy."""
-        assert self.peers.replicas
-        own = self._sample()
-        if len(set(collectives.share(self.peers.replicas, "a comparison", own).values())) > 1:
-            raise ValueError(
-                f"The ranks of site {self.peers.rank} hold different models; join them by DDP or "
-                "FSDP2, or make each a site of its own."
-            )
-
-    def _follow_parameters(self) -> None:
-        """Refuse new parameters, unless a framework has sharded the old before the first step."""
-        held = [p for group in self.param_groups for p in group["params"] if p.requires_grad]
-        if self._gossiped.issuperset(held):
-            return
-        found = list(admission.trained_parameters(self._node.model, self.optimizer).values())
-        same = [p.shape for p in found] == [p.shape for p in self._row.parameters]
-        if self._started or self._row.shards or not same:
-            raise ValueError(
-                "A parameter has become trainable since this GossipOptimizer was built, and "
-                "would not be gossiped; build a new one inside its averaged()."
-            )
-        self._row.parameters, self._gossiped = found, set(found)
-
-    def _set_parameters(self, x: Tensor) -> None:
-        for module in self.model.modules():
-            if hasattr(module, "reshard"):  # FSDP2 would go on with the copy that it has gathered.
-                module.reshard()  # type: ignore[operator]
-        self._row[:, :] = x
 
     def _overflowed(self) -> bool:
         """Undo a GradScaler's factor, and return whether it found a gradient that is not finite."""

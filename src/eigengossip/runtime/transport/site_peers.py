@@ -4,7 +4,7 @@ import math
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from time import monotonic
@@ -136,7 +136,7 @@ class SitePeers(Peers):
     def _carry(self, transfer: _Transfer, side: Any) -> None:
         start, receipts = monotonic(), defaultdict[int, list[Any]](list)
         try:
-            with torch.no_grad(), torch.cuda.stream(side):
+            with torch.no_grad(), torch.cuda.stream(side) if side else nullcontext():
                 self._exchange(transfer, receipts, side)
                 self._pass_round(transfer)
                 for site, tensors in transfer.inboxes.items():

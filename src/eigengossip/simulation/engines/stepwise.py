@@ -67,8 +67,8 @@ class StepwiseEngine:
         return self._converted[mixing]
 
     def _multiply(self, mixing: Mixing, message: Array) -> Array:
-        if mixing is self._recipe.gossip.identity:
-            return message
+        if mixing is self._recipe.gossip.identity:  # A user's rule may write to the result.
+            return message if self._recipe.parts.preset else message.copy()
         mixing = self._in_own_type(mixing)
         if message.size < _COMPILED_NUMBERS or (message.ndim, message.dtype) != (2, self._dtype):
             return mixing @ message

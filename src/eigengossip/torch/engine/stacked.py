@@ -106,7 +106,7 @@ class TorchEngine:
         if self._fusable and matrix.keys() == {"entries", "weights"}:
             kernel.dsgd(x, gradient, step_size, recipe.weight_decay, **matrix)
             return x[0].nbytes
-        alone = mixing is recipe.gossip.identity
+        alone = mixing is recipe.gossip.identity and recipe.parts.preset  # Others get a copy.
         multiply = (lambda message: message) if alone else partial(mixer.multiply, matrix)
         draw = partial(uniform, self._news["keys"], x)
         now = Round(

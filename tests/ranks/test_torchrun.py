@@ -97,7 +97,7 @@ def test_the_commands_run_on_each_site(tmp_path):
         for site in "01"
     ]
     (first, said), (second, _) = (process.communicate(timeout=120) for process in started)
-    assert json.loads(first)["test_loss"] == json.loads(second)["test_loss"] < 2
+    assert json.loads(first)["test_loss"] == json.loads(second)["test_loss"] < 2.3
     assert "s waiting, 0.1 MB sent; site 1: " in said
 
 

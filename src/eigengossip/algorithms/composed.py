@@ -1,6 +1,7 @@
 """A rule with its other parts, which act on what the rule asks of its round."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from eigengossip.algorithms.base import Algorithm, require_one_step
@@ -64,17 +65,17 @@ class Composed(Algorithm):
         """Whether it is ``momentum`` or ``adam``, which even a real rank applies to plain SGD."""
         return self.preset in ("momentum", "adam")
 
-    @property
+    @cached_property
     def reduces(self) -> bool:
         """Whether its exchanges are all-reduces."""
         return isinstance(self.rule, AllReduce)
 
-    @property
+    @cached_property
     def feeds_back(self) -> bool:
         """Whether its codec sends differences, and so keeps a state."""
         return bool(self.codec and (self.reduces or not self.codec.precise))
 
-    @property
+    @cached_property
     def staged(self) -> bool:
         """Whether an exchange is more than a product with W."""
         return bool(self.codec or self.outer or self.timing.delay or self.timing.fragments > 1)
@@ -151,7 +152,7 @@ class Composed(Algorithm):
         x, own = _checked(self.rule, self.rule.step(x, gradient, own, _Parts(self, x, parts, now)))
         return x, own | (parts if now.overlaps else settled(parts))
 
-    @property
+    @cached_property
     def _bare(self) -> bool:
         return type(self.optimizer) is SGD and not self.staged
 

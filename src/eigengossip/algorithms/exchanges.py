@@ -61,6 +61,8 @@ class Exchanges:
             self.refuse("codes its own messages")
         if timing.fragments > 1 and y.shape != self._shape:
             self.refuse("sends more than models")
+        if self._stateless and y.shape == self._shape:  # A real rank does this in place.
+            return self._precisely(y, y)
         for fragment in range(timing.fragments if timing.delay else 0):
             gain = _prefix(message, fragment) + "gain"
             if gain in self._state and timing.arrived(fragment, now.index):
@@ -72,10 +74,7 @@ class Exchanges:
             return y
 
         prefix, part = _prefix(message, starting), self._part(y, starting)
-        own = self._taken(prefix)
-        # A real rank can apply a precise codec to its parameters where they lie.
-        whole = timing.fragments == 1 and not (self._algorithm.outer or self._algorithm.feeds_back)
-        sent = 1 * y[:, part] if timing.delay else y if whole else y[:, part]
+        own, sent = self._taken(prefix), 1 * y[:, part] if timing.delay else y[:, part]
         finish = self._start(sent, own, is_model=message == 0, coded=y.shape == self._shape)
         if timing.delay:
             self._state[prefix + "gain"] = lambda: prefixed({"gain": finish() - sent} | own, prefix)
@@ -87,10 +86,8 @@ class Exchanges:
     def nudge(self, x: Rows, message: Rows) -> Rows:
         """Return x plus the coded `start_pull`."""
         codec = self._require_codec_alone(message)
-        if not self._now.exchanges:
-            return x
         if codec.precise and message.shape == self._shape:
-            return self._now.nudge(x, codec(message))
+            return self._precisely(x, message)
         return x + self.start_pull(message)()
 
     def start_pull(self, message: Rows) -> Handle:
@@ -110,6 +107,16 @@ class Exchanges:
             f"The rule of {self._algorithm.name} {what}. fragments, delay and outer act on models "
             "that are passed to mix, and compress on those passed to mix or pull; leave them out."
         )
+
+    @property
+    def _stateless(self) -> bool:
+        """Whether all that it adds to a product with W is a precise codec."""
+        algorithm, timing = self._algorithm, self._algorithm.timing
+        return not (algorithm.outer or algorithm.feeds_back or timing.delay or timing.fragments > 1)
+
+    def _precisely(self, x: Rows, message: Rows) -> Rows:
+        assert self._algorithm.codec
+        return self._now.nudge(x, self._algorithm.codec(message)) if self._now.exchanges else x
 
     def _start(self, y: Rows, own: State, *, is_model: bool, coded: bool) -> Handle:
         """Start one fragment's exchange, which gives its next value."""

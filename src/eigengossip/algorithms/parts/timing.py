@@ -34,6 +34,8 @@ class Timing:
 
     def starting(self, t: int) -> int | None:
         """Return the fragment whose exchange starts at the end of round ``t``, if there is one."""
+        if self.every == 1:
+            return 0
         fragment = self._upcoming(t)
         return fragment if self._phase(fragment) == t % self.every else None
 

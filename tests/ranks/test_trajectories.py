@@ -111,7 +111,7 @@ def real(n):
 
 
 @pytest.mark.parametrize("spec", ALGORITHMS, ids=lambda spec: algorithms(spec)[0].name)
-@pytest.mark.parametrize("n", [2, 5])
+@pytest.mark.parametrize("n", [2, 3, 5])
 def test_ranks_follow_the_simulator(n, spec):
     own = [(k, case) for k, case in enumerate(cases(n)) if case[0].name == algorithms(spec)[0].name]
     assert own

@@ -2,10 +2,9 @@
 
 The sites are AWS regions, with lines of 1 Gbit/s. All contestants start from the same weights, read
 the same windows and use AdamW. Each site keeps a copy of its model every few steps, and the loss is
-the mean over the sites' own models, measured afterwards.
+that of their mean, measured afterwards.
 """
 
-import copy
 import logging
 import math
 import time
@@ -26,8 +25,7 @@ import eigengossip as eg
 from eigengossip.torch import GossipOptimizer, gpt
 
 REGIONS = "N_Virginia", "N_California", "Frankfurt", "Tokyo"
-TARGET, BATCH, LOOK, STEPS, TIMED_DDP_STEPS = 2.1, 4, 24, 960, 24
-OUTER_LR, OUTER_MOMENTUM = 1.0, 0.7
+TARGET, BATCH, LOOK, STEPS, TIMED_DDP_STEPS = 2.1, 4, 24, 2304, 24
 
 
 @contextmanager
@@ -42,16 +40,15 @@ def ddp(site, model, local, port):
 
 @contextmanager
 def ours(gossip, spec, site, model, local, port):
-    algorithm = eg.algorithm(spec, outer_lr=OUTER_LR, outer_momentum=OUTER_MOMENTUM)
     optimizer = GossipOptimizer(
-        model, local, gossip, algorithm=algorithm, site=site, sites=addresses(4, port)
+        model, local, gossip, algorithm=spec, site=site, sites=addresses(4, port)
     )
     yield model, optimizer
     optimizer.close()
 
 
 @contextmanager
-def torchft(every, fragments, delay, site, model, local, port):
+def torchft(every, fragments, delay, rate, momentum, site, model, local, port):
     from torchft import Manager, ProcessGroupGloo
     from torchft._torchft import LighthouseServer
     from torchft.checkpointing.pg_transport import PGTransport
@@ -75,9 +72,7 @@ def torchft(every, fragments, delay, site, model, local, port):
         init_sync=False,
     )
     parts = [nn.ParameterList(list(model.parameters())[k::fragments]) for k in range(fragments)]
-    outer = [
-        torch.optim.SGD(it.parameters(), OUTER_LR, OUTER_MOMENTUM, nesterov=True) for it in parts
-    ]
+    outer = [torch.optim.SGD(it.parameters(), rate, momentum, nesterov=True) for it in parts]
     options = {"fragment_sync_delay": delay, "use_bucketization": True, "pin_memory": False}
     with DiLoCo(manager, parts, local, outer, every, **options):
         yield model, local
@@ -87,65 +82,60 @@ def torchft(every, fragments, delay, site, model, local, port):
         lighthouse.shutdown()
 
 
-#: Each contestant, with its learning rate.
-CONTESTANTS = {
-    "DDP, float16 hook": (ddp, 0.01),
-    **{
-        f"torchft, every {every}, delay {delay}": (partial(torchft, every, 1, delay), 0.006)
-        for every, delay in ((24, 12), (48, 24), (96, 48))
-    },
-    "torchft, every 48, 2 fragments, delay 12": (partial(torchft, 48, 2, 12), 0.006),
-    **{
-        f"`{gossip}`, `{spec}`": (partial(ours, gossip, spec), 0.006)
-        for gossip, spec in (
-            ("complete:4", "diloco,every=12,delay=8"),
-            ("complete:4", "diloco,every=24,delay=8"),
-            ("ring:4", "diloco,every=24,delay=8"),
-        )
-    },
-}
+#: Each contestant, with its learning rate. Both kinds of DiLoCo try the same settings.
+CONTESTANTS = {"DDP, float16 hook": (ddp, 0.01)}
+for every, delay in (24, 12), (48, 24), (96, 48):
+    for rate, momentum in (0.7, 0.7), (0.7, 0.9):
+        keys = f"every={every},delay={delay},outer-lr={rate:g},outer-momentum={momentum}"
+        CONTESTANTS[f"torchft, `{keys}`"] = partial(torchft, every, 1, delay, rate, momentum), 0.006
+        CONTESTANTS[f"ours, `{keys}`"] = partial(ours, "complete:4", f"diloco,{keys}"), 0.006
+
+
+def loss(module, split, rows):
+    logits, targets = module(torch.tensor(split.held[rows])), torch.tensor(split.targets[rows])
+    return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten().long())
+
+
+def fresh():
+    problem = gpt(width=48, context=32)
+    return problem.factory.build(0, torch.empty(0)), problem.data
 
 
 def train(name, steps, port, site):
-    """Return the seconds at each look, and the test loss of this site's model then."""
+    """Return the seconds at each look, and this site's model then."""
     warnings.simplefilter("ignore")
-    problem, (contestant, rate) = gpt(width=48, context=32), CONTESTANTS[name]
-    model, data = problem.factory.build(0, torch.empty(0)), problem.data
+    (model, data), (contestant, rate) = fresh(), CONTESTANTS[name]
     local, looks = torch.optim.AdamW(model.parameters(), rate, fused=True), []
     draws = np.random.default_rng(site).integers(len(data.train), size=(steps, BATCH))
-
-    def loss(module, split, rows):
-        logits, targets = module(torch.tensor(split.held[rows])), torch.tensor(split.targets[rows])
-        return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten().long())
-
     with contestant(site, model, local, port) as (module, optimizer):
         for step, rows in enumerate(draws, 1):
             loss(module, data.train, rows).backward()
             optimizer.step()
             optimizer.zero_grad()
             if step == 1 or step % LOOK == 0:
-                looks.append((time.perf_counter(), copy.deepcopy(model.state_dict())))
-    time.sleep(3)  # So measuring takes no core from a site that still trains.
-    found = []
-    with torch.no_grad():
-        for moment, weights in looks[1:]:
-            model.load_state_dict(weights)
-            found.append((moment - looks[0][0], float(loss(model, data.test, slice(0, None, 200)))))
-    return found
+                weights = nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
+                looks.append((time.perf_counter(), weights))
+    return [(moment - looks[0][0], weights) for moment, weights in looks[1:]]
 
 
+@torch.no_grad()
 def measure(name, number, milliseconds):
     """Return the steps and the seconds to the target. DDP's steps are counted without latency."""
-    run = partial(train, name, STEPS, 29400 + number)
-    found = np.array(on_sites(run, milliseconds * (name != "DDP, float16 hook"), 1000))
-    times, losses = found[:, :, 0].max(axis=0), found[:, :, 1].mean(axis=0)
-    if losses.min() > TARGET:
-        return math.inf, math.inf
-    steps = LOOK * (1 + (first := int(np.argmax(losses <= TARGET))))
-    if name == "DDP, float16 hook":
+    is_ddp, (model, data) = name.startswith("DDP"), fresh()
+    run = partial(train, name, STEPS // (1 + is_ddp), 29400 + number)
+    for look, found in enumerate(
+        zip(*on_sites(run, milliseconds * (not is_ddp), 1000), strict=True)
+    ):
+        times, weights = zip(*found, strict=True)
+        nn.utils.vector_to_parameters(torch.tensor(np.mean(weights, axis=0)), model.parameters())
+        if loss(model, data.test, slice(0, None, 200)) > TARGET:
+            continue
+        steps = LOOK * (look + 1)
+        if not is_ddp:
+            return steps, max(times)
         timed = on_sites(partial(train, name, TIMED_DDP_STEPS, 29399), milliseconds, 1000)
         return steps, steps * max(site[-1][0] for site in timed) / (TIMED_DDP_STEPS - 1)
-    return steps, times[first]
+    return math.inf, math.inf
 
 
 if __name__ == "__main__":

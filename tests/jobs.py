@@ -14,8 +14,8 @@ import cloudpickle
 
 _FIRST_PORT = 12_000 + 4000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 4)
 _PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 4000))
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
     [
         "eigengossip.torch.ranks",
         "eigengossip.torch.training",
@@ -64,9 +64,9 @@ def outcomes(work, size, *, frozen=(), seconds=120):
     port, started, found = free_port(), [], []
     try:
         for rank in range(size):
-            ours, theirs = _CONTEXT.Pipe()
+            ours, theirs = CONTEXT.Pipe()
             arguments = cloudpickle.dumps(work), environment(rank, size, port), theirs
-            (process := _CONTEXT.Process(target=_rank, args=arguments)).start()
+            (process := CONTEXT.Process(target=_rank, args=arguments)).start()
             theirs.close()
             started.append((process, ours))
         deadline = time.monotonic() + seconds

@@ -76,9 +76,14 @@ class Composed(Algorithm):
         return bool(self.codec and (self.reduces or not self.codec.precise))
 
     @cached_property
+    def outlasts_round(self) -> bool:
+        """Whether it has an outer step, a delay or fragments, which tie one round to later ones."""
+        return bool(self.outer or self.timing.delay or self.timing.fragments > 1)
+
+    @cached_property
     def staged(self) -> bool:
         """Whether an exchange is more than a product with W."""
-        return bool(self.codec or self.outer or self.timing.delay or self.timing.fragments > 1)
+        return bool(self.codec or self.outlasts_round)
 
     @property
     def is_dsgd(self) -> bool:
@@ -92,6 +97,10 @@ class Composed(Algorithm):
         gossip = self.rule.gossip(given)
         if self.codec:
             require_one_step(self, gossip, "pass a compressed message on")
+        if self.timing.seconds and gossip.local_steps > 1:
+            raise ValueError(
+                f"The clock sets the local steps of {self.name}; leave local-steps out."
+            )
         if self.timing.delay:
             require_one_step(self, gossip, "send a later step's message ahead")
         if self.feeds_back and gossip.period is None and not gossip.symmetric:

@@ -61,15 +61,16 @@ class Exchanges:
             self.refuse("codes its own messages")
         if timing.fragments > 1 and y.shape != self._shape:
             self.refuse("sends more than models")
-        if self._stateless and y.shape == self._shape:  # A real rank does this in place.
+        stateless = not (self._algorithm.outlasts_round or self._algorithm.feeds_back)
+        if stateless and y.shape == self._shape:  # A real rank does this in place.
             return self._precisely(y, y)
         for fragment in range(timing.fragments if timing.delay else 0):
             gain = _prefix(message, fragment) + "gain"
-            if gain in self._state and timing.arrived(fragment, now.index):
+            if gain in self._state and now.arrived(fragment):
                 self._state |= settled({gain: self._state[gain]})
                 part = self._part(y, fragment)
                 y = self._replaced(y, part, y[:, part] + self._state.pop(gain))
-        starting = timing.starting(now.index)
+        starting = now.starting
         if starting is None or not (now.exchanges or self._algorithm.outer):
             return y
 
@@ -107,12 +108,6 @@ class Exchanges:
             f"The rule of {self._algorithm.name} {what}. fragments, delay and outer act on models "
             "that are passed to mix, and compress on those passed to mix or pull; leave them out."
         )
-
-    @property
-    def _stateless(self) -> bool:
-        """Whether all that it adds to a product with W is a precise codec."""
-        algorithm, timing = self._algorithm, self._algorithm.timing
-        return not (algorithm.outer or algorithm.feeds_back or timing.delay or timing.fragments > 1)
 
     def _precisely(self, x: Rows, message: Rows) -> Rows:
         assert self._algorithm.codec
@@ -157,12 +152,11 @@ class Exchanges:
         return scheme(widened(y), codec, algorithm.gamma or gamma, own, now)
 
     def _require_codec_alone(self, message: Message) -> Codec:
-        algorithm, timing = self._algorithm, self._algorithm.timing
         if isinstance(message, Encoded):
             self.refuse("codes its own messages")
-        if not algorithm.codec or algorithm.outer or timing.delay or timing.fragments > 1:
+        if not self._algorithm.codec or self._algorithm.outlasts_round:
             self.refuse("uses pull or nudge")
-        return algorithm.codec
+        return self._algorithm.codec
 
     def _taken(self, prefix: str) -> State:
         """Remove a fragment's entries from the state, for as long as its exchange works on them."""

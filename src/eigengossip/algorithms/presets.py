@@ -10,7 +10,7 @@ from eigengossip.algorithms.options import changed, keys_of, parsed, require_kno
 from eigengossip.algorithms.parts import optimizers, outer
 from eigengossip.algorithms.parts.codecs import codec
 from eigengossip.algorithms.parts.optimizers import OPTIMIZERS, SGD
-from eigengossip.algorithms.parts.timing import Timing
+from eigengossip.algorithms.parts.timing import Timing, duration
 from eigengossip.algorithms.rules.choco import Choco
 from eigengossip.algorithms.rules.dsgd import DSGD, AllReduce, LocalSGD, NoCommunication, Overlap
 from eigengossip.algorithms.rules.exact_diffusion import ExactDiffusion
@@ -125,7 +125,7 @@ def _composed(name: str, preset: Preset, given: dict[str, Any]) -> Composed:
     parts = Composed(
         rule=rule,
         optimizer=optimizer,
-        timing=Timing(keys["every"], keys["fragments"], keys["delay"]),
+        timing=Timing.of(keys["every"], keys["fragments"], keys["delay"]),
         codec=None if keys["compress"] == "none" else codec(keys["compress"]),
         outer=None if keys["outer"] == "none" else outer.Outer(*steps),
         gamma=keys["gamma"],
@@ -149,7 +149,9 @@ def _spelt(keys: dict[str, Any]) -> dict[str, Any]:
     compress = str(keys["compress"]).strip().lower()
     if keys["gamma"] is not None:
         number("gamma", keys["gamma"], positive=True, most=1)
+    seconds = duration(keys["every"])
     return keys | {
+        "every": f"{seconds:.12g}s" if seconds else keys["every"],
         "optimizer": choice("optimizer", keys["optimizer"], OPTIMIZERS),
         "outer": choice("outer rule", keys["outer"], outer.RULES),
         "compress": compress if compress == "none" else str(codec(compress)),
@@ -164,6 +166,8 @@ def _require_sense(
             f"{name} is {preset.rule.label} with {preset.fixed}={preset.keys[preset.fixed]}; for "
             f"another, write {preset.rule.label},{preset.fixed}={options[preset.fixed]}."
         )
+    if duration(keys["every"]) and (reason := preset.rule.refuses.get("delay")):
+        raise ValueError(f"{name} cannot exchange by the clock, as {reason}; give every in steps.")
     for key, reason in preset.rule.refuses.items():
         if key in options:
             raise ValueError(f"{name} does not go with {key}, as {reason}; leave {key} out.")
@@ -179,8 +183,8 @@ def identity(given: Algorithm, gossip: Gossip) -> Any:
     return [PRESETS[given.preset].stored_as] if given.preset else given.rule, options
 
 
-def algorithms(given: Algorithms) -> list[Algorithm]:
-    """Return the algorithms, whose names must differ."""
+def algorithms(given: Algorithms, *, clock: bool = False) -> list[Algorithm]:
+    """Return the algorithms, whose names must differ. Only real ranks have a ``clock``."""
     items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     found = [
         algorithm(each)
@@ -189,15 +193,20 @@ def algorithms(given: Algorithms) -> list[Algorithm]:
     ]
     if not found:
         raise ValueError(f"No algorithm was given; choose from {', '.join(PRESETS)}.")
+    if not clock and (timed := [it.name for it in found if Composed.of(it).timing.seconds]):
+        raise ValueError(
+            f"{timed[0]} exchanges by the clock, which only real ranks have; give every as the "
+            "steps that the quickest node takes in that time, and simulate slower ones by faults."
+        )
     names = [each.name for each in found]
     if twice := {name for name in names if names.count(name) > 1}:
         raise ValueError(f"Two algorithms are called {min(twice)}; keep one, or relabel the other.")
     return found
 
 
-def one_algorithm(given: Algorithms) -> Algorithm:
+def one_algorithm(given: Algorithms, *, clock: bool = False) -> Algorithm:
     """Return the algorithm, where there is room for no more."""
-    first, *more = algorithms(given)
+    first, *more = algorithms(given, clock=clock)
     if more:
         raise ValueError(
             f"This takes one algorithm, not {first.name} and {more[0].name}; keep one."

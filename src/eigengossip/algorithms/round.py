@@ -48,6 +48,15 @@ class Round:
         return self.traffic is None or self.traffic.turn(self.index) is not None
 
     @property
+    def starting(self) -> int | None:
+        """The fragment whose exchange starts in this round, if there is one."""
+        return self.traffic.timing.starting(self.index) if self.traffic else 0
+
+    def arrived(self, fragment: int) -> bool:
+        """Return whether a fragment's delayed exchange takes effect by this round."""
+        return self.traffic is None or self.traffic.timing.arrived(fragment, self.index)
+
+    @property
     def edges(self) -> Edges:
         """The links that this round uses, for `swap`."""
         assert self.traffic

@@ -23,7 +23,10 @@ from eigengossip.runtime.membership.addresses import SITE, SITES, sites_of
 Device = Annotated[str, typer.Option(help="cpu, or cuda for each rank's own GPU.")]
 Timeout = Annotated[
     float | None,
-    typer.Option(help="Seconds to wait for another node. Default: 300; 3600 for sites to start."),
+    typer.Option(
+        help="Seconds to wait for another node. Default: 300; 3600 for sites to start. "
+        "With --survive, for a heartbeat: 15."
+    ),
 ]
 Site = Annotated[
     int | None, typer.Option(help=f"Which of the sites this is, from 0. Or set {SITE}.")
@@ -65,8 +68,11 @@ def train(
     site: Site = None,
     sites: Sites = None,
     survive: Annotated[
-        bool, typer.Option("--survive", help="Go on without a rank that dies or times out.")
+        bool, typer.Option("--survive", help="Go on while nodes die, freeze and come back.")
     ] = False,
+    min_sites: Annotated[
+        int | None, typer.Option(help="With --survive, the sites that a start needs. Default: all.")
+    ] = None,
     as_json: groups.Json = False,
     train_options: TrainOptions,
     data_options: DataOptions,
@@ -89,7 +95,9 @@ def train(
         place = (
             device
             if apart
-            else join_as(gossip, device, survive=survive, timeout=timeout or TIMEOUT)
+            else join_as(
+                gossip, device, survive=survive, timeout=TIMEOUT if survive else timeout or TIMEOUT
+            )
         )
         flags = given(data_options) | {key: options[key] for key in options.keys() & PLANNED}
         experiment = eg.load_experiment(topologies=gossip, device=str(place), **flags)
@@ -105,15 +113,17 @@ def train(
         if apart or dist.get_rank() == 0:
             notice(str(stats), f"Round {stats.rounds:,}")
 
-    options |= {"site": site, "sites": sites, "monitor": monitor}
-    options["algorithm"] = one_algorithm(experiment.get("algorithm", "dsgd"))
+    options |= {"site": site, "sites": sites, "monitor": monitor, "min_sites": min_sites}
+    options["algorithm"] = one_algorithm(experiment.get("algorithm", "dsgd"), clock=True)
     run = train(
         gossip, problem, **options, out=out, timeout=timeout, survive=survive, progress=progress
     )
     if leads or apart or dist.get_rank() == 0:
         _report(run, as_json)
-        if out:
+        if out and run.status == "ok":
             notice(f"model.pt, curve.csv and checkpoints in {out}", "Saved")
+    if run.status == "diverged":
+        raise typer.Exit(1)
 
 
 def probe(

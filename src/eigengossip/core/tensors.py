@@ -1,7 +1,7 @@
 """Devices, number types, zeros and draws, for the layers that use PyTorch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -74,3 +74,9 @@ def uniform(keys: Tensor, like: Tensor) -> Tensor:
 def _shifted(z: Tensor, places: int) -> Tensor:
     """Shift right as if there were no sign."""
     return (z >> places).bitwise_and_(2 ** (64 - places) - 1)
+
+
+def all_finite(tensors: Iterable[Tensor]) -> bool:
+    """Return whether no number is NaN or infinite. It takes one pass, and no memory."""
+    real = (torch.view_as_real(it) if it.is_complex() else it for it in tensors if it.numel())
+    return all(math.isfinite(end) for it in real if it.is_floating_point() for end in it.aminmax())

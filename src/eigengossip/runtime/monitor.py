@@ -11,6 +11,7 @@ from time import perf_counter
 import torch
 
 from eigengossip.algorithms.composed import Composed
+from eigengossip.runtime.elastic.exchange import ElasticExchange
 from eigengossip.runtime.transport.messenger import Messenger
 from eigengossip.runtime.transport.peers import LinkStats, Transfer
 
@@ -92,9 +93,11 @@ class Monitor:
     def step(self, rate: float) -> Iterator[None]:
         """Time a step at some learning rate."""
         self._began, before = self._began or perf_counter(), self._messenger.waited
+        self._messenger.stepping = self._messenger.round
         self._require_same_round()
         self._compare(rate)
         yield
+        self._messenger.stepping = None
         self._seconds, self._steps = perf_counter() - self._began, self._steps + 1
         self._waited += self._messenger.waited - before
         exchanges = self._steps // self._messenger.traffic.gap
@@ -123,13 +126,17 @@ class Monitor:
     def _compare(self, rate: float) -> None:
         """Now and then, send the learning rate to the neighbours, and read theirs of last time."""
         messenger, peers = self._messenger, self._messenger.peers
-        if messenger.round < self._rates_due or messenger.traffic.turn(messenger.round) is None:
+        if isinstance(messenger, ElasticExchange):  # Its messages carry them.
+            messenger.rate = rate
+            for node, (own, theirs) in messenger.rates.items():
+                self._require_near(own, node, theirs)
+            return
+        if messenger.round < self._rates_due or messenger.turn is None:
             return
         if self._rates:
             own, wait = self._rates
-            for node, (theirs,) in wait().inboxes.items():
-                if node not in peers.lost and not math.isclose(own, theirs, rel_tol=_RATES_APART):
-                    self._warn("rates", partial(self._unequal, own, node, float(theirs)))
+            for node, (sent_back,) in wait().inboxes.items():
+                self._require_near(own, node, float(sent_back))
         sent = [torch.tensor([rate], dtype=torch.float64, device=peers.device)]
         inboxes = {node: [torch.empty_like(sent[0])] for node in messenger.route.senders}
         transfer = peers.expect(f"round {messenger.round}", inboxes, "the learning rates")
@@ -138,6 +145,10 @@ class Monitor:
             messenger.tracked(transfer, dict.fromkeys(messenger.route.receivers, sent)),
         )
         self._rates_due = messenger.round + max(_RATES_ROUNDS, messenger.traffic.timing.delay + 1)
+
+    def _require_near(self, own: float, node: int, theirs: float) -> None:
+        if not math.isclose(own, theirs, rel_tol=_RATES_APART):
+            self._warn("rates", partial(self._unequal, own, node, theirs))
 
     def _warn(self, subject: str, text: Callable[[], str]) -> None:
         if subject not in self._warned:
@@ -166,6 +177,7 @@ class Monitor:
         )
         share, site = self._waited / self._seconds, self._messenger.peers.rank
         return (
-            f"Site {site} waits for {share:.0%} of its time. Unless a slower site is the cause, "
-            f"{keys} in the algorithm would hide that{other}."
+            f"Site {site} waits for {share:.0%} of its time. If its links are the cause, {keys} "
+            f"in the algorithm would hide that{other}. If a slower site is, make every a time, "
+            "such as 2s."
         )

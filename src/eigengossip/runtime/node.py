@@ -1,6 +1,6 @@
 """Setting a rank up as a node of the gossip, or as a part of one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,20 +9,24 @@ from torch import nn
 from torch.optim import Optimizer
 
 from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.exchanges import settled
 from eigengossip.algorithms.presets import one_algorithm
+from eigengossip.algorithms.rows import State, prefixed, within
 from eigengossip.core.limits import MAX_SEED, whole
-from eigengossip.core.tensors import CPU
+from eigengossip.core.tensors import CPU, Tensors, all_finite
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
+from eigengossip.runtime.elastic.peers import ElasticPeers
+from eigengossip.runtime.elastic.start import as_sites, elastic_peers
 from eigengossip.runtime.frozen import Frozen, digest
-from eigengossip.runtime.membership import admission, meeting
+from eigengossip.runtime.membership import admission, connecting
 from eigengossip.runtime.membership.addresses import Sites
 from eigengossip.runtime.membership.agreement import Facts, agreeing
 from eigengossip.runtime.membership.launch import START_TIMEOUT, TIMEOUT, join_as, require_nodes
-from eigengossip.runtime.membership.survivors import Survivors
 from eigengossip.runtime.row import Row, is_sharded, local
 from eigengossip.runtime.transport import collectives
-from eigengossip.runtime.transport.peers import Peers
+from eigengossip.runtime.transport.peers import Peers, as_bytes
 
 _SAMPLE = 4096
 
@@ -35,6 +39,8 @@ class Node:
     ----------
     nodes
         The node of each rank of the process group, by its global rank.
+    state
+        That of the algorithm.
     """
 
     model: nn.Module
@@ -46,6 +52,7 @@ class Node:
     row: Row
     frozen: Frozen
     nodes: dict[int, int]
+    state: State = field(default_factory=dict)
 
     @property
     def shard(self) -> int | None:
@@ -89,6 +96,37 @@ class Node:
                 module.reshard()  # type: ignore[operator]
         self.row[:, :] = x
 
+    def finite(self) -> bool:
+        """Return whether the parameters are, once an elastic node has replaced any that are not."""
+        own, ranks = all_finite(map(local, self.row.parameters)), self.peers.local
+        finite = all(collectives.share(ranks, "a check", own).values()) if ranks else own
+        if not finite and isinstance(self.peers, ElasticPeers):
+            self.peers.heal()
+            return True
+        return finite
+
+    @torch.no_grad()
+    def export(self) -> Tensors:
+        """Return copies of all that a node takes over when it joins, with the model first."""
+        self.state = settled(self.state)
+        buffers = [as_bytes(it.detach().cpu().contiguous()) for it in self.model.buffers()]
+        joined = torch.cat([torch.empty(0, dtype=torch.uint8), *buffers])
+        state = {key: rows.to(CPU, copy=True).contiguous() for key, rows in self.state.items()}
+        return {"model": self.row.clone().cpu(), "buffers": joined} | prefixed(state, "state.")
+
+    @torch.no_grad()
+    def adopt(self, tensors: Tensors) -> None:
+        """Take up another node's `export`. The wrapped optimiser's state stays, if it is finite."""
+        self.set_parameters(tensors["model"].to(self.row.device))
+        buffers = list(self.model.buffers())
+        parts = tensors["buffers"].split([buffer.nbytes for buffer in buffers])
+        for buffer, part in zip(buffers, parts, strict=True):
+            buffer.copy_(part.clone().view(buffer.dtype).view(buffer.shape))
+        self.state = {key: it.to(self.row.device) for key, it in within(tensors, "state.").items()}
+        held = (value for own in self.optimizer.state.values() for value in own.values())
+        if not all_finite(local(value) for value in held if torch.is_tensor(value)):
+            self.optimizer.state.clear()
+
 
 def start_node(
     model: nn.Module,
@@ -102,8 +140,12 @@ def start_node(
     group: dist.ProcessGroup | None,
     sites: Sites | None,
     offload: bool,
+    settings: Facts,
 ) -> Node:
-    """Connect, check that all mean the same job, and give all the model of node 0."""
+    """Connect, check that all mean the same job, and give all the model of node 0.
+
+    Sites of an elastic job do only the first of these here, and the rest as they meet.
+    """
     device = CPU if offload and sites else next((p.device for p in model.parameters()), CPU)
     facts = Facts()
 
@@ -111,44 +153,64 @@ def start_node(
         nodes: dict[int, int], size: int, backend: str
     ) -> tuple[Algorithm, Gossip, list[Any]]:
         given = topology(gossip)
-        method = one_algorithm(algorithm or given.training.get("algorithm", "dsgd"))
+        method = one_algorithm(algorithm or given.training.get("algorithm", "dsgd"), clock=True)
         given = require_nodes(method.gossip(given), size, sites=bool(sites))
         given = given.reseeded(given.seed + whole("seed", seed, 0, MAX_SEED))
         trained = admission.trained_parameters(model, optimizer)
         admission.require_apart(trained.values(), nodes)
-        if survive:
-            admission.require_survivable(given, method, backend)
+        if is_elastic(method, survive):
+            admission.require_elastic(given, method, survive and backend)
         admission.describe_job(facts, given, method, seed, survive)
         admission.describe_model(facts, model, trained)
         return method, given, list(trained.values())
 
+    def elastic(kind: str, places: Sites, site: connecting.Site, row: Row, origin: str) -> Peers:
+        size = 8 * row.shape[1] + sum(buffer.nbytes for buffer in model.buffers())
+        options: dict[str, Any] = {"timeout": timeout, "survive": survive}
+        return elastic_peers(kind, places, site, given, origin=origin, model_bytes=size, **options)
+
     peers: Peers
+    wait = TIMEOUT if survive else timeout or TIMEOUT  # To survive, the timeout is for heartbeats.
     if sites:
-        if survive:
-            raise ValueError("Sites cannot yet outlive each other; leave survive out.")
-        nodes = meeting.roll_call(sites, group, timeout or TIMEOUT)
+        nodes = connecting.roll_call(sites, group, wait)
         method, given, trained = admit(nodes, len(sites.addresses), "gloo")
-        members = [rank for rank, site in nodes.items() if site == sites.own]
-        peers = meeting.meet(sites, members, given.network, facts, device, timeout or START_TIMEOUT)
+        members, stated = [k for k, site in nodes.items() if site == sites.own], facts | settings
+        if is_elastic(method, survive):
+            row, frozen = Row(trained, shards=False, offload=offload), Frozen(model, trained)
+            site = connecting.open_site(sites, members, Facts(stated), START_TIMEOUT)
+            with torch.no_grad(), row.pieces() as pieces:
+                origin = digest([*pieces, *model.buffers()])
+                for name, found in frozen.compared(shards=False).items():
+                    site.facts.state(f"the digest of the frozen parameter {name}", found[:12])
+            peers = elastic("site", sites, site, row, origin)
+            return Node(model, optimizer, method, given, facts, peers, row, frozen, nodes)
+        start = timeout or START_TIMEOUT
+        peers = connecting.meet(sites, members, given.network, Facts(stated), device, start)
     else:
         if not dist.is_initialized():
-            join_as(gossip, device, survive=survive, timeout=timeout or TIMEOUT)
-        peers = Peers(group, device, timeout or TIMEOUT)
+            join_as(gossip, device, survive=survive, timeout=wait)
+        peers = Peers(group, device, wait)
         nodes = {rank: k for k, rank in enumerate(dist.get_process_group_ranks(peers.group))}
     with peers.closing_on_error():
         with agreeing(peers, "the start-up check") as stated:
             if not sites:
                 method, given, trained = admit(nodes, peers.size, peers.backend)
-            stated |= facts
+            stated |= facts | settings
         if peers.local and _sharded_alike(peers, trained):
             peers.replicas = None
         shards = peers.replicas is None
         row, frozen = Row(trained, shards=shards, offload=offload), Frozen(model, trained)
         with torch.no_grad():
             _copy_first_model(peers, row, frozen, list(model.buffers()))
-    peers.timeout = timeout or TIMEOUT
-    peers = Survivors(peers, given.network) if survive else peers
+    peers.timeout = wait
+    if is_elastic(method, survive):
+        peers = elastic("rank", *as_sites(peers), row, "")
     return Node(model, optimizer, method, given, facts, peers, row, frozen, nodes)
+
+
+def is_elastic(algorithm: Algorithm, survive: bool) -> bool:
+    """Return whether nodes may come, go or lag."""
+    return survive or bool(Composed.of(algorithm).timing.seconds)
 
 
 def _sharded_alike(peers: Peers, trained: list[Any]) -> bool:

@@ -3,9 +3,9 @@
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,18 +17,23 @@ from torch.optim import Optimizer
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.exchanges import arrived, settled
-from eigengossip.core.limits import number
+from eigengossip.core.limits import number, whole
 from eigengossip.gossip.build import Topology
 from eigengossip.runtime import snapshot
+from eigengossip.runtime.elastic.exchange import ElasticExchange
+from eigengossip.runtime.elastic.peers import ElasticPeers
+from eigengossip.runtime.elastic.timed import TimedExchange
 from eigengossip.runtime.membership import admission
 from eigengossip.runtime.membership.addresses import sites_of
-from eigengossip.runtime.membership.agreement import agreeing
+from eigengossip.runtime.membership.agreement import Facts, agreeing
+from eigengossip.runtime.membership.launch import START_TIMEOUT
 from eigengossip.runtime.monitor import Monitor, Stats
 from eigengossip.runtime.node import start_node
 from eigengossip.runtime.round import around, take_round
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.exchange import Exchange
-from eigengossip.runtime.transport.peers import PARTING_SECONDS, PeerError
+from eigengossip.runtime.transport.peers import Peers
+from eigengossip.runtime.uneven import Uneven
 
 
 class GossipOptimizer(Optimizer):
@@ -53,9 +58,12 @@ class GossipOptimizer(Optimizer):
         As in the simulator, it selects the draws of random gossip and of compressors.
     timeout
         The seconds for which a node waits for another: by default 300, and an hour for sites to
-        start.
+        start. With ``survive``, or a time for ``every``, it is the wait for a heartbeat, and 15.
     survive
-        Go on without a rank that dies or times out. It needs Gloo and symmetric gossip.
+        Go on without nodes that die, freeze or leave, and take in those that come back. It needs
+        symmetric gossip.
+    min_sites
+        With ``survive``, how many sites must have come before a job starts. The default is all.
     group
         The ranks that gossip, or with ``sites`` those of the site. Without sites, the default group
         is started with `join` if there is none.
@@ -64,6 +72,8 @@ class GossipOptimizer(Optimizer):
         ``EIGENGOSSIP_SITE`` and ``EIGENGOSSIP_SITES``.
     offload
         Keep the algorithm's state and messages on the host, and compute with them there.
+    settings
+        Further values that must be the same on all nodes, by the names that an error would use.
 
     Attributes
     ----------
@@ -95,13 +105,19 @@ class GossipOptimizer(Optimizer):
         site: int | None = None,
         sites: str | Sequence[str] | None = None,
         offload: bool = False,
+        min_sites: int | None = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
             raise ValueError("GossipOptimizer takes a module, its optimiser, and then the gossip.")
-        self.model, self.optimizer, self._survive = model, optimizer, bool(survive)
+        self.model, self.optimizer = model, optimizer
         self.__setstate__({})  # which sets up the hooks, and not a second list of groups
         places, inner = sites_of(site, sites), getattr(model, "_orig_mod", model)
-        self._node = node = start_node(
+        if min_sites is not None and not (survive and places):
+            raise ValueError("min_sites is for sites that survive; give sites and survive=True.")
+        if min_sites is not None and places:
+            whole("min_sites", min_sites, 1, len(places.addresses))
+        self.node = node = start_node(
             # Sites must agree on the names of parameters, whether or not they use DDP.
             inner.module if places and isinstance(inner, DistributedDataParallel) else model,
             optimizer,
@@ -111,25 +127,35 @@ class GossipOptimizer(Optimizer):
             timeout=None
             if timeout is None
             else number("timeout", timeout, positive=True, most=1e7),
-            survive=self._survive,
+            survive=bool(survive),
             group=group,
             sites=places,
             offload=offload,
+            settings=Facts.of(settings or {}),
         )
         self.gossip, self.algorithm, self.peers = node.gossip, node.algorithm, node.peers
         self._row = node.row
         self._parts = around(Composed.of(self.algorithm), optimizer)
+        self._elastic = self.peers if isinstance(self.peers, ElasticPeers) else None
+        if self._elastic:
+            kind = TimedExchange if self._parts.timing.seconds else ElasticExchange
+            self._exchange: Exchange = kind(self._elastic, self._parts, self.gossip, seed)
+            self._parts = kind.left_of(self._parts)
+        else:
+            self._exchange = Exchange(self.peers, self._parts.traffic(self.gossip), seed)
         with torch.no_grad():
-            self._state = self._parts.start(self._row.clone())
-            self._first = self._node.sample() if self._parts.feeds_back else None
-        traffic = self._parts.traffic(self.gossip)
-        # To survive, no rank may answer for a slice of the mean.
-        self._exchange = Exchange(
-            self.peers, replace(traffic, reduces=False) if survive else traffic, seed
-        )
+            node.state = self._parts.start(self._row.clone())
+            self._first = node.sample() if self._parts.feeds_back else None
         self._monitor = Monitor(self._exchange, self._parts)
-        self._averaging = self._started = False
-        self._leave = weakref.finalize(self, _leave, self._exchange)
+        self._uneven = Uneven(self._exchange)
+        self._averaging, self._started, self._next_round = False, False, 0
+        self._leave = weakref.finalize(self, self._exchange.leave)
+        if self._elastic:
+            self._elastic.replica = node
+            with self.peers.closing_on_error():
+                self._elastic.rendezvous(min_sites or self.gossip.n, START_TIMEOUT)
+            if survive:
+                self.peers.termination.listen(partial(_on_sigterm, weakref.ref(self)))
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
@@ -148,7 +174,7 @@ class GossipOptimizer(Optimizer):
 
     @property
     def rounds(self) -> int:
-        """How many steps have been taken."""
+        """How many steps have been taken. A node that joins takes over its neighbours' count."""
         return self._exchange.round
 
     @property
@@ -158,7 +184,7 @@ class GossipOptimizer(Optimizer):
 
     @property
     def lost(self) -> tuple[int, ...]:
-        """The ranks that this one has given up, with ``survive``."""
+        """The nodes that this one has had to go on without, and that are not back."""
         return tuple(sorted(self.peers.lost))
 
     @property
@@ -176,22 +202,9 @@ class GossipOptimizer(Optimizer):
         """Take one round: the wrapped optimiser's update, and the exchange with the neighbours."""
         self._require_own_model("step")
         self._require_open()
-        rate = sum(float(group.get("lr") or 0) for group in self.param_groups) / len(
-            self.param_groups
-        )
-        if not (rate or self.state) and _only_fills_state():
+        if not (self._rate or self.state) and _only_fills_state():
             return self.optimizer.step()
-        self._node.follow_parameters(started=self._started)
-        if not self._started:
-            self._start()
-        optimizer = None if self._overflowed() else self.optimizer
-        with self._monitor.step(rate):
-            self._state, loss = take_round(
-                self._parts, self._state, self._row, self._exchange, optimizer, closure
-            )
-        if self.rounds.bit_count() == 1:
-            self._node.require_equal_ranks()
-        return loss
+        return self._round(None if self._overflowed() else self.optimizer, closure)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the gradients."""
@@ -208,7 +221,7 @@ class GossipOptimizer(Optimizer):
                 self._exchange.settle()
                 # Otherwise x is not what was mixed: it is the mean, or push-sum's quotient.
                 if self.gossip.doubly_stochastic and not (self._averaging or self._exchange.failed):
-                    self._state = arrived(self._parts, self._row, self._state)
+                    self.node.state = arrived(self._parts, self._row, self.node.state)
             finally:
                 self._exchange.restart(self.rounds, self.bytes_sent)
         self.peers.close()
@@ -220,24 +233,24 @@ class GossipOptimizer(Optimizer):
         All ranks enter, though one alone may evaluate or save. Integer buffers stay as they are.
         """
         buffers = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
-        with torch.no_grad():
+        with torch.no_grad(), self._averager() as (_, average):
             own, kept = self._row.clone(), [b.clone() for b in self.model.buffers()]
-            mean = self._mean(own)
+            mean = average(own)
             if buffers:
                 flat = torch.cat([buffer.flatten().to(own.device) for buffer in buffers])
-                means = torch.where(flat.isfinite(), self._mean(flat), flat)  # Masks hold -inf.
+                means = torch.where(flat.isfinite(), average(flat), flat)  # Masks hold -inf.
                 for buffer, part in zip(
                     buffers, means.split([b.numel() for b in buffers]), strict=True
                 ):
                     buffer.copy_(part.view(buffer.shape))
-            self._node.set_parameters(mean)
+            self.node.set_parameters(mean)
         outer, self._averaging = self._averaging, True
         try:
             yield self.model
         finally:
             self._averaging = outer
             with torch.no_grad():
-                self._node.set_parameters(own)
+                self.node.set_parameters(own)
                 for buffer, values in zip(self.model.buffers(), kept, strict=True):
                     buffer.copy_(values)
 
@@ -247,9 +260,10 @@ class GossipOptimizer(Optimizer):
 
         Without sites, a sharded model gives that of this rank's shard.
         """
-        x = self._row.clone()
-        own = float(self._mean(x).sub_(x).abs().double().square().sum())
-        nodes = collectives.share(self.peers, "the consensus error", own)
+        with self._averager() as (present, average):
+            x = self._row.clone()
+            own = float(average(x).sub_(x).abs().double().square().sum())
+            nodes = collectives.share(present, "the consensus error", own)
         if self.peers.local and self._row.shards:
             return sum(collectives.share_by_name(self.peers, "its sum", own).values()) / len(nodes)
         return sum(nodes.values()) / len(nodes)
@@ -263,51 +277,92 @@ class GossipOptimizer(Optimizer):
         and still takes effect when it is due.
         """
         self._require_own_model("take its state")
-        self._state = settled(self._state)
+        self.node.state = settled(self.node.state)
         return snapshot.snapshot(
-            self._node, snapshot.Position(self.rounds, self.bytes_sent, self._state)
+            self.node, snapshot.Position(self.rounds, self.bytes_sent, self.node.state)
         )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take up this node's own state. If any rank's does not fit, all raise and none changes.
 
-        Sites load on their own, and compare their rounds before the next exchange ends.
+        Sites load on their own, and compare their rounds before the next exchange ends. With
+        ``survive``, all go on from the state that has had the most work.
         """
         self._require_own_model("load a state")
         self._exchange.settle()
+        node, elastic = self.node, self._elastic
         if self.peers.local:
-            own = snapshot.checked(self._node, state_dict)
+            own = snapshot.checked(node, state_dict)
         else:
             with agreeing(self.peers, "the loading of a state") as facts:
-                own = snapshot.checked(self._node, state_dict)
-                facts.state("the round of the saved state", own["rounds"])
-        rounds, sent, state = snapshot.restore(self._node, state_dict, own)
-        self._state = self._parts.migrated(state) if own["version"] == 1 else state
-        self._exchange.restart(rounds, sent)
+                own = snapshot.checked(node, state_dict)
+                if not elastic:
+                    facts.state("the round of the saved state", own["rounds"])
+        standing = snapshot.standing(own, self.gossip.n)
+        outdated = elastic and elastic.outdates(standing)
+        snapshot.restore_optimizer(node, state_dict)
+        if not outdated:
+            rounds, sent, state = snapshot.restore_model(node, own)
+            node.state = self._parts.migrated(state) if own["version"] == 1 else state
+            self._exchange.restart(rounds, sent)
         self._monitor.restart()
-        self._started = False
+        self._started, self._next_round = False, 0
+        if elastic:
+            elastic.resume(None if outdated else standing)
 
     def __repr__(self) -> str:
         parts = type(self.optimizer).__name__, self.gossip.name, self.algorithm.name
         return "GossipOptimizer({}, {!r}, algorithm={!r})".format(*parts)
 
+    @property
+    def _rate(self) -> float:
+        rates = [float(group.get("lr") or 0) for group in self.param_groups]
+        return sum(rates) / len(rates)
+
+    def _round(self, optimizer: Optimizer | None, closure: Callable[[], Any] | None) -> Any:
+        """Take a round. One that is used to catch up with a running job changes nothing else."""
+        node, elastic, rounds = self.node, self._elastic, self.rounds
+        node.follow_parameters(started=self._started)
+        if elastic and elastic.decided(lambda: elastic.termination.requested):
+            elastic.termination.leave(self)
+        if not self._started or (elastic and not elastic.running):
+            self._start()
+        if self.rounds != rounds:
+            with torch.enable_grad():
+                return closure and closure()
+        if elastic and self._next_round > rounds:
+            elastic.skip_to(self._next_round)
+        self._next_round = 0
+        self._exchange.begin()
+        with self._monitor.step(self._rate):
+            node.state, loss = take_round(
+                self._parts, node.state, self._row, self._exchange, optimizer, closure
+            )
+        if elastic:
+            elastic.stepped(self.rounds)
+        if self.rounds.bit_count() == 1:
+            node.require_equal_ranks()
+        return loss
+
     def _start(self) -> None:
         """Check what a framework, or a loaded state, may have changed since construction."""
         peers, row = self.peers, self._row
-        admission.require_apart(row.parameters, self._node.nodes)
-        self._state = {
+        admission.require_apart(row.parameters, self.node.nodes)
+        self.node.state = {
             key: rows.to(row.device) if isinstance(rows, Tensor) else rows
-            for key, rows in self._state.items()
+            for key, rows in self.node.state.items()
         }
-        if peers.local:
+        if self._elastic:
+            self._elastic.rendezvous(ready=True)
+        elif peers.local:
             peers.device = row.device
             peers.salt += "+"  # Inboxes from before a state was loaded must get no message.
             self._monitor.announce_round()
-        if self._first and not self.rounds and self._first != self._node.sample():
+        if self._first and not self.rounds and self._first != self.node.sample():
             warnings.warn(
                 f"The weights have changed since they were wrapped, and {self._parts.codec} must "
                 "now send all of that change; load them before you build the GossipOptimizer.",
-                stacklevel=5,
+                stacklevel=6,
             )
         self._started = True
 
@@ -319,14 +374,19 @@ class GossipOptimizer(Optimizer):
                     parameter.grad.div_(scale.to(parameter.device))
         return bool(getattr(self, "found_inf", False))
 
-    def _mean(self, x: Tensor) -> Tensor:
+    @contextmanager
+    def _averager(self) -> Iterator[tuple[Peers, Callable[[Tensor], Tensor]]]:
+        """Yield the nodes that take part in an average, and what takes it."""
         self._require_open()
-        rounds = collectives.share(self.peers, "the averaging of the model", self.rounds)
-        if len(set(rounds.values())) > 1:
-            raise ValueError(
-                f"The {self.peers.kind}s have taken different numbers of steps: {rounds}."
-            )
-        return collectives.mean(self.peers, "the averaging of the model", x, survive=self._survive)
+        purpose = "the averaging of the model"
+        if self._elastic:
+            self.node.finite()
+        else:
+            self._uneven.level(purpose, partial(self._round, None, None))
+        with self.peers.meeting(purpose) as present:
+            if self._elastic and not self._parts.timing.seconds:
+                self._next_round = max(collectives.share(present, purpose, self.rounds).values())
+            yield present, partial(collectives.mean, present, purpose)
 
     def _require_open(self) -> None:
         if self.closed:
@@ -344,9 +404,11 @@ def _only_fills_state() -> bool:
     )
 
 
-def _leave(exchange: Exchange) -> None:
-    exchange.peers.timeout = min(exchange.peers.timeout, PARTING_SECONDS)
-    with suppress(PeerError):
-        exchange.settle()
-    exchange.restart(exchange.round, exchange.sent)  # Its open inboxes hold on to the streams.
-    exchange.peers.close()
+def _on_sigterm(alive: Callable[[], GossipOptimizer | None], busy: bool) -> bool:
+    """Leave at once if that is safe. The ranks of a site do so together, at their next step."""
+    if (self := alive()) is None or not self._elastic:
+        return True
+    self._elastic.hurry()
+    if not (busy or self._averaging or self._elastic.several):
+        self.peers.termination.leave(self)
+    return self._elastic.several

@@ -16,8 +16,8 @@ from eigengossip.gossip import graphs
 from eigengossip.io.files import PathLike, write_csv
 from eigengossip.runtime.membership.addresses import sites_of
 from eigengossip.runtime.membership.agreement import Facts, agreeing
+from eigengossip.runtime.membership.connecting import meet
 from eigengossip.runtime.membership.launch import START_TIMEOUT, TIMEOUT, join
-from eigengossip.runtime.membership.meeting import meet
 from eigengossip.runtime.transport.collectives import share
 from eigengossip.runtime.transport.peers import Peers
 

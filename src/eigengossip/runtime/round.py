@@ -42,6 +42,20 @@ class RankRound(Round):
         self._row, self._exchange, self._update, self._in_place = row, exchange, update, in_place
 
     @property
+    def exchanges(self) -> bool:
+        """False in a local step."""
+        return self._exchange.turn is not None
+
+    @property
+    def starting(self) -> int | None:
+        """The fragment whose exchange starts in this round, if there is one."""
+        return self._exchange.starting
+
+    def arrived(self, fragment: int) -> bool:
+        """Return whether a fragment's delayed exchange takes effect by this round."""
+        return self._exchange.arrived(fragment)
+
+    @property
     def edges(self) -> Edges:
         """Those of this rank."""
         return self._exchange.traffic.edges(self.index, self._exchange.peers.rank)

@@ -6,12 +6,16 @@ import torch
 from torch import Tensor
 
 from eigengossip.algorithms.rows import State
+from eigengossip.runtime.elastic.peers import ElasticPeers
+from eigengossip.runtime.elastic.standing import Standing
 from eigengossip.runtime.membership.admission import plain_name
+from eigengossip.runtime.membership.agreement import Facts
 from eigengossip.runtime.node import Node
 from eigengossip.runtime.row import is_sharded, local
 
 FORMAT = "eigengossip.optimizer"
 VERSION = 2
+_OF_THE_GOSSIP = "the topology", "the seed of the gossip"  # Any elastic node can use any state.
 
 
 class Position(NamedTuple):
@@ -28,7 +32,7 @@ def snapshot(node: Node, position: Position) -> dict[str, Any]:
     ``torch.distributed.checkpoint`` keeps the groups and nothing beside them, so the first group
     refers to the same. There it is in a tuple, which is stored whole, whatever its shapes.
     """
-    unchanged = node.frozen.unchanged()
+    unchanged, peers = node.frozen.unchanged(), node.peers
     own = {
         "format": FORMAT,
         "version": VERSION,
@@ -41,6 +45,8 @@ def snapshot(node: Node, position: Position) -> dict[str, Any]:
         "untrained": {k: local(p) for k, p in node.frozen.tensors.items() if k not in unchanged},
         "frozen": unchanged,
     }
+    if isinstance(peers, ElasticPeers):
+        own |= {"work": peers.standing.work, "company": list(peers.standing.company)}
     plain = node.optimizer.state_dict()
     first, *groups = plain["param_groups"]
     return plain | {"param_groups": [first | {_key(node): (own,)}, *groups], "gossip": own}
@@ -57,7 +63,7 @@ def checked(node: Node, state_dict: dict[str, Any]) -> dict[str, Any]:
         )
     if own["version"] > VERSION:
         raise ValueError("This state is from a later release; upgrade eigengossip.")
-    if own["rank"] != rank:
+    if own["rank"] != rank and not node.peers.elastic:
         raise ValueError(
             f"{kind.title()} {rank} was given the state of {kind} {own['rank']}; each {kind} has "
             "its own model, so each must save and load its own state."
@@ -67,8 +73,11 @@ def checked(node: Node, state_dict: dict[str, Any]) -> dict[str, Any]:
             "This state is of another shard of the model; shard it as it was on all nodes, and let "
             "each rank save its own state, as save_checkpoint and torch.distributed.checkpoint do."
         )
-    saved = own["facts"] | {"survive": node.facts["survive"]}
-    if found := node.facts.difference(saved, "now", "in the saved state"):
+    free = {"survive", *(_OF_THE_GOSSIP if node.peers.elastic else ())}
+    facts, saved = (
+        {k: v for k, v in it.items() if k not in free} for it in (node.facts, own["facts"])
+    )
+    if found := Facts(facts).difference(saved, "now", "in the saved state"):
         raise ValueError(f"The saved state is of another job: {found}.")
     digests = node.frozen.digests()
     for name, digest in own.get("frozen", {}).items():
@@ -89,15 +98,26 @@ def checked(node: Node, state_dict: dict[str, Any]) -> dict[str, Any]:
     return own
 
 
-@torch.no_grad()
-def restore(node: Node, state_dict: dict[str, Any], own: dict[str, Any]) -> Position:
-    """Load the model and the wrapped optimiser from a `checked` state."""
+def standing(own: dict[str, Any], nodes: int) -> Standing:
+    """Return where a saved model stands. Unless it says otherwise, all nodes were with it."""
+    rounds = own["rounds"]
+    company = own.get("company", list(range(nodes)))
+    return Standing(rounds, own.get("work", rounds * nodes), own["rank"], company)
+
+
+def restore_optimizer(node: Node, state_dict: dict[str, Any]) -> None:
+    """Load the wrapped optimiser from a `checked` state."""
     groups = [
         {key: value for key, value in group.items() if key.partition("-")[0] != "gossip"}
         for group in state_dict["param_groups"]
     ]
     plain = {key: value for key, value in state_dict.items() if key != "gossip"}
     node.optimizer.load_state_dict(plain | {"param_groups": groups})
+
+
+@torch.no_grad()
+def restore_model(node: Node, own: dict[str, Any]) -> Position:
+    """Load the model from the node's own part of a state."""
     names = {plain_name(name): name for name in node.model.state_dict()}
     model = {names[plain_name(name)]: values for name, values in own["model"].items()}
     node.model.load_state_dict(model, strict=False)

@@ -66,9 +66,9 @@ def train(
 ) -> None:
     """Train up to each stop that has not been measured yet, and measure it, while that is sound.
 
-    ``between`` hears of each stretch of rounds, and may save the run or raise to stop it. Stretches
-    follow the clock, but one ends at each multiple of ``pause_every``. The stops may be a generator
-    that looks at the progress.
+    ``between`` hears of each stretch of rounds, and may save the run, move it on, or raise to stop
+    it. Stretches follow the clock, but one ends at each multiple of ``pause_every``. The stops may
+    be a generator that looks at the progress.
     """
     with np.errstate(all="ignore"):  # Overflow is divergence, which is a result.
         for stop in stops:
@@ -78,7 +78,7 @@ def train(
                 if pause_every:
                     left = min(left, pause_every - progress.rounds % pause_every)
                 between(_advance(engine, progress, left))
-            if stop not in progress.points:
+            if stop == progress.rounds and stop not in progress.points:
                 start = perf_counter()
                 progress.points[stop] = metrics = (measure or engine.evaluate)()
                 progress.evaluation_seconds += perf_counter() - start

@@ -1,8 +1,12 @@
 """When nodes exchange, in what pieces, and how late it takes effect."""
 
+import re
 from dataclasses import dataclass
+from typing import Any
 
-from eigengossip.core.limits import whole
+from eigengossip.core.limits import number, whole
+
+_UNITS = {"ms": 0.001, "s": 1.0, "min": 60.0}
 
 
 @dataclass(frozen=True)
@@ -10,6 +14,7 @@ class Timing:
     """Each of the ``fragments`` is exchanged once in ``every`` steps, and arrives ``delay`` later.
 
     The fragments take turns at even distances, and the last one's is the last of those steps.
+    If there are ``seconds``, a clock says when a turn is taken, and the steps here count the turns.
 
     >>> [Timing(every=6, fragments=2).starting(t) for t in range(7)]
     [None, None, 0, None, None, 1, None]
@@ -18,10 +23,21 @@ class Timing:
     every: int = 1
     fragments: int = 1
     delay: int = 0
+    seconds: float | None = None
+
+    @classmethod
+    def of(cls, every: Any, fragments: int, delay: int) -> "Timing":
+        """Return the timing for a number of steps, or for a time such as ``2s``."""
+        if (seconds := duration(every)) is None:
+            return cls(every, fragments, delay)
+        return cls(fragments, fragments, max(1, whole("delay", delay, 0)), seconds)
 
     def __post_init__(self) -> None:
+        whole("fragments", self.fragments, 1, 10**4)
+        if self.seconds:
+            return
         whole("every", self.every, 1, 10**6)
-        if whole("fragments", self.fragments, 1, 10**4) > self.every:
+        if self.fragments > self.every:
             raise ValueError(
                 f"{self.fragments} fragments need a step each, and every is {self.every}; "
                 f"set every={self.fragments} or more."
@@ -52,3 +68,14 @@ class Timing:
 
     def _upcoming(self, t: int) -> int:
         return ((t % self.every + 1) * self.fragments - 1) // self.every
+
+
+def duration(text: Any) -> float | None:
+    """Return the seconds that a time stands for, or None if it is none.
+
+    >>> duration("2s"), duration("500 MS"), duration(2)
+    (2.0, 0.5, None)
+    """
+    if not (found := re.fullmatch(r"(\d*\.?\d+) *(ms|s|min)", str(text).strip().lower())):
+        return None
+    return number("every", float(found[1]) * _UNITS[found[2]], positive=True, most=10**6)

@@ -10,8 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.composed import Composed
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.gossip_file import identity
+from eigengossip.gossip.repair import require_symmetric
 from eigengossip.runtime.membership.agreement import Facts
 from eigengossip.runtime.row import is_sharded
 
@@ -52,19 +54,15 @@ def require_apart(parameters: Iterable[nn.Parameter], nodes: Mapping[int, int]) 
             )
 
 
-def require_survivable(gossip: Gossip, algorithm: Algorithm, backend: str) -> None:
-    """Refuse a job that could not go on soundly without one of its ranks."""
-    if backend != "gloo":
+def require_elastic(gossip: Gossip, algorithm: Algorithm, outlived: str | bool) -> None:
+    """Refuse a job that needs every node in every exchange. It may have to outlive a backend."""
+    if outlived == "nccl":
         raise ValueError("NCCL cannot outlive a rank; to survive, start the group with gloo.")
-    if not gossip.symmetric:
+    require_symmetric(gossip)
+    if Composed.of(algorithm).rule.needs_every_node:
         raise ValueError(
-            f"Survivors keep the mean only under symmetric gossip, and {gossip.name} is "
-            "directed; use two-way links, such as those of base or random-matching."
-        )
-    if algorithm.needs_every_node:
-        raise ValueError(
-            f"The state of {algorithm.name} balances across all ranks, so survivors would "
-            "be biased for good; use dsgd, or leave survive out."
+            f"The state of {algorithm.name} balances across all nodes, so one that left or lagged "
+            "would bias the rest for good; use dsgd or diloco."
         )
 
 

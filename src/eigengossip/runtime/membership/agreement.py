@@ -1,7 +1,7 @@
 """Checking that the ranks mean the same job, since a difference would hang or corrupt it."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,16 @@ from eigengossip.runtime.transport.peers import Peers
 
 class Facts(dict[str, tuple[str, str]]):
     """What must be equal on all ranks: for each subject, its description and a digest."""
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Facts":
+        """Return the facts that state some values."""
+        if isinstance(values, cls):
+            return values
+        facts = cls()
+        for subject, value in values.items():
+            facts.state(subject, value)
+        return facts
 
     def state(self, subject: str, description: Any, *content: Any) -> None:
         """Add a fact. If there is ``content``, that is compared rather than the description."""

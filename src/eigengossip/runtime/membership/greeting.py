@@ -45,9 +45,9 @@ def host_store(address: Address) -> dist.TCPStore:
             f"This site cannot listen at {address} ({error.strerror}). Give it an address of this "
             "machine and a free port; if it has several ranks, start their process group first."
         ) from None
-    return dist.TCPStore(
-        *address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    options: dict[str, Any] = {"is_master": True, "wait_for_workers": False}
+    port = listener.getsockname()[1]  # which the system picks in place of 0
+    return dist.TCPStore(address.host, port, master_listen_fd=listener.detach(), **options)
 
 
 def reach(address: Address, timeout: float) -> dist.TCPStore:
@@ -56,16 +56,45 @@ def reach(address: Address, timeout: float) -> dist.TCPStore:
     return dist.TCPStore(*address, timeout=timedelta(seconds=timeout), wait_for_workers=False)
 
 
+def greeting(facts: Facts, ranks: int) -> dict[str, Any]:
+    """Return what a site says of itself, under a new nonce."""
+    return {"nonce": uuid.uuid4().hex, "ranks": ranks, "warm": can_stay_warm(), "facts": facts}
+
+
+def disagreement(facts: Facts, own: int, site: int, theirs: dict[str, Any]) -> str | None:
+    """Describe how the job of another site's greeting differs, if it does."""
+    found = facts.difference(theirs["facts"], f"on site {own}", f"on site {site}")
+    return found and f"The sites disagree: {found}; make it the same on all."
+
+
+class Vigil:
+    """A wait for other sites, which says now and then who they are, and has a limit."""
+
+    def __init__(self, sites: Sites, timeout: float) -> None:
+        self._sites, self._timeout = sites, timeout
+        self._start, self._notice = monotonic(), _FIRST_NOTICE
+
+    def check(self, awaited: list[int], *, quiet: bool = False) -> float:
+        """Return the seconds so far, or raise `PeerError` if they are too many."""
+        sites, waited = self._sites, monotonic() - self._start
+        who = " and ".join(f"site {site} at {sites.addresses[site]}" for site in awaited)
+        if waited > self._timeout:
+            raise PeerError(
+                f"Site {sites.own} waited {self._timeout:g} s for {who}; check that it was started "
+                "with the same sites, and that both can reach each other's ports.",
+                awaited,
+            )
+        if waited > self._notice and not quiet:
+            print(f"Site {sites.own} is waiting for {who}.", file=sys.stderr, flush=True)
+            self._notice = waited + _NOTICE_SECONDS
+        return waited
+
+
 def greet(
     sites: Sites, store: dist.Store, neighbours: list[int], facts: Facts, ranks: int, timeout: float
 ) -> dict[int, Neighbour]:
     """Wait for the neighbours, or raise ValueError if any site that calls has other facts."""
-    hello: dict[str, Any] = {
-        "nonce": uuid.uuid4().hex,
-        "ranks": ranks,
-        "warm": can_stay_warm(),
-        "facts": facts,
-    }
+    hello = greeting(facts, ranks)
     trips: dict[int, float] = {}
     met: dict[int, Neighbour] = {}
 
@@ -74,10 +103,10 @@ def greet(
         with suppress(OSError, dist.DistError):
             client = reach(sites.addresses[site], _CALL_SECONDS)
             if site not in trips:
-                trips[site] = min(_round_trip(client) for _ in range(3))
+                trips[site] = min(round_trip(client) for _ in range(3))
             answer = {"round_trip": trips[site], "heard": theirs and theirs["nonce"]}
             client.set(f"hello/{sites.own}", json.dumps(hello | answer))
-            _round_trip(client)  # which shows that it has arrived
+            round_trip(client)  # which shows that it has arrived
             if theirs and theirs["heard"] == hello["nonce"]:
                 name = "-".join(sorted([hello["nonce"], theirs["nonce"]]))
                 trip, warm = (
@@ -86,42 +115,33 @@ def greet(
                 )
                 met[site] = Neighbour(name, theirs["ranks"], trip, warm)
 
-    start, notice, calls = monotonic(), _FIRST_NOTICE, dict[int, Future[None]]()
+    vigil, calls = Vigil(sites, timeout), dict[int, Future[None]]()
     pool = ThreadPoolExecutor(len(neighbours) or 1)
     try:
         while awaited := [site for site in neighbours if site not in met]:
-            heard = {site: _read(store, site) for site in range(len(sites.addresses))}
+            heard = {site: read_greeting(store, site) for site in range(len(sites.addresses))}
             for site, theirs in heard.items():
-                here, there = f"on site {sites.own}", f"on site {site}"
-                if theirs and (found := facts.difference(theirs["facts"], here, there)):
+                if theirs and (found := disagreement(facts, sites.own, site, theirs)):
                     call(site, None)  # So it learns of the difference too.
-                    raise ValueError(f"The sites disagree: {found}; make it the same on all.")
+                    raise ValueError(found)
             for site in awaited:
                 if site not in calls or calls[site].done():
                     calls[site] = pool.submit(call, site, heard[site])
-            who = " and ".join(f"site {site} at {sites.addresses[site]}" for site in awaited)
-            if (waited := monotonic() - start) > timeout:
-                raise PeerError(
-                    f"Site {sites.own} waited {timeout:g} s for {who}; check that it was started "
-                    "with the same sites, and that both can reach each other's ports.",
-                    awaited,
-                )
-            if waited > notice and not trips.keys() >= set(awaited):
-                print(f"Site {sites.own} is waiting for {who}.", file=sys.stderr, flush=True)
-                notice += _NOTICE_SECONDS
+            waited = vigil.check(awaited, quiet=trips.keys() >= set(awaited))
             sleep(_POLL_SECONDS if waited < _NOTICE_SECONDS else 10 * _POLL_SECONDS)
     finally:
         pool.shutdown(wait=False)
     return met
 
 
-def _round_trip(client: dist.Store) -> float:
+def round_trip(client: dist.Store) -> float:
+    """Return the seconds in which a store answers."""
     start = perf_counter()
     client.check(["nothing"])
     return perf_counter() - start
 
 
-def _read(store: dist.Store, site: int) -> dict[str, Any] | None:
+def read_greeting(store: dist.Store, site: int) -> dict[str, Any] | None:
     """Return the greeting that a site has left, if it has the form of one."""
     if not store.check([key := f"hello/{site}"]):
         return None

@@ -1,4 +1,8 @@
-"""What all ranks do together, made of transfers, so that a fault names its rank."""
+"""What all ranks do together, made of transfers, so that a fault names its rank.
+
+Nodes that are not all connected pass values up their tree and then down. If one is lost meanwhile,
+the parts that it leaves each end with a result of their own.
+"""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -40,21 +44,20 @@ def broadcast(peers: Peers, purpose: str, tensors: Iterable[Tensor]) -> None:
 
 def gather(peers: Peers, purpose: str, rows: Sequence[Tensor]) -> list[Tensor] | None:
     """Return the living nodes' rows, stacked, on the lowest of them, and None on the others."""
-    held, tree = {peers.rank: [_travelling(peers, row) for row in rows]}, peers.tree
-    if peers.kind == "rank":  # All are neighbours, and some may be lost.
-        living = list(share(peers, purpose))
-        tree = Tree(dict.fromkeys(living[1:], living[0]))
+    held = {peers.rank: [_travelling(peers, row) for row in rows]}
+    tree = Tree(dict.fromkeys(range(1, peers.size), 0)) if peers.all_connected else peers.tree
     inboxes = {}
     for child in tree.children(peers.rank):
-        held |= {node: list(map(torch.empty_like, held[peers.rank])) for node in tree.below(child)}
+        held |= {node: list(map(torch.clone, held[peers.rank])) for node in tree.below(child)}
         inboxes[child] = [row for node in tree.below(child) for row in held[node]]
     peers.swap(purpose, {}, inboxes)
-    if (parent := tree.parents.get(peers.rank)) is not None:
+    if (parent := tree.parents.get(peers.rank)) is not None and parent not in peers.lost:
         peers.swap(
             purpose, {parent: [row for node in tree.below(peers.rank) for row in held[node]]}, {}
         )
         return None
-    stacks = zip(*(held[node] for node in sorted(held.keys() - peers.lost)), strict=True)
+    missing = {node for child in peers.lost & inboxes.keys() for node in tree.below(child)}
+    stacks = zip(*(held[node] for node in sorted(held.keys() - missing)), strict=True)
     return [torch.cat(stack).to(row.device) for stack, row in zip(stacks, rows, strict=True)]
 
 
@@ -81,60 +84,45 @@ def all_reduce(peers: Peers, tensors: Sequence[Tensor], first: Transfer) -> None
     peers.finish(peers.send(second, dict.fromkeys(peers.others, own)))
 
 
-def mean(peers: Peers, purpose: str, x: Tensor, *, survive: bool) -> Tensor:
-    """Return the mean of a flat tensor over the living nodes.
-
-    To ``survive``, no rank may answer for a slice, so each collects the others' tensors in turn.
-    """
+def mean(peers: Peers, purpose: str, x: Tensor) -> Tensor:
+    """Return the mean of a flat tensor over the living nodes."""
     total = _travelling(peers, x).clone()
-    if survive:
-        own, inbox, count = total.clone(), torch.empty_like(total), 1
-        for shift in range(1, peers.size):
-            receiver, sender = (peers.rank + shift) % peers.size, (peers.rank - shift) % peers.size
-            peers.swap(purpose, {receiver: [own]}, {sender: [inbox]})
-            if sender in peers.lost:
-                inbox = torch.empty_like(total)  # A frozen rank may yet write to the old one.
-            else:
-                total.lerp_(inbox, 1 / (count := count + 1))
-    elif peers.kind == "rank":
+    if peers.all_connected:
         (part,) = sliced(peers, [total])[peers.rank]
         inboxes = {rank: [torch.empty_like(part)] for rank in peers.others}
         all_reduce(peers, [total], peers.expect(purpose, inboxes))
-    else:
-        tree, count = peers.tree, 1
-        peers.swap(
-            purpose, {}, means := {k: [torch.empty_like(total)] for k in tree.children(peers.rank)}
-        )
-        for child, (theirs,) in means.items():
-            count += (below := len(tree.below(child)))
-            total.lerp_(theirs, below / count)
-        if peers.rank:
-            peers.swap(purpose, {tree.parents[peers.rank]: [total]}, {})
-        _down(peers, purpose, [total])
+        return total.to(x.device)
+    tree, count = peers.tree, 1
+    means = {child: [torch.empty_like(total)] for child in tree.children(peers.rank)}
+    peers.swap(purpose, {}, means)
+    for child in sorted(means.keys() - peers.lost):
+        count += (below := len(tree.below(child)))
+        total.lerp_(means[child][0], below / count)
+    peers.swap(purpose, dict.fromkeys(tree.above(peers.rank), (total,)), {})
+    _down(peers, purpose, [total])
     return total.to(x.device)
 
 
 def _down(peers: Peers, purpose: str, tensors: list[Tensor]) -> None:
-    if peers.rank:
-        peers.swap(purpose, {}, {peers.tree.parents[peers.rank]: tensors})
+    peers.swap(purpose, {}, dict.fromkeys(peers.tree.above(peers.rank), tensors))
     peers.swap(purpose, dict.fromkeys(peers.tree.children(peers.rank), tensors), {})
 
 
 def _shared(peers: Peers, purpose: str, value: Any) -> dict[int, list[Any]]:
-    """Return the values of each node's ranks. Sites pass them up their tree, and then down."""
+    """Return the values of each node's ranks."""
     own = list(share(peers.local, purpose, value).values()) if peers.local else [value]
-    if peers.kind == "rank":
-        found = _swap_values(peers, purpose, own, peers.others, peers.others)
-        return dict(sorted((found | {peers.rank: json.loads(json.dumps(own))}).items()))
-    children, known = peers.tree.children(peers.rank), [[peers.rank, own]]
-    for below in _swap_values(peers, purpose, None, [], children).values():
-        known += below
-    if peers.rank:
-        parent = [peers.tree.parents[peers.rank]]
-        _swap_values(peers, purpose, known, parent, [])
-        (known,) = _swap_values(peers, purpose, None, [], parent).values()
-    _swap_values(peers, purpose, known, children, [])
-    return dict(sorted(known))  # type: ignore[arg-type]
+    known = [[peers.rank, json.loads(json.dumps(own))]]
+    with peers.meeting(purpose) as present:
+        if present.all_connected:
+            known += map(list, _swap_values(present, purpose, own, *[present.others] * 2).items())
+        else:
+            children, parent = present.tree.children(peers.rank), present.tree.above(peers.rank)
+            for below in _swap_values(present, purpose, None, [], children).values():
+                known += below
+            _swap_values(present, purpose, known, parent, [])
+            known = next(iter(_swap_values(present, purpose, None, [], parent).values()), known)
+            _swap_values(present, purpose, known, children, [])
+    return dict(sorted(known))
 
 
 def _swap_values(

@@ -42,8 +42,7 @@ class Exchange(Messenger):
         if self.traffic.reduces:
             self._start_all_reduce(rows)()
         elif self._steps.interval:
-            joined = torch.cat([row.reshape(1, -1) for row in rows], 1)
-            self.nudge([row.view(1, -1) for row in rows], joined)
+            self._mix_joined(rows)
         else:
             for _ in range(self._steps.count):
                 self._average(rows)
@@ -56,7 +55,7 @@ class Exchange(Messenger):
             self._start_nudge(message)(x)
         else:
             pull = self._steps.pull(decoded(message), lambda v: self._start_pull(v)())
-            for piece, part in zip(x, _like(pull, x), strict=True):
+            for piece, part in zip(x, cut_like(pull, x), strict=True):
                 piece.add_(part)
 
     def start_pull(self, message: Message) -> Handle:
@@ -70,7 +69,7 @@ class Exchange(Messenger):
         return self._start_pull(message)
 
     def start_swap(self, message: Message) -> Handle:
-        """Start to send a row to each neighbour. A lost one seems to send that row back."""
+        """Start to send a row to each neighbour."""
         if self.idle:
             return lambda: decoded(message)
         parts = self._packed(message)
@@ -82,10 +81,8 @@ class Exchange(Messenger):
 
         def finish() -> Tensor:
             with self.opened(wait(), self.peers.device) as received:
-                rows = zip(
-                    *(received.get(rank, own) for rank, own in outboxes.items()), strict=True
-                )
-                return _unpacked(message, [torch.cat(part).to(device) for part in rows])
+                rows = zip(*(received[rank] for rank in outboxes), strict=True)
+                return unpacked(message, [torch.cat(part).to(device) for part in rows])
 
         return finish
 
@@ -106,7 +103,7 @@ class Exchange(Messenger):
             peers.finish(peers.send(first, outboxes))
             with self.opened(first, v.device) as received:
                 if mine := coded.get(peers.rank):
-                    rows = {rank: _unpacked(mine, it) for rank, it in received.items()}
+                    rows = {rank: unpacked(mine, it) for rank, it in received.items()}
                     rows[peers.rank] = mine.decoded()
                     exact = torch.cat([rows[rank] for rank in sorted(rows)]).mean(0)[None]
                     means[peers.rank] = (handed := codec(exact)).decoded()
@@ -114,7 +111,7 @@ class Exchange(Messenger):
             handouts = dict.fromkeys(peers.others, self._packed(handed)) if mine else {}
             peers.finish(peers.send(second, handouts))
             for rank, inbox in inboxes.items():
-                means[rank] = _unpacked(coded[rank], [part.to(v.device) for part in inbox])
+                means[rank] = unpacked(coded[rank], [part.to(v.device) for part in inbox])
             return torch.cat([means[rank] for rank in coded], 1), error
 
         return self._in_background(reduce)
@@ -134,13 +131,16 @@ class Exchange(Messenger):
         super().restart(rounds, sent)
         self._early = None
 
+    def _mix_joined(self, rows: Sequence[Tensor]) -> None:
+        joined = torch.cat([row.reshape(1, -1) for row in rows], 1)
+        self.nudge([row.view(1, -1) for row in rows], joined)
+
     def _average(self, rows: Sequence[Tensor]) -> None:
         parts = [self._packed(row)[0] for row in rows]
         wait = self.start(outboxes := dict.fromkeys(self.route.receivers, parts), parts)
         with self.opened(wait(), rows[0].device) as received:
             self.count(outboxes)
-            senders = self.route.senders
-            own = self.route.own + sum(senders[rank] for rank in senders.keys() - received.keys())
+            own, senders, _ = self.route
             # A running mean takes one pass a neighbour, and cannot scale the row by rounding.
             running = self._stochastic and min([own, *senders.values()]) >= 0
             for row in () if running else rows:
@@ -177,12 +177,12 @@ class Exchange(Messenger):
             with self.opened(wait(), own.device) as received:
                 for rank, got in received.items():
                     draw = partial(self.uniform, own, rank)
-                    theirs = got[0] if narrowed else _unpacked(message, got, draw)
+                    theirs = got[0] if narrowed else unpacked(message, got, draw)
                     for total, plus, minus in zip(
-                        totals, _like(theirs, totals), _like(own, totals), strict=True
+                        totals, cut_like(theirs, totals), cut_like(own, totals), strict=True
                     ):
                         total.add_(plus.to(total.dtype).sub_(minus), alpha=route.senders[rank])
-            for piece, part in () if self._stochastic else zip(x, _like(own, x), strict=True):
+            for piece, part in () if self._stochastic else zip(x, cut_like(own, x), strict=True):
                 piece.add_(part, alpha=route.own + sum(route.senders.values()) - 1)
             return x
 
@@ -221,7 +221,8 @@ class Exchange(Messenger):
         return [part.to(self.peers.device).contiguous() for part in parts]
 
 
-def _like(row: Tensor, pieces: Sequence[Tensor]) -> Sequence[Tensor]:
+def cut_like(row: Tensor, pieces: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return views of a row that are as wide as some pieces."""
     return row.split([piece.shape[1] for piece in pieces], 1)
 
 
@@ -229,7 +230,7 @@ def _device(message: Message) -> torch.device:
     return (message.parts[0] if isinstance(message, Encoded) else message).device
 
 
-def _unpacked(like: Message, parts: Sequence[Tensor], draw: Any = None) -> Tensor:
+def unpacked(like: Message, parts: Sequence[Tensor], draw: Any = None) -> Tensor:
     """Return the rows of a message that has arrived, given this rank's own of the same kind."""
     return (
         like.decode(*like.packing.unpack(draw, *parts)) if isinstance(like, Encoded) else parts[0]

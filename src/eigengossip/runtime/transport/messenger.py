@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from time import perf_counter
 from typing import TypeAlias, TypeVar
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from eigengossip.algorithms.traffic import Traffic
 from eigengossip.core.tensors import zeros
-from eigengossip.runtime.transport.peers import Parcels, Peers, Transfer
+from eigengossip.runtime.transport.peers import PARTING_SECONDS, Parcels, PeerError, Peers, Transfer
 
 Forms: TypeAlias = tuple[tuple[torch.Size, torch.dtype], ...]
 T = TypeVar("T")
@@ -24,8 +24,9 @@ class Messenger:
 
     Attributes
     ----------
-    round, route
-        The number of the round that is under way, or is next, and this rank's part in it.
+    round, turn, route
+        The number of the round that is under way, or is next, its matrix if it has one, and this
+        rank's part in that.
     sent, waited
         The bytes of all its messages, and the seconds for which it has waited for transfers.
     """
@@ -41,6 +42,7 @@ class Messenger:
         self._waits: dict[int, Callable[[], object]] = {}
         self._count = 0  # of this round's transfers
         self._under_way = 0  # transfers that hold inboxes
+        self.stepping: int | None = None  # the round whose step is under way
         self.failed = False  # Whether a wait has raised.
         self._enter(0)
 
@@ -49,12 +51,24 @@ class Messenger:
         """Whether this rank has no neighbour in this round."""
         return not (self.route.senders or self.route.receivers)
 
+    @property
+    def starting(self) -> int | None:
+        """The fragment whose exchange starts in this round, if there is one."""
+        return self.traffic.timing.starting(self.round)
+
+    def arrived(self, fragment: int) -> bool:
+        """Return whether a fragment's delayed exchange takes effect by this round."""
+        return self.traffic.timing.arrived(fragment, self.round)
+
+    def begin(self) -> None:
+        """Decide what this round does. In step with the others, its number says so."""
+
     def expect(self, like: Sequence[Tensor]) -> Transfer:
         """Return the round's next transfer, which receives such tensors from each sender."""
         forms, count = _forms(like), self._count
         self._count, self._under_way = count + 1, self._under_way + 1
         if count == 0:
-            self._usual[self.traffic.timing.starting(self.round)] = forms
+            self._usual[self.starting] = forms
             if waiting := self._expected.pop((self.round, forms), None):
                 return waiting
         return self._receive(self.round, count, forms)
@@ -94,21 +108,19 @@ class Messenger:
 
     @contextmanager
     def opened(self, transfer: Transfer, device: torch.device) -> Iterator[dict[int, list[Tensor]]]:
-        """Yield what each living sender has sent. Its inbox is reused afterwards."""
-        living = [rank for rank in transfer.inboxes if rank not in self.peers.lost]
-        yield {rank: [part.to(device) for part in transfer.inboxes[rank]] for rank in living}
+        """Yield what each sender has sent. Its inbox is reused afterwards."""
+        yield {rank: [part.to(device) for part in own] for rank, own in transfer.inboxes.items()}
         self.recycle(transfer)
 
     def recycle(self, transfer: Transfer) -> None:
-        """Keep a finished transfer's inboxes, unless a frozen rank may yet write to one."""
+        """Keep a finished transfer's inboxes."""
         self._under_way -= 1
-        for rank in transfer.inboxes.keys() - self.peers.lost:
-            self._spare[_forms(transfer.inboxes[rank])].append(list(transfer.inboxes[rank]))
+        for inbox in transfer.inboxes.values():
+            self._spare[_forms(inbox)].append(list(inbox))
 
     def count(self, outboxes: Parcels) -> None:
         """Add messages to `sent`."""
-        living = outboxes.keys() - self.peers.lost
-        self.sent += sum(self.peers.own_bytes(outboxes[rank]) for rank in living)
+        self.sent += sum(map(self.peers.own_bytes, outboxes.values()))
 
     def advance(self) -> None:
         """Enter the next round, and be ready for messages like those that have come before."""
@@ -137,15 +149,23 @@ class Messenger:
         for wait in list(self._waits.values()):
             wait()
 
+    def leave(self) -> None:
+        """Disconnect, in a process that is ending or has dropped its optimiser."""
+        self.peers.timeout = min(self.peers.timeout, PARTING_SECONDS)
+        with suppress(PeerError):
+            self.settle()
+        self.restart(self.round, self.sent)  # Open inboxes hold on to the streams.
+        self.peers.close()
+
     def _enter(self, t: int) -> None:
-        self.round, self._count, self.route = t, 0, self._routes(self.traffic.turn(t))
+        self.round, self.turn, self._count = t, self.traffic.turn(t), 0
+        self.route = self._routes(self.turn)
 
     def _receive(self, t: int, count: int, forms: Forms) -> Transfer:
         peers, spare = self.peers, self._spare[forms]
         inboxes = {
             rank: spare.pop() if spare else [zeros(*form, peers.device) for form in forms]
             for rank in self._routes(self.traffic.turn(t)).senders
-            if rank not in peers.lost
         }
         # Slices differ in size from rank to rank, but all of an all-reduce's rounds are alike.
         return peers.expect(f"round {t}", inboxes, (count, None if self.traffic.reduces else forms))

@@ -2,9 +2,10 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cached_property
 from time import monotonic
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from eigengossip.core.tensors import CPU
+from eigengossip.runtime.termination import Termination
 from eigengossip.runtime.transport.tree import Tree
 
 #: For how long a node that has failed, or whose process ends, waits for what is under way.
@@ -27,6 +29,10 @@ class PeerError(ConnectionError):
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.ranks = tuple(ranks)
+
+
+class PeerWarning(UserWarning):
+    """A node was lost or is back, or this one has taken another's model."""
 
 
 class LinkStats(NamedTuple):
@@ -66,7 +72,7 @@ class Peers:
     device
         Where tensors must be to travel: Gloo sends from the host, and NCCL from a GPU.
     lost
-        The ranks that have been given up. Only `Survivors` ever adds one.
+        The nodes that this one goes on without, which only those of an elastic job do.
     salt
         Keeps transfers apart from those of other users of the group.
     tree
@@ -75,6 +81,8 @@ class Peers:
 
     #: What messages call a node.
     kind = "rank"
+    #: Whether every node can send to every other, and whether nodes may come, go and lag.
+    all_connected, elastic = True, False
     #: Where a node has several ranks: those, and the same again if each holds the whole model.
     local: "Peers | None" = None
     replicas: "Peers | None" = None
@@ -154,8 +162,26 @@ class Peers:
         """Return what has been measured of the links to other nodes."""
         return {}
 
+    @cached_property
+    def on_close(self) -> list[Callable[[], None]]:
+        """What is to be let go of along with the connections."""
+        return []
+
+    @cached_property
+    def termination(self) -> Termination:
+        """What SIGTERM has asked of this rank."""
+        self.on_close.append((termination := Termination()).close)
+        return termination
+
     def close(self) -> None:
         """Give up the connections that are its own. A process group is the user's."""
+        while self.on_close:
+            self.on_close.pop()()
+
+    @contextmanager
+    def meeting(self, purpose: str) -> Iterator["Peers"]:
+        """Yield the nodes among which collectives run. Here those are always all."""
+        yield self
 
     @contextmanager
     def closing_on_error(self) -> Iterator[None]:
@@ -188,9 +214,9 @@ class Peers:
         return (self.group.send if sending else self.group.recv)([as_bytes(tensor)], rank, tag)
 
     def _post(self, transfer: Transfer, parcels: Parcels, *, sending: bool) -> None:
-        for rank in parcels.keys() - self.lost:
+        for rank, tensors in parcels.items():
             try:
-                for tensor in filter(torch.numel, parcels[rank]):
+                for tensor in filter(torch.numel, tensors):
                     work = self.start(tensor, rank, transfer.tag, sending=sending)
                     transfer.works[rank].append(work)
             except RuntimeError as error:  # It is no fault unless the transfer is awaited.

@@ -1,11 +1,10 @@
 """Tensors between sites: shared among each site's ranks, and striped over several streams."""
 
-import math
 import threading
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 from time import monotonic
 from typing import Any
@@ -13,12 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eigengossip.runtime.transport.peers import LinkStats, Parcels, Peers, Transfer, as_bytes
-from eigengossip.runtime.transport.streams import NEAR, STRIPE, KeepAlive
+from eigengossip.runtime.transport.peers import LinkStats, Parcels, Peers, Transfer
+from eigengossip.runtime.transport.streams import NEAR, Gauge, KeepAlive, spans, stripes, units
 from eigengossip.runtime.transport.tree import Tree
-
-_RATED = 2**16  # bytes from which a message tells of a rate
-_UNIT = 64  # bytes at whose multiples a tensor may be cut
 
 
 @dataclass
@@ -26,9 +22,8 @@ class Link:
     """The way to a neighbouring site of so many ranks, with the streams to each that is needed."""
 
     ranks: int
-    latency: float
+    gauge: Gauge
     streams: dict[int, list[Any]]
-    rates: deque[float] = field(default_factory=lambda: deque(maxlen=8))
 
 
 class _Transfer(Transfer):
@@ -47,7 +42,7 @@ class SitePeers(Peers):
     own instead, for the rank of its number. A thread does all this, so only `finish` ever waits.
     """
 
-    kind = "site"
+    kind, all_connected = "site", False
 
     def __init__(
         self, site: int, tree: Tree, local: Peers, links: dict[int, Link], device: torch.device
@@ -57,7 +52,7 @@ class SitePeers(Peers):
         self.lost = set()
         self.local = self.replicas = self._ranks = local
         self._links, self._threads = links, list[threading.Thread]()
-        far = [link for link in links.values() if 2 * link.latency > NEAR]
+        far = [link for link in links.values() if 2 * link.gauge.latency > NEAR]
         self._keep_alive = KeepAlive(
             [it for link in far for own in link.streams.values() for it in own]
         )
@@ -82,9 +77,9 @@ class SitePeers(Peers):
         transfer.landings = {site: list(map(_on_host, own)) for site, own in inboxes.items()}
         for site, tensors in transfer.landings.items():
             try:
-                for group, spans in self._stripes(site, tensors):
+                for group, own in self._stripes(site, tensors):
                     other = 1 - group.rank()
-                    transfer.works[site] += [group.recv([it], other, transfer.tag) for it in spans]
+                    transfer.works[site] += [group.recv([it], other, transfer.tag) for it in own]
             except RuntimeError as error:  # It is no fault unless the transfer is awaited.
                 transfer.faults[site] = error
         return transfer
@@ -112,15 +107,12 @@ class SitePeers(Peers):
     def own_bytes(self, tensors: Sequence[Tensor]) -> int:
         """Return how many bytes of a message this rank sends."""
         return sum(
-            map(len, _spans(tensors, *self._share(tensors, self._ranks.rank, self._ranks.size)))
+            map(len, spans(tensors, *self._share(tensors, self._ranks.rank, self._ranks.size)))
         )
 
     def links(self) -> dict[int, LinkStats]:
         """Return what has been measured of the link to each neighbour."""
-        return {
-            site: LinkStats(link.latency, max(link.rates, default=math.nan))
-            for site, link in self._links.items()
-        }
+        return {site: link.gauge.stats for site, link in self._links.items()}
 
     def close(self) -> None:
         """Close the streams, once what was sent has arrived. Before that, it could be cut off."""
@@ -132,6 +124,7 @@ class SitePeers(Peers):
             link.streams.clear()
         self.held.clear()
         self._ranks.group = None
+        super().close()
 
     def _carry(self, transfer: _Transfer, side: Any) -> None:
         start, receipts = monotonic(), defaultdict[int, list[Any]](list)
@@ -152,10 +145,9 @@ class SitePeers(Peers):
             for site, works in () if transfer.error else receipts.items():
                 for work in works:
                     work.wait(timedelta(seconds=self.timeout))
-                link, taken = self._links[site], monotonic() - start
-                if (size := sum(it.nbytes for it in transfer.outboxes.get(site, ()))) >= _RATED:
-                    size *= self._ranks.size if self.sharded else 1
-                    link.rates.append(8 * size / max(taken - 2 * link.latency, taken / 4))
+                size = sum(it.nbytes for it in transfer.outboxes.get(site, ()))
+                size *= self._ranks.size if self.sharded else 1
+                self._links[site].gauge.add(size, monotonic() - start)
 
     def _exchange(self, transfer: _Transfer, receipts: dict[int, list[Any]], side: Any) -> None:
         """Send, and wait for all. Each receiver returns a byte as a receipt."""
@@ -170,14 +162,12 @@ class SitePeers(Peers):
             for site in transfer.faults:
                 raise transfer.faults[site]
             for site, tensors in transfer.outboxes.items():
-                stripes = [
-                    (it, list(map(_staged, own))) for it, own in self._stripes(site, tensors)
-                ]
+                staged = [(it, list(map(_staged, own))) for it, own in self._stripes(site, tensors)]
                 if side:
                     side.synchronize()
-                receipts[site] += [it.recv([_byte()], 1 - it.rank(), tag + 1) for it, _ in stripes]
+                receipts[site] += [it.recv([_byte()], 1 - it.rank(), tag + 1) for it, _ in staged]
                 sends[site] = [
-                    it.send([span], 1 - it.rank(), tag) for it, spans in stripes for span in spans
+                    it.send([span], 1 - it.rank(), tag) for it, own in staged for span in own
                 ]
             for site, tensors in transfer.landings.items():
                 wait(transfer.works[site])
@@ -195,7 +185,7 @@ class SitePeers(Peers):
                 rank: [
                     span
                     for tensors in transfer.landings.values()
-                    for span in _spans(tensors, *self._share(tensors, rank, ranks.size))
+                    for span in spans(tensors, *self._share(tensors, rank, ranks.size))
                 ]
                 for rank in range(ranks.size)
             }
@@ -204,8 +194,8 @@ class SitePeers(Peers):
 
     def _share(self, tensors: Sequence[Tensor], rank: int, ranks: int) -> tuple[int, int]:
         """Return the units of a message that one of a site's ranks carries."""
-        units = sum(-(-tensor.nbytes // _UNIT) for tensor in tensors)
-        return (0, units) if self.sharded else (units * rank // ranks, units * (rank + 1) // ranks)
+        total = units(tensors)
+        return (0, total) if self.sharded else (total * rank // ranks, total * (rank + 1) // ranks)
 
     def _stripes(self, site: int, tensors: Sequence[Tensor]) -> Iterator[tuple[Any, list[Tensor]]]:
         """Yield each stream to a site that has a part of a message, with the bytes of that part."""
@@ -213,20 +203,8 @@ class SitePeers(Peers):
         for rank, groups in link.streams.items():
             theirs = self._share(tensors, rank, link.ranks)
             start = max(own[0], theirs[0])
-            units = min(own[1], theirs[1]) - start
-            count = min(-(-units * _UNIT // STRIPE), len(groups))
-            for k in range(count):
-                yield groups[k], _spans(tensors, *(start + units * j // count for j in (k, k + 1)))
-
-
-def _spans(tensors: Sequence[Tensor], start: int, stop: int) -> list[Tensor]:
-    """Return the bytes between two units of a message, in which each tensor begins a new unit."""
-    spans = []
-    for tensor in tensors:
-        if tensor.numel() and stop > 0 and start * _UNIT < tensor.nbytes:
-            spans.append(as_bytes(tensor)[max(0, start) * _UNIT : stop * _UNIT])
-        start, stop = (end + -tensor.nbytes // _UNIT for end in (start, stop))
-    return [span for span in spans if len(span)]
+            length = min(own[1], theirs[1]) - start
+            yield from zip(groups, stripes(tensors, start, length, len(groups)), strict=False)
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -13,14 +13,23 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-#: The bytes below which a further stream costs a message more than it saves.
-STRIPE = 2**20
+from eigengossip.runtime.transport.peers import LinkStats, as_bytes
+
+_STRIPE = 2**20  # bytes below which a further stream costs a message more than it saves
+_UNIT = 64  # bytes at whose multiples a tensor may be cut
+_RATED = 2**16  # bytes from which a message tells of a rate
 _LINE = 2**27  # bytes a second that the streams should be able to carry, about 1 Gbit/s
 _MOST_STREAMS = 48
 _KEEP_ALIVE = 1  # the tag
 #: The round trip below which one plain stream will do.
 NEAR = 0.005
+
+
+def gloo_device(host: str) -> Any:
+    """Return what Gloo groups connect through, which listens at this host alone."""
+    return dist.ProcessGroupGloo.create_device(hostname=host, lazy_init=False)
 
 
 def gloo_group(store: dist.Store, rank: int, size: int, device: Any, timeout: float) -> Any:
@@ -29,6 +38,29 @@ def gloo_group(store: dist.Store, rank: int, size: int, device: Any, timeout: fl
     options = gloo._Options()
     options._devices, options._threads, options._timeout = [device], 1, timedelta(seconds=timeout)
     return gloo(store, rank, size, options)
+
+
+def spans(tensors: Sequence[Tensor], start: int, stop: int) -> list[Tensor]:
+    """Return the bytes between two units of a message, in which each tensor begins a new unit."""
+    found = []
+    for tensor in tensors:
+        if tensor.numel() and stop > 0 and start * _UNIT < tensor.nbytes:
+            found.append(as_bytes(tensor)[max(0, start) * _UNIT : stop * _UNIT])
+        start, stop = (end + -tensor.nbytes // _UNIT for end in (start, stop))
+    return [span for span in found if len(span)]
+
+
+def units(tensors: Sequence[Tensor]) -> int:
+    """Return the length of a message, in the units at which it may be cut."""
+    return sum(-(-tensor.nbytes // _UNIT) for tensor in tensors)
+
+
+def stripes(tensors: Sequence[Tensor], start: int, length: int, most: int) -> list[list[Tensor]]:
+    """Cut some units of a message into a part for each stream that they are worth."""
+    count = min(-(-length * _UNIT // _STRIPE), most)
+    return [
+        spans(tensors, *(start + length * j // count for j in (k, k + 1))) for k in range(count)
+    ]
 
 
 def stream_count(round_trip: float, stay_warm: bool) -> int:
@@ -60,6 +92,33 @@ def staying_warm(wanted: bool) -> Iterator[None]:
     for descriptor, *_ in _connections() - before if wanted else ():
         with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
             _use_bbr(connection)
+
+
+def hang_up(address: tuple[str, int]) -> None:
+    """Break this process's connections to an address. Nothing else ends a call to one frozen."""
+    with suppress(OSError):
+        places = {found[4][:2] for found in socket.getaddrinfo(*address)}
+        for descriptor, _, (host, port) in _connections():
+            if (host.removeprefix("::ffff:"), port) in places:
+                with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
+                    connection.shutdown(socket.SHUT_RDWR)
+
+
+class Gauge:
+    """What has been measured of a link."""
+
+    def __init__(self, latency: float) -> None:
+        self.latency, self._rates = latency, deque[float](maxlen=8)
+
+    @property
+    def stats(self) -> LinkStats:
+        """The estimates so far."""
+        return LinkStats(self.latency, max(self._rates, default=math.nan))
+
+    def add(self, size: int, seconds: float) -> None:
+        """Note how long a message of so many bytes took until its receipt."""
+        if size >= _RATED:
+            self._rates.append(8 * size / max(seconds - 2 * self.latency, seconds / 4))
 
 
 class KeepAlive(threading.Thread):

@@ -33,6 +33,10 @@ class Tree:
         del parents[0]
         return cls(parents)
 
+    def above(self, node: int) -> list[int]:
+        """Return a node's parent in a list, which is empty for the root."""
+        return [self.parents[node]] if node in self.parents else []
+
     def children(self, node: int) -> list[int]:
         """Return the nodes whose parent it is."""
         return sorted(child for child, parent in self.parents.items() if parent == node)

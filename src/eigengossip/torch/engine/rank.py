@@ -39,10 +39,11 @@ class RankTrainer:
         self.optimizer = GossipOptimizer(
             model, local, recipe.gossip, algorithm=recipe.algorithm, seed=recipe.seed, **options
         )
+        self.after_step: Callable[[], None] = lambda: None
         self.name = self.optimizer.peers.backend
 
     def advance(self, rounds: int) -> float:
-        """Run some more rounds. The optimiser counts the bytes."""
+        """Run some more rounds, unless the job moves this node to another. It counts no bytes."""
         task, optimizer, rank = self.task, self.optimizer, self.optimizer.peers.rank
         for step_size in self._recipe.step_sizes(optimizer.rounds, optimizer.rounds + rounds):
             t = optimizer.rounds
@@ -54,26 +55,32 @@ class RankTrainer:
             optimizer.param_groups[0]["lr"] = float(step_size)
             optimizer.step()
             optimizer.zero_grad()
+            self.after_step()
+            if optimizer.rounds != t + 1:
+                break
         return 0.0
 
     def evaluate(self) -> Metrics:
         """Let the lowest rank hold and measure all living nodes, as the simulator does."""
-        model, peers = self.optimizer.model, self.optimizer.peers
-        buffers = dict(model.named_buffers())
-        x = torch.cat([p.flatten() for p in model.parameters() if p.requires_grad])
-        rows = [tensor[None] for tensor in (x, *buffers.values())]
-        while True:  # If that rank dies at it, the next takes over.
-            named = None
-            if stacked := collectives.gather(peers, "an evaluation", rows):
-                everyone, *kept = stacked
-                task = self._tasks(len(everyone))
-                metrics = task.measure(everyone, dict(zip(buffers, kept, strict=True)))
-                named = metrics.named()
-                if self._report:
-                    self._report(self.optimizer.rounds, metrics)
-            for found in collectives.share(peers, "an evaluation", named).values():
-                if found:
-                    return Metrics(**found)
+        optimizer = self.optimizer
+        if optimizer.peers.elastic:
+            optimizer.node.finite()
+        with optimizer.peers.meeting("an evaluation") as present:
+            buffers = dict(optimizer.model.named_buffers())
+            x = torch.cat([p.flatten() for p in optimizer.model.parameters() if p.requires_grad])
+            rows = [tensor[None] for tensor in (x, *buffers.values())]
+            while True:  # If that rank dies at it, those below it take over.
+                named = None
+                if stacked := collectives.gather(present, "an evaluation", rows):
+                    everyone, *kept = stacked
+                    task = self._tasks(len(everyone))
+                    metrics = task.measure(everyone, dict(zip(buffers, kept, strict=True)))
+                    named = metrics.named()
+                    if self._report:
+                        self._report(optimizer.rounds, metrics)
+                for found in collectives.share(present, "an evaluation", named).values():
+                    if found:
+                        return Metrics(**found)
 
 
 def local_optimizer(parameters: Iterable[nn.Parameter], recipe: Recipe) -> optim.Optimizer:

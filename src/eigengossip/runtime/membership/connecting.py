@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 from time import monotonic, sleep
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -47,6 +47,34 @@ def roll_call(sites: Sites, group: dist.ProcessGroup | None, timeout: float) -> 
     return {rank: int(store.get(key)) for rank, key in keys.items()}
 
 
+class Site(NamedTuple):
+    """A site's connected ranks, its store, the device on which a rank listens, and its facts."""
+
+    ranks: Peers
+    store: dist.Store
+    card: Any
+    facts: Facts
+
+
+def open_site(sites: Sites, members: list[int], facts: Facts, timeout: float) -> Site:
+    """Connect the ranks of this site, given by their global numbers, if they state the same facts.
+
+    Each listens at the site's address if that is its machine's, and otherwise on the interface by
+    which it reaches that address.
+    """
+    rank = members.index(dist.get_rank()) if dist.is_initialized() else 0
+    address = sites.addresses[sites.own]
+    store = _await_store(address, timeout) if rank else host_store(address)
+    card = streams.gloo_device(own_host(address))
+    group = streams.gloo_group(dist.PrefixStore("site", store), rank, len(members), card, timeout)
+    local = Peers(group, CPU, timeout + 10)  # The first rank knows better who is late.
+    facts = Facts(facts)
+    facts.state("the list of sites", ", ".join(map(str, sites.addresses)))
+    with agreeing(local, "the start-up check") as own:
+        own |= facts
+    return Site(local, store, card, facts)
+
+
 def meet(
     sites: Sites,
     members: list[int],
@@ -55,25 +83,13 @@ def meet(
     device: torch.device,
     timeout: float,
 ) -> SitePeers:
-    """Return the connected neighbours, once they have stated the same facts.
-
-    ``members`` are the global ranks of this site. Each listens at the site's address if that is
-    its machine's, and otherwise on the interface by which it reaches that address.
-    """
-    rank = members.index(dist.get_rank()) if dist.is_initialized() else 0
-    address, tree = sites.addresses[sites.own], Tree.within(network)
-    store = _await_store(address, timeout) if rank else host_store(address)
-    card = dist.ProcessGroupGloo.create_device(hostname=_own_host(address), lazy_init=False)
-    group = streams.gloo_group(dist.PrefixStore("site", store), rank, len(members), card, timeout)
-    local = Peers(group, CPU, timeout + 10)  # The first rank knows better who is late.
-    facts = Facts(facts)
-    facts.state("the list of sites", ", ".join(map(str, sites.addresses)))
-    with agreeing(local, "the start-up check") as own:
-        own |= facts
+    """Return the connected neighbours, once they have stated the same facts."""
+    local, store, card, facts = open_site(sites, members, facts, timeout)
+    tree = Tree.within(network)
     pairs = [*network.links.tolist(), *tree.parents.items()]
     others = sorted({sum(pair) - sites.own for pair in pairs if sites.own in pair})
     with agreeing(local, "the wait for the other sites"):
-        met = {} if rank else greet(sites, store, others, facts, len(members), timeout)
+        met = {} if local.rank else greet(sites, store, others, facts, len(members), timeout)
     told = share(local, "the meeting", met)[0]
     neighbours = {int(site): Neighbour(*said) for site, said in told.items()}
     local.timeout = timeout
@@ -118,7 +134,7 @@ def _connect(
     return {
         site: Link(
             ranks=neighbours[site].ranks,
-            latency=neighbours[site].round_trip / 2,
+            gauge=streams.Gauge(neighbours[site].round_trip / 2),
             streams={rank: [it.result() for it in futures] for rank, futures in own.items()},
         )
         for site, own in opening.items()
@@ -140,7 +156,8 @@ def _await_store(address: Address, timeout: float) -> dist.TCPStore:
     raise PeerError(f"The first rank of this site did not listen at {address}; see its log.")
 
 
-def _own_host(address: Address) -> str:
+def own_host(address: Address) -> str:
+    """Return an address's host if that is this machine, or else the interface that leads to it."""
     family, *_, place = socket.getaddrinfo(*address, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         try:

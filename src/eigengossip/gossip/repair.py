@@ -1,0 +1,97 @@
+"""Gossip among the nodes that are present, by the same rules in the simulator and on real sites.
+
+The weight of a missing link returns to the diagonal. If the links that are left would split the
+nodes, those beside the gap are linked by bridges. So a symmetric W stays doubly stochastic.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import TypeAlias
+
+import numpy as np
+
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.mixing import Mixing
+from eigengossip.gossip.network import components, strengths
+
+#: Two nodes, the lower one first.
+Pair: TypeAlias = tuple[int, int]
+
+
+def pair(a: int, b: int) -> Pair:
+    """Return two nodes in order."""
+    return (a, b) if a < b else (b, a)
+
+
+def as_links(pairs: Iterable[Pair]) -> Indices:
+    """Return pairs in order, in the shape ``(count, 2)``."""
+    return np.array(sorted(pairs), np.int64).reshape(-1, 2)
+
+
+def weighted_pairs(gossip: Gossip) -> frozenset[Pair]:
+    """Return the pairs of nodes that exchange, sooner or later."""
+    if (period := gossip.schedule.period) is None:
+        return frozenset(map(tuple, gossip.network.links.tolist()))
+    links = [_links(gossip.schedule.mixing(turn, gossip.seed))[0] for turn in range(period)]
+    return frozenset(map(tuple, np.concatenate(links).tolist()))
+
+
+def across_gaps(n: int, links: Collection[Pair], present: Collection[int]) -> set[Pair]:
+    """Return pairs that link the lowest node beside each gap to all others that are beside it.
+
+    >>> across_gaps(4, [(0, 1), (1, 2), (2, 3)], {0, 3})
+    {(0, 3)}
+    """
+    gaps = components(n, as_links((a, b) for a, b in links if not (a in present or b in present)))
+    beside: dict[int, set[int]] = {}
+    for a, b in links:
+        if (a in present) != (b in present):
+            inside, outside = (a, b) if a in present else (b, a)
+            beside.setdefault(gaps[outside], set()).add(inside)
+    return {(min(nodes), node) for nodes in beside.values() for node in nodes - {min(nodes)}}
+
+
+def bridges(n: int, kept: Iterable[Pair], candidates: Iterable[Pair]) -> list[Pair]:
+    """Return those of some candidates, in order, that join two parts of the links that are kept.
+
+    >>> bridges(4, [(0, 1)], [(0, 2), (1, 2), (2, 3)])
+    [(0, 2), (2, 3)]
+    """
+    parts, chosen = components(n, as_links(kept)), []
+    for a, b in sorted(candidates):
+        if parts[a] != parts[b]:
+            parts[parts == parts[b]] = parts[a]
+            chosen.append((a, b))
+    return chosen
+
+
+def repaired(mixing: Mixing, kept: Collection[Pair], added: Iterable[Pair]) -> Mixing:
+    """Return a symmetric W on the links that are kept, with some bridges added.
+
+    A node shares its own weight evenly between itself and its bridges, and a bridge gets the
+    smaller of the shares at its two ends.
+    """
+    links, weights = _links(mixing)
+    used = np.array([link in kept for link in map(tuple, links.tolist())], bool)
+    links, weights, added = links[used], weights[used], as_links(added)
+    own = np.maximum(1 - strengths(mixing.n, links, weights), 0)
+    shares = own / (1 + np.bincount(added.ravel(), minlength=mixing.n))
+    return Mixing.from_links(
+        mixing.n, np.vstack([links, added]), np.append(weights, shares[added].min(axis=1))
+    )
+
+
+def require_symmetric(gossip: Gossip) -> None:
+    """Refuse gossip that could not be repaired."""
+    if not gossip.symmetric:
+        twin = f"base:{gossip.n}" if gossip.period != 1 else f"equistatic:{gossip.n}"
+        raise ValueError(
+            f"Nodes that come, go or lag keep the mean only under symmetric gossip, and "
+            f"{gossip.name} is directed; use two-way links, such as those of {twin}."
+        )
+
+
+def _links(mixing: Mixing) -> tuple[Indices, Array]:
+    receivers, senders, weights = mixing.entries()
+    upper = receivers < senders
+    return np.column_stack([receivers[upper], senders[upper]]), weights[upper]

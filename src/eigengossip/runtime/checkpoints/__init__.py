@@ -1,0 +1,1 @@
+"""Checkpoints of a whole job, which stay whole whenever and wherever it is killed."""

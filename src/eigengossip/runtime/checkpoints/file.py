@@ -1,0 +1,103 @@
+"""One rank's checkpoint."""
+
+import random
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from eigengossip.io.files import replacing
+
+FORMAT = "eigengossip.rank"
+VERSION = 1
+
+
+class Stateful(Protocol):
+    """A scheduler, a gradient scaler, a data loader that can resume, and the like."""
+
+    def state_dict(self) -> Any:
+        """Return tensors and plain values."""
+
+    def load_state_dict(self, state: Any, /) -> Any:
+        """Take them up again."""
+
+
+class DamagedError(ValueError):
+    """A file cannot be used, though an earlier one may."""
+
+
+def write(path: Path, optimizer: Stateful, others: Mapping[str, Stateful]) -> None:
+    """Save some states, and the global random generators."""
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "optimizer": optimizer.state_dict(),
+        "others": {name: other.state_dict() for name, other in others.items()},
+        "generators": _generators(),
+    }
+    with replacing(path) as scratch:
+        with scratch.open("wb") as file:
+            torch.save(_plain(document), file)
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(scratch):
+            raise ValueError(
+                f"A state holds {', '.join(sorted(unsafe))}, which could not be loaded safely; "
+                "keep tensors and plain values in it."
+            )
+
+
+def read(path: Path, *, whole: bool = True) -> dict[str, Any]:
+    """Return a file's content. Unless it is read ``whole``, its tensors are not checked."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if whole and torch.serialization.get_crc32_options() and archive.testzip():
+                raise zipfile.BadZipFile  # PyTorch writes checksums, and does not read them.
+        document = torch.load(path, "cpu", weights_only=True, mmap=not whole)
+        later, _ = document["version"] > VERSION, document["others"]
+    except Exception as error:  # A damaged archive can raise nearly anything.
+        raise DamagedError(
+            f"{path} is damaged, or holds objects other than tensors and plain values, which are "
+            "not safe to load"
+        ) from error
+    if later:
+        raise ValueError(f"{path} is from a later release; upgrade eigengossip.")
+    return document
+
+
+def require_names(path: Path, document: dict[str, Any], others: Mapping[str, Stateful]) -> None:
+    """Refuse a file that was saved with other states."""
+    if (saved := set(document["others"])) != set(others):
+        raise ValueError(
+            f"{path} was saved with {', '.join(sorted(saved)) or 'nothing'} beside the optimiser; "
+            "pass the same names to load_checkpoint."
+        )
+
+
+def _plain(value: Any) -> Any:
+    """Turn NumPy's scalars into Python's. A schedule with ``np.cos`` makes the step size one."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) is dict:
+        return {key: _plain(each) for key, each in value.items()}
+    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
+
+
+def _generators() -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()  # noqa: NPY002
+    return {
+        "python": random.getstate(),
+        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+    }
+
+
+def restore_generators(generators: dict[str, Any]) -> None:
+    """Take up the saved state of the global random generators."""
+    random.setstate(generators["python"])
+    np.random.set_state(generators["numpy"])  # noqa: NPY002
+    torch.set_rng_state(generators["torch"])
+    if generators["cuda"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(generators["cuda"])

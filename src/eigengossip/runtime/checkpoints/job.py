@@ -1,0 +1,194 @@
+"""Saving a job, and finding the checkpoint to go on from.
+
+Ranks that are in step each write ``round-N.partial``, and rename it once all have. So there is
+always a round that every rank holds, and no disk need be shared. The nodes of an elastic job save
+on their own, and any one's checkpoint serves all.
+"""
+
+import warnings
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from eigengossip.io.files import PathLike
+from eigengossip.runtime import snapshot
+from eigengossip.runtime.checkpoints import file
+from eigengossip.runtime.checkpoints.file import DamagedError, Stateful
+from eigengossip.runtime.checkpoints.folder import RankFolder, rounds_of
+from eigengossip.runtime.elastic.peers import ElasticPeers
+from eigengossip.runtime.elastic.standing import Standing
+from eigengossip.runtime.membership.agreement import agreeing
+from eigengossip.runtime.optimizer import GossipOptimizer
+from eigengossip.runtime.row import is_sharded
+from eigengossip.runtime.transport.collectives import share_by_name
+from eigengossip.runtime.transport.peers import Peers, PeerWarning
+
+_ADVICE = "bring back a sound copy, or start afresh in another folder"
+
+
+def save_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stateful) -> None:
+    """Save each rank's model, optimiser and global random generators. All ranks call it.
+
+    ``others`` are saved too, as in ``scheduler=scheduler``. The checkpoint before it is kept.
+
+    Raises
+    ------
+    FloatingPointError
+        If a model is not finite, and cannot be replaced by a neighbour's. Nothing is saved then.
+    ValueError
+        If another job writes to the folder.
+    """
+    peers = optimizer.peers
+    if optimizer.closed and (peers.local or peers.elastic):
+        raise ValueError("The nodes agree on a checkpoint, so save it before close().")
+    own, fault = RankFolder.of(folder, peers), None
+    peers.termination.save = lambda it: save_checkpoint(folder, it, **others)
+    finite = optimizer.node.finite()
+    path = own.own / f"round-{optimizer.rounds}.partial"
+    try:
+        own.claim()
+        if not finite:
+            raise FloatingPointError(
+                f"The model of {peers.kind} {peers.rank} is not finite at round "
+                f"{optimizer.rounds}, so {own.top} keeps the checkpoint that it has; resume from "
+                "that, with a smaller learning rate or with survive."
+            )
+        file.write(path, optimizer, others)
+    except (ValueError, OSError, FloatingPointError) as error:
+        fault = error
+    purpose = f"the checkpoint of round {optimizer.rounds}"
+    said = _among(peers, purpose, fault and [isinstance(fault, ArithmeticError), str(fault)])
+    for who, (spoilt, text) in ((who, it) for who, it in said.items() if it):
+        if not fault:
+            path.unlink()
+        raise fault or (FloatingPointError if spoilt else ValueError)(f"On {who}: {text}")
+    own.keep(path.replace(path.with_suffix(".pt")))
+
+
+def load_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stateful) -> int:
+    """Go on from the latest checkpoint, and return its number of rounds.
+
+    Without one, it changes nothing. All ranks call it, with the ``others`` that were saved. A
+    damaged checkpoint gives way to the one before it, and no code in a file is ever run. With
+    ``survive``, the latest is what has had the most work, on any node's disk or in a running job.
+    """
+    peers = optimizer.peers
+    (own := RankFolder.of(folder, peers)).looked()
+    peers.termination.save = lambda it: save_checkpoint(folder, it, **others)
+    paths = _by_work(own, optimizer) if peers.elastic else _held_by_all(own, peers)
+    found, damage = _first_sound(paths, peers, others)
+    if found:
+        path, document = found
+        optimizer.load_state_dict(document["optimizer"])
+        for name, other in others.items():
+            other.load_state_dict(document["others"][name])
+        if path in own.saved().values():  # Another's would repeat that one's minibatches.
+            file.restore_generators(document["generators"])
+        else:
+            warnings.warn(
+                f"{peers.kind.title()} {peers.rank} goes on from {path}, as no checkpoint of its "
+                "own has had as much work.",
+                PeerWarning,
+                stacklevel=2,
+            )
+    elif isinstance(peers, ElasticPeers):
+        with nullcontext() if peers.local else agreeing(peers, "the loading of a state"):
+            pass  # The ranks that do load one check it together.
+        peers.resume(None)
+    if damage and not (found or optimizer.rounds):
+        raise ValueError(f"{damage}; {_ADVICE}.")
+    if damage:
+        warnings.warn(f"{damage}; the job goes on from round {optimizer.rounds}.", stacklevel=2)
+    return optimizer.rounds
+
+
+def surpassed(folder: PathLike, optimizer: GossipOptimizer) -> bool:
+    """Return whether a folder has a checkpoint with more work, from a node that went on apart."""
+    if not isinstance(peers := optimizer.peers, ElasticPeers):
+        return False
+    found = _standings(RankFolder.of(folder, peers).of_others(), peers.size).values()
+    own = peers.standing
+    return any(
+        it.work > own.work and peers.rank not in it.company for it in found if it.node in peers.lost
+    )
+
+
+def _among(peers: Peers, purpose: str, value: Any) -> dict[str, Any]:
+    """Share a value among the ranks that must agree on a checkpoint."""
+    if not peers.elastic:
+        return share_by_name(peers, purpose, value)
+    return share_by_name(peers.local, purpose, value) if peers.local else {"this rank": value}
+
+
+def _held_by_all(own: RankFolder, peers: Peers) -> list[Path]:
+    """Return this rank's files of the rounds that all hold, from the latest."""
+    paths = own.saved()
+    whole = max((rounds for rounds, path in paths.items() if path.suffix == ".pt"), default=-1)
+    strays = [str(path) for path in own.of_others() if path.suffix == ".pt"]
+    held = share_by_name(peers, "the search for a checkpoint", [whole, list(paths), strays[-1:]])
+    common = set.intersection(*(set(rounds) for _, rounds, _ in held.values()))
+    if (due := max(whole for whole, *_ in held.values())) > max(common, default=-1):
+        who = next(who for who, (_, rounds, _) in held.items() if due not in rounds)
+        raise FileNotFoundError(
+            f"{who.capitalize()} lacks its part of the checkpoint of round {due} in {own.top}; "
+            "bring back its subfolder, or let it take another's by survive=True."
+        )
+    for who, (*_, seen) in () if common else held.items():
+        if seen:
+            raise FileNotFoundError(
+                f"{who.capitalize()} has no checkpoint of its own, but finds {seen[0]}; start each "
+                "rank where it was, or let it take another's by survive=True."
+            )
+    return [paths[rounds] for rounds in sorted(common, reverse=True)]
+
+
+def _by_work(own: RankFolder, optimizer: GossipOptimizer) -> list[Path]:
+    """Return all files that this rank could use, from the best. Its own win among their like."""
+    mine = list(own.saved().values())
+    sharded = any(is_sharded(p) for group in optimizer.param_groups for p in group["params"])
+    found = _standings([*mine, *([] if sharded else own.of_others())], optimizer.peers.size)
+
+    def merit(path: Path) -> tuple[Any, ...]:
+        work = max(it.work for it in found.values() if it is found[path] or it.fits(found[path]))
+        return work, found[path].rounds, path in mine, found[path].merit
+
+    unread = sorted(set(mine) - found.keys())  # which are damaged, as the user should hear
+    return [*unread, *sorted(found, key=merit, reverse=True)]
+
+
+def _standings(paths: list[Path], nodes: int) -> dict[Path, Standing]:
+    found = {}
+    for path in paths:
+        with suppress(DamagedError, KeyError):  # Its writer may have just removed it.
+            own = file.read(path, whole=False)["optimizer"]["gossip"]
+            found[path] = snapshot.standing(own, nodes)
+    return found
+
+
+def _first_sound(
+    paths: list[Path], peers: Peers, others: Mapping[str, Stateful]
+) -> tuple[tuple[Path, dict[str, Any]] | None, str | None]:
+    """Return the first file of a round that all ranks can read, and the first damage on the way."""
+    damage, purpose = None, "the loading of a checkpoint"
+    while True:
+        document, harm, fault = None, None, None
+        try:
+            if paths:
+                file.require_names(paths[0], document := file.read(paths[0]), others)
+        except DamagedError as error:
+            harm = str(error) if paths[0].exists() else None
+        except ValueError as error:
+            fault = str(error)
+        rounds = rounds_of(paths[0]) if paths else -1
+        said = _among(peers, purpose, [rounds, document is None, harm, fault]).values()
+        for *_, text in said:
+            if text:
+                raise ValueError(text)
+        damage = damage or next((text for _, _, text, _ in said if text), None)
+        if (least := min(rounds for rounds, *_ in said)) < 0:
+            return None, damage
+        if document and all(it[:2] == [least, False] for it in said):
+            return (paths[0], document), damage
+        if document is None or rounds > least:
+            paths = paths[1:]

@@ -1,0 +1,71 @@
+"""SIGTERM, put off until a job can stop without losing work."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+_RETRY_SECONDS = 0.5
+
+
+class Termination:
+    """Notes SIGTERM, once it is told to `listen`.
+
+    Attributes
+    ----------
+    save
+        Given the optimiser, saves a checkpoint where the last was saved or looked for.
+    """
+
+    def __init__(self) -> None:
+        self.requested, self._process = False, os.getpid()
+        self.save: Callable[[Any], None] = lambda optimizer: None
+        self._act: Callable[[bool], bool] = lambda busy: True
+
+    def listen(self, act: Callable[[bool], bool] | None = None) -> None:
+        """Take the signal over, unless the program or a framework handles it.
+
+        ``act`` is told whether the signal has interrupted the runtime itself. It is called again
+        and again until it returns True.
+        """
+        if _is_main() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            self._act = act or self._act
+            signal.signal(signal.SIGTERM, self._handle)
+
+    def leave(self, optimizer: Any) -> NoReturn:
+        """Save, close the optimiser and end the program."""
+        try:
+            self.save(optimizer)
+        finally:
+            optimizer.close()
+        name = f"{optimizer.peers.kind.title()} {optimizer.peers.rank}"
+        print(f"{name} has left at round {optimizer.rounds}, on SIGTERM.", file=sys.stderr)
+        raise SystemExit(0)
+
+    def close(self) -> None:
+        """Give the signal back."""
+        self._process, self.save = 0, lambda optimizer: None
+        if _is_main() and signal.getsignal(signal.SIGTERM) == self._handle:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self._process != os.getpid():  # It has been closed by another thread, or forked.
+            self.close()
+            signal.raise_signal(signal.SIGTERM)
+        self.requested = True
+        modules = (it.f_globals.get("__package__") or "" for it, _ in traceback.walk_stack(frame))
+        if not self._act(any(name.startswith(__package__) for name in modules)):
+            (timer := threading.Timer(_RETRY_SECONDS, self._retry)).daemon = True
+            timer.start()
+
+    def _retry(self) -> None:
+        if self._process:
+            os.kill(self._process, signal.SIGTERM)
+
+
+def _is_main() -> bool:
+    return threading.current_thread() is threading.main_thread()

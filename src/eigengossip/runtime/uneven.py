@@ -1,0 +1,63 @@
+"""Ranks in step that have unequal numbers of batches.
+
+One that has run out, and waits to average, goes on gossiping without a gradient for as long as any
+other steps. It hears of that through the group's store, which is used only while a rank is held up.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+
+from eigengossip.runtime.transport.collectives import share
+from eigengossip.runtime.transport.messenger import Messenger
+
+_POLL_SECONDS = 0.1
+
+
+class Uneven:
+    """Says in which round this rank is held up, and helps others out of theirs."""
+
+    def __init__(self, messenger: Messenger) -> None:
+        self._messenger, peers = messenger, messenger.peers
+        self._closed, self._thread = threading.Event(), None
+        if peers.all_connected and peers.backend == "gloo" and peers.size > 1:
+            self._store = peers.group.get_group_store()
+            self._thread = threading.Thread(target=self._watch, daemon=True)
+            self._thread.start()
+            peers.on_close.append(self._closed.set)
+
+    def level(self, purpose: str, gossip: Callable[[], None]) -> None:
+        """Take rounds of gossip until all ranks have made this call, and taken equally many."""
+        messenger, peers = self._messenger, self._messenger.peers
+
+        def reach(rounds: int) -> None:
+            while messenger.round < rounds:
+                gossip()
+
+        if self._thread is None:
+            if len(set((rounds := share(peers, purpose, messenger.round)).values())) > 1:
+                raise ValueError(
+                    f"The {peers.kind}s have taken different numbers of steps: {rounds}; give all "
+                    "as many batches, or let them differ by survive=True."
+                )
+            return
+        sharing = (thread := ThreadPoolExecutor(1)).submit(share, peers, purpose, messenger.round)
+        thread.shutdown(wait=False)
+        while not wait([sharing], _POLL_SECONDS).done:
+            with suppress(RuntimeError):  # If its host has died, the sharing fails too.
+                if self._store.check([self._key]):
+                    reach(int(self._store.get(self._key)) + 1)
+        reach(max(sharing.result().values()))
+
+    @property
+    def _key(self) -> str:
+        return f"eigengossip/{self._messenger.peers.salt}/held up"
+
+    def _watch(self) -> None:
+        before = None
+        with suppress(RuntimeError):
+            while not self._closed.wait(_POLL_SECONDS):
+                if (now := self._messenger.stepping) is not None and now == before:
+                    self._store.set(self._key, str(now))
+                before = now

@@ -1,0 +1,161 @@
+"""One rank's part in `train`: resuming, saving, stopping and the results."""
+
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import numpy as np
+import torch
+
+from eigengossip.core.tensors import all_finite
+from eigengossip.io.files import replacing, write_csv
+from eigengossip.problems.metrics import NAMES, Metrics
+from eigengossip.runtime.checkpoints.folder import RankFolder
+from eigengossip.runtime.checkpoints.job import load_checkpoint, save_checkpoint, surpassed
+from eigengossip.runtime.elastic.peers import ElasticPeers
+from eigengossip.runtime.membership.agreement import Facts
+from eigengossip.runtime.monitor import Stats
+from eigengossip.runtime.transport import collectives
+from eigengossip.simulation import loop
+from eigengossip.simulation.recipe import Recipe
+from eigengossip.simulation.results import Run
+from eigengossip.torch.engine.rank import RankTrainer
+
+_MONITOR_SECONDS = 10.0
+_LOOK_SECONDS, _LOOK_SHARE = 2.0, 0.02  # between looks for SIGTERM, and the most that they cost
+
+
+@dataclass
+class Log:
+    """What a job has measured, and the settings under which it may resume."""
+
+    facts: Facts
+    progress: loop.Progress = field(default_factory=loop.Progress)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return plain values."""
+        done = self.progress
+        return {
+            "facts": dict(self.facts),
+            "points": {t: [*metrics.named().values()] for t, metrics in done.points.items()},
+            "seconds": {"training": done.training_seconds, "evaluation": done.evaluation_seconds},
+            "diverged": done.diverged,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take them up, if they are of this job."""
+        if found := self.facts.difference(state["facts"], "now", "in the checkpoint"):
+            raise ValueError(f"The folder holds another job: {found}; choose a new folder.")
+        done = self.progress
+        done.points = {t: Metrics(*values) for t, values in state["points"].items()}
+        done.training_seconds, done.evaluation_seconds = state["seconds"].values()
+        done.diverged = state["diverged"]
+
+
+class RankJob:
+    """Trains a rank, with its results and checkpoints in a folder if there is one."""
+
+    def __init__(
+        self,
+        rank: RankTrainer,
+        log: Log,
+        folder: Path | None,
+        checkpoint_rounds: int,
+        monitor: Callable[[Stats], None] | None,
+    ) -> None:
+        self._rank, self._optimizer, self._log, self._folder = rank, rank.optimizer, log, folder
+        self._every, self._monitor, self._told = checkpoint_rounds, monitor, monotonic()
+        peers = rank.optimizer.peers
+        self._elastic = peers if isinstance(peers, ElasticPeers) else None
+        if folder:
+            load_checkpoint(folder / "checkpoints", self._optimizer, log=log)
+        log.progress.rounds = self._look_at = self._optimizer.rounds
+        self._looked = monotonic(), self._look_at, 0.0  # when, at which round, and for how long
+        if self._elastic:  # Others may lack it, and all must come to the same evaluations.
+            log.progress.points.pop(log.progress.rounds, None)
+        elif folder:
+            peers.termination.listen()
+            rank.after_step = self._stop_on_sigterm
+
+    def run(self, recipe: Recipe, stops: list[int]) -> Run:
+        """Train and evaluate up to the last of the stops, and save the results."""
+        rank, progress = self._rank, self._log.progress
+        sound = partial(Metrics.sound, ceiling=rank.task.loss_ceiling())
+
+        def between(_: int) -> None:
+            rounds, elastic = self._optimizer.rounds, self._elastic
+            if elastic and recipe.parts.timing.seconds and elastic.awaited():
+                elastic.skip_to(min(stop for stop in stops if stop >= rounds))
+            progress.rounds = self._optimizer.rounds
+            self._report(last=False)
+
+        try:
+            if self._folder and self._elastic:
+                RankFolder.of(self._folder / "checkpoints", self._elastic).claim()
+            loop.train(rank, progress, stops, sound, between=between, pause_every=self._every)
+            self._report(last=True)
+        except FloatingPointError as error:
+            print(error, file=sys.stderr, flush=True)
+            progress.diverged, progress.rounds = True, self._optimizer.rounds
+            progress.points[progress.rounds] = Metrics(*4 * [math.nan])
+            if self._elastic:
+                return progress.run(recipe, rank.name)
+        progress.points = dict(sorted(progress.points.items()))
+        return self._saved(progress.run(recipe, rank.name))
+
+    def _report(self, *, last: bool) -> None:
+        if self._folder and (last or self._optimizer.rounds % self._every == 0):
+            save_checkpoint(self._folder / "checkpoints", self._optimizer, log=self._log)
+        if self._monitor and (last or monotonic() - self._told > _MONITOR_SECONDS):
+            self._told = monotonic()
+            self._monitor(self._optimizer.stats)
+
+    def _stop_on_sigterm(self) -> None:
+        """Ranks in step must stop at one round, so now and then they agree whether to."""
+        optimizer, began = self._optimizer, monotonic()
+        if optimizer.rounds < self._look_at:
+            return
+        then, rounds, cost = self._looked
+        steps = (
+            (optimizer.rounds - rounds)
+            * min(max(_LOOK_SECONDS, cost / _LOOK_SHARE), _MONITOR_SECONDS)
+            / (began - then)
+        )
+        own = (
+            (termination := optimizer.peers.termination).requested,
+            min(int(steps), 8 * (optimizer.rounds - rounds)),
+        )
+        said = collectives.share(optimizer.peers, "a look for SIGTERM", own).values()
+        if any(requested for requested, _ in said):
+            termination.leave(optimizer)
+        self._look_at = optimizer.rounds + min(steps for _, steps in said)
+        self._looked = monotonic(), optimizer.rounds, monotonic() - began
+
+    def _saved(self, run: Run) -> Run:
+        """Return the run with the living ranks' bytes and times, the same on each, and save it."""
+        optimizer, folder = self._optimizer, self._folder
+        sent = optimizer.bytes_sent / max(1, optimizer.rounds)
+        own = sent, run.training_seconds, run.evaluation_seconds
+        shared = np.array(list(collectives.share(optimizer.peers, "the results", own).values()))
+        if folder:
+            with optimizer.averaged() as model:
+                weights = {name: t.to("cpu", copy=True) for name, t in model.state_dict().items()}
+                finite = all_finite(p.detach() for p in model.parameters())
+            if optimizer.peers.leads and not surpassed(folder / "checkpoints", optimizer):
+                rows = ([t, *metrics.named().values()] for t, metrics in run.curve.points().items())
+                write_csv(folder / "curve.csv", ["round", *NAMES], rows)
+                if finite:
+                    with replacing(folder / "model.pt") as scratch, scratch.open("wb") as file:
+                        torch.save(weights, file)
+        return replace(
+            run,
+            nodes=len(shared),
+            bytes_per_round=float(shared[:, 0].mean()),
+            training_seconds=float(shared[:, 1].max()),
+            evaluation_seconds=float(shared[:, 2].min()),
+        )

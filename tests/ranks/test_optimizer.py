@@ -191,11 +191,7 @@ MISMATCHES = {
     "ring:4 has 4 nodes, and each needs a process, but the job has 3": {"gossip": "ring:4"},
     "There is no file plan.json": {"gossip": "plan.json"},
     "is directed": {"gossip": "one-peer-exp:3", "survive": True},
-    "The state of dsgd,compress=int4 balances": {
-        "algorithm": "dsgd,compress=int4",
-        "survive": True,
-    },
-    "survivors would be biased": {"algorithm": "tracking", "survive": True},
+    "would bias the rest for good": {"algorithm": "tracking", "survive": True},
 }
 
 

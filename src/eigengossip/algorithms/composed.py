@@ -17,8 +17,10 @@ from eigengossip.algorithms.rows import Rows, State, prefixed, within
 from eigengossip.algorithms.rules.dsgd import DSGD, AllReduce, Baseline
 from eigengossip.algorithms.traffic import Edges, Traffic
 from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.repair import require_symmetric
 
-_OPTIMIZER = "optimizer."
+#: What the keys of the optimiser's state start with.
+OPTIMIZER = "optimizer."
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,20 @@ class Composed(Algorithm):
             )
         return gossip
 
+    def require_elastic(self, gossip: Gossip) -> None:
+        """Refuse a job that needs every node in every exchange."""
+        require_symmetric(gossip)
+        if self.rule.needs_every_node:
+            raise ValueError(
+                f"The state of {self.name} balances across all nodes, so one that left or lagged "
+                "would bias the rest for good; use dsgd or diloco."
+            )
+
+    def split_codec(self) -> tuple["Composed", Codec | None]:
+        """Return the other parts and any coarse codec, which acts link by link if nodes may go."""
+        coarse = self.codec and not self.codec.precise
+        return (replace(self, codec=None), self.codec) if coarse else (self, None)
+
     def traffic(self, gossip: Gossip) -> Traffic:
         """Return what it sends on gossip that it has accepted."""
         return Traffic(gossip, self.timing, self.reduces)
@@ -140,11 +156,11 @@ class Composed(Algorithm):
         own = self.rule.start(x)
         if self._bare:
             return own
-        return own | prefixed(self.optimizer.start(x), _OPTIMIZER) | Exchanges.start(self, x)
+        return own | prefixed(self.optimizer.start(x), OPTIMIZER) | Exchanges.start(self, x)
 
     def migrated(self, state: State) -> State:
         """Update a state of version 1, in which the optimiser's keys had no prefix."""
-        return prefixed(state, _OPTIMIZER) if self.named_for_optimizer else state
+        return prefixed(state, OPTIMIZER) if self.named_for_optimizer else state
 
     def ahead(self, x: Rows) -> Message | None:
         """Return the rule's message, as it will travel."""
@@ -156,7 +172,7 @@ class Composed(Algorithm):
         """Advance one round. On a real rank, the state may hold exchanges that are under way."""
         if self._bare:
             return _checked(self.rule, self.rule.step(x, gradient, state, now))
-        parts = {key: v for key, v in state.items() if key.startswith((_OPTIMIZER, PREFIX))}
+        parts = {key: v for key, v in state.items() if key.startswith((OPTIMIZER, PREFIX))}
         own = {key: v for key, v in state.items() if key not in parts}
         x, own = _checked(self.rule, self.rule.step(x, gradient, own, _Parts(self, x, parts, now)))
         return x, own | (parts if now.overlaps else settled(parts))
@@ -185,8 +201,8 @@ class _Parts(Round):
         return self._now.edges
 
     def descend(self, x: Rows, direction: Rows) -> Rows:
-        x, own = self._optimizer.descend(x, direction, within(self._state, _OPTIMIZER), self._now)
-        self._state |= prefixed(own, _OPTIMIZER)
+        x, own = self._optimizer.descend(x, direction, within(self._state, OPTIMIZER), self._now)
+        self._state |= prefixed(own, OPTIMIZER)
         return x
 
     def mix(self, *messages: Message) -> Any:

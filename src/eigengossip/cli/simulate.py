@@ -50,6 +50,13 @@ class SweepOptions:
     weight_decay: Annotated[float | None, _option("Default: 0.01 for adamw, and otherwise 0.")] = (
         None
     )
+    faults: Annotated[
+        list[str] | None,
+        _option(
+            "Nodes that leave, return and lag, in rounds: `uptime=200,downtime=50` and "
+            "`stragglers=1,slowdown=10`. Repeat it to compare, with `none` too."
+        ),
+    ] = None
     seeds: Annotated[int | None, _option("How many seeds to average over. Default: 1.")] = None
     seed: Annotated[int | None, _option("The first seed. Default: 0.")] = None
     dtype: Annotated[str | None, _option("float32 (the default) or float64.")] = None
@@ -132,6 +139,7 @@ def _print(rows: list[eg.Summary], text: bool) -> None:
         {
             "topology": row.trained_on,
             "algorithm": row.algorithm,
+            "faults": row.faults or "none",
             "noise gain Q": figure(row.noise_gain, row.noise_gain_error),
             "(1-p)/p": figure(row.gap_bound),
             "step": f"{row.step_size:g}" if row.status == "ok" else "diverged",
@@ -149,8 +157,9 @@ def _print(rows: list[eg.Summary], text: bool) -> None:
     idle = {"algorithm", "kB/round"} if plain else set()
     idle |= {"node loss", "(1-p)/p"} if text else {"test loss"}
     idle |= {"accuracy %"} if all(line["accuracy %"] == "-" for line in table) else set()
+    idle |= set() if any(row.faults for row in rows) else {"faults"}
     kept = [{key: cell for key, cell in line.items() if key not in idle} for line in table]
-    print_table(kept, labels=1 if plain else 2)
+    print_table(kept, labels=len({"topology", "algorithm", "faults"} - idle))
     counts = sorted({row.seeds for row in rows})
     spread = f"mean ± standard error of {' or '.join(map(str, counts))} seeds"
     print(f"\nFinal values at the best step size: {'one seed' if counts == [1] else spread}.")

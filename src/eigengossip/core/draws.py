@@ -31,6 +31,7 @@ class Purpose(IntEnum):
     ALGORITHM = 10
     INITIALISATION = 11
     DROPOUT = 12
+    FAULTS = 13
 
 
 def splitmix(state: ArrayLike, position: ArrayLike) -> Array:

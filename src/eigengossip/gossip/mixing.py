@@ -110,7 +110,8 @@ class Mixing:
     def degrees(self) -> tuple[int, int]:
         """Return the number of messages in all, and the most that one node sends or receives."""
         if self.rank:
-            return self.n * (self.n - 1), self.n - 1
+            linked = int(self.left.any(axis=1).sum())
+            return linked * (linked - 1), linked - 1
         receivers, senders = self.direct.nonzero()
         away = receivers != senders
         busiest = (np.bincount(ends[away], minlength=1).max() for ends in (receivers, senders))

@@ -5,9 +5,12 @@ nodes, those beside the gap are linked by bridges. So a symmetric W stays doubly
 """
 
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
+from scipy import sparse
+from scipy.cluster.hierarchy import DisjointSet
 
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.gossip.core import Gossip
@@ -36,48 +39,60 @@ def weighted_pairs(gossip: Gossip) -> frozenset[Pair]:
     return frozenset(map(tuple, np.concatenate(links).tolist()))
 
 
-def across_gaps(n: int, links: Collection[Pair], present: Collection[int]) -> set[Pair]:
+def across_gaps(links: Indices, present: Array) -> set[Pair]:
     """Return pairs that link the lowest node beside each gap to all others that are beside it.
 
-    >>> across_gaps(4, [(0, 1), (1, 2), (2, 3)], {0, 3})
+    >>> across_gaps(as_links([(0, 1), (1, 2), (2, 3)]), np.array([True, False, False, True]))
     {(0, 3)}
     """
-    gaps = components(n, as_links((a, b) for a, b in links if not (a in present or b in present)))
+    ends = present[links].sum(axis=1)
+    gaps = components(len(present), links[ends == 0])
     beside: dict[int, set[int]] = {}
-    for a, b in links:
-        if (a in present) != (b in present):
-            inside, outside = (a, b) if a in present else (b, a)
-            beside.setdefault(gaps[outside], set()).add(inside)
+    for a, b in links[ends == 1].tolist():
+        inside, outside = (a, b) if present[a] else (b, a)
+        beside.setdefault(gaps[outside], set()).add(inside)
     return {(min(nodes), node) for nodes in beside.values() for node in nodes - {min(nodes)}}
 
 
-def bridges(n: int, kept: Iterable[Pair], candidates: Iterable[Pair]) -> list[Pair]:
+def bridges(n: int, kept: Indices, candidates: Iterable[Pair]) -> list[Pair]:
     """Return those of some candidates, in order, that join two parts of the links that are kept.
 
-    >>> bridges(4, [(0, 1)], [(0, 2), (1, 2), (2, 3)])
+    >>> bridges(4, as_links([(0, 1)]), [(0, 2), (1, 2), (2, 3)])
     [(0, 2), (2, 3)]
     """
-    parts, chosen = components(n, as_links(kept)), []
-    for a, b in sorted(candidates):
-        if parts[a] != parts[b]:
-            parts[parts == parts[b]] = parts[a]
-            chosen.append((a, b))
-    return chosen
+    parts = components(n, kept).tolist()
+    joined = DisjointSet(set(parts))
+    return [(a, b) for a, b in sorted(candidates) if joined.merge(parts[a], parts[b])]
 
 
-def repaired(mixing: Mixing, kept: Collection[Pair], added: Iterable[Pair]) -> Mixing:
-    """Return a symmetric W on the links that are kept, with some bridges added.
+def among(mixing: Mixing, present: Array) -> Mixing:
+    """Return a symmetric W without the links of absent nodes. A low rank is kept."""
+    mask, rows = sparse.diags_array(present.astype(float)), present[:, None]
+    kept = Mixing(mask @ mixing.direct @ mask, rows * mixing.left, rows * mixing.right)
+    rest = sparse.diags_array(1 - kept @ np.ones(mixing.n))
+    return replace(kept, direct=(kept.direct + rest).tocsr())
+
+
+def restricted(mixing: Mixing, kept: Collection[Pair]) -> Mixing:
+    """Return a symmetric W on some of its links."""
+    links, weights = _links(mixing)
+    used = np.array([link in kept for link in map(tuple, links.tolist())], bool)
+    return Mixing.from_links(mixing.n, links[used], weights[used])
+
+
+def bridged(mixing: Mixing, added: Collection[Pair]) -> Mixing:
+    """Return a symmetric W with some bridges.
 
     A node shares its own weight evenly between itself and its bridges, and a bridge gets the
     smaller of the shares at its two ends.
     """
-    links, weights = _links(mixing)
-    used = np.array([link in kept for link in map(tuple, links.tolist())], bool)
-    links, weights, added = links[used], weights[used], as_links(added)
+    if not added:
+        return mixing
+    (links, weights), more = _links(mixing), as_links(added)
     own = np.maximum(1 - strengths(mixing.n, links, weights), 0)
-    shares = own / (1 + np.bincount(added.ravel(), minlength=mixing.n))
+    shares = own / (1 + np.bincount(more.ravel(), minlength=mixing.n))
     return Mixing.from_links(
-        mixing.n, np.vstack([links, added]), np.append(weights, shares[added].min(axis=1))
+        mixing.n, np.vstack([links, more]), np.append(weights, shares[more].min(axis=1))
     )
 
 

@@ -159,7 +159,9 @@ def start_node(
         trained = admission.trained_parameters(model, optimizer)
         admission.require_apart(trained.values(), nodes)
         if is_elastic(method, survive):
-            admission.require_elastic(given, method, survive and backend)
+            Composed.of(method).require_elastic(given)
+        if survive and backend == "nccl":
+            raise ValueError("NCCL cannot outlive a rank; to survive, start the group with gloo.")
         admission.describe_job(facts, given, method, seed, survive)
         admission.describe_model(facts, model, trained)
         return method, given, list(trained.values())

@@ -140,7 +140,7 @@ class GossipOptimizer(Optimizer):
         if self._elastic:
             kind = TimedExchange if self._parts.timing.seconds else ElasticExchange
             self._exchange: Exchange = kind(self._elastic, self._parts, self.gossip, seed)
-            self._parts = kind.left_of(self._parts)
+            self._parts = self._parts.split_codec()[0]
         else:
             self._exchange = Exchange(self.peers, self._parts.traffic(self.gossip), seed)
         with torch.no_grad():

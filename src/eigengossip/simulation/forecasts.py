@@ -26,7 +26,9 @@ def forecast_sweep(
     plain = settings["step_schedule"] == "constant" and (isinstance(decay, dict) or not decay)
     found, reasons = [], []
     for row in sweep.summary():
-        if row.algorithm != "dsgd" or not plain:
+        if row.faults:
+            reasons.append("Forecasts do not cover faults.")
+        elif row.algorithm != "dsgd" or not plain:
             reasons.append("Forecasts cover dsgd alone, with a constant step and no weight decay.")
         elif row.topology in gossips:
             try:

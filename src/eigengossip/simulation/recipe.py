@@ -14,6 +14,9 @@ from eigengossip.algorithms.traffic import Traffic
 from eigengossip.core.arrays import Array
 from eigengossip.core.limits import choice, number
 from eigengossip.gossip.core import Gossip
+from eigengossip.simulation.faults.churn import Churn
+from eigengossip.simulation.faults.faulty import Faulty
+from eigengossip.simulation.faults.settings import Faults
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,13 @@ class Recipe:
     seed: int = 0
     batch_size: int = 1
     dtype: np.dtype[Any] = field(default=np.dtype(np.float32))
+    faults: Faults | None = None
 
     @cached_property
     def parts(self) -> Composed:
         """The algorithm, as engines run it."""
-        return Composed.of(self.algorithm)
+        parts, faults = Composed.of(self.algorithm), self.faults
+        return Faulty.under(parts, Churn(faults, self.gossip, self.seed)) if faults else parts
 
     @cached_property
     def traffic(self) -> Traffic:

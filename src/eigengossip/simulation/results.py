@@ -1,6 +1,7 @@
 """What a simulation returns."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,6 +34,8 @@ class Run:
         What a node sends in a round: its messages of all rounds, times its mean of neighbours.
     training_seconds, evaluation_seconds
         Wall time, without compilation.
+    faults
+        Those that it was simulated with, if any.
     """
 
     topology: str
@@ -47,6 +50,7 @@ class Run:
     training_seconds: float
     evaluation_seconds: float
     curve: Curve
+    faults: str = ""
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Summary:
     Attributes
     ----------
     noise_gain, noise_gain_error, gap_bound
-        The `Analysis` of the gossip that it trained on.
+        The `Analysis` of the gossip that it trained on, without any faults.
     train_loss, node_loss, consensus_error, test_accuracy, test_loss
         The final `Metrics`, averaged over seeds. Each has a standard error, NaN for one seed.
     seconds_per_round
@@ -95,18 +99,18 @@ class Summary:
     grid_edge: str | None
     test_loss: float = math.nan
     test_loss_stderr: float = math.nan
+    faults: str = ""
 
     @property
     def label(self) -> str:
         """What figures and notices call it. A baseline's is the same under every topology."""
         name = self.algorithm.partition(",")[0]
         if name in BASELINES and (name == LocalSGD.label or "local-steps" not in self.trained_on):
-            return f"{self.algorithm} on {self.nodes:,} nodes"
-        return (
-            self.trained_on
-            if self.algorithm == "dsgd"
-            else f"{self.algorithm} on {self.trained_on}"
-        )
+            where = f"{self.nodes:,} nodes"
+        else:
+            where = self.trained_on
+        where += f" with {self.faults}" if self.faults else ""
+        return where if self.algorithm == "dsgd" else f"{self.algorithm} on {where}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -153,22 +157,27 @@ class Sweep:
 
     def curves(self) -> Iterator[dict[str, Any]]:
         """Yield one row for each evaluation of each run, ready for ``pandas.DataFrame``."""
+        labels = ["topology", "algorithm", *self._faults(), "step_size", "seed", "status"]
         for run in self.runs:
-            labels = ("topology", "algorithm", "step_size", "seed", "status")
             row = {label: getattr(run, label) for label in labels}
             for rounds, metrics in run.curve.points().items():
                 place = {"round": rounds, "bytes_sent": rounds * run.bytes_per_round}
                 yield row | place | metrics.named()
 
     def _grids(self) -> list[dict[float, list[Run]]]:
-        grids: dict[tuple[str, str], dict[float, list[Run]]] = defaultdict(dict)
+        grids: dict[tuple[str, ...], dict[float, list[Run]]] = defaultdict(dict)
         for run in self.runs:
-            grids[run.topology, run.algorithm].setdefault(run.step_size, []).append(run)
+            grids[run.topology, run.algorithm, run.faults].setdefault(run.step_size, []).append(run)
         return list(grids.values())
+
+    def _faults(self) -> list[str]:
+        """Return the column of the faults, if there are any."""
+        return ["faults"] if "faults" in self.settings else []
 
     def _repr_html_(self) -> str:
         metrics = " ".join(f"{name} {name}_stderr" for name in NAMES)
-        keys = f"topology algorithm noise_gain noise_gain_error step_size status {metrics}"
+        labels = " ".join(["topology", "algorithm", *self._faults()])
+        keys = f"{labels} noise_gain noise_gain_error step_size status {metrics}"
         said = "Final values at the best step size, with standard errors over seeds."
         return html_table((picked(row, keys) for row in self.summary()), said, *self.advice())
 
@@ -229,9 +238,10 @@ def _summarise(grid: dict[float, list[Run]], analyses: dict[str, Analysis | None
         status="diverged" if failed else "ok",
         seeds=len(runs),
         **metrics,
-        bytes_per_round=runs[0].bytes_per_round,
+        bytes_per_round=statistics.mean(run.bytes_per_round for run in runs),
         seconds_per_round=sum(run.training_seconds for run in runs) / max(1, rounds),
         engine=runs[0].engine,
         diverged_step_sizes=tuple(sorted(size for size in grid if _diverged(grid[size]))),
         grid_edge=edges.get(step),
+        faults=runs[0].faults,
     )

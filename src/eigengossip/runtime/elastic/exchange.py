@@ -5,7 +5,6 @@ two offer. So W is doubly stochastic even while they differ on who is there.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import NoReturn
 
@@ -18,7 +17,7 @@ from eigengossip.algorithms.round import Message
 from eigengossip.algorithms.traffic import Traffic
 from eigengossip.core.tensors import all_finite
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.repair import Pair, pair, repaired
+from eigengossip.gossip.repair import Pair, bridged, pair, restricted
 from eigengossip.runtime.elastic.neighbour import Neighbour, Offer, Slot
 from eigengossip.runtime.elastic.peers import ElasticPeers
 from eigengossip.runtime.transport.exchange import Adder, Exchange, cut_like, unpacked
@@ -41,7 +40,7 @@ class ElasticExchange(Exchange):
 
     def __init__(self, peers: ElasticPeers, algorithm: Composed, gossip: Gossip, seed: int) -> None:
         super().__init__(peers, Traffic(gossip, algorithm.timing), seed)
-        self._codec = None if self.left_of(algorithm).codec else algorithm.codec
+        self._codec = algorithm.split_codec()[1]
         self._gamma = algorithm.gamma or 1.0
         self._repaired = lru_cache(2 * (gossip.schedule.period or 1))(self._weights_on)
         self._offers: dict[Slot, list[Offer]] = {}  # by fragment and message
@@ -49,12 +48,6 @@ class ElasticExchange(Exchange):
         self._serial = 0
         self.rate, self.rates = 0.0, dict[int, tuple[float, float]]()
         peers.moved = self._moved
-
-    @staticmethod
-    def left_of(algorithm: Composed) -> Composed:
-        """Return the parts that are left to apply, as a coarse codec is applied here."""
-        precise = algorithm.codec and algorithm.codec.precise
-        return algorithm if precise else replace(algorithm, codec=None)
 
     @property
     def idle(self) -> bool:
@@ -164,7 +157,8 @@ class ElasticExchange(Exchange):
     def _weights_on(
         self, turn: int, kept: frozenset[Pair], added: tuple[Pair, ...]
     ) -> dict[int, float]:
-        receivers, senders, weights = repaired(self.traffic.hop(turn), kept, added).entries()
+        mixing = bridged(restricted(self.traffic.hop(turn), kept), added)
+        receivers, senders, weights = mixing.entries()
         own = (receivers == self.peers.rank) & (senders != receivers)
         return dict(zip(senders[own].tolist(), weights[own].tolist(), strict=True))
 

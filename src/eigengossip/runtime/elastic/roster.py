@@ -54,8 +54,8 @@ class Layout:
 
     def __init__(self, gossip: Gossip) -> None:
         self.n, weighted = gossip.n, repair.weighted_pairs(gossip)
-        self.parts = components(self.n, repair.as_links(weighted))
-        joining = repair.bridges(self.n, weighted, [(0, node) for node in range(1, self.n)])
+        self.parts = components(self.n, links := repair.as_links(weighted))
+        joining = repair.bridges(self.n, links, [(0, node) for node in range(1, self.n)])
         self.links = weighted | frozenset(joining)
 
     def around(self, node: int, present: Iterable[int] | None = None) -> set[int]:
@@ -91,7 +91,8 @@ class View:
     @cached_property
     def bridges(self) -> list[Pair]:
         """The further links without which the nodes would split."""
-        return repair.bridges(self._layout.n, self.links, self._accepted - self.links)
+        kept = repair.as_links(self.links)
+        return repair.bridges(self._layout.n, kept, self._accepted - self.links)
 
     def tree(self, nodes: set[int]) -> Tree:
         """Return the shortest paths from those of some nodes that can reach this one, to it."""

@@ -10,10 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from eigengossip.algorithms.base import Algorithm
-from eigengossip.algorithms.composed import Composed
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.gossip_file import identity
-from eigengossip.gossip.repair import require_symmetric
 from eigengossip.runtime.membership.agreement import Facts
 from eigengossip.runtime.row import is_sharded
 
@@ -52,18 +50,6 @@ def require_apart(parameters: Iterable[nn.Parameter], nodes: Mapping[int, int]) 
                 "Trainer, Accelerate and Lightning add it across all ranks of a job, so start each "
                 "node as a job of its own and give it site and sites; in your own loop, remove it."
             )
-
-
-def require_elastic(gossip: Gossip, algorithm: Algorithm, outlived: str | bool) -> None:
-    """Refuse a job that needs every node in every exchange. It may have to outlive a backend."""
-    if outlived == "nccl":
-        raise ValueError("NCCL cannot outlive a rank; to survive, start the group with gloo.")
-    require_symmetric(gossip)
-    if Composed.of(algorithm).rule.needs_every_node:
-        raise ValueError(
-            f"The state of {algorithm.name} balances across all nodes, so one that left or lagged "
-            "would bias the rest for good; use dsgd or diloco."
-        )
 
 
 def plain_name(name: str) -> str:

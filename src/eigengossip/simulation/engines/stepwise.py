@@ -61,7 +61,7 @@ class StepwiseEngine:
 
     def _in_own_type(self, mixing: Mixing) -> Mixing:
         if mixing not in self._converted:
-            if self._recipe.gossip.period is None:
+            if len(self._converted) > (self._recipe.gossip.period or 0):
                 self._converted.clear()
             self._converted[mixing] = mixing.astype(self._dtype)
         return self._converted[mixing]

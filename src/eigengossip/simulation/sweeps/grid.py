@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from eigengossip.algorithms import presets
 from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.step_schedules import Schedules, step_schedule
 from eigengossip.core.limits import MAX_SEED, number, require_memory, whole
 from eigengossip.gossip.core import Gossip
@@ -15,6 +16,7 @@ from eigengossip.io.fingerprints import fingerprint
 from eigengossip.problems.metrics import evaluation_rounds
 from eigengossip.problems.task import Problem
 from eigengossip.simulation.engines.choice import peak_memory
+from eigengossip.simulation.faults.settings import Faults
 from eigengossip.simulation.recipe import Recipe, dtype_of, weight_decay_of
 from eigengossip.simulation.sweeps.job import Job
 
@@ -54,6 +56,7 @@ class Grid:
         seeds: int | Iterable[int],
         dtype: Any,
         evaluations: int | None,
+        faults: list[Faults | None],
         stored: bool,
         local: bool,
     ) -> "Grid":
@@ -69,7 +72,7 @@ class Grid:
         if evaluations is not None:
             evaluations = whole("evaluations", evaluations, 1, 10**6)
         shape, seed_list = step_schedule(schedule), _seeds(seeds)
-        count = len(gossips) * sum(map(len, grids.values())) * len(seed_list)
+        count = len(gossips) * len(faults) * sum(map(len, grids.values())) * len(seed_list)
         whole("The number of runs", count, 1, MAX_RUNS)
         precision = dtype_of(dtype)
         common = {"rounds": rounds, "batch_size": batch_size, "dtype": precision.name}
@@ -80,9 +83,14 @@ class Grid:
             for decay in set(decays.values())
         }
         cells = []
-        for topology, algorithm in product(gossips, algorithms):
+        for topology, algorithm, fault in product(gossips, algorithms, faults):
             gossip, decay = algorithm.gossip(topology), decays[algorithm.name]
-            recipe = Recipe(gossip, 1, rounds, algorithm, shape, decay, 0, batch_size, precision)
+            if fault:
+                Composed.of(algorithm).require_elastic(gossip)
+                whole(f"The stragglers of {topology.name}", fault.stragglers, 0, gossip.n - 1)
+            recipe = Recipe(
+                gossip, 1, rounds, algorithm, shape, decay, 0, batch_size, precision, fault
+            )
             if local:
                 job = f"Simulating {topology.name} with a batch size of {batch_size:,}"
                 require_memory(
@@ -95,7 +103,7 @@ class Grid:
             points = evaluation_rounds(
                 rounds, evaluations or usual_count, recipe.parts.timing.every
             )
-            key = fingerprint(shared[decay], points, *who)
+            key = fingerprint(shared[decay], points, *who, *([str(fault)] if fault else []))
             cells.append(Cell(topology.name, recipe, grids[algorithm.name], points, key))
         settings = problem.settings() | common
         settings |= {
@@ -106,6 +114,8 @@ class Grid:
             "step_sizes": grids,
             "seeds": seed_list,
         }
+        if any(faults):
+            settings["faults"] = [str(fault or "none") for fault in faults]
         return cls(cells, settings)
 
     @property

@@ -65,7 +65,7 @@ class RunIndex:
         """Take runs from this very sweep's results too, in case their own files were deleted."""
         stored = store.same_sweep(self.folder.path, self.grid.fingerprint) if self.folder else None
         runs = (
-            {(r.topology, r.algorithm, r.step_size, r.seed): r for r in stored.runs}
+            {(r.topology, r.algorithm, r.faults, r.step_size, r.seed): r for r in stored.runs}
             if stored
             else {}
         )
@@ -73,6 +73,7 @@ class RunIndex:
             labels = (
                 cell.topology,
                 cell.recipe.algorithm.name,
+                str(cell.recipe.faults or ""),
                 job.recipe.step_size,
                 job.recipe.seed,
             )
@@ -86,7 +87,7 @@ class RunIndex:
     def record(self, job: Job, run: Run) -> None:
         """Keep a finished run. Any thread may call this."""
         if self.folder:
-            grids = ("algorithms", "step_sizes", "seeds")
+            grids = ("algorithms", "step_sizes", "seeds", "faults")
             own = {key: value for key, value in self.grid.settings.items() if key not in grids}
             self.folder.keep(job.key, run, own, self._versions)
         self._runs[job.key] = run

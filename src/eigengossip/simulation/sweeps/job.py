@@ -11,6 +11,7 @@ from eigengossip.problems.linear import LinearTask
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.task import Problem
 from eigengossip.simulation.engines.choice import start_engine
+from eigengossip.simulation.faults.faulty import Faulty
 from eigengossip.simulation.loop import Progress, train
 from eigengossip.simulation.recipe import Recipe
 from eigengossip.simulation.results import Run
@@ -61,9 +62,15 @@ class Job:
             if checkpoint and checkpoint.due(progress):
                 checkpoint.save(engine, progress)
 
+        def measure() -> Metrics:
+            metrics, parts = engine.evaluate(), self.recipe.parts
+            return (
+                parts.of_present(metrics, progress.rounds) if isinstance(parts, Faulty) else metrics
+            )
+
         try:
             report(progress.rounds)
-            train(engine, progress, self.evaluated_at, sound, between=between)
+            train(engine, progress, self.evaluated_at, sound, measure=measure, between=between)
         except CancelledError:
             if checkpoint and progress.rounds:
                 checkpoint.save(engine, progress)

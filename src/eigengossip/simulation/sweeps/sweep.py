@@ -13,6 +13,7 @@ from eigengossip.gossip.several import several
 from eigengossip.io.files import PathLike
 from eigengossip.problems.linear import logistic
 from eigengossip.problems.task import Problem, require_problem
+from eigengossip.simulation.faults.settings import faults_of
 from eigengossip.simulation.results import Sweep
 from eigengossip.simulation.storage.folder import holding
 from eigengossip.simulation.sweeps.grid import Grid
@@ -53,6 +54,7 @@ def simulate(
     out: PathLike | None = None,
     checkpoint_seconds: float = 60.0,
     progress: Callable[[int, int], None] | None = None,
+    faults: str | Iterable[str] | None = None,
 ) -> Sweep:
     """Train on every topology with every algorithm, step size and seed.
 
@@ -93,6 +95,9 @@ def simulate(
         How much work a run does between saves of its state into ``out``.
     progress
         Called now and then with the rounds that are done and the rounds in all.
+    faults
+        Nodes that leave, return and lag, as in ``"uptime=200,downtime=50,stragglers=1"``. Give
+        several, of which ``"none"`` may be one, to compare them.
 
     Raises
     ------
@@ -123,6 +128,7 @@ def simulate(
         seeds=seeds,
         dtype=dtype,
         evaluations=evaluations,
+        faults=faults_of(faults),
         stored=out is not None,
         local=executor is None,
     )

@@ -144,7 +144,7 @@ class TorchEngine:
 
     def _matrix(self, mixing: Mixing) -> Tensors:
         if mixing not in self._matrices:
-            if self._recipe.gossip.period is None:
+            if len(self._matrices) > (self._recipe.gossip.period or 0):
                 self._matrices.clear()
             pieces = mixer.pieces(mixing, self._x, self._task.dtype)
             (packet,) = upload({key: v[None] for key, v in pieces.items()}, self._task.device)

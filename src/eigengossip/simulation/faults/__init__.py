@@ -1,0 +1,1 @@
+"""Nodes that leave, return and lag in a simulation, by the rules of real sites that survive."""

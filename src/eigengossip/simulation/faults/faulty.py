@@ -1,0 +1,127 @@
+"""An algorithm under faults, which any engine can run."""
+
+from dataclasses import dataclass, field, fields
+from itertools import count
+from typing import Any, NoReturn
+
+import numpy as np
+
+from eigengossip.algorithms.composed import OPTIMIZER, Composed
+from eigengossip.algorithms.parts.codecs import Codec
+from eigengossip.algorithms.parts.optimizers import SGD
+from eigengossip.algorithms.round import Handle, Message, Round, one_or_all
+from eigengossip.algorithms.rows import Rows, State
+from eigengossip.algorithms.traffic import Traffic
+from eigengossip.gossip.core import Gossip
+from eigengossip.problems.metrics import Metrics
+from eigengossip.simulation.faults.churn import Churn, ChurnTraffic
+
+_LINK = "link."  # A key of the state is ``link.A.B.F.M``, for fragment F of the M-th message.
+
+
+@dataclass(frozen=True)
+class Faulty(Composed):
+    """Only the nodes that are present mix, and one that returns takes the nearest one's model.
+
+    An absent node's row holds the mean of the others, so any engine's evaluation can be corrected.
+    """
+
+    churn: Churn = field(kw_only=True)
+    link_codec: Codec | None = None
+
+    @classmethod
+    def under(cls, algorithm: Composed, churn: Churn) -> "Faulty":
+        """Return an algorithm under the faults of one run."""
+        rest, codec = algorithm.split_codec()
+        parts = {it.name: getattr(rest, it.name) for it in fields(rest)}
+        parts["optimizer"] = _Intermittent(rest.optimizer, churn)
+        return cls(**parts, churn=churn, link_codec=codec)
+
+    def traffic(self, gossip: Gossip) -> Traffic:
+        """Return what those who are present send, link by link."""
+        return ChurnTraffic(gossip, self.timing, churn=self.churn)
+
+    def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
+        """Advance one round, and then let nodes leave and return."""
+        links = {key: rows for key, rows in state.items() if key.startswith(_LINK)}
+        own = {key: rows for key, rows in state.items() if key not in links}
+        x, own = super().step(x, gradient, own, linked := _Links(self, links, now))
+        now.sent = linked.sent * self._share_sent(now)
+        before, after = self.churn.present(now.index), self.churn.present(now.index + 1)
+        if (stayed := before & after).all():
+            return x, own | links
+        sources = np.where(stayed, np.arange(len(x)), before.argmax())
+        if (returned := after & ~before).any():
+            sources[returned] = self.churn.nearest(before)[returned]
+        kept = () if self.named_for_optimizer else OPTIMIZER
+        own = {key: rows if key.startswith(kept) else rows[sources] for key, rows in own.items()}
+        x = x[sources]
+        x[np.flatnonzero(~after)] = x[np.flatnonzero(after)].mean(0)
+        ends = {key: list(map(int, key.split(".")[1:3])) for key in links}
+        return x, own | {key: rows for key, rows in links.items() if stayed[ends[key]].all()}
+
+    def of_present(self, metrics: Metrics, rounds: int) -> Metrics:
+        """Return the metrics of those who are present, given those of all rows."""
+        scale, loss = 1 / float(self.churn.present(rounds).mean()), metrics.train_loss
+        spread = loss + scale * (metrics.node_loss - loss), scale * metrics.consensus_error
+        return Metrics(loss, *spread, metrics.test_accuracy, metrics.test_loss)
+
+    def _share_sent(self, now: Round) -> float:
+        """Return this round's messages, as a share of those that the rule would have sent."""
+        assert now.traffic
+        gossip, turn = now.traffic.gossip, now.traffic.turn(now.index)
+        planned = gossip.n * gossip.local_steps * self.rule.messages_per_round(gossip)
+        if turn is None or not planned:
+            return 0.0
+        return gossip.steps.count * self.churn.hop(now.index, turn).degrees()[0] / planned
+
+
+@dataclass(frozen=True)
+class _Intermittent(SGD):
+    """An optimiser that leaves the nodes that take no step as they are."""
+
+    inner: SGD
+    churn: Churn
+
+    def start(self, x: Rows) -> State:
+        return self.inner.start(x)
+
+    def descend(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
+        y, changed = self.inner.descend(x, gradient, state, now)
+        idle = self.churn.idle(now.index)
+        for new, old in (y, x), *((changed[key], rows) for key, rows in state.items()):
+            new[idle] = old[idle]
+        return y, changed
+
+
+class _Links(Round):
+    """A round that applies any coarse codec on each link, against a model that its ends share."""
+
+    def __init__(self, algorithm: Faulty, shared: State, now: Round) -> None:
+        vars(self).update(vars(now))
+        self._codec, self._gamma = algorithm.link_codec, algorithm.gamma or 1.0
+        self._shared, self._messages = shared, count()
+
+    def mix(self, *messages: Message) -> Any:
+        if self._codec and self.exchanges:
+            return one_or_all([self.nudge(y, y) for y in messages])
+        return super().mix(*messages)
+
+    def start_pull(self, message: Rows) -> Handle:
+        if not (self._codec and self.exchanges and self.traffic):
+            return super().start_pull(message)
+        pull, sizes, slot = 0 * message, [], f"{self.starting}.{next(self._messages)}"
+        for a, b, weight in zip(*self.traffic.mixing(self.index).entries(), strict=True):
+            if a < b and weight:
+                ends, shared = message[[a, b]], self._shared.get(key := f"{_LINK}{a}.{b}.{slot}")
+                coded = None if shared is None else self._codec(ends - shared)
+                sizes.append(coded.bytes_each if coded else ends[0].nbytes)
+                ends = coded.decoded() if coded else ends
+                self._shared[key] = (0 if shared is None else shared) + ends.mean(0)[None]
+                pull[a] += (flow := float(self._gamma * weight) * (ends[1] - ends[0]))
+                pull[b] -= flow
+        self.sent += sum(sizes) / max(1, len(sizes))
+        return lambda: pull
+
+    def start_swap(self, message: Message) -> NoReturn:
+        raise ValueError("An algorithm that uses swap needs every node; leave faults out.")

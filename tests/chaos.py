@@ -47,31 +47,36 @@ class Case:
 
     def enter(self, site):
         """In a site's process, make cut links silent."""
-        from eigengossip.runtime.elastic import dialer, overlay
-
-        reach, connected = dialer.Dialer._reach, overlay.Overlay._connected
-
-        def reach_unless_cut(own, other):
-            if self.cuts[site * self.n + other]:
-                raise TimeoutError
-            return reach(own, other)
-
-        def connect_and_watch(own, other, *link):
-            connected(own, other, *link)
-            if neighbour := own.neighbours.get(other):
-                channel = neighbour.channel
-                post = channel.post
-                channel.post = lambda *message: (
-                    post(*message) if not self.cuts[site * self.n + other] else silence(channel)
-                )
-
-        def silence(channel):
-            channel.post = lambda *message: None  # TCP would not lose some messages alone.
-
-        dialer.Dialer._reach, overlay.Overlay._connected = reach_unless_cut, connect_and_watch
+        silence_links(lambda other: self.cuts[site * self.n + other])
 
     def cut(self, a, b, *, down):
         self.cuts[a * self.n + b] = self.cuts[b * self.n + a] = down
+
+
+def silence_links(is_cut):
+    """Let nothing pass from this process to a site, for as long as a function says so."""
+    from eigengossip.runtime.elastic import dialer, overlay
+
+    reach, connected = dialer.Dialer._reach, overlay.Overlay._connected
+
+    def reach_unless_cut(own, other):
+        if is_cut(other):
+            raise TimeoutError
+        return reach(own, other)
+
+    def connect_and_watch(own, other, *link):
+        connected(own, other, *link)
+        if neighbour := own.neighbours.get(other):
+            channel = neighbour.channel
+            post = channel.post
+            channel.post = lambda *message: (
+                post(*message) if not is_cut(other) else silence(channel)
+            )
+
+    def silence(channel):
+        channel.post = lambda *message: None  # TCP would not lose some messages alone.
+
+    dialer.Dialer._reach, overlay.Overlay._connected = reach_unless_cut, connect_and_watch
 
 
 @cache
@@ -81,6 +86,17 @@ def digits():
 
     features, labels = load_digits(return_X_y=True)
     return torch.tensor(features / 16, dtype=torch.float32), torch.tensor(labels)
+
+
+def least_loss():
+    """Return the minimum of what the sites minimise, by another solver."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.metrics import log_loss
+
+    features, labels = (tensor.numpy() for tensor in digits())
+    rows = np.column_stack([features, np.ones(len(labels))])
+    fit = LogisticRegression(C=100 / len(labels), fit_intercept=False).fit(rows, labels)
+    return log_loss(labels, fit.predict_proba(rows)) + 0.005 * np.square(fit.coef_).sum()
 
 
 def train(case, site):

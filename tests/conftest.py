@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+# PyTorch's store asks for the name of each address that it connects to. No query may go out.
+os.environ["RES_OPTIONS"] = "attempts:0"
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

@@ -6,11 +6,13 @@ import os
 import random
 import shutil
 import signal
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 from jobs import outcomes, results
+from sweeps import wait_until
 
 torch = pytest.importorskip("torch")
 egt = pytest.importorskip("eigengossip.torch")
@@ -19,11 +21,13 @@ nn = torch.nn
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "ranks-v1"
 
 
-def build(rank, gossip="random-matching:3", algorithm="tracking"):
+def build(rank, gossip="random-matching:3", algorithm="tracking", **options):
     torch.manual_seed(rank), random.seed(rank), np.random.seed(rank)  # noqa: NPY002
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1))
     local = torch.optim.Adam(model.parameters(), 0.1)
-    optimizer = egt.GossipOptimizer(model, local, gossip, algorithm=algorithm, timeout=30)
+    optimizer = egt.GossipOptimizer(
+        model, local, gossip, algorithm=algorithm, timeout=30, **options
+    )
     return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
 
@@ -104,7 +108,7 @@ def unbroken(tmp_path_factory):
 
 
 # A save writes, renames into place, renames once all have, and removes what is outdated.
-MOMENTS = {"write": (1, 0), "write again": (2, 3), "replace": (4, 6), "unlink": (3, 6)}
+MOMENTS = {"write": (1, 0), "write again": (2, 3), "replace": (4, 6), "unlink": (2, 6)}
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
@@ -131,22 +135,93 @@ def test_a_kill_while_saving_costs_no_bit(moment, unbroken, tmp_path):
     assert errors[1] is None
     assert isinstance(errors[0], egt.PeerError)
     assert results(lambda rank: job(tmp_path, rank), 3) == [(rounds, end) for end in unbroken[1]]
-    assert [path.name for path in tmp_path.glob("*/*")] == ["round-9.pt"] * 3
+    assert sorted(path.stem for path in tmp_path.glob("*/*")) == ["round-6"] * 3 + ["round-9"] * 3
+
+
+def flip_a_bit(path):
+    weight = torch.load(path)["optimizer"]["gossip"]["model"]["0.weight"].numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(weight, bytes([weight[0] ^ 1]) + weight[1:]))
 
 
 @pytest.mark.parametrize(
-    ("spoil", "words"),
+    "spoil",
     [
-        (Path.unlink, "Rank 2 lacks its part of the checkpoint of round 9"),
-        (lambda path: path.write_bytes(path.read_bytes()[:500]), "is damaged"),
-        (lambda path: torch.save({"version": 1, "others": {}, "code": print}, path), "not safe"),
+        flip_a_bit,
+        lambda path: path.write_bytes(path.read_bytes()[:500]),
+        lambda path: torch.save({"version": 1, "others": {}, "code": print}, path),
     ],
 )
-def test_a_spoilt_checkpoint_stops_all_ranks_and_nothing_is_lost(spoil, words, unbroken, tmp_path):
+def test_a_damaged_checkpoint_gives_way_to_the_one_before_it(spoil, unbroken, tmp_path):
+    def work(rank):
+        with pytest.warns(UserWarning, match="round-9.pt is damaged.*goes on from round 6"):
+            return job(tmp_path, rank)
+
     shutil.copytree(unbroken[0], tmp_path, dirs_exist_ok=True)
     spoil(tmp_path / "rank-2" / "round-9.pt")
-    assert [words in str(e) for e in outcomes(lambda rank: job(tmp_path, rank), 3)] == [True] * 3
+    assert results(work, 3) == [(6, ending) for ending in unbroken[1]]
+    for path in (tmp_path / "rank-2").iterdir():
+        spoil(path)
+    assert ["is damaged" in str(e) for e in outcomes(lambda k: job(tmp_path, k), 3)] == [True] * 3
     assert (tmp_path / "rank-0" / "round-9.pt").exists()
+
+
+def test_ranks_in_step_say_what_is_missing_or_misplaced(unbroken, tmp_path):
+    for rank in range(3):
+        shutil.copytree(unbroken[0] / f"rank-{rank}", tmp_path / f"host-{rank}" / f"rank-{rank}")
+    for error in outcomes(lambda rank: job(tmp_path / f"host-{(rank + 1) % 3}", rank), 3):
+        assert "has no checkpoint of its own, but finds" in str(error)
+    (tmp_path / "host-2" / "rank-2" / "round-9.pt").unlink()
+    for error in outcomes(lambda rank: job(tmp_path / f"host-{rank}", rank), 3):
+        assert "Rank 2 lacks its part of the checkpoint of round 9" in str(error)
+
+
+def test_a_model_that_is_not_finite_replaces_no_checkpoint(tmp_path):
+    def work(rank):
+        optimizer, _ = build(rank)
+        egt.save_checkpoint(tmp_path, optimizer)
+        optimizer.step()
+        optimizer.model[0].weight.data[0, 0] = float("nan" if rank == 1 else 0)
+        egt.save_checkpoint(tmp_path, optimizer)
+
+    assert [type(error) for error in outcomes(work, 3)] == [FloatingPointError] * 3
+    assert [path.name for path in tmp_path.glob("*/*")] == ["round-0.pt"] * 3
+
+
+def test_a_folder_has_one_writer(tmp_path):
+    def work(index):
+        del os.environ["RANK"], os.environ["WORLD_SIZE"]
+        optimizer, scheduler = build(index, "isolated:1")
+        egt.load_checkpoint(tmp_path, optimizer)
+        advance(optimizer, scheduler, 1 + index)
+        wait_until(lambda: not index or list(tmp_path.glob("*/*.pt")))
+        egt.save_checkpoint(tmp_path, optimizer)
+
+    first, second = outcomes(work, 2)
+    assert first is None
+    assert "Another job writes its checkpoints" in str(second)
+    assert [path.name for path in tmp_path.glob("*/*")] == ["round-1.pt"]
+
+
+@pytest.mark.parametrize("places", [[0, 1, 2], [2, 0, 1]], ids=["in place", "on other hosts"])
+def test_survivors_resume_from_the_latest_progress(places, tmp_path):
+    def work(rank, host, end):
+        warnings.simplefilter("ignore", egt.PeerWarning)
+        optimizer, scheduler = build(rank, "ring:3", "dsgd", survive=True)
+        resumed = egt.load_checkpoint(tmp_path / str(host), optimizer)
+        with optimizer.averaged():
+            start = optimizer.model[3].weight.tolist()
+        while optimizer.rounds < end:
+            advance(optimizer, scheduler, 5)
+            egt.save_checkpoint(tmp_path / str(host), optimizer)
+            if rank == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+        return resumed, start, optimizer.model[3].weight.tolist()
+
+    _, *ended = results(lambda rank: work(rank, rank, 20), 3)
+    for resumed, start, _ in results(lambda rank: work(rank, places[rank], 0), 3):
+        assert resumed == 20
+        low, high = np.sort([ending for *_, ending in ended], axis=0)
+        np.testing.assert_allclose(start, np.clip(start, low, high), atol=1e-6)
 
 
 def test_a_checkpoint_of_version_1_resumes(unbroken, tmp_path):

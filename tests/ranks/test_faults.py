@@ -65,7 +65,6 @@ def test_survivors_outlive_a_kill_at_a_random_moment(trial):
     assert set(lost) == {(victim,)}
     np.testing.assert_allclose([means, lows, highs], means[0], atol=1e-3)
     assert f"without rank {victim}, which closed its connection" in "".join(said)
-    assert "split" not in "".join(said)
 
 
 def test_the_weight_of_a_dead_rank_returns_to_the_diagonal():
@@ -83,32 +82,108 @@ def test_the_weight_of_a_dead_rank_returns_to_the_diagonal():
     np.testing.assert_allclose(results(work, 4)[:3], path @ [1, 3, 9], rtol=1e-6)
 
 
-def test_every_survivor_hears_of_a_split_that_none_sees_alone():
+def test_the_ranks_beside_a_gap_link_up_and_keep_their_mean():
     def work(rank):
         optimizer = start("ring:6", survive=True)
         stepped(optimizer, 3)
+        torch.distributed.barrier()
         if rank in (1, 4):
             stop(signal.SIGKILL)
-        return stepped(optimizer, 6)
+        optimizer.model[0].data.fill_(rank**2)
+        with warnings.catch_warnings(action="ignore"):
+            while optimizer.consensus_error() > 1e-6:
+                stepped(optimizer, 20)
+        return optimizer.model[0][0].item()
 
-    found = results(work, 6)
-    assert ["split without rank 1, 4" in found[rank] for rank in (0, 2, 3, 5)] == [True] * 4
+    found = [value for value in results(work, 6) if value is not None]
+    np.testing.assert_allclose(found, [(0 + 4 + 9 + 25) / 4] * 4, atol=1e-3)
 
 
-@pytest.mark.parametrize("hang", [lambda: stop(signal.SIGSTOP), lambda: time.sleep(100)])
-def test_survivors_outlive_a_frozen_rank_and_keep_each_other(hang):
+def test_survivors_outlive_a_frozen_rank_and_keep_each_other():
     def work(rank):
         optimizer = start("ring:5", survive=True, timeout=2)
         optimizer.model[0].data.fill_(rank)
         stepped(optimizer, 3)
         if rank == 0:
-            hang()
-        return stepped(optimizer, 60), optimizer.lost, optimizer.model[0][0].item()
+            stop(signal.SIGSTOP)
+        said = stepped(optimizer, 80)
+        found = said, optimizer.lost, optimizer.model[0][0].item()
+        optimizer.close()
+        return found
 
     said, lost, values = zip(*results(work, 5, frozen=[0])[1:], strict=True)
-    assert lost == ((0,), (), (), (0,))
+    assert [0 in each for each in lost] == [True, False, False, True]
     assert "without rank 0, which was silent for 2 s" in said[0]
+    assert "".join(said).count("without") == 2
     assert np.ptp(values) < 1e-4
+
+
+@pytest.mark.parametrize(("pause", "stays"), [(3, True), (100, False)])
+def test_a_rank_that_is_alive_is_waited_for_up_to_a_limit(pause, stays):
+    def work(rank):
+        from eigengossip.runtime.elastic import overlay
+
+        overlay.PATIENCE = 20 if stays else 1
+        optimizer = start("ring:2", survive=True, timeout=1)
+        stepped(optimizer, 2)
+        time.sleep(pause * rank)
+        return stepped(optimizer, 2)
+
+    said = results(work, 2, frozen=[1])[0]
+    assert said == "" if stays else "without rank 1, which has not stepped for 1 s" in said
+
+
+def test_a_rank_that_wakes_after_the_end_writes_nothing(tmp_path):
+    def work(rank):
+        def progress(rounds, _):
+            if rank == 0 and rounds:
+                (tmp_path / "process").write_text(str(os.getpid()))
+                stop(signal.SIGSTOP)
+
+        warnings.simplefilter("ignore", egt.PeerWarning)
+        options = {"rounds": 50, "out": tmp_path, "survive": True, "timeout": 1}
+        egt.train("ring:3", step_size=1, progress=progress, **options)
+        written = (tmp_path / "model.pt").read_bytes() if rank == 1 else None
+        time.sleep(1)
+        os.kill(int((tmp_path / "process").read_text()), signal.SIGCONT)
+        return written
+
+    error, written, _ = outcomes(work, 3)
+    assert "was frozen, and the others have given it up" in str(error)
+    assert (tmp_path / "model.pt").read_bytes() == written
+
+
+@pytest.mark.parametrize("algorithm", ["dsgd", "dsgd,every=3,outer=local,delay=2", "overlap"])
+def test_a_model_that_is_not_finite_is_replaced_and_never_spreads(algorithm):
+    def work(rank):
+        optimizer = start("ring:3", algorithm=algorithm, survive=True)
+        (x,), said = optimizer.model, ""
+        while (t := optimizer.rounds) < 12:
+            x.grad = torch.full_like(x, float("nan" if (rank, t, said) == (1, 4, "") else 1))
+            said += stepped(optimizer, 1)
+            assert rank == 1 or x.isfinite().all()
+        with optimizer.averaged():
+            return said, x.max().item()
+
+    said, means = zip(*results(work, 3), strict=True)
+    assert said[0] == said[2] == ""
+    assert "takes the model of rank" in said[1]
+    assert max(means) < -0.9
+
+
+@pytest.mark.parametrize("survive", [False, True])
+def test_unequal_numbers_of_batches_do_not_hang(survive):
+    def work(rank):
+        optimizer = start("ring:3", survive=survive, timeout=20)
+        (x,) = optimizer.model
+        x.grad = torch.ones_like(x)
+        for _ in range(2):
+            stepped(optimizer, 10 + 2 * rank)
+            with optimizer.averaged():
+                mean = x[0].item()
+        return mean
+
+    np.testing.assert_allclose(results(work, 3), -0.1 * 2 * 12, rtol=1e-5)
 
 
 @pytest.mark.parametrize("algorithm", ["dsgd", "all-reduce", "overlap"])
@@ -125,15 +200,6 @@ def test_otherwise_an_error_names_the_rank(how, algorithm):
     assert isinstance(error, egt.PeerError)
     assert error.ranks == (1,)
     assert "rank 1 in round" in str(error)
-
-
-def test_a_rank_at_another_call_ends_in_an_error_even_among_survivors():
-    def work(rank):
-        optimizer = start("ring:2", survive=True, timeout=30)
-        optimizer.peers.timeout = 0.3
-        return optimizer.consensus_error() if rank else optimizer.step()
-
-    assert any(isinstance(error, egt.PeerError) for error in outcomes(work, 2))
 
 
 def test_a_rank_that_never_comes_is_named():

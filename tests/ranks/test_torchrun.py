@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import signal
 import subprocess
 import sys
 from contextlib import redirect_stdout
@@ -110,9 +111,36 @@ def test_train_resumes_its_own_job_and_no_other(tmp_path, capfd):
     assert json.loads(command(line, 3)[0][1]) == json.loads(first[0][1])
 
 
-def test_a_diverged_run_is_a_result():
-    (_, out), _ = command("train ring:2 --model ridge --step-size 100 --rounds 50 --json", 2)
-    assert json.loads(out)["status"] == "diverged"
+@pytest.mark.parametrize("flag", ["", "--survive"])
+def test_a_diverged_run_fails_and_keeps_its_last_finite_checkpoint(flag, tmp_path):
+    line = "train ring:2 --model ridge --step-size 100 --rounds 50 --evaluations 1 --json"
+    (status, out), (other, _) = command(f"{line} --checkpoint-rounds 2 -o {tmp_path} {flag}", 2)
+    assert (json.loads(out)["status"], status, other) == ("diverged", 1, 1)
+    assert not (tmp_path / "model.pt").exists()
+    saved = [torch.load(path)["optimizer"]["gossip"] for path in tmp_path.glob("*/*/*.pt")]
+    assert [all(it.isfinite().all() for it in own["model"].values()) for own in saved] == [True] * 4
+
+
+@pytest.mark.parametrize("survive", [False, True])
+def test_train_saves_and_leaves_on_sigterm(survive, tmp_path):
+    import eigengossip.torch as egt
+
+    def work(rank):
+        def progress(rounds, _):
+            if (rank, rounds) == (0, 100):
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        options = {"out": tmp_path, "checkpoint_rounds": 10**6, "survive": survive}
+        rounds = (
+            {"rounds": 400, "evaluations": 2} if survive else {"rounds": 10**6, "evaluations": 100}
+        )
+        return egt.train("ring:2", step_size=1, progress=progress, **options, **rounds)
+
+    first, second = outcomes(work, 2)
+    assert first.code == 0
+    assert second.curve.rounds[-1] == 400 if survive else second.code == 0
+    (saved,) = (tmp_path / "checkpoints" / "rank-0").glob("*.pt")
+    assert int(saved.stem.removeprefix("round-")) >= 100
 
 
 def test_train_goes_on_without_rank_0(tmp_path):
@@ -131,7 +159,7 @@ def test_train_goes_on_without_rank_0(tmp_path):
     assert [(run.nodes, run.curve.final.test_accuracy > 0.85) for run in runs] == [(3, True)] * 3
     assert (tmp_path / "model.pt").exists()
     kept = sorted(path.name for path in (tmp_path / "checkpoints" / "rank-1").iterdir())
-    assert kept == ["round-100.partial", "round-3.pt"]
+    assert kept == ["round-100.pt", "round-99.pt"]
 
 
 def test_probe_writes_what_a_design_reads(tmp_path):

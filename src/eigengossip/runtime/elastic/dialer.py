@@ -7,6 +7,7 @@ through that store. Sites of different jobs only tell each other so.
 import json
 import socket
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,10 +18,13 @@ import torch.distributed as dist
 
 from eigengossip.runtime.membership import greeting
 from eigengossip.runtime.membership.addresses import Sites
+from eigengossip.runtime.membership.agreement import Facts
 from eigengossip.runtime.membership.connecting import Site
 from eigengossip.runtime.transport import streams
 
 _REDIAL_SECONDS, _KNOCK_SECONDS, _CONNECT_SECONDS = 0.25, 2.0, 10.0
+#: Of this process. A site that is still in one of them is late, and not mistaken.
+_EARLIER_JOBS = deque[Facts](maxlen=8)
 
 
 class _Attempt(NamedTuple):
@@ -41,8 +45,8 @@ class Dialer:
 
     Attributes
     ----------
-    disagreement
-        How the job of a site that has called differs, if one has.
+    disagreements
+        How the jobs of sites that have called differ, for someone to take out and report.
     """
 
     def __init__(
@@ -59,7 +63,8 @@ class Dialer:
         self._knocking: set[threading.Thread] = set()
         self._gone: set[int] = set()
         self._closed = False
-        self.disagreement: str | None = None
+        self._refused: dict[int, float] = {}  # when each site last was
+        self.disagreements = deque[str](maxlen=len(sites.addresses))
 
     def call(self, site: int) -> None:
         """Try to connect to a higher site, unless that was tried a moment ago."""
@@ -93,6 +98,7 @@ class Dialer:
                 thread.join(1)
                 if thread.is_alive():
                     streams.hang_up(self._sites.addresses[host])
+        _EARLIER_JOBS.append(self._site.facts)
         del self._site
 
     def _start(self, host: int, work: Callable[..., None], *arguments: Any) -> _Attempt:
@@ -127,10 +133,10 @@ class Dialer:
         return hello
 
     def _call(self, site: int) -> None:
-        hello = self._greet(store := self._reach(site), None)
+        began, hello = monotonic(), self._greet(store := self._reach(site), None)
         deadline = monotonic() + _CONNECT_SECONDS
         while not store.check([f"{hello['nonce']}/answer"]):
-            if self._closed or self.disagreement or monotonic() > deadline:
+            if self._closed or self._refused.get(site, 0) > began or monotonic() > deadline:
                 return
             sleep(0.02)
         self._connect(site, hello)
@@ -141,14 +147,18 @@ class Dialer:
                 self._greet(store := self._reach(site), theirs["nonce"])
                 greeting.round_trip(store)  # which shows that it has arrived
         finally:
-            self.disagreement = found
+            self._refused[site] = monotonic()
+            if all(it.difference(theirs["facts"], "", "") for it in _EARLIER_JOBS):
+                self.disagreements.append(found)
 
     def _connect(self, site: int, hello: dict[str, Any]) -> None:
         """Open a stream for notes, and those that the caller's greeting asks for."""
         own, trip, card = self._sites.own, hello["round_trip"], self._site.card
 
         def stream(number: int) -> Any:
-            client = greeting.reach(self._sites.addresses[max(own, site)], _KNOCK_SECONDS)
+            client = greeting.reach(self._sites.addresses[max(own, site)], _CONNECT_SECONDS)
+            if not client.check([f"{hello['nonce']}/answer"]):
+                raise ConnectionAbortedError  # The site has been started again meanwhile.
             store = dist.PrefixStore(f"{hello['nonce']}/{number}", client)
             return streams.gloo_group(store, int(own > site), 2, card, _CONNECT_SECONDS)
 

@@ -192,11 +192,13 @@ class Membership:
 
     def _negotiate(self) -> None:
         overlay, own = self.overlay, self.overlay.roster.own
-        if (found := overlay.dialer.disagreement) and not own.running:
-            raise ValueError(found)
-        if found and found not in self._refused:
-            self._refused.add(found)
-            warnings.warn(f"{self._name} has refused a site. {found}", PeerWarning, stacklevel=2)
+        while overlay.dialer.disagreements:
+            found = overlay.dialer.disagreements.popleft()
+            if not (own.running or overlay.accepted):
+                raise ValueError(found)
+            if found not in self._refused:
+                self._refused.add(found)
+                self._warn(f"has refused a site. {found.rstrip('.')}")
         for node in sorted(self.lost & overlay.roster.view.present):
             if node in overlay.accepted or node not in overlay.roster.layout.around(own.node):
                 self.lost.remove(node)

@@ -1,0 +1,192 @@
+"""Sites that come, go and lag."""
+
+import os
+import signal
+import time
+import warnings
+
+import chaos
+import numpy as np
+import pytest
+from jobs import on_sites, outcomes
+from numpy.testing import assert_allclose
+from site_jobs import ROUNDS, advance, built, flat, simulated
+from sweeps import wait_until
+
+from eigengossip.simulation.faults.settings import Faults
+
+torch = pytest.importorskip("torch")
+egt = pytest.importorskip("eigengossip.torch")
+
+CASES = [
+    *(("line:3", "dsgd"), ("base:3", "overlap-bfloat16"), ("random-matching:3", "momentum")),
+    *(("line:3", "all-reduce"), ("line:3,steps=2", "dsgd"), ("isolated:3", "dsgd")),
+    ("line:3", "dsgd,every=2,outer=auto,compress=int4,fragments=2,delay=1"),
+    ("base:3", "dsgd,outer=auto,compress=top-k:0.2"),
+]
+OUTER = "dsgd,every=2,outer=local,outer-momentum=0.5,delay=1"
+
+
+def surviving(site, sites, kind="plain", gossip="line:3", algorithm=OUTER, **options):
+    warnings.simplefilter("ignore", egt.PeerWarning)
+    return built(kind, gossip, algorithm, site=site, sites=sites, survive=True, **options)
+
+
+def drift(model, optimizer, gradient=1.0, seconds=0.01):
+    """Take a step along a constant gradient, and return the first parameter."""
+    model(torch.full((300,), gradient, dtype=torch.float64)).backward()
+    time.sleep(seconds)
+    optimizer.step()
+    optimizer.zero_grad()
+    return flat(model)[0]
+
+
+@pytest.mark.parametrize(
+    ("kinds", "ranks", "cases"),
+    [(["plain"] * 3, [1, 1, 1], CASES), (["plain", "ddp", "fsdp"], [1, 2, 2], CASES[::6])],
+    ids=["processes", "jobs"],
+)
+def test_undisturbed_sites_follow_the_simulator(kinds, ranks, cases):
+    def work(site, rank, sites):
+        found = []
+        for case in cases:
+            model, optimizer = surviving(site, sites, kinds[site], *case)
+            x = advance(model, optimizer, site, ROUNDS)
+            with optimizer.averaged():
+                found.append((site, x, flat(model), optimizer.bytes_sent))
+            optimizer.close()
+        return found
+
+    for case, *found in zip(cases, *on_sites(work, ranks), strict=True):
+        size, due = simulated(*case, faults=Faults(uptime=1e12))
+        for site, x, mean, _ in found:
+            assert_allclose([x, mean], [due[site], due.mean(0)], 0, 1e-9, err_msg=str(case))
+        assert sum(each[-1] for each in found) == pytest.approx(3 * size, rel=0.01), case
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("plain", 1), ("ddp", 2), ("fsdp", 2)])
+def test_a_late_site_takes_the_model_the_outer_state_and_the_round(kind, ranks, tmp_path):
+    """On a constant gradient all sites move alike, so the late one must equal the others."""
+
+    def work(site, rank, sites):
+        wait_until(lambda: site or (tmp_path / "running").exists())
+        model, optimizer = surviving(site, sites, "plain" if site else kind, min_sites=2)
+        first, path = optimizer.rounds, {}
+        while not (tmp_path / "done").exists() or (ranks > 1 and not site):
+            x = drift(model, optimizer)
+            path[optimizer.rounds] = x
+            if len(path) == 30:
+                (tmp_path / ("running" if site else "done")).touch()
+                if not site:
+                    break
+        optimizer.close()
+        return first, path
+
+    (first, late), *_, (_, early) = on_sites(work, [ranks, 1, 1])
+    assert first >= 30
+    last = max(late.keys() & early.keys())
+    assert late[last] - late[last - 10] == pytest.approx(early[last] - early[last - 10], rel=0.1)
+    assert late[last] == pytest.approx(early[last], abs=0.5)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "terminated"])
+def test_a_restarted_site_brings_in_no_stale_model(how, tmp_path):
+    def work(index, _, sites):
+        site = index % 3
+        wait_until(lambda: index < 3 or (tmp_path / "far").exists())
+        model, optimizer = surviving(site, sites[:3], algorithm="dsgd")
+        resumed, path = egt.load_checkpoint(tmp_path / str(site), optimizer), []
+        while not (tmp_path / "done").exists():
+            path.append(drift(model, optimizer))
+            if (index, optimizer.rounds) == (0, 5):
+                egt.save_checkpoint(tmp_path / "0", optimizer)
+            if (index, optimizer.rounds) == (0, 8):
+                os.kill(os.getpid(), how)
+            if (index, len(path)) in ((1, 100), (3, 20)):
+                (tmp_path / ("done" if index == 3 else "far")).touch()
+        optimizer.close()
+        return resumed, path
+
+    gone, (_, path), _, (resumed, late) = on_sites(work, [1] * 4, outcomes)
+    assert gone is None if how == signal.SIGKILL else gone.code == 0
+    saved = max(it.name for it in tmp_path.glob("0/*/*/*.pt"))
+    assert saved == ("round-5.pt" if how == signal.SIGKILL else "round-8.pt")
+    assert resumed >= 100
+    assert late[0] < -9.9
+    assert np.diff(path).max() < 1  # The checkpoint would have moved it by 3.
+
+
+def test_after_a_split_the_part_with_more_work_prevails(tmp_path):
+    def work(site, _, sites):
+        from eigengossip.runtime.elastic import overlay
+
+        overlay.GRACE_SECONDS = 0.5
+        chaos.silence_links(lambda other: 0 in (site, other) and (tmp_path / "cut").exists())
+        model, optimizer = surviving(site, sites, algorithm="dsgd", timeout=1)
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always", egt.PeerWarning)
+            while not (tmp_path / "done").exists():
+                x = drift(model, optimizer, 1.0 if site else -1.0 * bool(optimizer.lost))
+                if site == 1 and optimizer.rounds == 5:
+                    (tmp_path / "cut").touch()
+                if site == 1 and optimizer.rounds == 250:
+                    (tmp_path / "cut").unlink()
+                if not site and "takes" in "".join(str(it.message) for it in said):
+                    (tmp_path / "done").touch()
+        optimizer.close()
+        return x, " ".join(str(it.message) for it in said)
+
+    (alone, told), (one, other), (two, _) = on_sites(work, [1] * 3)
+    assert "takes the model of site" in told
+    assert "takes" not in other
+    assert max(alone, one, two) < -20
+
+
+def test_by_the_clock_data_count_in_proportion_to_their_steps():
+    """With losses (x - c)^2 / 2, the sites settle at the mean of c, weighted by their steps."""
+
+    def work(site, _, sites):
+        model, optimizer = built("plain", "ring:3", "dsgd,every=50ms", site=site, sites=sites)
+        optimizer.param_groups[0]["lr"], x, steps, sums = 0.004, 0.0, 0, np.zeros(2)
+        end = time.monotonic() + 4
+        while time.monotonic() < end:
+            sums += 1, x - site
+            x, steps = drift(model, optimizer, x - site, 0.04 if site == 2 else 0.002), steps + 1
+        with optimizer.averaged():
+            mean = flat(model)[0]
+        optimizer.close()
+        return steps, mean, sums[1]
+
+    steps, means, gradients = np.array(on_sites(work, [1] * 3)).T
+    assert steps[2] < steps[0] / 3
+    assert_allclose(means, -0.004 * gradients.sum() / 3, rtol=0.03)
+    approach = 1 - np.exp(-0.004 * steps.mean())
+    assert_allclose(means, approach * np.average([0, 1, 2], weights=steps), rtol=0.15)
+
+
+@pytest.mark.parametrize("seed", [1, 3, 4])
+def test_a_job_outlives_chaos(seed, tmp_path):
+    losses, faults = chaos.run(chaos.Case(seed, tmp_path, 5))
+    assert len(faults) > 2
+    assert_allclose(losses, chaos.least_loss(), rtol=0.02)
+
+
+def test_a_site_of_another_job_is_refused_and_the_right_one_still_joins(tmp_path):
+    def work(site, _, sites):
+        if site:
+            wait_until((tmp_path / "running").exists)
+            with pytest.raises(ValueError, match="the seed is 1 on site 1, but 0 on site 0"):
+                surviving(site, sites, gossip="line:2", seed=1)
+        model, optimizer = surviving(site, sites, gossip="line:2", min_sites=1)
+        first = optimizer.rounds
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always", egt.PeerWarning)
+            while not (tmp_path / "done").exists():
+                drift(model, optimizer)
+                (tmp_path / ("done" if site else "running")).touch()
+        optimizer.close()
+        return first, " ".join(str(it.message) for it in said)
+
+    (_, said), (joined, _) = on_sites(work, [1, 1])
+    assert said.count("has refused a site") == 1
+    assert joined > 0

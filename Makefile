@@ -20,7 +20,7 @@ lint: $(VENV)/.lint
 
 benchmarks: $(VENV)/.benchmarks
 	for name in kernel scaling analysis forecasts networks weights designs designs_trained \
-		plans ranks round_times language_speed sites sites_trained; do \
+		plans ranks round_times language_speed sites sites_trained faults chaos_cases; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 	$(BIN)/python benchmarks/language.py out/language

@@ -4,8 +4,6 @@
 minibatches, takes the gradients, updates and mixes, and must arrive at the same parameters.
 """
 
-# ruff: noqa: D102
-
 import copy
 from itertools import count
 

@@ -5,90 +5,37 @@ the same windows and use AdamW. Each site keeps a copy of its model every few st
 that of their mean, measured afterwards.
 """
 
-import logging
 import math
 import time
 import warnings
-from contextlib import contextmanager
-from datetime import timedelta
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from harness import print_table, real_networks
+from systems import ddp, lighthouse, ours, torchft
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
-from wan import addresses, on_sites
+from wan import on_sites
 
 import eigengossip as eg
-from eigengossip.torch import GossipOptimizer, gpt
+from eigengossip.torch import gpt
 
 REGIONS = "N_Virginia", "N_California", "Frankfurt", "Tokyo"
 TARGET, BATCH, LOOK, STEPS, TIMED_DDP_STEPS = 2.1, 4, 24, 2304, 24
-
-
-@contextmanager
-def ddp(site, model, local, port):
-    dist.init_process_group("gloo", f"tcp://{addresses(1, port)[0]}", rank=site, world_size=4)
-    wrapped = nn.parallel.DistributedDataParallel(model)
-    wrapped.register_comm_hook(None, fp16_compress_hook)
-    yield wrapped, local
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-@contextmanager
-def ours(gossip, spec, site, model, local, port):
-    optimizer = GossipOptimizer(
-        model, local, gossip, algorithm=spec, site=site, sites=addresses(4, port)
-    )
-    yield model, optimizer
-    optimizer.close()
-
-
-@contextmanager
-def torchft(every, fragments, delay, rate, momentum, site, model, local, port):
-    from torchft import Manager, ProcessGroupGloo
-    from torchft._torchft import LighthouseServer
-    from torchft.checkpointing.pg_transport import PGTransport
-    from torchft.local_sgd import DiLoCo
-
-    logging.disable(logging.INFO)
-    host, wait = addresses(4)[site].partition(":")[0], timedelta(seconds=60)
-    lighthouse = LighthouseServer(f"{host}:{port}", min_replicas=4) if site == 0 else None
-    store = dist.TCPStore(host, port + 100, is_master=True, wait_for_workers=False)
-    group = ProcessGroupGloo(wait)
-    manager = Manager(
-        *(group, None, None, 4, False),
-        rank=0,
-        world_size=1,
-        store_addr=host,
-        store_port=store.port,
-        lighthouse_addr=f"http://{addresses(1, port)[0]}",
-        replica_id=str(site),
-        hostname=host,
-        checkpoint_transport=PGTransport(group, wait, torch.device("cpu")),
-        init_sync=False,
-    )
-    parts = [nn.ParameterList(list(model.parameters())[k::fragments]) for k in range(fragments)]
-    outer = [torch.optim.SGD(it.parameters(), rate, momentum, nesterov=True) for it in parts]
-    options = {"fragment_sync_delay": delay, "use_bucketization": True, "pin_memory": False}
-    with DiLoCo(manager, parts, local, outer, every, **options):
-        yield model, local
-    time.sleep(2)  # for the slowest site to finish
-    manager.shutdown()
-    if lighthouse:
-        lighthouse.shutdown()
+SETTINGS = [
+    *((every, every // 2, 0.7, 0.7) for every in (24, 48, 96, 192)),
+    *((96, 12, 0.7, 0.7), (96, 48, 1, 0.5), (96, 48, 0.7, 0.9)),
+]
 
 
 #: Each contestant, with its learning rate. Both kinds of DiLoCo try the same settings.
 CONTESTANTS = {"DDP, float16 hook": (ddp, 0.01)}
-for every, delay in (24, 12), (48, 24), (96, 48):
-    for rate, momentum in (0.7, 0.7), (0.7, 0.9):
-        keys = f"every={every},delay={delay},outer-lr={rate:g},outer-momentum={momentum}"
-        CONTESTANTS[f"torchft, `{keys}`"] = partial(torchft, every, 1, delay, rate, momentum), 0.006
-        CONTESTANTS[f"ours, `{keys}`"] = partial(ours, "complete:4", f"diloco,{keys}"), 0.006
+for every, delay, rate, momentum in SETTINGS:
+    keys = f"every={every},delay={delay},outer-lr={rate:g},outer-momentum={momentum}"
+    theirs = partial(torchft, every=every, delay=delay, rate=rate, momentum=momentum)
+    CONTESTANTS[f"torchft, `{keys}`"] = theirs, 0.006
+    CONTESTANTS[f"ours, `{keys}`"] = partial(ours, algorithm=f"diloco,{keys}"), 0.006
 
 
 def loss(module, split, rows):
@@ -107,7 +54,8 @@ def train(name, steps, port, site):
     (model, data), (contestant, rate) = fresh(), CONTESTANTS[name]
     local, looks = torch.optim.AdamW(model.parameters(), rate, fused=True), []
     draws = np.random.default_rng(site).integers(len(data.train), size=(steps, BATCH))
-    with contestant(site, model, local, port) as (module, optimizer):
+    serving = lighthouse(port, 4) if name.startswith("torchft") and not site else nullcontext()
+    with serving, contestant(site, 4, model, local, port) as (module, optimizer):
         for step, rows in enumerate(draws, 1):
             loss(module, data.train, rows).backward()
             optimizer.step()

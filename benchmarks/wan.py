@@ -4,6 +4,7 @@ Each site is a network namespace whose packets ``relay.c`` carries, so it needs 
 C compiler, but not netem. A line drops packets beyond 50 ms of backlog, and TCP is CUBIC.
 """
 
+import ctypes
 import fcntl
 import os
 import pickle
@@ -11,14 +12,16 @@ import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import cloudpickle
 import numpy as np
 
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "wan", "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
 _TUNSETIFF, _BARE_PACKETS, _QUEUE_SECONDS = 0x400454CA, 0x1001, 0.05
 
 
@@ -26,46 +29,59 @@ def addresses(n: int, port: int = 29400) -> list[str]:
     return [f"10.77.0.{site + 1}:{port}" for site in range(n)]
 
 
-def on_sites(work: Callable[[int], Any], milliseconds: Any, mbit: float) -> list[Any]:
-    """Return each site's ``work(site)``, given one-way latencies and each line's rate."""
+@contextmanager
+def network(milliseconds: Any, mbit: float) -> Iterator[list[str]]:
+    """Yield each site's namespace, given one-way latencies and each line's rate."""
     n, rate = len(milliseconds), mbit * 1e6 / 8
     with ExitStack() as undo:
-
-        def started(command: list[Any], **options: Any) -> subprocess.Popen:
-            process = undo.enter_context(subprocess.Popen(command, **options))
-            undo.callback(process.kill)
-            return process
-
-        folder = Path(undo.enter_context(tempfile.TemporaryDirectory()))
+        program = Path(undo.enter_context(tempfile.TemporaryDirectory()), "relay")
         source = Path(__file__).with_name("relay.c")
-        subprocess.run(["cc", "-O2", source, "-lm", "-o", folder / "relay"], check=True)
-        names = [f"eg{os.getpid()}-{site}" for site in range(n)]
+        subprocess.run(["cc", "-O2", source, "-lm", "-o", program], check=True)
+        names = [f"eg{uuid4().hex[:8]}-{site}" for site in range(n)]
         devices = [_namespace(name, site, undo) for site, name in enumerate(names)]
-        relay = started(
-            ["nice", "-n", "-10", folder / "relay"],
-            stdin=subprocess.PIPE,
-            pass_fds=devices,
-            text=True,
-        )
+        options = {"stdin": subprocess.PIPE, "pass_fds": devices, "text": True}
+        relay = _started(["nice", "-n", "-10", program], undo, **options)
         lines = [number for device in devices for number in (device, rate)]
         paths = [number for ms in np.ravel(milliseconds) for number in (ms / 1000, rate)]
         print(n, _QUEUE_SECONDS, *lines, *paths, file=relay.stdin, flush=True)
+        yield names
+
+
+def on_sites(work: Callable[[int], Any], milliseconds: Any, mbit: float) -> list[Any]:
+    """Return each site's ``work(site)``, from a new process in such a `network`."""
+    with network(milliseconds, mbit) as names, ExitStack() as undo:
+        folder = Path(undo.enter_context(tempfile.TemporaryDirectory()))
         (folder / "work").write_bytes(cloudpickle.dumps(work))
-        settings = {
-            "GLOO_SOCKET_IFNAME": "wan",
-            "OMP_NUM_THREADS": "1",
-            "TORCH_CPP_LOG_LEVEL": "ERROR",
-        }
         sites = [
-            started(
+            _started(
                 ["ip", "netns", "exec", name, sys.executable, __file__, folder, str(site)],
-                env=os.environ | settings,
+                undo,
+                env=os.environ | ENVIRONMENT,
             )
             for site, name in enumerate(names)
         ]
         if any(site.wait() for site in sites):
             sys.exit("A site failed.")
-        return [pickle.loads((folder / str(site)).read_bytes()) for site in range(n)]
+        return [pickle.loads((folder / str(site)).read_bytes()) for site in range(len(names))]
+
+
+def enter(name: str) -> None:
+    """Move this thread into a site, with the threads that it will start."""
+    with Path("/run/netns", name).open() as namespace:
+        if ctypes.CDLL(None).setns(namespace.fileno(), 0):
+            raise OSError(f"Cannot enter {name}.")
+
+
+def cut(names: list[str], a: int, b: int, *, down: bool) -> None:
+    """Lose all packets between two sites, without a word to either, or carry them again."""
+    for here, there in (a, b), (b, a):
+        _ip(f"-n {names[here]} route replace 10.77.0.{there + 1} dev {'lo' if down else 'wan'}")
+
+
+def _started(command: list[Any], undo: ExitStack, **options: Any) -> subprocess.Popen:
+    process = undo.enter_context(subprocess.Popen(command, **options))
+    undo.callback(process.kill)
+    return process
 
 
 def _namespace(name: str, site: int, undo: ExitStack) -> int:

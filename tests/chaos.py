@@ -21,6 +21,7 @@ ALGORITHMS = (
     "dsgd,every=6,compress=int4,delay=2",
     "dsgd,every=0.1s",
 )
+JOBS = 30  # the seeds after which sizes, topologies and algorithms repeat
 TRAPS = "save", "export", "adopt"  # calls in the middle of which a site may be struck
 STEP_SECONDS, TIMEOUT, SAVE_ROUNDS = 0.02, 1.0, 20
 
@@ -132,6 +133,7 @@ def train(case, site):
         timeout=TIMEOUT,
     )
     egt.load_checkpoint(case.folder / str(site), optimizer)
+    assert optimizer.peers.standing.work >= case.saved[site], "saved work has been lost"
     while (t := optimizer.rounds) < case.rounds:
         rows = np.random.default_rng([site, t]).integers(len(labels), size=32)
         optimizer.param_groups[0]["lr"] = 0.5 * (1 - t / case.rounds)
@@ -142,7 +144,7 @@ def train(case, site):
         case.steps[site] += 1
         if optimizer.rounds % SAVE_ROUNDS == 0:
             egt.save_checkpoint(case.folder / str(site), optimizer)
-            case.saved[site] = 1
+            case.saved[site] = optimizer.peers.standing.work
     with optimizer.averaged(), torch.no_grad():
         decay = 0.005 * sum(p.square().sum() for p in model.parameters())
         case.losses[site] = torch.nn.functional.cross_entropy(model(features), labels) + decay

@@ -143,9 +143,7 @@ class Composed(Algorithm):
         """Return about how many models a node keeps for its codec."""
         if self.reduces or not (self.codec and self.feeds_back):
             return 2 * self.feeds_back
-        if feedback.scheme(self.codec, gossip, self.outer)[0] is feedback.against_copies:
-            return 2 * (gossip.schedule.period or 1)
-        return -(-2 * gossip.network.link_count // gossip.n)
+        return feedback.copies(self.codec, gossip, self.outer)
 
     def step_sizes(self, for_sgd: list[float]) -> list[float]:
         """Return the optimiser's grid."""

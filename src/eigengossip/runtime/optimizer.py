@@ -19,7 +19,7 @@ from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.exchanges import arrived, settled
 from eigengossip.core.limits import number, whole
 from eigengossip.gossip.build import Topology
-from eigengossip.runtime import snapshot
+from eigengossip.runtime import averaging, snapshot
 from eigengossip.runtime.elastic.exchange import ElasticExchange
 from eigengossip.runtime.elastic.peers import ElasticPeers
 from eigengossip.runtime.elastic.timed import TimedExchange
@@ -232,41 +232,22 @@ class GossipOptimizer(Optimizer):
 
         All ranks enter, though one alone may evaluate or save. Integer buffers stay as they are.
         """
-        buffers = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
-        with torch.no_grad(), self._averager() as (_, average):
-            own, kept = self._row.clone(), [b.clone() for b in self.model.buffers()]
-            mean = average(own)
-            if buffers:
-                flat = torch.cat([buffer.flatten().to(own.device) for buffer in buffers])
-                means = torch.where(flat.isfinite(), average(flat), flat)  # Masks hold -inf.
-                for buffer, part in zip(
-                    buffers, means.split([b.numel() for b in buffers]), strict=True
-                ):
-                    buffer.copy_(part.view(buffer.shape))
-            self.node.set_parameters(mean)
+        with self._meeting() as present:
+            undo = averaging.take_mean(self.node, present)
         outer, self._averaging = self._averaging, True
         try:
             yield self.model
         finally:
             self._averaging = outer
-            with torch.no_grad():
-                self.node.set_parameters(own)
-                for buffer, values in zip(self.model.buffers(), kept, strict=True):
-                    buffer.copy_(values)
+            undo()
 
-    @torch.no_grad()
     def consensus_error(self) -> float:
         """Return ``(1/n) sum_i ||x_i - mean||^2``, exactly. It costs an all-reduce.
 
         Without sites, a sharded model gives that of this rank's shard.
         """
-        with self._averager() as (present, average):
-            x = self._row.clone()
-            own = float(average(x).sub_(x).abs().double().square().sum())
-            nodes = collectives.share(present, "the consensus error", own)
-        if self.peers.local and self._row.shards:
-            return sum(collectives.share_by_name(self.peers, "its sum", own).values()) / len(nodes)
-        return sum(nodes.values()) / len(nodes)
+        with self._meeting() as present:
+            return averaging.consensus_error(self.node, present)
 
     @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:
@@ -375,18 +356,19 @@ class GossipOptimizer(Optimizer):
         return bool(getattr(self, "found_inf", False))
 
     @contextmanager
-    def _averager(self) -> Iterator[tuple[Peers, Callable[[Tensor], Tensor]]]:
-        """Yield the nodes that take part in an average, and what takes it."""
+    def _meeting(self) -> Iterator[Peers]:
+        """Yield the nodes that take part in an average."""
         self._require_open()
-        purpose = "the averaging of the model"
-        if self._elastic:
-            self.node.finite()
-        else:
-            self._uneven.level(purpose, partial(self._round, None, None))
+        purpose = averaging.PURPOSE
+        with torch.no_grad():
+            if self._elastic:
+                self.node.finite()
+            else:
+                self._uneven.level(purpose, partial(self._round, None, None))
         with self.peers.meeting(purpose) as present:
             if self._elastic and not self._parts.timing.seconds:
                 self._next_round = max(collectives.share(present, purpose, self.rounds).values())
-            yield present, partial(collectives.mean, present, purpose)
+            yield present
 
     def _require_open(self) -> None:
         if self.closed:

@@ -80,3 +80,10 @@ def against_mean(y: Rows, codec: Codec, state: State, now: Round) -> Handle:
         return anchor + mean
 
     return finish
+
+
+def copies(codec: Codec, gossip: Gossip, outer: Outer | None) -> int:
+    """Return about how many models a node keeps for a coarse codec on some gossip."""
+    if scheme(codec, gossip, outer)[0] is against_copies:
+        return 2 * (gossip.schedule.period or 1)
+    return -(-2 * gossip.network.link_count // gossip.n)

@@ -18,7 +18,7 @@ from harness import print_table
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import chaos
 
-CASES, SECONDS, SIDE_BY_SIDE = 100, 10, 2
+CASES, SECONDS, SIDE_BY_SIDE = 100, 10, 3
 
 
 class Networked(chaos.Case):

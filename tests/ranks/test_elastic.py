@@ -4,11 +4,12 @@ import os
 import signal
 import time
 import warnings
+from functools import partial
 
 import chaos
 import numpy as np
 import pytest
-from jobs import on_sites, outcomes
+from jobs import free_port, on_sites, outcomes
 from numpy.testing import assert_allclose
 from site_jobs import ROUNDS, advance, built, flat, simulated
 from sweeps import wait_until
@@ -190,3 +191,105 @@ def test_a_site_of_another_job_is_refused_and_the_right_one_still_joins(tmp_path
     (_, said), (joined, _) = on_sites(work, [1, 1])
     assert said.count("has refused a site") == 1
     assert joined > 0
+
+
+class Position:
+    """Stands for a data loader that can resume."""
+
+    def __init__(self, value):
+        self.value = value
+
+    def state_dict(self):
+        return self.value
+
+    def load_state_dict(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize("algorithm", ["dsgd", "dsgd,every=1min"])
+def test_in_a_shared_folder_only_the_model_is_taken_from_another_site(algorithm, tmp_path):
+    """By the clock, the two also save the same round at different times."""
+
+    def work(site, _, sites):
+        model, optimizer = surviving(site, sites, gossip="line:2", algorithm=algorithm)
+        for _ in range(5 if site or "every" in algorithm else 40):
+            x = drift(model, optimizer, site + 1.0)
+        if "every" in algorithm and not site:
+            optimizer.peers.membership.move(5, 1000)
+            optimizer.peers.attend()
+        egt.save_checkpoint(tmp_path, optimizer, loader=Position(site))
+        optimizer.close()
+        wait_until(lambda: len(list(tmp_path.glob("*/*/*.pt"))) == 2)
+        model, optimizer = surviving(site, sites_after, gossip="line:2", algorithm=algorithm)
+        egt.load_checkpoint(tmp_path, optimizer, loader=(loader := Position(None)))
+        return x, flat(model)[0], loader.value
+
+    sites_after = [f"127.0.0.1:{free_port()}" for _ in range(2)]
+    ended, resumed, positions = zip(*on_sites(work, [1, 1]), strict=True)
+    assert resumed == (ended[0], ended[0]) != ended
+    assert positions == (0, 1)
+
+
+def test_by_the_clock_a_slow_site_exchanges_every_fragment_and_no_count_goes_back(tmp_path):
+    def work(site, _, sites):
+        algorithm = "dsgd,every=0.1s,fragments=2"
+        model, optimizer = surviving(site, sites, gossip="line:2", algorithm=algorithm)
+        overlay, counts = optimizer.peers.membership.overlay, [0]
+        drift(model, optimizer, 0.0)
+        while not (tmp_path / "done").exists():
+            due, other = overlay.pulse.turns + 2, overlay.neighbours.get(1)
+            while other and other.pulse.turns < due and other.accepted and other.pulse.finite:
+                time.sleep(0.002)  # So site 0 skips one turn each time.
+            if site and len(counts) == 100:
+                next(model.parameters()).data.fill_(float("nan"))
+            for parameter in model.parameters() if site and len(counts) == 150 else ():
+                parameter.data.fill_(1)
+            drift(model, optimizer, 0.0, 0.002 * site)
+            counts.append(optimizer.rounds)
+            if site and len(counts) == 700:
+                (tmp_path / "done").touch()
+        optimizer.close()
+        return counts, flat(model)
+
+    (_, slow), (quick, x) = on_sites(work, [1, 1])
+    assert_allclose(slow, x, atol=0.2)
+    assert np.diff(quick).min() >= 0
+
+
+def test_buffers_that_are_not_finite_are_replaced_before_they_are_saved_or_averaged(tmp_path):
+    def work(site, _, sites):
+        warnings.simplefilter("ignore", egt.PeerWarning)
+        model = torch.nn.BatchNorm1d(2)
+        model.register_buffer("mask", torch.tensor([-np.inf]))
+        local = torch.optim.SGD(model.parameters())
+        optimizer = egt.GossipOptimizer(
+            model, local, "line:2", site=site, sites=sites, survive=True
+        )
+        optimizer.step()
+        model(torch.full((2, 2), np.nan if site else 1.0))
+        egt.save_checkpoint(tmp_path, optimizer)
+        with optimizer.averaged():
+            return model.running_mean.tolist()
+
+    assert_allclose(on_sites(work, [1, 1]), 0.1)
+    (saved,) = tmp_path.glob("site-1/*/*.pt")
+    assert_allclose(torch.load(saved)["optimizer"]["gossip"]["model"]["running_mean"], 0.1)
+
+
+def test_a_dead_site_is_noticed_though_its_forks_live_on(tmp_path):
+    def work(site, _, sites):
+        model, optimizer = surviving(site, sites, gossip="line:2", algorithm="dsgd")
+        drift(model, optimizer)
+        if site and not os.fork():
+            try:
+                wait_until((tmp_path / "noticed").exists)
+            finally:
+                os._exit(0)
+        if site:
+            os._exit(1)
+        with pytest.warns(egt.PeerWarning, match="which closed its connection"):
+            drift(model, optimizer), drift(model, optimizer)
+        (tmp_path / "noticed").touch()
+        return optimizer.lost
+
+    assert on_sites(work, [1, 1], partial(outcomes, frozen=[1]))[0] == (1,)

@@ -54,6 +54,10 @@ class Node:
     nodes: dict[int, int]
     state: State = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        # Masks and the like hold infinities by design.
+        self._watched = {name for name, it in self.model.named_buffers() if all_finite([local(it)])}
+
     @property
     def shard(self) -> int | None:
         """Which shard of the model this rank gossips, or None if it gossips all of it."""
@@ -96,9 +100,14 @@ class Node:
                 module.reshard()  # type: ignore[operator]
         self.row[:, :] = x
 
+    def buffers_finite(self) -> bool:
+        """Return whether those still are that were at the start."""
+        return all_finite(local(it) for k, it in self.model.named_buffers() if k in self._watched)
+
     def finite(self) -> bool:
-        """Return whether the parameters are, once an elastic node has replaced any that are not."""
-        own, ranks = all_finite(map(local, self.row.parameters)), self.peers.local
+        """Return whether the model is, once an elastic node has replaced one that is not."""
+        own = all_finite(map(local, self.row.parameters)) and self.buffers_finite()
+        ranks = self.peers.local
         finite = all(collectives.share(ranks, "a check", own).values()) if ranks else own
         if not finite and isinstance(self.peers, ElasticPeers):
             self.peers.heal()

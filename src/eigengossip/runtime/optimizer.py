@@ -290,6 +290,7 @@ class GossipOptimizer(Optimizer):
         self._started, self._next_round = False, 0
         if elastic:
             elastic.resume(None if outdated else standing)
+            elastic.keep_count(standing.rounds if own["rank"] == elastic.rank else 0)
 
     def __repr__(self) -> str:
         parts = type(self.optimizer).__name__, self.gossip.name, self.algorithm.name
@@ -304,8 +305,6 @@ class GossipOptimizer(Optimizer):
         """Take a round. One that is used to catch up with a running job changes nothing else."""
         node, elastic, rounds = self.node, self._elastic, self.rounds
         node.follow_parameters(started=self._started)
-        if elastic and elastic.decided(lambda: elastic.termination.requested):
-            elastic.termination.leave(self)
         if not self._started or (elastic and not elastic.running):
             self._start()
         if self.rounds != rounds:
@@ -321,6 +320,8 @@ class GossipOptimizer(Optimizer):
             )
         if elastic:
             elastic.stepped(self.rounds)
+            if elastic.leaving:
+                elastic.termination.leave(self)
         if self.rounds.bit_count() == 1:
             node.require_equal_ranks()
         return loss
@@ -387,7 +388,7 @@ def _only_fills_state() -> bool:
 
 
 def _on_sigterm(alive: Callable[[], GossipOptimizer | None], busy: bool) -> bool:
-    """Leave at once if that is safe. The ranks of a site do so together, at their next step."""
+    """Leave at once if that is safe. The ranks of a site do so together, after their next step."""
     if (self := alive()) is None or not self._elastic:
         return True
     self._elastic.hurry()

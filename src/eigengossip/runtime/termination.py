@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
 
-_RETRY_SECONDS = 0.5
+_RETRY_SECONDS = 0.02
 
 
 class Termination:
@@ -23,7 +23,7 @@ class Termination:
 
     def __init__(self) -> None:
         self.requested, self._process = False, os.getpid()
-        self.save: Callable[[Any], None] = lambda optimizer: None
+        self.save: Callable[[Any], None] | None = None
         self._act: Callable[[bool], bool] = lambda busy: True
 
     def listen(self, act: Callable[[bool], bool] | None = None) -> None:
@@ -39,16 +39,18 @@ class Termination:
     def leave(self, optimizer: Any) -> NoReturn:
         """Save, close the optimiser and end the program."""
         try:
-            self.save(optimizer)
+            if save := self.save:
+                save(optimizer)
         finally:
             optimizer.close()
         name = f"{optimizer.peers.kind.title()} {optimizer.peers.rank}"
-        print(f"{name} has left at round {optimizer.rounds}, on SIGTERM.", file=sys.stderr)
+        unsaved = "" if save else " It saved nothing, as it has been given no folder."
+        print(f"{name} has left at round {optimizer.rounds}, on SIGTERM.{unsaved}", file=sys.stderr)
         raise SystemExit(0)
 
     def close(self) -> None:
         """Give the signal back."""
-        self._process, self.save = 0, lambda optimizer: None
+        self._process, self.save = 0, None
         if _is_main() and signal.getsignal(signal.SIGTERM) == self._handle:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
@@ -57,6 +59,8 @@ class Termination:
             self.close()
             signal.raise_signal(signal.SIGTERM)
         self.requested = True
+        # The signal may end a DataLoader's workers too, at which PyTorch's handler would raise.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         modules = (it.f_globals.get("__package__") or "" for it, _ in traceback.walk_stack(frame))
         if not self._act(any(name.startswith(__package__) for name in modules)):
             (timer := threading.Timer(_RETRY_SECONDS, self._retry)).daemon = True

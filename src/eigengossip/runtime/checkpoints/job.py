@@ -24,6 +24,7 @@ from eigengossip.runtime.row import is_sharded
 from eigengossip.runtime.transport.collectives import share_by_name
 from eigengossip.runtime.transport.peers import Peers, PeerWarning
 
+_LOADING = "the loading of a checkpoint"
 _ADVICE = "bring back a sound copy, or start afresh in another folder"
 
 
@@ -79,19 +80,22 @@ def load_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
     paths = _by_work(own, optimizer) if peers.elastic else _held_by_all(own, peers)
     found, damage = _first_sound(paths, peers, others)
     if found:
+        (best, latest), mine = found, list(own.saved().values())
+        if peers.elastic and any(_among(peers, _LOADING, best not in mine).values()):
+            found = _first_sound([it for it in paths if it in mine], peers, others)[0] or found
+        # All but the model is this node's own, if it has any: another's would repeat its data.
         path, document = found
-        optimizer.load_state_dict(document["optimizer"])
+        optimizer.load_state_dict(document["optimizer"] | {"gossip": latest["optimizer"]["gossip"]})
         for name, other in others.items():
             other.load_state_dict(document["others"][name])
-        if path in own.saved().values():  # Another's would repeat that one's minibatches.
+        if path in mine:
             file.restore_generators(document["generators"])
-        else:
-            warnings.warn(
-                f"{peers.kind.title()} {peers.rank} goes on from {path}, as no checkpoint of its "
-                "own has had as much work.",
-                PeerWarning,
-                stacklevel=2,
-            )
+        if best not in mine and optimizer.rounds == rounds_of(best):
+            taken = "model" if path in mine else "whole state"
+            text = f"{peers.kind.title()} {peers.rank} takes the {taken} in {best}, as it has none"
+            warnings.warn(f"{text} with as much work.", PeerWarning, stacklevel=2)
+        if isinstance(peers, ElasticPeers):
+            peers.keep_count(rounds_of(path))
     elif isinstance(peers, ElasticPeers):
         with nullcontext() if peers.local else agreeing(peers, "the loading of a state"):
             pass  # The ranks that do load one check it together.
@@ -170,7 +174,7 @@ def _first_sound(
     paths: list[Path], peers: Peers, others: Mapping[str, Stateful]
 ) -> tuple[tuple[Path, dict[str, Any]] | None, str | None]:
     """Return the first file of a round that all ranks can read, and the first damage on the way."""
-    damage, purpose = None, "the loading of a checkpoint"
+    damage = None
     while True:
         document, harm, fault = None, None, None
         try:
@@ -181,7 +185,7 @@ def _first_sound(
         except ValueError as error:
             fault = str(error)
         rounds = rounds_of(paths[0]) if paths else -1
-        said = _among(peers, purpose, [rounds, document is None, harm, fault]).values()
+        said = _among(peers, _LOADING, [rounds, document is None, harm, fault]).values()
         for *_, text in said:
             if text:
                 raise ValueError(text)

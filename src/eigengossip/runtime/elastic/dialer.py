@@ -74,6 +74,18 @@ class Dialer:
         if site > self._sites.own and site not in self._gone:
             self._calls[site] = self._start(site, self._call, site)
 
+    def check(self, site: int, gone: Callable[[], None]) -> None:
+        """Find out whether a silent site's port has closed. Its forks may hold its connections."""
+
+        def knock() -> None:
+            with suppress(OSError):
+                try:
+                    socket.create_connection(self._sites.addresses[site], _KNOCK_SECONDS).close()
+                except ConnectionRefusedError:
+                    gone()
+
+        threading.Thread(target=knock, daemon=True).start()
+
     def answer(self) -> None:
         """Take the calls that have come, and end the attempts that a frozen site is holding up."""
         own, store = self._sites.own, self._site.store

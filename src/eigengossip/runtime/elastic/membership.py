@@ -133,10 +133,11 @@ class Membership:
         assert donor.gift
         (note, tensors), donor.gift, self._donor = donor.gift, None, None
         if (standing := Standing(*note["standing"])).rounds and self._taken_at is None:
-            why = "has had less work" if overlay.pulse.finite else "is not finite"
+            why = "has had no more work" if overlay.pulse.finite else "is not finite"
+            why = f"as its own, of round {self._standing.rounds}, {why}"
             self._warn(
-                f"takes the model of {overlay.kind} {donor.node} at round {standing.rounds}, as "
-                f"its own, of round {self._standing.rounds}, {why}"
+                f"takes the model of {overlay.kind} {donor.node} at round {standing.rounds}, "
+                + (why if self._standing.rounds or not overlay.pulse.finite else "to join the job")
             )
         self.renew(standing, note["life"])
         overlay.recent = dict.fromkeys(note["recent"], monotonic())

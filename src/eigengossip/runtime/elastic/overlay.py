@@ -23,7 +23,8 @@ from eigengossip.runtime.transport.peers import PARTING_SECONDS
 GRACE_SECONDS = 5.0
 #: For how many timeouts a node that is alive may keep another waiting.
 PATIENCE = 20
-_TICK_SECONDS, _BEATS = 0.05, 5  # The latter are in one timeout.
+_TICK_SECONDS = 0.05
+_BEATS, _MOST_GAP = 5, 0.5  # the heartbeats in one timeout, and the most seconds between two
 
 
 class Overlay:
@@ -60,6 +61,7 @@ class Overlay:
         self._woke = -timeout
         self._needed: dict[int, float] = {}  # when each channel last was
         self._channels: list[Channel] = []
+        self._gone: list[Channel] = []  # whose nodes no longer listen
         self._closed = threading.Event()
         self.dialer = Dialer(sites, site, self._connected, restarts=kind == "site")
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -132,10 +134,15 @@ class Overlay:
         view, own, now = self.roster.view, self.roster.own, monotonic()
         if not self._just_woke():
             self.recent |= {view.records[node].life: now for node in view.present}
-        if now - self._beaten > min(1, self.timeout / _BEATS) - _TICK_SECONDS:
+        if now - self._beaten > (gap := min(_MOST_GAP, self.timeout / _BEATS)) - _TICK_SECONDS:
             self.beat()
+            for node, it in self.neighbours.items():
+                if now - it.channel.heard_at > 1.5 * gap:
+                    self.dialer.check(node, partial(self._gone.append, it.channel))
             self._beaten = now
             self.recent = {life: t for life, t in self.recent.items() if now - t < GRACE_SECONDS}
+        while self._gone:
+            self._gone.pop().close("closed its connection")
         # At a start, a neighbour that is missing is probably just late.
         searching = own.running or now - self._began > GRACE_SECONDS / 2
         wanted = self.roster.layout.around(own.node, view.present if searching else None)

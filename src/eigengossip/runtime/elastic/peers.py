@@ -26,6 +26,9 @@ class Replica(Protocol):
     def export(self) -> dict[str, Tensor]:
         """Return copies on the host. The first is the model."""
 
+    def buffers_finite(self) -> bool:
+        """Return whether the model's buffers are."""
+
     def adopt(self, tensors: dict[str, Tensor]) -> None:
         """Take up another node's."""
 
@@ -39,6 +42,10 @@ class ElasticPeers(Peers):
         Where the node's model stands.
     moved
         Called with the round, and whether the model is another, when either has been replaced.
+    by_clock
+        Whether the nodes exchange by the clock, so that each has its own count of rounds.
+    leaving
+        Whether the first rank has had SIGTERM.
     """
 
     all_connected, elastic = False, True
@@ -53,7 +60,7 @@ class ElasticPeers(Peers):
         self.standing, self.running, self._stage = Standing(0, 0, node, ()), False, 0
         self.moved: Callable[[int, bool], None] = lambda rounds, replaced: None
         self.replica: Replica
-        self._closed = self._taken = False
+        self.by_clock = self.leaving = self._closed = self._taken = False
 
     @property
     def membership(self) -> Membership:
@@ -107,10 +114,10 @@ class ElasticPeers(Peers):
 
         def decide() -> list[Any]:
             own = self.membership
-            return [own.next_task(done), own.standing, sorted(own.lost)]
+            return [own.next_task(done), own.standing, sorted(own.lost), self.termination.requested]
 
         while True:
-            task, standing, lost = self.decided(decide)
+            task, standing, lost, self.leaving = self.decided(decide)
             self._stand(Standing(*standing), replaced=False)
             self.lost = set(lost)
             if task is None:
@@ -158,6 +165,11 @@ class ElasticPeers(Peers):
         """Go on at a later round, with the same model."""
         self.decided(lambda: self.membership.move(rounds, self.membership.standing.work))
         self._stand(self.standing._replace(rounds=rounds), replaced=False)
+
+    def keep_count(self, rounds: int) -> None:
+        """Go back to no round before one that this node has reached, unless all are in step."""
+        if self.by_clock and rounds > self.standing.rounds:
+            self.skip_to(rounds)
 
     def awaited(self) -> bool:
         """Return whether another node is waiting for this one to come to a meeting."""
@@ -225,10 +237,10 @@ class ElasticPeers(Peers):
 
     def _give(self) -> None:
         named = self.replica.export()
-        tensors = list(named.values())
+        tensors, sound = list(named.values()), self.replica.buffers_finite()
 
         def give() -> None:
-            if not all_finite(tensors[:1]):
+            if not (sound and all_finite(tensors[:1])):
                 self.membership.spoil()
             finite = self.membership.overlay.pulse.finite
             self.membership.give({"keys": list(named), "checked": 1}, tensors if finite else [])
@@ -248,5 +260,6 @@ class ElasticPeers(Peers):
         tensors = tensors or [torch.empty(s, dtype=getattr(torch, dtype)) for s, dtype in forms]
         self.spread(tensors)
         self.replica.adopt(dict(zip(keys, tensors, strict=True)))
-        self._taken = True
+        self._taken, rounds = True, self.standing.rounds
         self._stand(Standing(*standing), replaced=True)
+        self.keep_count(rounds)

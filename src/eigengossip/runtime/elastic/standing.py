@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+_NEAR = 0.01
+
 
 class Standing(NamedTuple):
     """Where a model stands.
@@ -26,6 +28,8 @@ class Standing(NamedTuple):
     def fits(self, other: "Standing") -> bool:
         """Return whether the two are of one job at one moment, so that each keeps its own."""
         together = self.node in other.company or other.node in self.company  # One may have left.
+        apart = abs(self.work - other.work) - len({*self.company, *other.company})
+        together &= apart <= _NEAR * self.work  # By the clock, one round comes at different times.
         return together and (self.rounds, self.origin) == (other.rounds, other.origin)
 
     @property

@@ -19,6 +19,7 @@ class TimedExchange(ElasticExchange):
     def __init__(self, peers: ElasticPeers, algorithm: Composed, gossip: Gossip, seed: int) -> None:
         self._index: int | None = None  # of this round's turn, counting those of all fragments
         super().__init__(peers, algorithm, gossip, seed)
+        peers.by_clock = True
         self._period = (algorithm.timing.seconds or 0) / algorithm.timing.fragments
         self._due: float | None = None
         self._begun: dict[int, tuple[int, list[Offer]]] = {}  # each fragment's round and offers
@@ -56,7 +57,9 @@ class TimedExchange(ElasticExchange):
             return None, ready
         self._due, overlay.pulse = now + self._period, overlay.pulse._replace(turns=turns)
         overlay.beat()
-        return turns - 1, ready
+        # A node that skips turns might otherwise never come to some fragment.
+        due = range(turns - 1, max(own, turns - timing.fragments) - 1, -1)
+        return min(due, key=lambda k: self._begun.get(k % timing.fragments, (-1,))[0]), ready
 
     def _enter(self, t: int) -> None:
         self.round, self.turn, self._index, self._count = t, None, None, 0

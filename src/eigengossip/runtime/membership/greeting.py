@@ -5,6 +5,7 @@ nonce. So nothing that an earlier attempt has left can be taken for an answer.
 """
 
 import json
+import os
 import socket
 import sys
 import uuid
@@ -24,6 +25,7 @@ from eigengossip.runtime.transport.streams import can_stay_warm
 _POLL_SECONDS, _CALL_SECONDS = 0.05, 10.0
 _FIRST_NOTICE, _NOTICE_SECONDS = 1.0, 30.0
 _MOST_RANKS = 2**14
+_LISTENERS: dict[int, os.stat_result] = {}  # by descriptor, which may have been reused
 
 
 class Neighbour(NamedTuple):
@@ -47,7 +49,19 @@ def host_store(address: Address) -> dist.TCPStore:
         ) from None
     options: dict[str, Any] = {"is_master": True, "wait_for_workers": False}
     port = listener.getsockname()[1]  # which the system picks in place of 0
+    _LISTENERS[listener.fileno()] = os.fstat(listener.fileno())
     return dist.TCPStore(address.host, port, master_listen_fd=listener.detach(), **options)
+
+
+def _stop_listening() -> None:
+    """In a fork, such as a DataLoader's worker, which would keep a dead site's port open."""
+    for descriptor, socket_file in _LISTENERS.items():
+        with suppress(OSError), socket.socket() as unbound:
+            if os.path.samestat(os.fstat(descriptor), socket_file):
+                os.dup2(unbound.fileno(), descriptor, inheritable=False)
+
+
+os.register_at_fork(after_in_child=_stop_listening)
 
 
 def reach(address: Address, timeout: float) -> dist.TCPStore:

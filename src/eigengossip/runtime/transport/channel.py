@@ -39,11 +39,14 @@ class Channel:
     ----------
     ending
         Why it has ended, in words that follow "which", or None while it is open.
+    heard_at
+        When the last note came.
     """
 
     def __init__(self, groups: list[Any], latency: float, timeout: float, most_bytes: int) -> None:
         self.gauge, self._timeout, self._most_bytes = Gauge(latency), timeout, most_bytes
         self.ending: str | None = None
+        self.heard_at = monotonic()
         self._groups, self._other, self._lock = groups, 1 - groups[0].rank(), threading.RLock()
         # An operation ends with its handle, so that is kept until the other node has confirmed it.
         self._notes, self._parcels = deque[Any](), deque[tuple[list[Any], int, float]]()
@@ -106,20 +109,19 @@ class Channel:
             return frame, self._groups[0].recv([frame], self._other, _NOTES)
 
         keep_alive = KeepAlive(self._groups[1:]) if 2 * self.gauge.latency > NEAR else None
-        last = monotonic()
         try:
             frames = deque(map(opened, torch.empty(_NOTES_AHEAD, _NOTE_BYTES, dtype=torch.uint8)))
             while True:
                 frame, work = frames.popleft()
                 work.wait(timedelta(seconds=self._timeout))
-                last, content = monotonic(), frame.numpy()
+                self.heard_at, content = monotonic(), frame.numpy()
                 text = content[4 : 4 + int.from_bytes(content[:4].tobytes())].tobytes()
                 note, forms, heard = json.loads(text)
                 self._take(note, forms, heard, deliver)
                 with suppress(RuntimeError):  # Notes that have arrived are still read.
                     frames.append(opened(frame))
         except (RuntimeError, IndexError):
-            silent = monotonic() - last >= self._timeout
+            silent = monotonic() - self.heard_at >= self._timeout
             self.close(f"was silent for {self._timeout:g} s" if silent else "closed its connection")
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             self.close(f"sent what no real one would ({error})")

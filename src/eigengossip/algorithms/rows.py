@@ -14,7 +14,7 @@ State: TypeAlias = dict[str, Rows]
 
 def namespace(like: Rows) -> Any:
     """Return ``numpy`` or ``torch``."""
-    if isinstance(like, np.ndarray):
+    if hasattr(like, "__array_ufunc__"):
         return np
 
     import torch
@@ -24,7 +24,7 @@ def namespace(like: Rows) -> Any:
 
 def cast(rows: Rows, dtype: Any) -> Rows:
     """Return the rows in another number type. They are not copied if they have it."""
-    return rows.astype(dtype, copy=False) if isinstance(rows, np.ndarray) else rows.to(dtype)
+    return rows.astype(dtype, copy=False) if namespace(rows) is np else rows.to(dtype)
 
 
 def widened(rows: Rows) -> Rows:

@@ -59,15 +59,26 @@ def _shuffle(builder: Any, vector: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(vector, vector, mask)
 
 
+def splat(builder: Any, value: Any, count: int) -> Any:
+    """Write a vector that repeats a number."""
+    blank = ir.Constant(ir.VectorType(value.type, count), ir.Undefined)
+    return _shuffle(builder, builder.insert_element(blank, value, _INT32(0)), [0] * count)
+
+
 def _broadcast(context: Any, builder: Any, value: Any, kind: Any, strip: _Strip) -> Any:
-    blank = ir.Constant(context.get_value_type(strip), ir.Undefined)
-    first = builder.insert_element(
-        blank, context.cast(builder, value, kind, strip.dtype), _INT32(0)
-    )
-    return _shuffle(builder, first, [0] * strip.width)
+    return splat(builder, context.cast(builder, value, kind, strip.dtype), strip.width)
 
 
-def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+def horizontal_sum(builder: Any, vector: Any) -> Any:
+    """Write the sum of a vector's numbers, by halves."""
+    while width := vector.type.count // 2:
+        halves = (_shuffle(builder, vector, list(range(k, k + width))) for k in (0, width))
+        vector = builder.fadd(*halves)
+    return builder.extract_element(vector, _INT32(0))
+
+
+def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """Write ``a * b + c``."""
     bits = 32 if isinstance(a.type.element, ir.FloatType) else 64
     name = f"llvm.fmuladd.v{a.type.count}f{bits}"
     declared = ir.FunctionType(a.type, [a.type] * 3)
@@ -154,7 +165,7 @@ def add_scaled(_: Any, total: Any, factor: Any, strip: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         factors = _broadcast(context, builder, args[1], factor, strip)
-        return _multiply_add(builder, factors, args[2], args[0])
+        return multiply_add(builder, factors, args[2], args[0])
 
     return strip(total, factor, strip), generate
 
@@ -171,11 +182,19 @@ def dot(_: Any, left: Any, right: Any) -> Any:
         ]
         total = builder.fmul(*lines[0])
         for a, b in lines[1:]:
-            total = _multiply_add(builder, a, b, total)
-        while width > 1:
-            width //= 2
-            low = _shuffle(builder, total, list(range(width)))
-            total = builder.fadd(low, _shuffle(builder, total, list(range(width, 2 * width))))
-        return builder.extract_element(total, _INT32(0))
+            total = multiply_add(builder, a, b, total)
+        return horizontal_sum(builder, total)
 
     return left.dtype(left, right), generate
+
+
+@intrinsic
+def call(_: Any, address: Any, arguments: Any) -> Any:
+    """Call the function at an address, whose arguments are integers of 64 bits."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        values = cgutils.unpack_tuple(builder, args[1])
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
+
+    return types.void(address, arguments), generate

@@ -142,6 +142,8 @@ def random_k(v: Rows, share: float, uniform: Callable[[], Rows]) -> Encoded:
 def bfloat16(v: Rows) -> Encoded:
     """Round each entry to the nearest number of 8 significant bits, with ties to even."""
     size, dtype = 2 * v.shape[1], v.dtype
+    if hasattr(v, "rounded_to_bfloat16"):  # The simulator is tracing the step.
+        return Encoded((v.rounded_to_bfloat16(),), size, lambda rounded: rounded.copy())
     if not isinstance(v, np.ndarray):
         short = v.to(namespace(v).bfloat16, copy=True)  # A message must outlast changes to v.
         return Encoded((short,), size, lambda short: short.to(dtype), Packing(narrowed=True))

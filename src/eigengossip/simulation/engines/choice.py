@@ -7,6 +7,8 @@ from eigengossip.simulation.engines.stepwise import StepwiseEngine
 from eigengossip.simulation.recipe import Recipe
 
 _THREADED_NUMBERS = 2**18  # In a smaller round, threads spend their time waiting for each other.
+_TRACED_NUMBERS = 2**25  # in all rounds of a run, below which compiling costs more than it saves
+_TRACED_BATCH = 64  # above which NumPy's matrix products are as quick
 _COPIES = 12  # of the parameters, in an algorithm's state and temporaries
 
 
@@ -16,14 +18,21 @@ def start_engine(problem: Problem, recipe: Recipe, threads: int) -> tuple[Task, 
     task = problem.task(n, recipe.seed, batch_size, recipe.dtype)
     if isinstance(task, BringsEngine):
         return task, task.engine(recipe, threads)
-    if not (recipe.parts.is_dsgd and isinstance(task, LinearTask)):
-        assert isinstance(task, ArrayTask)
+    assert isinstance(task, ArrayTask)
+    if not isinstance(task, LinearTask):
+        return task, StepwiseEngine(task, recipe)
+    numbers = problem.footprint(n, batch_size)[0]
+    threads = threads if numbers * batch_size > _THREADED_NUMBERS else 1
+    if recipe.parts.is_dsgd:
+        from eigengossip.simulation.engines.fused import FusedEngine
+
+        return task, FusedEngine(task, recipe, threads)
+    if recipe.faults or batch_size > _TRACED_BATCH or numbers * recipe.rounds < _TRACED_NUMBERS:
         return task, StepwiseEngine(task, recipe)
 
-    from eigengossip.simulation.engines.fused import FusedEngine
+    from eigengossip.simulation.engines.traced.engine import TracedEngine
 
-    work = problem.footprint(n, batch_size)[0] * batch_size
-    return task, FusedEngine(task, recipe, threads if work > _THREADED_NUMBERS else 1)
+    return task, TracedEngine(task, recipe, threads)
 
 
 def peak_memory(problem: Problem, recipe: Recipe) -> int:

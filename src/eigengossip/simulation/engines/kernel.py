@@ -1,4 +1,4 @@
-"""D-SGD on linear models, in one pass over the parameters for each round.
+"""Rounds on linear models, in one pass over the parameters for each round.
 
 Mixing treats every feature alike, and a gradient is an outer product of features and residuals. So
 once the residuals are known, each tile of features can be stepped, mixed and scored against the
@@ -15,6 +15,7 @@ from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.simd import (
     STRIP_BYTES,
     add_scaled,
+    call,
     dot,
     load,
     load_like,
@@ -47,6 +48,10 @@ class Work(NamedTuple):
     unit: float  # the feature value of a 1 in the table
     rates: Array  # (rounds,): -step_size * unit / batch
     decays: Array  # (rounds,): 1 - step_size * (l2 + weight_decay)
+    functions: Indices  # (rounds,): if they are traced, what takes the place of `_advance_tile`
+    starts: Indices  # (rounds, 2): where its blocks and its numbers begin
+    blocks: Indices
+    numbers: Array
 
 
 @numba.njit(cache=True, nogil=True)
@@ -125,8 +130,26 @@ def _prepare(work: Work, t: int, thread: int) -> None:
 
 @numba.njit(cache=True, nogil=True)
 def _advance(work: Work, t: int, thread: int) -> None:
-    for tile in range(*_share(len(work.tiles), thread, len(work.scratch))):
-        _advance_tile(work, t, tile, work.scratch[thread])
+    for tile in range(*_share(len(work.parts), thread, len(work.scratch))):
+        if not len(work.functions):
+            _advance_tile(work, t, tile, work.scratch[thread])
+            continue
+        visits = work.operations[work.spans[t, 0] : work.spans[t, 1]]
+        arguments = (  # `codegen.Arguments`
+            tile,
+            len(visits),
+            visits.ctypes.data,
+            work.slots.ctypes.data,
+            work.weights.ctypes.data,
+            work.blocks[work.starts[t, 0] :].ctypes.data,
+            work.numbers[work.starts[t, 1] :].ctypes.data,
+            work.scratch[thread].ctypes.data,
+            work.batches[t % 2, tile].ctypes.data,
+            work.batches[1 - t % 2, tile].ctypes.data,
+            work.residuals.ctypes.data,
+            work.parts[tile].ctypes.data,
+        )
+        call(work.functions[t], arguments)
 
 
 @numba.njit(cache=True, nogil=True)

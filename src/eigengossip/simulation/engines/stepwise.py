@@ -32,15 +32,11 @@ class StepwiseEngine:
 
     def advance(self, rounds: int) -> float:
         """Run some more rounds."""
-        recipe, traffic, sent = self._recipe, self._recipe.traffic, 0.0
+        recipe, sent = self._recipe, 0.0
         for step_size in recipe.step_sizes(self._round, self._round + rounds).tolist():
             t = self._round
-            mixing, uniform = traffic.mixing(t), partial(self._uniform, t)
-            multiply = partial(self._multiply, mixing)
-            now = Round(step_size, recipe.weight_decay, multiply, uniform, 0.0, t, traffic)
-            gradient = self._task.gradients(self._x, t)
-            self._x, self._state = recipe.parts.step(self._x, gradient, self._state, now)
-            self._round, sent = t + 1, sent + now.sent * recipe.counts(t)
+            sent += self._step(step_size, recipe.traffic.mixing(t)) * recipe.counts(t)
+            self._round += 1
         return sent
 
     def parameters(self) -> Array:
@@ -58,6 +54,17 @@ class StepwiseEngine:
     def restore(self, state: dict[str, Array], rounds: int) -> None:
         """Take up a saved state."""
         self._x, self._state, self._round = state["x"], within(state, "algorithm."), rounds
+
+    def _step(self, step_size: float, mixing: Mixing) -> float:
+        """Take the next round, and return the bytes that it sends to a neighbour."""
+        gradient, now = self._task.gradients(self._x, self._round), self._now(step_size, mixing)
+        self._x, self._state = self._recipe.parts.step(self._x, gradient, self._state, now)
+        return now.sent
+
+    def _now(self, step_size: float, mixing: Mixing) -> Round:
+        recipe, t = self._recipe, self._round
+        multiply, uniform = partial(self._multiply, mixing), partial(self._uniform, t)
+        return Round(step_size, recipe.weight_decay, multiply, uniform, 0.0, t, recipe.traffic)
 
     def _in_own_type(self, mixing: Mixing) -> Mixing:
         if mixing not in self._converted:

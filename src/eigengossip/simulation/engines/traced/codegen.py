@@ -1,0 +1,283 @@
+"""Machine code for one tile of a traced round. LLVM takes some tens of milliseconds for it."""
+
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import binding, ir
+from numba.core import cgutils
+
+from eigengossip.core.arrays import LINE_BYTES
+from eigengossip.core.simd import STRIP_BYTES, horizontal_sum, multiply_add, splat
+from eigengossip.simulation.engines.traced.layout import PRODUCTS, Layout
+
+_INT, _INT32 = ir.IntType(64), ir.IntType(32)
+_VISIT = ir.LiteralStructType([_INT32] * 4 + [_INT] * 2)  # `program.OPERATION`
+_ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
+
+
+class Shape(NamedTuple):
+    """The sizes that are compiled in.
+
+    Attributes
+    ----------
+    in_bytes
+        Whether the features are bytes.
+    terms, more
+        How many terms every sum has at least, and whether any has more.
+    """
+
+    dtype: np.dtype[Any]
+    outputs: int
+    features: int
+    batch_size: int
+    in_bytes: bool
+    terms: int = 0
+    more: bool = False
+
+
+class Arguments(NamedTuple):
+    """Those of the function. All are integers, and all but the first two are addresses."""
+
+    tile: Any
+    count: Any  # of the visits
+    visits: Any
+    slots: Any
+    weights: Any
+    blocks: Any  # the address of each input, and then of each stored result
+    numbers: Any
+    scratch: Any
+    features: Any
+    next_features: Any
+    residuals: Any
+    parts: Any
+
+
+class Compiled(NamedTuple):
+    """A function's address, which is valid for as long as its owner lives."""
+
+    address: int
+    owner: Any
+
+
+@lru_cache(256)
+def compiled(layout: Layout, shape: Shape) -> Compiled:
+    """Return the function for a layout, which takes the `Arguments`."""
+    module = ir.Module()
+    kind = ir.FunctionType(ir.VoidType(), [_INT] * len(Arguments._fields))
+    _Writer(ir.Function(module, kind, "tile"), layout, shape).write()
+    machine = binding.Target.from_default_triple().create_target_machine(
+        binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), jit=True
+    )
+    owner = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
+    owner.finalize_object()
+    return Compiled(owner.get_function_address("tile"), owner)
+
+
+class _Writer:
+    """Writes a loop over visits. A visit loops over the outputs, and takes a strip line by line."""
+
+    def __init__(self, function: ir.Function, layout: Layout, shape: Shape) -> None:
+        self._layout, self._shape, size = layout, shape, shape.dtype.itemsize
+        self._b, self._given = (
+            ir.IRBuilder(function.append_basic_block()),
+            Arguments(*function.args),
+        )
+        self._real = ir.FloatType() if size == 4 else ir.DoubleType()
+        self._line = ir.VectorType(self._real, LINE_BYTES // size)
+        self._strip, self._row_bytes = STRIP_BYTES // size, shape.outputs * STRIP_BYTES
+        self._places = {value: value for value in range(layout.inputs)}
+        self._places |= {value: k for k, value in enumerate(layout.stored, layout.inputs)}
+
+    def write(self) -> None:
+        b = self._b
+        with cgutils.for_range(b, self._given.count) as loop:
+            visit = self._load(self._at(self._given.visits, loop.index, 32), _VISIT)
+            kind, _, *fields = (b.zext(b.extract_value(visit, k), _INT) for k in range(6))
+            for phase in range(len(self._layout.phases)):
+                with b.if_then(b.icmp_unsigned("==", kind, _INT(phase))):
+                    self._visit(phase, *fields)
+        b.ret_void()
+
+    def _visit(self, phase: int, slot: Any, row: Any, first: Any, last: Any) -> None:
+        b, given, layout, shape = self._b, self._given, self._layout, self._shape
+        size, lines = shape.dtype.itemsize, range(0, STRIP_BYTES, LINE_BYTES)
+        own = [value for value, it in layout.phase_of.items() if it == phase]
+        read = {operand for value in own for operand in layout.operations[value][2]} | set(own)
+        # What is the same for all outputs of the row is found before their loop.
+        rows = {value: self._row(value, row) for value in read & self._places.keys()}
+        constants = {value: self._constant(value, row) for value in read}
+        mixes = layout.phases[phase].matrix is not None
+        terms = [self._term(b.add(first, _INT(k))) for k in range(shape.terms * mixes)]
+        examples = [
+            b.add(b.mul(row, _INT(shape.batch_size)), _INT(k)) for k in range(shape.batch_size)
+        ]
+        features, next_features = (
+            [{line: self._features(table, it, line) for line in lines} for it in examples]
+            for table in (given.features, given.next_features)
+        )
+        left = splat(
+            b,
+            b.trunc(b.sub(_INT(shape.features), b.mul(given.tile, _INT(self._strip))), _INT32),
+            self._line.count,
+        )
+
+        with cgutils.for_range(b, _INT(shape.outputs)) as loop:
+            scalars = [self._at(loop.index, it, shape.outputs) for it in examples]
+            residuals = [self._number(given.residuals, it) for it in scalars]
+            scores: list[Any] = [None] * len(examples)
+            for line in lines:
+                offset = self._at(_INT(line), loop.index, STRIP_BYTES)
+
+                def handed(value: int, slot: Any, offset: Any = offset) -> Any:
+                    return self._at(
+                        b.add(slot, offset), _INT(layout.scratch[value]), self._row_bytes
+                    )
+
+                @cache
+                def found(value: int, line: int = line, offset: Any = offset) -> Any:
+                    name, _, operands, _ = layout.operations[value]
+                    if layout.phase_of.get(value, phase) < phase:
+                        return self._load(handed(value, self._slot(slot)))
+                    if name == "input":
+                        return self._load(b.add(rows[value], offset))
+                    if name == "gradient":
+                        return self._sum(zip(residuals, (it[line] for it in features), strict=True))
+                    if name in PRODUCTS:
+                        centre = found(operands[0]) if name == "pull" else None
+                        return self._product(
+                            lambda at: handed(operands[0], at), centre, terms, first, last
+                        )
+                    return constants[value] or self._elementwise(name, *map(found, operands))
+
+                for value, result in [(value, found(value)) for value in own]:
+                    if value in layout.scratch:
+                        self._store(result, handed(value, self._slot(slot)))
+                    if value not in layout.stored:
+                        continue
+                    # Subnormal numbers are slow, and a momentum decays into them.
+                    kept = b.fcmp_unordered(
+                        ">=", self._call("fabs", result), self._all(np.finfo(shape.dtype).tiny)
+                    )
+                    if value == layout.x:  # Its padding must stay 0.
+                        lanes = ir.Constant(
+                            left.type, [line // size + k for k in range(self._line.count)]
+                        )
+                        kept = b.and_(kept, b.icmp_signed("<", lanes, left))
+                    self._store(
+                        stored := b.select(kept, result, self._all(0)), b.add(rows[value], offset)
+                    )
+                    if value == layout.x:
+                        scores = [
+                            self._sum([(stored, it[line])], total)
+                            for it, total in zip(next_features, scores, strict=True)
+                        ]
+            for at, total in zip(scalars, scores, strict=True) if layout.x in own else ():
+                self._store(horizontal_sum(b, total), self._at(given.parts, at, size))
+
+    def _elementwise(self, name: str, u: Any, v: Any = None) -> Any:
+        b = self._b
+        match name:
+            case "copy":
+                return u
+            case "negative":
+                return b.fneg(u)
+            case "absolute" | "sqrt":
+                return self._call("fabs" if name == "absolute" else name, u)
+            case "maximum" | "minimum":
+                wins = b.fcmp_ordered(">" if name == "maximum" else "<", u, v)
+                return b.select(b.or_(wins, b.fcmp_unordered("uno", u, u)), u, v)
+            case "sign":
+                below = b.select(b.fcmp_ordered("<", u, self._all(0)), self._all(-1), u)
+                return b.select(b.fcmp_ordered(">", u, self._all(0)), self._all(1), below)
+            case "bfloat16":
+                words, singles = (
+                    ir.VectorType(it, self._line.count) for it in (_INT32, ir.FloatType())
+                )
+                bits = b.bitcast(b.fptrunc(u, singles), words)
+                odd = b.and_(b.lshr(bits, words(16)), words(1))
+                bits = b.and_(b.add(b.add(bits, odd), words(0x7FFF)), words(-(2**16)))
+                return b.fpext(b.bitcast(bits, singles), self._line)
+        return getattr(b, _ARITHMETIC[name])(u, v, flags=["contract"])
+
+    def _product(
+        self, address: Callable[[Any], Any], centre: Any, terms: list[Any], first: Any, last: Any
+    ) -> Any:
+        """Return a weighted sum of slots, or of their differences from a centre."""
+        b = self._b
+
+        def loaded(weight: Any, slot: Any) -> tuple[Any, Any]:
+            values = self._load(address(slot))
+            return weight, b.fsub(values, centre) if centre else values
+
+        total = self._sum(loaded(*term) for term in terms) or self._all(0)
+        if not self._shape.more:
+            return total
+        before, start = b.block, b.add(first, _INT(len(terms)))
+        head, body, after = (b.append_basic_block() for _ in range(3))
+        b.branch(head)
+        b.position_at_end(head)
+        index, running = b.phi(_INT), b.phi(self._line)
+        b.cbranch(b.icmp_unsigned("<", index, last), body, after)
+        b.position_at_end(body)
+        steps = b.add(index, _INT(1)), self._sum([loaded(*self._term(index))], running)
+        for phi, initial, step in zip((index, running), (start, total), steps, strict=True):
+            phi.add_incoming(initial, before)
+            phi.add_incoming(step, body)
+        b.branch(head)
+        b.position_at_end(after)
+        return running
+
+    def _sum(self, pairs: Any, total: Any = None) -> Any:
+        for u, v in pairs:
+            total = multiply_add(self._b, u, v, total) if total else self._b.fmul(u, v)
+        return total
+
+    def _term(self, index: Any) -> tuple[Any, Any]:
+        slot = self._b.zext(self._load(self._at(self._given.slots, index, 4), _INT32), _INT)
+        return self._number(self._given.weights, index), self._slot(slot)
+
+    def _slot(self, slot: Any) -> Any:
+        return self._at(self._given.scratch, slot, len(self._layout.scratch) * self._row_bytes)
+
+    def _row(self, value: int, row: Any) -> Any:
+        block = self._load(self._at(self._given.blocks, _INT(self._places[value]), 8), _INT)
+        index = self._at(row, self._given.tile, self._layout.operations[value][1])
+        return self._at(block, index, self._row_bytes)
+
+    def _constant(self, value: int, row: Any) -> Any:
+        name, _, _, first = self._layout.operations[value]
+        if name in ("number", "column"):
+            return self._number(self._given.numbers, self._at(_INT(first), row, name == "column"))
+        return None
+
+    def _features(self, table: Any, example: Any, line: int) -> Any:
+        size = self._shape.dtype.itemsize
+        if not self._shape.in_bytes:
+            return self._load(self._at(self._b.add(table, _INT(line)), example, STRIP_BYTES))
+        address = self._at(self._b.add(table, _INT(line // size)), example, self._strip)
+        return self._b.uitofp(
+            self._load(address, ir.VectorType(ir.IntType(8), self._line.count)), self._line
+        )
+
+    def _number(self, array: Any, index: Any) -> Any:
+        address = self._at(array, index, self._shape.dtype.itemsize)
+        return splat(self._b, self._load(address, self._real), self._line.count)
+
+    def _all(self, number: Any) -> Any:
+        return self._line(float(number))
+
+    def _call(self, name: str, values: Any) -> Any:
+        full = f"llvm.{name}.v{self._line.count}f{8 * self._shape.dtype.itemsize}"
+        kind = ir.FunctionType(self._line, [self._line])
+        return self._b.call(cgutils.get_or_insert_function(self._b.module, kind, full), [values])
+
+    def _at(self, start: Any, index: Any, stride: int) -> Any:
+        return self._b.add(start, self._b.mul(index, _INT(int(stride))))
+
+    def _load(self, address: Any, kind: Any = None) -> Any:
+        return self._b.load(self._b.inttoptr(address, (kind or self._line).as_pointer()), align=1)
+
+    def _store(self, value: Any, address: Any) -> None:
+        self._b.store(value, self._b.inttoptr(address, value.type.as_pointer()), align=1)

@@ -17,8 +17,8 @@ import eigengossip as eg
 from eigengossip.algorithms.presets import algorithms
 from eigengossip.planning.options import BASELINES, Option, options
 from eigengossip.planning.planner import LOCAL_STEPS
-from eigengossip.planning.timing import Machines
 from eigengossip.planning.trials import Track, rung_of
+from eigengossip.timing.rounds import Machines
 
 LARGE, SMALL = 1_405_000, 61_706
 SIZES = {"gaia.gml": [LARGE, SMALL], "amazon_us.gml": [LARGE], "geantdistance.gml": [LARGE]}

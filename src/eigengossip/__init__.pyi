@@ -8,31 +8,37 @@ from .gossip.build import topology
 from .gossip.core import Gossip
 from .gossip.formats.writer import save_topology
 from .gossip.same_gap import same_gap
-from .planning.links import Links, read_links
 from .planning.planner import plan
 from .planning.result import Candidate, Plan
-from .planning.timing import seconds_per_round
 from .problems.constants import Constants, measure_constants, sample_gradients
 from .problems.data.dataset import Dataset
 from .problems.data.load import load_data
 from .problems.linear import logistic, ridge
 from .problems.metrics import Curve, Metrics
+from .problems.objective import objective
+from .problems.partitions import partition
 from .problems.quadratic import quadratic
 from .problems.task import Problem
 from .report.curves import plot_curves
 from .report.designs import plot_design
+from .report.finals import plot_final
 from .report.page import save_plan
 from .report.spectrum import plot_spectrum
+from .report.tables import Table, tabulate
 from .simulation.forecasts import forecast_sweep
-from .simulation.results import Run, Summary, Sweep
+from .simulation.results import Run, Summary
 from .simulation.storage.store import load_sweep
-from .simulation.sweeps.sweep import Interrupted, simulate
+from .simulation.sweep import Sweep
+from .simulation.sweeps.simulate import Interrupted, simulate
+from .simulation.tuning import Difference
 from .spectral.estimate import Estimate
 from .theory.analysis import Analysis, analyze, eigenvalues
 from .theory.forecasts import Forecast, forecast
 from .theory.guarantees import Bounds, Guarantee, bounds
 from .theory.measures import effective_neighbours, neglia_alpha, tracking_noise_gain
 from .theory.rates import Rate
+from .timing.links import Links, read_links
+from .timing.rounds import seconds_per_round
 from .version import __version__
 
 __all__ = [
@@ -43,6 +49,7 @@ __all__ = [
     "Constants",
     "Curve",
     "Dataset",
+    "Difference",
     "Estimate",
     "Forecast",
     "Gossip",
@@ -57,6 +64,7 @@ __all__ = [
     "Run",
     "Summary",
     "Sweep",
+    "Table",
     "__version__",
     "algorithm",
     "analyze",
@@ -73,9 +81,12 @@ __all__ = [
     "logistic",
     "measure_constants",
     "neglia_alpha",
+    "objective",
+    "partition",
     "plan",
     "plot_curves",
     "plot_design",
+    "plot_final",
     "plot_spectrum",
     "quadratic",
     "read_links",
@@ -86,6 +97,7 @@ __all__ = [
     "save_topology",
     "seconds_per_round",
     "simulate",
+    "tabulate",
     "topology",
     "tracking_noise_gain",
 ]

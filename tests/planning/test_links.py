@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import eigengossip as eg
-from eigengossip.planning import units
+from eigengossip.timing import units
 
 
 def written(folder, text):

@@ -10,8 +10,8 @@ import eigengossip as eg
 from eigengossip.algorithms.rules.dsgd import DSGD
 from eigengossip.planning import sampling
 from eigengossip.planning.options import options
-from eigengossip.planning.timing import Machines
 from eigengossip.planning.trials import Target, Track, climb, rung_of, step_size
+from eigengossip.timing.rounds import Machines
 
 SIZE = {"parameters": 10**6, "compute": "20ms"}
 PROBLEM = eg.logistic(l2=0.01)

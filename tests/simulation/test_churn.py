@@ -42,7 +42,9 @@ def dense_repair(gossip, turn, present):
 def engine_of(gossip, algorithm="dsgd", faults=FAULTS, problem=PROBLEM):
     method = eg.algorithm(algorithm)
     gossip = method.gossip(eg.topology(gossip))
-    recipe = Recipe(gossip, 0.05, 80, method, seed=3, dtype=np.dtype(float), faults=faults)
+    decay = 0.1 * ("nesterov" in algorithm)
+    options = {"weight_decay": decay, "seed": 3, "dtype": np.dtype(float), "faults": faults}
+    recipe = Recipe(gossip, 0.05, 80, method, **options)
     return recipe, *start_engine(problem, recipe, 1)
 
 
@@ -97,13 +99,14 @@ def test_a_run_follows_the_rules(name):
     assert recipe.bytes_per_round(engine.advance(80), 80) == pytest.approx(sent / 80 / 7)
     present = churn.present(80)
     np.testing.assert_allclose(engine.parameters()[present], x[present], atol=1e-10)
-    measured = recipe.parts.of_present(engine.evaluate(), 80)
+    measured = engine.evaluate().among(present.mean())
     np.testing.assert_allclose(measured[:3], task.evaluate(x[present])[:3], atol=1e-10)
 
 
 ALGORITHMS = (
     *("dsgd", "overlap-bfloat16", "all-reduce", "quasi-global", "push-sum", "adam"),
     "diloco,every=4,fragments=2,delay=2",
+    "dsgd,optimizer=nesterov",
 )
 
 
@@ -138,9 +141,11 @@ def test_a_sweep_compares_faults_and_resumes(tmp_path):
     assert churned.label == "ring:8 with uptime=30,downtime=30"
     assert churned.bytes_per_round < 0.5 * calm.bytes_per_round == 0.5 * slowed.bytes_per_round
     assert slowed.train_loss > 2 * calm.train_loss
-    assert {row["faults"] for row in sweep.curves()} == {it.faults for it in sweep.summary()}
+    assert {row["faults"] for row in sweep.curves()} == {
+        it.options["faults"] for it in sweep.summary()
+    }
     stored = json.loads((tmp_path / "sweep.json").read_text())
-    assert stored["settings"]["faults"][0] == "none"
+    assert stored["settings"]["grid"]["faults"][0] == "none"
 
 
 @pytest.mark.parametrize(

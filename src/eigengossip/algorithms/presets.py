@@ -106,6 +106,26 @@ def algorithm(base: Algorithm | str, /, **keys: Any) -> Algorithm:
     return _composed(name, PRESETS[name], options | keys)
 
 
+def with_options(given: Algorithm, options: dict[str, Any]) -> tuple[Algorithm, list[str]]:
+    """Return an algorithm with those of some options that it has, and their keys."""
+    used: list[str] = []
+    for keys in options.keys() & {"optimizer", "outer", "compress"}, options.keys():
+        parts = Composed.of(given)
+        absent = {*parts.rule.refuses, PRESETS[parts.preset].fixed if parts.preset else None}
+        absent |= set() if parts.outer else {"outer_lr", "outer_momentum"}
+        absent |= set() if parts.feeds_back and not parts.reduces else {"gamma"}
+        own = keys_of(parts.rule)
+        known = {*own, *keys_of(parts.optimizer), *KEYS.keys() - absent}
+        changes = {key: options[key] for key in keys if key in known and key not in used}
+        used += changes
+        if not parts.preset and (
+            of_rule := {key: changes.pop(key) for key in own if key in changes}
+        ):
+            given = algorithm(replace(parts.rule, **of_rule), **dict(parts.options))  # type: ignore[type-var]
+        given = algorithm(given, **changes) if changes else given
+    return given, used
+
+
 def _composed(name: str, preset: Preset, given: dict[str, Any]) -> Composed:
     built_in, defaults = isinstance(preset.rule, type), KEYS | preset.keys
     of_rule = keys_of(preset.rule) if built_in else []

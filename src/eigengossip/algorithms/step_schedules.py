@@ -1,13 +1,14 @@
 """How the step size changes over a run, as a factor on the one that was given."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from eigengossip.algorithms.options import keys_of, parsed, require_known
+from eigengossip.algorithms.options import keys_of, parsed, require_known, value_of
 from eigengossip.core.arrays import Array
 from eigengossip.core.limits import choice, number, whole
 
@@ -27,6 +28,14 @@ class StepSchedule(ABC):
         """Return the factor in each round t of so many, counted from 0."""
         later = self.decay(np.maximum(t - self.warmup, 0), max(1, rounds - self.warmup))
         return later * np.minimum(1, (t + 1) / max(1, self.warmup))
+
+    def stretched(self, rounds: float) -> "StepSchedule":
+        """Return the schedule whose counts are of epochs, of so many rounds each."""
+        counts = {key: getattr(self, key, None) for key in ("warmup", "every", "scale")}
+        changed: dict[str, Any] = {key: math.ceil(v * rounds) for key, v in counts.items() if v}
+        if milestones := getattr(self, "milestones", ()):
+            changed["milestones"] = tuple(math.ceil(each * rounds) for each in milestones)
+        return replace(self, **changed)
 
     @abstractmethod
     def decay(self, t: Array, rounds: int) -> Array:
@@ -76,19 +85,29 @@ class Inverse(StepSchedule):
 
 @dataclass(frozen=True)
 class Step(StepSchedule):
-    """A drop by ``factor`` after every so many rounds: by default, after each third of the run."""
+    """A drop by ``factor`` at some rounds of the run, or every so many: by default, each third."""
 
     every: int | None = None
     factor: float = 0.1
+    milestones: Any = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         number("factor", self.factor, positive=True, most=1)
         if self.every is not None:
             whole("every", self.every)
+        given = self.milestones
+        listed = given if isinstance(given, tuple) else map(value_of, str(given).split("+"))
+        object.__setattr__(self, "milestones", tuple(whole("A milestone", it) for it in listed))
+        if self.every and self.milestones:
+            raise ValueError("A step schedule has either every or milestones; keep one.")
 
     def decay(self, t: Array, rounds: int) -> Array:
         """Return the staircase."""
+        if self.milestones:
+            return float(self.factor) ** np.searchsorted(
+                sorted(self.milestones), t + self.warmup, "right"
+            )
         return float(self.factor) ** (t // (self.every or -(-rounds // 3)))
 
 

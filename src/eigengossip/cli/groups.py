@@ -16,7 +16,7 @@ from eigengossip.cli.output import notice
 from eigengossip.experiments.building import build_problem
 from eigengossip.gossip.several import several
 from eigengossip.problems.task import Problem
-from eigengossip.simulation.sweeps.sweep import assumptions
+from eigengossip.simulation.sweeps.simulate import assumptions
 
 
 def count(text: str | int) -> int:
@@ -47,7 +47,7 @@ def panel(title: str) -> Callable[..., Any]:
     return option
 
 
-_gossip, _data, _constant = map(panel, ("Every topology", "Problem", "Constants"))
+_gossip, _data, _constant, _link = map(panel, ("Every topology", "Problem", "Constants", "Links"))
 
 
 @dataclass(frozen=True)
@@ -129,6 +129,20 @@ class ConstantOptions:
     ] = None
     heterogeneity: Annotated[float | None, _constant("zeta. Default: 0.")] = None
     squared_distance: Annotated[float | None, _constant("r0. Default: 1.")] = None
+
+
+@dataclass(frozen=True)
+class LinkOptions:
+    """The arguments of `eigengossip.read_links`."""
+
+    bandwidth: Annotated[str | None, _link("Of each node's line, as in `100Mbit`.")] = None
+    latency: Annotated[str | None, _link("The same for all links, as in `20ms`.")] = None
+    latency_unit: Annotated[str | None, _link("Of the file: ms, s, us or km.")] = None
+    round_trip: Annotated[
+        bool | None, _link("Whether latencies are there and back.", "--round-trip/--one-way")
+    ] = None
+    bandwidth_unit: Annotated[str | None, _link("Of the file, as in `Mbit`.")] = None
+    cost: Annotated[str | None, _link("Which of the links' numbers is the latency.")] = None
 
 
 def given(*groups: Any) -> dict[str, Any]:

@@ -8,25 +8,18 @@ import typer
 
 import eigengossip as eg
 from eigengossip.cli import groups
-from eigengossip.cli.groups import ConstantOptions, DataOptions, GossipOptions, given, panel
+from eigengossip.cli.groups import (
+    ConstantOptions,
+    DataOptions,
+    GossipOptions,
+    LinkOptions,
+    given,
+    panel,
+)
 from eigengossip.cli.output import notice, print_json, print_table, status_line
 from eigengossip.experiments.building import build_problem, own_algorithms
 
 _link, _search = panel("Links"), panel("Search")
-
-
-@dataclass(frozen=True)
-class LinkOptions:
-    """The arguments of `eigengossip.read_links`."""
-
-    bandwidth: Annotated[str | None, _link("Of each node's line, as in `100Mbit`.")] = None
-    latency: Annotated[str | None, _link("The same for all links, as in `20ms`.")] = None
-    latency_unit: Annotated[str | None, _link("Of the file: ms, s, us or km.")] = None
-    round_trip: Annotated[
-        bool | None, _link("Whether latencies are there and back.", "--round-trip/--one-way")
-    ] = None
-    bandwidth_unit: Annotated[str | None, _link("Of the file, as in `Mbit`.")] = None
-    cost: Annotated[str | None, _link("Which of the links' numbers is the latency.")] = None
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,16 @@
 """``eigengossip simulate``."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import eigengossip as eg
 from eigengossip.algorithms.presets import PRESETS
 from eigengossip.cli import groups
-from eigengossip.cli.groups import ConstantOptions, DataOptions, GossipOptions, given
+from eigengossip.cli.groups import ConstantOptions, DataOptions, GossipOptions, LinkOptions, given
 from eigengossip.cli.output import (
     INTERRUPTED,
     notice,
@@ -19,7 +20,10 @@ from eigengossip.cli.output import (
 )
 from eigengossip.core.limits import choice
 from eigengossip.io.display import figure
+from eigengossip.report import canvas
 from eigengossip.report.curves import AXES
+from eigengossip.report.series import value_of
+from eigengossip.simulation.storage.store import FILES
 
 _option, _running = groups.panel("Training"), groups.panel("Running")
 
@@ -40,6 +44,7 @@ class SweepOptions:
     rounds: Annotated[int | None, _option("Rounds in each run. Default: 2000.", **groups.COUNT)] = (
         None
     )
+    epochs: Annotated[float | None, _option("Or passes over the data, without replacement.")] = None
     batch_size: Annotated[int | None, _option("Examples for each node. Default: 1.")] = None
     step_size: Annotated[
         list[str] | None, _option("Default: a grid that suits the problem.", metavar="S[,S...]")
@@ -75,18 +80,77 @@ class SweepOptions:
     ] = None
 
 
+_compare, _show = groups.panel("Comparing"), groups.panel("Figures and tables")
+
+
+@dataclass(frozen=True)
+class ComparisonOptions:
+    """More arguments of `eigengossip.simulate`."""
+
+    grid: Annotated[
+        list[str] | None,
+        _compare(
+            "A row for each value of any option, as in `every=10,50`, `n=16,64` or `alpha=0.1,1`.",
+            metavar="KEY=V[,V...]",
+        ),
+    ] = None
+    tune: Annotated[
+        list[str] | None,
+        _compare("Values of which each row takes its best.", metavar="KEY=V[,V...]"),
+    ] = None
+    tune_by: Annotated[
+        str | None, _compare("A metric, or `rounds-to-target` and the like. Default: train-loss.")
+    ] = None
+    metrics: Annotated[
+        list[str] | None,
+        _compare(
+            "gradient-norm, node-accuracy, distance-to-optimum or `package.module:function`.",
+            metavar="M[,M...]",
+        ),
+    ] = None
+    target: Annotated[
+        str | None, _compare("Whose costs to report, as in `'test-accuracy>0.9'`.")
+    ] = None
+    stop_at_target: Annotated[bool | None, _compare("End a run there.", "--stop-at-target")] = None
+    keep_parameters: Annotated[
+        bool | None, _compare("Save each run's final models.", "--keep-parameters")
+    ] = None
+    links: Annotated[
+        str | None, _compare("A table of links, on which to model the time.", metavar="NETWORK")
+    ] = None
+    compute: Annotated[str | None, _compare("A node's time for a minibatch, as in `25ms`.")] = None
+    parameters: Annotated[
+        int | None, _compare("The size of the model to send. Default: its own.", **groups.COUNT)
+    ] = None
+
+
 def simulate(
     topologies: Annotated[list[str] | None, groups.TOPOLOGIES] = None,
     *,
     config: Annotated[
         Path | None, typer.Option(help="A TOML file of these options. Flags take precedence.")
     ] = None,
-    against: Annotated[str, typer.Option(help="Draw curves against rounds or bytes.")] = "rounds",
+    against: Annotated[
+        str,
+        _show(
+            "Curves against rounds (the default), epochs, bytes or seconds; or a final value "
+            "against Q or an option of the grid."
+        ),
+    ] = "rounds",
+    show: Annotated[str | None, _show("The metrics to draw.", metavar="M[,M...]")] = None,
+    panels: Annotated[
+        str | None, _show("A panel for each value of an option, topology or algorithm.")
+    ] = None,
+    versus: Annotated[
+        str | None, _show("Paired differences from an algorithm, a topology or `KEY=V`.")
+    ] = None,
     forecast: Annotated[
-        bool, typer.Option("--forecast", help="Draw forecasts over the curves (ridge, quadratic).")
+        bool, _show("Draw forecasts over the curves (ridge, quadratic).", "--forecast")
     ] = False,
     as_json: groups.Json = False,
     sweep_options: SweepOptions,
+    comparison: ComparisonOptions,
+    link_options: LinkOptions,
     data_options: DataOptions,
     constants: ConstantOptions,
     gossip_options: GossipOptions,
@@ -95,8 +159,7 @@ def simulate(
 
     The default is decentralized SGD for logistic regression on the embedded digits.
     """
-    against = choice("axis", against, AXES)
-    flags = given(sweep_options, data_options, constants, gossip_options)
+    flags = given(sweep_options, comparison, link_options, data_options, constants, gossip_options)
     files = [Path(word) for word in topologies or () if word.lower().endswith(".toml")]
     if len(files := files + ([config] if config else [])) > 1:
         raise ValueError("A sweep has one TOML file; run the others after it.")
@@ -104,8 +167,14 @@ def simulate(
         flags["topologies"] = named
     arguments = eg.load_experiment(*files, **flags)
     out = Path(arguments["out"]).expanduser() if "out" in arguments else None
-    if out is None and (forecast or against != "rounds"):
-        raise ValueError("--forecast and --against are for the figure; add -o FOLDER to get one.")
+    varied = [key.replace("_", "-") for key in arguments.get("grid", ())]
+    against = choice("axis", against, [*AXES, "q", "noise-gain", "gap-bound", *varied])
+    if panels:
+        choice("kind of panels", panels, [*varied, "faults", "topology", "algorithm"])
+    if out is None and (forecast or against != "rounds" or show or panels):
+        raise ValueError(
+            "--forecast, --against, --show and --panels are for the figure; add -o FOLDER."
+        )
     told = groups.announce(arguments["topologies"], arguments["problem"])
     try:
         with progress_bar("Training") as progress:
@@ -119,27 +188,46 @@ def simulate(
     if out and rows:
         inputs = arguments["topologies"], arguments["problem"]
         overlay = eg.forecast_sweep(sweep, *inputs) if forecast else []
-        for suffix in ("png", "pdf"):
-            eg.plot_curves(sweep, out / f"curves.{suffix}", against=against, forecasts=overlay)
+        axis = against if against in AXES else "rounds"
+        shown: dict[str, Any] = {"metrics": show} if against in AXES else {}
+        drawn = {
+            "curves": eg.plot_curves(sweep, against=axis, forecasts=overlay, panels=panels, **shown)
+        }
+        if against not in AXES:
+            metric = show or sweep.settings.get("tune_by", "train_loss").rpartition(":")[2]
+            drawn["final"] = eg.plot_final(sweep, against=against, metric=metric, panels=panels)
+        for name, suffix in product(drawn, ("png", "pdf")):
+            canvas.save(drawn[name], out / f"{name}.{suffix}")
+        for suffix in "md", "tex":
+            eg.tabulate(sweep, versus=versus).save(out / f"summary.{suffix}")
         caveats = list(dict.fromkeys(note for each in overlay for note in each.notes))
     if as_json:
-        print_json([asdict(row) for row in rows])
+        print_json([row.as_dict() for row in rows])
     elif rows:
-        _print(list({row.label: row for row in rows}.values()), "context" in sweep.settings)
+        _print(sweep)
+        if versus:
+            _print_differences(sweep, versus)
     for note in [*(note for note in sweep.notes if note not in told), *sweep.advice(), *caveats]:
         notice(note)
     if out and rows:
-        notice(f"curves.png, curves.pdf, curves.csv, summary.csv and sweep.json in {out}", "Saved")
+        notice(f"{', '.join(name for name in FILES if (out / name).exists())} in {out}", "Saved")
     if not sweep.complete:
         raise typer.Exit(INTERRUPTED)
 
 
-def _print(rows: list[eg.Summary], text: bool) -> None:
+def _print(sweep: eg.Sweep) -> None:
+    rows, text = (
+        list({row.label: row for row in sweep.summary()}.values()),
+        "context" in sweep.settings,
+    )
+    tuned_by_test = "test" in sweep.settings.get("tune_by", "")
+    options = dict.fromkeys(key for row in rows for key in row.options if key != "step_size")
+    extra = [key for key in rows[0].extra if not key.endswith("_stderr")]
     table = [
         {
             "topology": row.trained_on,
-            "algorithm": row.algorithm,
-            "faults": row.faults or "none",
+            "algorithm": value_of(row, "algorithm"),
+            **{key.replace("_", "-"): str(row.options.get(key, "-")) for key in options},
             "noise gain Q": figure(row.noise_gain, row.noise_gain_error),
             "(1-p)/p": figure(row.gap_bound),
             "step": f"{row.step_size:g}" if row.status == "ok" else "diverged",
@@ -148,6 +236,10 @@ def _print(rows: list[eg.Summary], text: bool) -> None:
             "consensus error": figure(row.consensus_error, row.consensus_error_stderr),
             "test loss": figure(row.test_loss, row.test_loss_stderr),
             "accuracy %": figure(100 * row.test_accuracy, 100 * row.test_accuracy_stderr),
+            **{
+                key.replace("_", " "): figure(row.extra[key], row.extra[f"{key}_stderr"])
+                for key in extra
+            },
             "kB/round": figure(row.bytes_per_round / 1000, digits=3),
             "ms/round": figure(1000 * row.seconds_per_round, digits=3),
         }
@@ -157,9 +249,25 @@ def _print(rows: list[eg.Summary], text: bool) -> None:
     idle = {"algorithm", "kB/round"} if plain else set()
     idle |= {"node loss", "(1-p)/p"} if text else {"test loss"}
     idle |= {"accuracy %"} if all(line["accuracy %"] == "-" for line in table) else set()
-    idle |= set() if any(row.faults for row in rows) else {"faults"}
+    idle -= {"test loss"} if tuned_by_test else set()
     kept = [{key: cell for key, cell in line.items() if key not in idle} for line in table]
-    print_table(kept, labels=len({"topology", "algorithm", "faults"} - idle))
+    print_table(kept, labels=len({"topology", "algorithm"} - idle) + len(options))
     counts = sorted({row.seeds for row in rows})
     spread = f"mean ± standard error of {' or '.join(map(str, counts))} seeds"
     print(f"\nFinal values at the best step size: {'one seed' if counts == [1] else spread}.")
+
+
+def _print_differences(sweep: eg.Sweep, versus: str) -> None:
+    metric = sweep.settings.get("tune_by", "train_loss").rpartition(":")[2]
+    table = [
+        {
+            "row": it.label,
+            "less": it.versus,
+            metric.replace("_", " "): figure(it.mean, it.stderr),
+            "95% interval": f"{figure(it.low, digits=3)} to {figure(it.high, digits=3)}",
+        }
+        for it in sweep.differences(versus, metric)
+    ]
+    if table:
+        print()
+        print_table(table, labels=2)

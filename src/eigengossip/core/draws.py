@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from eigengossip.core.arrays import Array, Indices
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_FEISTEL_TURNS = 6
 
 
 class Purpose(IntEnum):
@@ -71,3 +72,28 @@ def normal(seed: int, purpose: Purpose, *counters: ArrayLike) -> Array:
 def permutation(n: int, seed: int, purpose: Purpose, *counters: int) -> Indices:
     """Return a uniformly random order of ``0 .. n - 1``."""
     return np.argsort(bits(seed, purpose, *counters, np.arange(n)))
+
+
+def shuffled(
+    places: ArrayLike, size: ArrayLike, seed: int, purpose: Purpose, *counters: ArrayLike
+) -> Indices:
+    """Return what stands at some places in a random order of ``0 .. size - 1``, without listing it.
+
+    A Feistel network permutes the numbers of as many bits, and is applied until one is in range.
+    """
+    keys = bits(seed, purpose, *counters)
+    places, sizes, keys = np.broadcast_arrays(
+        *(np.asarray(it, np.uint64) for it in (places, size)), keys
+    )
+    found, sizes, keys = places.flatten(), sizes.ravel(), keys.ravel()
+    halves = np.maximum(np.ceil(np.log2(sizes) / 2), 2).astype(np.uint64)
+    pending = np.arange(len(found))
+    while len(pending):
+        half, key = halves[pending], keys[pending]
+        mask = (1 << half) - 1
+        left, right = found[pending] >> half, found[pending] & mask
+        for turn in range(_FEISTEL_TURNS):
+            left, right = right, (left + splitmix(key, right * _FEISTEL_TURNS + turn)) & mask
+        found[pending] = left << half | right
+        pending = pending[found[pending] >= sizes[pending]]
+    return found.astype(np.int64).reshape(places.shape)

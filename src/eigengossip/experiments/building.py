@@ -65,6 +65,17 @@ def own_algorithms(given: Any) -> list[Any]:
     ]
 
 
+def own_metrics(given: Any) -> list[Any]:
+    """Split lists of metrics, and import those that name the user's code."""
+    items = (
+        it for each in listed(given) for it in (specs_in(each) if isinstance(each, str) else [each])
+    )
+    return [
+        {it.partition(":")[2].strip(): imported(it)} if isinstance(it, str) and ":" in it else it
+        for it in items
+    ]
+
+
 def names_code(spec: str) -> bool:
     """Return whether a model or an algorithm is ``package.module:name``, with any options."""
     return any(":" in each.partition(",")[0] for each in specs_in(spec))

@@ -2,6 +2,7 @@
 
 import inspect
 import tomllib
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from eigengossip.experiments.building import (
     listed,
     names_code,
     own_algorithms,
+    own_metrics,
 )
 from eigengossip.gossip.build import topology
 from eigengossip.gossip.core import Gossip
@@ -21,8 +23,9 @@ from eigengossip.gossip.several import several
 from eigengossip.io.files import PathLike, lines_of
 from eigengossip.problems.data.named import NAMES
 from eigengossip.problems.data.text import STDLIB
-from eigengossip.simulation.sweeps.grid import MAX_RUNS
-from eigengossip.simulation.sweeps.sweep import simulate
+from eigengossip.simulation.sweeps.options import MAX_RUNS
+from eigengossip.simulation.sweeps.simulate import simulate
+from eigengossip.timing.links import Links, read_links
 
 
 def _parameters(function: Any, *left_out: str) -> list[str]:
@@ -31,10 +34,13 @@ def _parameters(function: Any, *left_out: str) -> list[str]:
 
 _GOSSIP = _parameters(topology, "source", "seed", "name")
 _SWEEP = _parameters(simulate, "topologies", "problem", "executor", "progress")
-_KEYS = ["topologies", "model", "seed", "scheduler", *_SWEEP, *DATA, *CONSTANTS, *_GOSSIP]
+_LINKS = _parameters(read_links, "network")
+_KEYS = ["topologies", "model", "seed", "scheduler", *_SWEEP, *DATA, *CONSTANTS, *_GOSSIP, *_LINKS]
+_GRIDS = ("grid", "tune")
 #: The settings of training that a plan brings with it.
 PLANNED = ("algorithm", "step_size", "batch_size", "rounds")
 _PLURALS = {"topology": "topologies", "algorithms": "algorithm", "step_sizes": "step_size"}
+_PLURALS["metric"] = "metrics"
 
 
 def load_experiment(path: PathLike | None = None, /, **overrides: Any) -> dict[str, Any]:
@@ -45,7 +51,11 @@ def load_experiment(path: PathLike | None = None, /, **overrides: Any) -> dict[s
     ``package.module:factory``. A plan among the topologies fills in what is left out.
     """
     settings = {} if path is None else _read(Path(path).expanduser())
-    settings |= {_key(written): value for written, value in overrides.items()}
+    flags = {_key(written): value for written, value in overrides.items()}
+    if flags.keys() & (lengths := {"rounds", "epochs"}):
+        settings = {key: value for key, value in settings.items() if key not in lengths}
+    for key, value in flags.items():
+        settings[key] = settings.get(key, {}) | _options(value) if key in _GRIDS else value
 
     def chosen(keys: list[str]) -> dict[str, Any]:
         return {key: settings[key] for key in keys if key in settings}
@@ -62,6 +72,13 @@ def load_experiment(path: PathLike | None = None, /, **overrides: Any) -> dict[s
         arguments["algorithm"] = own_algorithms(arguments["algorithm"])
     if all(isinstance(item, str) for item in listed(arguments.get("step_size"))):
         arguments["step_size"] = step_sizes(listed(arguments["step_size"]))
+    if "metrics" in arguments:
+        arguments["metrics"] = own_metrics(arguments["metrics"])
+    if chosen(["links", *_LINKS]) and not isinstance(settings.get("links"), Links):
+        source = settings.get("links", gossips[0].n)
+        arguments["links"] = read_links(
+            int(source) if str(source).isdecimal() else source, **chosen(_LINKS)
+        )
     if "seed" in settings:
         if isinstance(settings.get("seeds"), list):
             raise ValueError("The seeds are listed, so there is no first seed to set; drop one.")
@@ -72,6 +89,20 @@ def load_experiment(path: PathLike | None = None, /, **overrides: Any) -> dict[s
     if "scheduler" in settings:
         arguments["executor"] = settings["scheduler"]
     return arguments | {"problem": build_problem("logistic", chosen(["model", *DATA, *CONSTANTS]))}
+
+
+def _options(given: Any) -> dict[str, Any]:
+    """Read the options of a grid, from a table or from flags such as ``every=10,50``."""
+    if isinstance(given, Mapping):
+        pairs = list(given.items())
+    else:
+        pairs = [
+            (key, values) for key, _, values in (str(it).partition("=") for it in listed(given))
+        ]
+    options = {str(key).strip().lower().replace("-", "_"): values for key, values in pairs}
+    if len(options) < len(pairs) or "" in options.values():
+        raise ValueError("Give each option of a grid once, with its values, as in every=10,50.")
+    return options
 
 
 def _planned(gossips: list[Gossip], settings: dict[str, Any]) -> dict[str, Any]:
@@ -93,7 +124,9 @@ def _planned(gossips: list[Gossip], settings: dict[str, Any]) -> dict[str, Any]:
         keys += ["l2", "partition", *([] if "data" in settings else ["data", "label", "targets"])]
     if len(gossips) > 1:  # Its algorithm and step size would not be fair to the others.
         keys = keys[2:]
-    taken = {key: own[key] for key in keys if key in own and key not in settings}
+    settled = {*settings, *settings.get("grid", ()), *settings.get("tune", ())}
+    settled |= {"rounds"} if "epochs" in settings else set()
+    taken = {key: own[key] for key in keys if key in own and key not in settled}
     for key in ("model", "algorithm"):
         if names_code(str(taken.get(key))):
             raise ValueError(
@@ -126,7 +159,8 @@ def _read(path: Path) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not valid TOML ({error}); put text in quotes.") from None
     # Tables such as [problem] only group keys.
-    tables = [document, *(value for value in document.values() if isinstance(value, dict))]
+    groups = (value for key, value in document.items() if key.lower() not in _GRIDS)
+    tables = [document, *(value for value in groups if isinstance(value, dict))]
     settings: dict[str, Any] = {}
     for written, value in (item for table in tables for item in table.items()):
         if any(value is table for table in tables):
@@ -141,10 +175,12 @@ def _read(path: Path) -> dict[str, Any]:
 def _checked(path: Path, key: str, value: Any) -> Any:
     """Refuse what a file must not say, and make its paths relative to it."""
     texts = ("topologies", "algorithm", "model", "data", "out", "partition", "scheduler")
-    items = listed(value) if key in texts[:2] else [value]
+    if key in _GRIDS:
+        return _options(value)
+    items = listed(value) if key in (*texts[:2], "metrics") else [value]
     if key in texts and not all(isinstance(item, str) for item in items):
         raise ValueError(f"In {path}, {key} must be text in quotes, not {value!r}.")
-    if key in ("model", "algorithm") and any(map(names_code, items)):
+    if key in ("model", "algorithm", "metrics") and any(names_code(str(it)) for it in items):
         raise ValueError(
             f"{path} names code to run as its {key}, which a file may not; give that as --{key}."
         )
@@ -160,4 +196,4 @@ def _checked(path: Path, key: str, value: Any) -> Any:
         return list(map(placed, items))
     if isinstance(value, float) and value.is_integer():
         return int(value)  # as in rounds = 1e4
-    return placed(value) if key in ("data", "out") else value
+    return placed(value) if key in ("data", "out", "links") and isinstance(value, str) else value

@@ -17,10 +17,10 @@ from eigengossip.design.networks import adopted, plain
 from eigengossip.gossip.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
-from eigengossip.planning.timing import Machines
 from eigengossip.problems.constants import Constants
 from eigengossip.spectral.gains import with_local_steps
 from eigengossip.theory.analysis import Analysis, analyze
+from eigengossip.timing.rounds import Machines
 
 ALL_REDUCE, METROPOLIS, ALL_LINKS = "all-reduce", "Metropolis", "all links"
 #: What people use without a plan. Each is always raced, without local steps.

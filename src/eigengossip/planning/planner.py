@@ -11,16 +11,17 @@ from eigengossip.algorithms.rules.dsgd import Baseline
 from eigengossip.core.limits import MAX_SEED, number, require_memory, whole
 from eigengossip.gossip.build import Topology
 from eigengossip.io.display import duration
-from eigengossip.planning import rates, sampling, units
-from eigengossip.planning.links import Links, read_links
+from eigengossip.planning import rates, sampling
 from eigengossip.planning.options import Option, options
 from eigengossip.planning.race import Race
 from eigengossip.planning.result import Candidate, Plan
-from eigengossip.planning.timing import Machines
 from eigengossip.planning.trials import Target, Track, step_size
 from eigengossip.problems.constants import Constants
 from eigengossip.problems.linear import logistic
 from eigengossip.problems.task import Problem, require_problem
+from eigengossip.timing import units
+from eigengossip.timing.links import Links, read_links
+from eigengossip.timing.rounds import Machines
 
 LOCAL_STEPS = 1, 4, 16, 64
 _USUAL_PARAMETERS, _USUAL_COMPUTE = 10**6, 0.01

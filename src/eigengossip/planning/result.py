@@ -8,10 +8,10 @@ from typing import Any
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.gossip.core import Gossip
 from eigengossip.io.display import duration, figure, html_table
-from eigengossip.planning.links import Links
 from eigengossip.planning.options import ALL_LINKS, ALL_REDUCE, BASELINES, METROPOLIS, Option
 from eigengossip.planning.trials import Target, Trial
 from eigengossip.spectral.estimate import Estimate
+from eigengossip.timing.links import Links
 
 _ALIKE = 0.05  # Times that differ by less are as good as each other.
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from eigengossip.core.arrays import Array
 from eigengossip.planning.options import Option
-from eigengossip.problems.metrics import NAMES, Metrics
+from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.task import Glances, Problem
 from eigengossip.simulation import loop
 from eigengossip.simulation.engines.base import Engine
@@ -138,9 +138,7 @@ class Track:
         if not isinstance(task, Glances):
             return engine.evaluate()
         metric = self.target.metric
-        return Metrics(
-            **dict.fromkeys(NAMES, math.nan) | {metric: task.glance(engine.state(), metric)}
-        )
+        return Metrics.of({metric: task.glance(engine.state(), metric)})
 
     @property
     def sign(self) -> int:

@@ -155,6 +155,8 @@ class _Spread(NamedTuple):
 
 
 def _of_data(problem: LinearProblem, nodes: int, batch_size: int, seed: int) -> Constants:
+    if problem.partition.given and problem.partition.weigh == "examples":
+        raise ValueError("The constants are those of a loss that weighs nodes; use weigh='nodes'.")
     holdings: list[Indices | None] = [None]
     if problem.partition.kind != "shared":
         shares = problem.partition.deal(problem.dataset.train.targets, nodes, seed)

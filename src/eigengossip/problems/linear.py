@@ -12,10 +12,11 @@ from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.draws import Purpose
 from eigengossip.core.grids import grid_around
 from eigengossip.core.limits import number
+from eigengossip.problems import partitions
 from eigengossip.problems.data.dataset import Dataset
-from eigengossip.problems.data.load import Data, load_data
+from eigengossip.problems.data.load import Data, load_for
 from eigengossip.problems.metrics import Metrics
-from eigengossip.problems.partitions import Partition, Shares
+from eigengossip.problems.partitions import Partition, Partitions, Shares
 from eigengossip.problems.task import DIVERGED, dealt_sample
 
 if TYPE_CHECKING:
@@ -50,6 +51,11 @@ class LinearProblem:
         """The shape of one model."""
         train, classes = self.dataset.train, self.dataset.classes
         return len(classes) if classes else train.targets.shape[1], train.stored[0].size + 1
+
+    @cached_property
+    def weights(self) -> Array | None:
+        """Those of the training examples in the loss, or None if all are 1."""
+        return self.partition.weights(len(self.dataset.train))
 
     def designs(self, dtype: np.dtype[Any]) -> tuple["Design", "Design"]:
         """Return the training and test data in this precision. All nodes and runs share them."""
@@ -169,6 +175,8 @@ class LinearTask:
         outputs = features @ x.reshape(self.n, *problem.shape).mT
         residuals = problem.predictions(outputs) - problem.targets(examples, x.dtype)
         shares = residuals.mT / self.batch_size
+        if self.shares.scales is not None:
+            shares *= self.shares.scales[:, None, None]
         # A stack of matrix products of inner size 1 is four times slower than broadcasting.
         gradients = (shares * features if self.batch_size == 1 else shares @ features).reshape(
             x.shape
@@ -195,9 +203,11 @@ class LinearTask:
         excess -= (problem.predictions(centre, 0) * (moved - centre)).sum(axis=0)
 
         penalty = problem.l2 / 2
-        train_loss = self._loss(outputs, problem.dataset.train.targets)
+        train_loss = self._loss(outputs, problem.dataset.train.targets, problem.weights)
         train_loss += penalty * float(np.square(model, dtype=float).sum())
         node_loss = train_loss + max(float(excess.mean()), 0.0) + penalty * consensus_error
+        if not problem.dataset.has_test:
+            return Metrics(train_loss, node_loss, consensus_error, math.nan)
         outputs, targets = self._outputs(self.test, model), problem.dataset.test.targets
         accuracy = math.nan
         if problem.dataset.classes:
@@ -221,6 +231,34 @@ class LinearTask:
         )
         return float(losses.mean()) + problem.l2 / 2 * float(np.vdot(x, x)) / self.n
 
+    def gradient_norm(self, state: dict[str, Array]) -> float:
+        """Return that of the train loss, at the mean model."""
+        from eigengossip.problems.optimum import loss_and_gradient
+
+        model = state["x"].mean(axis=0, dtype=float).reshape(self.problem.shape)
+        return float(np.linalg.norm(loss_and_gradient(self.problem, model)[1]))
+
+    def node_accuracy(self, state: dict[str, Array]) -> float:
+        """Return the mean over nodes of their own model's accuracy on the test set."""
+        data, models = self.problem.dataset, state["x"].reshape(-1, self.test.features)
+        if not (data.classes and data.has_test):
+            raise ValueError("it needs classes and a test set")
+        hits = 0
+        for block in self.test.blocks():
+            outputs = (self.test.rows(block) @ models.T).reshape(
+                -1, len(state["x"]), len(data.classes)
+            )
+            hits += int((outputs.argmax(axis=2) == data.test.targets[block, None]).sum())
+        return hits / len(data.test) / len(state["x"])
+
+    def distance_to_optimum(self, state: dict[str, Array]) -> float:
+        """Return that of the mean model from the minimiser of least norm."""
+        from eigengossip.problems.optimum import NoMinimiser, optimum
+
+        if isinstance(best := optimum(self.problem), NoMinimiser):
+            raise ValueError(f"the loss has no minimiser without l2, as {best.reason}")
+        return float(np.linalg.norm(state["x"].mean(axis=0, dtype=float) - best.model.ravel()))
+
     def loss_ceiling(self) -> float:
         """Scale the ceiling to the loss at the start."""
         targets = self.problem.dataset.train.targets
@@ -232,6 +270,8 @@ class LinearTask:
     def _sample(self) -> Indices:
         """The examples on which each node is measured, the same for every seed and round."""
         count, each = len(self.train.table), max(2, _NODE_LOSS_PAIRS // self.n)
+        if self.problem.weights is not None:
+            return partitions.sampled(self.problem.weights, *np.ogrid[: self.n, :each])
         if each >= count:
             return np.tile(np.arange(count), (self.n, 1))
         return draws.integers(count, 0, Purpose.EVALUATION, *np.ogrid[: self.n, :each])
@@ -254,21 +294,26 @@ class LinearTask:
             else np.zeros((len(model), len(design.table)), model.dtype)
         )
 
-    def _loss(self, outputs: Array, targets: Array) -> float:
+    def _loss(self, outputs: Array, targets: Array, weights: Array | None = None) -> float:
         problem, total = self.problem, 0.0
         if problem.dataset.classes is None:
-            return float(problem.potential(outputs - targets.T, 0).mean())
+            return float(np.average(problem.potential(outputs - targets.T, 0), weights=weights))
         for start in range(0, len(targets), _LOSS_BLOCK):
             block, labels = (
                 outputs[:, start : start + _LOSS_BLOCK],
                 targets[start : start + _LOSS_BLOCK],
             )
             chosen = outputs.take(labels * len(targets) + np.arange(start, start + len(labels)))
-            total += (problem.potential(block, 0) - chosen).sum(dtype=float)
+            losses = problem.potential(block, 0) - chosen
+            if weights is not None:
+                losses = losses * weights[start : start + _LOSS_BLOCK]
+            total += losses.sum(dtype=float)
         return float(total) / len(targets) + (0.5 if problem.model == "ridge" else 0.0)
 
 
-def logistic(data: Data = "digits", *, l2: float = 0.0, partition: str = "shared") -> LinearProblem:
+def logistic(
+    data: Data = "digits", *, l2: float = 0.0, partition: Partitions = "shared"
+) -> LinearProblem:
     """Return softmax regression with an intercept: cross-entropy plus ``l2/2 ||x||^2``.
 
     Parameters
@@ -279,24 +324,26 @@ def logistic(data: Data = "digits", *, l2: float = 0.0, partition: str = "shared
         ``shared`` (every node sees all the data, as in the paper), ``iid``, ``sorted`` (by label,
         in the order of the nodes), ``shards:2`` (so many runs of examples sorted by label for each
         node) or ``dirichlet:0.1`` (each node's mix of labels is drawn with this concentration).
-        Each seed deals the data afresh.
+        Each seed deals the data afresh. Or an array of indices for each node, or a `partition`.
 
     Examples
     --------
     >>> logistic("digits", partition="dirichlet:0.5")
     logistic('digits', l2=0, partition='dirichlet:0.5')
     """
-    dealing, l2 = Partition.parse(partition), number("l2", l2)
-    dataset = load_data(data, targets="classes")
+    dealing, l2 = partitions.partition(partition), number("l2", l2)
+    dataset = load_for(dealing, data, "classes")
     if dataset.classes is None:
         raise ValueError(f"The targets of {dataset.name} are real values; use ridge regression.")
     return LinearProblem("logistic", dataset, l2, dealing)
 
 
-def ridge(data: Data = "digits", *, l2: float = 0.0, partition: str = "shared") -> LinearProblem:
+def ridge(
+    data: Data = "digits", *, l2: float = 0.0, partition: Partitions = "shared"
+) -> LinearProblem:
     """Return least squares with an intercept: half the squared error plus ``l2/2 ||x||^2``.
 
     Class labels become one-hot targets. The arguments are those of `logistic`.
     """
-    dealing, l2 = Partition.parse(partition), number("l2", l2)
-    return LinearProblem("ridge", load_data(data), l2, dealing)
+    dealing, l2 = partitions.partition(partition), number("l2", l2)
+    return LinearProblem("ridge", load_for(dealing, data), l2, dealing)

@@ -1,7 +1,9 @@
 """What is measured on the nodes, and when."""
 
 import math
+from collections.abc import Mapping
 from functools import cached_property
+from types import MappingProxyType
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -26,6 +28,8 @@ class _Curve(NamedTuple):
 
 #: Every metric. Programs unpack the first four, so the later ones are attributes alone.
 NAMES = (*_Metrics._fields, "test_loss")
+#: Those that are measured on request, by a task's method of that name, from an engine's state.
+OPTIONAL = ("gradient_norm", "node_accuracy", "distance_to_optimum")
 
 
 class Metrics(_Metrics):
@@ -43,9 +47,12 @@ class Metrics(_Metrics):
     test_accuracy, test_loss
         On the test set, the share that the mean model classifies correctly, and its loss without
         ``l2``. The loss is not among the tuple's items.
+    extra
+        The further metrics that were asked for, by name.
     """
 
     test_loss: float = math.nan
+    extra: Mapping[str, float] = MappingProxyType({})
 
     def __new__(
         cls,
@@ -54,15 +61,28 @@ class Metrics(_Metrics):
         consensus_error: float,
         test_accuracy: float,
         test_loss: float = math.nan,
+        extra: Mapping[str, float] | None = None,
     ) -> Self:
         """Hold the measurements."""
         metrics = super().__new__(cls, train_loss, node_loss, consensus_error, test_accuracy)
-        metrics.test_loss = test_loss
+        metrics.test_loss, metrics.extra = test_loss, dict(extra or {})
         return metrics
+
+    @classmethod
+    def of(cls, named: Mapping[str, float]) -> "Metrics":
+        """Undo `named`. Older files lack the test loss."""
+        extra = {name: value for name, value in named.items() if name not in NAMES}
+        return cls(**{name: named.get(name, math.nan) for name in NAMES}, extra=extra)
 
     def named(self) -> dict[str, float]:
         """Return every metric by its name."""
-        return {name: getattr(self, name) for name in NAMES}
+        return {name: getattr(self, name) for name in NAMES} | dict(self.extra)
+
+    def among(self, share: float) -> "Metrics":
+        """Return those of a share of the rows, given that the others hold their mean."""
+        excess, spread = (self.node_loss - self.train_loss) / share, self.consensus_error / share
+        changed = {"node_loss": self.train_loss + excess, "consensus_error": spread}
+        return self if share == 1 else Metrics.of(self.named() | changed)
 
     def sound(self, ceiling: float) -> bool:
         """Return whether the run has not diverged, given the highest node loss that it may have."""
@@ -75,6 +95,9 @@ class Metrics(_Metrics):
 class Curve(_Curve):
     """Each of the `Metrics` after each of some numbers of ``rounds``, as arrays of equal length."""
 
+    #: The further metrics that were asked for, by name.
+    extra: Mapping[str, Array] = MappingProxyType({})
+
     @cached_property
     def test_loss(self) -> Array:
         """NaN, unless it was measured."""
@@ -83,22 +106,28 @@ class Curve(_Curve):
     @classmethod
     def of(cls, points: dict[int, Metrics]) -> "Curve":
         """Collect measurements by round."""
-        *columns, test_loss = np.array(
-            [[*each.named().values()] for each in points.values()], float
-        ).T
-        curve = cls(np.array(list(points)), *columns)
-        curve.test_loss = test_loss
+        rows = [each.named() for each in points.values()]
+        named = {name: np.array([row[name] for row in rows], float) for name in rows[0]}
+        curve = cls(np.array(list(points)), *map(named.pop, _Metrics._fields))
+        curve.test_loss, curve.extra = named.pop("test_loss"), named
         return curve
+
+    def named(self) -> dict[str, Array]:
+        """Return every metric by its name."""
+        return {name: getattr(self, name) for name in NAMES} | dict(self.extra)
 
     def points(self) -> dict[int, Metrics]:
         """Undo `of`."""
-        rows = zip(*(getattr(self, name).tolist() for name in ("rounds", *NAMES)), strict=True)
-        return {rounds: Metrics(*values) for rounds, *values in rows}
+        named = {name: values.tolist() for name, values in self.named().items()}
+        return {
+            rounds: Metrics.of({name: values[k] for name, values in named.items()})
+            for k, rounds in enumerate(self.rounds.tolist())
+        }
 
     @property
     def final(self) -> Metrics:
         """The last measurements."""
-        return Metrics(*(float(getattr(self, name)[-1]) for name in NAMES))
+        return Metrics.of({name: float(values[-1]) for name, values in self.named().items()})
 
 
 def evaluation_rounds(rounds: int, count: int, every: int = 1) -> list[int]:

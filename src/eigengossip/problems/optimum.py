@@ -72,10 +72,20 @@ def blocks(
         yield np.multiply(rows, 1 / train.scale, out=rows), targets
 
 
+def _weighted(problem: LinearProblem) -> Iterator[tuple[Array, Array, Array]]:
+    """Yield the `blocks` of all examples, with a column of their weights in the loss."""
+    start, weights = 0, problem.weights
+    for rows, targets in blocks(problem):
+        own = np.ones(len(rows)) if weights is None else weights[start : start + len(rows)]
+        yield rows, targets, own[:, None]
+        start += len(rows)
+
+
 @once
 def axes(problem: LinearProblem) -> Axes:
     """Return the principal axes of the features, about the origin."""
-    moment: Any = sum(rows.T @ rows for rows, _ in blocks(problem)) / len(problem.dataset.train)
+    scaled = (rows * np.sqrt(weights) for rows, _, weights in _weighted(problem))
+    moment: Any = sum(rows.T @ rows for rows in scaled) / len(problem.dataset.train)
     variances, basis = np.linalg.eigh(moment)
     used = variances > _NULL * variances[-1]
     sizes = np.sqrt(np.diagonal(moment))
@@ -91,13 +101,13 @@ def axes(problem: LinearProblem) -> Axes:
 def loss_and_gradient(problem: LinearProblem, model: Array) -> tuple[float, Array]:
     """Return both over the whole training set, in double precision."""
     loss, gradient = 0.0, np.zeros_like(model)
-    for rows, targets in blocks(problem):
+    for rows, targets, weights in _weighted(problem):
         outputs = rows @ model.T
         if problem.model == "ridge":
-            loss += problem.potential(outputs - targets, 1).sum()
+            loss += np.vdot(weights, problem.potential(outputs - targets, 1))
         else:
-            loss += problem.potential(outputs, 1).sum() - np.vdot(outputs, targets)
-        gradient += (problem.predictions(outputs) - targets).T @ rows
+            loss += np.vdot(weights, problem.potential(outputs, 1) - np.vecdot(outputs, targets))
+        gradient += (weights * (problem.predictions(outputs) - targets)).T @ rows
     count, l2 = len(problem.dataset.train), problem.l2
     return float(loss / count + l2 / 2 * np.vdot(model, model)), gradient / count + l2 * model
 

@@ -104,6 +104,14 @@ class QuadraticTask:
         node_loss = train_loss + float(self._curvatures @ spread) / 2
         return Metrics(train_loss, node_loss, float(spread.sum()), math.nan, train_loss)
 
+    def gradient_norm(self, state: dict[str, Array]) -> float:
+        """Return that of the loss, at the mean model."""
+        return float(np.linalg.norm(self._curvatures * (state["x"] - self._minimiser).mean(axis=0)))
+
+    def distance_to_optimum(self, state: dict[str, Array]) -> float:
+        """Return that of the mean model."""
+        return float(np.linalg.norm((state["x"] - self._minimiser).mean(axis=0)))
+
     def loss_ceiling(self) -> float:
         """Scale the ceiling to the start, and to how far noise and pulls can move a node."""
         problem, least = self._problem, self._curvatures[self._curvatures > 0].min()

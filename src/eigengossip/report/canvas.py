@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from eigengossip.io.files import PathLike, replacing
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.axis import Axis
     from matplotlib.figure import Figure
 
@@ -62,6 +63,44 @@ def drawing(height: float, path: PathLike | None, width: float = WIDTH) -> Itera
         save(figure, path)
 
 
+@contextmanager
+def panels(
+    count: int, columns: int, path: PathLike | None, **share: Any
+) -> Iterator[tuple["Figure", list["Axes"]]]:
+    """Yield a figure with so many panels, in rows of up to ``columns``. One fills half a page."""
+    columns = columns if columns <= _MOST_COLUMNS else 3
+    rows = math.ceil(count / columns)
+    with drawing(0.3 + 2.1 * rows, path, WIDTH if columns > 1 else WIDTH * 0.6) as figure:
+        axes = list(figure.subplots(rows, columns, squeeze=False, **share).flat)
+        for spare, above in zip(axes[count:], axes[count - columns :], strict=False):
+            spare.remove()
+            above.tick_params(labelbottom=True)
+        yield figure, axes[:count]
+        for panel in axes[:count]:
+            if panel.get_yscale() == "log":
+                plain_ticks(panel.yaxis)
+
+
+def label_panel(
+    panel: "Axes",
+    x: str,
+    y: str,
+    title: str | None,
+    is_math: Callable[[str], bool],
+    *,
+    repeat: bool,
+) -> None:
+    """Label the lowest panels' x, and the first column's y unless all ``repeat`` that."""
+    place, count = panel.get_subplotspec(), len(panel.figure.axes)
+    assert place
+    if place.num1 + place.get_gridspec().ncols >= count:
+        panel.set_xlabel(x, parse_math=is_math(x))
+    if repeat or place.is_first_col():
+        panel.set_ylabel(y, parse_math=is_math(y))
+    if title:
+        panel.set_title(title, fontsize="medium", parse_math=is_math(title))
+
+
 def save(figure: "Figure", path: PathLike) -> None:
     """Write a figure in the format of its suffix."""
     with replacing(path) as scratch:
@@ -77,8 +116,12 @@ def rendered(figure: "Figure", kind: str, settings: dict[str, Any]) -> bytes:
         return file.getvalue()
 
 
-def add_legend(figure: "Figure", entries: Sequence[tuple[str, dict[str, Any]]]) -> None:
-    """Put labels, which stay plain text, below the panels, and grow the figure to hold them."""
+def add_legend(
+    figure: "Figure",
+    entries: Sequence[tuple[str, dict[str, Any]]],
+    is_math: Callable[[str], bool] = lambda text: False,
+) -> None:
+    """Put labels, plain text as a rule, below the panels, and grow the figure to hold them."""
     from matplotlib.lines import Line2D
 
     handles, blanks = [Line2D([], [], **style) for _, style in entries], [" "] * len(entries)
@@ -86,7 +129,7 @@ def add_legend(figure: "Figure", entries: Sequence[tuple[str, dict[str, Any]]]) 
         layout: dict[str, Any] = {"ncols": math.ceil(len(entries) / rows), "columnspacing": 1.2}
         legend = figure.legend(handles, blanks, loc="outside lower center", frameon=False, **layout)
         for text, (label, _) in zip(legend.get_texts(), entries, strict=True):
-            text.set(text=label, parse_math=False)
+            text.set(text=label, parse_math=is_math(label))
         box = legend.get_window_extent()
         if box.width <= 0.97 * figure.bbox.width or rows == len(entries):
             break

@@ -1,7 +1,9 @@
 """Training curves."""
 
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable, Mapping
+from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -9,21 +11,24 @@ import numpy as np
 from eigengossip.core.arrays import Array
 from eigengossip.core.limits import choice
 from eigengossip.io.files import PathLike
+from eigengossip.problems.metrics import NAMES
 from eigengossip.report import canvas
-from eigengossip.simulation.results import Run, Summary, Sweep
+from eigengossip.report.series import PERCENTAGES, Names, Series, panels_of
+from eigengossip.simulation.results import Run, Summary, option_text
+from eigengossip.simulation.sweep import Sweep
+from eigengossip.simulation.targets import name_among
 from eigengossip.theory.forecasts import Forecast
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-AXES = ("rounds", "bytes")
-_PANELS = {
-    "train_loss": "Train loss (mean model)",
-    "node_loss": "Node loss",
-    "consensus_error": "Consensus error",
-    "test_accuracy": "Test accuracy (%)",
-    "test_loss": "Test loss (nats a byte)",
+#: What each axis is called, its unit for ticks, and how much of it a round of a run is.
+AXES: dict[str, tuple[str, str | None, Callable[[Summary, Run], float]]] = {
+    "rounds": ("Round", None, lambda row, run: 1),
+    "bytes": ("Bytes sent by each node", "B", lambda row, run: row.bytes_per_round),
+    "seconds": ("Modelled seconds", None, lambda row, run: run.modelled_seconds),
+    "epochs": ("Epoch", None, lambda row, run: 1 / run.rounds_per_epoch),
 }
 _MODELS = {
     "logistic": "Logistic regression",
@@ -31,35 +36,40 @@ _MODELS = {
     "lenet": "LeNet",
     "mlp": "MLP",
 }
-_FORECAST = {"color": "black", "linestyle": (0, (3, 2)), "linewidth": 0.8, "zorder": 3}
+_FORECAST: dict[str, Any] = {
+    "color": "black",
+    "linestyle": (0, (3, 2)),
+    "linewidth": 0.8,
+    "zorder": 3,
+}
 _NEGLIGIBLE = 1e-9  # of a panel's largest value: below this is rounding, drawn as 0
 _MARKERS = 10
 
 
-class _Series(NamedTuple):
-    row: Summary
-    runs: list[Run]
+class _Line(NamedTuple):
+    series: Series
     style: dict[str, Any]
     per_round: float  # units of the horizontal axis
 
     @property
     def places(self) -> Array:
-        """Where its points are, without round 0, which a logarithmic axis cannot show."""
-        return self.per_round * self.runs[0].curve.rounds[1:]
+        """Where all seeds have points, without round 0, which a logarithmic axis cannot show."""
+        return self.per_round * min((run.curve.rounds for run in self.series.runs), key=len)[1:]
 
     @property
     def drawn(self) -> bool:
-        return self.row.status == "ok" and self.per_round > 0
+        return self.series.row.status == "ok" and self.per_round > 0 and len(self.places) > 0
 
-    def entry(self, alone: bool) -> tuple[str, dict[str, Any]]:
-        row = self.row
-        fate = "diverged" if row.status != "ok" else "sends nothing"
-        fate = f"\N{GREEK SMALL LETTER ETA} = {row.step_size:g}" if self.drawn else fate
-        label = row.label if alone or row.algorithm != "dsgd" else f"dsgd on {row.label}"
-        return (
-            f"{canvas.shortened(label)} ({canvas.gain_label(row.noise_gain)}, {fate})",
-            self.style,
-        )
+    def samples(self, metric: str) -> Array:
+        values = [run.curve.named()[metric][1 : len(self.places) + 1] for run in self.series.runs]
+        return np.array(values) * (100 if metric in PERCENTAGES else 1)
+
+    def details(self, tuned: Iterable[str]) -> str:
+        row = self.series.row
+        best = [option_text(key, row.options[key]) for key in tuned if key in row.options]
+        fate = ", ".join([f"\N{GREEK SMALL LETTER ETA} = {row.step_size:g}", *best])
+        fate = "diverged" if row.status != "ok" else fate if self.per_round else "sends nothing"
+        return f" ({canvas.gain_label(row.noise_gain)}, {fate})"
 
 
 def plot_curves(
@@ -68,66 +78,117 @@ def plot_curves(
     *,
     against: str = "rounds",
     forecasts: Forecast | Iterable[Forecast] = (),
+    metrics: str | Iterable[str] | None = None,
+    panels: str | None = None,
+    labels: Mapping[str, str] | None = None,
+    title: str | None = None,
 ) -> "Figure":
     """Draw each row of the summary: the mean over seeds, within one standard error.
 
     Return the Matplotlib figure, and save it to ``path`` (.png, .pdf or .svg) if one is given.
-    ``against`` is ``rounds`` or ``bytes``. ``forecasts`` are drawn over D-SGD's curves, dashed.
+
+    Parameters
+    ----------
+    against
+        ``rounds``, ``bytes``, ``epochs``, or ``seconds`` on the sweep's links.
+    forecasts
+        They are drawn over D-SGD's curves, dashed.
+    metrics
+        Those to draw. The default is the usual ones, or with ``panels`` the first of them.
+    panels
+        An option of the grid, ``topology`` or ``algorithm``, whose values get a panel each.
+    labels
+        Your own words for topologies, algorithms, rows, options and metrics, by our names. They may
+        hold mathematics in dollar signs.
+    title
+        In place of a line on the setting. An empty one leaves that out.
     """
-    by_bytes = choice("axis", against, AXES) == "bytes"
-    if not sweep.runs:
-        raise ValueError("The sweep has no finished runs to draw; run it again.")
-    pairs = zip(sweep.summary(), sweep.best_runs(), strict=True)
-    distinct = {row.label: (row, runs) for row, runs in pairs}  # A baseline is drawn once.
-    series = [
-        _Series(row, runs, canvas.look(index), row.bytes_per_round if by_bytes else 1)
-        for index, (row, runs) in enumerate(distinct.values())
-    ]
-    drawn = {each.row.label: each for each in series if each.drawn}
+    heading, unit, per_round = AXES[against := choice("axis", against, AXES)]
+    names = Names(sweep, labels)
+    panels = panels and names.key(panels, "topology", "algorithm")
+    series, shown = names.series(panels), _metrics(sweep, metrics, bool(panels))
+    styles = {it: canvas.look(k) for k, it in enumerate(dict.fromkeys(s.label for s in series))}
+
+    def lines(group: list[Series]) -> list[_Line]:
+        return [_Line(it, styles[it.label], per_round(it.row, it.runs[0])) for it in group]
+
+    if any(math.isnan(line.per_round) for line in lines(series)):
+        needed = "links and compute" if against == "seconds" else against
+        raise ValueError(f"The sweep has no {against}; simulate it with {needed}.")
+    drawn = {line.series.row.label: line for line in lines(series) if line.drawn}
     forecasts = [forecasts] if isinstance(forecasts, Forecast) else forecasts
     predicted = [(drawn[f.topology], f.curve) for f in forecasts if f.curve and f.topology in drawn]
-    metrics = list(_PANELS)[: 4 if sweep.settings.get("classes") else 3]
-    if "context" in sweep.settings:
-        metrics = ["test_loss", *metrics[1:]]
-    with canvas.drawing(4.5 if len(metrics) == 4 else 2.4, path) as figure:
-        grid = figure.subplots(*((2, 2) if len(metrics) == 4 else (1, 3)), sharex=True)
-        for panel, metric in zip(np.ravel(grid), metrics, strict=True):
-            panel.set(xscale="log", ylabel=_PANELS[metric])
-            _draw(panel, metric, list(drawn.values()))
+    cells = list(product(shown, (groups := panels_of(series, panels)).items()))
+    columns = len(groups) if panels else 2 if len(shown) == 4 else len(shown)
+    share = {"sharex": not panels, "sharey": bool(panels) and len(shown) == 1}
+    with canvas.panels(len(cells), columns, path, **share) as (figure, axes):
+        for panel, (metric, (value, group)) in zip(axes, cells, strict=True):
+            panel.set_xscale("log")
+            _draw(
+                panel,
+                metric,
+                [line for line in lines(group) if line.drawn],
+                lines(series) if panels else None,
+            )
             # An exact forecast can fall far below where rounding stops a run.
             floor = max(0, panel.dataLim.y0 / 10) if predicted else 0
-            for each, curve in predicted:
-                places, values = each.per_round * curve.rounds, getattr(curve, metric)
-                shown = (places >= each.places[0]) & (values > floor)
-                panel.plot(places[shown], values[shown], **_FORECAST)
-            if panel.get_yscale() == "log":
-                canvas.plain_ticks(panel.yaxis)
-            if panel.get_subplotspec().is_last_row():
-                panel.set_xlabel("Bytes sent by each node" if by_bytes else "Round")
-        canvas.counting_ticks(panel.xaxis, "B" if by_bytes else None)
-        alone = all(each.row.algorithm == "dsgd" for each in series)
-        entries = [each.entry(alone) for each in series] + [("forecast", _FORECAST)] * bool(
-            predicted
+            for line, curve in predicted if metric in NAMES else ():
+                places, values = line.per_round * curve.rounds, getattr(curve, metric)
+                inside = (
+                    (places >= line.places[0])
+                    & (values > floor)
+                    & (line.series.label in {it.label for it in group})
+                )
+                panel.plot(places[inside], values[inside], **_FORECAST)
+            texts = (
+                (labels or {}).get(against, heading),
+                names.title(metric),
+                panels and names.setting(panels, value),
+            )
+            canvas.label_panel(panel, *texts, names.is_own, repeat=not panels)
+        for panel in axes:
+            canvas.counting_ticks(panel.xaxis, unit)
+        entries = {line.series.label: line for line in lines(series)}
+        legend = [
+            (
+                label
+                if names.is_own(label)
+                else canvas.shortened(label)
+                + ("" if panels or labels else line.details(sweep.settings.get("tune", ()))),
+                line.style,
+            )
+            for label, line in entries.items()
+        ]
+        canvas.add_legend(
+            figure, legend + [("forecast", _FORECAST)] * bool(predicted), names.is_own
         )
-        canvas.add_legend(figure, entries)
-        figure.suptitle(_title(sweep), fontsize="medium", parse_math=False)
+        if title := title_of(sweep) if title is None else title:
+            figure.suptitle(title, fontsize="medium", parse_math=False)
     return figure
 
 
-def _draw(panel: "Axes", metric: str, series: list[_Series]) -> None:
-    accuracy = metric == "test_accuracy"
-    samples = [
-        np.array([getattr(run.curve, metric)[1:] for run in each.runs]) * (100 if accuracy else 1)
-        for each in series
-    ]
-    top = max((values.max() for values in samples), default=0)
+def _metrics(sweep: Sweep, given: str | Iterable[str] | None, one: bool) -> list[str]:
+    if given is not None:
+        listed = given.split(",") if isinstance(given, str) else given
+        return [name_among(name, sweep.metrics) for name in listed]
+    first = "test_loss" if "context" in sweep.settings else "train_loss"
+    tested = not np.isnan(sweep.runs[0].curve.test_accuracy[0])
+    usual = [first, "node_loss", "consensus_error", *["test_accuracy"] * tested]
+    return usual[:1] if one else usual + sweep.metrics[len(NAMES) :]
+
+
+def _draw(panel: "Axes", metric: str, series: list[_Line], all_panels: list[_Line] | None) -> None:
+    samples = [each.samples(metric) for each in series]
+    everything = [each.samples(metric) for each in all_panels or series if each.drawn]
+    top = max((values.max() for values in everything), default=0)
     # A user's own loss may be negative.
-    logarithmic = not accuracy and top > 0 and all(values.min() >= 0 for values in samples)
+    signed = any(values.min() < -_NEGLIGIBLE * top for values in everything)
+    logarithmic = "accuracy" not in metric and top > 0 and not signed
     zeros = []
     for each, values in zip(series, samples, strict=True):
         mean = values.mean(axis=0)
         if metric == "consensus_error" and top and mean.max() <= _NEGLIGIBLE * top:
-            zeros.append(each.row.label)
+            zeros.append(each.series.label)
             continue
         shown = np.where(mean > 0, mean, np.nan) if logarithmic else mean
         marked = slice(None, None, -math.ceil(len(mean) / _MARKERS))
@@ -145,17 +206,24 @@ def _draw(panel: "Axes", metric: str, series: list[_Series]) -> None:
         )
 
 
-def _title(sweep: Sweep) -> str:
-    settings = sweep.settings
+def title_of(sweep: Sweep) -> str:
+    """Return a line on the problem and the seeds, without what the grid varies."""
+    settings, varied = sweep.settings, {key for run in sweep.runs for key in run.options}
     if "data" in settings:
         model = _MODELS.get(settings["model"], settings["model"])
         data = canvas.shortened(settings["data"], 32)
-        problem = f"{canvas.shortened(model, 30)} on {data}, {settings['partition']}"
+        problem = f"{canvas.shortened(model, 30)} on {data}"
+        if not varied & {"partition", "alpha", "shards"}:
+            problem += f", {re.sub(r' [(].*[)]', '', settings['partition'])}"
     else:
-        problem = f"Quadratic in {settings['dimension']} dimensions"
+        problem = str(settings.get("model", "a problem")).capitalize()
+        if "dimension" in settings.keys() - varied:
+            problem += f" in {settings['dimension']} dimensions"
+    if "batch_size" not in varied and ("data" in settings or "noise" in settings):
+        problem += f", batch {settings['batch_size']}"
     seeds = len({run.seed for run in sweep.runs})
     spread = (
         f"mean \N{PLUS-MINUS SIGN} standard error of {seeds} seeds" if seeds > 1 else "one seed"
     )
     stopped = "" if sweep.complete else " (stopped early)"
-    return f"{problem}, batch {settings['batch_size']}: {spread}{stopped}"
+    return f"{problem}: {spread}{stopped}"

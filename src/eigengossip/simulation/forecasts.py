@@ -5,7 +5,7 @@ import warnings
 from eigengossip.gossip.build import Topology
 from eigengossip.gossip.several import several
 from eigengossip.problems.task import Problem, require_problem
-from eigengossip.simulation.results import Sweep
+from eigengossip.simulation.sweep import Sweep
 from eigengossip.theory.forecasts import Forecast, forecast
 
 
@@ -26,8 +26,8 @@ def forecast_sweep(
     plain = settings["step_schedule"] == "constant" and (isinstance(decay, dict) or not decay)
     found, reasons = [], []
     for row in sweep.summary():
-        if row.faults:
-            reasons.append("Forecasts do not cover faults.")
+        if row.options.items() - {("faults", "none")} or "epochs" in settings:
+            reasons.append("Forecasts do not cover faults, epochs or the options of a grid.")
         elif row.algorithm != "dsgd" or not plain:
             reasons.append("Forecasts cover dsgd alone, with a constant step and no weight decay.")
         elif row.topology in gossips:

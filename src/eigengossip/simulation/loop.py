@@ -51,7 +51,6 @@ class Progress:
             training_seconds=self.training_seconds,
             evaluation_seconds=self.evaluation_seconds,
             curve=Curve.of(self.points),
-            faults=str(recipe.faults or ""),
         )
 
 

@@ -28,6 +28,17 @@ def mean_of(samples: Array) -> Estimate:
     return Estimate(float(samples.mean()), float(samples.std(ddof=1)) / math.sqrt(len(samples)))
 
 
+def half_width(stderr: float, samples: int) -> float:
+    """Return that of Student's 95% interval for a mean of so many samples.
+
+    >>> round(half_width(1.0, 3), 2)
+    4.3
+    """
+    from scipy.special import stdtrit
+
+    return float(stderr * stdtrit(samples - 1, 0.975))
+
+
 def sample_mean(draw: Callable[[int], Array], most: int, beside: float = 0.0) -> Estimate:
     """Average ``draw(0), draw(1), ...`` until the error is 0.2% or ``most`` samples are spent.
 

@@ -163,7 +163,7 @@ def _require_shared_ridge(gossip: Gossip, problem: Problem, plain: bool) -> Line
             "A forecast needs a quadratic loss, whose moments follow a linear recurrence; "
             "use ridge regression or a quadratic (--model), or simulate."
         )
-    if problem.partition.kind != "shared":
+    if str(problem.partition) != "shared":
         raise ValueError(
             f"A ridge forecast needs nodes that draw from one distribution, and with "
             f"{problem.partition} each has examples of its own; use the shared partition, or "

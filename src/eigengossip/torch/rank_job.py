@@ -1,6 +1,5 @@
 """One rank's part in `train`: resuming, saving, stopping and the results."""
 
-import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -102,7 +101,7 @@ class RankJob:
         except FloatingPointError as error:
             print(error, file=sys.stderr, flush=True)
             progress.diverged, progress.rounds = True, self._optimizer.rounds
-            progress.points[progress.rounds] = Metrics(*4 * [math.nan])
+            progress.points[progress.rounds] = Metrics.of({})
             if self._elastic:
                 return progress.run(recipe, rank.name)
         progress.points = dict(sorted(progress.points.items()))

@@ -1,6 +1,7 @@
 """A node's own update, with PyTorch's arithmetic and defaults. Its state stays on the node."""
 
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass
 from typing import ClassVar
 
 from eigengossip.algorithms.round import Round
@@ -35,7 +36,8 @@ class SGD:
     def descend(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
         """Return the parameters and the state after one step."""
         if now.weight_decay and not self.decoupled:
-            gradient, now = gradient + now.weight_decay * x, replace(now, weight_decay=0.0)
+            gradient, now = gradient + now.weight_decay * x, copy(now)
+            now.weight_decay = 0.0
         direction, state = self.direction(gradient, state)
         return now.descend(x, direction), state
 

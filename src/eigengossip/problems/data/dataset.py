@@ -14,6 +14,7 @@ from eigengossip.core.limits import require_memory
 
 TARGET_KINDS = ("classes", "values")
 MAX_CLASSES = 1000
+NO_TEST = "All examples are for training, so there are no test metrics."
 _TEST_SHARE = 0.2
 _FEWEST_PIXELS = 64
 
@@ -65,6 +66,11 @@ class Dataset:
     classes: tuple[str, ...] | None
     notes: tuple[str, ...] = ()
 
+    @property
+    def has_test(self) -> bool:
+        """If not, all examples are for training, and ``test`` is the very same."""
+        return self.test is not self.train
+
 
 class Raw(NamedTuple):
     """Data as read: inputs and targets for training, then perhaps for testing, still unchecked."""
@@ -76,7 +82,7 @@ class Raw(NamedTuple):
     has_columns: bool = False
 
 
-def checked(raw: Raw, kind: str | None) -> Dataset:
+def checked(raw: Raw, kind: str | None, *, hold_out: bool = True) -> Dataset:
     """Check the arrays, number the classes, and hold out a test split if there is none."""
     inputs = [_inputs(array) for array in raw.arrays[::2]]
     targets = [_targets(array, len(x)) for array, x in zip(raw.arrays[1::2], inputs, strict=True)]
@@ -94,6 +100,9 @@ def checked(raw: Raw, kind: str | None) -> Dataset:
 
     joined, classes = _encode(np.concatenate(targets), kind)
     targets = np.split(joined, [len(inputs[0])])
+    if len(inputs) == 1 and not hold_out:
+        notes += (NO_TEST,)
+        return Dataset(raw.name, whole := Examples(inputs[0], joined, scale), whole, classes, notes)
     if len(inputs) == 1:
         train, test = _split(len(joined))
         inputs, targets = [inputs[0][train], inputs[0][test]], [joined[train], joined[test]]

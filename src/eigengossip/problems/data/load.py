@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from eigengossip.core.limits import choice
 from eigengossip.problems.data import cifar, idx, named, tabular
 from eigengossip.problems.data.dataset import TARGET_KINDS, Dataset, Raw, checked
+from eigengossip.problems.partitions import Partition
 
 #: Whatever `load_data` accepts: a name, a path, a tuple of arrays or a `Dataset`.
 Data: TypeAlias = Any
@@ -55,6 +56,13 @@ def load_data(
     if label is not None and not raw.has_columns:
         raise ValueError(f"label (--label) picks a column of a table; leave it out for {raw.name}.")
     return checked(raw, kind)
+
+
+def load_for(partition: Partition, source: Data, targets: str | None = None) -> Dataset:
+    """Load data. Arrays that a user's own indices refer to keep their rows, so none is held out."""
+    if partition.given and isinstance(source, tuple | list) and len(source) == 2:
+        return checked(Raw("arrays", tuple(source)), targets, hold_out=False)
+    return load_data(source, targets=targets)
 
 
 def _by_name_or_path(source: str | os.PathLike[str], label: str | int | None) -> Raw:

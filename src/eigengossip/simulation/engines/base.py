@@ -10,8 +10,9 @@ from eigengossip.simulation.recipe import Recipe
 class Trainer(Protocol):
     """What the training loop drives: all nodes of a simulation, or one rank of a job."""
 
-    #: What results call it.
-    name: str
+    @property
+    def name(self) -> str:
+        """What results call it."""
 
     def advance(self, rounds: int) -> float:
         """Run some more rounds, and return the bytes that they have sent to one neighbour."""

@@ -35,6 +35,13 @@ def start_engine(problem: Problem, recipe: Recipe, threads: int) -> tuple[Task, 
     return task, TracedEngine(task, recipe, threads)
 
 
+def releases_gil(problem: Problem, recipe: Recipe) -> bool:
+    """Return whether a run is mostly outside Python, so that two threads can each have one."""
+    fused = recipe.parts.is_dsgd and isinstance(problem, LinearProblem) and recipe.gossip.period
+    large = sum(problem.footprint(recipe.gossip.n, recipe.batch_size)) > _THREADED_NUMBERS
+    return problem.side_by_side and bool(fused or large)
+
+
 def peak_memory(problem: Problem, recipe: Recipe) -> int:
     """Return about how many bytes a run holds at its peak, beside the shared data."""
     parameters, minibatches = problem.footprint(recipe.gossip.n, recipe.batch_size)

@@ -47,6 +47,7 @@ class Work(NamedTuple):
     softmax: bool
     unit: float  # the feature value of a 1 in the table
     rates: Array  # (rounds,): -step_size * unit / batch
+    scales: Array  # (nodes,): the factor on each one's loss
     decays: Array  # (rounds,): 1 - step_size * (l2 + weight_decay)
     functions: Indices  # (rounds,): if they are traced, what takes the place of `_advance_tile`
     starts: Indices  # (rounds, 2): where its blocks and its numbers begin
@@ -123,8 +124,11 @@ def _prepare(work: Work, t: int, thread: int) -> None:
             total += row[k]
         for k in range(outputs):
             row[k] *= 1 / total
-    for i in range(len(values)):
-        values[i] = rate * (values[i] - targets[i])
+    each = len(values) // max(1, last - first)
+    for node in range(last - first):
+        scaled = rate * work.scales[first + node]
+        for i in range(node * each, (node + 1) * each):
+            values[i] = scaled * (values[i] - targets[i])
     _gather(work, t + 1, thread)
 
 

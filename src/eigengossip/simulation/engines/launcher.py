@@ -44,6 +44,8 @@ class Launcher:
         self._task, design, outputs = task, task.train, task.problem.shape[0]
         self.parts = np.zeros((design.tiles, task.n, task.batch_size, outputs), design.dtype)
         self._residuals = np.zeros_like(self.parts[0])
+        scales = task.shares.scales
+        self._scales = (np.ones(task.n) if scales is None else scales).astype(design.dtype)
         self._batches = aligned_zeros(
             (2, design.tiles, task.n, task.batch_size * design.strip), design.table.dtype
         )
@@ -98,6 +100,7 @@ class Launcher:
             softmax=task.problem.model == "logistic",
             unit=dtype.type(design.unit),
             rates=(rates * design.unit / task.batch_size).astype(dtype),
+            scales=self._scales,
             decays=decays.astype(dtype),
             functions=np.array([it.function for it in calls], np.int64),
             starts=sizes.cumsum(axis=0),

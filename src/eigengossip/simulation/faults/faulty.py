@@ -13,7 +13,6 @@ from eigengossip.algorithms.round import Handle, Message, Round, one_or_all
 from eigengossip.algorithms.rows import Rows, State
 from eigengossip.algorithms.traffic import Traffic
 from eigengossip.gossip.core import Gossip
-from eigengossip.problems.metrics import Metrics
 from eigengossip.simulation.faults.churn import Churn, ChurnTraffic
 
 _LINK = "link."  # A key of the state is ``link.A.B.F.M``, for fragment F of the M-th message.
@@ -59,12 +58,6 @@ class Faulty(Composed):
         x[np.flatnonzero(~after)] = x[np.flatnonzero(after)].mean(0)
         ends = {key: list(map(int, key.split(".")[1:3])) for key in links}
         return x, own | {key: rows for key, rows in links.items() if stayed[ends[key]].all()}
-
-    def of_present(self, metrics: Metrics, rounds: int) -> Metrics:
-        """Return the metrics of those who are present, given those of all rows."""
-        scale, loss = 1 / float(self.churn.present(rounds).mean()), metrics.train_loss
-        spread = loss + scale * (metrics.node_loss - loss), scale * metrics.consensus_error
-        return Metrics(loss, *spread, metrics.test_accuracy, metrics.test_loss)
 
     def _share_sent(self, now: Round) -> float:
         """Return this round's messages, as a share of those that the rule would have sent."""

@@ -1,6 +1,5 @@
 """Which faults a simulation has."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from eigengossip.algorithms.options import changed, keys_of, parsed, require_known, written
@@ -41,15 +40,12 @@ class Faults:
         return written(changed(self)).lstrip(",")
 
 
-def faults_of(given: str | Iterable[str] | None) -> list[Faults | None]:
-    """Return each of some settings, of which ``none`` is an undisturbed run.
+def faults_of(text: str) -> Faults | None:
+    """Read some faults, or ``none``.
 
-    >>> [str(each) for each in faults_of(["none", "Stragglers=1, uptime=200"])]
-    ['None', 'uptime=200,stragglers=1']
+    >>> print(faults_of("Stragglers=1, uptime=200"), faults_of("none"))
+    uptime=200,stragglers=1 None
     """
-    found: list[Faults | None] = []
-    for text in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
-        options = {} if str(text).strip().lower() == "none" else parsed(f"faults,{text}")[1]
-        require_known("faults", options, keys_of(Faults))
-        found.append(faults if changed(faults := Faults(**options)) else None)
-    return list(dict.fromkeys(found)) or [None]
+    options = {} if str(text).strip().lower() == "none" else parsed(f"faults,{text}")[1]
+    require_known("faults", options, keys_of(Faults))
+    return faults if changed(faults := Faults(**options)) else None

@@ -8,7 +8,7 @@ import numpy as np
 from eigengossip.algorithms.rows import prefixed, within
 from eigengossip.core.arrays import Array
 from eigengossip.io.files import arrays_of, replacing
-from eigengossip.problems.metrics import Metrics
+from eigengossip.problems.metrics import NAMES, Metrics
 from eigengossip.simulation.engines.base import Engine
 from eigengossip.simulation.loop import Progress
 from eigengossip.simulation.recipe import Recipe
@@ -32,7 +32,11 @@ class Checkpoint:
         with CHECKPOINT.reading(self.path):
             arrays = arrays_of(self.path)
             CHECKPOINT.check(self.path, arrays["format"].item(), arrays["version"].item())
-            points = {int(row[0]): Metrics(*row[1:]) for row in arrays["points"].tolist()}
+            names = arrays["metrics"].tolist() if "metrics" in arrays else NAMES
+            points = {
+                int(t): Metrics.of(dict(zip(names, values, strict=False)))
+                for t, *values in arrays["points"].tolist()
+            }
             training, evaluation = arrays["seconds"].tolist()
             rounds, sent = int(arrays["rounds"]), float(arrays["sent"])
             state = within(arrays, _STATE)
@@ -56,6 +60,7 @@ class Checkpoint:
                 rounds=progress.rounds,
                 sent=progress.sent,
                 seconds=[progress.training_seconds, progress.evaluation_seconds],
+                metrics=[name for it in list(progress.points.values())[:1] for name in it.named()],
                 points=[[t, *metrics.named().values()] for t, metrics in progress.points.items()],
                 **prefixed(engine.state(), _STATE),
             )

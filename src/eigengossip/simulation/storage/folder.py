@@ -9,10 +9,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from eigengossip.io.files import PathLike
+import numpy as np
+
+from eigengossip.io.files import PathLike, replacing
 from eigengossip.simulation.results import Run
 from eigengossip.simulation.storage.checkpoint import Checkpoint
-from eigengossip.simulation.storage.formats import RUN, decode_run, encode_run, writing
+from eigengossip.simulation.storage.formats import (
+    RUN,
+    decode_run,
+    encode_run,
+    parameters_file,
+    writing,
+)
 
 _SCRATCH = "." + 32 * "[0-9a-f]" + ".*"  # what `replacing` leaves if its process is killed
 
@@ -24,12 +32,16 @@ class Folder:
     path: Path
     checkpoint_seconds: float
 
-    def finished(self, key: str) -> tuple[Run, dict[str, str]] | None:
+    def finished(self, key: str, *, parameters: bool) -> tuple[Run, dict[str, str]] | None:
         """Return a stored run, with the versions of the libraries that made it."""
-        if not (path := self._run_file(key)).exists():
+        path, models = self._run_file(key), parameters_file(self.path, key)
+        if not path.exists() or (parameters and not models.exists()):
             return None
         with RUN.document(path) as document:
-            found = decode_run(document["run"]), document["versions"]
+            found = (
+                decode_run(document["run"], models if parameters else None),
+                document["versions"],
+            )
         self.checkpoint(key).path.unlink(missing_ok=True)  # A kill during `keep` may have left it.
         return found
 
@@ -39,6 +51,9 @@ class Folder:
         """Store a finished run, which needs its checkpoint no more."""
         document = {"settings": settings, "versions": versions, "run": encode_run(run)}
         with writing(self.path):
+            if run.parameters is not None:
+                with replacing(parameters_file(self.path, key)) as scratch:
+                    np.save(scratch, run.parameters)
             RUN.write(self._run_file(key), document)
         self.checkpoint(key).path.unlink(missing_ok=True)
 

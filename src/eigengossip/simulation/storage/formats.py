@@ -79,16 +79,31 @@ def spelt(value: Any) -> Any:
     return str(value) if isinstance(value, float) and math.isinf(value) else value
 
 
+def parameters_file(folder: Path, key: str) -> Path:
+    """Return where a run's final parameters are kept."""
+    return folder / "runs" / f"{key}.npy"
+
+
 def encode_run(run: Run) -> dict[str, Any]:
-    """Return a run as plain values."""
-    columns = {name: getattr(run.curve, name).tolist() for name in ("rounds", *NAMES)}
-    return vars(run) | {"curve": {name: list(map(spelt, v)) for name, v in columns.items()}}
+    """Return a run as plain values, without its parameters."""
+    columns = {"rounds": run.curve.rounds} | run.curve.named()
+    curve = {name: list(map(spelt, values.tolist())) for name, values in columns.items()}
+    return {key: value for key, value in vars(run).items() if key != "parameters"} | {
+        "curve": curve
+    }
 
 
-def decode_run(entry: dict[str, Any]) -> Run:
-    """Undo `encode_run`. Version 1 has no test loss."""
-    rounds = np.array(entry["curve"]["rounds"], int).tolist()
-    columns = {"test_loss": [None] * len(rounds)} | entry["curve"]
-    rows = np.array([columns[name] for name in NAMES], float).T
-    curve: Any = Curve.of({t: Metrics(*row) for t, row in zip(rounds, rows, strict=True)})
-    return Run(**entry | {"curve": curve})
+def decode_run(entry: dict[str, Any], parameters: Path | None) -> Run:
+    """Undo `encode_run`, given the file of the parameters. Version 1 has no test loss."""
+    columns = dict(entry["curve"])
+    rounds = np.array(columns.pop("rounds"), int).tolist()
+    names = list(dict.fromkeys([*NAMES[:4], *columns]))
+    rows = np.array([columns[name] for name in names], float).T
+    points = (Metrics.of(dict(zip(names, row, strict=True))) for row in rows)
+    decoded: dict[str, Any] = {
+        "curve": Curve.of(dict(zip(rounds, points, strict=True))),
+        "given": tuple(entry.get("given", ())),
+        "parameters": parameters and np.load(parameters),
+    }
+    decoded |= {key: entry.get(key) or math.nan for key in ("modelled_seconds", "rounds_per_epoch")}
+    return Run(**entry | decoded)

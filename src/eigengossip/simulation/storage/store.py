@@ -1,17 +1,29 @@
 """A sweep's results: one versioned JSON file that holds them all, and two tables."""
 
 import math
-from dataclasses import asdict, fields
+import shlex
+from dataclasses import asdict
 from itertools import chain, count
 from pathlib import Path
+from typing import Any
 
-from eigengossip.io.files import PathLike, write_csv
-from eigengossip.simulation.results import Summary, Sweep
-from eigengossip.simulation.storage.formats import SWEEP, decode_run, encode_run, spelt, writing
+from eigengossip.io.files import PathLike, lines_of, write_csv, write_text
+from eigengossip.simulation.storage.formats import (
+    SWEEP,
+    decode_run,
+    encode_run,
+    parameters_file,
+    spelt,
+    writing,
+)
+from eigengossip.simulation.sweep import Sweep
 from eigengossip.theory.analysis import Analysis
 
 #: What a sweep, or the drawing of one, leaves in its folder.
-FILES = ("curves.png", "curves.pdf", "curves.csv", "summary.csv", "sweep.json")
+FILES = (
+    *("curves.png", "curves.pdf", "final.png", "final.pdf", "curves.csv"),
+    *("summary.csv", "summary.md", "summary.tex", "sweep.json", "provenance.txt"),
+)
 _UNBOUNDED = ("noise_gain", "gap_bound")
 
 
@@ -37,24 +49,46 @@ def same_sweep(folder: Path, fingerprint: str) -> Sweep | None:
     return sweep if sweep.fingerprint == fingerprint else None
 
 
-def save(sweep: Sweep, folder: Path) -> None:
-    """Write a sweep that has at least one run."""
+def save(sweep: Sweep, folder: Path, keys: list[str]) -> None:
+    """Write a sweep that has at least one run, given the key of each."""
     analyses = {
         name: analysis and {key: spelt(value) for key, value in asdict(analysis).items()}
         for name, analysis in sweep.analyses.items()
     }
     rows = sweep.curves()
     first = next(rows)
-    summaries = (
-        asdict(row) | {"diverged_step_sizes": " ".join(map(str, row.diverged_step_sizes))}
+    summaries = [
+        row.as_dict() | {"diverged_step_sizes": " ".join(map(str, row.diverged_step_sizes))}
         for row in sweep.summary()
-    )
+    ]
     with writing(folder):
-        runs = list(map(encode_run, sweep.runs))
+        runs = [
+            encode_run(run) | ({} if run.parameters is None else {"parameters": key})
+            for run, key in zip(sweep.runs, keys, strict=True)
+        ]
         SWEEP.write(folder / "sweep.json", vars(sweep) | {"analyses": analyses, "runs": runs})
         write_csv(folder / "curves.csv", list(first), map(dict.values, chain([first], rows)))
-        header = [field.name for field in fields(Summary)]
-        write_csv(folder / "summary.csv", header, map(dict.values, summaries))
+        header = list(dict.fromkeys(chain(*summaries)))
+        write_csv(folder / "summary.csv", header, (map(row.get, header) for row in summaries))
+        write_text(folder / "provenance.txt", _provenance(sweep))
+
+
+def _provenance(sweep: Sweep) -> str:
+    """Return what makes a sweep again, with the text of any TOML file that its command names."""
+    versions = ", ".join(f"{name} {version}" for name, version in sweep.versions.items())
+    lines = [f"Command: {sweep.command}", f"In: {Path.cwd()}", f"Versions: {versions}"]
+    lines += [f"{key}: {value}" for key, value in sweep.settings.items()]
+    for path in (Path(word.removeprefix("--config=")) for word in shlex.split(sweep.command)):
+        if path.suffix.lower() == ".toml" and path.is_file():
+            lines += [f"\n{path}:", "".join(lines_of(path))]
+    return "\n".join(lines) + "\n"
+
+
+def _parameters(path: Path, entry: dict[str, Any]) -> Path | None:
+    """Return a run's file of parameters, if it is there. Earlier tables are a level down."""
+    key = str(entry.get("parameters"))
+    places = (parameters_file(folder, key) for folder in path.resolve().parents[:2])
+    return next((it for it in places if key.isalnum() and it.exists()), None)
 
 
 def load_sweep(path: PathLike) -> Sweep:
@@ -76,7 +110,8 @@ def load_sweep(path: PathLike) -> Sweep:
             versions=document["versions"],
             fingerprint=document["fingerprint"],
             analyses=analyses,
-            runs=tuple(map(decode_run, document["runs"])),
+            runs=tuple(decode_run(it, _parameters(path, it)) for it in document["runs"]),
             complete=document["complete"],
             notes=tuple(document["notes"]),
+            command=document.get("command", ""),
         )

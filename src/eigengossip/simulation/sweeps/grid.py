@@ -1,37 +1,63 @@
 """Topologies times algorithms times step sizes times seeds, checked and fingerprinted."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
 from eigengossip.algorithms import presets
-from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
-from eigengossip.algorithms.step_schedules import Schedules, step_schedule
+from eigengossip.algorithms.step_schedules import Schedules, StepSchedule, step_schedule
 from eigengossip.core.limits import MAX_SEED, number, require_memory, whole
-from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.gossip_file import identity
 from eigengossip.io.fingerprints import fingerprint
+from eigengossip.problems import variants
 from eigengossip.problems.metrics import evaluation_rounds
 from eigengossip.problems.task import Problem
 from eigengossip.simulation.engines.choice import peak_memory
-from eigengossip.simulation.faults.settings import Faults
+from eigengossip.simulation.faults.settings import faults_of
+from eigengossip.simulation.measures import Measures
 from eigengossip.simulation.recipe import Recipe, dtype_of, weight_decay_of
 from eigengossip.simulation.sweeps.job import Job
+from eigengossip.simulation.sweeps.options import MAX_RUNS, OF_RUNS, Variant
+from eigengossip.simulation.targets import Target
+from eigengossip.timing.rounds import Machines
 
-MAX_RUNS = 10**5
 _CHEAP_WORK = 4 * 10**10  # parameters times examples, in evaluations that take a few seconds in all
 
 
-class Cell(NamedTuple):
-    """A topology with an algorithm: the recipe of its runs, but for their seeds and step sizes."""
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `simulate` that hold for every run, but for the options of its grid."""
 
-    topology: str
-    recipe: Recipe
+    rounds: int
+    epochs: float | None
+    batch_size: int
+    step_size: float | Iterable[float] | None
+    step_schedule: Schedules
+    weight_decay: float | None
+    dtype: Any
+    evaluations: int | None
+    measures: Measures
+    stop_at: Target | None
+    keep_parameters: bool
+    machines: Callable[[Problem, int], Machines] | None
+    faults: str = "none"
+
+
+class Cell(NamedTuple):
+    """A variant: a job but for its seed and its step size, and what its runs are labelled with."""
+
+    job: Job
     step_sizes: list[float]
-    evaluated_at: list[int]
-    fingerprint: str
+    labels: dict[str, Any]
+
+    @property
+    def recipe(self) -> Recipe:
+        """That of its runs, but for their seeds and step sizes."""
+        return self.job.recipe
 
 
 @dataclass(frozen=True)
@@ -39,24 +65,17 @@ class Grid:
     """Every run of a sweep. ``settings`` are stored with its results."""
 
     cells: list[Cell]
+    problems: list[Problem]
     settings: dict[str, Any]
 
     @classmethod
     def of(
         cls,
-        gossips: list[Gossip],
-        algorithms: list[Algorithm],
-        problem: Problem,
+        listed: list[Variant],
+        problems: list[Problem],
+        common: Settings,
         *,
-        rounds: int,
-        batch_size: int,
-        step_size: float | Iterable[float] | None,
-        schedule: Schedules,
-        weight_decay: float | None,
         seeds: int | Iterable[int],
-        dtype: Any,
-        evaluations: int | None,
-        faults: list[Faults | None],
         stored: bool,
         local: bool,
     ) -> "Grid":
@@ -65,64 +84,80 @@ class Grid:
         Fingerprints cover the data only if runs are ``stored``, and memory matters only if they are
         ``local``.
         """
-        rounds, batch_size = whole("rounds", rounds, 1, 10**12), whole("batch_size", batch_size)
-        given = None if step_size is None else _step_sizes(step_size)
-        usual = problem.step_sizes() if given is None else given
-        grids = {a.name: a.step_sizes(usual) if given is None else given for a in algorithms}
-        if evaluations is not None:
-            evaluations = whole("evaluations", evaluations, 1, 10**6)
-        shape, seed_list = step_schedule(schedule), _seeds(seeds)
-        count = len(gossips) * len(faults) * sum(map(len, grids.values())) * len(seed_list)
-        whole("The number of runs", count, 1, MAX_RUNS)
-        precision = dtype_of(dtype)
-        common = {"rounds": rounds, "batch_size": batch_size, "dtype": precision.name}
-        decays = {a.name: weight_decay_of(a, weight_decay) for a in algorithms}
-        data = problem.identity() if stored else None
-        shared = {
-            decay: fingerprint(data, common | {"weight_decay": decay}, shape)
-            for decay in set(decays.values())
-        }
-        cells = []
-        for topology, algorithm, fault in product(gossips, algorithms, faults):
-            gossip, decay = algorithm.gossip(topology), decays[algorithm.name]
-            if fault:
-                Composed.of(algorithm).require_elastic(gossip)
-                whole(f"The stragglers of {topology.name}", fault.stragglers, 0, gossip.n - 1)
-            recipe = Recipe(
-                gossip, 1, rounds, algorithm, shape, decay, 0, batch_size, precision, fault
+        if common.evaluations is not None:
+            whole("evaluations", common.evaluations, 1, 10**6)
+        seed_list, cells, kept = _seeds(seeds), [], 0
+        usual = cache(lambda place: problems[place].step_sizes())
+
+        @cache
+        def shared(place: int, rounds: int, batch: int, decay: float, shape: StepSchedule) -> str:
+            own = {"rounds": rounds, "batch_size": batch, "dtype": dtype_of(common.dtype).name}
+            data = problems[place].identity() if stored else place or None
+            return fingerprint(data, own | {"weight_decay": decay}, shape)
+
+        for variant in listed:
+            own = replace(common, **{k: v for k, v in variant.options.items() if k in OF_RUNS})
+            problem, name, algorithm = (
+                problems[variant.problem],
+                variant.gossip.name,
+                variant.algorithm,
             )
+            recipe, epoch = _recipe(variant, problem, own)
+            gossip, rounds, batch = recipe.gossip, recipe.rounds, recipe.batch_size
             if local:
-                job = f"Simulating {topology.name} with a batch size of {batch_size:,}"
+                what = f"Simulating {name} with a batch size of {batch:,}"
                 require_memory(
-                    peak_memory(problem, recipe), job, "use fewer nodes or a smaller batch"
+                    peak_memory(problem, recipe), what, "use fewer nodes or a smaller batch"
                 )
+            count = own.evaluations or _usual_evaluations(problem, rounds * batch * gossip.n)
+            points = evaluation_rounds(rounds, count, recipe.parts.timing.every)
             who: tuple[Any, Any] = gossip.name, algorithm.name
             if stored:
                 who = identity(gossip), presets.identity(algorithm, gossip)
-            usual_count = _usual_evaluations(problem, rounds * batch_size * gossip.n)
-            points = evaluation_rounds(
-                rounds, evaluations or usual_count, recipe.parts.timing.every
+            more = [it for it in (str(recipe.faults or ""), own.stop_at, own.measures) if it]
+            base = shared(variant.problem, rounds, batch, recipe.weight_decay, recipe.schedule)
+            key = fingerprint(base, points, *who, *(more if stored else [recipe.faults]))
+            job = Job(
+                key, recipe, points, variant.problem, own.measures, own.stop_at, own.keep_parameters
             )
-            key = fingerprint(shared[decay], points, *who, *([str(fault)] if fault else []))
-            cells.append(Cell(topology.name, recipe, grids[algorithm.name], points, key))
-        settings = problem.settings() | common
-        settings |= {
-            "weight_decay": next(iter(shared)) if len(shared) == 1 else decays,
-            "step_schedule": getattr(schedule, "__name__", str(schedule)),
-            "evaluations": evaluations,
-            "algorithms": list(grids),
-            "step_sizes": grids,
-            "seeds": seed_list,
-        }
-        if any(faults):
-            settings["faults"] = [str(fault or "none") for fault in faults]
-        return cls(cells, settings)
+            labels = {"topology": name, "trained_on": gossip.name, "rounds_per_epoch": epoch}
+            labels |= {
+                "options": variant.options,
+                "given": variant.given if variant.options else (),
+            }
+            labels["modelled_seconds"] = math.nan
+            if own.machines:
+                machines = own.machines(problem, gossip.n)
+                labels["modelled_seconds"] = machines.seconds_per_round(variant.gossip, algorithm)
+            sizes = (
+                algorithm.step_sizes(usual(variant.problem))
+                if own.step_size is None
+                else _step_sizes(own.step_size)
+            )
+            cells.append(Cell(job, sizes, labels))
+            kept += len(sizes) * problem.footprint(gossip.n, 1)[0] * recipe.dtype.itemsize
+        whole(
+            "The number of runs",
+            sum(len(it.step_sizes) for it in cells) * len(seed_list),
+            1,
+            MAX_RUNS,
+        )
+        if common.keep_parameters:
+            require_memory(
+                kept * len(seed_list), "Keeping every run's parameters", "keep fewer runs"
+            )
+        return cls(cells, problems, _described(cells, problems[0], common) | {"seeds": seed_list})
 
     @property
     def fingerprint(self) -> str:
         """What tells this sweep from any other."""
-        cells = [(cell.topology, cell.fingerprint, cell.step_sizes) for cell in self.cells]
-        return fingerprint(cells, self.settings["seeds"])
+        cells = [(it.labels["topology"], it.job.key, it.step_sizes) for it in self.cells]
+        more = [
+            self.settings[key]
+            for key in ("grid", "tune", "tune_by", "target")
+            if key in self.settings
+        ]
+        return fingerprint(cells, self.settings["seeds"], *more)
 
     def describe_grids(self) -> str:
         """List the step sizes, with the algorithms that they are for if those differ in them."""
@@ -139,14 +174,56 @@ class Grid:
         Seeds vary slowest, so that a sweep that is stopped early still compares every cell.
         """
         for seed, cell in product(self.settings["seeds"], self.cells):
+            gossip = cell.recipe.gossip.reseeded(cell.recipe.gossip.seed + seed)
             for step_size in cell.step_sizes:
-                yield cell, self.job(cell, step_size, seed)
+                recipe = replace(cell.recipe, gossip=gossip, step_size=step_size, seed=seed)
+                key = fingerprint(cell.job.key, step_size, seed)
+                yield cell, replace(cell.job, key=key, recipe=recipe)
 
-    def job(self, cell: Cell, step_size: float, seed: int) -> Job:
-        """Return one run."""
-        gossip = cell.recipe.gossip.reseeded(cell.recipe.gossip.seed + seed)
-        recipe = replace(cell.recipe, gossip=gossip, step_size=step_size, seed=seed)
-        return Job(fingerprint(cell.fingerprint, step_size, seed), recipe, cell.evaluated_at)
+
+def _recipe(variant: Variant, problem: Problem, own: Settings) -> tuple[Recipe, float]:
+    """Return a variant's recipe, and the rounds of an epoch if those are counted."""
+    algorithm, schedule, epoch = variant.algorithm, step_schedule(own.step_schedule), math.nan
+    gossip, batch_size = algorithm.gossip(variant.gossip), whole("batch_size", own.batch_size)
+    rounds = own.rounds
+    if own.epochs is not None:
+        epoch = variants.examples_in_epoch(problem) / (gossip.n * batch_size)
+        rounds = math.ceil(number("epochs", own.epochs, positive=True, most=10**9) * epoch)
+        schedule = schedule.stretched(epoch)
+    if faults := faults_of(own.faults):
+        Composed.of(algorithm).require_elastic(gossip)
+        whole(f"The stragglers of {variant.gossip.name}", faults.stragglers, 0, gossip.n - 1)
+    rounds, decay = whole("rounds", rounds, 1, 10**12), weight_decay_of(algorithm, own.weight_decay)
+    dtype = dtype_of(own.dtype)
+    return Recipe(
+        gossip, 1, rounds, algorithm, schedule, decay, 0, batch_size, dtype, faults
+    ), epoch
+
+
+def _described(cells: list[Cell], problem: Problem, common: Settings) -> dict[str, Any]:
+    """Return the settings as they are stored. Those that a grid varies are of its first cell."""
+    first, decays = (
+        cells[0].recipe,
+        {it.recipe.algorithm.name: it.recipe.weight_decay for it in cells},
+    )
+    grids = {it.recipe.algorithm.name: it.step_sizes for it in cells}
+    schedule = common.step_schedule
+    settings = problem.settings() | {
+        "rounds": first.rounds,
+        "batch_size": first.batch_size,
+        "dtype": first.dtype.name,
+        "weight_decay": first.weight_decay if len(set(decays.values())) == 1 else decays,
+        "step_schedule": getattr(schedule, "__name__", str(schedule)),
+        "evaluations": common.evaluations,
+        "algorithms": list(grids),
+        "step_sizes": grids,
+    }
+    more = {
+        "epochs": common.epochs,
+        "metrics": list(common.measures),
+        "stop_at_target": bool(common.stop_at),
+    }
+    return settings | {key: value for key, value in more.items() if value}
 
 
 def _usual_evaluations(problem: Problem, examples: int) -> int:

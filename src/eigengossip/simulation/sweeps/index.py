@@ -1,15 +1,18 @@
 """Which runs of a sweep are done, in memory and on disk."""
 
 import platform
+import shlex
 import sys
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from time import monotonic
+from typing import Any
 
-from eigengossip.simulation.results import Run, Sweep
+from eigengossip.simulation.results import Run
 from eigengossip.simulation.storage import store
 from eigengossip.simulation.storage.checkpoint import Checkpoint
 from eigengossip.simulation.storage.folder import Folder
+from eigengossip.simulation.sweep import Sweep
 from eigengossip.simulation.sweeps.grid import Grid
 from eigengossip.simulation.sweeps.job import Job
 from eigengossip.theory.analysis import Analysis, analyze
@@ -23,6 +26,10 @@ def _versions() -> dict[str, str]:
     if "eigengossip.torch" in sys.modules:
         libraries["torch"] = version("torch")
     return {"eigengossip": __version__, "python": platform.python_version(), **libraries}
+
+
+def _labels(run: Run) -> tuple[Any, ...]:
+    return run.topology, str(run.options), run.algorithm, run.step_size, run.seed
 
 
 @dataclass
@@ -48,8 +55,8 @@ class RunIndex:
                 self._analyses[name] = None
                 self.notes.append(f"{name} has no noise gain in the results. {error}")
         jobs, others = {job.key: job for _, job in self.grid.jobs()}, set()
-        for key in jobs:
-            if self.folder and (found := self.folder.finished(key)):
+        for key, job in jobs.items():
+            if self.folder and (found := self.folder.finished(key, parameters=job.keep_parameters)):
                 self._runs[key], made_by = found
                 others |= {f"{k} {v}" for k, v in made_by.items() if self._versions.get(k, v) != v}
         self._recall_tables()
@@ -64,21 +71,12 @@ class RunIndex:
     def _recall_tables(self) -> None:
         """Take runs from this very sweep's results too, in case their own files were deleted."""
         stored = store.same_sweep(self.folder.path, self.grid.fingerprint) if self.folder else None
-        runs = (
-            {(r.topology, r.algorithm, r.faults, r.step_size, r.seed): r for r in stored.runs}
-            if stored
-            else {}
-        )
+        runs = {_labels(run): run for run in stored.runs} if stored else {}
         for cell, job in self.grid.jobs() if runs else ():
-            labels = (
-                cell.topology,
-                cell.recipe.algorithm.name,
-                str(cell.recipe.faults or ""),
-                job.recipe.step_size,
-                job.recipe.seed,
-            )
-            if labels in runs:
-                self._runs.setdefault(job.key, runs[labels])
+            own = job.recipe.algorithm.name, job.recipe.step_size, job.recipe.seed
+            run = runs.get((cell.labels["topology"], str(cell.labels["options"]), *own))
+            if run and (run.parameters is not None or not job.keep_parameters):
+                self._runs.setdefault(job.key, run)
 
     def checkpoint(self, job: Job) -> Checkpoint | None:
         """Return where a job saves its state."""
@@ -87,8 +85,10 @@ class RunIndex:
     def record(self, job: Job, run: Run) -> None:
         """Keep a finished run. Any thread may call this."""
         if self.folder:
-            grids = ("algorithms", "step_sizes", "seeds", "faults")
+            grids = ("algorithms", "step_sizes", "seeds", "grid", "tune", "tune_by")
             own = {key: value for key, value in self.grid.settings.items() if key not in grids}
+            own |= self.grid.problems[job.problem].settings()
+            own |= {"rounds": job.recipe.rounds, "batch_size": job.recipe.batch_size}
             self.folder.keep(job.key, run, own, self._versions)
         self._runs[job.key] = run
 
@@ -99,12 +99,9 @@ class RunIndex:
 
     def save(self) -> Sweep:
         """Return the sweep as it stands, and save it."""
-        slots = [(cell, self._runs.get(job.key)) for cell, job in self.grid.jobs()]
-        runs = tuple(
-            replace(run, topology=cell.topology, trained_on=cell.recipe.gossip.name)
-            for cell, run in slots
-            if run
-        )
+        slots = [(cell, job.key) for cell, job in self.grid.jobs()]
+        done = [(cell, key) for cell, key in slots if key in self._runs]
+        runs = tuple(replace(self._runs[key], **cell.labels) for cell, key in done)
         grid, folder = self.grid, self.folder.path if self.folder and runs else None
         if folder and (earlier := store.make_room(folder, grid.fingerprint)):
             self.notes.append(f"Files that were not this sweep's were moved to {earlier}.")
@@ -116,8 +113,9 @@ class RunIndex:
             runs=runs,
             complete=len(runs) == len(slots),
             notes=tuple(self.notes),
+            command=shlex.join(sys.orig_argv),
         )
         if folder:
-            store.save(sweep, folder)
+            store.save(sweep, folder, [key for _, key in done])
         self._written_at = monotonic()
         return sweep

@@ -1,8 +1,9 @@
 """One run, from its settings to its curve."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -13,9 +14,11 @@ from eigengossip.problems.task import Problem
 from eigengossip.simulation.engines.choice import start_engine
 from eigengossip.simulation.faults.faulty import Faulty
 from eigengossip.simulation.loop import Progress, train
+from eigengossip.simulation.measures import Measures, measured
 from eigengossip.simulation.recipe import Recipe
 from eigengossip.simulation.results import Run
 from eigengossip.simulation.storage.checkpoint import Checkpoint
+from eigengossip.simulation.targets import Target
 
 
 @dataclass(frozen=True)
@@ -28,15 +31,23 @@ class Job:
         The fingerprint of the job and its problem.
     evaluated_at
         The rounds after which the nodes are measured, from 0 to the last.
+    problem
+        Its place among the sweep's problems.
+    stop_at
+        The target at which it ends early, if there is one.
     """
 
     key: str
     recipe: Recipe
     evaluated_at: list[int]
+    problem: int = 0
+    measures: Measures = field(default_factory=dict)
+    stop_at: Target | None = None
+    keep_parameters: bool = False
 
-    def warm_up(self, problem: Problem, threads: int) -> None:
+    def warm_up(self, problems: Sequence[Problem], threads: int) -> None:
         """Compile the kernels and lay out the data, so that no run is timed doing that."""
-        task, engine = start_engine(problem, self.recipe, threads)
+        task, engine = start_engine(problems[self.problem], self.recipe, threads)
         with np.errstate(all="ignore"):
             engine.advance(1)
             if isinstance(task, LinearTask):
@@ -44,7 +55,7 @@ class Job:
 
     def run(
         self,
-        problem: Problem,
+        problems: Sequence[Problem],
         threads: int,
         report: Callable[[int], None],
         checkpoint: Checkpoint | None = None,
@@ -53,9 +64,9 @@ class Job:
 
         ``report`` hears of the rounds that are done, and may raise CancelledError to stop the run.
         """
-        task, engine = start_engine(problem, self.recipe, threads)
+        task, engine = start_engine(problems[self.problem], self.recipe, threads)
         progress = checkpoint.resume(engine, self.recipe) if checkpoint else Progress()
-        sound = partial(Metrics.sound, ceiling=task.loss_ceiling())
+        sound, parts = partial(Metrics.sound, ceiling=task.loss_ceiling()), self.recipe.parts
 
         def between(rounds: int) -> None:
             report(rounds)
@@ -63,16 +74,30 @@ class Job:
                 checkpoint.save(engine, progress)
 
         def measure() -> Metrics:
-            metrics, parts = engine.evaluate(), self.recipe.parts
-            return (
-                parts.of_present(metrics, progress.rounds) if isinstance(parts, Faulty) else metrics
-            )
+            present = np.ones(self.recipe.gossip.n, bool)
+            if isinstance(parts, Faulty):
+                present = parts.churn.present(progress.rounds)
+            metrics = engine.evaluate().among(float(present.mean()))
+            extra = dict.fromkeys(self.measures, math.nan)
+            if extra and sound(metrics):
+                state = engine.state().items()
+                own = {k: rows[present] for k, rows in state if k == "x" or k.startswith("buffer.")}
+                extra = measured(self.measures, task, own, progress.rounds)
+            return Metrics.of(metrics.named() | extra) if extra else metrics
+
+        def stops() -> Iterator[int]:
+            for stop in self.evaluated_at:
+                yield stop
+                last = progress.points.get(stop)
+                if self.stop_at and last and self.stop_at.met(last.named()[self.stop_at.metric]):
+                    return
 
         try:
             report(progress.rounds)
-            train(engine, progress, self.evaluated_at, sound, measure=measure, between=between)
+            train(engine, progress, stops(), sound, measure=measure, between=between)
         except CancelledError:
             if checkpoint and progress.rounds:
                 checkpoint.save(engine, progress)
             raise
-        return progress.run(self.recipe, engine.name)
+        run = progress.run(self.recipe, engine.name)
+        return replace(run, parameters=engine.parameters()) if self.keep_parameters else run

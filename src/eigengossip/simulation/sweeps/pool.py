@@ -9,7 +9,7 @@ import psutil
 
 from eigengossip.core.limits import free_memory
 from eigengossip.problems.task import Problem
-from eigengossip.simulation.engines.choice import peak_memory
+from eigengossip.simulation.engines.choice import peak_memory, releases_gil
 from eigengossip.simulation.sweeps.index import RunIndex
 from eigengossip.simulation.sweeps.job import Job
 
@@ -25,7 +25,7 @@ def available_cores() -> int:
 
 def run_here(
     jobs: Sequence[Job],
-    problem: Problem,
+    problems: Sequence[Problem],
     index: RunIndex,
     threads: int,
     tick: Callable[[int], None],
@@ -36,8 +36,11 @@ def run_here(
     """
     from threadpoolctl import threadpool_limits
 
-    room = free_memory() // (2 * max(peak_memory(problem, job.recipe) for job in jobs))
-    workers = max(1, min(threads, len(jobs), room)) if problem.side_by_side else 1
+    room = free_memory() // (
+        2 * max(peak_memory(problems[job.problem], job.recipe) for job in jobs)
+    )
+    free = sum(releases_gil(problems[job.problem], job.recipe) for job in jobs)
+    workers = max(1, min(threads, free, room))
     done, queue, lock, stop = [0] * workers, iter(jobs), threading.Lock(), threading.Event()
 
     def work(worker: int) -> None:
@@ -52,13 +55,13 @@ def run_here(
             if job is None:
                 return
             after = done[worker] + job.recipe.rounds
-            index.record(job, job.run(problem, threads // workers, report, index.checkpoint(job)))
+            index.record(job, job.run(problems, threads // workers, report, index.checkpoint(job)))
             done[worker] = after  # A run that diverged has skipped some.
 
     # With one BLAS thread, no sum depends on how many threads there are.
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(workers) as pool:
         for job in {job.recipe.algorithm.name: job for job in jobs}.values():
-            job.warm_up(problem, threads // workers)
+            job.warm_up(problems, threads // workers)
         try:
             running = {pool.submit(work, worker) for worker in range(workers)}
             while running:

@@ -42,7 +42,7 @@ def require_executor(executor: Any) -> None:
 
 def run_remotely(
     jobs: Sequence[Job],
-    problem: Problem,
+    problems: Sequence[Problem],
     index: RunIndex,
     threads: int,
     tick: Callable[[int], None],
@@ -52,7 +52,7 @@ def run_remotely(
     import cloudpickle
     from threadpoolctl import threadpool_limits
 
-    content = cloudpickle.dumps(problem)
+    content = cloudpickle.dumps(problems)
     digest = hashlib.sha256(content).digest()
     enclosed = worker.Parcel(uuid.uuid4().hex, digest, os.getpid(), content=content)
     running: dict[Future[Run | None], Job] = {}
@@ -64,7 +64,7 @@ def run_remotely(
         running[pool.submit(worker.work, parcel, order, threads)] = job
         largest = max(largest, len(order))
 
-    with threadpool_limits(1, "blas"), _delivering(executor, enclosed, problem, index) as way:
+    with threadpool_limits(1, "blas"), _delivering(executor, enclosed, problems, index) as way:
         pool, usual = way
         try:
             while True:
@@ -96,7 +96,7 @@ def run_remotely(
 
 @contextmanager
 def _delivering(
-    executor: Any, enclosed: worker.Parcel, problem: Problem, index: RunIndex
+    executor: Any, enclosed: worker.Parcel, problems: Sequence[Problem], index: RunIndex
 ) -> Iterator[tuple[Executor, worker.Parcel]]:
     """Put the problem where workers find it, and yield the executor with a parcel that says where.
 
@@ -118,6 +118,6 @@ def _delivering(
         with writing(home):
             path.write_bytes(enclosed.content or b"")
         # Threads and forks of this process need no copy.
-        worker.held[label.sweep] = worker.Held(problem, path.exists)
+        worker.held[label.sweep] = worker.Held(problems, path.exists)
         stack.callback(worker.held.pop, label.sweep, None)
         yield executor, replace(label, path=path)

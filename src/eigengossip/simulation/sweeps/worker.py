@@ -4,7 +4,7 @@ import hashlib
 import os
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,9 +16,9 @@ from eigengossip.simulation.sweeps.job import Job
 
 @dataclass
 class Held:
-    """A problem, whether its sweep is still waiting, and the algorithms that are warmed up."""
+    """The problems, whether their sweep is still waiting, and the algorithms that are warmed up."""
 
-    problem: Problem
+    problems: Sequence[Problem]
     wanted: Callable[[], bool]
     warm: set[str] = field(default_factory=set)
 
@@ -64,7 +64,7 @@ def work(parcel: Parcel, order: bytes, threads: int) -> Run | None:
         if (mine := parcel.open()) is None:
             return None
         if job.recipe.algorithm.name not in mine.warm:
-            job.warm_up(mine.problem, threads)
+            job.warm_up(mine.problems, threads)
             mine.warm.add(job.recipe.algorithm.name)
 
     def report(_: int) -> None:
@@ -73,4 +73,4 @@ def work(parcel: Parcel, order: bytes, threads: int) -> Run | None:
 
     # A worker that does not see the sweep's folder has nowhere to save a checkpoint.
     seen = checkpoint and checkpoint.path.parent.is_dir()
-    return job.run(mine.problem, threads, report, checkpoint if seen else None)
+    return job.run(mine.problems, threads, report, checkpoint if seen else None)

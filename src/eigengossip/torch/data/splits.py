@@ -7,8 +7,9 @@ import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
 from eigengossip.core.arrays import Array, Indices
-from eigengossip.problems.data.dataset import Examples, _split
-from eigengossip.problems.data.load import load_data
+from eigengossip.problems.data.dataset import NO_TEST, Examples, _split
+from eigengossip.problems.data.load import load_for
+from eigengossip.problems.partitions import Partition
 from eigengossip.torch.data.reading import Reader, survey
 
 _CHANNELS = 1, 3, 4
@@ -98,8 +99,8 @@ class Splits:
         ]
 
 
-def splits(data: Any, test_data: Any = None) -> Splits:
-    """Load what `problem` was given."""
+def splits(data: Any, test_data: Any, partition: Partition) -> Splits:
+    """Load what `problem` was given. If there is no test split, that is the training one."""
     if isinstance(data, Splits):
         return data
     if isinstance(data, IterableDataset) or isinstance(test_data, IterableDataset):
@@ -108,7 +109,7 @@ def splits(data: Any, test_data: Any = None) -> Splits:
             "use a Dataset with __getitem__ and __len__."
         )
     if _is_map_style(data) and (test_data is None or _is_map_style(test_data)):
-        return _from_torch(data, test_data)
+        return _from_torch(data, test_data, hold_out=not partition.given)
     if test_data is not None:
         if not all(isinstance(part, tuple | list) and len(part) == 2 for part in (data, test_data)):
             raise ValueError(
@@ -118,9 +119,11 @@ def splits(data: Any, test_data: Any = None) -> Splits:
         data = (*data, *test_data)
     if hasattr(data, "dataset") and hasattr(data, "batch_size"):
         raise ValueError("simulate draws the minibatches, so give loader.dataset, not the loader.")
-    loaded = load_data(data)
+    loaded = load_for(partition, data)
     classes = len(loaded.classes) if loaded.classes else None
-    return Splits(loaded.name, _held(loaded.train), _held(loaded.test), classes, loaded.notes)
+    train = _held(loaded.train)
+    test = _held(loaded.test) if loaded.has_test else train
+    return Splits(loaded.name, train, test, classes, loaded.notes)
 
 
 def _is_map_style(data: Any) -> bool:
@@ -140,9 +143,11 @@ def _held(examples: Examples) -> Split:
     return Split(inputs.shape[1:], inputs, examples.targets, examples.scale)
 
 
-def _from_torch(data: Any, test_data: Any) -> Splits:
+def _from_torch(data: Any, test_data: Any, *, hold_out: bool) -> Splits:
     train, notes = _surveyed(data)
-    if test_data is None:
+    if test_data is None and not hold_out:
+        test, notes = train, (*notes, NO_TEST)
+    elif test_data is None:
         kept, held_out = _split(len(train))
         notes += (
             f"A fixed {len(held_out):,} of the {len(train):,} examples are held out for testing.",
@@ -155,7 +160,7 @@ def _from_torch(data: Any, test_data: Any) -> Splits:
         raise ValueError(
             "The training and test examples differ in shape or type; give both the same transform."
         )
-    if test.held is not None:
+    if test.held is not None and test is not train:
         test = replace(test, reader=None)
     labels = train.targets.dtype.kind != "f"
     classes = max(int(train.targets.max()), int(test.targets.max()), 1) + 1 if labels else None

@@ -1,7 +1,6 @@
 """One node of a simulation's run, as a real rank."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
 from typing import Any
 
 import torch
@@ -32,8 +31,9 @@ class RankTrainer:
         **options: Any,
     ) -> None:
         self._recipe, self._report = recipe, report
-        self._tasks = cache(lambda n: problem.task(n, recipe.seed, recipe.batch_size, recipe.dtype))
-        self.task: TorchTask = self._tasks(recipe.gossip.n)
+        self.task: TorchTask = problem.task(
+            recipe.gossip.n, recipe.seed, recipe.batch_size, recipe.dtype
+        )
         model, self._backward = self.task.node()
         local = local_optimizer(model.parameters(), recipe)
         self.optimizer = GossipOptimizer(
@@ -72,15 +72,21 @@ class RankTrainer:
             while True:  # If that rank dies at it, those below it take over.
                 named = None
                 if stacked := collectives.gather(present, "an evaluation", rows):
-                    everyone, *kept = stacked
-                    task = self._tasks(len(everyone))
-                    metrics = task.measure(everyone, dict(zip(buffers, kept, strict=True)))
+                    everyone, *kept = (_filled(rows, self._recipe.gossip.n) for rows in stacked)
+                    metrics = self.task.measure(everyone, dict(zip(buffers, kept, strict=True)))
+                    metrics = metrics.among(len(stacked[0]) / len(everyone))
                     named = metrics.named()
                     if self._report:
                         self._report(optimizer.rounds, metrics)
                 for found in collectives.share(present, "an evaluation", named).values():
                     if found:
                         return Metrics(**found)
+
+
+def _filled(rows: torch.Tensor, n: int) -> torch.Tensor:
+    """Return n rows, in which the mean stands for the nodes that are missing."""
+    mean = rows.mean(0) if rows.is_floating_point() else rows[0]
+    return torch.cat([rows, mean.expand(n - len(rows), *mean.shape)])
 
 
 def local_optimizer(parameters: Iterable[nn.Parameter], recipe: Recipe) -> optim.Optimizer:

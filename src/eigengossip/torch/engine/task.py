@@ -12,6 +12,7 @@ from eigengossip.core.arrays import Array
 from eigengossip.core.draws import Purpose
 from eigengossip.core.tensors import Tensors, zeros_like
 from eigengossip.problems.metrics import Metrics
+from eigengossip.problems.partitions import Shares
 from eigengossip.simulation.recipe import Recipe
 from eigengossip.torch.engine.packets import upload
 from eigengossip.torch.engine.stacked import TorchEngine
@@ -58,6 +59,13 @@ class TorchTask(ABC):
     @abstractmethod
     def node(self) -> tuple[nn.Module, Callable[[Tensors], None]]:
         """Return one node as a module, and what sets its gradients from its own minibatch."""
+
+    def with_scales(self, shares: Shares, minibatches: dict[str, Array]) -> dict[str, Array]:
+        """Add the factors on the nodes' losses to some rounds' minibatches, if there are any."""
+        if shares.scales is None:
+            return minibatches
+        rounds = len(next(iter(minibatches.values())))
+        return minibatches | {"scales": np.tile(shares.scales.astype(self.dtype), (rounds, 1))}
 
     def gradients(self, x: Tensor, t: int) -> Tensor:
         """Return each node's gradient in round ``t``, with the buffers that it starts with."""

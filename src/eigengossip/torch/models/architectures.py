@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from eigengossip.problems.partitions import Partitions
 from eigengossip.torch.models.neural import NeuralProblem, problem
 
 _LENET_SIDE = 32
@@ -17,7 +18,7 @@ def lenet(
     *,
     test_data: Any = None,
     l2: float = 0.0,
-    partition: str = "shared",
+    partition: Partitions = "shared",
     device: str | torch.device = "cpu",
 ) -> NeuralProblem:
     """Return LeNet-5 with ReLU and max pooling, on images that are padded to 32 by 32.
@@ -38,7 +39,7 @@ def mlp(
     *,
     test_data: Any = None,
     l2: float = 0.0,
-    partition: str = "shared",
+    partition: Partitions = "shared",
     device: str | torch.device = "cpu",
 ) -> NeuralProblem:
     """Return a perceptron with one hidden layer of 128 ReLUs. The arguments are those of `problem`.

@@ -12,6 +12,7 @@ from eigengossip.core.limits import require_memory, whole
 from eigengossip.io.files import PathLike
 from eigengossip.problems.data.dataset import _split
 from eigengossip.problems.data.text import STDLIB, read_text, windows
+from eigengossip.problems.partitions import Partitions
 from eigengossip.torch.data.splits import Split, Splits
 from eigengossip.torch.models.neural import NeuralProblem, problem
 
@@ -28,7 +29,7 @@ def gpt(
     heads: int = 4,
     context: int = 64,
     l2: float = 0.0,
-    partition: str = "shared",
+    partition: Partitions = "shared",
     device: str | torch.device = "cpu",
 ) -> NeuralProblem:
     """Return a language model that predicts the next byte of a text. Losses are in nats a byte.

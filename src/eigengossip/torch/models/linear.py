@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from eigengossip.core.arrays import Array
 from eigengossip.core.tensors import Tensors, precision, require_device
 from eigengossip.problems.linear import LinearProblem, LinearTask
-from eigengossip.problems.metrics import Metrics
+from eigengossip.problems.metrics import OPTIONAL, Metrics
 from eigengossip.torch.engine.task import TorchTask
 from eigengossip.torch.generators import borrowed
 
@@ -86,7 +86,9 @@ class DeviceTask(TorchTask):
 
     def minibatches(self, start: int, stop: int) -> dict[str, Array]:
         """Return the numbers of the examples."""
-        return {"examples": self._host.minibatches(start, stop)}
+        return self.with_scales(
+            self._host.shares, {"examples": self._host.minibatches(start, stop)}
+        )
 
     def differentiate(self, x: Tensor, buffers: Tensors, minibatch: Tensors, out: Tensor) -> None:
         """Add each node's gradient on its minibatch."""
@@ -99,6 +101,8 @@ class DeviceTask(TorchTask):
         outputs = features @ models.mT
         predictions = outputs if problem.model == "ridge" else outputs.softmax(-1)
         residuals = predictions - self._targets[examples]
+        if "scales" in minibatch:
+            residuals *= minibatch["scales"][:, None, None]
         out.view_as(models).baddbmm_(residuals.mT, features, alpha=1 / host.batch_size)
         if problem.l2:
             out.add_(x, alpha=problem.l2)
@@ -120,6 +124,11 @@ class DeviceTask(TorchTask):
     def glance(self, state: dict[str, Array], metric: str) -> float:
         """Return the problem's own."""
         return self._host.glance(state, metric)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in OPTIONAL:
+            return getattr(self._host, name)
+        raise AttributeError(name)
 
     def loss_ceiling(self) -> float:
         """Return the problem's own."""

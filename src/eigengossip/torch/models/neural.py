@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from eigengossip.core.limits import number
 from eigengossip.core.tensors import CPU, precision, require_device
 from eigengossip.io.fingerprints import fingerprint
-from eigengossip.problems.partitions import Partition
+from eigengossip.problems import partitions
+from eigengossip.problems.partitions import Partition, Partitions
 from eigengossip.torch.data.splits import Splits, splits
 from eigengossip.torch.data.tables import Table
 from eigengossip.torch.engine.replicas import Replicas
@@ -99,7 +100,9 @@ class NeuralProblem:
         shares = self.partition.deal(data.strata(), n, seed)
         with borrowed(device, threads=1):
             if kind not in self._tables:
-                self._tables[kind] = Table(data.train, device, kind), Table(data.test, device, kind)
+                train = Table(data.train, device, kind)
+                own = data.test is not data.train
+                self._tables[kind] = train, Table(data.test, device, kind) if own else train
             train, test = self._tables[kind]
             batch = _batch(train, batch_size)
             module = self.factory.build(seed, batch[0]).to(device, kind)
@@ -118,6 +121,7 @@ class NeuralProblem:
             test=test,
             evaluated=data.evaluated,
             shares=shares,
+            weights=self.partition.weights(len(data.train)),
             batch_size=batch_size,
             block=trials.capacity(device, self.size.activations),
             seed=seed,
@@ -144,7 +148,7 @@ def problem(
     test_data: Any = None,
     loss: Loss | None = None,
     l2: float = 0.0,
-    partition: str = "shared",
+    partition: Partitions = "shared",
     device: str | torch.device = "cpu",
 ) -> NeuralProblem:
     """Return the training of a PyTorch model as a problem for `eigengossip.simulate`.
@@ -180,12 +184,12 @@ def problem(
     >>> problem(softmax, "digits", partition="iid")
     problem(softmax, 'digits', l2=0, partition='iid', device='cpu')
     """
-    dealing, l2, device = Partition.parse(partition), number("l2", l2), require_device(device)
+    dealing, l2, device = partitions.partition(partition), number("l2", l2), require_device(device)
     if loss is not None and (isinstance(loss, type) or not callable(loss)):
         raise ValueError(
             f"The loss must be a function of (outputs, targets), such as nn.L1Loss(), not {loss!r}."
         )
-    examples = splits(data, test_data)
+    examples = splits(data, test_data, dealing)
     if loss is None:
         loss = losses.cross_entropy if examples.classes else losses.half_squared_error
         labels = examples.train.targets

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from eigengossip.algorithms.rows import within
 from eigengossip.core import draws
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.draws import Purpose
 from eigengossip.core.tensors import Tensors
 from eigengossip.problems.metrics import Metrics
-from eigengossip.problems.partitions import Shares
+from eigengossip.problems.partitions import Shares, sampled
 from eigengossip.problems.task import DIVERGED, dealt_sample
 from eigengossip.torch.data.tables import Table
 from eigengossip.torch.engine.replicas import Replicas
@@ -36,6 +37,8 @@ class NeuralTask(TorchTask):
     ----------
     evaluated
         The most examples of a split that an evaluation reads, or None for all.
+    weights
+        Those of the training examples in the loss, or None if all are 1.
     block
         How many examples pass through the model at once in an evaluation.
     """
@@ -48,6 +51,7 @@ class NeuralTask(TorchTask):
     test: Table
     evaluated: int | None
     shares: Shares
+    weights: Array | None
     batch_size: int
     block: int
     seed: int
@@ -69,13 +73,15 @@ class NeuralTask(TorchTask):
     def minibatches(self, start: int, stop: int) -> dict[str, Array]:
         """Draw the examples that a linear model would."""
         examples = self.shares.minibatches(self.seed, np.arange(start, stop), self.batch_size)
-        return self.train.order(examples, self.seed, start)
+        return self.with_scales(self.shares, self.train.order(examples, self.seed, start))
 
     def differentiate(self, x: Tensor, buffers: Tensors, minibatch: Tensors, out: Tensor) -> None:
         """Add each node's gradient on its minibatch."""
+        self.replicas.add_gradients(out, self.loss, x, buffers, *self.train.serve(minibatch))
+        if "scales" in minibatch:
+            out.mul_(minibatch["scales"][:, None])
         if self.l2:
             out.add_(x, alpha=self.l2)
-        self.replicas.add_gradients(out, self.loss, x, buffers, *self.train.serve(minibatch))
 
     def node(self) -> tuple[nn.Module, Callable[[Tensors], None]]:
         """Return the module itself."""
@@ -85,6 +91,7 @@ class NeuralTask(TorchTask):
         def backward(minibatch: Tensors) -> None:
             inputs, targets = self.train.serve(minibatch)
             loss = self.loss(module(inputs[0]), targets[0]).mean()
+            loss = loss * minibatch["scales"][0] if "scales" in minibatch else loss
             if self.l2:
                 loss = loss + self.l2 / 2 * sum(p.square().sum() for p in module.parameters())
             loss.backward()
@@ -101,13 +108,18 @@ class NeuralTask(TorchTask):
         mean = _mean(x), {name: _mean(buffer) for name, buffer in buffers.items()}
         consensus_error = float((x - mean[0]).square_().sum(1).double().mean())
         penalty = self.l2 / 2
-        train_loss = self._score(self.loss, *mean, self.train, self._evaluated(self.train))
+        train_loss = sum(
+            w * self._score(self.loss, *mean, self.train, own) for w, own in self._parts
+        )
         train_loss += penalty * float(mean[0].double().square().sum())
         excess = 0.0
         if consensus_error or any((buffers[name] != b).any() for name, b in mean[1].items()):
             own = self._score(self.loss, x, buffers, self.train, self._sample)
             excess = own - self._score(self.loss, *mean, self.train, self._sample)
-        test_loss, hits = self._scores(self._tested, *mean, self.test, self._evaluated(self.test))
+        test_loss = hits = math.nan
+        if self.test is not self.train:
+            tested = self._evaluated(self.test)
+            test_loss, hits = self._scores(self._tested, *mean, self.test, tested)
         node_loss = train_loss + excess + penalty * consensus_error
         return Metrics(train_loss, node_loss, consensus_error, hits, test_loss)
 
@@ -117,8 +129,7 @@ class NeuralTask(TorchTask):
         glanced = min(_GLANCED, (self.evaluated or 4 * _GLANCED) // 4)
         alone = replace(self, replicas=Replicas(self.replicas.module))
         with borrowed(self.device):
-            rows = {key: torch.tensor(array, device=self.device) for key, array in state.items()}
-            x, buffers = rows["x"], {name: rows[f"buffer.{name}"] for name in self.buffers()}
+            x, buffers = self._opened(state)
             scores = [
                 alone._score(
                     score, x[[k]], {name: b[[k]] for name, b in buffers.items()}, table, own
@@ -127,6 +138,27 @@ class NeuralTask(TorchTask):
             ]
             penalty = self.l2 / 2 * float(x.square().sum()) if metric == "node_loss" else 0
         return (sum(scores) + penalty) / self.n
+
+    def gradient_norm(self, state: dict[str, Array]) -> float:
+        """Return that of the train loss at the mean model, which is in evaluation mode."""
+        with borrowed(self.device), torch.enable_grad():
+            x, buffers = self._opened(state)
+            x, buffers = _mean(x).requires_grad_(), {k: _mean(v) for k, v in buffers.items()}
+            total, alone = self.l2 * x.detach(), Replicas(self.replicas.module)
+            for weight, examples in self._parts:
+                for inputs, targets in self.train.blocks(examples, self.block):
+                    loss = alone.scores(averaged(self.loss), x, buffers, inputs, targets).sum()
+                    total += weight * len(inputs) / len(examples) * torch.autograd.grad(loss, x)[0]
+            return float(total.norm())
+
+    def node_accuracy(self, state: dict[str, Array]) -> float:
+        """Return the mean over nodes of their own model's accuracy on the test set."""
+        if not self.classifies or self.test is self.train:
+            raise ValueError("it needs classes and a test set")
+        with borrowed(self.device):
+            return self._score(
+                accuracy, *self._opened(state), self.test, self._evaluated(self.test)
+            )
 
     def loss_ceiling(self) -> float:
         """Scale the ceiling to the loss at the start."""
@@ -140,7 +172,24 @@ class NeuralTask(TorchTask):
         """The examples on which the nodes are measured, the same for every seed and round."""
         order = draws.permutation(len(self.train), 0, Purpose.EVALUATION)
         pairs = min(NODE_LOSS_PAIRS, self.evaluated or NODE_LOSS_PAIRS)
-        return order[: max(_FEWEST_SAMPLED, pairs // self.n)]
+        count = max(_FEWEST_SAMPLED, pairs // self.n)
+        return order[:count] if self.weights is None else sampled(self.weights, np.arange(count))
+
+    @cached_property
+    def _parts(self) -> list[tuple[float, Indices]]:
+        """Sets of examples, each with the weight of its mean loss in the train loss."""
+        if self.weights is None:
+            return [(1.0, self._evaluated(self.train))]
+        if self.evaluated and self.evaluated < len(self.shares.order):
+            return [(1.0, sampled(self.weights, np.arange(self.evaluated)))]
+        scales = np.ones(self.n) if self.shares.scales is None else self.shares.scales
+        return [(float(scales[node]) / self.n, self.shares.of(node)) for node in range(self.n)]
+
+    def _opened(self, state: dict[str, Array]) -> tuple[Tensor, Tensors]:
+        """Return the parameters and the buffers in an engine's state."""
+        x, buffers = state["x"], within(state, "buffer.")
+        placed = {name: torch.tensor(rows, device=self.device) for name, rows in buffers.items()}
+        return torch.tensor(x, device=self.device), placed
 
     def _evaluated(self, table: Table) -> Indices:
         """Return all of a table's examples, or as many as are read, at even distances."""

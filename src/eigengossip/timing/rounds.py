@@ -18,9 +18,9 @@ from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import whole
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
-from eigengossip.planning import units
-from eigengossip.planning.links import Links
-from eigengossip.planning.sizes import Sizes, message_sizes
+from eigengossip.timing import units
+from eigengossip.timing.links import Links
+from eigengossip.timing.sizes import Sizes, message_sizes
 
 _SECONDS_A_MESSAGE = 1e-4  # of a node's own time, in Python and Gloo
 _CONTENTION = 1.15  # by which TCP streams that share a line fall short of its rate; a fit
@@ -158,7 +158,12 @@ def seconds_per_round(
     >>> round(seconds_per_round("complete:8", links, **size, algorithm="all-reduce"), 2)
     2.83
     """
+    machines = machines_of(links, parameters, compute)
+    return machines.seconds_per_round(topology(gossip), one_algorithm(algorithm))
+
+
+def machines_of(links: Links, parameters: int, compute: float | str) -> Machines:
+    """Check a user's arguments."""
     if not isinstance(links, Links):
         raise ValueError("The links must come from read_links, which gives their numbers units.")
-    machines = Machines(links, whole("parameters", parameters), units.compute_seconds(compute))
-    return machines.seconds_per_round(topology(gossip), one_algorithm(algorithm))
+    return Machines(links, whole("parameters", parameters), units.compute_seconds(compute))

@@ -16,7 +16,7 @@ from eigengossip.gossip import graphs
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.network import Network
 from eigengossip.io.tables import folded
-from eigengossip.planning import units
+from eigengossip.timing import units
 
 MAX_NODES = 200
 # Marfoq et al.'s (2020) fit of latency to the length of a path.

@@ -1,0 +1,173 @@
+"""The options of a grid, and the topologies, algorithms and problems that they make."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import product
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.options import specs_in, value_of
+from eigengossip.algorithms.presets import KEYS, with_options
+from eigengossip.core.limits import whole
+from eigengossip.gossip import spec
+from eigengossip.gossip.build import topology
+from eigengossip.gossip.core import Gossip
+from eigengossip.problems import variants
+from eigengossip.problems.task import Problem, require_problem
+
+#: For each option, the values to try.
+Values: TypeAlias = Mapping[str, Any]
+#: A problem, or a function that makes one from options of the grid.
+Problems: TypeAlias = Problem | Callable[..., Problem]
+
+MAX_RUNS = 10**5
+OF_RUNS = ("step_size", "batch_size", "weight_decay", "step_schedule", "faults")
+OF_GOSSIP = ("weights", "bulk", "drop", "steps", "local_steps")
+_ALIASES = {"nodes": "n", "lr": "step_size", "learning_rate": "step_size"}
+
+
+class Variant(NamedTuple):
+    """A topology and an algorithm under some options.
+
+    Attributes
+    ----------
+    given, options
+        Their names without the options, and those of the options that apply to them.
+    problem
+        Its place among the problems.
+    """
+
+    given: tuple[str, str]
+    options: dict[str, Any]
+    gossip: Gossip
+    algorithm: Algorithm
+    problem: int
+
+
+def values_of(given: Values | None, problem: Problems) -> dict[str, list[Any]]:
+    """Return each option's distinct values, under the name that Python has for it.
+
+    >>> values_of({"Outer-LR": "0.5, 1", "nodes": range(2, 4), "outer": "local"}, print)
+    {'outer_lr': [0.5, 1], 'n': [2, 3], 'outer': ['local']}
+    """
+    if not isinstance(given, Mapping | None):
+        raise ValueError(
+            f"Give options with their values, as in {{'every': [10, 50]}}, not {given!r}."
+        )
+    found = {}
+    for written, values in (given or {}).items():
+        key = str(written).strip().lower().replace("-", "_")
+        key = written if written in _arguments(problem) else _ALIASES.get(key, key)
+        if isinstance(values, str):
+            values = map(value_of, specs_in(values))
+        listed = [
+            it.item() if isinstance(it, np.generic) else it
+            for it in (values if isinstance(values, Iterable) else [values])
+        ]
+        if not listed or not all(isinstance(it, int | float | str) for it in listed):
+            raise ValueError(f"{written} needs a list of numbers or names, not {listed!r}.")
+        if key in found:
+            raise ValueError(f"{written} is given twice; keep one.")
+        found[key] = list(dict.fromkeys(listed))
+    return found
+
+
+def expanded(
+    gossips: list[Gossip],
+    algorithms: list[Algorithm],
+    problem: Problems,
+    values: dict[str, list[Any]],
+    *,
+    shuffle: bool,
+) -> tuple[list[Variant], list[Problem]]:
+    """Return every distinct variant, and the problems that they need."""
+    whole(
+        "The size of the grid",
+        np.prod([len(it) for it in values.values()], dtype=object),
+        1,
+        MAX_RUNS,
+    )
+    if missing := {k for k, it in _arguments(problem).items() if it.default is it.empty} - {
+        *values
+    }:
+        raise ValueError(
+            f"The function for the problem needs {min(missing)}; put that in the grid."
+        )
+    of_function = [key for key in values if key in _arguments(problem)]
+    of_problem, problems = list(of_function), {}
+    for made in _combinations(values, of_function):
+        base = require_problem(problem(**made) if _is_function(problem) else problem)  # type: ignore[operator]
+        own = [key for key in values if key in variants.options_of(base) and key not in of_function]
+        of_problem = [*of_function, *own]
+        for changes in _combinations(values, own):
+            problems[*made.values(), *changes.values()] = variants.varied(
+                base, changes, shuffle=shuffle
+            )
+
+    found, places = {}, {key: place for place, key in enumerate(problems)}
+    common, rest = [*of_problem, *OF_RUNS], [key for key in values if key not in of_function]
+    for (index, given), method in product(enumerate(gossips), algorithms):
+        built: dict[str, Gossip] = {}
+        of_gossip = [key for key in rest if key in _options_of(given) and key not in common]
+        for options in _combinations(values, list(values)):
+            shape = {key: options[key] for key in of_gossip}
+            gossip = built[str(shape)] = built.get(str(shape)) or _reshaped(given, shape)
+            others = {key: options[key] for key in rest if key not in (*common, *of_gossip)}
+            algorithm, used = with_options(method, others)
+            own_options = {k: v for k, v in options.items() if k in (*common, *of_gossip, *used)}
+            name = _without_size(given.name) if "n" in shape else given.name
+            place = places[tuple(options[key] for key in of_problem)]
+            variant = Variant((name, method.name), own_options, gossip, algorithm, place)
+            found[index, method.name, str(own_options)] = variant
+    for key in values.keys() - {key for it in found.values() for key in it.options}:
+        known = [*OF_RUNS, "n", *OF_GOSSIP, *variants.options_of(base), *KEYS]
+        raise ValueError(
+            f"No topology, algorithm or problem of this sweep has the option {_spelt(key)}. Some "
+            f"have their own, beside these, as far as they apply: {', '.join(map(_spelt, known))}."
+        )
+    return list(found.values()), list(problems.values())
+
+
+def _spelt(key: str) -> str:
+    return key.replace("_", "-")
+
+
+def _is_function(problem: Problems) -> bool:
+    return callable(problem) and not isinstance(problem, Problem)
+
+
+def _arguments(problem: Any) -> Mapping[str, inspect.Parameter]:
+    return (
+        inspect.signature(problem).parameters
+        if inspect.isfunction(problem) or hasattr(problem, "func")
+        else {}
+    )
+
+
+def _combinations(values: dict[str, list[Any]], keys: list[str]) -> Iterator[dict[str, Any]]:
+    for chosen in product(*(values[key] for key in keys)):
+        yield dict(zip(keys, chosen, strict=True))
+
+
+def _options_of(gossip: Gossip) -> list[str]:
+    family = gossip.name.partition(":")[0].lower()
+    own = ["n", *spec.own_options(family)] if ":" in gossip.name and family in spec.FAMILIES else []
+    return [*OF_GOSSIP, *own]
+
+
+def _without_size(name: str) -> str:
+    head, comma, options = name.partition(",")
+    return head.partition(":")[0] + comma + options
+
+
+def _reshaped(gossip: Gossip, options: dict[str, Any]) -> Gossip:
+    """Build gossip again from its spec if it has one, and otherwise add the options to it."""
+    if not options or "n" not in _options_of(gossip):
+        return topology(gossip, **options) if options else gossip
+    head, *written = gossip.name.split(",")
+    head = f"{head.partition(':')[0]}:{options['n']}" if "n" in options else head
+    added = {_spelt(key): value for key, value in options.items() if key != "n"}
+    kept = [it for it in written if _spelt(it.partition("=")[0].lower()) not in added]
+    return topology(",".join([head, *kept, *(f"{key}={value}" for key, value in added.items())]))

@@ -17,7 +17,6 @@ import eigengossip as eg
 SIZES = ["ring:200", "ring:2000", "ring:4000"]
 DEGREES = ["circulant:200,offsets=1+2", "circulant:200,offsets=1+2+3+4", "torus:14x14"]
 KINDS = ["complete:200", "ring:200,bulk=0.9", "one-peer-exp:200", "ring:200,drop=0.1"]
-ALGORITHMS = ["dsgd", "momentum", "tracking", "adam"]
 
 
 def rounds(problem):
@@ -36,17 +35,6 @@ def rounds(problem):
             f"{1e6 * each / gossip.n:.2f}",
             f"{each / copy:.1f}",
         )
-
-
-def algorithms(mnist_problem):
-    jobs = ("ring:200", mnist_problem, 1, 100), ("ring:22", eg.logistic("digits"), 16, 2000)
-    for name in ALGORITHMS:
-        cells = []
-        for spec, problem, size, count in jobs:
-            settings = {"rounds": count, "batch_size": size, "evaluations": 1, "step_size": 0.01}
-            runs = eg.simulate(spec, problem, algorithm=name, seeds=5, threads=1, **settings).runs
-            cells.append(f"{1e3 * median(run.training_seconds for run in runs) / count:.2f}")
-        yield f"`{name}`", *cells
 
 
 def peak_megabytes(call):
@@ -78,8 +66,9 @@ def whole_runs(problem):
     for name, settings in [
         ("A sweep of 6 runs", {"step_size": [0.05, 0.1], "seeds": 3}),
         ("One run", {"step_size": 0.05}),
+        ("One run of `tracking`", {"step_size": 0.05, "algorithm": "tracking", "rounds": 1000}),
     ]:
-        one, two = race({k: partial(ring, threads=k, **settings) for k in (1, 2)}).values()
+        one, two = race({k: partial(ring, threads=k, **settings) for k in (1, 2)}, 3).values()
         yield (
             f"{name}, two cores against one",
             f"{one / two:.2f}x ({two:.2f} s against {one:.2f} s)",
@@ -101,7 +90,6 @@ def main():
     problem = eg.logistic(mnist())
     header = ["Topology", "Links", "ms a round", "µs a node", "Relative to copying the state"]
     print_table(header, rounds(problem))
-    print_table(["ms a round", "MNIST, 200 nodes", "Digits, 22 nodes"], algorithms(problem))
     print_table(["", "Measured"], whole_runs(problem))
 
 

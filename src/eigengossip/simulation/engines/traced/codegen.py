@@ -1,7 +1,8 @@
 """Machine code for one tile of a traced round. LLVM takes some tens of milliseconds for it."""
 
-from collections.abc import Callable
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from eigengossip.simulation.engines.traced.layout import PRODUCTS, Layout
 
 _INT, _INT32 = ir.IntType(64), ir.IntType(32)
 _VISIT = ir.LiteralStructType([_INT32] * 4 + [_INT] * 2)  # `program.OPERATION`
+_LINES = range(0, STRIP_BYTES, LINE_BYTES)
+_AHEAD, _FLUSH_TO_ZERO = 2, 0x8000  # the rows by which inputs are fetched early; a bit of MXCSR
 _ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
 
 
@@ -54,6 +57,15 @@ class Arguments(NamedTuple):
     parts: Any
 
 
+class _Visit(NamedTuple):
+    """A row, its own slot, and the range of the terms of its sums."""
+
+    slot: Any
+    row: Any
+    first: Any
+    last: Any
+
+
 class Compiled(NamedTuple):
     """A function's address, which is valid for as long as its owner lives."""
 
@@ -92,89 +104,105 @@ class _Writer:
 
     def write(self) -> None:
         b = self._b
-        with cgutils.for_range(b, self._given.count) as loop:
+        with self._without_subnormals(), cgutils.for_range(b, self._given.count) as loop:
             visit = self._load(self._at(self._given.visits, loop.index, 32), _VISIT)
             kind, _, *fields = (b.zext(b.extract_value(visit, k), _INT) for k in range(6))
             for phase in range(len(self._layout.phases)):
                 with b.if_then(b.icmp_unsigned("==", kind, _INT(phase))):
-                    self._visit(phase, *fields)
+                    self._visit(phase, _Visit(*fields))
         b.ret_void()
 
-    def _visit(self, phase: int, slot: Any, row: Any, first: Any, last: Any) -> None:
-        b, given, layout, shape = self._b, self._given, self._layout, self._shape
-        size, lines = shape.dtype.itemsize, range(0, STRIP_BYTES, LINE_BYTES)
+    @contextmanager
+    def _without_subnormals(self) -> Iterator[None]:
+        """On x86, flush them to 0. They are slow there, and a momentum decays into them."""
+        if not binding.get_process_triple().startswith("x86"):
+            yield
+            return
+        b, (old, new) = self._b, (self._b.alloca(_INT32) for _ in range(2))
+        self._intrinsic("x86.sse.stmxcsr", ir.VoidType(), old)
+        b.store(b.or_(b.load(old), _INT32(_FLUSH_TO_ZERO)), new)
+        self._intrinsic("x86.sse.ldmxcsr", ir.VoidType(), new)
+        yield
+        self._intrinsic("x86.sse.ldmxcsr", ir.VoidType(), old)
+
+    def _visit(self, phase: int, visit: _Visit) -> None:
+        """Write a phase for one row. What all its outputs share is found before their loop."""
+        b, layout, shape = self._b, self._layout, self._shape
         own = [value for value, it in layout.phase_of.items() if it == phase]
         read = {operand for value in own for operand in layout.operations[value][2]} | set(own)
-        # What is the same for all outputs of the row is found before their loop.
-        rows = {value: self._row(value, row) for value in read & self._places.keys()}
-        constants = {value: self._constant(value, row) for value in read}
-        mixes = layout.phases[phase].matrix is not None
-        terms = [self._term(b.add(first, _INT(k))) for k in range(shape.terms * mixes)]
-        examples = [
-            b.add(b.mul(row, _INT(shape.batch_size)), _INT(k)) for k in range(shape.batch_size)
-        ]
-        features, next_features = (
-            [{line: self._features(table, it, line) for line in lines} for it in examples]
-            for table in (given.features, given.next_features)
-        )
-        left = splat(
-            b,
-            b.trunc(b.sub(_INT(shape.features), b.mul(given.tile, _INT(self._strip))), _INT32),
-            self._line.count,
-        )
+        rows = {value: self._row(value, visit.row) for value in self._places}
+        constants = {value: self._constant(value, visit.row) for value in read}
+        count = shape.terms if layout.phases[phase].matrix is not None else 0
+        terms = [self._term(b.add(visit.first, _INT(k))) for k in range(count)]
+        examples = [self._at(_INT(k), visit.row, shape.batch_size) for k in range(shape.batch_size)]
+        features = self._features(self._given.features, examples)
+        next_features = self._features(self._given.next_features, examples)
 
+        def compute(line: int, offset: Any, residuals: list[Any]) -> Any:
+            """Write one line of each value, and return that of x."""
+
+            def handed(value: int, slot: Any) -> Any:
+                return self._at(b.add(slot, offset), _INT(layout.scratch[value]), self._row_bytes)
+
+            @cache
+            def found(value: int) -> Any:
+                name, _, operands, _ = layout.operations[value]
+                if layout.phase_of.get(value, phase) < phase:
+                    return self._load(handed(value, self._slot(visit.slot)))
+                if name == "input":
+                    return self._load(b.add(rows[value], offset))
+                if name == "gradient":
+                    return self._sum(zip(residuals, features[line], strict=True))
+                if name in PRODUCTS:
+                    centre = found(operands[0]) if name == "pull" else None
+                    return self._product(partial(handed, operands[0]), centre, terms, visit)
+                return constants[value] or self._elementwise(name, *map(found, operands))
+
+            results = {value: found(value) for value in own}  # before any input is overwritten
+            for value, result in results.items():
+                if value in layout.scratch:
+                    self._store(result, handed(value, self._slot(visit.slot)))
+                if value in layout.stored:
+                    self._store(result, b.add(rows[value], offset))
+            for value in layout.streamed[phase::2]:
+                ahead = self._at(b.add(rows[value], offset), _INT(_AHEAD), self._row_bytes)
+                hint = b.inttoptr(ahead, cgutils.voidptr_t), *map(_INT32, (0, 3, 1))
+                self._intrinsic("prefetch.p0", ir.VoidType(), *hint)
+            return results.get(layout.x)
+
+        def unpadded(line: int, offset: Any, residuals: list[Any]) -> Any:
+            """Put 0 back beyond the last feature, whatever the arithmetic has made of it."""
+            first = shape.features // self._strip * self._strip + line // shape.dtype.itemsize
+            real = [first + k < shape.features for k in range(self._line.count)]
+            x = self._load(address := b.add(rows[layout.x], offset))
+            x = b.select(ir.VectorType(ir.IntType(1), len(real))(real), x, self._all(0))
+            self._store(x, address)
+            return x
+
+        self._each_line(compute, examples, next_features)
+        if layout.x in own:
+            with b.if_then(
+                b.icmp_unsigned("==", self._given.tile, _INT(shape.features // self._strip))
+            ):
+                self._each_line(unpadded, examples, next_features)
+
+    def _each_line(
+        self, write: Callable[..., Any], examples: list[Any], features: dict[int, list[Any]]
+    ) -> None:
+        """Write a loop over a row. If that gives x, score it on the features of some examples."""
+        b, given, shape = self._b, self._given, self._shape
         with cgutils.for_range(b, _INT(shape.outputs)) as loop:
-            scalars = [self._at(loop.index, it, shape.outputs) for it in examples]
-            residuals = [self._number(given.residuals, it) for it in scalars]
-            scores: list[Any] = [None] * len(examples)
-            for line in lines:
-                offset = self._at(_INT(line), loop.index, STRIP_BYTES)
-
-                def handed(value: int, slot: Any, offset: Any = offset) -> Any:
-                    return self._at(
-                        b.add(slot, offset), _INT(layout.scratch[value]), self._row_bytes
-                    )
-
-                @cache
-                def found(value: int, line: int = line, offset: Any = offset) -> Any:
-                    name, _, operands, _ = layout.operations[value]
-                    if layout.phase_of.get(value, phase) < phase:
-                        return self._load(handed(value, self._slot(slot)))
-                    if name == "input":
-                        return self._load(b.add(rows[value], offset))
-                    if name == "gradient":
-                        return self._sum(zip(residuals, (it[line] for it in features), strict=True))
-                    if name in PRODUCTS:
-                        centre = found(operands[0]) if name == "pull" else None
-                        return self._product(
-                            lambda at: handed(operands[0], at), centre, terms, first, last
-                        )
-                    return constants[value] or self._elementwise(name, *map(found, operands))
-
-                for value, result in [(value, found(value)) for value in own]:
-                    if value in layout.scratch:
-                        self._store(result, handed(value, self._slot(slot)))
-                    if value not in layout.stored:
-                        continue
-                    # Subnormal numbers are slow, and a momentum decays into them.
-                    kept = b.fcmp_unordered(
-                        ">=", self._call("fabs", result), self._all(np.finfo(shape.dtype).tiny)
-                    )
-                    if value == layout.x:  # Its padding must stay 0.
-                        lanes = ir.Constant(
-                            left.type, [line // size + k for k in range(self._line.count)]
-                        )
-                        kept = b.and_(kept, b.icmp_signed("<", lanes, left))
-                    self._store(
-                        stored := b.select(kept, result, self._all(0)), b.add(rows[value], offset)
-                    )
-                    if value == layout.x:
-                        scores = [
-                            self._sum([(stored, it[line])], total)
-                            for it, total in zip(next_features, scores, strict=True)
-                        ]
-            for at, total in zip(scalars, scores, strict=True) if layout.x in own else ():
-                self._store(horizontal_sum(b, total), self._at(given.parts, at, size))
+            places = [self._at(loop.index, it, shape.outputs) for it in examples]
+            residuals = [self._number(given.residuals, it) for it in places]
+            lines = {
+                it: write(it, self._at(_INT(it), loop.index, STRIP_BYTES), residuals)
+                for it in _LINES
+            }
+            for k, place in enumerate(places) if lines[0] else ():
+                score = self._sum((x, features[line][k]) for line, x in lines.items())
+                self._store(
+                    horizontal_sum(b, score), self._at(given.parts, place, shape.dtype.itemsize)
+                )
 
     def _elementwise(self, name: str, u: Any, v: Any = None) -> Any:
         b = self._b
@@ -184,7 +212,8 @@ class _Writer:
             case "negative":
                 return b.fneg(u)
             case "absolute" | "sqrt":
-                return self._call("fabs" if name == "absolute" else name, u)
+                form = f"v{self._line.count}f{8 * self._shape.dtype.itemsize}"
+                return self._intrinsic(f"{name.replace('absolute', 'fabs')}.{form}", self._line, u)
             case "maximum" | "minimum":
                 wins = b.fcmp_ordered(">" if name == "maximum" else "<", u, v)
                 return b.select(b.or_(wins, b.fcmp_unordered("uno", u, u)), u, v)
@@ -202,7 +231,7 @@ class _Writer:
         return getattr(b, _ARITHMETIC[name])(u, v, flags=["contract"])
 
     def _product(
-        self, address: Callable[[Any], Any], centre: Any, terms: list[Any], first: Any, last: Any
+        self, address: Callable[[Any], Any], centre: Any, terms: list[Any], visit: _Visit
     ) -> Any:
         """Return a weighted sum of slots, or of their differences from a centre."""
         b = self._b
@@ -214,12 +243,12 @@ class _Writer:
         total = self._sum(loaded(*term) for term in terms) or self._all(0)
         if not self._shape.more:
             return total
-        before, start = b.block, b.add(first, _INT(len(terms)))
+        before, start = b.block, b.add(visit.first, _INT(len(terms)))
         head, body, after = (b.append_basic_block() for _ in range(3))
         b.branch(head)
         b.position_at_end(head)
         index, running = b.phi(_INT), b.phi(self._line)
-        b.cbranch(b.icmp_unsigned("<", index, last), body, after)
+        b.cbranch(b.icmp_unsigned("<", index, visit.last), body, after)
         b.position_at_end(body)
         steps = b.add(index, _INT(1)), self._sum([loaded(*self._term(index))], running)
         for phi, initial, step in zip((index, running), (start, total), steps, strict=True):
@@ -252,14 +281,18 @@ class _Writer:
             return self._number(self._given.numbers, self._at(_INT(first), row, name == "column"))
         return None
 
-    def _features(self, table: Any, example: Any, line: int) -> Any:
-        size = self._shape.dtype.itemsize
-        if not self._shape.in_bytes:
-            return self._load(self._at(self._b.add(table, _INT(line)), example, STRIP_BYTES))
-        address = self._at(self._b.add(table, _INT(line // size)), example, self._strip)
-        return self._b.uitofp(
-            self._load(address, ir.VectorType(ir.IntType(8), self._line.count)), self._line
-        )
+    def _features(self, table: Any, examples: list[Any]) -> dict[int, list[Any]]:
+        """Return each line of each example's strip."""
+        b, size = self._b, self._shape.dtype.itemsize if self._shape.in_bytes else 1
+        kind = ir.VectorType(ir.IntType(8), self._line.count) if self._shape.in_bytes else None
+
+        def loaded(example: Any, line: int) -> Any:
+            values = self._load(
+                self._at(b.add(table, _INT(line // size)), example, STRIP_BYTES // size), kind
+            )
+            return b.uitofp(values, self._line) if kind else values
+
+        return {line: [loaded(example, line) for example in examples] for line in _LINES}
 
     def _number(self, array: Any, index: Any) -> Any:
         address = self._at(array, index, self._shape.dtype.itemsize)
@@ -268,10 +301,10 @@ class _Writer:
     def _all(self, number: Any) -> Any:
         return self._line(float(number))
 
-    def _call(self, name: str, values: Any) -> Any:
-        full = f"llvm.{name}.v{self._line.count}f{8 * self._shape.dtype.itemsize}"
-        kind = ir.FunctionType(self._line, [self._line])
-        return self._b.call(cgutils.get_or_insert_function(self._b.module, kind, full), [values])
+    def _intrinsic(self, name: str, result: Any, *arguments: Any) -> Any:
+        kind = ir.FunctionType(result, [it.type for it in arguments])
+        declared = cgutils.get_or_insert_function(self._b.module, kind, f"llvm.{name}")
+        return self._b.call(declared, arguments)
 
     def _at(self, start: Any, index: Any, stride: int) -> Any:
         return self._b.add(start, self._b.mul(index, _INT(int(stride))))

@@ -34,6 +34,9 @@ class Layout:
         The values that are handed on, each with its place in a slot.
     stored
         The results that are computed, each with the input whose memory it takes, if there is one.
+    interleaves, streamed
+        Whether it has just two phases around one square matrix, and if so the inputs that they
+        read. Each phase fetches half of those ahead, so that memory is kept busy in both.
     """
 
     def __init__(self, operations: Sequence[Operation], results: Sequence[int]) -> None:
@@ -53,6 +56,10 @@ class Layout:
                     if self.phase_of.get(operand, phase) < phase:
                         handed.add(operand)
         self.scratch = {value: place for place, value in enumerate(sorted(handed))}
+        first, *later = self.phases
+        once = len(later) == 1 and later[0].rows == first.rows and later[0].matrix is not None
+        self.streamed = [it for it in range(self.inputs) if it in needed - set(results)] * once
+        self.interleaves = once
         self.stored: dict[int, int | None] = {}
         spare = sorted(set(range(self.inputs)) - set(results), key=lambda it: -last_read[it])
         for value in sorted(self.phase_of.keys() & results, key=lambda it: (self.phase_of[it], it)):
@@ -67,9 +74,8 @@ class Layout:
 
     def program(self, matrices: Sequence[Mixing]) -> Program:
         """Return the visits of one tile. The ``kind`` of each is its phase."""
-        first, *later = self.phases
-        if len(later) == 1 and later[0].rows == first.rows and later[0].matrix is not None:
-            return _interleaved(compile_mixing(matrices[later[0].matrix]))
+        if self.interleaves:
+            return _interleaved(matrices[self.phases[1].matrix or 0])
         visits, used, terms = [], [], 0
         for kind, (rows, matrix) in enumerate(self.phases):
             visits.append(own := np.zeros(rows, OPERATION))
@@ -92,9 +98,12 @@ class Layout:
         return len(self.phases) - 1
 
 
-def _interleaved(program: Program) -> Program:
+def _interleaved(mixing: Mixing) -> Program:
     """Return D-SGD's order, in which a row is sent just before it is needed, as two phases."""
-    given = program.operations
+    given = (program := compile_mixing(mixing)).operations
+    given["last"] = (
+        given["first"] + np.diff(mixing.direct.indptr).astype(np.uint64)[given["target"]]
+    )
     sends, slot_of = given["kind"] != MIX, np.zeros(len(given), np.uint32)
     slot_of[given["stepped"][sends]] = given["slot"][sends]
     visits = np.repeat(given, 2).reshape(-1, 2)

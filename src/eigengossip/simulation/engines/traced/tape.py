@@ -203,7 +203,7 @@ class TracedRound(Round):
         rows = self._send(message)
         if self._gossip.doubly_stochastic:
             if type(rows) is Traced and not self._mixing.rank:
-                return lambda: rows.times(self._mixing, "pull")
+                return lambda: rows.times(_hollow(self._mixing), "pull")
             rows = rows - rows[np.zeros(len(rows), int)]
         return lambda: self._times(rows) - rows
 
@@ -237,6 +237,12 @@ def _matrix(shape: tuple[int, int], *entries: Array) -> Mixing:
 def _from_bytes(shape: tuple[int, int], entries: bytes) -> Mixing:
     *places, weights = np.frombuffer(entries).reshape(3, -1)
     return Mixing.of(sparse.csr_array((weights, np.array(places, int)), shape))
+
+
+@lru_cache(16)
+def _hollow(mixing: Mixing) -> Mixing:
+    """Return a matrix without its diagonal."""
+    return Mixing.of((mixing.direct - sparse.diags_array(mixing.direct.diagonal())).tocsr())
 
 
 @lru_cache(4)

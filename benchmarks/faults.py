@@ -27,15 +27,13 @@ def gossiping(every, **options):
     return partial(ours, gossip="ring", algorithm=f"diloco,every={every}", survive=True, **options)
 
 
+THEIRS, QUORUM = partial(torchft, every=40, delay=20, timeout=3), {"heartbeat_timeout_ms": 1000}
 #: Each system, with the settings of its coordinator if it has one.
 SYSTEMS = {
     "eigengossip, `every=2s`": (gossiping("2s"), None),
     "eigengossip, `every=40,delay=20`": (gossiping("40,delay=20"), None),
-    "torchft": (partial(torchft, every=40, delay=20, timeout=15), {}),
-    "torchft, quick to give a site up": (
-        partial(torchft, every=40, delay=20, timeout=3),
-        {"join_timeout_ms": 100, "heartbeat_timeout_ms": 1000},
-    ),
+    "torchft, a quorum of all live sites": (THEIRS, QUORUM | {"join_timeout_ms": 60_000}),
+    "torchft, late sites left out": (THEIRS, QUORUM | {"join_timeout_ms": 100}),
 }
 
 

@@ -92,60 +92,33 @@ class Grid:
         @cache
         def shared(place: int, rounds: int, batch: int, decay: float, shape: StepSchedule) -> str:
             own = {"rounds": rounds, "batch_size": batch, "dtype": dtype_of(common.dtype).name}
-            data = problems[place].identity() if stored else place or None
+            data = problems[place].identity() if stored else place
             return fingerprint(data, own | {"weight_decay": decay}, shape)
 
         for variant in listed:
             own = replace(common, **{k: v for k, v in variant.options.items() if k in OF_RUNS})
-            problem, name, algorithm = (
-                problems[variant.problem],
-                variant.gossip.name,
-                variant.algorithm,
-            )
+            problem, place = problems[variant.problem], variant.problem
             recipe, epoch = _recipe(variant, problem, own)
-            gossip, rounds, batch = recipe.gossip, recipe.rounds, recipe.batch_size
+            n, rounds, batch = recipe.gossip.n, recipe.rounds, recipe.batch_size
             if local:
-                what = f"Simulating {name} with a batch size of {batch:,}"
-                require_memory(
-                    peak_memory(problem, recipe), what, "use fewer nodes or a smaller batch"
-                )
-            count = own.evaluations or _usual_evaluations(problem, rounds * batch * gossip.n)
+                what = f"Simulating {variant.gossip.name} with a batch size of {batch:,}"
+                remedy = "use fewer nodes or a smaller batch"
+                require_memory(peak_memory(problem, recipe), what, remedy)
+            count = own.evaluations or _usual_evaluations(problem, rounds * batch * n)
             points = evaluation_rounds(rounds, count, recipe.parts.timing.every)
-            who: tuple[Any, Any] = gossip.name, algorithm.name
-            if stored:
-                who = identity(gossip), presets.identity(algorithm, gossip)
-            more = [it for it in (str(recipe.faults or ""), own.stop_at, own.measures) if it]
-            base = shared(variant.problem, rounds, batch, recipe.weight_decay, recipe.schedule)
-            key = fingerprint(base, points, *who, *(more if stored else [recipe.faults]))
-            job = Job(
-                key, recipe, points, variant.problem, own.measures, own.stop_at, own.keep_parameters
-            )
-            labels = {"topology": name, "trained_on": gossip.name, "rounds_per_epoch": epoch}
-            labels |= {
-                "options": variant.options,
-                "given": variant.given if variant.options else (),
-            }
-            labels["modelled_seconds"] = math.nan
-            if own.machines:
-                machines = own.machines(problem, gossip.n)
-                labels["modelled_seconds"] = machines.seconds_per_round(variant.gossip, algorithm)
-            sizes = (
-                algorithm.step_sizes(usual(variant.problem))
-                if own.step_size is None
-                else _step_sizes(own.step_size)
-            )
-            cells.append(Cell(job, sizes, labels))
-            kept += len(sizes) * problem.footprint(gossip.n, 1)[0] * recipe.dtype.itemsize
-        whole(
-            "The number of runs",
-            sum(len(it.step_sizes) for it in cells) * len(seed_list),
-            1,
-            MAX_RUNS,
-        )
+            base = shared(place, rounds, batch, recipe.weight_decay, recipe.schedule)
+            key = fingerprint(base, points, *_identities(recipe, own, stored))
+            job = Job(key, recipe, points, place, own.measures, own.stop_at, own.keep_parameters)
+            if own.step_size is None:
+                sizes = recipe.algorithm.step_sizes(usual(place))
+            else:
+                sizes = _step_sizes(own.step_size)
+            cells.append(Cell(job, sizes, _labels(variant, problem, own, recipe, epoch)))
+            kept += len(sizes) * problem.footprint(n, 1)[0] * recipe.dtype.itemsize
+        count = sum(len(cell.step_sizes) for cell in cells) * len(seed_list)
+        whole("The number of runs", count, 1, MAX_RUNS)
         if common.keep_parameters:
-            require_memory(
-                kept * len(seed_list), "Keeping every run's parameters", "keep fewer runs"
-            )
+            require_memory(kept * len(seed_list), "Keeping all parameters", "keep fewer runs")
         return cls(cells, problems, _described(cells, problems[0], common) | {"seeds": seed_list})
 
     @property
@@ -198,6 +171,33 @@ def _recipe(variant: Variant, problem: Problem, own: Settings) -> tuple[Recipe, 
     return Recipe(
         gossip, 1, rounds, algorithm, schedule, decay, 0, batch_size, dtype, faults
     ), epoch
+
+
+def _identities(recipe: Recipe, own: Settings, stored: bool) -> list[Any]:
+    """Return the rest of a run's key. Within one sweep, names are enough."""
+    gossip, faults = recipe.gossip, str(recipe.faults or "")
+    if not stored:
+        return [gossip.name, recipe.algorithm.name, faults]
+    more = filter(None, (faults, own.stop_at, own.measures))
+    return [identity(gossip), presets.identity(recipe.algorithm, gossip), *more]
+
+
+def _labels(
+    variant: Variant, problem: Problem, own: Settings, recipe: Recipe, epoch: float
+) -> dict[str, Any]:
+    """Return the fields of a `Run` that training has no part in."""
+    seconds = math.nan
+    if own.machines:
+        machines = own.machines(problem, recipe.gossip.n)
+        seconds = machines.seconds_per_round(variant.gossip, variant.algorithm)
+    return {
+        "topology": variant.gossip.name,
+        "trained_on": recipe.gossip.name,
+        "options": variant.options,
+        "given": variant.given if variant.options else (),
+        "modelled_seconds": seconds,
+        "rounds_per_epoch": epoch,
+    }
 
 
 def _described(cells: list[Cell], problem: Problem, common: Settings) -> dict[str, Any]:

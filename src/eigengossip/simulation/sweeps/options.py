@@ -1,6 +1,7 @@
 """The options of a grid, and the topologies, algorithms and problems that they make."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import product
 from typing import Any, NamedTuple, TypeAlias
@@ -49,7 +50,7 @@ class Variant(NamedTuple):
 def values_of(given: Values | None, problem: Problems) -> dict[str, list[Any]]:
     """Return each option's distinct values, under the name that Python has for it.
 
-    >>> values_of({"Outer-LR": "0.5, 1", "nodes": range(2, 4), "outer": "local"}, print)
+    >>> values_of({"Outer-LR": "0.5, 1", "nodes": range(2, 4), "outer": "local"}, None)
     {'outer_lr': [0.5, 1], 'n': [2, 3], 'outer': ['local']}
     """
     if not isinstance(given, Mapping | None):
@@ -83,51 +84,55 @@ def expanded(
     shuffle: bool,
 ) -> tuple[list[Variant], list[Problem]]:
     """Return every distinct variant, and the problems that they need."""
-    whole(
-        "The size of the grid",
-        np.prod([len(it) for it in values.values()], dtype=object),
-        1,
-        MAX_RUNS,
-    )
-    if missing := {k for k, it in _arguments(problem).items() if it.default is it.empty} - {
-        *values
-    }:
-        raise ValueError(
-            f"The function for the problem needs {min(missing)}; put that in the grid."
-        )
-    of_function = [key for key in values if key in _arguments(problem)]
-    of_problem, problems = list(of_function), {}
-    for made in _combinations(values, of_function):
-        base = require_problem(problem(**made) if _is_function(problem) else problem)  # type: ignore[operator]
-        own = [key for key in values if key in variants.options_of(base) and key not in of_function]
-        of_problem = [*of_function, *own]
-        for changes in _combinations(values, own):
-            problems[*made.values(), *changes.values()] = variants.varied(
-                base, changes, shuffle=shuffle
-            )
-
-    found, places = {}, {key: place for place, key in enumerate(problems)}
-    common, rest = [*of_problem, *OF_RUNS], [key for key in values if key not in of_function]
-    for (index, given), method in product(enumerate(gossips), algorithms):
-        built: dict[str, Gossip] = {}
-        of_gossip = [key for key in rest if key in _options_of(given) and key not in common]
+    whole("The size of the grid", math.prod(map(len, values.values())), 1, MAX_RUNS)
+    of_problem, problems = _problems(problem, values, shuffle)
+    found, places = {}, {chosen: place for place, chosen in enumerate(problems)}
+    common = {*of_problem, *OF_RUNS}
+    for given, method in product(gossips, algorithms):
+        of_gossip = [key for key in values if key in {*_options_of(given)} - (common - {"n"})]
+        name = _without_size(given.name) if "n" in of_gossip else given.name
+        shapes = {
+            tuple(it.values()): _reshaped(given, it) for it in _combinations(values, of_gossip)
+        }
         for options in _combinations(values, list(values)):
-            shape = {key: options[key] for key in of_gossip}
-            gossip = built[str(shape)] = built.get(str(shape)) or _reshaped(given, shape)
-            others = {key: options[key] for key in rest if key not in (*common, *of_gossip)}
-            algorithm, used = with_options(method, others)
-            own_options = {k: v for k, v in options.items() if k in (*common, *of_gossip, *used)}
-            name = _without_size(given.name) if "n" in shape else given.name
-            place = places[tuple(options[key] for key in of_problem)]
-            variant = Variant((name, method.name), own_options, gossip, algorithm, place)
-            found[index, method.name, str(own_options)] = variant
+            taken = {*common, *of_gossip}
+            algorithm, used = with_options(method, {k: options[k] for k in options.keys() - taken})
+            own = {key: value for key, value in options.items() if key in {*taken, *used}}
+            gossip = shapes[tuple(map(options.get, of_gossip))]
+            place = places[tuple(map(options.get, of_problem))]
+            variant = Variant((name, method.name), own, gossip, algorithm, place)
+            found[given.name, method.name, str(own)] = variant
     for key in values.keys() - {key for it in found.values() for key in it.options}:
-        known = [*OF_RUNS, "n", *OF_GOSSIP, *variants.options_of(base), *KEYS]
+        known = [
+            *OF_RUNS,
+            "n",
+            *OF_GOSSIP,
+            *variants.options_of(next(iter(problems.values()))),
+            *KEYS,
+        ]
         raise ValueError(
             f"No topology, algorithm or problem of this sweep has the option {_spelt(key)}. Some "
             f"have their own, beside these, as far as they apply: {', '.join(map(_spelt, known))}."
         )
     return list(found.values()), list(problems.values())
+
+
+def _problems(
+    given: Any, values: dict[str, list[Any]], shuffle: bool
+) -> tuple[list[str], dict[tuple[Any, ...], Problem]]:
+    """Return the options that belong to the problem, and the problem for each choice of those."""
+    arguments, problems = _arguments(given), {}
+    for key, argument in arguments.items():
+        if argument.default is argument.empty and key not in values:
+            raise ValueError(f"The function for the problem needs {key}; put that in the grid.")
+    for made in _combinations(values, [key for key in values if key in arguments]):
+        base = require_problem(given(**made) if made else given)
+        own = [key for key in values if key in variants.options_of(base) and key not in made]
+        for changes in _combinations(values, own):
+            problems[*made.values(), *changes.values()] = variants.varied(
+                base, changes, shuffle=shuffle
+            )
+    return [*made, *own], problems
 
 
 def _spelt(key: str) -> str:
@@ -139,11 +144,8 @@ def _is_function(problem: Problems) -> bool:
 
 
 def _arguments(problem: Any) -> Mapping[str, inspect.Parameter]:
-    return (
-        inspect.signature(problem).parameters
-        if inspect.isfunction(problem) or hasattr(problem, "func")
-        else {}
-    )
+    listed = inspect.signature(problem).parameters if _is_function(problem) else {}
+    return {k: it for k, it in listed.items() if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)}
 
 
 def _combinations(values: dict[str, list[Any]], keys: list[str]) -> Iterator[dict[str, Any]]:

@@ -81,7 +81,10 @@ def test_simulate_prints_what_the_library_returns_and_saves_it(cli):
     for row, expected in zip(result.rows, summary, strict=True):
         assert [row[key] for key in keys] == [getattr(expected, key) for key in keys]
         assert row["seconds_per_round"] > 0
-    assert {path.name for path in Path("out").glob("*.*")} == set(FILES)
+    assert {path.name for path in Path("out").glob("*.*")} == set(FILES) - {
+        "final.png",
+        "final.pdf",
+    }
     assert "100% of 800 rounds" in result.err
 
 

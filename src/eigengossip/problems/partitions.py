@@ -69,10 +69,10 @@ class Partition:
     @classmethod
     def parse(cls, text: str) -> "Partition":
         """Read ``shared``, ``iid``, ``sorted``, ``shards:2`` or ``dirichlet:0.1``."""
-        text, _, option = text.partition(",")
-        if option:
+        head, comma, option = text.rpartition(",")
+        if comma and option.strip().isalpha():
             choice("option of a partition", option, ["shuffle"])
-            return replace(cls.parse(text), shuffle=True)
+            return replace(cls.parse(head), shuffle=True)
         word, _, given = text.partition(":")
         kind = choice("partition", word, _DEFAULTS)
         if not given:

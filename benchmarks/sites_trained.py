@@ -25,7 +25,8 @@ REGIONS = "N_Virginia", "N_California", "Frankfurt", "Tokyo"
 TARGET, BATCH, LOOK, STEPS, TIMED_DDP_STEPS = 2.1, 4, 24, 2304, 24
 SETTINGS = [
     *((every, every // 2, 0.7, 0.7) for every in (48, 96, 192)),
-    *((96, 12, 0.7, 0.7), (96, 48, 1, 0.5), (96, 48, 0.7, 0.9)),
+    *((every, 12, 0.7, 0.7) for every in (96, 192, 384)),
+    *((192, 3, 0.7, 0.7), (96, 48, 1, 0.5), (96, 48, 0.7, 0.9)),
 ]
 
 

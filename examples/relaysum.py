@@ -40,7 +40,7 @@ setting = {
 }
 steps = [float(f"{size:.2g}") for size in np.geomspace(1e-4, 2.5, 45)]
 short = setting | {"rounds": 1000, "evaluations": 300, "step_size": steps[20:]}
-long = setting | {"rounds": 60_000, "evaluations": 250, "step_size": steps[::2]}
+long = setting | {"rounds": 100_000, "evaluations": 1000, "step_size": steps[:14:2] + steps[-5::2]}
 sweep = (
     eg.simulate("ring:32", quadratics, **long, out=out / "dsgd")
     + eg.simulate("ring:32", quadratics, algorithm="exact-diffusion,tracking", **short)

@@ -116,13 +116,12 @@ class Exchanges:
     def _start(self, y: Rows, own: State, *, is_model: bool, coded: bool) -> Handle:
         """Start one fragment's exchange, which gives its next value."""
         outer, dtype = self._algorithm.outer if is_model else None, y.dtype
-        rule = outer and outer.rule_on(self._traffic.gossip)
-        if outer and rule == "local":
+        if outer and outer.rule != "mixed":
             y = cast(outer.step(y, own), dtype)
         mix = self._mix(y, own, coded=coded and self._algorithm.codec is not None)
 
         def finish() -> Rows:
-            x = cast(outer.step(mix(), own) if outer and rule == "mixed" else mix(), dtype)
+            x = cast(outer.step(mix(), own) if outer and outer.rule == "mixed" else mix(), dtype)
             if "anchor" in own:
                 own["anchor"] = widened(x)
             return x

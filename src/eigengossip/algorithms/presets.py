@@ -19,7 +19,6 @@ from eigengossip.algorithms.rules.quasi_global import QuasiGlobal
 from eigengossip.algorithms.rules.relaysum import RelaySum
 from eigengossip.algorithms.rules.tracking import Tracking
 from eigengossip.core.limits import choice, number
-from eigengossip.gossip.core import Gossip
 
 #: An `Algorithm`, text that names one or more, or several of those.
 Algorithms: TypeAlias = Algorithm | str | Iterable[Algorithm | str]
@@ -195,11 +194,11 @@ def _require_sense(
         raise ValueError(f"{name} has no outer step to set; add outer=auto, or use diloco.")
 
 
-def identity(given: Algorithm, gossip: Gossip) -> Any:
+def identity(given: Algorithm) -> Any:
     """Return what stands for an algorithm in the key of a stored run."""
     if not isinstance(given, Composed):
         return given
-    options = dict(given.options) | ({"outer": given.outer.rule_on(gossip)} if given.outer else {})
+    options = dict(given.options) | ({"outer": given.outer.rule} if given.outer else {})
     return [PRESETS[given.preset].stored_as] if given.preset else given.rule, options
 
 

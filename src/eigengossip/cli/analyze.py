@@ -1,5 +1,6 @@
 """``eigengossip analyze``."""
 
+import math
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -8,10 +9,12 @@ from typing import Annotated, Any
 import typer
 
 import eigengossip as eg
+from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.cli import groups
 from eigengossip.cli.groups import BatchSize, DataOptions, GossipOptions
 from eigengossip.cli.output import notice, print_json, print_table, printable
 from eigengossip.core.limits import number, whole
+from eigengossip.experiments.building import own_algorithms
 from eigengossip.io.display import figure
 from eigengossip.problems.task import Problem
 from eigengossip.report.canvas import check_format
@@ -27,6 +30,10 @@ _MEASURES = {
 def analyze(
     topologies: groups.Topologies,
     *,
+    algorithm: Annotated[
+        str | None,
+        typer.Option(help="Add the noise gain of this algorithm, such as `diloco,every=25`."),
+    ] = None,
     plot: Annotated[
         Path | None,
         typer.Option("--plot", "-o", help="Draw the spectra into a .png, .pdf or .svg file."),
@@ -68,8 +75,9 @@ def analyze(
     gossips = gossip_options.load(topologies)
     problem = data_options.load("logistic") if groups.given(data_options) else None
     rows = []
+    rule = algorithm and one_algorithm(own_algorithms(algorithm))
     for gossip in gossips:
-        analysis = eg.analyze(gossip, method=method, seed=seed)
+        analysis = eg.analyze(gossip, algorithm=rule or None, method=method, seed=seed)
         row = asdict(analysis) | {"bytes_per_round": analysis.bytes_per_round(parameters)}
         if full or problem:
             row |= _measures(gossip, problem, batch_size, decay, method, seed)
@@ -133,6 +141,17 @@ def _plot(gossips: list[eg.Gossip], path: Path) -> None:
     notice(str(path), "Saved")
 
 
+def _of_algorithm(row: dict[str, Any]) -> dict[str, str]:
+    if row["algorithm"] == "dsgd":
+        return {}
+    gain, limit = row["algorithm_noise_gain"], row["max_outer_lr"]
+    unstable = gain == math.inf and row["noise_gain"] != math.inf
+    shown = "unstable" if unstable else figure(gain, row["algorithm_noise_gain_error"])
+    rates = "-" if limit is None else "any" if limit == math.inf else f"below {limit:.3g}"
+    outer = {"outer": row["outer"], "stable outer-lr": rates} if row["outer"] else {}
+    return {"algorithm's gain": shown} | outer
+
+
 def _print(rows: list[dict[str, Any]], parameters: int) -> None:
     def estimate(row: dict[str, Any], key: str) -> str:
         return figure(row[key], row[f"{key}_error"])
@@ -146,6 +165,7 @@ def _print(rows: list[dict[str, Any]], parameters: int) -> None:
             "gap p": estimate(row, "spectral_gap"),
             "(1-p)/p": figure(row["gap_bound"]),
             "noise gain Q": estimate(row, "noise_gain"),
+            **_of_algorithm(row),
             **{label: estimate(row, key) for key, label in _MEASURES.items() if key in row},
             "messages": figure(row["messages_per_round"], digits=3),
             "MB": figure(row["bytes_per_round"] / 1e6, digits=3),
@@ -154,6 +174,8 @@ def _print(rows: list[dict[str, Any]], parameters: int) -> None:
         for row in rows
     ])  # fmt: skip
     print(f"\nMessages and MB are per node and round, for {parameters:,} float32 parameters.")
+    if (name := rows[0]["algorithm"]) != "dsgd":
+        print(f"They are for dsgd. The algorithm's gain is for {printable(name)}.")
     if any(value for row in rows for key, value in row.items() if key.endswith("_error")):
         print("A number with ± is an estimate, with its error. The others are exact.")
     for row in rows:

@@ -23,7 +23,8 @@ def reproduce(
         list[str],
         typer.Argument(
             metavar="NAME",
-            help="figure1, figure2, figure3, figure4, table1, table2, converse or all.",
+            help="figure1, figure2, figure3, figure4, table1, table2, converse, language or all; "
+            "or the variants figure2-scaled and figure4-scaled.",
             show_default=False,
         ),
     ],
@@ -47,7 +48,7 @@ def reproduce(
 ) -> None:
     """Make the paper's figures and tables again, and say what they show.
 
-    In full, all of them take up to two hours on two cores.
+    In full, all of them take about three hours on two cores.
     """
     from eigengossip import paper
 

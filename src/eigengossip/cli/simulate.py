@@ -168,7 +168,8 @@ def simulate(
     arguments = eg.load_experiment(*files, **flags)
     out = Path(arguments["out"]).expanduser() if "out" in arguments else None
     varied = [key.replace("_", "-") for key in arguments.get("grid", ())]
-    against = choice("axis", against, [*AXES, "q", "noise-gain", "gap-bound", *varied])
+    gains = "q", "noise-gain", "algorithm-noise-gain", "gap-bound"
+    against = choice("axis", against, [*AXES, *gains, *varied])
     if panels:
         choice("kind of panels", panels, [*varied, "faults", "topology", "algorithm"])
     if out is None and (forecast or against != "rounds" or show or panels):
@@ -229,6 +230,7 @@ def _print(sweep: eg.Sweep) -> None:
             "algorithm": value_of(row, "algorithm"),
             **{key.replace("_", "-"): str(row.options.get(key, "-")) for key in options},
             "noise gain Q": figure(row.noise_gain, row.noise_gain_error),
+            "algorithm's gain": figure(row.algorithm_noise_gain, row.algorithm_noise_gain_error),
             "(1-p)/p": figure(row.gap_bound),
             "step": f"{row.step_size:g}" if row.status == "ok" else "diverged",
             "train loss": figure(row.train_loss, row.train_loss_stderr),
@@ -246,7 +248,7 @@ def _print(sweep: eg.Sweep) -> None:
         for row in rows
     ]
     plain = all(row.algorithm == "dsgd" for row in rows)
-    idle = {"algorithm", "kB/round"} if plain else set()
+    idle = {"algorithm", "algorithm's gain", "kB/round"} if plain else {"(1-p)/p"}
     idle |= {"node loss", "(1-p)/p"} if text else {"test loss"}
     idle |= {"accuracy %"} if all(line["accuracy %"] == "-" for line in table) else set()
     idle -= {"test loss"} if tuned_by_test else set()

@@ -1,11 +1,12 @@
 """The experiments by name, and running them."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from eigengossip.core.limits import choice, whole
 from eigengossip.io.files import PathLike, write_csv
-from eigengossip.paper import growth, sources, training
+from eigengossip.paper import growth, language, sources, training
 from eigengossip.paper.bench import Bench
 from eigengossip.paper.result import Reproduction
 from eigengossip.problems.data.load import Data
@@ -18,7 +19,12 @@ _TRAINED = {
     "figure4": (training.figure4, "cifar10"),
     "converse": (training.converse, "mnist"),
 }
-NAMES = (*_COMPUTED, *_TRAINED)
+NAMES = (*_COMPUTED, *_TRAINED, "language")
+#: Run by name only, and not by ``all``.
+_VARIANTS = {
+    "figure2-scaled": (partial(training.figure2, scaled=True), "mnist"),
+    "figure4-scaled": (partial(training.figure4, scaled=True), "cifar10"),
+}
 
 
 def reproduce(
@@ -35,7 +41,8 @@ def reproduce(
     Parameters
     ----------
     names
-        ``figure1`` to ``figure4``, ``table1``, ``table2``, ``converse`` or ``all``, or several.
+        ``figure1`` to ``figure4``, ``table1``, ``table2``, ``converse``, ``language`` or ``all``,
+        or several. ``figure2-scaled`` and ``figure4-scaled`` are variants that ``all`` leaves out.
     out
         A folder. Its subfolder ``sweeps`` keeps the runs, so a call that was stopped resumes.
     data
@@ -57,23 +64,28 @@ def reproduce(
     ['1']
     """
     asked = [names] if isinstance(names, str) else names
-    listed = [choice("experiment", name, (*NAMES, "all")) for name in asked]
+    listed = [choice("experiment", name, (*NAMES, *_VARIANTS, "all")) for name in asked]
     chosen = [name for name in NAMES if name in listed or "all" in listed]
+    chosen += [name for name in _VARIANTS if name in listed]
+    trained: dict[str, tuple[Callable[..., Reproduction], str]] = {**_TRAINED, **_VARIANTS}
     folder, threads = Path(out).expanduser(), None if threads is None else whole("threads", threads)
 
     # Whatever is missing should show now, not after an hour.
-    loaded = sources.load({_TRAINED[name][1] for name in chosen if name in _TRAINED}, data, quick)
-    if "figure3" in chosen:
+    loaded = sources.load({trained[name][1] for name in chosen if name in trained}, data, quick)
+    if {"figure3", "language"} & {*chosen}:
         from eigengossip.torch import lenet
 
-        lenet(loaded["fashion-mnist"])
+        if "figure3" in chosen:
+            lenet(loaded["fashion-mnist"])
 
     bench, results = Bench(folder / "sweeps", quick, threads, progress), {}
     for name in chosen:
         if name in _COMPUTED:
             result = _COMPUTED[name]()
+        elif name == "language":
+            result = language.language(bench)
         else:
-            experiment, dataset = _TRAINED[name]
+            experiment, dataset = trained[name]
             result = experiment(loaded[dataset], bench)
         results[name] = result
         write_csv(folder / f"{name}.csv", list(result.rows[0]), map(dict.values, result.rows))

@@ -98,6 +98,30 @@ def against_factor(title: str, rows: list[Row]) -> "Figure":
     return figure
 
 
+def against_measures(title: str, rows: list[Row], findings: list[Row]) -> "Figure":
+    """Draw both losses against each number of a topology, with their rank correlations."""
+    numbers = {"inverse_gap": "1 / p", "noise_gain": "noise gain Q"}
+    numbers["algorithm_noise_gain"] = "the algorithm's noise gain"
+    rules, metrics = grouped(rows, "outer"), grouped(findings, "metric")
+    styles = [look(index) | {"linestyle": ""} for index in range(len(rules))]
+    with _panels(title, len(metrics), len(numbers)) as (figure, grid):
+        for panels, (metric, found) in zip(grid, metrics.items(), strict=True):
+            for axes, key, it in zip(panels, numbers, found, strict=False):
+                for own, style in zip(rules.values(), styles, strict=True):
+                    _errorbar(axes, _column(own, key), own, metric, style)
+                if (values := _column(rows, key)).min() < 1e-9:
+                    axes.set_xscale("symlog", linthresh=values[values > 1e-9].min(), linscale=0.3)
+                    axes.set_xticks([0, *(t for t in axes.get_xticks() if t > 0)])
+                plain_ticks(axes.xaxis)
+                text = "{correlation:.2f} ({low:.2f} to {high:.2f})".format(**it)
+                axes.set_title(f"rank correlation {text}", fontsize=8)
+            panels[0].set_ylabel(metric.replace("_", " "))
+        for axes, label in zip(grid[-1], numbers.values(), strict=True):
+            axes.set_xlabel(label)
+        add_legend(figure, [*zip((f"outer={rule}" for rule in rules), styles, strict=True), _BARS])
+    return figure
+
+
 @contextmanager
 def _panels(title: str, rows: int, columns: int) -> Iterator[tuple["Figure", Any]]:
     with drawing(0.45 + _PANEL_HEIGHT * rows, None) as figure:

@@ -23,6 +23,7 @@ LINEAR: dict[str, Any] = {
 LINEAR_QUICK: dict[str, Any] = {"rounds": 150, "step_size": [0.1, 0.2], "seeds": 2}
 LENET: dict[str, Any] = {"rounds": 750, "batch_size": 32}  # ten passes over Fashion-MNIST
 LENET_QUICK: dict[str, Any] = {"rounds": 40, "batch_size": 8}
+LENET_SEEDS = {"dirichlet:10": 8, "dirichlet:0.1": 16}  # Skewed runs scatter far more.
 
 
 def ladder(base: str, rungs: int) -> list[eg.Gossip]:
@@ -33,31 +34,33 @@ def ladder(base: str, rungs: int) -> list[eg.Gossip]:
     return [eg.same_gap(base, noise_gain=gain) for gain in gains]
 
 
-def figure2(data: eg.Dataset, bench: Bench) -> Reproduction:
+def figure2(data: eg.Dataset, bench: Bench, *, scaled: bool = False) -> Reproduction:
     """Measure the final loss against Q at a fixed p, with all the data shared by 200 nodes."""
-    scaled = unit_length(data)
-    problems = {"logistic": eg.logistic(scaled, l2=L2), "ridge": eg.ridge(scaled, l2=L2)}
-    return _loss_against_gain("figure2", problems, data, bench)
+    return _loss_against_gain("figure2", [eg.logistic, eg.ridge], data, bench, scaled)
 
 
-def figure4(data: eg.Dataset, bench: Bench) -> Reproduction:
+def figure4(data: eg.Dataset, bench: Bench, *, scaled: bool = False) -> Reproduction:
     """Repeat the logistic regression of Figure 2 on other data."""
-    problems = {"logistic": eg.logistic(unit_length(data), l2=L2)}
-    return _loss_against_gain("figure4", problems, data, bench)
+    return _loss_against_gain("figure4", [eg.logistic], data, bench, scaled)
 
 
 def _loss_against_gain(
-    name: str, problems: dict[str, Any], data: eg.Dataset, bench: Bench
+    name: str, models: list[Any], data: eg.Dataset, bench: Bench, scaled: bool
 ) -> Reproduction:
+    """Train on the data as they are, or ``scaled`` to unit length and with regularisation."""
+    if scaled:
+        name, data = f"{name}-scaled", unit_length(data)
     settings, rungs = (LINEAR_QUICK, 3) if bench.quick else (LINEAR, 5)
     ladders = {label: ladder(base, rungs) for label, base in BASES.items()}
     topologies = [gossip for series in ladders.values() for gossip in series]
     rows: list[Row] = []
-    for model, problem in problems.items():
-        sweep = bench.train(f"{name}-{model}", topologies, problem, **settings)
+    for model in models:
+        problem, case = model(data, l2=L2 if scaled else 0), model.__name__
+        sweep = bench.train(f"{name}-{case}", topologies, problem, **settings)
         for label, series in ladders.items():
-            rows += trends.along(series, [sweep], case=model, series=label)
-    title = bench.title(f"{data.name}, shared by 200 nodes, after {settings['rounds']:,} rounds")
+            rows += trends.along(series, [sweep], case=case, series=label)
+    what = f"{data.name} at unit length with l2 = {L2}" if scaled else data.name
+    title = bench.title(f"{what}, shared by 200 nodes, after {settings['rounds']:,} rounds")
     figure = figures.against_gain(title, rows, "train_loss")
     return trends.conclude(title, rows, ["train_loss", "node_loss"], figure)
 
@@ -66,10 +69,11 @@ def figure3(data: eg.Dataset, bench: Bench) -> Reproduction:
     """Measure LeNet's test accuracy against Q at a fixed p, with similar and skewed data."""
     from eigengossip.torch import lenet
 
-    settings, rungs, seeds = (LENET_QUICK, 2, [1, 2]) if bench.quick else (LENET, 4, [1, 2, 3])
+    settings, rungs = (LENET_QUICK, 2) if bench.quick else (LENET, 4)
     topologies = ladder("ring:25", rungs)
     rows: list[Row] = []
-    for partition in ("dirichlet:10", "dirichlet:0.1"):
+    for partition, count in LENET_SEEDS.items():
+        seeds = list(range(1, 1 + (2 if bench.quick else count)))
         problem, name = lenet(data, partition=partition), f"figure3-{partition}"
         # Seed 0 picks each topology's step size, and fresh seeds measure it.
         tuning = bench.train(name, topologies, problem, step_size=[0.001, 0.01, 0.1], **settings)

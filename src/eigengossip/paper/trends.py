@@ -82,10 +82,10 @@ def conclude(title: str, rows: list[Row], metrics: list[str], figure: "Figure") 
                 findings.append(
                     finding | {"change": change, "verdict": verdict(change, last["seeds"])}
                 )
+    seeds = " or ".join(map(str, grouped(rows, "seeds")))
     notes = [
         "A change is from the first topology of a series to its last, on the same seeds: mean ± "
-        f"standard error of {rows[0]['seeds']}. It is unresolved if its {_CONFIDENCE:.0%} interval "
-        "holds 0."
+        f"standard error of {seeds}. It is unresolved if its {_CONFIDENCE:.0%} interval holds 0."
     ]
     if at_edge := sum(row["grid_edge"] is not None for row in rows):
         notes.append(f"In {at_edge} of {len(rows)} rows, the best step size is an end of the grid.")

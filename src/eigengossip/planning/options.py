@@ -20,6 +20,7 @@ from eigengossip.gossip.network import Network
 from eigengossip.problems.constants import Constants
 from eigengossip.spectral.gains import with_local_steps
 from eigengossip.theory.analysis import Analysis, analyze
+from eigengossip.theory.stability import instability, resolved
 from eigengossip.timing.rounds import Machines
 
 ALL_REDUCE, METROPOLIS, ALL_LINKS = "all-reduce", "Metropolis", "all links"
@@ -78,7 +79,7 @@ class Option:
 def options(
     machines: Machines, algorithms: list[Algorithm], local_steps: Iterable[int], routed: bool
 ) -> list[Option]:
-    """Cross standard and designed gossip with the algorithms that accept it, and local steps."""
+    """Cross standard and designed gossip with local steps, and the algorithms that it suits."""
     everyone = plain(ALL_REDUCE, _allowed(machines, routed=True))
     exact, found = analyze(everyone), []
     for every in sorted({1, *local_steps}):
@@ -105,10 +106,10 @@ def _gaps(algorithm: Algorithm, local_steps: Iterable[int]) -> Iterable[int]:
 
 def _accepts(algorithm: Algorithm, gossip: Gossip) -> bool:
     try:
-        algorithm.gossip(gossip)
+        gossip = algorithm.gossip(gossip)
     except ValueError:
         return False
-    return True
+    return not instability(resolved(algorithm, gossip), gossip)
 
 
 def _option(
@@ -135,7 +136,7 @@ def _option(
         topology=ALL_LINKS if gossip.name == METROPOLIS else gossip.name,
         weights=weights,
         gossip=own,
-        algorithm=algorithm,
+        algorithm=resolved(algorithm, own),
         seconds_per_round=machines.seconds_per_round(own, algorithm),
         noise_gain=with_local_steps(n * analysis.noise_gain, n - 1, every) / n,
         drift_gain=(every - 1) / 2 + every * delay,

@@ -11,6 +11,7 @@ from eigengossip.io.display import duration, figure, html_table
 from eigengossip.planning.options import ALL_LINKS, ALL_REDUCE, BASELINES, METROPOLIS, Option
 from eigengossip.planning.trials import Target, Trial
 from eigengossip.spectral.estimate import Estimate
+from eigengossip.theory.stability import affordable_gain
 from eigengossip.timing.links import Links
 
 _ALIKE = 0.05  # Times that differ by less are as good as each other.
@@ -35,6 +36,8 @@ class Candidate:
         The standard error over those runs, or NaN if there are fewer than two.
     gossip, definition, trials
         The gossip and the `Algorithm` themselves, and the runs' curves.
+    algorithm_noise_gain, algorithm_noise_gain_error
+        As in `Analysis`, or None if an estimate would take long.
     """
 
     name: str
@@ -52,11 +55,14 @@ class Candidate:
     gossip: Gossip = field(repr=False)
     definition: Algorithm = field(repr=False)
     trials: tuple[Trial, ...] = field(repr=False)
+    algorithm_noise_gain: float | None = None
+    algorithm_noise_gain_error: float | None = None
 
     @classmethod
     def of(cls, option: Option, size: float, rounds: Estimate, trials: list[Trial]) -> "Candidate":
         """Join an option with its step size and the rounds that it needs."""
         pace, reached = option.seconds_per_round, math.isfinite(rounds.value)
+        gain = affordable_gain(option.parts, option.algorithm.gossip(option.gossip))
         return cls(
             name=option.name,
             topology=option.topology,
@@ -73,6 +79,8 @@ class Candidate:
             gossip=option.gossip,
             definition=option.algorithm,
             trials=tuple(trials),
+            algorithm_noise_gain=gain and gain.value,
+            algorithm_noise_gain_error=gain and gain.error,
         )
 
     def summary(self) -> dict[str, Any]:
@@ -89,6 +97,9 @@ class Candidate:
             "a round": duration(self.seconds_per_round),
             "rounds": figure(self.rounds_to_target, digits=3) if reached else stopped,
             "noise gain Q": figure(round(self.noise_gain, 12), digits=3),
+            "algorithm's gain": figure(
+                self.algorithm_noise_gain, self.algorithm_noise_gain_error, 3
+            ),
             "step": figure(self.step_size) if reached else "-",
             "seeds": str(self.seeds),
         }

@@ -170,8 +170,8 @@ def counting_ticks(axis: "Axis", unit: str | None) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def gain_label(gain: float | None) -> str:
+def gain_label(gain: float | None, name: str = "Q") -> str:
     """Return ``Q = ...`` for a legend."""
     if gain is None:
-        return "no Q"
-    return "Q = \N{INFINITY}" if gain == float("inf") else f"Q = {round(gain, 12):.3g}"
+        return f"no {name}"
+    return f"{name} = " + ("\N{INFINITY}" if gain == float("inf") else f"{round(gain, 12):.3g}")

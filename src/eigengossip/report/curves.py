@@ -69,7 +69,10 @@ class _Line(NamedTuple):
         best = [option_text(key, row.options[key]) for key in tuned if key in row.options]
         fate = ", ".join([f"\N{GREEK SMALL LETTER ETA} = {row.step_size:g}", *best])
         fate = "diverged" if row.status != "ok" else fate if self.per_round else "sends nothing"
-        return f" ({canvas.gain_label(row.noise_gain)}, {fate})"
+        gains = canvas.gain_label(row.noise_gain)
+        if (own := row.algorithm_noise_gain) is not None and own != row.noise_gain:
+            gains += f", {canvas.gain_label(own, 'gain')}"
+        return f" ({gains}, {fate})"
 
 
 def plot_curves(
@@ -120,7 +123,10 @@ def plot_curves(
     predicted = [(drawn[f.topology], f.curve) for f in forecasts if f.curve and f.topology in drawn]
     cells = list(product(shown, (groups := panels_of(series, panels)).items()))
     columns = len(groups) if panels else 2 if len(shown) == 4 else len(shown)
-    share = {"sharex": not panels, "sharey": bool(panels) and len(shown) == 1}
+    share = {
+        "sharex": not (panels and "stop_at_target" in sweep.settings),
+        "sharey": bool(panels) and len(shown) == 1,
+    }
     with canvas.panels(len(cells), columns, path, **share) as (figure, axes):
         for panel, (metric, (value, group)) in zip(axes, cells, strict=True):
             panel.set_xscale("log")
@@ -163,7 +169,7 @@ def plot_curves(
             figure, legend + [("forecast", _FORECAST)] * bool(predicted), names.is_own
         )
         if title := title_of(sweep) if title is None else title:
-            figure.suptitle(title, fontsize="medium", parse_math=False)
+            figure.suptitle(title, fontsize="medium", parse_math=False, wrap=True)
     return figure
 
 

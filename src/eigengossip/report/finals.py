@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_OF_THE_GOSSIP = ("noise_gain", "gap_bound")
+_OF_THE_GOSSIP = ("noise_gain", "algorithm_noise_gain", "gap_bound")
 _MOST_TICKS = 7
 
 
@@ -34,9 +34,10 @@ def plot_final(
 ) -> "Figure":
     """Draw a final metric, or a cost of the target: the mean over seeds, and its standard error.
 
-    ``against`` is an option of the grid, or ``noise_gain`` (also ``Q``) or ``gap_bound``, for which
-    the topologies are the points. A row without the option is a level line. Rows that diverged or
-    missed the target are counted in a corner. The rest is as for `plot_curves`.
+    ``against`` is an option of the grid, or ``noise_gain`` (also ``Q``), ``algorithm_noise_gain``
+    or ``gap_bound``, for which the topologies are the points. A row without the option is a level
+    line. Rows that diverged or missed the target are counted in a corner. The rest is as for
+    `plot_curves`.
     """
     names = Names(sweep, labels)
     against = names.key("noise_gain" if against.upper() == "Q" else against, *_OF_THE_GOSSIP)

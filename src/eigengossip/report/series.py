@@ -12,6 +12,7 @@ _TITLES = {
     "test_accuracy": "Test accuracy (%)",
     "node_accuracy": "Node accuracy (%)",
     "noise_gain": "Noise gain Q",
+    "algorithm_noise_gain": "Noise gain of the algorithm",
     "n": "Nodes",
     "alpha": "Dirichlet \N{GREEK SMALL LETTER ALPHA}",
 }

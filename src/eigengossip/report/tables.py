@@ -26,6 +26,7 @@ _IN_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\N{PLUS-MINUS SIGN}": r"$\pm$",
     "\N{GREEK SMALL LETTER ALPHA}": r"$\alpha$",
 }
+_GAINS = "noise_gain", "algorithm_noise_gain"
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,8 @@ def tabulate(
     Parameters
     ----------
     columns
-        Metrics, costs of the target, options, ``step_size``, ``noise_gain`` or ``bytes_per_round``.
-        The default is what was tuned, and all that was measured.
+        Metrics, costs of the target, options, ``step_size``, ``bytes_per_round``, ``noise_gain`` or
+        ``algorithm_noise_gain``. The default is what was tuned, and all that was measured.
     across
         An option of the grid, ``topology`` or ``algorithm``, whose values get the columns each.
     versus
@@ -105,7 +106,7 @@ def tabulate(
         keys = [*tuned, *(k for k in measured if any(not math.isnan(getattr(r, k)) for r in rows))]
     else:
         listed = columns.split(",") if isinstance(columns, str) else columns
-        keys = [names.key(it, *measured, *tuned, "noise_gain", "bytes_per_round") for it in listed]
+        keys = [names.key(it, *measured, *tuned, *_GAINS, "bytes_per_round") for it in listed]
     gaps = {
         key: {it.label: it for it in sweep.differences(versus, key)}
         for key in keys
@@ -144,7 +145,7 @@ def tabulate(
 
 def _cell(row: Summary, key: str, scale: float) -> str:
     value = value_of(row, key)
-    if row.status != "ok" and key not in (*row.options, "noise_gain"):
+    if row.status != "ok" and key not in (*row.options, *_GAINS):
         return "diverged"
     if not isinstance(value, float):
         return "-" if value is None else str(value)

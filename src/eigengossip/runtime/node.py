@@ -1,5 +1,6 @@
 """Setting a rank up as a node of the gossip, or as a part of one."""
 
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +28,7 @@ from eigengossip.runtime.membership.launch import START_TIMEOUT, TIMEOUT, join_a
 from eigengossip.runtime.row import Row, is_sharded, local
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.peers import Peers, as_bytes
+from eigengossip.theory.stability import instability, resolved
 
 _SAMPLE = 4096
 
@@ -171,6 +173,9 @@ def start_node(
             Composed.of(method).require_elastic(given)
         if survive and backend == "nccl":
             raise ValueError("NCCL cannot outlive a rank; to survive, start the group with gloo.")
+        method = resolved(method, given)
+        if warning := instability(method, given):
+            warnings.warn(warning, stacklevel=4)
         admission.describe_job(facts, given, method, seed, survive)
         admission.describe_model(facts, model, trained)
         return method, given, list(trained.values())

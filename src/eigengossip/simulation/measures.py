@@ -17,7 +17,8 @@ Wanted: TypeAlias = str | Callable[[Array], float] | Mapping[str, Any] | Iterabl
 Measures: TypeAlias = dict[str, Callable[[Array], float] | None]
 
 _COLUMNS = {*NAMES, "topology", "algorithm", "step_size", "seed", "status", "round", "bytes_sent"}
-_COLUMNS |= {"epoch", "seconds", "nodes", "seeds", "engine", "label", "options", "noise_gain"}
+_COLUMNS |= {"epoch", "seconds", "nodes", "seeds", "engine", "label", "options"}
+_COLUMNS |= {"noise_gain", "algorithm_noise_gain"}
 
 
 def measures_of(wanted: Wanted | None) -> Measures:

@@ -17,6 +17,7 @@ from eigengossip.gossip.core import Gossip
 from eigengossip.simulation.faults.churn import Churn
 from eigengossip.simulation.faults.faulty import Faulty
 from eigengossip.simulation.faults.settings import Faults
+from eigengossip.theory.stability import resolved
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Recipe:
     @cached_property
     def parts(self) -> Composed:
         """The algorithm, as engines run it."""
-        parts, faults = Composed.of(self.algorithm), self.faults
+        parts, faults = Composed.of(resolved(self.algorithm, self.gossip)), self.faults
         return Faulty.under(parts, Churn(faults, self.gossip, self.seed)) if faults else parts
 
     @cached_property

@@ -35,6 +35,8 @@ class Run:
         An estimate of the time of a round on the sweep's ``links``, or NaN.
     rounds_per_epoch
         NaN, unless the sweep counts epochs.
+    algorithm_noise_gain, algorithm_noise_gain_error
+        As in `Analysis`. None if it could not be estimated in as many rounds as the sweep took.
     parameters
         The final models, of shape ``(n, d)``, if they were kept.
     """
@@ -56,6 +58,8 @@ class Run:
     modelled_seconds: float = math.nan
     rounds_per_epoch: float = math.nan
     parameters: Array | None = field(default=None, repr=False)
+    algorithm_noise_gain: float | None = None
+    algorithm_noise_gain_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ class Summary:
     ----------
     noise_gain, noise_gain_error, gap_bound
         The `Analysis` of the gossip that it trained on, without any faults.
+    algorithm_noise_gain, algorithm_noise_gain_error
+        Those of the algorithm on it, as for a `Run`.
     train_loss, node_loss, consensus_error, test_accuracy, test_loss
         The final `Metrics`, averaged over seeds. Each has a standard error, NaN for one seed.
     seconds_per_round
@@ -110,6 +116,8 @@ class Summary:
     grid_edge: str | None
     test_loss: float = math.nan
     test_loss_stderr: float = math.nan
+    algorithm_noise_gain: float | None = None
+    algorithm_noise_gain_error: float | None = None
     options: dict[str, Any] = field(default_factory=dict, hash=False)
     given: tuple[str, ...] = ()
     extra: dict[str, float] = field(default_factory=dict, hash=False)

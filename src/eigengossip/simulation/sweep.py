@@ -131,8 +131,14 @@ class Sweep:
     def _repr_html_(self) -> str:
         rows = [row.as_dict() for row in self.summary()]
         options = [key for row in self.summary() for key in row.options]
-        keys = ["topology", "algorithm", *options, "noise_gain", "noise_gain_error", "step_size"]
-        keys += ["status", *(f"{name}{end}" for name in NAMES for end in ("", "_stderr"))]
+        keys = ["topology", "algorithm", *options, "noise_gain", "noise_gain_error"]
+        if any(row["algorithm"] != "dsgd" for row in rows):
+            keys += ["algorithm_noise_gain", "algorithm_noise_gain_error"]
+        keys += [
+            "step_size",
+            "status",
+            *(f"{name}{end}" for name in NAMES for end in ("", "_stderr")),
+        ]
         keys += [key for row in self.summary() for key in row.extra]
         said = "Final values at the best step size, with standard errors over seeds."
         return html_table(({k: row.get(k) for k in keys} for row in rows), said, *self.advice())

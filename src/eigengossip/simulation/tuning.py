@@ -103,6 +103,8 @@ class Row:
             noise_gain=analysis.noise_gain if analysis else None,
             noise_gain_error=analysis.noise_gain_error if analysis else None,
             gap_bound=analysis.gap_bound if analysis else None,
+            algorithm_noise_gain=first.algorithm_noise_gain,
+            algorithm_noise_gain_error=first.algorithm_noise_gain_error,
             step_size=first.step_size,
             status="diverged" if failed else "ok",
             seeds=len(runs),

@@ -66,8 +66,8 @@ def _inverse_diagonal(starts: Indices, rows: Indices, lower: Array, pivots: Arra
     ``-Z[S, S] @ L[S, j]``, and every entry of ``Z[S, S]`` lies within the pattern of L.
     """
     n = len(pivots)
-    inverse, diagonal = np.empty_like(lower), np.empty(n)
-    column, product = np.zeros(n), np.zeros(n)
+    inverse, diagonal = np.empty_like(lower), np.empty_like(pivots)
+    column, product = np.zeros_like(pivots), np.zeros_like(pivots)
     for j in range(n - 1, -1, -1):
         entries = range(starts[j], starts[j + 1])
         for e in entries:
@@ -89,6 +89,20 @@ def _inverse_diagonal(starts: Indices, rows: Indices, lower: Array, pivots: Arra
             diagonal[j] -= lower[e] * inverse[e]
             column[rows[e]] = 0
     return diagonal
+
+
+def shifted_trace(matrix: Sparse, shift: complex) -> complex:
+    """Return the trace of ``(matrix - shift I)^-1``, for a shift off the spectrum's interval.
+
+    Its real or its imaginary part is then definite, so it has an ``L D L'`` without pivoting.
+    """
+    from scipy.sparse.linalg import splu
+
+    shifted = sparse.csc_array(matrix - complex(shift) * sparse.eye_array(matrix.shape[0]))
+    factors = splu(shifted, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
+    lower = sparse.tril(factors.L, -1, format="csc").sorted_indices()
+    starts, rows = lower.indptr.astype(np.int64), lower.indices.astype(np.uint32)
+    return complex(_inverse_diagonal(starts, rows, lower.data, factors.U.diagonal()).sum())
 
 
 class Resolvent:

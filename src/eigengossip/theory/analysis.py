@@ -2,15 +2,22 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
+from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.core.arrays import Array
 from eigengossip.core.limits import MAX_SEED, choice, whole
 from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.core import Gossip
 from eigengossip.io.display import html_table, picked
 from eigengossip.spectral import gains
 from eigengossip.spectral.moments import per_step
 from eigengossip.theory import exact, gain
+from eigengossip.theory.algorithm_gain import algorithm_gain
 from eigengossip.theory.assumption import violations
+from eigengossip.theory.stability import max_outer_lr, resolved
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,13 @@ class Analysis:
     violations
         The parts of the paper's Assumption 1 that fail, each with what was found: ``static``,
         ``symmetric``, ``doubly-stochastic``, ``non-negative``, ``connected``, ``aperiodic``.
+    algorithm, outer
+        The algorithm that the rest is about, and its outer rule if it has one, never ``auto``.
+    algorithm_noise_gain, algorithm_noise_gain_error
+        Its steady consensus error under unit noise at a step size of 1, averaged over steps. It is
+        Q for ``dsgd``, and infinite if the algorithm is unstable. Adam counts as SGD.
+    max_outer_lr
+        It is stable for outer rates below this. None for random gossip and for coarse codecs.
     """
 
     topology: str
@@ -65,9 +79,17 @@ class Analysis:
     method: str
     messages_per_round: float
     violations: dict[str, str]
+    algorithm: str = "dsgd"
+    outer: str | None = None
+    algorithm_noise_gain: float | None = None
+    algorithm_noise_gain_error: float | None = None
+    max_outer_lr: float | None = None
 
     def _repr_html_(self) -> str:
         numbers = "spectral_gap spectral_gap_error gap_bound noise_gain noise_gain_error"
+        if self.algorithm != "dsgd":
+            numbers += " algorithm algorithm_noise_gain algorithm_noise_gain_error"
+            numbers += " outer max_outer_lr" if self.outer else ""
         row = picked(self, f"topology nodes edges max_degree {numbers} method")
         return html_table([row], *self.violations.values())
 
@@ -76,13 +98,21 @@ class Analysis:
         return self.messages_per_round * parameters * bytes_each
 
 
-def analyze(gossip: Topology, *, method: str = "auto", seed: int = 0) -> Analysis:
+def analyze(
+    gossip: Topology,
+    *,
+    algorithm: Algorithm | str | None = None,
+    method: str = "auto",
+    seed: int = 0,
+) -> Analysis:
     """Compute the noise gain and the spectral gap, and check the paper's Assumption 1.
 
     Parameters
     ----------
     gossip
         A `Gossip`, or anything that `topology` accepts.
+    algorithm
+        A name with any options, or an `Algorithm`, whose own noise gain is wanted too.
     method
         ``auto`` picks an exact method if one is affordable. Or name one; see `Analysis`.
     seed
@@ -93,12 +123,15 @@ def analyze(gossip: Topology, *, method: str = "auto", seed: int = 0) -> Analysi
     >>> ring = analyze("ring:64")
     >>> round(ring.noise_gain, 3), round(ring.gap_bound, 3), ring.method
     (7.443, 155.005, 'closed-form')
+    >>> round(analyze("ring:16", algorithm="diloco,every=1").algorithm_noise_gain, 3)
+    7.438
     >>> analyze("isolated:2").violations
     {'connected': 'the network is disconnected, in 2 components: (0); (1)'}
     """
     gossip = topology(gossip)
     choice("method", method, gain.METHODS)
     whole("seed", seed, 0, MAX_SEED)
+    own = {} if algorithm is None else _of_algorithm(algorithm, gossip, method, seed)
     n, k = gossip.n, gossip.local_steps
     gap = gap_error = noise = noise_error = bound = None
     if not gossip.doubly_stochastic:
@@ -129,7 +162,22 @@ def analyze(gossip: Topology, *, method: str = "auto", seed: int = 0) -> Analysi
         method=method,
         messages_per_round=traffic.messages * gossip.steps.count / k,
         violations=violations(gossip, gap),
+        **own or {"algorithm_noise_gain": noise, "algorithm_noise_gain_error": noise_error},
     )
+
+
+def _of_algorithm(given: Algorithm | str, gossip: Gossip, method: str, seed: int) -> dict[str, Any]:
+    algorithm = one_algorithm(given)
+    own = algorithm.gossip(gossip)
+    parts = Composed.of(resolved(algorithm, own))
+    value, error = algorithm_gain(parts, own, method if own is gossip else "auto", seed)
+    return {
+        "algorithm": algorithm.name,
+        "outer": parts.outer and parts.outer.rule,
+        "algorithm_noise_gain": value,
+        "algorithm_noise_gain_error": error,
+        "max_outer_lr": max_outer_lr(parts, own),
+    }
 
 
 def eigenvalues(gossip: Topology) -> Array:

@@ -1,6 +1,7 @@
 """The exact second moments of each kind of gossip, by closed form or dense algebra."""
 
 from collections.abc import Iterator
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy import sparse
@@ -10,7 +11,7 @@ from eigengossip.core.limits import require_memory
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.random import EquiDyn, RandomLinks, RandomMatching, walk_pairs
-from eigengossip.gossip.schedules import Circulants
+from eigengossip.gossip.schedules import Circulants, Schedule
 from eigengossip.spectral import spectrum
 from eigengossip.spectral.link_groups import DenseLinkGroups, LinkGroups
 from eigengossip.spectral.moments import CoupledModes, DenseCycle, Modes, Moments
@@ -18,6 +19,7 @@ from eigengossip.spectral.spectrum import Spectrum
 
 MAX_DENSE_NODES = 20_000
 MAX_LISTED_EIGENVALUES = 10**7
+_SPECTRA: WeakKeyDictionary[Schedule, Spectrum] = WeakKeyDictionary()
 
 
 def is_plain(gossip: Gossip) -> bool:
@@ -49,10 +51,16 @@ def round_spectrum(gossip: Gossip, dense: bool = False) -> Iterator[Spectrum]:
     closed_form = None if dense else gossip.schedule.closed_form
     if closed_form is None:
         _require_dense(gossip, 3)
-    pieces = closed_form() if closed_form else [spectrum.dense(step_laplacian(gossip).toarray())]
+    pieces = closed_form() if closed_form else [_dense_spectrum(gossip)]
     for rates, counts in pieces:
         if len(rates):
             yield Spectrum(gossip.steps.rates(rates), counts)
+
+
+def _dense_spectrum(gossip: Gossip) -> Spectrum:
+    if gossip.schedule not in _SPECTRA:
+        _SPECTRA[gossip.schedule] = spectrum.dense(step_laplacian(gossip).toarray())
+    return _SPECTRA[gossip.schedule]
 
 
 def moments(gossip: Gossip, dense: bool = False) -> Iterator[Moments]:

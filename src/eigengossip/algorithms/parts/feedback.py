@@ -24,7 +24,7 @@ def scheme(
     """
     if gossip.symmetric and (gossip.period is None or codec.share):
         return against_links, 1.0
-    gain = outer.gain if outer and outer.rule_on(gossip) == "mixed" else 1
+    gain = outer.gain if outer and outer.rule == "mixed" else 1
     return against_copies, min(1, 2 * codec.share / max(1, gain)) if codec.share else 1.0
 
 

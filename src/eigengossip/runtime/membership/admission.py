@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.composed import Composed
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.gossip_file import identity
 from eigengossip.runtime.membership.agreement import Facts
@@ -63,6 +64,8 @@ def describe_job(
     """State what decides who sends what to whom."""
     facts.state("the seed", seed)
     facts.state("the algorithm", algorithm.name)
+    if outer := Composed.of(algorithm).outer:
+        facts.state("the outer rule", outer.rule)
     if gossip.period is None:
         facts.state("the seed of the gossip", gossip.seed)
     facts.state("the topology", gossip.name, identity(gossip))

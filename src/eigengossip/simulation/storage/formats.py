@@ -88,9 +88,8 @@ def encode_run(run: Run) -> dict[str, Any]:
     """Return a run as plain values, without its parameters."""
     columns = {"rounds": run.curve.rounds} | run.curve.named()
     curve = {name: list(map(spelt, values.tolist())) for name, values in columns.items()}
-    return {key: value for key, value in vars(run).items() if key != "parameters"} | {
-        "curve": curve
-    }
+    fields = {key: spelt(value) for key, value in vars(run).items() if key != "parameters"}
+    return fields | {"curve": curve}
 
 
 def decode_run(entry: dict[str, Any], parameters: Path | None) -> Run:
@@ -106,4 +105,6 @@ def decode_run(entry: dict[str, Any], parameters: Path | None) -> Run:
         "parameters": parameters and np.load(parameters),
     }
     decoded |= {key: entry.get(key) or math.nan for key in ("modelled_seconds", "rounds_per_epoch")}
+    if entry.get("algorithm_noise_gain") == "inf":
+        decoded["algorithm_noise_gain"] = math.inf
     return Run(**entry | decoded)

@@ -24,7 +24,7 @@ FILES = (
     *("curves.png", "curves.pdf", "final.png", "final.pdf", "curves.csv"),
     *("summary.csv", "summary.md", "summary.tex", "sweep.json", "provenance.txt"),
 )
-_UNBOUNDED = ("noise_gain", "gap_bound")
+_UNBOUNDED = ("noise_gain", "gap_bound", "algorithm_noise_gain")
 
 
 def make_room(folder: Path, fingerprint: str) -> Path | None:
@@ -102,7 +102,7 @@ def load_sweep(path: PathLike) -> Sweep:
     with SWEEP.document(path) as document:
         analyses = {
             name: entry
-            and Analysis(**entry | {k: math.inf for k in _UNBOUNDED if entry[k] == "inf"})
+            and Analysis(**entry | {k: math.inf for k in _UNBOUNDED if entry.get(k) == "inf"})
             for name, entry in document["analyses"].items()
         }
         return Sweep(

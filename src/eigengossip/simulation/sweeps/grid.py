@@ -23,6 +23,7 @@ from eigengossip.simulation.recipe import Recipe, dtype_of, weight_decay_of
 from eigengossip.simulation.sweeps.job import Job
 from eigengossip.simulation.sweeps.options import MAX_RUNS, OF_RUNS, Variant
 from eigengossip.simulation.targets import Target
+from eigengossip.theory.stability import resolved
 from eigengossip.timing.rounds import Machines
 
 _CHEAP_WORK = 4 * 10**10  # parameters times examples, in evaluations that take a few seconds in all
@@ -167,7 +168,7 @@ def _recipe(variant: Variant, problem: Problem, own: Settings) -> tuple[Recipe, 
         Composed.of(algorithm).require_elastic(gossip)
         whole(f"The stragglers of {variant.gossip.name}", faults.stragglers, 0, gossip.n - 1)
     rounds, decay = whole("rounds", rounds, 1, 10**12), weight_decay_of(algorithm, own.weight_decay)
-    dtype = dtype_of(own.dtype)
+    algorithm, dtype = resolved(algorithm, gossip), dtype_of(own.dtype)
     return Recipe(
         gossip, 1, rounds, algorithm, schedule, decay, 0, batch_size, dtype, faults
     ), epoch
@@ -179,7 +180,7 @@ def _identities(recipe: Recipe, own: Settings, stored: bool) -> list[Any]:
     if not stored:
         return [gossip.name, recipe.algorithm.name, faults]
     more = filter(None, (faults, own.stop_at, own.measures))
-    return [identity(gossip), presets.identity(recipe.algorithm, gossip), *more]
+    return [identity(gossip), presets.identity(recipe.algorithm), *more]
 
 
 def _labels(

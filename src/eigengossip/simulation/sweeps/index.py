@@ -3,19 +3,23 @@
 import platform
 import shlex
 import sys
+import warnings
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from time import monotonic
 from typing import Any
 
+from eigengossip.algorithms.composed import Composed
 from eigengossip.simulation.results import Run
 from eigengossip.simulation.storage import store
 from eigengossip.simulation.storage.checkpoint import Checkpoint
 from eigengossip.simulation.storage.folder import Folder
 from eigengossip.simulation.sweep import Sweep
-from eigengossip.simulation.sweeps.grid import Grid
+from eigengossip.simulation.sweeps.grid import Cell, Grid
 from eigengossip.simulation.sweeps.job import Job
+from eigengossip.spectral.estimate import Estimate
 from eigengossip.theory.analysis import Analysis, analyze
+from eigengossip.theory.stability import affordable_gain, instability
 from eigengossip.version import __version__
 
 _SECONDS_BETWEEN_TABLES = 60
@@ -54,6 +58,7 @@ class RunIndex:
             except (ValueError, MemoryError) as error:
                 self._analyses[name] = None
                 self.notes.append(f"{name} has no noise gain in the results. {error}")
+        self._add_algorithm_gains()
         jobs, others = {job.key: job for _, job in self.grid.jobs()}, set()
         for key, job in jobs.items():
             if self.folder and (found := self.folder.finished(key, parameters=job.keep_parameters)):
@@ -67,6 +72,28 @@ class RunIndex:
                 f"where they were stored under the same settings{made}."
             )
         return [job for key, job in jobs.items() if key not in self._runs]
+
+    def _add_algorithm_gains(self) -> None:
+        """Label each cell with its gain, and warn of those that are unstable."""
+        found: dict[tuple[str, str], Estimate | None] = {}
+        for cell in self.grid.cells:
+            algorithm, gossip = cell.recipe.algorithm, cell.recipe.gossip
+            if (pair := (algorithm.name, gossip.name)) not in found:
+                gain = found[pair] = self._algorithm_gain(cell)
+                if warning := instability(algorithm, gossip, gain and gain.value):
+                    warnings.warn(warning, stacklevel=4)
+            keys = "algorithm_noise_gain", "algorithm_noise_gain_error"
+            cell.labels.update(zip(keys, found[pair] or (), strict=False))
+
+    def _algorithm_gain(self, cell: Cell) -> Estimate | None:
+        """Return it, unless an estimate would take more steps than the cell's runs."""
+        recipe, parts = cell.recipe, Composed.of(cell.recipe.algorithm)
+        if (analysis := self._analyses[recipe.gossip.name]) is None:
+            return None
+        if parts.is_dsgd and parts.timing.every == 1 and analysis.noise_gain is not None:
+            return Estimate(analysis.noise_gain, analysis.noise_gain_error or 0.0)
+        steps = recipe.rounds * len(cell.step_sizes) * len(self.grid.settings["seeds"])
+        return affordable_gain(parts, recipe.gossip, steps)
 
     def _recall_tables(self) -> None:
         """Take runs from this very sweep's results too, in case their own files were deleted."""

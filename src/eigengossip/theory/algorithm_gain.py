@@ -1,0 +1,146 @@
+"""The noise gain of a whole algorithm on any gossip, by the method that suits the two."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from scipy import linalg, sparse
+
+from eigengossip.algorithms.composed import Composed
+from eigengossip.core.arrays import Array, Sparse
+from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.schedules import Circulants
+from eigengossip.spectral import gains, lanczos, spectrum
+from eigengossip.spectral.estimate import Estimate
+from eigengossip.spectral.extremes import extreme_rates, oscillates, range_of
+from eigengossip.spectral.rational import Fractions
+from eigengossip.spectral.recurrences import Span
+from eigengossip.spectral.spectrum import Spectrum
+from eigengossip.theory import exact, gain, monte_carlo
+from eigengossip.theory.response import Response, as_analysed
+
+_DIRECT_NODES = 4096  # Beyond these, fitting the gain of a mode is quicker than solving for each.
+_DENSE_WORK = 3 * 10**9
+_SAMPLED_RATES = 65
+
+
+def algorithm_gain(
+    parts: Composed,
+    gossip: Gossip,
+    method: str = "auto",
+    seed: int = 0,
+    most_steps: float = math.inf,
+) -> Estimate:
+    """Return the gain on gossip that the algorithm has accepted.
+
+    ``most_steps`` limits an estimate that runs the algorithm. If they are too few, it is refused.
+    """
+    parts, n = as_analysed(parts), gossip.n
+    if n == 1 or not gossip.connected:
+        return Estimate(0.0 if n == 1 else math.inf)
+    if not gossip.doubly_stochastic:
+        return monte_carlo.estimate(parts, gossip, None, 1.0, seed, most_steps)
+    chosen = gain.choose_method(gossip, method)
+    if parts.is_dsgd:
+        total, k = gain.cost(gossip, chosen, seed).total_gain, parts.traffic(gossip).gap
+        return Estimate(gains.with_local_steps(total.value, n - 1, k) / n, k * total.error / n)
+    if response := Response.of(parts, gossip):
+        if exact.is_plain(gossip):
+            total = _over_spectrum(partial(mode_gains, response), gossip, chosen, seed)
+            return Estimate(total.value / n, total.error / n)
+        if method != "stochastic" and (found := _over_period(response, gossip)) is not None:
+            return Estimate(found / n)
+    gap = gain.gap_alone(gossip, chosen).value
+    return monte_carlo.estimate(parts, gossip, response, gap or 1.0, seed, most_steps)
+
+
+def mode_gains(response: Response, *phases: Array) -> Array:
+    """Return the steady variance of modes, given their rates under each matrix of a period."""
+    local, span = response.local, Span.empty(response.size)
+    for turn in range(math.lcm(len(local), len(phases))):
+        exchange = Span.step(response.exchange(turn, phases[turn % len(phases)]))
+        span = span.then(local[turn % len(local)].then(exchange))
+    return span.steady()
+
+
+def stability_test(gossip: Gossip) -> Callable[[Response], bool | None]:
+    """Return a quick test of whether a gain is finite, or None where none is exact."""
+    if not exact.is_plain(gossip):
+        return lambda it: None if (total := _over_period(it, gossip)) is None else total < math.inf
+    if gossip.n <= _SAMPLED_RATES:
+        rates = np.concatenate([piece.rates for piece in exact.round_spectrum(gossip)])
+    else:
+        rates = np.linspace(*_range(gossip, gain.choose_method(gossip)), _SAMPLED_RATES).clip(1e-6)
+    return lambda it: bool(np.isfinite(mode_gains(it, rates)).all())
+
+
+def _over_spectrum(
+    of: Callable[[Array], Array], gossip: Gossip, method: str, seed: int
+) -> Estimate:
+    """Sum a rational function over the rates of static symmetric gossip."""
+    pieces = partial(exact.round_spectrum, gossip, dense=method == "dense")
+    if method in gain.EXACT_MOMENTS and gossip.n <= _DIRECT_NODES:
+        return Estimate(_total(of, pieces()))
+    low, high = _range(gossip, method)
+    if low <= 0 or not np.isfinite(of(np.array([max(low, 1e-6), high]))).all():
+        return Estimate(math.inf)
+    fractions = Fractions.fit(of, low, high)
+    if method in gain.EXACT_MOMENTS:
+        return Estimate(_total(fractions or of, pieces()))
+    if fractions and method == "factorisation":
+        return Estimate(fractions.trace(_laplacian(gossip)))
+
+    def total(step: Spectrum) -> float:
+        return _total(fractions or of, [Spectrum(gossip.steps.rates(step.rates), step.counts)])
+
+    return lanczos.trace(exact.step_laplacian(gossip), total, seed)
+
+
+def _total(of: Callable[[Array], Array], pieces: Iterable[Spectrum]) -> float:
+    return math.fsum(counts @ of(rates) for rates, counts in pieces)
+
+
+def _laplacian(gossip: Gossip) -> Sparse:
+    return sparse.eye_array(gossip.n, format="csr") - gossip.matrix(gossip.local_steps - 1)
+
+
+def _range(gossip: Gossip, method: str) -> tuple[float, float]:
+    """Return the lowest and the highest rate of a round."""
+    if method in gain.EXACT_MOMENTS:
+        return range_of(exact.round_spectrum(gossip, dense=method == "dense"))
+    low, high = extreme_rates(laplacian := exact.step_laplacian(gossip))
+    rates = gossip.steps.rates(np.linspace(low, 2 if oscillates(laplacian) else high, 10**4))
+    return float(rates.min()), float(rates.max())
+
+
+def _over_period(response: Response, gossip: Gossip) -> float | None:
+    """Return n times the gain of directed or periodic gossip, if it can be had exactly."""
+    schedule, n = gossip.schedule, gossip.n
+    if isinstance(schedule, Circulants) and gossip.steps.single:
+        phases = (spectrum.circulant(n, *shifts) for shifts in schedule.shifts)
+        return math.fsum(
+            pieces[0].counts @ mode_gains(response, *(piece.rates for piece in pieces))
+            for pieces in zip(*phases, strict=True)
+        )
+    turns = math.lcm(len(response.maps), schedule.period or 1)
+    if schedule.period is None or (response.size * n) ** 3 * (turns + 3) > _DENSE_WORK:
+        return None
+    span = Span.empty(1)
+    for part in _on_all_nodes(response, gossip, turns):
+        span = span.then(part)
+    return float(span.steady())
+
+
+def _on_all_nodes(response: Response, gossip: Gossip, turns: int) -> Iterator[Span]:
+    """Yield a period's steps on the vectors that sum to zero."""
+    basis, local = linalg.helmert(gossip.n), response.local
+    gossip, identity = replace(gossip, local_steps=1), np.eye(len(basis))
+    for turn in range(turns):
+        if (span := local[turn % len(local)]).steps:
+            yield span.copies(len(basis))
+        laplacian = identity - basis @ (gossip.mixing(turn) @ basis.T)
+        powers = enumerate(response.maps[turn % len(local), -1])
+        terms = [np.kron(it, np.linalg.matrix_power(laplacian, k)) for k, it in powers]
+        yield Span.step(np.sum(terms, axis=0), observed=len(basis))

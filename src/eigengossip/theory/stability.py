@@ -1,0 +1,94 @@
+"""What an algorithm's noise gain decides: its outer rule, its largest outer rate, and a warning."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.rules.dsgd import DSGD
+from eigengossip.gossip.core import Gossip
+from eigengossip.spectral.estimate import Estimate
+from eigengossip.theory.algorithm_gain import algorithm_gain, stability_test
+from eigengossip.theory.response import Response, as_analysed
+
+_QUICK_STEPS = 1024  # of an estimate that a job waits for
+_ANY_RATE = 1024.0
+
+
+def affordable_gain(parts: Composed, gossip: Gossip, steps: int = _QUICK_STEPS) -> Estimate | None:
+    """Return the gain, unless it is past a limit or an estimate would take more than some steps."""
+    try:
+        return algorithm_gain(parts, gossip, most_steps=steps)
+    except (ValueError, MemoryError):
+        return None
+
+
+def resolved(algorithm: Algorithm, gossip: Gossip) -> Algorithm:
+    """Replace ``outer=auto`` by the rule of the lower gain, leaving any codec aside.
+
+    A tie goes to ``mixed``. If a gain is not known, the rule is ``local``, which never amplifies.
+    """
+    parts = Composed.of(algorithm)
+    if not parts.outer or parts.outer.rule != "auto":
+        return algorithm
+    local, mixed = (_with_outer(parts, rule=rule) for rule in ("local", "mixed"))
+    first, second = (_quick_gain(replace(it, codec=None), gossip) for it in (local, mixed))
+    return mixed if second <= first * (1 + 1e-9) + 1e-12 else local
+
+
+def max_outer_lr(parts: Composed, gossip: Gossip) -> float | None:
+    """Return the outer rate below which the gain is finite, or None if that is not known."""
+    if not (parts.outer and gossip.connected and gossip.n > 1):
+        return None
+    test = stability_test(gossip)
+
+    def stable(lr: float) -> bool | None:
+        response = Response.of(_with_outer(as_analysed(parts), lr=lr), gossip)
+        return response and test(response)
+
+    low, high = 1e-6, _ANY_RATE
+    if (always := stable(high)) is not False:
+        return always and math.inf
+    if not stable(low):
+        return 0.0
+    while high > low * (1 + 1e-7):
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if stable(middle) else (low, middle)
+    return float(f"{low:.6g}")
+
+
+def instability(algorithm: Algorithm, gossip: Gossip, gain: float | None = None) -> str | None:
+    """Say so if an algorithm drives the nodes apart where plain gossip would not.
+
+    Unless the ``gain`` is given, this is kept quick, and misses what a codec alone causes.
+    """
+    parts = as_analysed(Composed.of(algorithm))
+    if parts.is_dsgd or not gossip.connected:
+        return None
+    if gain is None:
+        gain = _quick_gain(replace(parts, codec=None), gossip, _QUICK_STEPS if parts.outer else 0)
+        gain = _quick_gain(parts, gossip) if parts.codec and gain == math.inf else gain
+    if gain != math.inf or _quick_gain(Composed(DSGD()), gossip) == math.inf:
+        return None
+    cure = "use other gossip, or another algorithm"
+    if parts.outer and parts.outer.rule == "mixed":
+        limit = max_outer_lr(parts, gossip)
+        lower = f"an outer-lr below {limit:.3g}" if limit else "a lower outer-lr"
+        cure = f"use outer=local, or {lower}"
+    elif parts.gamma or getattr(parts.rule, "gamma", None):
+        cure = "use a lower gamma"
+    return (
+        f"{algorithm.name} is unstable on {gossip.name}: noise drives the nodes ever further "
+        f"apart, however small the step size; {cure}."
+    )
+
+
+def _with_outer(parts: Composed, **changes: Any) -> Composed:
+    assert parts.outer
+    return replace(parts, outer=replace(parts.outer, **changes))
+
+
+def _quick_gain(parts: Composed, gossip: Gossip, steps: int = _QUICK_STEPS) -> float:
+    found = affordable_gain(parts, gossip, steps)
+    return found.value if found else math.nan

@@ -24,6 +24,7 @@ benchmarks: $(VENV)/.benchmarks
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 	$(BIN)/python benchmarks/language.py out/language
+	$(BIN)/python benchmarks/designs_language.py out/designs
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

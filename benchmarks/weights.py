@@ -78,7 +78,8 @@ def sizes(*specs):
         design = eg.design.weights(gossip)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         gains = eg.analyze(gossip).noise_gain, design.noise_gain
-        cells = f"{design.optimality_gap:.1g}", f"{design.seconds:.1f}", f"{peak:.2f}"
+        proof = "None" if design.optimality_gap is None else f"{design.optimality_gap:.1g}"
+        cells = proof, f"{design.seconds:.1f}", f"{peak:.2f}"
         yield f"`{spec}`", *(f"{gain:.4g}" for gain in gains), *cells
 
 

@@ -112,6 +112,21 @@ def test_bounds_from_stated_constants(cli):
     assert [each["value"] for each in row["guarantees"]] == [g.value for g in expected.guarantees]
 
 
+@pytest.mark.parametrize("words", ["ring:32 --l2 0.01", "ring:16", "line:64 --model ridge"])
+def test_bounds_give_one_answer_on_iid_data(cli, words):
+    out = cli(f"bounds {words} --data digits --partition iid").out
+    assert "Noise, and so Q, matters most" in out
+    assert "Heterogeneity" not in out
+
+
+def test_analyze_adds_an_algorithms_gain(cli):
+    words = "analyze ring:16 one-peer-exp:16 --algorithm dsgd,outer=mixed"
+    rows = cli(f"{words} --json").rows
+    assert [row["algorithm_noise_gain"] for row in rows] == [pytest.approx(7.437795), None]
+    assert [round(row["noise_gain"], 3) for row in rows] == [1.472, 0.688]
+    assert all(text in cli(words).out for text in ("unstable", "below 1.02"))
+
+
 def test_bounds_from_data(cli):
     result = cli("bounds ring:8 --data digits --partition shards:1")
     assert "local estimate" in result.out

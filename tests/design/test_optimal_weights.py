@@ -166,7 +166,8 @@ def test_probes_come_close_to_the_dense_optimum(monkeypatch, factorised):
     design = eg.design.weights(network)
     usual = eg.analyze(network).noise_gain
     assert design.noise_gain < best.noise_gain + 0.2 * (usual - best.noise_gain)
-    assert design.noise_gain <= (1 + design.optimality_gap) * best.noise_gain
+    assert design.optimality_gap is None
+    assert "no certificate" in design.notes[-1]
     assert not design.analysis.violations
 
 

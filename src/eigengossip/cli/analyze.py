@@ -9,12 +9,10 @@ from typing import Annotated, Any
 import typer
 
 import eigengossip as eg
-from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.cli import groups
 from eigengossip.cli.groups import BatchSize, DataOptions, GossipOptions
 from eigengossip.cli.output import notice, print_json, print_table, printable
 from eigengossip.core.limits import number, whole
-from eigengossip.experiments.building import own_algorithms
 from eigengossip.io.display import figure
 from eigengossip.problems.task import Problem
 from eigengossip.report.canvas import check_format
@@ -75,9 +73,9 @@ def analyze(
     gossips = gossip_options.load(topologies)
     problem = data_options.load("logistic") if groups.given(data_options) else None
     rows = []
-    rule = algorithm and one_algorithm(own_algorithms(algorithm))
+    rule = groups.algorithm(algorithm)
     for gossip in gossips:
-        analysis = eg.analyze(gossip, algorithm=rule or None, method=method, seed=seed)
+        analysis = eg.analyze(gossip, algorithm=rule, method=method, seed=seed)
         row = asdict(analysis) | {"bytes_per_round": analysis.bytes_per_round(parameters)}
         if full or problem:
             row |= _measures(gossip, problem, batch_size, decay, method, seed)

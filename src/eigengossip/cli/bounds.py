@@ -91,14 +91,18 @@ def _print(results: list[eg.Bounds]) -> None:
             orders = (f"{figure(count, digits=2)} by {name}" for name, count in counts.items())
             print(f"Transient iterations, up to constants: {', '.join(orders)}.")
         if result.limited_by:
-            zeta = figure(result.constants.heterogeneity, digits=3)
-            threshold = figure(result.heterogeneity_threshold, digits=3)
-            if result.limited_by == "noise":
-                print(f"Noise, and so Q, matters most: zeta = {zeta} is not above {threshold}.\n")
-            else:
-                print(
-                    f"Heterogeneity, and so p, matters most: zeta = {zeta} is above {threshold}.\n"
-                )
+            print(_advice(result), end="\n\n")
+
+
+def _advice(result: eg.Bounds) -> str:
+    zeta = figure(result.constants.heterogeneity, digits=3)
+    threshold = figure(result.heterogeneity_threshold, digits=3)
+    if result.limited_by == "heterogeneity":
+        return f"Heterogeneity, and so p, matters most: zeta = {zeta} is above {threshold}."
+    reason = f"is not above {threshold}"
+    if result.constants.iid:
+        reason = "is the sampling error of IID shares, which is spread over all modes as noise is"
+    return f"Noise, and so Q, matters most: zeta = {zeta} {reason}."
 
 
 def _print_constants(constants: eg.Constants) -> None:

@@ -22,6 +22,9 @@ Out = Annotated[
 ]
 Nodes = Annotated[int | None, typer.Option(help="Instead of a network: any pair may talk.")]
 Degree = Annotated[int | None, typer.Option(help="The most links at a node.")]
+Algorithm = Annotated[
+    str | None, typer.Option(help="Design for this algorithm's noise gain, such as `diloco`.")
+]
 Seed = Annotated[int, typer.Option(help="For random choices, and for the partition of data.")]
 
 
@@ -36,6 +39,7 @@ def weights(
             "sigma^2 Q + zeta^2 (1-p)/p^2, from `--noise` and `--heterogeneity` or from `--data`."
         ),
     ] = None,
+    algorithm: Algorithm = None,
     signed: Annotated[bool, typer.Option("--signed", help="Allow negative weights.")] = False,
     damping: Annotated[
         float, typer.Option(help="gamma: below 1, slow modes count less, as at a finite step size.")
@@ -63,6 +67,7 @@ def weights(
         eg.design.weights,
         gossip,
         objective=objective,
+        algorithm=groups.algorithm(algorithm),
         problem=problem,
         batch_size=batch_size,
         damping=damping,
@@ -81,6 +86,7 @@ def graph(
     nodes: Nodes = None,
     degree: Degree = None,
     edges: Annotated[int | None, typer.Option(help="The most links in all.")] = None,
+    algorithm: Algorithm = None,
     directed: Annotated[
         bool, typer.Option("--directed", help="Let messages go one way, if all pairs may talk.")
     ] = False,
@@ -118,6 +124,7 @@ def graph(
         nodes=nodes,
         degree=degree,
         edges=edges,
+        algorithm=groups.algorithm(algorithm),
         directed=directed,
         required=[pair for text in require or [] for pair in _pairs(text)],
         labels=shares,

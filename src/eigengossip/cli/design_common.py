@@ -27,6 +27,7 @@ _HEADINGS = {
     "spectral_gap": "gap p",
     "noise_gain": "noise gain Q",
     "optimal_noise_gain": "Q, optimal weights",
+    "algorithm_noise_gain": "algorithm's gain",
     "links_per_round": "links a round",
 }
 
@@ -83,7 +84,7 @@ class Common:
         own, *baselines = rows = design.compare()
         gap, remarks = design.optimality_gap, [f"Designed in {design.seconds:.2g} s."]
         if gap is None:
-            remarks.append("The problem is not convex, so there may be a better design.")
+            remarks.append("There is no proof of optimality, so there may be a better design.")
         else:
             remarks.append(
                 f"The objective is proved to be within {gap:.2g} of its optimum, relatively."

@@ -12,8 +12,9 @@ from typing import Annotated, Any
 import typer
 
 import eigengossip as eg
+from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.cli.output import notice
-from eigengossip.experiments.building import build_problem
+from eigengossip.experiments.building import build_problem, own_algorithms
 from eigengossip.gossip.several import several
 from eigengossip.problems.task import Problem
 from eigengossip.simulation.sweeps.simulate import assumptions
@@ -198,3 +199,8 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     ]
     vars(flat)["__signature__"] = inspect.Signature(parameters)
     return flat
+
+
+def algorithm(text: str | None) -> "eg.Algorithm | None":
+    """Return the one algorithm that a flag names, which may be the user's own."""
+    return None if text is None else one_algorithm(own_algorithms(text))

@@ -26,8 +26,8 @@ class Design:
     analysis
         What `analyze` finds of it.
     optimality_gap
-        A proof that the objective is at most ``1 + optimality_gap`` times its optimum. None if the
-        problem is not convex.
+        A proof that the objective is at most ``1 + optimality_gap`` times its optimum. None if
+        there is none: where the problem is not convex, and above 4,000 nodes.
     seconds
         The wall time of the design.
     status

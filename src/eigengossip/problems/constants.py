@@ -59,6 +59,8 @@ class Constants:
         minimiser found by L-BFGS) or ``local estimate``.
     notes
         What was assumed, in sentences for the user.
+    iid
+        Whether the nodes hold samples of one distribution, so that they differ by chance alone.
     """
 
     smoothness: float = 1.0
@@ -72,6 +74,7 @@ class Constants:
     initial_excess: float = math.nan
     basis: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    iid: bool = False
 
     def __post_init__(self) -> None:
         for name in CONVEX | NON_CONVEX:
@@ -200,6 +203,7 @@ def _of_data(problem: LinearProblem, nodes: int, batch_size: int, seed: int) -> 
         initial_excess=excess,
         basis=basis,
         notes=notes,
+        iid=problem.partition.kind == "iid",
     )
 
 

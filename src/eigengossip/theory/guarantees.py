@@ -63,9 +63,10 @@ class Bounds:
         By statement, the order of the rounds after which n nodes are n times as fast as one.
     limited_by
         ``noise`` if ``sigma^2 Q`` is the larger part of the topology term, ``heterogeneity`` if
-        ``zeta^2 (1 - p) / p^2`` is, and None if there is no such term.
+        ``zeta^2 (1 - p) / p^2`` is, and None if there is no such term. On IID shares it is
+        ``noise``: their zeta is a sampling error, which is spread over all modes as noise is.
     heterogeneity_threshold
-        The zeta above which heterogeneity, and so the gap, matters more than Q.
+        The zeta above which heterogeneity, and so the gap, matters more than Q. Infinite if IID.
     notes
         What was left out or assumed, in sentences for the user.
     """
@@ -256,5 +257,5 @@ def _proofs(
 def _balance(mixes: Mixes | None, given: Constants) -> tuple[str | None, float | None]:
     if mixes is None or mixes.gap == 1 or given.noise == given.heterogeneity == 0:
         return None, None
-    threshold = given.noise * math.sqrt(mixes.gain / mixes.drift_gain)
+    threshold = math.inf if given.iid else given.noise * math.sqrt(mixes.gain / mixes.drift_gain)
     return "heterogeneity" if given.heterogeneity > threshold else "noise", threshold

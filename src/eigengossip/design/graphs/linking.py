@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from eigengossip.algorithms.base import Algorithm
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import MAX_SEED, number, whole
 from eigengossip.design.graphs import permutations
@@ -22,8 +23,9 @@ from eigengossip.design.networks import (
     positions,
     weighted,
 )
-from eigengossip.design.result import Design
+from eigengossip.design.result import Design, Measures
 from eigengossip.design.time_limit import Clock, Progress
+from eigengossip.design.weighting.for_algorithm import AlgorithmGoal
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
@@ -38,6 +40,7 @@ def graph(
     nodes: int | None = None,
     degree: int | None = None,
     edges: int | None = None,
+    algorithm: Algorithm | str | None = None,
     directed: bool = False,
     required: Any = None,
     labels: Any = None,
@@ -58,6 +61,8 @@ def graph(
         The links that are allowed, or else the number of nodes of which any pair may be linked.
     degree, edges
         The most links at a node, and the most in all. At least one is needed.
+    algorithm
+        Weigh the links for this algorithm's noise gain, and judge each graph by that.
     directed
         Let messages go one way, which mixes better for the same number of them. A node then sends
         at most ``degree`` and receives as many. All pairs must be allowed, with no other limit.
@@ -105,6 +110,9 @@ def graph(
     needed = links[:0] if required is None else _required(allowed, required)
     if directed:
         _require_one_way(allowed, limited=edges is not None or len(needed) > 0)
+    if algorithm is not None and (directed or shares is not None):
+        raise ValueError("A design for an algorithm has two-way links and no labels; drop one.")
+    goal = None if algorithm is None else AlgorithmGoal.of(algorithm, allowed)
     clock = Clock(time_limit, progress)
     notes: list[str] = []
 
@@ -117,14 +125,20 @@ def graph(
     else:
         rules = Rules.of(n, links, np.full(len(links), cap), needed, most)
         first = spanning.connected(allowed, rules, generator, clock)
-        steps = search.improve(rules, [first, *spanning.bushes(rules)], push, effort, generator)
+        steps = search.improve(
+            rules, [first, *spanning.bushes(rules)], push, effort, generator, goal
+        )
         chosen, weights = clock.best(steps, (first, metropolis_weights(n, first)), n).solution
         weights, notes = _with_required(allowed, chosen, weights, needed)
         gossip = weighted(_NAME, allowed, chosen, weights)
         baselines = partial(_baselines, allowed, rules, first, shares, seed)
     if shares is not None and not np.ptp(shares, axis=0).any():
         notes.append("All nodes have the same labels, so only the noise counts.")
-    measures = {} if shares is None else {"label_bias": partial(label_bias, labels=shares)}
+    measures: Measures = (
+        {} if shares is None else {"label_bias": partial(label_bias, labels=shares)}
+    )
+    if goal:
+        measures, notes = {"algorithm_noise_gain": goal.value}, notes + goal.notes
     return Design.of(gossip, clock, baselines, notes=notes, measures=measures)
 
 

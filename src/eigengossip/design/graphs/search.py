@@ -13,6 +13,7 @@ from eigengossip.design.graphs.updates import Inverses
 from eigengossip.design.networks import metropolis_weights
 from eigengossip.design.time_limit import Step
 from eigengossip.design.weighting import objective
+from eigengossip.design.weighting.for_algorithm import AlgorithmGoal
 from eigengossip.design.weighting.objective import Noise
 from eigengossip.design.weighting.polytope import Polytope
 from eigengossip.gossip.network import strengths
@@ -28,16 +29,24 @@ _TOLERANCE = 1e-4
 
 
 def improve(
-    rules: Rules, starts: Iterable[Indices], push: Array | None, effort: float, generator: Generator
+    rules: Rules,
+    starts: Iterable[Indices],
+    push: Array | None,
+    effort: float,
+    generator: Generator,
+    goal: AlgorithmGoal | None = None,
 ) -> Iterator[Step]:
-    """Yield connected sets of links with their weights, given such sets to start from."""
+    """Yield connected sets of links with their weights, given such sets to start from.
+
+    With a ``goal``, annealing still follows Q, and the goal weighs and judges what that proposes.
+    """
     n = len(rules.caps)
     work, best = effort * min(_WORK_PER_PAIR * n * n, _MOST_WORK), Step(math.inf, None)
 
     def finish(graph: Graph) -> Iterator[Step]:
         nonlocal best
         rewiring.fill(graph, rules, np.empty(0, np.int64), generator)
-        for step in polish(n, graph.links(), push):
+        for step in polish(n, graph.links(), push, goal):
             best = best.merged(step)
             yield step
 
@@ -47,15 +56,19 @@ def improve(
         if 2 * len(best.solution[0]) == len(rules.partners):  # No other set has more links.
             return
         graph, levels = Graph.of(n, best.solution[0]), _levels(n, *best.solution)
-        yield from _cool(graph, rules, levels, push, work * share, acceptance, generator)
+        for step in _cool(graph, rules, levels, push, work * share, acceptance, generator):
+            yield step._replace(value=math.inf) if goal else step
         yield from finish(graph)
 
 
-def polish(n: int, links: Indices, push: Array | None = None) -> Iterator[Step]:
+def polish(
+    n: int, links: Indices, push: Array | None = None, goal: AlgorithmGoal | None = None
+) -> Iterator[Step]:
     """Yield ever better weights for these links."""
     start = metropolis_weights(n, links)
     tolerance = _TOLERANCE if push is None else _TOLERANCE**2
-    for step in objective.minimise(Noise(n, links, push=push), False, start, tolerance):
+    steps = objective.minimise(Noise(n, links, push=push), False, start, tolerance)
+    for step in goal.search(n, links, False, start, tolerance) if goal else steps:
         yield Step(step.value, (links, step.solution))
 
 

@@ -1,5 +1,6 @@
 """The best weights on a given network."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 import numpy as np
 from scipy import sparse
 
+from eigengossip.algorithms.base import Algorithm
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import MAX_SEED, choice, number, whole
 from eigengossip.design.networks import (
@@ -20,6 +22,7 @@ from eigengossip.design.networks import (
 from eigengossip.design.result import Design
 from eigengossip.design.time_limit import Clock, Progress, Step
 from eigengossip.design.weighting import interior
+from eigengossip.design.weighting.for_algorithm import AlgorithmGoal
 from eigengossip.design.weighting.goals import DENSE_NODES, NAMES, Goal
 from eigengossip.design.weighting.polytope import Polytope
 from eigengossip.gossip.build import Topology, topology
@@ -41,6 +44,7 @@ def weights(
     network: Topology,
     *,
     objective: str | None = None,
+    algorithm: Algorithm | str | None = None,
     problem: Problem | Constants | None = None,
     batch_size: int = 1,
     damping: float = 1.0,
@@ -53,7 +57,7 @@ def weights(
 ) -> Design:
     """Find the best symmetric weights on a network's links, with a proof of how close they are.
 
-    The problem is convex (Xiao, Boyd and Kim, 2007).
+    The problem is convex (Xiao, Boyd and Kim, 2007). Above 4,000 nodes there is no proof.
 
     Parameters
     ----------
@@ -63,6 +67,8 @@ def weights(
         ``noise`` is Q, and ``gap`` is ``(1 - p) / p``, which gives the fastest mixing. ``blend`` is
         the paper's ``sigma^2 Q + zeta^2 (1 - p) / p^2``. The default is ``noise``, or ``blend`` if
         there is a problem.
+    algorithm
+        Minimise this algorithm's noise gain in place of Q, on up to 2,000 nodes.
     problem, batch_size
         The source of sigma and zeta: `Constants`, or a problem to measure them on.
     damping
@@ -96,8 +102,12 @@ def weights(
     tolerance = (1e-4 if n <= _SMALL else 1e-2) if tolerance is None else tolerance
     number("tolerance", tolerance, positive=True)
     clock = Clock(time_limit, progress)
-    if not given.complete:
+    if algorithm is not None or not given.complete:
         _require_size(given, kind, signed)
+    if algorithm is not None:
+        if kind != "noise" or problem is not None or damping != 1:
+            raise ValueError("An algorithm's gain is the whole objective; leave the others out.")
+        return _for_algorithm(given, algorithm, signed, start, tolerance, clock)
     goal, notes = Goal.of(kind, damping, problem, n, batch_size, seed)
     measures = {"objective": goal.value} if kind == "blend" or damping < 1 else {}
     baselines = partial(_baselines, given, kind, signed)
@@ -116,12 +126,34 @@ def weights(
             "weights were mixed in; a damping nearer to 1 avoids this."
         )
     design = Design.of(gossip, clock, baselines, notes=notes, measures=measures)
-    gap = Step(goal.value(gossip, design.analysis), None, max(best.bound, goal.floor(given))).gap
     if n > DENSE_NODES:
-        remark = [f"Above {DENSE_NODES:,} nodes the proof of optimality is a weak one."]
-    else:
-        short = gap > 1.01 * tolerance and clock.status == "finished"
-        remark = [f"The proof reached {gap:.1e}, and not {tolerance:g}."] if short else []
+        remark = f"Above {DENSE_NODES:,} nodes there is no certificate of how good the weights are."
+        return replace(design, notes=(*design.notes, remark))
+    gap = Step(goal.value(gossip, design.analysis), None, max(best.bound, goal.floor(given))).gap
+    return _proved(design, gap, tolerance)
+
+
+def _for_algorithm(
+    network: Network,
+    algorithm: Algorithm | str,
+    signed: bool,
+    start: Topology | None,
+    tolerance: float,
+    clock: Clock,
+) -> Design:
+    goal, n, links = AlgorithmGoal.of(algorithm, network), network.n, network.links
+    first = metropolis_weights(n, links) if start is None else _warm(network, start, signed)
+    best = clock.best(goal.search(n, links, signed, first, tolerance), first, n)
+    gossip = weighted(f"optimal for {goal.algorithm.name}", network, links, best.solution)
+    baselines = partial(_baselines, network, "algorithm", signed)
+    measures = {"algorithm_noise_gain": goal.value}
+    design = Design.of(gossip, clock, baselines, notes=goal.notes, measures=measures)
+    return _proved(design, best.gap, tolerance) if best.gap < math.inf else design
+
+
+def _proved(design: Design, gap: float, tolerance: float) -> Design:
+    short = gap > 1.01 * tolerance and design.status == "finished"
+    remark = [f"The proof reached {gap:.1e}, and not {tolerance:g}."] if short else []
     return replace(design, optimality_gap=gap, notes=(*design.notes, *remark))
 
 

@@ -153,7 +153,7 @@ def test_bounds_from_data(cli):
         ("simulate ring:8 --model quadratic --l2 1", "l2 does not apply"),
         ("simulate ring:8 --model forest", "choose from logistic"),
         ("simulate ring:8 --forecast", "add -o"),
-        ("forecast ring:8 --model logistic", "quadratic loss"),
+        ("forecast ring:8 --model logistic", "never settle"),
         ("bounds one-peer-exp:8 --heterogeneity 1", "periodic"),
         ("export random-matching:8 -o matrix.csv", "use .json"),
     ],

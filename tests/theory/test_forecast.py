@@ -159,9 +159,7 @@ def test_an_optimistic_forecast_says_so(spec, step_size, warning):
 @pytest.mark.parametrize(
     ("spec", "problem", "reason"),
     [
-        ("ring:4", eg.logistic(twins.blobs()), "quadratic loss"),
-        ("ring:4", eg.ridge(twins.blobs(), partition="shards:1"), "one distribution"),
-        ("ring:4", eg.ridge(twins.blobs(), partition="iid"), "examples of its own"),
+        ("ring:4", eg.logistic(twins.blobs()), "never settle"),
         ("random-matching:4", eg.ridge(twins.blobs()), "one symmetric matrix"),
         (
             eg.topology([[-0.5, 1.5], [1.5, -0.5]], signed=True),

@@ -1,5 +1,6 @@
 """``eigengossip forecast``."""
 
+import math
 from typing import Annotated, Any
 
 import typer
@@ -21,6 +22,9 @@ def forecast(
         int | None, typer.Option(**groups.COUNT, help="Default: the steady state alone.")
     ] = None,
     batch_size: BatchSize = 1,
+    algorithm: Annotated[
+        str, typer.Option(help="Any whose step is linear, such as `tracking`.")
+    ] = "dsgd",
     step_size: Annotated[
         list[str] | None,
         typer.Option(metavar="S[,S...]", help="One or several. Default: one for the problem."),
@@ -41,8 +45,10 @@ def forecast(
         usual = problem.step_sizes()
         grid = [usual[len(usual) // 2]]
         notice(f"No step size was given, so it is {grid[0]:g}.")
+    settings: dict[str, Any] = {"rounds": rounds, "batch_size": batch_size}
+    settings["algorithm"] = groups.algorithm(algorithm)
     forecasts = [
-        eg.forecast(gossip, problem, step_size=step, rounds=rounds, batch_size=batch_size)
+        eg.forecast(gossip, problem, step_size=step, **settings)
         for gossip in gossips
         for step in grid
     ]
@@ -53,10 +59,12 @@ def forecast(
             print(f"After {rounds:,} rounds")
             print_table([_line(row, row) for row in forecasts])
             print()
-        print("In the steady state")
-        print_table([_line(row, row.steady_state) for row in forecasts])
+        if not any(math.isnan(row.steady_state.train_loss) for row in forecasts):
+            print("In the steady state")
+            print_table([_line(row, row.steady_state) for row in forecasts])
+            print()
         exact = "Exact expectations over seeds."
-        print(f"\n{exact if forecasts[0].exact else 'Estimates, from the moments of the data.'}")
+        print(exact if forecasts[0].exact else "Estimates, from the moments of the data.")
     for note in dict.fromkeys(note for row in forecasts for note in row.notes):
         notice(note)
 
@@ -75,4 +83,5 @@ def _line(row: eg.Forecast, values: eg.Forecast | eg.Metrics) -> dict[str, str]:
         for name in _METRICS
     }
     limit = figure(row.max_step_size, digits=3)
-    return {"topology": row.topology, "step": f"{row.step_size:g}", **cells, "max step": limit}
+    cells |= {"max step": limit, "in range": "yes" if row.in_range and row.status == "ok" else "no"}
+    return {"topology": row.topology, "step": f"{row.step_size:g}", **cells}

@@ -109,12 +109,13 @@ def against_measures(title: str, rows: list[Row], findings: list[Row]) -> "Figur
             for axes, key, it in zip(panels, numbers, found, strict=False):
                 for own, style in zip(rules.values(), styles, strict=True):
                     _errorbar(axes, _column(own, key), own, metric, style)
-                if (values := _column(rows, key)).min() < 1e-9:
-                    axes.set_xscale("symlog", linthresh=values[values > 1e-9].min(), linscale=0.3)
-                    axes.set_xticks([0, *(t for t in axes.get_xticks() if t > 0)])
-                plain_ticks(axes.xaxis)
+                if key == "noise_gain":  # which is 0 on the complete graph
+                    axes.set_xscale("symlog", linthresh=0.1, linscale=0.3)
+                    axes.set_xticks([0, 0.2, 0.5, 1, 2, 5], ["0", "0.2", "0.5", "1", "2", "5"])
+                else:
+                    plain_ticks(axes.xaxis)
                 text = "{correlation:.2f} ({low:.2f} to {high:.2f})".format(**it)
-                axes.set_title(f"rank correlation {text}", fontsize=8)
+                axes.set_title(f"correlation {text}", fontsize=8)
             panels[0].set_ylabel(metric.replace("_", " "))
         for axes, label in zip(grid[-1], numbers.values(), strict=True):
             axes.set_xlabel(label)

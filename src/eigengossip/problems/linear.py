@@ -202,10 +202,8 @@ class LinearTask:
         excess = problem.potential(moved, 0) - problem.potential(centre, 0)
         excess -= (problem.predictions(centre, 0) * (moved - centre)).sum(axis=0)
 
-        penalty = problem.l2 / 2
-        train_loss = self._loss(outputs, problem.dataset.train.targets, problem.weights)
-        train_loss += penalty * float(np.square(model, dtype=float).sum())
-        node_loss = train_loss + max(float(excess.mean()), 0.0) + penalty * consensus_error
+        train_loss = self.loss(model, outputs)
+        node_loss = train_loss + max(float(excess.mean()), 0.0) + problem.l2 / 2 * consensus_error
         if not problem.dataset.has_test:
             return Metrics(train_loss, node_loss, consensus_error, math.nan)
         outputs, targets = self._outputs(self.test, model), problem.dataset.test.targets
@@ -214,6 +212,13 @@ class LinearTask:
             accuracy = float(np.mean(outputs.argmax(axis=0) == targets))
         test_loss = self._loss(outputs, targets)
         return Metrics(train_loss, node_loss, consensus_error, accuracy, test_loss)
+
+    def loss(self, model: Array, outputs: Array | None = None) -> float:
+        """Return the train loss of one model, whose outputs may be known."""
+        problem = self.problem
+        outputs = self._outputs(self.train, model) if outputs is None else outputs
+        loss = self._loss(outputs, problem.dataset.train.targets, problem.weights)
+        return loss + problem.l2 / 2 * float(np.square(model, dtype=float).sum())
 
     def glance(self, state: dict[str, Array], metric: str) -> float:
         """Score each node on its part of the sample."""

@@ -113,6 +113,12 @@ def loss_and_gradient(problem: LinearProblem, model: Array) -> tuple[float, Arra
 
 
 @once
+def loss_at_zero(problem: LinearProblem) -> float:
+    """Return the loss at the start of training."""
+    return loss_and_gradient(problem, np.zeros(problem.shape))[0]
+
+
+@once
 def least_squares(problem: LinearProblem) -> Optimum:
     """Solve ridge regression: one Newton step from zero."""
     (variances, basis), start = axes(problem), np.zeros(problem.shape)

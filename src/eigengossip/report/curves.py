@@ -118,9 +118,17 @@ def plot_curves(
     if any(math.isnan(line.per_round) for line in lines(series)):
         needed = "links and compute" if against == "seconds" else against
         raise ValueError(f"The sweep has no {against}; simulate it with {needed}.")
-    drawn = {line.series.row.label: line for line in lines(series) if line.drawn}
+    drawn = {
+        (line.series.row.topology, line.series.row.algorithm): line
+        for line in lines(series)
+        if line.drawn and not line.series.row.options.items() - {("faults", "none")}
+    }
     forecasts = [forecasts] if isinstance(forecasts, Forecast) else forecasts
-    predicted = [(drawn[f.topology], f.curve) for f in forecasts if f.curve and f.topology in drawn]
+    predicted = [
+        (drawn[key], f.curve)
+        for f in forecasts
+        if f.curve and (key := (f.topology, f.algorithm)) in drawn
+    ]
     cells = list(product(shown, (groups := panels_of(series, panels)).items()))
     columns = len(groups) if panels else 2 if len(shown) == 4 else len(shown)
     share = {

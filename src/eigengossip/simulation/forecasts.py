@@ -12,7 +12,7 @@ from eigengossip.theory.forecasts import Forecast, forecast
 def forecast_sweep(
     sweep: Sweep, topologies: Topology | list[Topology], problem: Problem
 ) -> list[Forecast]:
-    """Forecast each topology of a sweep at its best step size, for `plot_curves`.
+    """Forecast each row of a sweep at its best step size, for `plot_curves`.
 
     Give the topologies and the problem that it was run with. What no forecast covers is left out,
     with a warning that says why.
@@ -28,11 +28,17 @@ def forecast_sweep(
     for row in sweep.summary():
         if row.options.items() - {("faults", "none")} or "epochs" in settings:
             reasons.append("Forecasts do not cover faults, epochs or the options of a grid.")
-        elif row.algorithm != "dsgd" or not plain:
-            reasons.append("Forecasts cover dsgd alone, with a constant step and no weight decay.")
+        elif not plain:
+            reasons.append("Forecasts need a constant step size and no weight decay.")
         elif row.topology in gossips:
             try:
-                one = forecast(gossips[row.topology], problem, step_size=row.step_size, **shared)
+                one = forecast(
+                    gossips[row.topology],
+                    problem,
+                    step_size=row.step_size,
+                    algorithm=row.algorithm,
+                    **shared,
+                )
             except ValueError as error:
                 reasons.append(str(error))
                 continue

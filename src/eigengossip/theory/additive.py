@@ -1,7 +1,7 @@
-"""Exact moments of D-SGD on a quadratic whose noise does not depend on x.
+"""Exact moments of training on a quadratic whose noise does not depend on x.
 
-In the eigenbases of W and of the Hessian, every coordinate is a scalar recurrence
-``z <- lambda ((1 - eta h) z - eta (pull + noise))``.
+In the eigenbases of W and of the Hessian, every coordinate is a small recurrence. For D-SGD it is
+``z <- lambda ((1 - eta h) z - eta (pull + noise))``, which has a closed form.
 """
 
 import math
@@ -13,6 +13,8 @@ from eigengossip.core.arrays import Array
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.quadratic import Quadratic
 from eigengossip.spectral.spectrum import Spectrum
+from eigengossip.theory.propagation import Propagator
+from eigengossip.theory.response import Response
 
 _BLOCK_NUMBERS = 2**16
 
@@ -64,6 +66,28 @@ def moments(
         node_loss = loss + float(h[curved] @ row[curved]) / 2
         found.append(Metrics(loss, node_loss, float(row.sum()), math.nan))
     return found
+
+
+def moments_of_response(
+    problem: Quadratic,
+    n: int,
+    spectrum: Iterable[Spectrum],
+    response: Response,
+    batch_size: int,
+    rounds: Sequence[float],
+) -> list[Metrics]:
+    """Return what `moments` does for any algorithm, given its response at the step size."""
+    h, dimension, best = problem.curvatures(), problem.dimension, problem.minimiser()
+    variance = problem.noise**2 / (dimension * batch_size)
+    pull = problem.heterogeneity**2 * n / (max(n - 1, 1) * dimension)
+    spread = np.zeros((len(rounds), dimension))
+    for rates, counts in _blocks(spectrum, 32 * dimension):
+        variances, means = Propagator(response, rates, h).follow(rounds)
+        spread += counts @ (variance * variances + pull * means**2) / n
+    variances, means = (it[:, 0] for it in Propagator(response, np.zeros(1), h).follow(rounds))
+    losses = (np.square(h * best * means + best) + variance / n * variances) @ h / 2
+    found = zip(losses.tolist(), (spread @ h / 2).tolist(), spread.sum(1).tolist(), strict=True)
+    return [Metrics(loss, loss + excess, apart, math.nan) for loss, excess, apart in found]
 
 
 def _blocks(spectrum: Iterable[Spectrum], dimension: int) -> Iterable[Spectrum]:

@@ -63,6 +63,16 @@ def _dense_spectrum(gossip: Gossip) -> Spectrum:
     return _SPECTRA[gossip.schedule]
 
 
+def modes(gossip: Gossip) -> tuple[Array, Array]:
+    """Return the rates of a round of plain gossip, with their eigenvectors as columns.
+
+    The constant vector is left among them.
+    """
+    _require_dense(gossip, 5, most=4000)
+    rates, vectors = np.linalg.eigh(step_laplacian(gossip).toarray())
+    return gossip.steps.rates(rates), vectors
+
+
 def moments(gossip: Gossip, dense: bool = False) -> Iterator[Moments]:
     """Yield the moments of the rounds that gossip, in pieces that add up."""
     schedule, n = gossip.schedule, gossip.n

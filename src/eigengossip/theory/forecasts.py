@@ -1,34 +1,28 @@
 """What training would give, without training."""
 
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
-import numpy as np
-
+from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.core.limits import number, whole
 from eigengossip.gossip.build import Topology, topology
-from eigengossip.gossip.core import Gossip
 from eigengossip.io.display import html_table, picked
 from eigengossip.problems.linear import LinearProblem
-from eigengossip.problems.metrics import Curve, Metrics, evaluation_rounds
+from eigengossip.problems.metrics import Curve, Metrics
 from eigengossip.problems.quadratic import Quadratic
 from eigengossip.problems.task import Problem, require_problem
-from eigengossip.spectral.spectrum import Spectrum
-from eigengossip.theory import additive, exact, multiplicative
-from eigengossip.theory.analysis import analyze
-from eigengossip.theory.scope import scope_of
+from eigengossip.theory.forecast_models import Job, by_linearising, of_quadratic, of_shared_ridge
+from eigengossip.theory.stability import resolved
 
-MAX_MODES = 10**8  # nodes times dimensions, for a quadratic
-_POINTS = 50
-_POWERS_CHECKED = 3
+_UNKNOWN = Metrics(math.nan, math.nan, math.nan, math.nan)
 _UNSTABLE = Metrics(math.inf, math.inf, math.inf, math.nan)
 
 
 @dataclass(frozen=True, eq=False)
 class Forecast:
-    """The expected `Metrics` of D-SGD, averaged over seeds. A number that is not known is NaN.
+    """The expected `Metrics`, averaged over seeds. A number that is not known is NaN.
 
     Attributes
     ----------
@@ -36,16 +30,19 @@ class Forecast:
         ``ok``, or ``unstable`` if the step size is not below ``max_step_size``. The metrics are
         then infinite.
     exact
-        True for a quadratic. For ridge regression it is a model, with the errors that
+        True for a quadratic. On data it is a model, with the errors that
         ``docs/benchmarks.md`` reports.
     max_step_size
-        The step size at which the mean squared error starts to grow without limit.
+        The step size at which the mean squared error starts to grow without limit. For logistic
+        regression, whose gradients are bounded, it is that of the loss's curvature at the start.
     train_loss, node_loss, consensus_error
         After ``rounds`` rounds, or in the steady state if that is None.
     steady_state, curve
         The limit after many rounds, and the way up to ``rounds``.
     notes
         Where the forecast is known to fall short, in sentences for the user.
+    in_range
+        False where errors beyond 15% are to be expected. A note then says why.
     """
 
     topology: str
@@ -60,9 +57,12 @@ class Forecast:
     steady_state: Metrics
     curve: Curve | None
     notes: tuple[str, ...]
+    algorithm: str = "dsgd"
+    in_range: bool = True
 
     def _repr_html_(self) -> str:
-        keys = "topology step_size status exact max_step_size train_loss node_loss consensus_error"
+        keys = "topology algorithm step_size status exact max_step_size"
+        keys += " train_loss node_loss consensus_error"
         return html_table([picked(self, keys)], *self.notes)
 
 
@@ -73,16 +73,19 @@ def forecast(
     step_size: float,
     rounds: int | None = None,
     batch_size: int = 1,
+    algorithm: Algorithm | str = "dsgd",
 ) -> Forecast:
-    """Forecast what `simulate` would give for a `quadratic` or for `ridge` regression.
+    """Forecast what `simulate` would give for a `quadratic`, or `ridge` or `logistic` regression.
 
-    A data set is measured once, in a few passes, and the result is kept with the problem. After
-    that a topology costs its eigenvalues and one linear solve.
+    What is measured on the data is kept with the problem. After that, another topology of the same
+    size costs little more than its eigenvalues.
 
     Parameters
     ----------
     rounds
         Leave it out for the steady state alone, which is quicker.
+    algorithm
+        Any whose step is linear, which rules out Adam and codecs other than ``bfloat16``.
 
     Examples
     --------
@@ -93,110 +96,38 @@ def forecast(
     """
     step_size = number("step_size", step_size, positive=True)
     batch_size = whole("batch_size", batch_size)
-    points = (
-        [] if rounds is None else evaluation_rounds(whole("rounds", rounds, 1, 10**15), _POINTS)
-    )
-    gossip, problem = topology(gossip), require_problem(problem)
-    plain = exact.is_plain(gossip) and gossip.local_steps == 1
-
-    predict: Callable[[], list[Metrics]]
+    rounds = None if rounds is None else whole("rounds", rounds, 1, 10**15)
+    given, problem, method = topology(gossip), require_problem(problem), one_algorithm(algorithm)
+    gossip = method.gossip(given) if method.name != "dsgd" else given
+    parts = Composed.of(resolved(method, gossip))
+    job = Job(gossip, parts, step_size, batch_size, rounds)
     if isinstance(problem, Quadratic):
-        limit, notes = 2 / problem.smoothness, _quadratic_notes(gossip, problem, plain)
-        spectrum = _contracting(gossip) if plain else None
-        arguments = problem, gossip.n, spectrum, step_size, batch_size
-        predict = partial(additive.moments, *arguments, [*points, math.inf])
+        found = of_quadratic(job, problem)
+    elif not isinstance(problem, LinearProblem):
+        raise ValueError(
+            "Forecasts cover quadratics, and ridge and logistic regression on the CPU; for another "
+            "model, compare noise gains with analyze, or simulate."
+        )
+    elif (problem.model, str(problem.partition)) == ("ridge", "shared") and job.is_eq_2:
+        found = of_shared_ridge(job, problem)
     else:
-        ridge = _require_shared_ridge(gossip, problem, plain)
-        spectrum = _contracting(gossip)
-        scene = multiplicative.landscape(ridge)
-        dynamics = multiplicative.Dynamics(scene, gossip.n, spectrum, batch_size)
-        limit = dynamics.max_step_size()
-        notes = _ridge_notes(gossip, step_size / limit)
-
-        def predict() -> list[Metrics]:
-            return [*dynamics.follow(step_size, points), dynamics.steady(step_size)]
-
-    stable = step_size < limit
-    *way, steady = predict() if stable else [_UNSTABLE]
-    last = way[-1] if way else steady
+        found = by_linearising(job, problem)
+    way = {t: metrics for t, metrics in found.metrics.items() if t < math.inf}
+    steady = found.metrics.get(math.inf, _UNKNOWN if way else _UNSTABLE)
+    last = way[max(way)] if way else steady
     return Forecast(
-        topology=gossip.name,
+        topology=given.name,
         step_size=step_size,
-        rounds=points[-1] if points else None,
-        status="ok" if stable else "unstable",
+        rounds=rounds,
+        status="ok" if found.metrics else "unstable",
         exact=isinstance(problem, Quadratic),
-        max_step_size=limit,
+        max_step_size=found.limit,
         train_loss=last.train_loss,
         node_loss=last.node_loss,
         consensus_error=last.consensus_error,
         steady_state=steady,
-        curve=Curve.of(dict(zip(points, way, strict=True))) if way else None,
-        notes=notes,
+        curve=Curve.of({int(t): it for t, it in way.items()}) if way else None,
+        notes=(*found.doubts, *found.notes),
+        algorithm=method.name,
+        in_range=not found.doubts,
     )
-
-
-def _contracting(gossip: Gossip) -> Iterator[Spectrum]:
-    """Yield the spectrum of ``I - W``, having checked that no eigenvalue of W exceeds 1 in size."""
-    for piece in exact.round_spectrum(gossip):
-        if np.abs(1 - piece.rates).max() > 1 + 1e-9:
-            raise ValueError(
-                f"{gossip.name} has an eigenvalue outside [-1, 1], so it pushes nodes apart; "
-                "correct its weights."
-            )
-        yield piece
-
-
-def _quadratic_notes(gossip: Gossip, problem: Quadratic, plain: bool) -> tuple[str, ...]:
-    if plain:
-        whole("For a forecast, nodes times dimension", gossip.n * problem.dimension, 1, MAX_MODES)
-        return ()
-    scope_of(gossip, analyze(gossip))
-    return (
-        f"{gossip.name} is beyond the paper. The train loss and the largest step size hold for it, "
-        "since the mean model does not feel the gossip; the rest needs one symmetric matrix.",
-    )
-
-
-def _require_shared_ridge(gossip: Gossip, problem: Problem, plain: bool) -> LinearProblem:
-    if not isinstance(problem, LinearProblem) or problem.model != "ridge":
-        raise ValueError(
-            "A forecast needs a quadratic loss, whose moments follow a linear recurrence; "
-            "use ridge regression or a quadratic (--model), or simulate."
-        )
-    if str(problem.partition) != "shared":
-        raise ValueError(
-            f"A ridge forecast needs nodes that draw from one distribution, and with "
-            f"{problem.partition} each has examples of its own; use the shared partition, or "
-            "simulate."
-        )
-    if not plain:
-        raise ValueError(
-            f"A ridge forecast works in the eigenbasis of one symmetric matrix, and {gossip.name} "
-            "has none; compare noise gains with analyze, or simulate."
-        )
-    return problem
-
-
-def _ridge_notes(gossip: Gossip, share: float) -> tuple[str, ...]:
-    notes = []
-    if not _nodes_look_alike(gossip):
-        notes.append(
-            f"The nodes of {gossip.name} do not all mix equally well, so the forecast is "
-            "optimistic: errors come out too low, and the largest step size too high."
-        )
-    if 0.5 < share < 1:
-        notes.append("Above half the largest step size, forecasts tend to be optimistic.")
-    return tuple(notes)
-
-
-def _nodes_look_alike(gossip: Gossip) -> bool:
-    """Return whether the powers of W have constant diagonals, as far as they are checked."""
-    network = gossip.network
-    if gossip.schedule.closed_form:  # The regular ones look the same from every node.
-        return 2 * network.link_count == network.n * network.max_degree
-    power = matrix = gossip.schedule.mixing(0, 0).matrix()
-    for exponent in range(_POWERS_CHECKED):
-        power = power @ matrix if exponent else power
-        if np.ptp(power.diagonal()) > 1e-9 or np.ptp((power * power).sum(axis=1)) > 1e-9:
-            return False
-    return True

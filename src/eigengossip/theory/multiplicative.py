@@ -12,6 +12,7 @@ covariances between axes.
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +23,15 @@ from eigengossip.problems.linear import LinearProblem
 from eigengossip.problems.metrics import Metrics
 from eigengossip.spectral.spectrum import Spectrum
 from eigengossip.theory.additive import geometric
+from eigengossip.theory.propagation import Propagator
+from eigengossip.theory.response import Response
 
 _BINS_PER_E = 100  # Modes whose gains are within 1% of each other are merged.
 _LOWEST_GAIN, _HIGHEST_GAIN = 1e-8, 1e18
 _STRIDES = 256  # A stride of rounds over which N is held is at most this share of those done.
 _DENSE_AXES = 100
+_SAMPLED_CURVATURES = 10
+_EDGES = np.append(np.geomspace(1e-4, 0.3, 10), np.linspace(0.45, 1.95, 11))
 
 
 class Landscape(NamedTuple):
@@ -126,21 +131,72 @@ class Dynamics:
         return step_size**2 * self._shares / self._removed(step_size)
 
     def _feedback(self, step_size: float) -> float:
-        """Return the most noise that unit noise can cause in turn, through the errors it leaves."""
-        from scipy.sparse.linalg import LinearOperator, eigsh
-
-        coupling = self._scene.coupling
-        root = np.sqrt(self._responses(step_size).sum(axis=0) / self._batch_size)
-        if len(root) <= _DENSE_AXES:
-            return float(np.linalg.eigvalsh(root[:, None] * coupling * root)[-1])
-        loop = LinearOperator(coupling.shape, lambda v: root * (coupling @ (root * v)), dtype=float)
-        return float(eigsh(loop, 1, which="LA", v0=1 / root, ncv=8, tol=1e-8)[0][0])
+        responses = self._responses(step_size).sum(axis=0)
+        return _feedback(self._scene.coupling, responses / self._batch_size)
 
     def _metrics(self, errors: Array) -> Metrics:
         scene, apart = self._scene, errors[1:].sum(axis=0)
         loss = scene.least_loss + float(scene.curvatures @ errors[0]) / 2
         node_loss = loss + float(scene.curvatures @ apart) / 2
         return Metrics(loss, node_loss, float(apart.sum()), math.nan)
+
+
+@optimum.once
+def at_start(problem: LinearProblem) -> Landscape:
+    """Return the curvatures and the coupling at zero, where cross-entropy is like least squares."""
+    if problem.model == "ridge":
+        return landscape(problem)
+    scene, classes = landscape(replace(problem, model="ridge")), problem.shape[0]
+    curvatures = (scene.curvatures - problem.l2) / classes + problem.l2
+    return scene._replace(curvatures=curvatures, coupling=scene.coupling / classes**2)
+
+
+def max_step_size(
+    response: Response, spectrum: Iterable[Spectrum], curvatures: Array, coupling: Array | None
+) -> float:
+    """Return the limit for any algorithm, given its response at a step size of 1.
+
+    The coupling is that of a node's minibatch, or None if the noise is additive.
+    """
+    rates, counts = _summarised(spectrum)
+    top = curvatures.max()
+    sampled = np.geomspace(max(curvatures.min(), 1e-6 * top), top, _SAMPLED_CURVATURES)
+
+    def stable(step_size: float) -> bool:
+        variances = Propagator(response, rates, step_size * sampled).mean_variance()
+        if coupling is None or not np.isfinite(variances).all():
+            return bool(np.isfinite(variances).all())
+        logs = np.log(step_size**2 * counts @ variances / counts.sum())
+        return _feedback(coupling, np.exp(np.interp(np.log(curvatures), np.log(sampled), logs))) < 1
+
+    low, high = 1e-5 / top, 100 / top
+    if not stable(low):
+        return 0.0
+    while high > low * (1 + (1e-8 if coupling is None else 0.005)):
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if stable(middle) else (low, middle)
+    return float(high)
+
+
+def _summarised(spectrum: Iterable[Spectrum]) -> Spectrum:
+    """Return the mean rate in each of some bins, after the mean's own and the highest."""
+    totals, sizes, highest = np.zeros(len(_EDGES) + 1), np.zeros(len(_EDGES) + 1), 0.0
+    for rates, counts in spectrum:
+        bins, highest = np.searchsorted(_EDGES, rates), max(highest, rates.max())
+        totals += np.bincount(bins, rates * counts, len(totals))
+        sizes += np.bincount(bins, counts, len(sizes))
+    used = sizes > 0
+    return Spectrum(np.r_[0, highest, totals[used] / sizes[used]], np.r_[1, 0, sizes[used]])
+
+
+def _feedback(coupling: Array, responses: Array) -> float:
+    """Return the most noise that unit noise can cause in turn, through the errors it leaves."""
+    from scipy.sparse.linalg import LinearOperator, eigsh
+
+    if len(root := np.sqrt(responses)) <= _DENSE_AXES:
+        return float(np.linalg.eigvalsh(root[:, None] * coupling * root)[-1])
+    loop = LinearOperator(coupling.shape, lambda v: root * (coupling @ (root * v)), dtype=float)
+    return float(eigsh(loop, 1, which="LA", v0=1 / root, ncv=8, tol=1e-8)[0][0])
 
 
 def _merged(spectrum: Iterable[Spectrum]) -> tuple[Array, Array]:

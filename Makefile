@@ -19,7 +19,7 @@ lint: $(VENV)/.lint
 	$(BIN)/lint-imports
 
 benchmarks: $(VENV)/.benchmarks
-	for name in kernel traced scaling analysis forecasts forecasts_linearised forecasts_of_networks networks \
+	for name in kernel traced scaling analysis forecasts forecasts_linearised networks \
 		weights designs designs_trained \
 		plans ranks round_times language_speed sites sites_trained faults chaos_cases; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \

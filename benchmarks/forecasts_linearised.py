@@ -1,4 +1,4 @@
-"""Forecasts by linearising, beside simulation: forecasts_linearised.py [digits] [mnist] [time]."""
+"""Forecasts by linearising, beside simulation: [digits] [mnist] [networks] [time]."""
 
 import sys
 from collections import defaultdict
@@ -6,13 +6,22 @@ from functools import partial
 from itertools import product
 
 import numpy as np
-from harness import mnist, print_table, seconds, use_one_core
+from harness import fashion_mnist, mnist, print_table, seconds, use_one_core
 
 import eigengossip as eg
 
 PARTITIONS = "shared", "iid", "dirichlet:1", "dirichlet:0.3", "shards:2", "sorted"
 ALGORITHMS = "dsgd", "momentum", "tracking", "exact-diffusion", "dsgd,every=5,outer=auto"
 CASES, SEEDS = 120, 40
+
+
+def values(it):
+    return it.consensus_error, it.node_loss - it.train_loss, it.train_loss
+
+
+def finals(runs):
+    seen = np.array([values(run.curve.final) for run in runs])
+    return seen.mean(axis=0), seen.std(axis=0, ddof=1) / len(runs) ** 0.5
 
 
 def compare(problem, spec, algorithm, share, batch_size, rounds, seeds):
@@ -26,12 +35,7 @@ def compare(problem, spec, algorithm, share, batch_size, rounds, seeds):
     sweep = eg.simulate(
         spec, problem, step_size=share * limit, seeds=seeds, evaluations=1, **settings
     )
-
-    def values(it):
-        return it.consensus_error, it.node_loss - it.train_loss, it.train_loss
-
-    seen = np.array([values(run.curve.final) for run in sweep.runs])
-    mean, error = seen.mean(axis=0), seen.std(axis=0, ddof=1) / seeds**0.5
+    mean, error = finals(sweep.runs)
     case = problem, spec, algorithm, share, batch_size, found.in_range
     print(*case, (values(found) / mean).round(2), (error / mean).round(2), file=sys.stderr)
     return found.in_range, np.abs(values(found) / mean - 1), error / mean
@@ -70,6 +74,27 @@ def on_mnist():
     errors(product(problems, ["ring:16", "torus:6x6"], ["dsgd"], (0.1, 0.5), [1], [1000]), 24)
 
 
+def networks():
+    """Give the forecast over the simulated value, with the simulation's standard error."""
+    from eigengossip.torch import lenet, mlp
+
+    def rows(problem, specs, step_sizes, seeds, **settings):
+        for step_size in step_sizes:
+            own = settings | {"step_size": step_size}
+            sweep = eg.simulate(specs, problem, seeds=seeds, evaluations=1, **own)
+            for spec, runs in zip(specs, sweep.best_runs(), strict=True):
+                found, (mean, error) = eg.forecast(spec, problem, **own), finals(runs)
+                ratios = zip(values(found) / mean, error / mean, strict=True)
+                cells = (f"{a:.2f} ± {abs(a * b):.2f}" for a, b in ratios)
+                yield problem.factory.name, f"`{spec}`", step_size, found.in_range, *cells
+
+    small = mlp("digits", partition="iid"), ["ring:16", "hypercube:16"], (0.03, 0.1, 0.3), 24
+    large = lenet(fashion_mnist()), ["ring:8"], (0.03, 0.1), 16
+    header = ["Model", "Topology", "Step size", "In range", "Consensus error", "Excess loss"]
+    found = *rows(*small, rounds=400, batch_size=4), *rows(*large, rounds=400, batch_size=8)
+    print_table([*header, "Train loss"], found)
+
+
 def times():
     """Forecast 100 topologies, and simulate one seed of each, or of every tenth on MNIST."""
 
@@ -89,6 +114,6 @@ def times():
 
 if __name__ == "__main__":
     use_one_core()
-    parts = {"digits": digits, "mnist": on_mnist, "time": times}
+    parts = {"digits": digits, "mnist": on_mnist, "networks": networks, "time": times}
     for part in sys.argv[1:] or parts:
         parts[part]()

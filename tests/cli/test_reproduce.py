@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from scipy.stats import spearmanr
 
-from eigengossip.paper import training
+from eigengossip.paper import language, training
 from eigengossip.simulation.sweeps.job import Job
 
 QUICK = "--quick --data digits -o out"
@@ -34,6 +35,20 @@ def test_figure_2_varies_the_gain_alone_and_is_not_run_twice(cli, monkeypatch):
 def test_figure_4_names_the_data_that_it_ran_on(cli):
     assert "digits (1,438 examples)" in cli(f"reproduce figure4 {QUICK}").out
     assert set(pd.read_csv("out/figure4.csv").model) == {"logistic"}
+    assert "at unit length with l2" in cli(f"reproduce figure4-scaled {QUICK}").out
+
+
+def test_the_language_experiment_ranks_as_scipy_does(cli, monkeypatch):
+    pytest.importorskip("torch")
+    specs = ["complete:4", "ring:4", "line:4", "star:4", "one-peer-exp:4"]
+    monkeypatch.setattr(language, "TOPOLOGIES", specs)
+    (result,) = cli("reproduce language --quick -o out --json").rows
+    table = pd.read_csv("out/language.csv")
+    found = [it for it in result["findings"] if it["measure"] in table]
+    assert len(found) == 6
+    for it in found:
+        expected = spearmanr(table[it["measure"]].round(9), table[it["metric"]]).statistic
+        assert it["correlation"] == pytest.approx(expected)
 
 
 def test_the_converse_varies_one_number_at_a_time(cli):

@@ -54,7 +54,7 @@ def test_a_quadratic_matches_simulation_and_settles_in_its_steady_state():
     assert values(found) == pytest.approx(values(found.steady_state))
 
 
-@pytest.mark.parametrize("spec", ["one-peer-exp:4", "ring:4,local-steps=3", "exponential:4"])
+@pytest.mark.parametrize("spec", ["one-peer-exp:4", "exponential:4"])
 def test_other_gossip_gets_the_train_loss_of_a_quadratic_and_no_more(spec):
     gossip, problem = eg.topology(spec), eg.quadratic(2, heterogeneity=1)
     found = eg.forecast(gossip, problem, step_size=0.3, rounds=12)

@@ -115,3 +115,14 @@ def test_each_algorithm_of_a_sweep_has_its_own_forecast():
     drawn = eg.plot_curves(sweep, forecasts=found).axes[2].lines
     assert [it.algorithm for it in found] == ["dsgd", "tracking"]
     assert {it.consensus_error for it in found} <= {line.get_ydata()[-1] for line in drawn}
+
+
+def test_a_network_comes_within_a_fifth_of_simulation():
+    mlp = pytest.importorskip("eigengossip.torch", exc_type=ImportError).mlp
+    settings = {"step_size": 0.05, "rounds": 40, "batch_size": 4}
+    found = eg.forecast("ring:8", mlp("digits"), **settings)
+    mean, error = simulated("ring:8", mlp("digits"), 8, **settings)
+    assert found.in_range
+    assert (np.abs(values(found) - mean) < 0.2 * mean + 2 * error).all()
+    with pytest.raises(ValueError, match="too low on skewed data"):
+        eg.forecast("ring:8", mlp("digits", partition="sorted"), **settings)

@@ -18,9 +18,9 @@ TOPOLOGIES = [
     *("exponential:16", "one-peer-exp:16", "base:16"),
     *("ring:16", *(f"ring:16,bulk={bulk}" for bulk in (0, 0.5, 0.7, -0.7, 0.9))),
 ]
-MODEL = {"layers": 2, "width": 32, "context": 32}
+MODEL: dict[str, Any] = {"layers": 2, "width": 32, "context": 32}
 SETTINGS: dict[str, Any] = {"rounds": 600, "batch_size": 4, "step_size": 0.005, "seeds": 5}
-MODEL_QUICK = {"layers": 1, "width": 8, "context": 8}
+MODEL_QUICK: dict[str, Any] = {"layers": 1, "width": 8, "context": 8}
 SETTINGS_QUICK: dict[str, Any] = SETTINGS | {"rounds": 20, "batch_size": 1, "seeds": 2}
 _MEASURES = "inverse_gap", "noise_gain", "algorithm_noise_gain"
 _METRICS = "test_loss", "node_loss"

@@ -43,9 +43,9 @@ class Fractions(NamedTuple):
         found, rates = cls(poles, solved / sizes), np.append(rates, max(low, 1e-9))
         values = np.append(values, function(rates[-1:]))
         allowed = (_TOLERANCE + 1e-12 / rates) * (values + 1)
-        return found if (np.abs(found(rates) - values) <= allowed).all() else None
+        return found if (np.abs(found.at(rates) - values) <= allowed).all() else None
 
-    def __call__(self, rates: Array) -> Array:
+    def at(self, rates: Array) -> Array:
         """Evaluate it."""
         return _terms(self.poles, rates) @ self.coefficients
 

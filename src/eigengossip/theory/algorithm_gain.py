@@ -87,13 +87,14 @@ def _over_spectrum(
     if low <= 0 or not np.isfinite(of(np.array([max(low, 1e-6), high]))).all():
         return Estimate(math.inf)
     fractions = Fractions.fit(of, low, high)
+    quick = fractions.at if fractions else of
     if method in gain.EXACT_MOMENTS:
-        return Estimate(_total(fractions or of, pieces()))
+        return Estimate(_total(quick, pieces()))
     if fractions and method == "factorisation":
         return Estimate(fractions.trace(_laplacian(gossip)))
 
     def total(step: Spectrum) -> float:
-        return _total(fractions or of, [Spectrum(gossip.steps.rates(step.rates), step.counts)])
+        return _total(quick, [Spectrum(gossip.steps.rates(step.rates), step.counts)])
 
     return lanczos.trace(exact.step_laplacian(gossip), total, seed)
 

@@ -5,125 +5,60 @@ far depends on the topology. So the run is made at a few levels of blur at once,
 shifts every output by Gaussian noise, and a forecast finds the level that its own spread causes.
 """
 
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from statistics import fmean
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import linalg
 
-from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.round import Round
-from eigengossip.algorithms.traffic import Traffic
-from eigengossip.core.arrays import Array, Indices, Sparse
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.limits import require_memory
 from eigengossip.problems import optimum
 from eigengossip.problems.linear import LinearProblem, LinearTask
+from eigengossip.theory.forecast_job import Job
+from eigengossip.theory.groups import Groups
+from eigengossip.theory.linearised import LEVELS, Local, Survey
+from eigengossip.theory.response import as_analysed
 
-#: The standard deviations of the shifts, in logits or in `output_unit`.
-LEVELS = np.array([0.05, 0.5, 1.0, 2.0])
-#: The curvatures that responses are tabulated for, as shares of a bound on all of them.
-CURVATURES = np.append(0, np.geomspace(1e-5, 1, 63))
-SNAPSHOTS = 8  # round each stop
-_ROWS = 6000  # pairs of an example and a snapshot that are measured
+_SNAPSHOTS = 8
+_WINDOW = 0.06  # of a stop's round, on either side of which the run is measured
+_SETTLING = 1000  # rounds from the optimum, which stand for the steady state
 _COUPLED = 160  # parameters of the leading axes, whose Hessian is decomposed
-_QUANTILES = 32  # which stand in for classes
-_DEALS = 64
 _DRAWN_AHEAD = 2**12
 
 
-class Groups(NamedTuple):
-    """A sample of the examples, in groups that the partition treats alike: classes, or nodes.
-
-    Attributes
-    ----------
-    mixes
-        Each node's share of each group, less the mean share, for each of some seeds. There is one
-        if the seed does not matter.
-    chance
-        The share of the variance within groups that shows in a node's mean gradient.
-    """
-
-    examples: Indices
-    means: Sparse
-    weights: Array
-    mixes: Array
-    chance: float
-
-    @classmethod
-    def of(cls, problem: LinearProblem, n: int) -> "Groups":
-        """Group the examples, and see how seeds deal the groups."""
-        partition, targets = problem.partition, problem.dataset.train.targets
-        count, first = len(targets), partition.deal(targets, n, 0)
-        chance, mixes = 0.0, (np.eye(n) - 1 / n)[None] if partition.given else np.zeros((1, n, 1))
-        examples = np.resize(np.random.default_rng(0).permutation(count), _ROWS)
-        examples = examples[: _ROWS // count * count or _ROWS]
-        labels = np.zeros(len(examples), int)
-        if partition.given:
-            times = max(1, _ROWS // len(first.order))
-            examples, labels = (
-                np.repeat(first.order, times),
-                np.repeat(range(n), times * first.sizes),
-            )
-        elif partition.kind != "shared":
-            chance = (n - 1) / count
-        if partition.kind in ("sorted", "shards", "dirichlet"):
-            ranks = targets.reshape(count, -1)[:, 0].argsort().argsort()
-            every = targets if targets.ndim == 1 else ranks * _QUANTILES // count
-            seeds = range(1 if partition.kind == "sorted" else 1 + _DEALS * 16 // max(n, 16))
-            deals = (partition.deal(targets, n, seed) for seed in seeds)
-            held = np.array([_counts(every[it.order], it.sizes, every.max() + 1) for it in deals])
-            labels, mixes = every[examples], held - held.mean(axis=1, keepdims=True)
-        sizes = np.bincount(labels, minlength=mixes.shape[2])
-        scales = (first.scales if partition.given and first.scales is not None else 1) / sizes.clip(
-            1
-        )
-        means = sparse.csr_array(
-            (scales[labels], (labels, np.arange(len(labels)))), (len(sizes), len(labels))
-        )
-        weights = np.full(len(sizes), 1 / n) if partition.given else sizes / len(labels)
-        return cls(examples, means, weights, mixes, chance)
+def survey(problem: LinearProblem, job: Job, stops: list[float]) -> Survey:
+    """Measure a run round each stop, or near the optimum if the one stop is infinite."""
+    n, gap = job.gossip.n, job.gap
+    if problem.partition.given:
+        size = 8 * len(stops) * len(LEVELS) * math.prod(problem.shape) * n
+        require_memory(size, f"A forecast on {n:,} given shares", "use fewer, or simulate")
+    start, ends, window = np.zeros(problem.shape), np.array(stops, float), _WINDOW
+    if stops == [math.inf]:
+        best = optimum.optimum(problem)
+        assert isinstance(best, optimum.Optimum)
+        start, ends, window = best.model, np.array([gap * max(8, _SETTLING // gap)]), 0.5
+    # The snapshots fall between two exchanges as their stop does.
+    offsets = gap * np.round(np.outer(ends, np.linspace(-window, window, _SNAPSHOTS)) / gap)
+    task = problem.task(n, 0, job.batch_size, np.dtype(np.float32))
+    models = _run(task, job, start, (ends[:, None] + offsets).astype(int).clip(1))
+    surveyor = _Surveyor(task)
+    return Survey(list(map(surveyor.levels, models)), surveyor.groups.placed)
 
 
-def _counts(labels: Indices, sizes: Indices, groups: int) -> Array:
-    cells = np.repeat(np.arange(len(sizes)), sizes) * groups + labels
-    return np.bincount(cells, minlength=len(sizes) * groups).reshape(-1, groups) / sizes[:, None]
-
-
-class Local(NamedTuple):
-    """A problem near one point, along the eigenvectors of its Hessian there.
-
-    Attributes
-    ----------
-    second, pulls
-        The mean square of an example's gradient, and the mean gradient of each group, both about
-        the mean of all.
-    effects
-        What a unit of the nodes' variance adds to the node loss, to the consensus error, and to the
-        variance of an output in `output_unit`.
-    """
-
-    loss: float
-    curvatures: Array
-    second: Array
-    pulls: Array
-    effects: Array
-
-
-def output_unit(problem: LinearProblem) -> float:
+def _output_unit(problem: LinearProblem) -> float:
     """Return a shift of the outputs that matters: one logit, or the spread of the targets."""
     if problem.model == "logistic":
         return 1.0
     return float(np.sqrt(problem.targets(slice(None), np.dtype(float)).var(axis=0).mean())) or 1.0
 
 
-def run(
-    task: LinearTask,
-    parts: Composed,
-    traffic: Traffic,
-    step_size: float,
-    start: Array,
-    times: Indices,
-) -> Array:
+def _run(task: LinearTask, job: Job, start: Array, times: Indices) -> Array:
     """Follow the mean of all nodes' gradients, and return each level's model at some rounds."""
+    parts, step_size = as_analysed(job.parts), job.step_size
+    traffic = parts.traffic(job.gossip)
     problem, generator, found = task.problem, np.random.default_rng(0), {}
     x, shifts = np.tile(start.ravel(), (len(LEVELS), 1)).astype(np.float32), _shifts(problem)
     state, wanted, scales = parts.start(x), set(times.ravel().tolist()), task.shares.scales
@@ -134,7 +69,7 @@ def run(
         outputs = (x.reshape(-1, features.shape[1]) @ features.T).reshape(len(x), *targets.shape)
         residuals = shares * (problem.predictions(outputs + shifts * blur, 1) - targets)
         gradient = (residuals.reshape(-1, len(features)) @ features).reshape(x.shape)
-        now = Round(step_size, 0.0, np.copy, np.ones, 0.0, t, traffic)
+        now = Round(step_size, 0.0, np.copy, x.copy, 0.0, t, traffic)
         x, state = parts.step(x, gradient + problem.l2 * x, state, now)
         if t + 1 in wanted:
             found[t + 1] = x
@@ -143,7 +78,7 @@ def run(
 
 
 def _shifts(problem: LinearProblem) -> Array:
-    return (output_unit(problem) * LEVELS[:, None, None]).astype(np.float32)
+    return (_output_unit(problem) * LEVELS[:, None, None]).astype(np.float32)
 
 
 def _minibatches(task: LinearTask, rounds: int) -> Iterator[tuple[Array, Array]]:
@@ -156,7 +91,7 @@ def _minibatches(task: LinearTask, rounds: int) -> Iterator[tuple[Array, Array]]
         yield from zip(task.train.rows(examples), targets.mT.copy(), strict=True)
 
 
-class Surveyor:
+class _Surveyor:
     """Measures a problem on a sample, in the principal axes of its features."""
 
     def __init__(self, task: LinearTask) -> None:
@@ -170,12 +105,15 @@ class Surveyor:
         generator = np.random.default_rng(1)
         self._blur = generator.standard_normal(self._targets.shape, np.float32)
         turns = np.empty(len(groups.examples), int)  # The repeats of an example take turns.
-        turns[groups.examples.argsort(kind="stable")] = np.arange(len(turns)) % SNAPSHOTS
-        self._turns = [np.flatnonzero(turns == k) for k in range(SNAPSHOTS)]
+        turns[groups.examples.argsort(kind="stable")] = np.arange(len(turns)) % _SNAPSHOTS
+        self._turns = [np.flatnonzero(turns == k) for k in range(_SNAPSHOTS)]
         self._lead = min(len(variances), max(1, _COUPLED // problem.shape[0]))
         self._squares = np.square(self._features[:, self._lead :])
-        self._unit = output_unit(problem)
-        self.bound = variances[-1] * (1 if problem.model == "ridge" else 0.5) + problem.l2
+        self._unit = _output_unit(problem)
+        # A shift that least squares feels alike on all examples is no noise, and is left out.
+        self._blurring = self._variances * (
+            1 - (problem.model == "ridge") * self._variances / variances.sum()
+        )
 
     def levels(self, models: Array) -> list[Local]:
         """Measure each level, given its snapshots in the shape ``(snapshots, levels, ...)``."""
@@ -183,7 +121,7 @@ class Surveyor:
         outputs = np.empty((len(LEVELS), *self._targets.shape), np.float32)
         for k, rows in enumerate(self._turns):
             outputs[..., rows] = models[:, k] @ self._basis @ self._features[rows].T
-        losses = [np.mean([self._task.loss(model) for model in level[::3]]) for level in models]
+        losses = [fmean(map(self._task.loss, level[::3])) for level in models]
         return list(map(self._local, outputs, _shifts(problem) * self._blur, losses))
 
     def _local(self, outputs: Array, shifts: Array, loss: float) -> Local:
@@ -212,12 +150,20 @@ class Surveyor:
 
         means = np.stack([self.groups.means.multiply(row) @ self._features for row in residuals], 1)
         pulls = joined(means[..., :lead].reshape(len(means), -1) @ vectors, means[..., lead:])
-        second = np.vecdot(vectors, moment(residuals) @ vectors, axis=0)
+        second = np.vecdot(vectors.T, vectors.T @ moment(residuals))
         second = joined(second, weights * residuals**2 @ self._squares)
         curvatures = joined(values.clip(0), weights * bends @ self._squares)
-        spreads = np.tile(self._variances, (count, 1))
+        spreads = np.tile(self._blurring, (count, 1))
         spreads = joined(spreads[:, :lead].ravel() @ vectors**2, spreads[:, lead:])
         excess, unit = (bregman * curvatures + problem.l2) / 2, self._unit
         effects = np.array([excess, np.ones_like(excess), spreads / (freedom * unit**2)])
         mean = self.groups.weights @ pulls
-        return Local(loss, curvatures + problem.l2, second - mean**2, pulls - mean, effects)
+        noise, chance, skew = self.groups.driving(second - mean**2, pulls - mean)
+        n, placed = self._task.n, self.groups.placed is not None
+        driving = np.array(
+            [noise / self._task.batch_size, chance + (0 if placed else skew), skew * placed]
+        )
+        driving[1:] *= n / max(1, n - 1)
+        return Local(
+            loss, curvatures + problem.l2, driving, effects, pulls - mean if placed else None
+        )

@@ -1,82 +1,37 @@
 """The three ways to forecast, each with what it covers and where it falls short."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from eigengossip.algorithms.composed import Composed
 from eigengossip.core.limits import whole
 from eigengossip.gossip.core import Gossip
 from eigengossip.io.fingerprints import fingerprint
 from eigengossip.problems import optimum
 from eigengossip.problems.linear import LinearProblem
-from eigengossip.problems.metrics import Metrics, evaluation_rounds
+from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.quadratic import Quadratic
-from eigengossip.spectral.spectrum import Spectrum
-from eigengossip.theory import additive, exact
+from eigengossip.theory import additive, central, exact
 from eigengossip.theory.analysis import analyze
+from eigengossip.theory.forecast_job import Job
+from eigengossip.theory.linearised import Outlook, Path, Survey, Surveyable
 from eigengossip.theory.multiplicative import Dynamics, at_start, landscape, max_step_size
-from eigengossip.theory.response import Response, as_analysed
 from eigengossip.theory.scope import scope_of
 
 MAX_MODES = 10**8  # nodes times dimensions, for a quadratic
 MAX_WORK = 10**12  # parameters times examples, in a centralised run
-_POINTS, _MEASURED_POINTS = 50, 8
-_KEPT_PATHS = 16
+_LINEAR_POINTS, _NETWORK_POINTS, _KEPT_PATHS = 8, 4, 16
+_PATHS: WeakKeyDictionary[Any, dict[str, Path]] = WeakKeyDictionary()
 #: The shifts of an output up to which linearising holds: by the nodes' own data, and in all.
-_MOST_SKEW, _MOST_SHIFT = 0.2, 1.5
+_MOST_SKEW, _MOST_SHIFT = 0.2, {"logistic": 1.5, "ridge": 1.5}
+_MOST_EXCESS = 0.1  # of a network's loss
+_OF_NETWORKS = "Forecasts of networks have been checked on small ones without normalisation only."
 _NEAR_LIMIT = "Above half the largest step size, a forecast is outside its range."
 _POWERS_CHECKED = 3
-
-
-@dataclass(frozen=True)
-class Job:
-    """What is to be forecast, whatever the problem."""
-
-    gossip: Gossip
-    parts: Composed
-    step_size: float
-    batch_size: int
-    rounds: int | None
-
-    @property
-    def is_eq_2(self) -> bool:
-        """Whether every round is the paper's, with one symmetric matrix."""
-        return self.parts.is_dsgd and self.gap == 1 and exact.is_plain(self.gossip)
-
-    @property
-    def gap(self) -> int:
-        """The rounds from one exchange to the next."""
-        return self.parts.traffic(self.gossip).gap
-
-    def points(self, count: int = _POINTS) -> list[float]:
-        """Return the rounds of the curve."""
-        every = self.parts.timing.every
-        return [] if self.rounds is None else [*evaluation_rounds(self.rounds, count, every)]
-
-    def spectrum(self) -> Iterator[Spectrum]:
-        """Return the rates of an exchange, or refuse gossip that has none."""
-        if not exact.is_plain(self.gossip):
-            raise ValueError(
-                f"This forecast works in the eigenbasis of one symmetric matrix, and "
-                f"{self.gossip.name} has none; compare noise gains with analyze, or simulate."
-            )
-        return _contracting(self.gossip)
-
-    def response(self, step_size: float) -> Response:
-        """Probe the algorithm, or refuse one that the probe would not stand for."""
-        parts = as_analysed(self.parts)
-        faithful = (parts.optimizer, parts.timing) == (self.parts.optimizer, self.parts.timing)
-        if not (found := faithful and Response.of(parts, self.gossip, step_size)):
-            raise ValueError(
-                f"A forecast needs one linear step for all parameters, and {self.parts.name} has "
-                "none; leave out Adam, fragments and coarse codecs, or simulate."
-            )
-        return found
 
 
 class Found(NamedTuple):
@@ -129,71 +84,74 @@ def of_shared_ridge(job: Job, problem: LinearProblem) -> Found:
     return Found(limit, found, notes, [_NEAR_LIMIT] * (job.step_size > limit / 2))
 
 
-def by_linearising(job: Job, problem: LinearProblem) -> Found:
-    """Linearise about a centralised run, which is kept for the next topology."""
-    from eigengossip.theory import linearised
-
-    gossip, spectrum, settles = (
-        job.gossip,
-        list(job.spectrum()),
-        problem.l2 or problem.model == "ridge",
-    )
+def of_linear_model(job: Job, problem: LinearProblem) -> Found:
+    """Linearise about a centralised run."""
+    gossip, settles = job.gossip, problem.l2 or problem.model == "ridge"
     if not (settles or job.rounds):
         raise ValueError("Logistic regression may never settle without l2; give that, or rounds.")
-    response, scene = job.response(job.step_size), at_start(problem)
-    work = (job.rounds or 1) * (gossip.n * job.batch_size * math.prod(problem.shape) + 10**5)
-    if work > MAX_WORK:
-        raise ValueError(
-            f"This forecast follows one centralised run, and {job.rounds:,} rounds of it would "
-            "take too long; use fewer, or leave them out for the steady state."
-        )
+    _require_work(job, math.prod(problem.shape))
+    scene = at_start(problem)
     if job.is_eq_2:
-        limit = Dynamics(scene, gossip.n, spectrum, job.batch_size).max_step_size()
+        limit = Dynamics(scene, gossip.n, job.spectrum(), job.batch_size).max_step_size()
     else:
         coupling = scene.coupling / job.batch_size
-        limit = max_step_size(job.response(1), spectrum, scene.curvatures, coupling)
+        limit = max_step_size(job.response(1), job.spectrum(), scene.curvatures, coupling)
     if job.step_size >= limit:
         return Found(limit, {})
-
-    def outlooks(stops: list[float]) -> dict[float, linearised.Outlook]:
-        key = fingerprint(response.maps, job.step_size, gossip.n, job.batch_size, stops)
-        if key not in (paths := _paths(problem)):
-            settings = gossip, job.step_size, job.batch_size, stops
-            paths[key] = linearised.Path(problem, as_analysed(job.parts), response, *settings)
-            for old in list(paths)[:-_KEPT_PATHS]:
-                del paths[old]
-        return dict(zip(stops, paths[key].on(gossip, spectrum), strict=True))
-
-    found = outlooks(job.points(_MEASURED_POINTS)[1:]) if job.rounds else {}
+    outlooks = partial(_outlooks, job, problem, partial(central.survey, problem))
+    found = outlooks(job.points(_LINEAR_POINTS)[1:]) if job.rounds else {}
     found |= outlooks([math.inf]) if settles else {}
     last, doubts = found[job.rounds or math.inf], [_NEAR_LIMIT] * (job.step_size > limit / 2)
-    if last.shift_by_pulls > _MOST_SKEW or last.shift > _MOST_SHIFT:
-        cause = "Skewed data pull" if last.shift_by_pulls > _MOST_SKEW else "Noise drives"
-        doubts.append(
-            f"{cause} the nodes of {gossip.name} too far apart for a linear forecast, so it is "
-            "outside its range, and the node loss may be several times too low; simulate."
+    if (skewed := last.shift_by_pulls > _MOST_SKEW) or last.shift > _MOST_SHIFT[problem.model]:
+        doubts.append(_too_far("Skewed data pull" if skewed else "Noise drives", gossip))
+    start = optimum.loss_at_zero(problem)
+    metrics: dict[float, Metrics] = {0: Metrics(start, start, 0.0, math.nan)} if job.rounds else {}
+    return Found(limit, metrics | {t: it.metrics for t, it in found.items()}, doubts=doubts)
+
+
+def of_network(job: Job, problem: Surveyable) -> Found:
+    """Linearise about a few centralised runs, if all nodes have like data."""
+    settings = problem.settings()
+    if not job.rounds or settings["partition"].partition(",")[0] not in ("shared", "iid"):
+        raise ValueError(
+            "The forecast of a network needs rounds, and the shared or the iid partition, as it is "
+            "a quarter too low on skewed data; give those, or simulate."
         )
+    _require_work(job, settings["parameters"])
+    found = _outlooks(job, problem, problem.survey, job.points(_NETWORK_POINTS)[1:])
     metrics = {t: it.metrics for t, it in found.items()}
-    if job.rounds:
-        start = optimum.loss_at_zero(problem)
-        metrics = {0: Metrics(start, start, 0.0, math.nan)} | metrics
-    return Found(limit, metrics, doubts=doubts)
+    if not math.isfinite((last := metrics[job.rounds]).node_loss):
+        return Found(math.nan, {})
+    far = last.node_loss > (1 + _MOST_EXCESS) * last.train_loss
+    return Found(math.nan, metrics, [_OF_NETWORKS], [_too_far("Noise drives", job.gossip)] * far)
 
 
-@optimum.once
-def _paths(problem: LinearProblem) -> dict[str, Any]:
-    return {}
+def _outlooks(
+    job: Job, problem: Any, survey: Callable[[Job, list[float]], Survey], stops: list[float]
+) -> dict[float, Outlook]:
+    """Keep the last few centralised runs of a problem, for other topologies of their size."""
+    n, spectrum, response = job.gossip.n, list(job.spectrum()), job.response(job.step_size)
+    paths = _PATHS.setdefault(problem, {})
+    if (key := fingerprint(response.maps, job.step_size, n, job.batch_size, stops)) not in paths:
+        paths[key] = Path(survey(job, stops), response, stops)
+        for old in list(paths)[:-_KEPT_PATHS]:
+            del paths[old]
+    return dict(zip(stops, paths[key].on(job.gossip, spectrum), strict=True))
 
 
-def _contracting(gossip: Gossip) -> Iterator[Spectrum]:
-    """Yield the spectrum of ``I - W``, having checked that no eigenvalue of W exceeds 1 in size."""
-    for piece in exact.round_spectrum(gossip):
-        if np.abs(1 - piece.rates).max() > 1 + 1e-9:
-            raise ValueError(
-                f"{gossip.name} has an eigenvalue outside [-1, 1], so it pushes nodes apart; "
-                "correct its weights."
-            )
-        yield piece
+def _require_work(job: Job, parameters: int) -> None:
+    if (job.rounds or 1000) * (job.gossip.n * job.batch_size * parameters + 10**5) > MAX_WORK:
+        raise ValueError(
+            f"This forecast follows a centralised run on the examples of {job.gossip.n:,} nodes, "
+            "which would take too long; use fewer rounds or fewer nodes."
+        )
+
+
+def _too_far(cause: str, gossip: Gossip) -> str:
+    return (
+        f"{cause} the nodes of {gossip.name} too far apart for a linear forecast, so it is outside "
+        "its range, and may be wrong by a factor of several; simulate."
+    )
 
 
 def _nodes_look_alike(gossip: Gossip) -> bool:

@@ -13,7 +13,14 @@ from eigengossip.problems.linear import LinearProblem
 from eigengossip.problems.metrics import Curve, Metrics
 from eigengossip.problems.quadratic import Quadratic
 from eigengossip.problems.task import Problem, require_problem
-from eigengossip.theory.forecast_models import Job, by_linearising, of_quadratic, of_shared_ridge
+from eigengossip.theory.forecast_job import Job
+from eigengossip.theory.forecast_models import (
+    of_linear_model,
+    of_network,
+    of_quadratic,
+    of_shared_ridge,
+)
+from eigengossip.theory.linearised import Surveyable
 from eigengossip.theory.stability import resolved
 
 _UNKNOWN = Metrics(math.nan, math.nan, math.nan, math.nan)
@@ -35,6 +42,7 @@ class Forecast:
     max_step_size
         The step size at which the mean squared error starts to grow without limit. For logistic
         regression, whose gradients are bounded, it is that of the loss's curvature at the start.
+        For a network it is not known.
     train_loss, node_loss, consensus_error
         After ``rounds`` rounds, or in the steady state if that is None.
     steady_state, curve
@@ -75,7 +83,7 @@ def forecast(
     batch_size: int = 1,
     algorithm: Algorithm | str = "dsgd",
 ) -> Forecast:
-    """Forecast what `simulate` would give for a `quadratic`, or `ridge` or `logistic` regression.
+    """Forecast what `simulate` would give for a `quadratic`, a linear model or a network.
 
     What is measured on the data is kept with the problem. After that, another topology of the same
     size costs little more than its eigenvalues.
@@ -103,15 +111,17 @@ def forecast(
     job = Job(gossip, parts, step_size, batch_size, rounds)
     if isinstance(problem, Quadratic):
         found = of_quadratic(job, problem)
+    elif isinstance(problem, Surveyable):
+        found = of_network(job, problem)
     elif not isinstance(problem, LinearProblem):
         raise ValueError(
-            "Forecasts cover quadratics, and ridge and logistic regression on the CPU; for another "
-            "model, compare noise gains with analyze, or simulate."
+            "Forecasts cover quadratics, ridge and logistic regression on the CPU, and networks; "
+            "for another problem, compare noise gains with analyze, or simulate."
         )
     elif (problem.model, str(problem.partition)) == ("ridge", "shared") and job.is_eq_2:
         found = of_shared_ridge(job, problem)
     else:
-        found = by_linearising(job, problem)
+        found = of_linear_model(job, problem)
     way = {t: metrics for t, metrics in found.metrics.items() if t < math.inf}
     steady = found.metrics.get(math.inf, _UNKNOWN if way else _UNSTABLE)
     last = way[max(way)] if way else steady

@@ -45,7 +45,7 @@ def max_outer_lr(parts: Composed, gossip: Gossip) -> float | None:
 
     def stable(lr: float) -> bool | None:
         response = Response.of(_with_outer(as_analysed(parts), lr=lr), gossip)
-        return response and test(response)
+        return test(response) if response else None
 
     low, high = 1e-6, _ANY_RATE
     if (always := stable(high)) is not False:

@@ -14,6 +14,8 @@ from eigengossip.core.tensors import CPU, precision, require_device
 from eigengossip.io.fingerprints import fingerprint
 from eigengossip.problems import partitions
 from eigengossip.problems.partitions import Partition, Partitions
+from eigengossip.theory.forecast_job import Job
+from eigengossip.theory.linearised import Survey
 from eigengossip.torch.data.splits import Splits, splits
 from eigengossip.torch.data.tables import Table
 from eigengossip.torch.engine.replicas import Replicas
@@ -22,6 +24,7 @@ from eigengossip.torch.models import losses, trials
 from eigengossip.torch.models.factory import Factory, Model, description
 from eigengossip.torch.models.losses import Loss
 from eigengossip.torch.models.nodes import NODE_LOSS_PAIRS, NeuralTask
+from eigengossip.torch.models.survey import survey
 
 _STEP_SIZES = 0.01, 0.03, 0.1, 0.3
 _LEAST_ROOM = 4  # If fewer nodes fit at once, each is work enough, and a loop is faster.
@@ -128,6 +131,10 @@ class NeuralProblem:
             device=device,
             dtype=dtype,
         )
+
+    def survey(self, job: Job, stops: list[float]) -> Survey:
+        """Measure it for a forecast, by products of its Hessian with vectors."""
+        return survey(self, job, stops)
 
     def _at_once(self, n: int, batch_size: int) -> int:
         room = trials.capacity(self.device, batch_size * self.size.activations)

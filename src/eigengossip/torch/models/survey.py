@@ -1,0 +1,101 @@
+"""A network's curvature as its gradient noise feels it, along a few centralised runs."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from eigengossip.core.arrays import Array
+from eigengossip.core.draws import Purpose
+from eigengossip.gossip.build import topology
+from eigengossip.problems.partitions import Partition
+from eigengossip.simulation.recipe import Recipe
+from eigengossip.simulation.sweeps.pool import available_cores
+from eigengossip.theory.forecast_job import Job
+from eigengossip.theory.linearised import Local, Survey
+from eigengossip.theory.response import as_analysed
+from eigengossip.torch.engine.packets import upload
+from eigengossip.torch.generators import borrowed, reseed
+from eigengossip.torch.models.nodes import NeuralTask
+
+if TYPE_CHECKING:
+    from eigengossip.torch.models.neural import NeuralProblem
+
+_RUNS, _PROBES, _ITERATIONS, _BATCH = 4, 12, 4, 128
+_DTYPE = np.dtype(np.float32)
+
+
+def survey(problem: "NeuralProblem", job: Job, stops: list[float]) -> Survey:
+    """Average over the runs, each of which has its own start."""
+    n, shared = job.gossip.n, replace(problem, partition=Partition("shared"))
+    chance = n / len(problem.data.train) if problem.partition.kind == "iid" else 0.0
+    runs = [list(_run(shared, job, stops, seed)) for seed in range(_RUNS)]
+    found = []
+    for at_stop in zip(*runs, strict=True):
+        losses, measures = zip(*at_stop, strict=True)
+        curvatures, variances = np.hstack(measures)
+        driving = np.outer([1 / job.batch_size, chance, 0], variances / (_RUNS * _PROBES))
+        effects = np.array([curvatures / 2, np.ones_like(curvatures), 0 * curvatures])
+        found.append([Local(float(np.mean(losses)), curvatures.clip(0), driving, effects)])
+    return Survey(found)
+
+
+def _run(
+    problem: "NeuralProblem", job: Job, stops: list[float], seed: int
+) -> Iterator[tuple[float, Array]]:
+    """Yield the loss at each stop, and curvatures with the noise along them."""
+    alone = topology("isolated:1", local_steps=job.gossip.local_steps)
+    batch, done = job.gossip.n * job.batch_size, 0
+    recipe = Recipe(alone, job.step_size, int(stops[-1]), as_analysed(job.parts), seed=seed)
+    engine = problem.task(1, seed, batch, _DTYPE).engine(recipe, available_cores())
+    probed = problem.task(1, _RUNS + seed, _BATCH, _DTYPE)
+    for stop in map(int, stops):
+        engine.advance(stop - done)
+        done, loss, x = stop, engine.evaluate().train_loss, engine.parameters()[0]
+        if not loss <= probed.loss_ceiling():
+            yield math.inf, np.zeros((2, 1))
+            continue
+        with borrowed(problem.device), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+            reseed(problem.device, seed, Purpose.DROPOUT, stop)
+            measures = [_probe(probed, x, 3 * (_PROBES * stop + k)) for k in range(_PROBES)]
+        yield loss, np.hstack(measures)
+
+
+def _probe(task: NeuralTask, x: Array, t: int) -> Array:
+    """Take the noise from two minibatches, and the Hessian from a third."""
+    module = task.replicas.module.train()
+    trained = [it for it in module.parameters() if it.requires_grad]
+    nn.utils.vector_to_parameters(torch.tensor(x, device=task.device), trained)
+
+    def derivative(value: Tensor, *, again: bool = False) -> Tensor:
+        found = torch.autograd.grad(value, trained, None, True, again, materialize_grads=True)
+        return torch.cat([it.flatten() for it in found])
+
+    def gradient(t: int, *, again: bool = False) -> Tensor:
+        inputs, targets = task.train.serve(
+            upload(task.minibatches(t, t + 1), task.device)[0].opened()
+        )
+        return derivative(task.loss(module(inputs[0]), targets[0]).mean(), again=again)
+
+    noise, third = (
+        (gradient(t) - gradient(t + 1)) * math.sqrt(_BATCH / 2),
+        gradient(t + 2, again=True),
+    )
+    return _quadrature(lambda v: derivative(third @ v) + task.l2 * v, noise)
+
+
+def _quadrature(product: Callable[[Tensor], Tensor], start: Tensor) -> Array:
+    """Return the Ritz values from a vector, and the squares of its parts along them."""
+    basis, images, rest = list[Tensor](), list[Tensor](), start
+    while len(basis) < _ITERATIONS and (not basis or rest.norm() > 1e-4 * images[-1].norm()):
+        basis.append(rest / rest.norm().clamp(min=1e-30))
+        images.append(product(basis[-1]))
+        known = torch.stack(basis)
+        rest = images[-1] - known.T @ (known @ images[-1])
+    values, vectors = torch.linalg.eigh(known @ torch.stack(images).T)
+    return torch.stack([values, (vectors[0] * start.norm()).square()]).double().numpy(force=True)

@@ -21,9 +21,13 @@ LINEAR: dict[str, Any] = {
     "seeds": 3,
 }
 LINEAR_QUICK: dict[str, Any] = {"rounds": 150, "step_size": [0.1, 0.2], "seeds": 2}
-LENET: dict[str, Any] = {"rounds": 750, "batch_size": 32}  # ten passes over Fashion-MNIST
-LENET_QUICK: dict[str, Any] = {"rounds": 40, "batch_size": 8}
-LENET_SEEDS = {"dirichlet:10": 8, "dirichlet:0.1": 16}  # Skewed runs scatter far more.
+LENET: dict[str, Any] = {
+    "rounds": 750,
+    "batch_size": 8,
+    "step_size": [0.001, 0.01, 0.1],
+    "seeds": 12,
+}
+LENET_QUICK: dict[str, Any] = LENET | {"rounds": 40, "seeds": 2}
 
 
 def ladder(base: str, rungs: int) -> list[eg.Gossip]:
@@ -52,13 +56,10 @@ def _loss_against_gain(
         name, data = f"{name}-scaled", unit_length(data)
     settings, rungs = (LINEAR_QUICK, 3) if bench.quick else (LINEAR, 5)
     ladders = {label: ladder(base, rungs) for label, base in BASES.items()}
-    topologies = [gossip for series in ladders.values() for gossip in series]
     rows: list[Row] = []
     for model in models:
         problem, case = model(data, l2=L2 if scaled else 0), model.__name__
-        sweep = bench.train(f"{name}-{case}", topologies, problem, **settings)
-        for label, series in ladders.items():
-            rows += trends.along(series, [sweep], case=case, series=label)
+        rows += _tuned(f"{name}-{case}", case, ladders, problem, bench, settings)
     what = f"{data.name} at unit length with l2 = {L2}" if scaled else data.name
     title = bench.title(f"{what}, shared by 200 nodes, after {settings['rounds']:,} rounds")
     figure = figures.against_gain(title, rows, "train_loss")
@@ -69,25 +70,37 @@ def figure3(data: eg.Dataset, bench: Bench) -> Reproduction:
     """Measure LeNet's test accuracy against Q at a fixed p, with similar and skewed data."""
     from eigengossip.torch import lenet
 
-    settings, rungs = (LENET_QUICK, 2) if bench.quick else (LENET, 4)
-    topologies = ladder("ring:25", rungs)
-    rows: list[Row] = []
-    for partition, count in LENET_SEEDS.items():
-        seeds = list(range(1, 1 + (2 if bench.quick else count)))
-        problem, name = lenet(data, partition=partition), f"figure3-{partition}"
-        # Seed 0 picks each topology's step size, and fresh seeds measure it.
-        tuning = bench.train(name, topologies, problem, step_size=[0.001, 0.01, 0.1], **settings)
-        best = {row.topology: row for row in tuning.summary()}
-        sweeps = []
-        for step in sorted({row.step_size for row in best.values()}):
-            tuned = [gossip for gossip in topologies if best[gossip.name].step_size == step]
-            more = settings | {"step_size": step, "seeds": seeds}
-            sweeps.append(bench.train(f"{name}-step-{step:g}", tuned, problem, **more))
-        for row in trends.along(topologies, sweeps, case=partition, series="ring"):
-            rows.append(row | {"grid_edge": best[row["topology"]].grid_edge})
+    settings, rungs = (LENET_QUICK, 2) if bench.quick else (LENET, 3)
+    ladders, rows = {"ring": ladder("ring:25", rungs)}, list[Row]()
+    for partition in ("dirichlet:10", "dirichlet:0.1"):
+        problem = lenet(data, partition=partition)
+        rows += _tuned(f"figure3-{partition}", partition, ladders, problem, bench, settings)
     title = bench.title(f"LeNet on {data.name}, 25 nodes, after {settings['rounds']:,} rounds")
     figure = figures.against_gain(title, rows, "test_accuracy")
     return trends.conclude(title, rows, ["test_accuracy", "node_loss"], figure)
+
+
+def _tuned(
+    name: str,
+    case: str,
+    ladders: dict[str, list[eg.Gossip]],
+    problem: eg.Problem,
+    bench: Bench,
+    settings: dict[str, Any],
+) -> list[Row]:
+    """Let seed 0 pick each topology's step size, and fresh seeds measure it."""
+    topologies = [gossip for series in ladders.values() for gossip in series]
+    tuning = bench.train(name, topologies, problem, **settings | {"seeds": 1})
+    best, sweeps = {row.topology: row for row in tuning.summary()}, []
+    for step in sorted({row.step_size for row in best.values()}):
+        own = [gossip for gossip in topologies if best[gossip.name].step_size == step]
+        fresh = settings | {"step_size": step, "seeds": range(1, 1 + settings["seeds"])}
+        sweeps.append(bench.train(f"{name}-step-{step:g}", own, problem, **fresh))
+    return [
+        row | {"grid_edge": best[row["topology"]].grid_edge}
+        for label, series in ladders.items()
+        for row in trends.along(series, sweeps, case=case, series=label)
+    ]
 
 
 def converse(data: eg.Dataset, bench: Bench) -> Reproduction:

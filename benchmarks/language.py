@@ -19,12 +19,16 @@ from eigengossip.report import canvas
 SETTINGS = {"rounds": 2000, "batch_size": 4, "step_schedule": "cosine,warmup=100", "evaluations": 5}
 GOSSIP, CENTRAL = "diloco,every=25", "all-reduce,optimizer=adamw,every=25,outer=auto"
 STREAMED, CALM = ",compress=int4,fragments=4,delay=5", ",outer-lr=1,outer-momentum=0.7"
-GRAPHS = "hypercube:8", "ring:8", "one-peer-exp:8"
+GRAPHS = {"hypercube:8": "", "ring:8": "", "one-peer-exp:8": ",outer=local"}
 #: The topology, the algorithm, the step size and the number of seeds.
 ROWS = [
     ("complete:8", "all-reduce,optimizer=adamw", 0.01, 3),
     ("complete:8", CENTRAL, 0.003, 3),
-    *((graph, GOSSIP + keys, 0.003, 3) for graph in GRAPHS for keys in ("", STREAMED)),
+    *(
+        (graph, GOSSIP + GRAPHS[graph] + keys, 0.003, 3)
+        for graph in GRAPHS
+        for keys in ("", STREAMED)
+    ),
     ("complete:8", CENTRAL + CALM, 0.006, 3),
     *(("hypercube:8", GOSSIP + CALM + keys, 0.006, 3) for keys in ("", STREAMED)),
     *(

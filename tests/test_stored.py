@@ -35,7 +35,8 @@ def test_finished_runs_are_reused(release, engine):
     for name in names:
         out = folder / "finished" / engine / name
         (before,), (after,) = eg.load_sweep(out).runs, stored.simulate(engine, name, out=out).runs
-        assert_equal(vars(after), vars(before), name)
+        gains = {key: it for key, it in vars(after).items() if "algorithm_noise_gain" in key}
+        assert_equal(vars(after), vars(before) | gains, name)  # Those are filled in.
         assert not (out / "earlier-1").exists()
 
 

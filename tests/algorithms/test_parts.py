@@ -58,7 +58,7 @@ def test_timing_and_outer_rules_follow_their_formulas(kind, outer, train):
         assert_allclose(train(task(), kind, spec, STEP, 23).parameters(), expected, atol=1e-12)
 
 
-@pytest.mark.parametrize(("kind", "rule"), [("ring:8", "mixed"), ("one-peer-exp:8", "local")])
+@pytest.mark.parametrize(("kind", "rule"), [("ring:8", "mixed"), ("one-peer-exp:8", "mixed")])
 def test_diloco_is_adamw_with_an_outer_step_every_fifty(kind, rule, train):
     expected = streaming_diloco(eg.topology(kind), 160, 50, rule, adamw=True)
     found = train(task(), kind, "diloco", STEP, 160, weight_decay=0.01).parameters()

@@ -63,7 +63,9 @@ def test_the_converse_varies_one_number_at_a_time(cli):
 
 def test_figure_3_is_measured_on_seeds_that_did_not_tune_it(cli, monkeypatch):
     pytest.importorskip("torch")
-    monkeypatch.setattr(training, "LENET_QUICK", {"rounds": 3, "batch_size": 2})
+    monkeypatch.setattr(
+        training, "LENET_QUICK", training.LENET_QUICK | {"rounds": 3, "batch_size": 2}
+    )
     assert cli(f"reproduce figure3 {QUICK}").status == 0
     for path in Path("out/sweeps").glob("*/curves.csv"):
         assert set(pd.read_csv(path).seed) == ({1, 2} if "step" in path.parent.name else {0})

@@ -178,6 +178,8 @@ def start_node(
             warnings.warn(warning, stacklevel=4)
         admission.describe_job(facts, given, method, seed, survive)
         admission.describe_model(facts, model, trained)
+        if outer := Composed.of(method).outer:
+            facts.state("the outer rule", outer.rule)
         return method, given, list(trained.values())
 
     def elastic(kind: str, places: Sites, site: connecting.Site, row: Row, origin: str) -> Peers:

@@ -74,6 +74,7 @@ def checked(node: Node, state_dict: dict[str, Any]) -> dict[str, Any]:
             "each rank save its own state, as save_checkpoint and torch.distributed.checkpoint do."
         )
     free = {"survive", *(_OF_THE_GOSSIP if node.peers.elastic else ())}
+    free |= {"the outer rule"} - own["facts"].keys()  # which the first states of version 2 lack
     facts, saved = (
         {k: v for k, v in it.items() if k not in free} for it in (node.facts, own["facts"])
     )

@@ -28,11 +28,14 @@ def resolved(algorithm: Algorithm, gossip: Gossip) -> Algorithm:
     """Replace ``outer=auto`` by the rule of the lower gain, leaving any codec aside.
 
     A tie goes to ``mixed``. If a gain is not known, the rule is ``local``, which never amplifies.
+    So it is for ``top-k`` on changing gossip, where what is left out can make ``mixed`` diverge.
     """
     parts = Composed.of(algorithm)
     if not parts.outer or parts.outer.rule != "auto":
         return algorithm
     local, mixed = (_with_outer(parts, rule=rule) for rule in ("local", "mixed"))
+    if parts.codec and parts.codec.share and gossip.schedule.period != 1:
+        return local
     first, second = (_quick_gain(replace(it, codec=None), gossip) for it in (local, mixed))
     return mixed if second <= first * (1 + 1e-9) + 1e-12 else local
 

@@ -10,7 +10,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from eigengossip.algorithms.base import Algorithm
-from eigengossip.algorithms.composed import Composed
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.gossip_file import identity
 from eigengossip.runtime.membership.agreement import Facts
@@ -64,8 +63,6 @@ def describe_job(
     """State what decides who sends what to whom."""
     facts.state("the seed", seed)
     facts.state("the algorithm", algorithm.name)
-    if outer := Composed.of(algorithm).outer:
-        facts.state("the outer rule", outer.rule)
     if gossip.period is None:
         facts.state("the seed of the gossip", gossip.seed)
     facts.state("the topology", gossip.name, identity(gossip))
@@ -81,4 +78,5 @@ def describe_model(facts: Facts, model: nn.Module, trained: dict[str, nn.Paramet
             form = f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(tensor.shape)}"
             frozen = kind == "parameter" and tensor not in chosen
             facts.state(f"the {kind} {name}", f"frozen {form}" if frozen else form)
+    # Checkpoints hold this digest of all subjects so far, so a new fact must be stated after it.
     facts.state("the order of the tensors", "as the model lists them", list(facts))

@@ -25,7 +25,7 @@ LENET: dict[str, Any] = {
     "rounds": 750,
     "batch_size": 8,
     "step_size": [0.001, 0.01, 0.1],
-    "seeds": 12,
+    "seeds": 8,
 }
 LENET_QUICK: dict[str, Any] = LENET | {"rounds": 40, "seeds": 2}
 

@@ -17,7 +17,7 @@ def study(network, out):
         "Optimal for Q": eg.design.weights(network).gossip,
         "Optimal for the algorithm": eg.design.weights(network, algorithm=ALGORITHM).gossip,
     }
-    settings = SETTINGS | {"seeds": 8, "evaluations": 1, "algorithm": ALGORITHM}
+    settings = SETTINGS | {"evaluations": 1, "algorithm": ALGORITHM}
     sweep = eg.simulate(contenders, gpt(**MODEL), out=out / network.partition(":")[0], **settings)
     for row in sweep.summary():
         cells = [f"{row.algorithm_noise_gain:.1f}", f"{row.test_loss:.3f}"]

@@ -20,6 +20,8 @@ LINEAR: dict[str, Any] = {
     "step_size": [0.04, 0.05, 0.06, 0.07, 0.08, 0.09, 0.1, 0.2],
     "seeds": 3,
 }
+#: Added to the paper's grid, on all of which ridge regression on pixels diverges once Q is large.
+RIDGE_STEPS = [0.005, 0.01, 0.02]
 LINEAR_QUICK: dict[str, Any] = {"rounds": 150, "step_size": [0.1, 0.2], "seeds": 2}
 LENET: dict[str, Any] = {
     "rounds": 750,
@@ -59,7 +61,9 @@ def _loss_against_gain(
     rows: list[Row] = []
     for model in models:
         problem, case = model(data, l2=L2 if scaled else 0), model.__name__
-        rows += _tuned(f"{name}-{case}", case, ladders, problem, bench, settings)
+        lower = RIDGE_STEPS if model is eg.ridge and not scaled else []
+        own = settings | {"step_size": [*lower, *settings["step_size"]]}
+        rows += _tuned(f"{name}-{case}", case, ladders, problem, bench, own)
     what = f"{data.name} at unit length with l2 = {L2}" if scaled else data.name
     title = bench.title(f"{what}, shared by 200 nodes, after {settings['rounds']:,} rounds")
     figure = figures.against_gain(title, rows, "train_loss")

@@ -37,7 +37,7 @@ from .theory.forecasts import Forecast, forecast
 from .theory.guarantees import Bounds, Guarantee, bounds
 from .theory.measures import effective_neighbours, neglia_alpha, tracking_noise_gain
 from .theory.rates import Rate
-from .timing.links import Links, read_links
+from .timing.links import Links, Site, read_links
 from .timing.rounds import seconds_per_round
 from .version import __version__
 
@@ -62,6 +62,7 @@ __all__ = [
     "Rate",
     "Round",
     "Run",
+    "Site",
     "Summary",
     "Sweep",
     "Table",

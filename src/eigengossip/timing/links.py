@@ -1,22 +1,23 @@
 """What a network's numbers mean in seconds and bits, and which way its messages go."""
 
 import re
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import dijkstra
 
-from eigengossip.core.arrays import Array, Sparse
+from eigengossip.core.arrays import Array
 from eigengossip.core.limits import choice, whole
 from eigengossip.design.graphs.costs import RATES, cost_name
-from eigengossip.design.networks import link_name, network_of, positions
+from eigengossip.design.networks import link_name, network_of
 from eigengossip.gossip import graphs
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.network import Network
 from eigengossip.io.tables import folded
 from eigengossip.timing import units
+from eigengossip.timing.routes import Links
+from eigengossip.timing.sites import Site
+
+__all__ = ["MAX_NODES", "Links", "Site", "read_links"]
 
 MAX_NODES = 200
 # Marfoq et al.'s (2020) fit of latency to the length of a path.
@@ -30,72 +31,6 @@ _SPELT = {
     **{"sec": "s", "seconds": "s", "usec": "us", "microseconds": "us"},
     **dict.fromkeys(("km", "distance", "dist", "length"), "km"),
 }
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Links:
-    """A network in physical units. Read one with `read_links`.
-
-    Attributes
-    ----------
-    network
-        The physical links. A message between other pairs takes the path of least latency.
-    delays, bandwidths
-        Of each link: one-way seconds, and bits a second in each direction.
-    overhead
-        The seconds that every path takes beside the delays of its links.
-    rates
-        The bits a second that each node can send, and also receive.
-    notes
-        The units that were assumed, in sentences for the user.
-    """
-
-    name: str
-    network: Network
-    delays: Array
-    bandwidths: Array
-    overhead: float
-    rates: Array
-    notes: tuple[str, ...]
-
-    @property
-    def n(self) -> int:
-        """The number of nodes."""
-        return self.network.n
-
-    @property
-    def latencies(self) -> Array:
-        """The one-way seconds between every two nodes, in the shape ``(n, n)``."""
-        return self._routes[0]
-
-    @property
-    def paths(self) -> Sparse:
-        """Row ``n i + j`` marks the links from i to j, with a column for each way of a link."""
-        return self._routes[1]
-
-    @cached_property
-    def _routes(self) -> tuple[Array, Sparse]:
-        n, network = self.n, self.network
-        table = sparse.csr_array((self.delays + 1e-15, tuple(network.links.T)), (n, n))
-        before = dijkstra(table, directed=False, return_predecessors=True)[1].astype(np.int64)
-        # A pair with a link of its own uses it, even if a detour would be quicker.
-        tails, heads = np.concatenate([network.links, network.links[:, ::-1]]).T
-        last = before.copy()
-        last[tails, heads] = tails
-        source, at = np.nonzero(~np.eye(n, dtype=bool))
-        pair, choices, rows, columns = n * source + at, last, [], []
-        while len(pair):
-            tail, choices = choices[source, at], before
-            rows.append(pair)
-            columns.append(2 * positions(network, np.column_stack([tail, at])) + (tail > at))
-            source, at, pair = (values[tail != source] for values in (source, tail, pair))
-        places = np.concatenate(rows), np.concatenate(columns)
-        paths = sparse.csr_array((np.ones(len(places[0])), places), (n * n, 2 * len(self.delays)))
-        lengths = (paths @ np.repeat(self.delays, 2)).reshape(n, n)
-        return lengths + self.overhead * (1 - np.eye(n)), paths
-
-    def __repr__(self) -> str:
-        return f"Links({self.name!r}: {self.n} nodes, {self.network.link_count} links)"
 
 
 def read_links(
@@ -152,7 +87,12 @@ def read_links(
     notes += [on_latency, *on_bandwidths, on_rates]
     if not graph.complete:
         notes.append("Between nodes without a link, a message takes the path of least latency.")
-    return Links(name, replace(graph, costs={}), delays, bandwidths, overhead, rates, tuple(notes))
+    n, ways = graph.n, (np.repeat(delays, 2), np.repeat(bandwidths, 2))
+    sites = tuple(Site(graph.name_of(node)) for node in range(n))
+    pairs = np.ones((n, n), bool), np.zeros((n, n))
+    return Links(
+        name, replace(graph, costs={}), *ways, overhead, rates, tuple(notes), sites, *pairs
+    )
 
 
 def _uniform_delays(

@@ -1,83 +1,137 @@
-"""The model of a round's time beside real ranks, each under its own torchrun behind a slow link.
+"""`seconds_per_round` beside sites on emulated links: round_times.py [fitted] [other], as root.
 
-It needs root and iproute2.
+The model reads the links that `probe` has measured. A gradient is a sleep, as on an accelerator.
 """
 
+import sys
 import tempfile
-from collections.abc import Iterator
+import time
+import warnings
 from functools import partial
+from itertools import combinations
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from harness import print_table
-from hosts import on_ranks
-from ranks import minibatches, sgd, stepper, timed
+from harness import print_table, seconds
 from torch import nn
+from wan import addresses, on_sites
 
 import eigengossip as eg
-from eigengossip.torch import GossipOptimizer, join, probe
+from eigengossip.runtime.membership import greeting
+from eigengossip.torch import GossipOptimizer, probe
 
-# Ranks, the rate of each one's line, TCP's congestion control, and the width of a hidden layer.
-SETTINGS = [
-    (8, "100Mbit", "cubic", 5000),
-    (8, "100Mbit", "bbr", 5000),
-    (5, "200Mbit", "cubic", 2000),
-    (8, "10Mbit", "cubic", 80),
-]
+COMPUTE, WARM_UP, TIMED = 0.05, 3, 4  # the last two in exchanges of the whole model
 WAYS = {
-    "ring": ("ring:{}", "dsgd"),
-    "one-peer": ("one-peer-exp:{}", "dsgd"),
-    "all-reduce": ("complete:{}", "all-reduce"),
-    "one-peer, overlap-bfloat16": ("one-peer-exp:{}", "overlap-bfloat16"),
-    "ring, every 4": ("ring:{},local-steps=4", "dsgd"),
+    "Ring": ("ring", "dsgd"),
+    "One-peer": ("one-peer-exp", "dsgd"),
+    "All-reduce": ("complete", "all-reduce"),
+    "DiLoCo, int4": ("complete", "all-reduce,every=8,outer=local,compress=int4"),
+    "Line, streamed": ("line", "dsgd,every=8,outer=local,compress=bfloat16,fragments=2,delay=3"),
 }
-ROUNDS = 12
 
 
-def network(width: int) -> nn.Module:
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(784, width), nn.ReLU(), nn.Linear(width, 10))
+class Setting(NamedTuple):
+    sites: int
+    milliseconds: int
+    mbit: int
+    parameters: int
+    transport: str = "sites"
+    bbr: bool = True
 
 
-def measure(width: int, table: Path) -> tuple[float, dict[str, float]]:
-    """Probe the links, and return the seconds of a round without messages and of each way."""
-    join()
-    probe(table)
-    batches = minibatches(0)
+#: The model's constants were fitted on the first kind, and on bare transfers.
+SETTINGS = {
+    "fitted": [
+        Setting(3, 5, 100, 600_000),
+        Setting(3, 60, 20, 100_000),
+        Setting(3, 75, 1000, 4_000_000),
+        Setting(3, 40, 200, 1_000_000, bbr=False),
+        Setting(3, 75, 1000, 8_000_000, "group"),
+    ],
+    "other": [
+        Setting(4, 1, 1000, 2_000_000),
+        Setting(4, 1, 20, 100_000),
+        Setting(4, 25, 300, 1_500_000),
+        Setting(3, 100, 50, 250_000),
+        Setting(3, 150, 20, 60_000),
+        Setting(3, 150, 1000, 3_000_000),
+        Setting(4, 30, 100, 500_000, bbr=False),
+        Setting(4, 50, 500, 3_000_000, "group"),
+    ],
+}
 
-    def pace(model: nn.Module, optimizer: torch.optim.Optimizer) -> float:
-        timed(step := stepper(model, optimizer), batches, 4)
-        return timed(step, batches, ROUNDS) / ROUNDS
 
-    compute, paces = pace(model := network(width), sgd(model.parameters())), {}
-    for name, (spec, algorithm) in WAYS.items():
-        model, gossip = network(width), spec.format(dist.get_world_size())
-        local = sgd(model.parameters())
-        paces[name] = pace(model, GossipOptimizer(model, local, gossip, algorithm=algorithm))
-    return compute, paces
+def measure(setting, table, site):
+    """Probe the links, and return the seconds of a step alone and in each way."""
+    warnings.simplefilter("ignore")
+    if not setting.bbr:
+        greeting.can_stay_warm = lambda: False
+    n, paces = setting.sites, {}
+    probe(table.with_stem(str(site)), site=site, sites=addresses(n))
+    if setting.transport == "group":
+        dist.init_process_group("gloo", f"tcp://{addresses(1, 29500)[0]}", rank=site, world_size=n)
+
+    def train(optimizer, steps):
+        for _ in range(steps):
+            time.sleep(COMPUTE)
+            optimizer.step()
+
+    for port, (name, (family, algorithm)) in enumerate(WAYS.items(), 29401):
+        (x,) = model = nn.ParameterList([torch.zeros(setting.parameters)])
+        x.grad, local = torch.randn(len(x)), torch.optim.SGD(model.parameters(), 0.1)
+        paces.setdefault(None, seconds(partial(train, local, 2)) / 2)
+        place = {"site": site, "sites": addresses(n, port)} if setting.transport == "sites" else {}
+        optimizer = GossipOptimizer(model, local, f"{family}:{n}", algorithm=algorithm, **place)
+        every = eg.algorithm(algorithm).timing.every
+        train(optimizer, WARM_UP * every + (every == 1))
+        paces[name] = seconds(partial(train, optimizer, TIMED * every)) / (TIMED * every)
+        optimizer.close()
+    return paces
 
 
-def rows(table: Path) -> Iterator[list[str]]:
-    for ranks, rate, tcp, width in SETTINGS:
-        compute, paces = on_ranks(partial(measure, width, table), ranks, rate.lower(), tcp)
-        parameters = sum(p.numel() for p in network(width).parameters())
-        sources = eg.read_links(ranks, latency=0, bandwidth=rate), eg.read_links(table)
-        for name, (spec, algorithm) in WAYS.items():
-            size = {"parameters": parameters, "compute": f"{compute}s", "algorithm": algorithm}
-            models = (eg.seconds_per_round(spec.format(ranks), it, **size) for it in sources)
-            errors = (f"{model / paces[name] - 1:+.0%}" for model in models)
-            yield [
-                str(ranks),
-                f"{rate}, {tcp}",
-                f"{parameters:,}",
-                name,
-                f"{paces[name]:.3f}",
-                *errors,
-            ]
+def compare(setting):
+    """Return the real and the modelled seconds of each way."""
+    n = setting.sites
+    with tempfile.TemporaryDirectory() as folder:
+        work = partial(measure, setting, table := Path(folder, "0.csv"))
+        paces = on_sites(work, np.full((n, n), setting.milliseconds), setting.mbit)
+        links = eg.read_links(table)
+        print(setting, table.read_text(), paces, file=sys.stderr)
+    size = {"parameters": setting.parameters, "transport": setting.transport}
+    size["compute"] = f"{np.mean([site[None] for site in paces])}s"
+    return [
+        (
+            np.mean([site[name] for site in paces]),
+            eg.seconds_per_round(f"{family}:{n}", links, algorithm=algorithm, **size),
+        )
+        for name, (family, algorithm) in WAYS.items()
+    ]
+
+
+def report(settings):
+    found = [compare(setting) for setting in settings]
+    rows = (
+        [
+            f"{it.sites}, {it.milliseconds} ms, {it.mbit:,} Mbit/s",
+            "One stream" if it.transport == "group" else "BBR" if it.bbr else "CUBIC",
+            f"{it.parameters:,}",
+            *(f"{real:.3f}, {model / real - 1:+.0%}" for real, model in own),
+        ]
+        for it, own in zip(settings, found, strict=True)
+    )
+    print_table(["Sites and links", "TCP", "Parameters", *WAYS], rows)
+    errors = np.array([abs(model / real - 1) for own in found for real, model in own])
+    pairs = [(a, b) for own in found for a, b in combinations(sorted(own), 2) if b[0] > 1.2 * a[0]]
+    print(
+        f"{(errors <= 0.2).sum()} of {len(errors)} are within 20%, with a median error of "
+        f"{np.median(errors):.0%}. Of {len(pairs)} pairs that differ by more, "
+        f"{sum(a[1] < b[1] for a, b in pairs)} are in the right order.\n"
+    )
 
 
 if __name__ == "__main__":
-    header = ["Ranks", "Line", "Parameters", "Gossip", "Real, s", "From the rate", "From a probe"]
-    with tempfile.TemporaryDirectory() as folder:
-        print_table(header, rows(Path(folder, "links.csv")))
+    for kind in sys.argv[1:] or SETTINGS:
+        report(SETTINGS[kind])

@@ -30,9 +30,10 @@ def addresses(n: int, port: int = 29400) -> list[str]:
 
 
 @contextmanager
-def network(milliseconds: Any, mbit: float) -> Iterator[list[str]]:
-    """Yield each site's namespace, given one-way latencies and each line's rate."""
-    n, rate = len(milliseconds), mbit * 1e6 / 8
+def network(milliseconds: Any, mbit: Any, pair_mbit: Any = 1e6) -> Iterator[list[str]]:
+    """Yield each site's namespace, given one-way latencies and the rates of lines and of pairs."""
+    n = len(milliseconds)
+    rates, thin = np.broadcast_to(mbit, n) * 125_000, np.broadcast_to(pair_mbit, (n, n)) * 125_000
     with ExitStack() as undo:
         program = Path(undo.enter_context(tempfile.TemporaryDirectory()), "relay")
         source = Path(__file__).with_name("relay.c")
@@ -41,15 +42,19 @@ def network(milliseconds: Any, mbit: float) -> Iterator[list[str]]:
         devices = [_namespace(name, site, undo) for site, name in enumerate(names)]
         options = {"stdin": subprocess.PIPE, "pass_fds": devices, "text": True}
         relay = _started(["nice", "-n", "-10", program], undo, **options)
-        lines = [number for device in devices for number in (device, rate)]
-        paths = [number for ms in np.ravel(milliseconds) for number in (ms / 1000, rate)]
+        lines = [number for line in zip(devices, rates, strict=True) for number in line]
+        paths = np.stack([np.divide(milliseconds, 1000), thin], axis=2).ravel()
         print(n, _QUEUE_SECONDS, *lines, *paths, file=relay.stdin, flush=True)
         yield names
 
 
-def on_sites(work: Callable[[int], Any], milliseconds: Any, mbit: float) -> list[Any]:
+def on_sites(
+    work: Callable[[int], Any], milliseconds: Any, *rates: Any, no_route: Any = ()
+) -> list[Any]:
     """Return each site's ``work(site)``, from a new process in such a `network`."""
-    with network(milliseconds, mbit) as names, ExitStack() as undo:
+    with network(milliseconds, *rates) as names, ExitStack() as undo:
+        for pair in no_route:
+            cut(names, *pair, down=True)
         folder = Path(undo.enter_context(tempfile.TemporaryDirectory()))
         (folder / "work").write_bytes(cloudpickle.dumps(work))
         sites = [

@@ -16,6 +16,7 @@ from site_jobs import ROUNDS, advance, built, flat, simulated, task
 from sweeps import wait_until
 
 import eigengossip as eg
+from eigengossip.core import striping
 
 torch = pytest.importorskip("torch")
 egt = pytest.importorskip("eigengossip.torch")
@@ -274,9 +275,8 @@ def test_a_delay_never_waits_and_close_finishes_without_the_neighbour(tmp_path):
 
 def test_large_messages_take_several_streams_and_long_waits_bring_one_warning():
     def work(site, rank, sites):
-        from eigengossip.runtime.transport import streams
 
-        streams.stream_count = lambda *link: 5
+        striping.stream_count = lambda *link: 5
         optimizer = wrapped(700_001, site=site, sites=sites)
         values = torch.arange(1_400_002.0).view(2, -1)
         optimizer.model.weight.data.copy_(values * site)

@@ -22,6 +22,8 @@ class Algorithm(ABC):
     label: ClassVar[str | None] = None
     #: Whether its state balances across all nodes, so that the loss of one would bias the rest.
     needs_every_node: ClassVar[bool] = False
+    #: Whether it removes the pull of non-IID data, so that a plan need not mix more against that.
+    corrects_drift: ClassVar[bool] = False
     #: The keys that it cannot be composed with, such as ``delay``, each with the reason.
     refuses: ClassVar[Mapping[str, str]] = {}
 

@@ -136,6 +136,10 @@ def probe(
     timeout: Timeout = None,
     site: Site = None,
     sites: Sites = None,
+    no_route: Annotated[
+        list[str] | None,
+        typer.Option(metavar="I,J", help="Two sites that cannot reach each other. Repeat it."),
+    ] = None,
     as_json: groups.Json = False,
 ) -> None:
     """Measure the latency and the bandwidth between every two ranks.
@@ -147,7 +151,9 @@ def probe(
 
     from eigengossip.torch import probe
 
-    links = probe(out, seconds=seconds, device=device, timeout=timeout, site=site, sites=sites)
+    pairs = [list(map(groups.count, pair.replace(",", " ").split())) for pair in no_route or ()]
+    options: dict[str, Any] = {"timeout": timeout, "site": site, "sites": sites, "no_route": pairs}
+    links = probe(out, seconds=seconds, device=device, **options)
     if not sites_of(site, sites) and dist.get_rank():
         return
     if as_json:
@@ -156,7 +162,7 @@ def probe(
         headings = "ranks", "one-way latency, ms", "bandwidth, Mbit/s"
         cells = [(f"{a} and {b}", figure(ms, digits=3), figure(rate)) for a, b, ms, rate in links]
         print_table([dict(zip(headings, row, strict=True)) for row in cells])
-        print("\nEstimates from one short test of each pair.")
+        print("\nEstimates from short tests of each pair. The bandwidth is that of the slower way.")
     notice(*((str(out), "Saved") if out else ("Nothing was saved; -o FILE.csv keeps the table.",)))
 
 

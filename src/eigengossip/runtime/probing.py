@@ -1,32 +1,41 @@
-"""Measuring the latency and the bandwidth between every two ranks."""
+"""Measuring what the time model needs to know of the links between ranks or sites."""
 
-from collections.abc import Sequence
-from contextlib import closing
+import socket
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
+from itertools import combinations
 from pathlib import Path
 from statistics import median
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from eigengossip.core.limits import number
+from eigengossip.core.limits import number, whole
 from eigengossip.core.tensors import require_device
-from eigengossip.gossip import graphs
+from eigengossip.gossip.network import Network
 from eigengossip.io.files import PathLike, write_csv
-from eigengossip.runtime.membership.addresses import sites_of
+from eigengossip.runtime.membership import greeting
+from eigengossip.runtime.membership.addresses import Address, sites_of
 from eigengossip.runtime.membership.agreement import Facts, agreeing
 from eigengossip.runtime.membership.connecting import meet
 from eigengossip.runtime.membership.launch import START_TIMEOUT, TIMEOUT, join
 from eigengossip.runtime.transport.collectives import share
 from eigengossip.runtime.transport.peers import Peers
 
-_PINGS = 9
-_LEAST_BYTES, _MOST_BYTES = 2**16, 2**26
+_PINGS, _REPEATS = 5, 2
+_MARKS = "the start of a bandwidth test", "the end of a bandwidth test"
+_MBIT = 125_000  # bytes
+_LEAST_BYTES, _MOST_BYTES = 2**18, 2**26
+_ROUND_TRIPS = 3  # that a test must outlast, for TCP to have found the link's rate
+_IP_MTU = 14  # Linux's option
+_WINDOW_SHARE = 0.7  # of a send buffer, which also holds the kernel's own records
+_OF_SITES = "line_mbit", "window_bytes", "congestion", "mtu", "memory_gbyte", "address"
 
 
 class Measurement(NamedTuple):
-    """An estimate for two ranks: half the median round trip, and the rate of a two-way exchange."""
+    """An estimate for two nodes: half the median round trip, and the rate of the slower way."""
 
     source: int
     target: int
@@ -42,6 +51,7 @@ def probe(
     timeout: float | None = None,
     site: int | None = None,
     sites: str | Sequence[str] | None = None,
+    no_route: Iterable[Sequence[int]] = (),
 ) -> list[Measurement]:
     """Measure all pairs of ranks, and return the links on each. All ranks call it.
 
@@ -52,61 +62,88 @@ def probe(
     out
         A CSV file for rank 0 to write, which `eigengossip.plan` and the designs read.
     seconds
-        The message that measures a bandwidth grows until it takes this long, or has 64 MiB.
+        The message that measures a bandwidth grows until it takes this long and three round trips,
+        or has 64 MiB.
     device, timeout
         As for `join`.
     site, sites
         As for `GossipOptimizer`, to measure between sites instead, with the streams that training
-        would use. Each is one process, connects to all others, and writes the file.
+        would use. Each is one process, connects to all others, and writes the file. That has a row
+        for each direction, with the sender's line, its TCP settings and the rate of its memory.
+    no_route
+        Pairs of sites, by their numbers, that cannot reach each other.
     """
     number("seconds", seconds, positive=True)
+    if out is not None and Path(out).suffix.lower() != ".csv":
+        raise ValueError(f"A probe writes a table; end {out} in .csv.")
     peers: Peers
+    facts, missing = Facts(), sorted({tuple(sorted(pair)) for pair in no_route})
     if places := sites_of(site, sites):
-        pairs = graphs.complete(len(places.addresses))
+        facts.state("the pairs with no route", str(missing))
         members = [dist.get_rank() if dist.is_initialized() else 0]
-        peers = meet(
-            places, members, pairs, Facts(), require_device(device), timeout or START_TIMEOUT
-        )
+        pairs, place = _routes(len(places.addresses), missing), require_device(device)
+        peers = meet(places, members, pairs, facts, place, timeout or START_TIMEOUT)
+    elif missing:
+        raise ValueError("The ranks of a process group all connect; no_route is for sites.")
     else:
         peers = Peers(None, join(device, timeout=timeout or TIMEOUT), timeout or TIMEOUT)
     with closing(peers):
-        return _probe(peers, out, seconds)
+        own = _pairs(peers, seconds, missing)
+        ways = {(a, b): it for a, all_ in share(peers, "the probe", own).items() for b, *it in all_}
+        links = [
+            Measurement(a, b, ms, min(mbit, ways[b, a][1]))
+            for (a, b), (ms, mbit) in sorted(ways.items())
+            if a < b
+        ]
+        header: Sequence[str] = Measurement._fields
+        rows: Sequence[Sequence[Any]] = links
+        if places:
+            header, addresses = (*header, *_OF_SITES), places.addresses
+            said = _line(peers, own, seconds), *_tcp(addresses[own[0][0]]), _memory(peers.device)
+            known = share(peers, "the probe of the sites", [*said, str(addresses[peers.rank])])
+            ways |= {way: ["no route", ""] for a, b in missing for way in ((a, b), (b, a))}
+            rows = [[a, b, *it, *known[a]] for (a, b), it in sorted(ways.items())]
+    if out is not None and peers.leads:
+        write_csv(out, header, rows)
+    return links
 
 
-def _probe(peers: Peers, out: PathLike | None, seconds: float) -> list[Measurement]:
+def _routes(n: int, missing: list[tuple[int, ...]]) -> Network:
+    for pair in missing:
+        if len({whole("A site with no route", site, 0, n - 1) for site in pair}) != 2:
+            raise ValueError(f"No route is between two sites, not {pair}; give two numbers.")
+    network = Network.from_links(n, [it for it in combinations(range(n), 2) if it not in missing])
+    if not network.connected:
+        raise ValueError("Those pairs with no route split the sites; probe each part on its own.")
+    return network
+
+
+def _pairs(peers: Peers, seconds: float, missing: list[tuple[int, ...]]) -> list[list[Any]]:
+    """Return each partner, with the milliseconds and the Mbit/s of the way to it."""
     with agreeing(peers, "the start of the probe") as facts:
         facts.state("the time of a test", float(seconds))
         if peers.size < 2:
             raise ValueError(
                 "A probe needs two ranks or more; start it with torchrun, or give it sites."
             )
-        if out is not None and Path(out).suffix.lower() != ".csv":
-            raise ValueError(f"A probe writes a table; end {out} in .csv.")
     own = []
     for turn in range(peers.size):
         share(peers, f"turn {turn} of the probe")
-        if (partner := (turn - peers.rank) % peers.size) != peers.rank:
-            latency = _round_trip(peers, partner) / 2
-            bandwidth = _bandwidth(peers, partner, latency, seconds)
-            if peers.rank < partner:
-                own.append(
-                    [
-                        peers.rank,
-                        partner,
-                        *(float(f"{v:.4g}") for v in (1e3 * latency, bandwidth / 1e6)),
-                    ]
-                )
-    links = sorted(
-        Measurement(*row) for rows in share(peers, "the probe", own).values() for row in rows
-    )
-    if out is not None and peers.leads:
-        write_csv(out, Measurement._fields, links)
-    return links
+        partner = (turn - peers.rank) % peers.size
+        if partner != peers.rank and tuple(sorted((peers.rank, partner))) not in missing:
+            trip = _round_trip(peers, partner)
+            for sender in sorted((peers.rank, partner)):
+                if sender == partner:
+                    _receive(peers, partner)
+                else:
+                    rate = _bandwidth(peers, partner, trip, seconds) / _MBIT
+                    own.append([partner, _rounded(500 * trip), _rounded(rate)])
+    return own
 
 
 def _round_trip(peers: Peers, partner: int) -> float:
     """Bounce a byte. All receives are posted first, so that Gloo's handshake is not timed."""
-    byte = torch.zeros(1, dtype=torch.uint8, device=peers.device)
+    byte = _zeros(peers)
     arrivals = [peers.expect("a ping", {partner: [byte.clone()]}) for _ in range(_PINGS)]
     laps = []
     for arrival in arrivals:
@@ -118,22 +155,94 @@ def _round_trip(peers: Peers, partner: int) -> float:
     return median(laps)
 
 
-def _bandwidth(peers: Peers, partner: int, latency: float, seconds: float) -> float:
-    """Return bits a second, from the first size of message that takes long enough."""
-    size = _LEAST_BYTES
+def _bandwidth(peers: Peers, partner: int, trip: float, seconds: float) -> float:
+    """Return the best rate of a message that grows until it takes long enough, and then repeats."""
+    size, best, wanted, left = _LEAST_BYTES, 0.0, seconds + _ROUND_TRIPS * trip, _REPEATS
+    while left:
+        best = max(best, _rate(peers, {partner: size}, trip))
+        left -= size == _MOST_BYTES or size / best >= wanted
+        size = max(size, min(_MOST_BYTES, 16 * size, int(1.2 * wanted * best)))
+    _announce(peers, {partner: 0})
+    return best
+
+
+def _line(peers: Peers, own: list[list[Any]], seconds: float) -> float:
+    """Return the Mbit/s at which this site sends to all its partners at once. Sites take turns."""
+    trip, rates = max(ms for _, ms, _ in own) / 500, {site: mbit for site, _, mbit in own}
+    span, best = (seconds + _ROUND_TRIPS * trip) / len(own) ** 0.5, max(rates.values())
+    sizes = {site: min(_MOST_BYTES, int(span * mbit * _MBIT) + 1) for site, mbit in rates.items()}
+    for sender in range(peers.size):
+        if sender == peers.rank:
+            best = max(best, _rate(peers, sizes, trip) / _MBIT)
+            _announce(peers, dict.fromkeys(sizes, 0))
+        elif sender in sizes:
+            _receive(peers, sender)
+        share(peers, f"the probe of line {sender}")
+    return _rounded(best)
+
+
+def _rate(peers: Peers, sizes: dict[int, int], trip: float) -> float:
+    """Send so many bytes to each node, and return the bytes a second until all have confirmed."""
+    outboxes = {node: [_zeros(peers, size)] for node, size in sizes.items()}
+    ready, done = (
+        peers.expect(purpose, {node: [_zeros(peers)] for node in sizes}) for purpose in _MARKS
+    )
+    _announce(peers, sizes)
+    peers.finish(peers.send(ready, {}))
+    start = perf_counter()
+    peers.swap("a bandwidth test", outboxes, {})
+    peers.finish(peers.send(done, {}))
+    taken = perf_counter() - start
+    return sum(sizes.values()) / max(taken - trip, taken / 4)
+
+
+def _announce(peers: Peers, sizes: dict[int, int]) -> None:
+    told = {node: [torch.tensor([size], device=peers.device)] for node, size in sizes.items()}
+    peers.swap("the size of a test", told, {})
+
+
+def _receive(peers: Peers, sender: int) -> None:
+    """Answer a sender's `_rate`, until it announces no bytes."""
+    size = torch.zeros(1, dtype=torch.int64, device=peers.device)
     while True:
-        message = torch.zeros(size, dtype=torch.uint8, device=peers.device)
-        transfer = peers.expect("a bandwidth test", {partner: [message.clone()]}, size)
-        _longer(peers, partner, 0.0)  # Now both are ready.
+        peers.swap("the size of a test", {}, {sender: [size]})
+        if not 0 < int(size) <= _MOST_BYTES:
+            return
+        test = peers.expect("a bandwidth test", {sender: [_zeros(peers, int(size))]})
+        peers.swap(_MARKS[0], {sender: [_zeros(peers)]}, {})
+        peers.finish(peers.send(test, {}))
+        peers.swap(_MARKS[1], {sender: [_zeros(peers)]}, {})
+
+
+def _zeros(peers: Peers, size: int = 1) -> torch.Tensor:
+    return torch.zeros(size, dtype=torch.uint8, device=peers.device)
+
+
+def _tcp(neighbour: Address) -> tuple[int | str, str, int | str]:
+    """Return the largest window, the congestion control and the packet size, where Linux tells."""
+    window: int | str = ""
+    mtu: int | str = ""
+    with suppress(OSError):
+        sending, receiving = (
+            int(Path(f"/proc/sys/net/ipv4/tcp_{way}mem").read_text().split()[-1]) for way in "wr"
+        )
+        window = int(_WINDOW_SHARE * min(sending, receiving))
+        with socket.socket(type=socket.SOCK_DGRAM) as unsent:
+            unsent.connect(neighbour)
+            mtu = unsent.getsockopt(socket.IPPROTO_IP, _IP_MTU)
+    return window, "bbr" if greeting.can_stay_warm() else "cubic", mtu
+
+
+def _memory(device: torch.device) -> float:
+    """Return the GB a second of one array that a device adds to another."""
+    x, y = torch.ones(2, 2**24, device=device)
+    laps = []
+    for _ in range(5):
         start = perf_counter()
-        peers.finish(peers.send(transfer, {partner: [message]}))
-        taken = _longer(peers, partner, perf_counter() - start)
-        if taken >= seconds + latency or size == _MOST_BYTES:
-            return 8 * size / max(taken - latency, taken / 2)
-        size = min(_MOST_BYTES, size * (2 if 3 * taken > seconds else 4))
+        x.add_(y)[0].item()  # which waits for a GPU
+        laps.append(perf_counter() - start)
+    return _rounded(x.nbytes / min(laps) / 1e9)
 
 
-def _longer(peers: Peers, partner: int, seconds: float) -> float:
-    own = torch.tensor([seconds], dtype=torch.float64, device=peers.device)
-    peers.swap("a bandwidth test", {partner: [own]}, {partner: [theirs := torch.empty_like(own)]})
-    return max(seconds, float(theirs))
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")

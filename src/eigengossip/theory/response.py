@@ -8,7 +8,7 @@ pairs, in its rows, and for every entry, in its columns.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import NoReturn
 
 import numpy as np
@@ -22,6 +22,7 @@ from eigengossip.algorithms.rows import Rows, State
 from eigengossip.algorithms.traffic import Traffic
 from eigengossip.core.arrays import Array
 from eigengossip.core.limits import whole
+from eigengossip.gossip.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.spectral.recurrences import Span
 
@@ -67,6 +68,12 @@ class Response:
     @classmethod
     def of(cls, parts: Composed, gossip: Gossip, step_size: float = 1.0) -> "Response | None":
         """Probe an algorithm. Return None unless it is linear, repeats, and uses W as a whole."""
+        if parts.preset:  # Only its timing matters, so every gossip gives the same.
+            return _of_preset(replace(parts, options=()), gossip.local_steps, step_size)
+        return cls._probed(parts, gossip, step_size)
+
+    @classmethod
+    def _probed(cls, parts: Composed, gossip: Gossip, step_size: float) -> "Response | None":
         traffic = parts.traffic(gossip)
         gap = whole("For this analysis, the steps between exchanges", traffic.gap, 1, MAX_GAP)
         if parts.codec:
@@ -101,6 +108,13 @@ class Response:
         """Return the map of an exchange at each of some rates."""
         powers = self.maps[index % len(self.maps), -1]
         return np.tensordot(rates[..., None] ** np.arange(len(powers)), powers, 1)
+
+
+@lru_cache(128)
+def _of_preset(parts: Composed, local_steps: int, step_size: float) -> Response | None:
+    return Response._probed(
+        parts, replace(topology("complete:2"), local_steps=local_steps), step_size
+    )
 
 
 class _Probe(Round):

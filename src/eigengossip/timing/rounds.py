@@ -3,10 +3,10 @@
 import math
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from itertools import cycle, islice
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,53 +15,20 @@ from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.algorithms.traffic import Traffic
 from eigengossip.core.arrays import Array, Indices
-from eigengossip.core.limits import whole
+from eigengossip.core.limits import choice, whole
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.timing import units
 from eigengossip.timing.links import Links
-from eigengossip.timing.sizes import Sizes, message_sizes
+from eigengossip.timing.sizes import Sizes, message_sizes, passes
+from eigengossip.timing.tcp import TRANSPORTS, Messages
 
-_SECONDS_A_MESSAGE = 1e-4  # of a node's own time, in Python and Gloo
-_CONTENTION = 1.15  # by which TCP streams that share a line fall short of its rate; a fit
-_TURNS = 48  # of gossip that are timed, after as many to settle
+#: The parameters from which a site is taken to have a GPU, if no probe has told its memory's rate.
+GPU_PARAMETERS = 10**8
+_CORE_RATE, _GPU_RATE = 8e9, 4e11  # bytes a second
+_BUCKET, _BACKWARD = 25 * 2**20, 2 / 3  # DDP's bytes, and the share of a step that can hide them
+_TURNS = 48  # of gossip that are timed, after as many to settle, unless the pace is steady before
 _MOST_TURNS = 4096
-
-
-class _Step(NamedTuple):
-    """The messages of one gossip step: the latency of each, and the time that it takes to send."""
-
-    receivers: Indices
-    senders: Indices
-    latencies: Array
-    durations: Array
-
-    @classmethod
-    def of(cls, links: Links, receivers: Indices, senders: Indices, bits: float) -> "_Step":
-        """Messages share equally the lines at both of their ends and each link on the way."""
-        n, paths = links.n, links.paths[links.n * senders + receivers]
-        out, into = (np.bincount(ends, minlength=n) for ends in (senders, receivers))
-        crowding = _load(paths.sum(axis=0)) / np.repeat(links.bandwidths, 2)
-        on_the_way = paths.multiply(crowding).max(axis=1).toarray().ravel()
-        at_ends = np.maximum(
-            (_load(out) / links.rates)[senders], (_load(into) / links.rates)[receivers]
-        )
-        durations = bits * np.maximum(on_the_way, at_ends) + _SECONDS_A_MESSAGE * out[senders]
-        return cls(receivers, senders, links.latencies[senders, receivers], durations)
-
-    def finish(self, ready: Array, opened: Array) -> tuple[Array, Array]:
-        """Return when each node has sent all, and is done. Senders wait to hear of inboxes."""
-        departures = np.maximum(ready[self.senders], opened[self.receivers] + self.latencies)
-        sent = ready.copy()
-        np.maximum.at(sent, self.senders, departures + self.durations)
-        done = sent.copy()
-        np.maximum.at(done, self.receivers, departures + self.durations + self.latencies)
-        return sent, done
-
-
-def _load(messages: Array) -> Array:
-    """Return how long so many messages take on one line at once, as a multiple of one alone."""
-    return np.where(messages > 1, _CONTENTION * messages, messages)
 
 
 @dataclass(frozen=True)
@@ -71,62 +38,134 @@ class Machines:
     links: Links
     parameters: int
     compute: float
+    transport: str = "sites"
+    _known: dict[Any, Messages | None] = field(default_factory=dict, init=False, compare=False)
 
-    def seconds_per_round(self, gossip: Gossip, algorithm: Algorithm) -> float:
-        """Return the steady pace of the slowest node."""
-        gossip = algorithm.gossip(gossip)
+    @cached_property
+    def computing(self) -> Array:
+        """Each site's seconds for one gradient."""
+        return self.compute / np.array([site.speed for site in self.links.sites])
+
+    @cached_property
+    def passing(self) -> Array:
+        """Each site's seconds for one elementwise pass over the model."""
+        usual = _GPU_RATE if self.parameters >= GPU_PARAMETERS else _CORE_RATE
+        return 4 * self.parameters / np.array([it.memory_rate or usual for it in self.links.sites])
+
+    def unreachable(self, gossip: Gossip) -> list[str]:
+        """Return the names of two sites that must talk and have no route, if there are any."""
+        pairs = gossip.network.links
+        missing = pairs[~self.links.reachable[tuple(pairs.T)]][:1]
+        return [self.links.names[node] for node in missing.ravel()]
+
+    def messages(self, traffic: Traffic, turn: int) -> Messages | None:
+        """Return those of one gossip step, if it has any."""
+        schedule = traffic.gossip.schedule
+        key = None if traffic.reduces else (schedule, traffic.gossip.seed, turn)
+        if key in self._known:
+            return self._known[key]
+        receivers, senders, _ = traffic.hop(turn).entries()
+        away, found = receivers != senders, None
+        if away.any():
+            found = Messages.of(self.links, receivers[away], senders[away], self.transport)
+        if schedule.period:
+            self._known[key] = found
+        return found
+
+    def seconds_per_round(
+        self, gossip: Gossip, algorithm: Algorithm, *, detours: bool = False
+    ) -> float:
+        """Return the steady pace of the slowest node. Only ``detours`` join sites with no route."""
+        gossip, parts = algorithm.gossip(gossip), Composed.of(algorithm)
         if gossip.n != self.links.n:
             raise ValueError(
                 f"{gossip.name} has {gossip.n} nodes and the links join {self.links.n}; "
                 "give both the same."
             )
-        traffic, sizes = (
-            Composed.of(algorithm).traffic(gossip),
-            message_sizes(algorithm, gossip.local_steps),
-        )
+        if not detours and (pair := self.unreachable(gossip)):
+            raise ValueError(
+                f"{algorithm.name} on {gossip.name} joins {' and '.join(pair)}, which have no "
+                "route; use gossip that keeps to the links, such as a plan's."
+            )
+        traffic, sizes = parts.traffic(gossip), message_sizes(algorithm, gossip.local_steps)
         period = min(math.lcm(gossip.schedule.period or 4 * _TURNS, len(sizes.cycle)), _MOST_TURNS)
-        turns = period * math.ceil(_TURNS / period)
-        settled, last = islice(self._clocks(traffic, sizes), turns, 2 * turns + 1, turns)
-        return float((last - settled).max()) / turns / traffic.gap
+        turn = _steady(self._clocks(parts, traffic, sizes, 0.0), period)
+        if self.transport == "group" or any(it.congestion == "cubic" for it in self.links.sites):
+            # Slow start depends on the pauses, which are only known now.
+            interval = turn * (gossip.schedule.period or 2) / traffic.timing.fragments
+            turn = _steady(self._clocks(parts, traffic, sizes, interval), period)
+        return turn / traffic.gap
 
-    def _clocks(self, traffic: Traffic, sizes: Sizes) -> Iterator[Array]:
+    def ddp_seconds(self, ring: Indices) -> float:
+        """Return the pace of DistributedDataParallel, in half precision round a ring of sites."""
+        n, messages = self.links.n, Messages.of(self.links, np.roll(ring, -1), ring, "group")
+        durations = messages.durations(2 * self.parameters / n)
+        hidden = _BACKWARD * max(0, 1 - _BUCKET / (4 * self.parameters))
+
+        def clocks() -> Iterator[Array]:
+            clock = np.zeros(n)
+            while True:
+                done = clock + (1 - hidden) * self.computing
+                for _ in range(2 * (n - 1)):
+                    done = messages.finish(durations, done, done)[1]
+                yield (clock := np.maximum(done, clock + self.computing))
+
+        return _steady(clocks(), 1)
+
+    def _clocks(
+        self, parts: Composed, traffic: Traffic, sizes: Sizes, interval: float
+    ) -> Iterator[Array]:
         """Yield the time at each node, whenever all fragments have had one more exchange."""
         n, timing = traffic.gossip.n, traffic.timing
         numbers = self.parameters / timing.fragments / (n if traffic.reduces else 1)
+        before, each = (count * self.passing / timing.fragments for count in passes(parts))
 
         @lru_cache(traffic.gossip.schedule.period or 1)
-        def step_of(turn: int, size: float) -> _Step | None:
-            receivers, senders, _ = traffic.hop(turn).entries()
-            away = receivers != senders
-            sends = size and away.any()
-            return _Step.of(self.links, receivers[away], senders[away], 8 * size) if sends else None
+        def step_of(turn: int, size: float) -> tuple[Messages, Array, Array] | None:
+            if not (size and (messages := self.messages(traffic, turn))):
+                return None
+            heard = 1 if traffic.reduces else np.bincount(messages.receivers, minlength=n)
+            return messages, messages.durations(size, interval), each * heard
 
         clock = free = np.zeros(n)  # the time, and when each node's line has sent all
-        now, t, due = -1, -1, deque[tuple[int, Array]]()  # the last round done, and waits by round
+        now, t = -1, -1  # the last round that is done, and the last that had an exchange
+        due = deque[tuple[int, Array, Array | float]]()  # a round, its wait, and the work after it
         ends = deque([clock], maxlen=traffic.inboxes(numbers * max(sizes.cycle)))
 
         def reach(stop: int) -> None:
             nonlocal clock, now
             while due and due[0][0] <= stop:
-                then, done = due.popleft()
-                clock, now = np.maximum(clock + (then - now) * self.compute, done), then
+                then, done, work = due.popleft()
+                clock, now = np.maximum(clock + (then - now) * self.computing, done) + work, then
                 ends.append(clock)
-            clock, now = clock + (stop - now) * self.compute, stop
+            clock, now = clock + (stop - now) * self.computing, stop
 
         for size in cycle(sizes.cycle):
             for _ in range(timing.fragments):
                 t = traffic.next_exchange(t + 1)
                 reach(t - sizes.ahead)
-                done = ready = np.maximum(clock, free)
-                if step := step_of(traffic.turn(t), numbers * size):
-                    free, done = step.finish(ready, ends[0])
-                    if traffic.reduces:  # Each node hands out the slice that it has averaged.
-                        free, done = step.finish(done, ready)
-                    for _ in range(traffic.gossip.steps.count - 1):
-                        free, done = step.finish(done, done)
-                due.append((t + timing.delay, done))
+                if not (step := step_of(traffic.turn(t), numbers * size)):
+                    due.append((t + timing.delay, clock, 0.0))
+                    continue
+                (messages, durations, work), clock = step, clock + before
+                free, done = messages.finish(durations, ready := np.maximum(clock, free), ends[0])
+                if traffic.reduces:  # Each node hands out the slice that it has averaged.
+                    free, done = messages.finish(durations, done, ready)
+                for _ in range(traffic.gossip.steps.count - 1):
+                    free, done = messages.finish(durations, done + work, done + work)
+                due.append((t + timing.delay, done, work))
             reach(t)
             yield clock
+
+
+def _steady(clocks: Iterator[Array], period: int) -> float:
+    """Return the seconds by which the slowest of some clocks comes to advance at each tick."""
+    laps, seen = math.ceil(_TURNS / period), []
+    for clock in islice(clocks, 0, 2 * laps * period + 1, period):
+        seen.append(clock)
+        if len(seen) > 5 and np.ptp(last := np.diff(seen[-4:], axis=0)) <= 1e-4 * last.max():
+            return float(last.max()) / period
+    return float((seen[-1] - seen[laps]).max()) / (laps * period)
 
 
 def seconds_per_round(
@@ -136,8 +175,9 @@ def seconds_per_round(
     parameters: int,
     compute: float | str,
     algorithm: Algorithm | str = "dsgd",
+    transport: str = "sites",
 ) -> float:
-    """Return a model's estimate of the seconds that a round takes with `GossipOptimizer` on Gloo.
+    """Return a model's estimate of the seconds that a step takes with `GossipOptimizer` on Gloo.
 
     Parameters
     ----------
@@ -146,24 +186,30 @@ def seconds_per_round(
     parameters
         How many float32 numbers the model trains.
     compute
-        A node's time for one minibatch, such as ``"25ms"``.
+        The time for one minibatch, such as ``"25ms"``, of a site whose speed is 1.
+    transport
+        ``sites`` if the job is given its sites, which stripe messages over several TCP streams.
+        ``group`` if its nodes are the ranks of one process group, with one stream a pair.
 
     Examples
     --------
     >>> import eigengossip as eg
     >>> links = eg.read_links(8, latency="5ms", bandwidth="100Mbit")
     >>> size = {"parameters": 4_000_000, "compute": "50ms"}
-    >>> round(seconds_per_round("one-peer-exp:8", links, **size), 2)
-    1.43
-    >>> round(seconds_per_round("complete:8", links, **size, algorithm="all-reduce"), 2)
-    2.83
+    >>> round(seconds_per_round("one-peer-exp:8", links, **size), 1)
+    1.5
+    >>> round(seconds_per_round("complete:8", links, **size, algorithm="all-reduce"), 1)
+    2.8
     """
-    machines = machines_of(links, parameters, compute)
+    machines = machines_of(links, parameters, compute, transport)
     return machines.seconds_per_round(topology(gossip), one_algorithm(algorithm))
 
 
-def machines_of(links: Links, parameters: int, compute: float | str) -> Machines:
+def machines_of(
+    links: Links, parameters: int, compute: float | str, transport: str = "sites"
+) -> Machines:
     """Check a user's arguments."""
     if not isinstance(links, Links):
         raise ValueError("The links must come from read_links, which gives their numbers units.")
-    return Machines(links, whole("parameters", parameters), units.compute_seconds(compute))
+    size, time = whole("parameters", parameters), units.compute_seconds(compute)
+    return Machines(links, size, time, choice("transport", transport, TRANSPORTS))

@@ -19,6 +19,10 @@ class Site:
         TCP's largest window, in bytes.
     congestion
         TCP's congestion control: ``"bbr"`` or ``"cubic"``.
+    mtu
+        The bytes of its largest packet.
+    memory_rate
+        The bytes a second of one array that its device adds to another.
     """
 
     name: str
@@ -28,3 +32,5 @@ class Site:
     address: str | None = None
     window: float | None = None
     congestion: str | None = None
+    mtu: float | None = None
+    memory_rate: float | None = None

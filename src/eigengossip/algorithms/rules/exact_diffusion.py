@@ -16,7 +16,7 @@ class ExactDiffusion(Algorithm):
     """
 
     label = "exact-diffusion"
-    needs_every_node = True
+    needs_every_node = corrects_drift = True
     refuses = dict.fromkeys(
         ("every", "delay", "fragments", "outer"),
         "its correction undoes the last round's gossip (tracking does not need that)",

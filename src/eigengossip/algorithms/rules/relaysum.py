@@ -16,7 +16,7 @@ class RelaySum(Algorithm):
     """
 
     label = "relaysum"
-    needs_every_node = True
+    needs_every_node = corrects_drift = True
     refuses = dict.fromkeys(
         ("compress", "delay", "fragments", "outer"), "it relays sums, and mixes no model"
     )

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from eigengossip.core import striping
 from eigengossip.runtime.membership import greeting
 from eigengossip.runtime.membership.addresses import Sites
 from eigengossip.runtime.membership.agreement import Facts
@@ -174,7 +175,7 @@ class Dialer:
             store = dist.PrefixStore(f"{hello['nonce']}/{number}", client)
             return streams.gloo_group(store, int(own > site), 2, card, _CONNECT_SECONDS)
 
-        count = 1 + streams.stream_count(trip, hello["warm"])
-        with streams.staying_warm(trip > streams.NEAR), ThreadPoolExecutor(count) as pool:
+        count = 1 + striping.stream_count(trip, hello["warm"])
+        with streams.staying_warm(trip > striping.NEAR), ThreadPoolExecutor(count) as pool:
             groups = list(pool.map(stream, range(count)))
         self._connected(site, groups, trip / 2)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from eigengossip.core import striping
 from eigengossip.core.tensors import CPU
 from eigengossip.gossip.network import Network
 from eigengossip.runtime.membership.addresses import Address, Sites
@@ -118,7 +119,7 @@ def _connect(
             ) from error
 
     distant = [
-        site for site, it in neighbours.items() if it.stays_warm and it.round_trip > streams.NEAR
+        site for site, it in neighbours.items() if it.stays_warm and it.round_trip > striping.NEAR
     ]
     with streams.staying_warm(bool(distant)), ThreadPoolExecutor(256) as pool:
         opening = {
@@ -143,7 +144,7 @@ def _connect(
 
 def _count(local: Peers, neighbour: Neighbour) -> int:
     """Return the streams for one pair of ranks, which share those that the link needs."""
-    needed = streams.stream_count(neighbour.round_trip, neighbour.stays_warm)
+    needed = striping.stream_count(neighbour.round_trip, neighbour.stays_warm)
     return -(-needed // max(local.size, neighbour.ranks))
 
 

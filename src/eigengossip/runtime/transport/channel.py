@@ -19,7 +19,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eigengossip.runtime.transport.streams import NEAR, Gauge, KeepAlive, stripes, units
+from eigengossip.core.striping import NEAR
+from eigengossip.runtime.transport.streams import Gauge, KeepAlive, stripes, units
 
 #: What travels as JSON. Its ``kind`` says what it is about.
 Note: TypeAlias = dict[str, Any]

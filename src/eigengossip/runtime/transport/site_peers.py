@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eigengossip.core.striping import NEAR
 from eigengossip.runtime.transport.peers import LinkStats, Parcels, Peers, Transfer
-from eigengossip.runtime.transport.streams import NEAR, Gauge, KeepAlive, spans, stripes, units
+from eigengossip.runtime.transport.streams import Gauge, KeepAlive, spans, stripes, units
 from eigengossip.runtime.transport.tree import Tree
 
 

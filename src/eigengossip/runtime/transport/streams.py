@@ -15,16 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from eigengossip.core.striping import STRIPE
 from eigengossip.runtime.transport.peers import LinkStats, as_bytes
 
-_STRIPE = 2**20  # bytes below which a further stream costs a message more than it saves
 _UNIT = 64  # bytes at whose multiples a tensor may be cut
 _RATED = 2**16  # bytes from which a message tells of a rate
-_LINE = 2**27  # bytes a second that the streams should be able to carry, about 1 Gbit/s
-_MOST_STREAMS = 48
 _KEEP_ALIVE = 1  # the tag
-#: The round trip below which one plain stream will do.
-NEAR = 0.005
 
 
 def gloo_device(host: str) -> Any:
@@ -57,22 +53,10 @@ def units(tensors: Sequence[Tensor]) -> int:
 
 def stripes(tensors: Sequence[Tensor], start: int, length: int, most: int) -> list[list[Tensor]]:
     """Cut some units of a message into a part for each stream that they are worth."""
-    count = min(-(-length * _UNIT // _STRIPE), most)
+    count = min(-(-length * _UNIT // STRIPE), most)
     return [
         spans(tensors, *(start + length * j // count for j in (k, k + 1))) for k in range(count)
     ]
-
-
-def stream_count(round_trip: float, stay_warm: bool) -> int:
-    """Return how many streams fill a link.
-
-    One carries a window in each round trip, of which Linux allows about 2 MB. If streams start
-    slowly after each pause, it takes more of them to get going in time.
-    """
-    if round_trip < NEAR:
-        return 1
-    window = 2**21 if stay_warm else 2**18
-    return min(math.ceil(_LINE * round_trip / window), _MOST_STREAMS)
 
 
 def can_stay_warm() -> bool:

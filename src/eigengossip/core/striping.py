@@ -1,0 +1,22 @@
+"""How many TCP streams join two sites. The runtime opens them, and the time model counts them."""
+
+import math
+
+#: The round trip below which one plain stream will do.
+NEAR = 0.005
+#: The bytes below which a further stream costs a message more than it saves.
+STRIPE = 2**20
+_LINE = 2**27  # bytes a second that the streams should be able to carry, about 1 Gbit/s
+_MOST_STREAMS = 48
+
+
+def stream_count(round_trip: float, stay_warm: bool) -> int:
+    """Return how many streams fill a link.
+
+    One carries a window in each round trip, of which Linux allows about 2 MB. If streams start
+    slowly after each pause, it takes more of them to get going in time.
+    """
+    if round_trip < NEAR:
+        return 1
+    window = 2**21 if stay_warm else 2**18
+    return min(math.ceil(_LINE * round_trip / window), _MOST_STREAMS)

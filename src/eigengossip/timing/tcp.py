@@ -1,0 +1,120 @@
+"""How long the messages of one gossip step take over TCP."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.striping import NEAR, STRIPE, stream_count
+from eigengossip.timing.links import Links
+
+TRANSPORTS = "sites", "group"
+#: What Linux's send buffer of 4 MiB lets a stream have under way, and Ethernet's packet.
+USUAL_WINDOW, _USUAL_MTU = 2.9e6, 1500.0
+_FIRST_PACKETS, _LEAST_TIMEOUT = 10, 0.2  # of Linux
+_BBR_GAIN = 2.885  # A stream that has never filled its link sends a message so much faster.
+
+# These are fitted to real ranks.
+_SECONDS_A_MESSAGE = 1e-4  # of a node's own time, in Python and Gloo
+_CONTENTION = 1.1  # by which streams that share a line fall short of its rate
+_QUEUE = 0.05  # the seconds of a burst that a line holds before it drops packets
+_RECOVERY_BBR, _RECOVERY_CUBIC = 0.45, 1.75  # round trips for each doubling of a longer burst
+
+
+@dataclass(frozen=True, eq=False)
+class Messages:
+    """Messages that are under way together. Each array has an entry for each.
+
+    Attributes
+    ----------
+    seconds_a_byte
+        At its share of the narrowest line or link on its way.
+    setup
+        The seconds that its sender needs to post all its messages.
+    streams, paced
+        The most streams that it may use, and whether they run BBR. Otherwise it is CUBIC.
+    windows, first_windows
+        The most bytes that a stream may have under way, and those with which it starts.
+    """
+
+    receivers: Indices
+    senders: Indices
+    latencies: Array
+    round_trips: Array
+    seconds_a_byte: Array
+    setup: Array
+    streams: Array
+    paced: Array
+    windows: Array
+    first_windows: Array
+
+    @classmethod
+    def of(cls, links: Links, receivers: Indices, senders: Indices, transport: str) -> "Messages":
+        """Messages share equally the lines at both of their ends and each link on the way."""
+        n, paths = links.n, links.paths[links.n * senders + receivers]
+        out, into = (np.bincount(ends, minlength=n) for ends in (senders, receivers))
+        crowding = _load(paths.sum(axis=0)) / links.capacities
+        on_the_way = np.maximum.reduceat(crowding[paths.indices], paths.indptr[:-1])
+        at_ends = np.maximum(
+            (_load(out) / links.rates)[senders], (_load(into) / links.rates)[receivers]
+        )
+        latencies = links.latencies[senders, receivers]
+        trips = latencies + links.latencies[receivers, senders]
+
+        def ends(key: str, usual: object) -> Array:
+            known = np.array([getattr(site, key) or usual for site in links.sites])
+            return known[np.stack([senders, receivers])]
+
+        paced, streams = np.zeros(len(trips), bool), np.ones(len(trips))
+        if transport == "sites":
+            paced = (ends("congestion", "bbr") == "bbr").all(axis=0) & (trips > NEAR)
+            needed = list(map(stream_count, trips.tolist(), paced.tolist()))
+            streams = np.maximum(needed, ends("ranks", 1).max(axis=0))
+        return cls(
+            receivers=receivers,
+            senders=senders,
+            latencies=latencies,
+            round_trips=trips,
+            seconds_a_byte=8 * np.maximum(on_the_way, at_ends),
+            setup=_SECONDS_A_MESSAGE * out[senders],
+            streams=streams,
+            paced=paced,
+            windows=ends("window", USUAL_WINDOW).min(axis=0),
+            first_windows=_FIRST_PACKETS * ends("mtu", _USUAL_MTU).min(axis=0),
+        )
+
+    def durations(self, size: float, interval: float = 0.0) -> Array:
+        """Return the seconds from the first byte's departure to the last one's.
+
+        ``interval`` is the time from one such message to the next, in whose pauses CUBIC halves its
+        window once in each retransmission timeout.
+        """
+        trips, on_line = self.round_trips, size * self.seconds_a_byte
+        stripe = size / np.minimum(np.ceil(size / STRIPE), self.streams)
+        bursts = on_line / _QUEUE
+        doublings = np.log2(1 + bursts) * (bursts - 0.5).clip(0, 1)
+        lossy = on_line + trips * doublings * np.where(self.paced, _RECOVERY_BBR, _RECOVERY_CUBIC)
+        windowed = trips * (stripe / self.windows - 1).clip(0)
+        pause = (interval - np.maximum(lossy, windowed) - trips).clip(0)
+        slow_start = np.minimum(
+            np.floor(pause / (trips + _LEAST_TIMEOUT)),
+            np.log2(np.minimum(stripe, self.windows) / self.first_windows).clip(0),
+        )
+        pacing = (1 - self.first_windows / _FIRST_PACKETS / stripe).clip(0) / _BBR_GAIN
+        limited = windowed + trips * np.where(self.paced, pacing, slow_start)
+        return np.maximum(lossy, limited) + self.setup
+
+    def finish(self, durations: Array, ready: Array, opened: Array) -> tuple[Array, Array]:
+        """Return when each node has sent all, and is done. Senders wait to hear of inboxes."""
+        heard = opened[self.receivers] + self.round_trips - self.latencies
+        gone = np.maximum(ready[self.senders], heard) + durations
+        sent = ready.copy()
+        np.maximum.at(sent, self.senders, gone)
+        done = sent.copy()
+        np.maximum.at(done, self.receivers, gone + self.latencies)
+        return sent, done
+
+
+def _load(messages: Array) -> Array:
+    """Return how long so many messages take on one line at once, as a multiple of one alone."""
+    return np.where(messages > 1, _CONTENTION * messages, messages)

@@ -78,3 +78,15 @@ def test_bad_input_gets_one_message(cli, line, message):
     assert done.status != 0
     assert message in done.err
     assert not done.out
+
+
+def test_a_plan_joins_files_and_takes_sites(cli):
+    Path("rtt.csv").write_text("from,to,rtt\na,b,10\nb,c,20\na,c,30\n")
+    Path("rates.csv").write_text("from,to,day,night\na,b,10,90\nb,c,20,80\n")
+    Path("sites.csv").write_text("name,line\na,1Gbit\n")
+    flags = "--bandwidth-column night --site-table sites.csv --egress 0.1 --no-route a,c"
+    done = cli(f"plan rtt.csv rates.csv {flags} --noise 1 --parameters 1000 --compute 1ms")
+    assert done.status == 0
+    assert all(
+        said in done.err for said in ("'night'", "table of sites", "no route between a and c")
+    )

@@ -146,10 +146,14 @@ def test_counts_that_would_make_an_odd_link_are_a_header(file, text, nodes, link
     assert "Line 1 was taken as a header" in gossip.notes[0]
 
 
-def test_costs_with_units_are_not_dropped_in_silence(file):
-    assert (
-        "'20ms' is not a number" in eg.topology(file("from,to,ping\nA,B,10ms\nB,C,20ms")).notes[0]
-    )
+def test_costs_with_units_are_kept_in_one_unit(file):
+    network = eg.topology(file("from,to,ping\nA,B,10ms\nB,C,0.02 s")).network
+    assert network.costs["ping"].tolist() == pytest.approx([10, 20])
+
+
+def test_costs_with_unknown_units_are_not_dropped_in_silence(file):
+    notes = eg.topology(file("from,to,ping\nA,B,10 ticks\nB,C,20 ticks")).notes
+    assert "'20 ticks' is no number with a known unit" in notes[0]
 
 
 def test_an_unknown_header_above_names_is_dropped_with_a_notice(file):

@@ -77,7 +77,12 @@ def test_a_link_has_its_own_bandwidth(tmp_path, column, value, options):
 
 @pytest.mark.parametrize(
     ("name", "halved"),
-    [("avg_rtt", True), ("Round trip (ms)", True), ("transport_time", False), ("shipping", False)],
+    [
+        ("avg_rtt", True),
+        ("Round trip (ms)", True),
+        ("transport_time", False),
+        ("shipping_delay", False),
+    ],
 )
 def test_only_the_words_for_a_round_trip_halve_a_latency(name, halved):
     links = eg.read_links(nx.Graph([(0, 1, {name: 10})]))

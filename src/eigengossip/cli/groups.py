@@ -144,6 +144,17 @@ class LinkOptions:
     ] = None
     bandwidth_unit: Annotated[str | None, _link("Of the file, as in `Mbit`.")] = None
     cost: Annotated[str | None, _link("Which of the links' numbers is the latency.")] = None
+    bandwidth_column: Annotated[str | None, _link("Which is the bandwidth, or which file.")] = None
+    sites: Annotated[
+        str | None,
+        _link(
+            "A table of each site's speed, ranks, line and prices.", "--site-table", metavar="FILE"
+        ),
+    ] = None
+    egress: Annotated[float | None, _link("Dollars for each GB that a site sends.")] = None
+    no_route: Annotated[
+        list[str] | None, _link("Two sites that cannot talk. May be repeated.", metavar="A,B")
+    ] = None
 
 
 def given(*groups: Any) -> dict[str, Any]:

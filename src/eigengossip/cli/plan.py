@@ -60,9 +60,12 @@ class PlanOptions:
 
 
 def plan(
-    network: Annotated[
-        str,
-        typer.Argument(help="A table of latencies, a network file, a spec or a number of nodes."),
+    networks: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="NETWORK...",
+            help="Tables of latency or bandwidth, a network file, a spec or a number of nodes.",
+        ),
     ],
     *,
     out: Annotated[
@@ -86,14 +89,13 @@ def plan(
     """
     if out and out.is_file():
         raise ValueError(f"{out} is a file; give -o a folder, for plan.json and report.html.")
-    groups.protect(network, out and out / "plan.json")
-    source: Any = network
+    for network in networks:
+        groups.protect(network, out and out / "plan.json")
     reading = given(GossipOptions(largest_component=largest_component, read_as=read_as))
-    if not network.isdecimal():
-        source = eg.topology(network, **reading)
-    elif reading:
+    if reading and any(map(str.isdecimal, networks)):
         raise ValueError("--read-as and --largest-component are for files; leave them out.")
-    links = eg.read_links(source, **given(link_options))
+    sources = [it if it.isdecimal() else eg.topology(it, **reading) for it in networks]
+    links = eg.read_links(sources, **given(link_options))
     options, flags = given(plan_options), given(data_options)
     if "algorithm" in options:
         options["algorithm"] = own_algorithms(options["algorithm"])

@@ -40,7 +40,7 @@ _GRIDS = ("grid", "tune")
 #: The settings of training that a plan brings with it.
 PLANNED = ("algorithm", "step_size", "batch_size", "rounds")
 _PLURALS = {"topology": "topologies", "algorithms": "algorithm", "step_sizes": "step_size"}
-_PLURALS["metric"] = "metrics"
+_PLURALS |= {"metric": "metrics", "site_table": "sites"}
 
 
 def load_experiment(path: PathLike | None = None, /, **overrides: Any) -> dict[str, Any]:
@@ -196,4 +196,8 @@ def _checked(path: Path, key: str, value: Any) -> Any:
         return list(map(placed, items))
     if isinstance(value, float) and value.is_integer():
         return int(value)  # as in rounds = 1e4
-    return placed(value) if key in ("data", "out", "links") and isinstance(value, str) else value
+    return (
+        placed(value)
+        if key in ("data", "out", "links", "sites") and isinstance(value, str)
+        else value
+    )

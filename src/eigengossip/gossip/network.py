@@ -1,7 +1,7 @@
 """The physical links between nodes, before any weights are chosen."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -11,6 +11,7 @@ from scipy.sparse.csgraph import connected_components
 
 from eigengossip.core.arrays import Array, Indices, Sparse
 from eigengossip.core.limits import require_memory
+from eigengossip.gossip.listing import Listing
 from eigengossip.spectral.spectrum import ClosedForm, listed
 
 _BYTES_PER_LINK = 200  # the peak, while a mixing matrix is assembled
@@ -41,6 +42,8 @@ class Network:
         NaN marks a missing one. They are never used as mixing weights.
     blank
         A pair that a table of costs left empty, if it left any. Such pairs are not linked.
+    listing
+        The rows that it was read from, if any, which keep their directions and units.
     """
 
     n: int
@@ -53,6 +56,7 @@ class Network:
     names: tuple[str, ...] | None = None
     costs: Mapping[str, Array] = field(default_factory=dict)
     blank: tuple[int, int] | None = None
+    listing: Listing | None = None
 
     @classmethod
     def from_links(
@@ -113,12 +117,13 @@ class Network:
     def restricted(self, keep: Array) -> "Network":
         """Return the network between the nodes of a mask. They keep their names."""
         inside = keep[self.links].all(axis=1)
-        return Network.from_links(
+        network = Network.from_links(
             int(keep.sum()),
             (np.cumsum(keep) - 1)[self.links[inside]],
             [self.name_of(node) for node in np.flatnonzero(keep).tolist()],
             {name: values[inside] for name, values in self.costs.items()},
         )
+        return replace(network, listing=self.listing and self.listing.restricted(keep))
 
     def __repr__(self) -> str:
         return f"Network({self.n} nodes, {self.link_count} links)"

@@ -1,28 +1,26 @@
 """What a user hands over, links or a matrix, and how it becomes a network or a schedule."""
 
-import math
 import re
-from array import array
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from numbers import Real
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from eigengossip.core.arrays import Array, Indices, Sparse
+from eigengossip.core.arrays import Array, Sparse
 from eigengossip.gossip import matrices
+from eigengossip.gossip.columns import Column
+from eigengossip.gossip.listing import Listing, columns_of
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.schedules import Schedule
+from eigengossip.gossip.site_fields import coordinates_of
 
 READINGS = ("weights", "adjacency", "costs", "edges")
 #: The one attribute of a link that is taken as a mixing weight without being asked.
 WEIGHT_ATTRIBUTE = "mixing_weight"
-_NOT_COSTS = ("id", "key", "label", "name")
 _INTEGER = re.compile(r"[-+]?\d+")
-_DECIMAL = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -42,13 +40,10 @@ class Understood(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Pairs:
-    """Pairs of nodes as listed, repeats and self-loops included, with the numbers beside them."""
+@dataclass(frozen=True, eq=False)
+class Pairs(Listing):
+    """A listing that is still to be understood, and what was assumed in reading it."""
 
-    names: Sequence[str]
-    pairs: Indices
-    values: Mapping[str, Array] = field(default_factory=dict)
     directed: bool = False
     notes: tuple[str, ...] = ()
 
@@ -66,10 +61,22 @@ class Pairs:
         ]
         pairs = np.fromiter(((number[u], number[v]) for u, v in graph.edges()), (np.int64, 2))
         attributes = (values for _, _, values in graph.edges(data=True))
-        return cls(names, pairs, numeric_attributes(attributes), graph.is_directed())
+        places = (coordinates_of(graph.nodes[node]) for node in nodes)
+        sites = {node: place for node, place in enumerate(places) if place}
+        return cls(names, pairs, *columns_of(attributes), sites, directed=graph.is_directed())
+
+    @cached_property
+    def values(self) -> dict[str, Array]:
+        """The numbers of each column that has any, in one unit."""
+        costs = {name: column.costs() for name, column in self.columns.items()}
+        return {name: values for name, values in costs.items() if not np.isnan(values).all()}
 
     def understand(self, reading: Reading) -> Understood:
         """Return the simple graph, or gossip along one-way arcs, or the listed mixing weights."""
+        linked = self if self.closed is None else self.rows(~(self.closed | self.blocked))
+        return linked._understand(reading, self)
+
+    def _understand(self, reading: Reading, listing: Listing) -> Understood:
         n = len(self.names)
         directed = self.directed if reading.directed is None else reading.directed
         if reading.read_as == "weights" or (
@@ -77,7 +84,7 @@ class Pairs:
         ):
             return self._as_weights(directed, reading)
         costs = {key: values for key, values in self.values.items() if key != WEIGHT_ATTRIBUTE}
-        network = Network.from_links(n, self.pairs, self.names, costs)
+        network = replace(Network.from_links(n, self.pairs, self.names, costs), listing=listing)
         notes = self.notes
         if costs:
             notes += (f"Kept as link costs, not used as mixing weights: {', '.join(costs)}.",)
@@ -126,12 +133,17 @@ class Pairs:
 class Matrices:
     """One square matrix, or the several of a period, with the nodes' names if there are any.
 
-    ``blank`` is a pair of nodes whose cells were empty in both directions, and now hold 0.
+    ``blank`` is a pair of nodes whose cells were empty in both directions, and now hold 0. A
+    table in text also has ``cells``, the one matrix with its units and caption, and ``closed``,
+    which marks the cells that say that there is no route.
     """
 
     arrays: Sequence[Any]
     names: Sequence[str] | None = None
     blank: tuple[int, int] | None = None
+    cells: Column | None = None
+    closed: Array | None = None
+    notes: tuple[str, ...] = ()
 
     def understand(self, reading: Reading) -> Understood:
         """Take the entries as the user says, or else as they look."""
@@ -142,10 +154,13 @@ class Matrices:
             kind, squares = "weights", [matrices.square(array) for array in self.arrays]
         else:
             squares = [matrices.square(self.arrays[0], gaps=True)]
-            kind = kind or _looks_like(squares[0])
+            told = self.closed is not None or (
+                self.cells and self.cells.role not in (None, "other")
+            )
+            kind = kind or ("costs" if told else _looks_like(squares[0]))
         meaning = {"weights": "mixing weights", "adjacency": "adjacency", "costs": "link costs"}
         note = f"The matrix was taken as {meaning[kind]}; read_as (--read-as) can say otherwise."
-        notes: tuple[str, ...] = () if reading.read_as else (note,)
+        notes: tuple[str, ...] = self.notes if reading.read_as else (note, *self.notes)
         if kind == "weights":
             cycle = matrices.from_weights(
                 squares, self.names, signed=reading.signed, repair=reading.repair
@@ -161,12 +176,21 @@ class Matrices:
                 "One-way entries were made two-way; use directed=True (--directed) to keep them.",
             )
         names = self.names or [str(node) for node in range(matrix.shape[0])]
-        costs = {"cost": entries.data} if kind == "costs" else {}
-        links = Pairs(names, np.column_stack([entries.row, entries.col]), costs)
+        links = self._listed(names, entries, kind == "costs")
+        costs = links.values
         result, more = links.understand(Reading(directed=reading.directed))
         if costs and isinstance(result, Network):
             result = replace(result, blank=self.blank or matrices.blank_pair(self.arrays[0]))
         return Understood(result, (*notes, *more[len(costs) :]))
+
+    def _listed(self, names: Sequence[str], entries: Any, costs: bool) -> Pairs:
+        pairs = np.column_stack([entries.row, entries.col]).astype(np.int64)
+        closed = None
+        if self.closed is not None:
+            pairs = np.concatenate([pairs, np.argwhere(self.closed)])
+            closed = np.arange(len(pairs)) >= entries.nnz
+        column = self.cells.at(tuple(pairs.T)) if self.cells else Column("cost", entries.data)
+        return Pairs(names, pairs, {column.name: column} if costs else {}, closed)
 
 
 def _looks_like(matrix: Sparse) -> str:
@@ -185,25 +209,3 @@ def in_order(nodes: Iterable[Hashable]) -> list[Any]:
     if all(_INTEGER.fullmatch(str(node)) for node in listed):
         listed.sort(key=int)
     return listed
-
-
-def numeric_attributes(links: Iterable[Mapping[str, Any]]) -> dict[str, Array]:
-    """Collect each attribute that is a number on some link, with NaN on the others."""
-    found: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    count = 0
-    for attributes in links:
-        for key, value in attributes.items():
-            if _is_amount(value) and key not in _NOT_COSTS:
-                found[str(key)].extend((count, float(value)))
-        count += 1
-    columns = {key: np.full(count, math.nan) for key in found}
-    for key, entries in found.items():
-        places, values = np.frombuffer(entries).reshape(-1, 2).T
-        columns[key][places.astype(np.int64)] = values
-    return columns
-
-
-def _is_amount(value: Any) -> bool:
-    if isinstance(value, str):
-        return _DECIMAL.fullmatch(value) is not None
-    return isinstance(value, float | Real) and not isinstance(value, bool)

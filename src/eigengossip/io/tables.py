@@ -16,15 +16,23 @@ import numpy as np
 
 from eigengossip.core.arrays import Array
 from eigengossip.io.files import lines_of
+from eigengossip.io.quantities import Amount, split_unit
 
 #: How people write that there is no value, in lower case.
-MISSING = frozenset(("", "-", "--", "na", "n/a", "#n/a", "nan", "none", "null"))
+MISSING = frozenset(("", "-", "--", "na", "n/a", "#n/a", "nan", "none", "null", *"\u2013\u2014"))
+#: How people write that two nodes cannot talk.
+NO_ROUTE = re.compile(
+    r"no[ _-]?route( to host)?|(destination )?(host |net |network )?unreachable", re.IGNORECASE
+)
 TRUTHS = {"false": 0.0, "true": 1.0}
 
 _SAMPLE_ROWS = 200
 _SEPARATORS = ("\t", ";", "|", ",")
 # A spreadsheet's failed formula, such as #DIV/0!, is a bad value and not a comment.
 _COMMENT = re.compile(r"#(?!N/A|NAME\?|[A-Z/0]+!)|%|//")
+# The line under the header of a Markdown table, or around a drawn one.
+_RULE = re.compile(r"(?=.*[|+])(?=\||.*(---|:-|-:))[-=:|+ \t]*[-=][-=:|+ \t]*")
+_EMPHASIS = re.compile(r"(\*{1,2}|__|`)(.+?)\1")
 _NUMBER = re.compile(
     r"[-+\u2212]?((\d+([.,]\d{3})*([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|inf(inity)?|nan)", re.IGNORECASE
 )
@@ -45,6 +53,15 @@ def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
 
 
+def is_amount(cell: str) -> bool:
+    """Return whether a cell is a number, with or without a unit."""
+    return is_number(cell) or bool((split := split_unit(cell)) and is_number(split[0]))
+
+
+def _is_value(cell: str) -> bool:
+    return is_amount(cell) or NO_ROUTE.fullmatch(cell) is not None
+
+
 def folded(name: str) -> str:
     """Return what is left of a name without its letter case, width and final full stop."""
     return unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
@@ -60,6 +77,8 @@ class Table:
         The rows above the body: titles, and perhaps a header.
     comment
         The cells of the last comment above the body, where ``numpy.savetxt`` puts a header.
+    titles
+        The lines above the body that are not in the table's columns, comments included.
     sample
         The first rows of the body.
     width
@@ -71,6 +90,7 @@ class Table:
     margin: int
     head: list[Row]
     comment: list[str]
+    titles: list[str]
     sample: list[Row]
     width: int
     decimal_mark: str | None
@@ -92,7 +112,7 @@ class Table:
         numeric = [
             column
             for column in range(width)
-            if 2 * sum(is_number("".join(row.cells[column : column + 1])) for row in later)
+            if 2 * sum(_is_value("".join(row.cells[column : column + 1])) for row in later)
             > len(later)
         ]
         top = next(
@@ -102,7 +122,10 @@ class Table:
         comments = [line.lstrip("#%/ ") for line in above if _COMMENT.match(line)]
         comment = _cells(comments[-1], separator) if comments else []
         body = rows[top:]
-        return cls(path, separator, margin, rows[:top], comment, body, width, _decimal_mark(body))
+        header = rows[top - 1].line if top and len(rows[top - 1].cells) >= max(2, width - 1) else 0
+        titles = [line for number, line in enumerate(above, start=1) if number != header]
+        mark = _decimal_mark(body)
+        return cls(path, separator, margin, rows[:top], comment, titles, body, width, mark)
 
     @property
     def numbered(self) -> bool:
@@ -154,6 +177,14 @@ class Table:
             found += f", on the link between {link[0]} and {link[1]}" if link else ""
             raise self.error(row, f"{found}; correct or remove it") from None
 
+    def amount(self, cell: str, row: Row, link: tuple[str, str] | None = None) -> float | Amount:
+        """Read a cell as `number` does, with its unit if it has one."""
+        if cell[-1:].isdigit() and cell[0] != "$":
+            return self.number(cell, row, link)
+        digits, unit = split_unit(cell) or (cell, None)
+        value = self.number(digits, row, link)
+        return Amount(value, unit) if unit else value
+
     def error(self, row: Row, message: str) -> ValueError:
         """Return an error about a row."""
         return ValueError(f"{self.path}, line {row.line}: {message}.")
@@ -161,7 +192,9 @@ class Table:
 
 def _content(path: Path) -> Iterator[tuple[int, str, str]]:
     """Yield the number, the text and any closing braces of each line that is not a comment."""
-    for number, line in enumerate(lines_of(path), start=1):
+    ruled = any(_RULE.fullmatch(line.strip()) for line in islice(lines_of(path), _SAMPLE_ROWS))
+    barred = ruled and any("|" in line for line in islice(lines_of(path), _SAMPLE_ROWS))
+    for number, line in _between_bars(path) if barred else enumerate(lines_of(path), start=1):
         bare = line.strip()
         if "\0" in bare:
             raise ValueError(f"{path} is not UTF-8 text; save it again as UTF-8.")
@@ -175,6 +208,20 @@ def _content(path: Path) -> Iterator[tuple[int, str, str]]:
                 f"{path}, line {number}: a quote is not closed; keep each row on one line."
             )
         yield number, text, braces
+
+
+def _between_bars(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield the numbered rows of a Markdown table, without its rules or the text around it."""
+    ruled = ended = False
+    for number, line in enumerate(lines_of(path), start=1):
+        if _RULE.fullmatch(line.strip()):
+            if ended:
+                raise ValueError(f"{path}, line {number}: a second table; give each its own file.")
+            ruled = True
+        elif "|" in line:
+            yield number, _EMPHASIS.sub(r"\2", line)
+        else:
+            ended = ruled
 
 
 def _rows(path: Path, separator: str | None, margin: int) -> Iterator[Row]:
@@ -233,17 +280,18 @@ def _is_heading(row: Row, rows: list[Row], width: int, numeric: list[int]) -> bo
     shares = any(cell in names for i, cell in enumerate(row.cells) if i in text)
     if shares and (len(row.cells) == width or len(text) > 1):
         return False
-    if len(row.cells) != width and not any(map(is_number, row.cells)):
+    if len(row.cells) != width and not any(map(is_amount, row.cells)):
         return True
     filled = [row.cells[column] for column in numeric if column < len(row.cells)]
     filled = [cell for cell in filled if cell.lower() not in MISSING]
-    words = sum(bool(re.search(r"[^\W\d]", cell)) and not is_number(cell) for cell in filled)
+    words = sum(bool(re.search(r"[^\W\d]", cell)) and not _is_value(cell) for cell in filled)
     return 2 * words > len(filled)
 
 
 def _decimal_mark(rows: list[Row]) -> str | None:
     """Return the decimal mark, if any number shows which it is."""
     numbers = [cell for row in rows for cell in row.cells if "," in cell or "." in cell]
+    numbers = [split[0] if (split := split_unit(cell)) else cell for cell in numbers]
     numbers = list(filter(is_number, numbers))
     if any("," in cell and not _COMMA_GROUPS.fullmatch(cell) for cell in numbers):
         return ","

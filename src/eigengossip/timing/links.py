@@ -1,36 +1,28 @@
-"""What a network's numbers mean in seconds and bits, and which way its messages go."""
+"""Reading a network in seconds and bits from whatever describes it, and saying what was assumed."""
 
-import re
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import shortest_path
 
 from eigengossip.core.arrays import Array
-from eigengossip.core.limits import choice, whole
-from eigengossip.design.graphs.costs import RATES, cost_name
-from eigengossip.design.networks import link_name, network_of
-from eigengossip.gossip import graphs
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.core.limits import number
+from eigengossip.design.networks import network_of, plain
+from eigengossip.gossip.build import Topology
 from eigengossip.gossip.network import Network
-from eigengossip.io.tables import folded
-from eigengossip.timing import units
-from eigengossip.timing.routes import Links
-from eigengossip.timing.sites import Site
+from eigengossip.io.files import PathLike
+from eigengossip.timing import measures, units
+from eigengossip.timing.joining import MAX_NODES, Source, joined, sources_of
+from eigengossip.timing.measures import SECONDS_A_KM, SECONDS_A_PATH, first_of
+from eigengossip.timing.routes import Links, node_called, ways_of
+from eigengossip.timing.sites import Facts, Site, amounts, described, kilometres, site_of
 
 __all__ = ["MAX_NODES", "Links", "Site", "read_links"]
 
-MAX_NODES = 200
-# Marfoq et al.'s (2020) fit of latency to the length of a path.
-_SECONDS_A_KM, _SECONDS_A_PATH = 8.5e-6, 0.004
 _GOODPUT = 0.93  # of a line's rate, beside the headers and acknowledgements of TCP over Ethernet
 _USUAL_RATE, _USUAL_LATENCY = "1Gbit", 1e-3
-_ROUND_TRIP = r"\b(avg|mean|min|max|s)?(rtt|ping|round ?trip)"
-# The unit that a word in a column's name stands for. The last such word counts.
-_SPELT = {
-    **{unit: unit for unit in units.TIMES},
-    **{"sec": "s", "seconds": "s", "usec": "us", "microseconds": "us"},
-    **dict.fromkeys(("km", "distance", "dist", "length"), "km"),
-}
 
 
 def read_links(
@@ -42,19 +34,26 @@ def read_links(
     round_trip: bool | None = None,
     bandwidth: str | None = None,
     bandwidth_unit: str | None = None,
+    bandwidth_column: str | None = None,
+    sites: PathLike | Mapping[str, Facts] | None = None,
+    no_route: Iterable[str | Sequence[str | int]] | None = None,
+    egress: float | None = None,
 ) -> Links:
     """Read the latencies and bandwidths of a network, and note what was assumed.
 
     Parameters
     ----------
     network
-        A file, such as `probe` writes, or any other topology; or a number of nodes, all linked.
+        A file, such as `probe` writes, or any other topology; a list of files, which are joined by
+        the names of their nodes; or a number of nodes, all linked.
     latency
         The same for every link, such as ``"20ms"``, in place of the network's own.
-    cost
-        The name of the links' latency, if they have several numbers.
+    cost, bandwidth_column
+        The names of the links' latency and of their bandwidth, if the columns leave a doubt. The
+        name of a file stands for its one column.
     latency_unit
-        Of that number: ``ms``, ``s``, ``us`` or ``km``. By default its name tells, or it is ms.
+        Of latencies without one: ``ms``, ``s``, ``us`` or ``km``. By default their name tells, or
+        it is ms.
     round_trip
         Whether latencies are there and back. By default, only those named as in ``rtt`` are.
     bandwidth
@@ -62,42 +61,116 @@ def read_links(
         its fastest link, or 1 Gbit/s.
     bandwidth_unit
         Of the links' own bandwidths, such as ``Mbit``. By default their name or their size tells.
+    sites
+        A table with a row for each site, or a mapping from its name to a mapping, with any of
+        speed, ranks, line, egress, hourly, address, latitude and longitude.
+    no_route
+        The pairs that cannot talk, each as two names or as ``"A,B"``.
+    egress
+        Dollars for each GB that a site sends, where no table gives a price.
 
     Examples
     --------
     >>> read_links(3, latency="40ms", round_trip=True).latencies[0]
     array([0.  , 0.02, 0.02])
     """
-    if isinstance(network, int) or (isinstance(network, str) and network.strip().isdecimal()):
-        n = whole("The number of nodes", int(network), 2, MAX_NODES)
-        name, graph, notes = f"{n} nodes", graphs.complete(n), []
-    else:
-        gossip = topology(network)
-        name, graph = gossip.name, network_of(gossip, "A plan", MAX_NODES)
-        notes = [f"{name}: {note}" for note in gossip.notes if "as link costs" not in note]
-    if latency is None and (cost or any(not re.search(RATES, folded(key)) for key in graph.costs)):
-        found = _own_delays(graph, cost_name(graph, cost), latency_unit, round_trip)
-    elif cost or latency_unit:
+    table, notes = described(network if isinstance(network, Mapping) and not sites else sites)
+    sources = joined(sources_of(network), table)
+    name, names = " + ".join(it.name for it in sources), sources[0].listing.names
+    n, facts = len(names), _facts(sources, table)
+    notes += [note for source in sources for note in source.notes]
+
+    as_latency, as_bandwidth = (measures.named(sources, it) for it in (cost, bandwidth_column))
+    wide = measures.picked(sources, as_bandwidth, as_latency, "bandwidth")
+    capacities, on_bandwidths = measures.bandwidths(wide, bandwidth_unit, n)
+    slow, km = [], np.full((n, n), np.nan)
+    if latency is None:
+        slow = measures.picked(sources, as_latency, wide, "latency", "distance", None)
+        km = kilometres(names, facts)
+    if (cost or latency_unit) and not slow:
         raise ValueError("cost and latency_unit describe the links' own latencies; leave them out.")
+
+    reachable = _reachable(sources, no_route)
+    linked = _marked(n, [source.listing.pairs for source in sources]) & reachable
+    if slow or np.isfinite(km[linked]).any():
+        seconds, lengths, said = measures.latencies(slow, latency_unit, round_trip, n)
+        delays, overhead = _own_delays(seconds, lengths, km, linked, said, bool(slow))
+        linked &= ~(np.isnan(delays) & np.isnan(capacities))
+        delays = _with_detours(delays, linked, names, said)
     else:
-        found = _uniform_delays(graph, latency, round_trip)
-    delays, overhead, on_latency = found
-    bandwidths, on_bandwidths = _bandwidths(graph, bandwidth_unit)
-    rates, on_rates = _rates(graph, bandwidths, bandwidth)
-    notes += [on_latency, *on_bandwidths, on_rates]
+        if latency is None:
+            measures.refuse_leftovers(sources, wide)
+        each, note = _uniform_delay(latency, round_trip)
+        delays, overhead, said = np.full((n, n), each), 0.0, [note]
+    graph = Network.from_links(n, np.argwhere(linked), names)
+    if not graph.connected:
+        network_of(plain(name, graph), "A plan", MAX_NODES)  # which says where
+    rates, on_rates = _rates(np.where(linked, capacities, np.nan), names, facts, bandwidth)
+    notes += [*said, *on_bandwidths, *on_rates]
     if not graph.complete:
         notes.append("Between nodes without a link, a message takes the path of least latency.")
-    n, ways = graph.n, (np.repeat(delays, 2), np.repeat(bandwidths, 2))
-    sites = tuple(Site(graph.name_of(node)) for node in range(n))
-    pairs = np.ones((n, n), bool), np.zeros((n, n))
+    if not reachable.all():
+        notes.append(f"There is no route between {_pairs(~reachable, names)}.")
+    ways = ways_of(graph)
     return Links(
-        name, replace(graph, costs={}), *ways, overhead, rates, tuple(notes), sites, *pairs
+        name,
+        graph,
+        delays[ways],
+        np.where(np.isnan(capacities), np.inf, capacities)[ways],
+        overhead,
+        rates,
+        tuple(dict.fromkeys(notes)),
+        tuple(map(site_of, names, facts)),
+        reachable,
+        _prices(sources, amounts(names, facts, "egress"), egress),
     )
 
 
-def _uniform_delays(
-    network: Network, latency: float | str | None, round_trip: bool | None
-) -> tuple[Array, float, str]:
+def _facts(sources: list[Source], table: Mapping[str, Facts]) -> list[dict[str, Any]]:
+    """Return what is said of each node. The table of sites has the last word."""
+    names = sources[0].listing.names
+    facts: list[dict[str, Any]] = [{} for _ in names]
+    for source in sources:
+        for node, own in source.listing.sites.items():
+            facts[node] |= own
+    for name, own in table.items():
+        facts[node_called(name, names)] |= own
+    return facts
+
+
+def _reachable(sources: list[Source], no_route: Any) -> Array:
+    names = sources[0].listing.names
+    given = [no_route] if isinstance(no_route, str) else list(no_route or ())
+    if len(given) == 2 and all(str(name) in names for name in given):
+        given = [given]
+    pairs = np.array([_pair(each, names) for each in given], np.int64).reshape(-1, 2)
+    return ~_marked(len(names), [pairs, *(it.listing.pairs[it.listing.blocked] for it in sources)])
+
+
+def _pair(given: Any, names: Sequence[str]) -> list[int]:
+    ends = list(given) if isinstance(given, Iterable) else []
+    if isinstance(given, str):  # Names may have commas of their own.
+        cuts = [
+            [given[:i].strip(), given[i + 1 :].strip()] for i, c in enumerate(given) if c == ","
+        ]
+        ends = next((cut for cut in cuts if {*cut} <= {*names}), given.split(","))
+    if len(ends) != 2 or len({*(nodes := [node_called(end, names) for end in ends])}) != 2:
+        raise ValueError(f"{given!r} is not two sites; write a pair with no route as A,B.")
+    return nodes
+
+
+def _marked(n: int, pairs: list[Array]) -> Array:
+    marks = np.zeros((n, n), bool)
+    marks[tuple(np.concatenate(pairs).T)] = True
+    return marks | marks.T
+
+
+def _pairs(marks: Array, names: Sequence[str]) -> str:
+    pairs = [f"{names[i]} and {names[j]}" for i, j in np.argwhere(np.triu(marks))]
+    return "; ".join(pairs[:3]) + f"; and {len(pairs) - 3} more pairs" * (len(pairs) > 3)
+
+
+def _uniform_delay(latency: float | str | None, round_trip: bool | None) -> tuple[float, str]:
     if latency is None and round_trip is not None:
         raise ValueError("There is no latency to call one-way or a round trip; give --latency.")
     if latency is None:
@@ -106,64 +179,70 @@ def _uniform_delays(
         each, remark = units.seconds("latency", latency) / 2, ", half of the round trip"
     else:
         each, remark = units.seconds("latency", latency), " (--round-trip halves it)"
-    said = f"Every link has a one-way latency of {1000 * each:g} ms{remark}."
-    return np.full(network.link_count, each), 0.0, said
+    return each, f"Every link has a one-way latency of {1000 * each:g} ms{remark}."
 
 
 def _own_delays(
-    network: Network, name: str, unit: str | None, round_trip: bool | None
-) -> tuple[Array, float, str]:
-    values, named = network.costs[name], [folded(word) for word in units.words(name)]
-    subject = "The table's latencies" if name == "cost" else f"The links' {name!r} values"
-    unit = unit or next((_SPELT[word] for word in named[::-1] if word in _SPELT), "ms")
-    if (unit := choice("latency unit", folded(unit), [*units.TIMES, "km"])) == "km":
-        said = (
-            f"{subject} are taken as kilometres, and a path as 4 ms plus 8.5 ms for each 1,000 km, "
-            "one way; --latency-unit ms changes that."
+    seconds: Array, lengths: Array, km: Array, linked: Array, notes: list[str], listed: bool
+) -> tuple[Array, float]:
+    """Return each way's seconds, from its latency, length or coordinates, and those of a path."""
+    n = len(linked)
+    if (linked & np.isnan(seconds) & np.isnan(lengths) & np.isfinite(km)).any():
+        notes.append(
+            "Coordinates give the length of each link without a latency, and "
+            f"{measures.DISTANCE_RULE}; --latency sets another."
         )
-        return values * _SECONDS_A_KM, _SECONDS_A_PATH, said
-    if round_trip is None:
-        round_trip = bool(re.search(_ROUND_TRIP, " ".join(named)))
-    way, flag = ("round trips, and halved", "one-way") if round_trip else ("one-way", "round-trip")
-    said = f"{subject} are taken as {unit}, {way}; --latency-unit and --{flag} change that."
-    return values * units.TIMES[unit] / (2 if round_trip else 1), 0.0, said
+    if not listed and (unplaced := linked & np.isnan(km)).any():
+        km = np.where(unplaced, np.nanmedian(km[linked]), km)
+        notes.append(f"{unplaced.sum() // 2} links lack coordinates, and get the median length.")
+    travel = SECONDS_A_KM * first_of([lengths, km], n)
+    if np.isnan(seconds[linked]).all():
+        return travel, SECONDS_A_PATH
+    return first_of([seconds, travel + SECONDS_A_PATH], n), 0.0
 
 
-def _bandwidths(network: Network, unit: str | None) -> tuple[Array, list[str]]:
-    names = [name for name in network.costs if re.search(RATES, folded(name))]
-    # Topology Zoo has a speed in a unit of each link's own, and the same in bit/s.
-    raw = [name for name in names if np.nanmax(network.costs[name], initial=0) >= 1e6]
-    if len(names := raw or names) != 1:
-        if unit is not None and not names:
-            raise ValueError("The links have no bandwidths, so leave bandwidth_unit out.")
-        said = f"The links have several bandwidths ({', '.join(names)}), so none is used."
-        return np.full(network.link_count, np.inf), [said] * bool(names)
-    values = network.costs[name := names[0]]
-    if (bad := values <= 0).any():
+def _with_detours(delays: Array, linked: Array, names: Sequence[str], notes: list[str]) -> Array:
+    """Give each link that has only a bandwidth the latency of the quickest way round."""
+    if not (missing := linked & np.isnan(delays)).any():
+        return delays
+    quickest = shortest_path(sparse.csr_array(np.where(linked & ~missing, delays + 1e-15, 0)))
+    if (lost := missing & np.isinf(quickest)).any():
         raise ValueError(
-            f"The {name} of {link_name(network, network.links[bad][0])} is {values[bad][0]:g}; "
-            "give a number above 0, or leave it empty."
+            f"The latency between {_pairs(lost, names)} is missing; give it, spell the names "
+            "alike in all files, or set one for all links with --latency."
         )
-    if unit is None:
-        guess = "bit/s" if raw else "Mbit/s"
-        unit = next((word for word in units.words(name) if units.rate_unit(word)), guess)
-    size = units.bits_a_second("bandwidth unit", f"1 {unit}")
-    said = f"The links' {name!r} values are taken as {unit}; --bandwidth-unit changes that."
-    return np.nan_to_num(values * size, nan=np.inf, posinf=np.inf), [said]
+    notes.append(f"Between {_pairs(missing, names)}, the latency is that of the quickest detour.")
+    return np.where(missing, quickest, delays)
 
 
-def _rates(network: Network, bandwidths: Array, bandwidth: str | None) -> tuple[Array, str]:
-    if bandwidth is None and np.isfinite(bandwidths).all():
-        fastest = np.zeros(network.n)
-        np.maximum.at(fastest, network.links, bandwidths[:, None])
-        return (
-            fastest,
-            "A node's messages share the rate of its fastest link; --bandwidth sets another.",
-        )
+def _rates(
+    capacities: Array, names: Sequence[str], facts: Sequence[Facts], bandwidth: str | None
+) -> tuple[Array, list[str]]:
+    """Return each node's line: its own, the one for all, as measured, or its fastest link."""
+    known = np.where(np.isfinite(capacities), capacities, np.nan)
+    fastest = np.fmax.reduce(np.fmax(known, known.T))
     line = units.bits_a_second("bandwidth", _USUAL_RATE if bandwidth is None else bandwidth)
     assumed = " (assumed; --bandwidth sets it)" if bandwidth is None else ""
-    said = (
-        f"A node's messages share a line of {units.rate(line)} each way{assumed}, "
-        f"of which {_GOODPUT:.0%} carries data."
-    )
-    return np.full(network.n, _GOODPUT * line), said
+    data = f"of which {_GOODPUT:.0%} carries data"
+    for_all = _GOODPUT * line, f"a line of {units.rate(line)} each way{assumed}, {data}"
+    choices: list[tuple[Any, str]] = [
+        (_GOODPUT * amounts(names, facts, "line"), f"its line in the table of sites, {data}"),
+        *[for_all] * (bandwidth is not None),
+        (amounts(names, facts, "goodput"), "its line as it was measured"),
+        (fastest, "the rate of its fastest link; --bandwidth sets another"),
+    ]
+    if len(measured := fastest[~np.isnan(fastest)]):
+        choices.append((np.median(measured), "the median line, as none of its links has a rate"))
+    rates, notes = np.full(len(names), np.nan), list[str]()
+    for values, what in [*choices, for_all]:
+        if (np.isnan(rates) & ~np.isnan(values)).any():
+            rates = np.where(np.isnan(rates), values, rates)
+            notes.append(f"{'Any other' if notes else 'A'} node's messages share {what}.")
+    return rates, notes
+
+
+def _prices(sources: list[Source], of_sites: Array, egress: float | None) -> Array:
+    n = len(of_sites)
+    listed = measures.prices(measures.picked(sources, [], [], "price"), n)
+    for_all = 0.0 if egress is None else number("egress", egress)
+    return first_of([listed, of_sites[:, None], listed.T, for_all], n) * (1 - np.eye(n))

@@ -1,6 +1,37 @@
 """What is known of each site: its machines, its line and its prices."""
 
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from eigengossip.core.arrays import Array
+from eigengossip.core.limits import choice, number, whole
+from eigengossip.gossip.formats import site_table
+from eigengossip.gossip.site_fields import FIELDS
+from eigengossip.io.files import PathLike
+from eigengossip.io.quantities import Amount, split_unit
+from eigengossip.io.tables import Table
+
+#: What is said of a site, by field, before it is checked.
+Facts: TypeAlias = Mapping[str, Any]
+
+_EARTH_KM = 6371.0
+_DEGREES = {"latitude": 90, "longitude": 180}
+# The kinds of unit that a field may have, and the size of the unit of a number alone.
+_UNITS: dict[str, tuple[tuple[str, ...], float]] = {
+    "line": (("rate", "size"), 1e6),
+    "goodput": (("rate", "size"), 1e6),
+    "window": (("size",), 8.0),
+    "egress": (("price", "money"), 1.0),
+    "hourly": (("money",), 1.0),
+}
 
 
 @dataclass(frozen=True)
@@ -28,3 +59,80 @@ class Site:
     address: str | None = None
     window: float | None = None
     congestion: str | None = None
+
+
+def described(sites: PathLike | Mapping[str, Facts] | None) -> tuple[dict[str, Facts], list[str]]:
+    """Return what a table or a mapping says of each site, and notes."""
+    if sites is None:
+        return {}, []
+    if isinstance(sites, str | os.PathLike):
+        if not (path := Path(sites).expanduser()).is_file():
+            raise FileNotFoundError(f"There is no file {sites}; check the path of the site table.")
+        found, unknown = site_table.sites(Table.open(path))
+        said = f"{path.name}: {', '.join(unknown)} says nothing known of a site, and was left out."
+        return dict(found), [said] * bool(unknown)
+    if not (isinstance(sites, Mapping) and all(isinstance(it, Mapping) for it in sites.values())):
+        raise ValueError("Give the sites as a file, or as in {'oslo': {'speed': 2, 'ranks': 8}}.")
+    return {
+        str(name): {
+            choice("fact of a site", key, FIELDS): value
+            for key, value in facts.items()
+            if value is not None
+        }
+        for name, facts in sites.items()
+    }, []
+
+
+def site_of(name: str, facts: Facts) -> Site:
+    """Check what is said of a site."""
+    known = {key: amount(name, facts, key) for key in ("speed", "hourly", "window") if key in facts}
+    if "window" in known:
+        known["window"] /= 8
+    ranks = amount(name, facts, "ranks", 1)
+    congestion = str(facts.get("congestion")).lower()
+    return Site(
+        name,
+        ranks=whole(f"The ranks of {name}", int(ranks) if ranks % 1 == 0 else ranks),
+        address=str(facts["address"]) if "address" in facts else None,
+        congestion=next((it for it in ("bbr", "cubic") if congestion.startswith(it)), None),
+        **known,
+    )
+
+
+def amount(name: str, facts: Facts, field: str, default: float = math.nan) -> float:
+    """Return a fact of a site that is a number: a line in bit/s, and a window in bits."""
+    if field not in facts:
+        return default
+    value, (kinds, size) = facts[field], _UNITS.get(field, ((), 1.0))
+    if isinstance(value, str):
+        digits, unit = split_unit(value.strip()) or (value, None)
+        with suppress(ValueError):
+            value = Amount(float(digits), unit) if unit else float(digits)
+    if isinstance(value, Amount):
+        if value.unit.kind not in kinds:
+            raise ValueError(f"The {field} of {name} cannot be in {value.unit.text}; correct it.")
+        value, size = value.value, value.unit.size
+    elif field == "line" and isinstance(value, Real) and float(value) >= 1e6:
+        size = 1.0
+    if field not in _DEGREES:
+        positive = field not in ("egress", "hourly")
+        return size * number(f"The {field} of {name}", value, positive=positive)
+    most = _DEGREES[field]
+    if not (isinstance(value, Real) and abs(float(value)) <= most):
+        raise ValueError(
+            f"The {field} of {name} is {value!r}; give degrees from -{most} to {most}."
+        )
+    return float(value)
+
+
+def amounts(names: Sequence[str], facts: Sequence[Facts], field: str) -> Array:
+    """Return one fact of every site, with NaN where it is unknown."""
+    return np.array([amount(name, own, field) for name, own in zip(names, facts, strict=True)])
+
+
+def kilometres(names: Sequence[str], facts: Sequence[Facts]) -> Array:
+    """Return the great-circle distances between sites, with NaN where coordinates are missing."""
+    north, east = (np.radians(amounts(names, facts, field)) for field in _DEGREES)
+    up, across = (np.sin((angles - angles[:, None]) / 2) ** 2 for angles in (north, east))
+    haversine = up + np.outer(np.cos(north), np.cos(north)) * across
+    return 2 * _EARTH_KM * np.arcsin(np.sqrt(haversine.clip(0, 1)))

@@ -1,15 +1,11 @@
-"""Times and rates as people type them, and as columns are named."""
+"""Times and rates as people type them."""
 
 import re
 
 from eigengossip.core.limits import number
-from eigengossip.io.tables import folded
+from eigengossip.io.quantities import unit_of
 
-#: Seconds in each unit of time.
-TIMES = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\N{GREEK SMALL LETTER MU}s": 1e-6}
-_PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 _AMOUNT = re.compile(r"\s*(-?[\d.]+(?:e[-+]?\d+)?)\s*(\S*)\s*", re.IGNORECASE)
-_RATE = re.compile(r"(?i:([kmgt]?))(?:(?i:bits?)|b|(B|(?i:bytes?)))(?i:/s|/sec|ps)?")
 
 
 def seconds(name: str, given: float | str) -> float:
@@ -19,9 +15,9 @@ def seconds(name: str, given: float | str) -> float:
     (0.5, 0.02)
     """
     amount, unit = _split(name, given, "25ms")
-    if (unit := folded(unit) or "ms") not in TIMES:
+    if not (known := unit_of(unit or "ms")) or known.kind != "time":
         raise ValueError(f"The {name} has the unknown unit {unit!r}; use s, ms or us, as in 25ms.")
-    return number(name, amount, most=1e12) * TIMES[unit]
+    return number(name, amount, most=1e12) * known.size
 
 
 def compute_seconds(given: float | str) -> float:
@@ -46,8 +42,12 @@ def bits_a_second(name: str, given: float | str) -> float:
 
 def rate_unit(unit: str) -> float | None:
     """Return the bits a second in a unit, or None if it is no unit of rate."""
-    match = _RATE.fullmatch(unit.lower() if unit.endswith("BPS") else unit)
-    return match and _PREFIXES[match[1].lower()] * (8 if match[2] else 1)
+    known = unit_of(unit)
+    return (
+        known.size
+        if known and known.kind in ("rate", "size") and unit.lower() not in tuple("kmgt")
+        else None
+    )
 
 
 def rate(value: float) -> str:
@@ -57,15 +57,6 @@ def rate(value: float) -> str:
     '95 Mbit/s'
     """
     return f"{value / 1e9:.3g} Gbit/s" if value >= 1e9 else f"{value / 1e6:.3g} Mbit/s"
-
-
-def words(name: str) -> list[str]:
-    """Split the name of a column, keeping units whole.
-
-    >>> words("Speed (MB/s)"), words("rtt_ms")
-    (['Speed', 'MB/s'], ['rtt', 'ms'])
-    """
-    return re.findall(r"[^\W_]+(?:/s)?", name)
 
 
 def _split(name: str, given: float | str, example: str) -> tuple[float, str]:

@@ -1,7 +1,5 @@
 """What links cost, and how long a round takes."""
 
-import re
-
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
@@ -10,14 +8,12 @@ from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import number
 from eigengossip.design.networks import link_name, network_of, plain
 from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.columns import USUAL, Column, best
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
 from eigengossip.io.tables import folded
 
 MAX_ROUTED_NODES = 2000
-_USUAL = ("latency", "delay", "rtt", "cost", "mean", "distance", "dist", "length", "weight")
-#: Finds the names of numbers that are rates, not costs.
-RATES = "bandwidth|capacity|speed|throughput|bps|[kmg]bit"
 
 
 def cost_name(network: Network, cost: str | None) -> str:
@@ -28,8 +24,12 @@ def cost_name(network: Network, cost: str | None) -> str:
             "number such as latency."
         )
     if cost is None:
-        others = [name for name in network.costs if not re.search(RATES, folded(name))]
-        matches = [name for name in network.costs if folded(name) in _USUAL] or others
+        columns = [Column(name, values) for name, values in network.costs.items()]
+        matches = (
+            [name for name in network.costs if folded(name) in USUAL]
+            or [column.name for column in best(columns, "latency", "distance")]
+            or [column.name for column in columns if column.role != "bandwidth"]
+        )
     else:
         matches = [name for name in network.costs if folded(name) == folded(cost)]
     if len(matches) != 1:

@@ -6,24 +6,25 @@ import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.arrays import Indices
 from eigengossip.core.limits import require_memory
+from eigengossip.gossip.columns import Column, caption_of, empty, role_of
+from eigengossip.gossip.formats import site_table
+from eigengossip.gossip.formats.records import end_columns
+from eigengossip.gossip.listing import METRIC, UNITS, columns_of
 from eigengossip.gossip.network import Network
-from eigengossip.gossip.raw import Pairs, in_order, numeric_attributes
+from eigengossip.gossip.raw import Pairs, in_order
 from eigengossip.gossip.spec import MAX_NODES
-from eigengossip.io.tables import MISSING, Row, Table, folded, is_number
+from eigengossip.io.quantities import unit_of
+from eigengossip.io.tables import MISSING, NO_ROUTE, Row, Table, folded, is_amount, is_number
 
 _MOST_UNNAMED_COLUMNS = 4
-_PADDING = r"(?:node|vertex|id|name|region|host|site|rank|[ _.-])*"
-_SOURCE = re.compile(f"{_PADDING}(?:source|src|from|origin|start|sender|tail){_PADDING}", re.I)
-_TARGET = re.compile(
-    f"{_PADDING}(?:target|tgt|dst|dest|destination|to|end|receiver|head){_PADDING}", re.I
-)
 _NOT_A_NAME = re.compile(r"[-<>=:]+|[(\[][^)\]]*|[^(\[]*\d[)\]].*|#N/A|#NAME\?|#[A-Z/0]+!")
 
 
@@ -35,21 +36,8 @@ class _Layout(NamedTuple):
     ends: tuple[int, int]
     width: int
     costs: dict[int, str]
-
-
-class _Listed(NamedTuple):
-    """Each spelling of a node, the rows as pairs of those, and the numbers beside them."""
-
-    spelt: list[str]
-    links: Indices
-    values: dict[str, Array]
-
-
-def end_columns(cells: list[str]) -> tuple[int, int] | None:
-    """Return the columns of a link's two ends, if these cells are a header that names them."""
-    sources = [column for column, cell in enumerate(cells) if _SOURCE.fullmatch(cell)]
-    targets = [column for column, cell in enumerate(cells) if _TARGET.fullmatch(cell)]
-    return (sources[0], targets[0]) if sources and targets else None
+    units: dict[int, str]
+    sites: dict[int, dict[int, str]]
 
 
 def read(table: Table, certain: bool) -> Pairs:
@@ -67,8 +55,15 @@ def read(table: Table, certain: bool) -> Pairs:
             "row numbers or nodes; name every column."
         )
     width = max(table.width, len(header) or 3)
-    layout = _Layout(header, skipped, ends, width, _cost_columns(table, header, ends, width))
-    spelt, links, values = _from_grid(table, layout) or _from_rows(table, layout)
+    sites = site_table.beside_links(table, header, ends)
+    taken = {*ends, *(column for fields in sites.values() for column in fields)}
+    costs = _cost_columns(table, header, taken, width)
+    layout = _Layout(
+        header, skipped, ends, width, costs, _unit_columns(table, header, costs), sites
+    )
+    taken |= {*costs, *layout.units}
+    listed = _from_grid(table, layout) or _from_rows(table, layout)
+    spelt, links = list(listed.names), listed.pairs
     declared = _declared_count(table)
     notes = []
     if not header and not certain and declared is None:
@@ -82,23 +77,33 @@ def read(table: Table, certain: bool) -> Pairs:
             )
             used, links = np.unique(links[1:], return_inverse=True)
             spelt = [spelt[node] for node in used]
-            values = {key: column[1:] for key, column in values.items()}
+            listed = listed.rows(np.arange(len(listed.pairs)) > 0)
     names, renumbered = _nodes(table, spelt, declared)
     if len(names) > len(spelt):
         notes.append(f"The file starts with a count of {declared:,} nodes, and some have no link.")
-    if not header and len(layout.costs) < width - 2:
+    if not header and len(taken) < width:
         notes.append("Text after the first two columns was left out.")
+    columns = dict(listed.columns)
     for column, name in enumerate(header):
         cell = "".join(table.sample[-1].cells[column : column + 1])
-        if name and column not in (*ends, *layout.costs) and cell[:1].isdigit():
-            notes.append(f"{name} was left out, as {cell!r} is not a number; remove any units.")
-    notes += _doubts(table, names)
-    return Pairs(names, renumbered[links].reshape(-1, 2), values, notes=tuple(notes))
+        if name and column not in taken and cell[:1].isdigit():
+            notes.append(f"{name} was left out, as {cell!r} is no number with a known unit.")
+            if role_of(name) in ("latency", "bandwidth"):
+                columns[name] = empty(name, len(listed.pairs))
+    caption = caption_of(table.titles)
+    return replace(
+        listed,
+        names=names,
+        pairs=renumbered[links].reshape(-1, 2),
+        columns={name: replace(column, caption=caption) for name, column in columns.items()},
+        sites={int(renumbered[node]): site for node, site in listed.sites.items()},
+        notes=(*notes, *_doubts(table, names)),
+    )
 
 
-def _from_grid(table: Table, layout: _Layout) -> _Listed | None:
+def _from_grid(table: Table, layout: _Layout) -> Pairs | None:
     """Read a file of numbers alone, many times faster than `_from_rows`."""
-    grid = table.grid(layout.skipped)
+    grid = None if layout.sites else table.grid(layout.skipped)
     if grid is None or not max(layout.ends) < grid.shape[1] <= layout.width:
         return None
     ends = grid[:, list(layout.ends)].astype(float)
@@ -106,13 +111,16 @@ def _from_grid(table: Table, layout: _Layout) -> _Listed | None:
         return None
     nodes, links = np.unique(ends.astype(np.int64), return_inverse=True)
     values = {
-        name: grid[:, i].astype(float) for i, name in layout.costs.items() if i < grid.shape[1]
+        name: Column(name, grid[:, i].astype(float))
+        for i, name in layout.costs.items()
+        if i < grid.shape[1]
     }
-    return _Listed(list(map(str, nodes.tolist())), links.reshape(-1, 2), values)
+    return Pairs(list(map(str, nodes.tolist())), links.reshape(-1, 2), values)
 
 
-def _from_rows(table: Table, layout: _Layout) -> _Listed:
-    header, skipped, (source, target), width, costs = layout
+def _from_rows(table: Table, layout: _Layout) -> Pairs:
+    header, skipped, (source, target), width, *_ = layout
+    sites: dict[int, dict[str, Any]] = defaultdict(dict)
     number: dict[str, int] = defaultdict(lambda: len(number))
     pairs = array("q")
 
@@ -122,32 +130,56 @@ def _from_rows(table: Table, layout: _Layout) -> _Listed:
             cells = row.cells
             if cells == header:
                 continue
+            if table.separator is None and NO_ROUTE.fullmatch(rest := " ".join(cells[2:])):
+                row = row._replace(cells=(cells := [*cells[:2], rest]))
             if not (max(source, target) < len(cells) <= width and cells[source] and cells[target]):
                 found = f"{' '.join(cells)!r} is not a link like the other rows"
                 raise table.error(row, f"{found}; give two nodes, in quotes if they have spaces")
             pairs.extend((number[cells[source]], number[cells[target]]))
             link = cells[source], cells[target]
-            yield _attributes(table, row, costs, link) if len(cells) > 2 or row.braces else {}
+            for end, fields in layout.sites.items():
+                sites[number[cells[end]]] |= site_table.site_in(table, row, header, fields)
+            yield _attributes(table, row, layout, link) if len(cells) > 2 or row.braces else {}
 
-    values = numeric_attributes(attributes())
+    columns, closed = columns_of(attributes())
     if not pairs:
         raise ValueError(f"{table.path} lists no links; put two nodes on each row.")
-    return _Listed(list(number), np.frombuffer(pairs, np.int64).reshape(-1, 2), values)
+    return Pairs(
+        list(number), np.frombuffer(pairs, np.int64).reshape(-1, 2), columns, closed, sites
+    )
 
 
-def _cost_columns(
-    table: Table, header: list[str], ends: tuple[int, int], width: int
-) -> dict[int, str]:
+def _cost_columns(table: Table, header: list[str], taken: set[int], width: int) -> dict[int, str]:
     """Return the name of each column that holds numbers, or has held nothing so far."""
     unnamed = [f"column_{column + 1}" if width > 3 else "cost" for column in range(width)]
     columns = {}
     for column, name in enumerate([*header, *unnamed[len(header) :]]):
-        cells = [cell for row in table.sample for cell in row.cells[column : column + 1]]
-        cells = [cell for cell in cells if cell.lower() not in MISSING]
-        numeric = not cells or column >= max(table.width, len(header)) or any(map(is_number, cells))
-        if name and column not in ends and numeric:
+        cells = _filled(table, column)
+        numeric = not cells or column >= max(table.width, len(header)) or any(map(is_amount, cells))
+        if name and column not in taken and numeric:
             columns[column] = name
     return columns
+
+
+def _unit_columns(table: Table, header: list[str], costs: dict[int, str]) -> dict[int, str]:
+    """Return a name for each column that gives the unit or the meaning of the numbers in a row."""
+    columns = {}
+    for column in range(max(table.width, len(header))):
+        name = "".join(header[column : column + 1])
+        if METRIC.fullmatch(name) and column not in costs:
+            columns[column] = name
+        elif not any(map(unit_of, _filled(table, column))):
+            continue
+        elif column - 1 in costs and (not name or header.count(name) > 1):
+            columns[column] = f"{costs[column - 1]} unit"
+        elif UNITS.fullmatch(name):
+            columns[column] = name
+    return columns
+
+
+def _filled(table: Table, column: int) -> list[str]:
+    cells = (cell for row in table.sample for cell in row.cells[column : column + 1])
+    return [cell for cell in cells if cell.lower() not in MISSING and not NO_ROUTE.fullmatch(cell)]
 
 
 def _header(table: Table) -> tuple[list[str], int]:
@@ -161,14 +193,19 @@ def _header(table: Table) -> tuple[list[str], int]:
     return (table.comment if named else []), 0
 
 
-def _attributes(
-    table: Table, row: Row, columns: dict[int, str], link: tuple[str, str]
-) -> dict[str, Any]:
-    attributes = {
-        name: table.number(row.cells[column], row, link)
-        for column, name in columns.items()
-        if column < len(row.cells) and row.cells[column].lower() not in MISSING
-    }
+def _attributes(table: Table, row: Row, layout: _Layout, link: tuple[str, str]) -> dict[str, Any]:
+    attributes: dict[str, Any] = {}
+    for column, cell in enumerate(row.cells):
+        if column in layout.ends or cell.lower() in MISSING:
+            continue
+        if NO_ROUTE.fullmatch(cell):
+            return {"route": cell}
+        if column in layout.costs:
+            attributes[layout.costs[column]] = table.amount(cell, row, link)
+        elif column in layout.units:
+            if not (unit_of(cell) or any(map(METRIC.fullmatch, layout.units.values()))):
+                raise table.error(row, f"{cell!r} is no known unit; write one such as ms or Mbit/s")
+            attributes[layout.units[column]] = cell
     if row.braces in ("", "{}"):
         return attributes
     try:

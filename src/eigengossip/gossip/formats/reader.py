@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,15 @@ from scipy import sparse
 from eigengossip.core.arrays import Array
 from eigengossip.core.limits import require_memory
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.formats import edge_list, gossip_file, matrix_table
+from eigengossip.gossip.formats import (
+    edge_list,
+    gossip_file,
+    iperf,
+    json_table,
+    matrix_table,
+    ping,
+    site_table,
+)
 from eigengossip.gossip.raw import Matrices, Pairs, in_order
 from eigengossip.gossip.spec import MAX_NODES
 from eigengossip.io.files import arrays_of, lines_of, reading, suffix_of
@@ -24,6 +33,7 @@ _NOT_READ = (
     *(".pkl", ".pickle", ".gpickle", ".pt", ".xls", ".xlsx", ".mat", ".parquet", ".zip", ".tar"),
     *(".adjlist", ".net", ".gexf", ".dot", ".gv", ".gr", ".col", ".yaml", ".yml"),
 )
+_STRING_OR_EXPONENT = re.compile(r'"[^"]*"|(?<![\w.])(\d+)([eE][-+]?\d+)\b')
 
 
 def read(path: Path, read_as: str | None) -> Pairs | Matrices | Gossip:
@@ -44,7 +54,14 @@ def read(path: Path, read_as: str | None) -> Pairs | Matrices | Gossip:
                 f"{path} is in a format that is not read; save the network as an edge list, "
                 "GraphML, GML, node-link JSON, Matrix Market, CSV, .npy or .npz."
             )
+    start = "".join(islice(lines_of(path), 200))
+    if ping.START.search(start):
+        return ping.read(path, "".join(lines_of(path)))
+    if re.match(r'\s*\[?\s*\{\s*"', start):
+        return _json(path, read_as)
     table = Table.open(path)
+    if read_as is None and (sites := site_table.read(table)):
+        return sites
     matrix = None if read_as == "edges" else matrix_table.read(table, certain=read_as is not None)
     return matrix or edge_list.read(table, certain=read_as == "edges")
 
@@ -66,6 +83,9 @@ def _graphml(path: Path) -> Pairs:
 
     with reading(path) as file, _parsing(path, "GraphML"):
         graph = nx.read_graphml(file, force_multigraph=True)
+    for kind, items in (("node", graph.nodes), ("edge", graph.edges)):
+        for attributes in items.values() if graph.graph.get(f"{kind}_default") else ():
+            attributes.update(graph.graph[f"{kind}_default"] | attributes)
     return Pairs.of_graph(graph, labels=True)
 
 
@@ -74,6 +94,8 @@ def _gml(path: Path) -> Pairs:
 
     # Many files repeat a link without declaring a multigraph, and repeat or omit labels.
     text = re.sub(r"\bgraph\s*\[", "graph [ multigraph 1 ", "".join(lines_of(path)), count=1)
+    # NetworkX reads 5e-05 as 5, and an attribute e of -5.
+    text = _STRING_OR_EXPONENT.sub(lambda it: f"{it[1]}.0{it[2]}" if it[1] else it[0], text)
     with _parsing(path, "GML"):
         graph = nx.parse_gml(text, label="id")
     # NetworkX writes ids in order of insertion, and the user's own numbers as labels.
@@ -84,10 +106,15 @@ def _gml(path: Path) -> Pairs:
 
 
 def _json(path: Path, read_as: str | None) -> Pairs | Matrices | Gossip:
-    text = "".join(lines_of(path))
     with _parsing(path, "JSON"):
-        document: Any = json.loads(text)
-    if isinstance(document, list):
+        documents = list(_documents("".join(lines_of(path))))
+    document: Any = documents[0] if len(documents) == 1 else documents
+    if (tests := document if isinstance(document, list) else [document]) and iperf.is_test(
+        tests[0]
+    ):
+        with _parsing(path, "output of iperf3 -J"):
+            return iperf.read(tests)
+    if isinstance(document, list) and not (document and isinstance(document[0], dict)):
         with _parsing(path, "JSON for a matrix or a list of pairs"):
             table = np.array(document)
         return _array(table, None, read_as)
@@ -95,6 +122,17 @@ def _json(path: Path, read_as: str | None) -> Pairs | Matrices | Gossip:
         return gossip_file.decode(document, path)
     if isinstance(document, dict) and str(document.get("format")).startswith("eigengossip."):
         raise ValueError(f"{path} holds results, not a topology; give the spec or network file.")
+    if not (
+        isinstance(document, dict) and "nodes" in document and {"links", "edges"} & {*document}
+    ):
+        with _parsing(path, "JSON for a table of links"):
+            if pairs := json_table.read(document):
+                return pairs
+        if isinstance(document, list) or (isinstance(document, dict) and "links" not in document):
+            raise ValueError(
+                f"{path} holds no links; give node-link JSON, records with a source and a target, "
+                'or objects nested by node, as in {"a": {"b": 12}, "b": {"a": 12}}.'
+            )
 
     import networkx as nx
 
@@ -105,6 +143,14 @@ def _json(path: Path, read_as: str | None) -> Pairs | Matrices | Gossip:
         stray = list(graph)[len(document["nodes"])]
         raise ValueError(f"{path} has a link to {stray!r}, which is not among its nodes; add it.")
     return Pairs.of_graph(graph, labels=True)
+
+
+def _documents(text: str) -> Iterator[Any]:
+    """Yield the JSON documents in a text, which several runs of a tool may have appended to."""
+    decoder, at = json.JSONDecoder(), 0
+    while start := re.compile(r"\S" if at else r"\S|$").search(text, at):
+        document, at = decoder.raw_decode(text, start.start())
+        yield document
 
 
 def _matrix_market(path: Path) -> Matrices:

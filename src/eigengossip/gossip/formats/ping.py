@@ -1,0 +1,46 @@
+"""The output of ``ping`` on Linux, macOS and Windows. Nothing here contacts a host."""
+
+import re
+from pathlib import Path
+from statistics import fmean
+
+from eigengossip.gossip.formats.records import Record, listed
+from eigengossip.gossip.raw import Pairs
+
+#: Finds the line with which one run of ping starts.
+START = re.compile(
+    r"^[ \t]*(?:PING (?P<name>[^\s(]+) ?\((?:\S+ \()?(?P<address>[\da-fA-F.:]+)\)+"
+    r"(?: from (?P<source>\S+))?|Pinging (?P<host>\S+)(?: \[(?P<at>\S+)\])? with )",
+    re.MULTILINE,
+)
+_SOURCE = re.compile(
+    r"^[ \t]*(?:(?:\(\S+\) )?\[?[\w.-]+@([\w.-]+)(?=[: \]$#])"  # user@host:~$
+    r"|([\w.-]+):\S* [\w.-]+[$#] "  # host:~ user$
+    r"|(?:#+ *(?i:from|source):?|(?i:from|source):) *([\w.:-]*\w):?[ \t]*$)",
+    re.MULTILINE,
+)
+_NUMBER = r"(\d+(?:[.,]\d+)?)"
+_MEAN = re.compile(rf"min/avg/max\S* = [\d.,]+/{_NUMBER}/|Average = {_NUMBER} ?ms")
+_REPLY = re.compile(rf"time[=<]{_NUMBER} ?ms")
+_LOST = re.compile(r"\b100(\.0+)?% (packet )?loss|unreachable|no route to host", re.IGNORECASE)
+
+
+def read(path: Path, text: str) -> Pairs:
+    """Return the mean round trip of each run, from the host in the prompt above it."""
+    starts, records, addresses = list(START.finditer(text)), [], {}
+    for start, stop in zip(starts, [*(it.start() for it in starts[1:]), len(text)], strict=True):
+        target, output = start["name"] or start["host"], text[start.end() : stop]
+        above = ["".join(groups) for groups in _SOURCE.findall(text, 0, start.start())]
+        if not (source := above[-1] if above else start["source"]):
+            raise ValueError(
+                f"{path} is output of ping that does not name its source; keep the prompt "
+                "(user@host:~$ ping ...), or put a line such as 'source: oslo' above it."
+            )
+        times = ["".join(groups) for groups in _MEAN.findall(output)[:1]] or _REPLY.findall(output)
+        if not (times or _LOST.search(output)):
+            raise ValueError(f"In {path}, the ping of {target} has no result; run it again.")
+        mean = fmean(float(time.replace(",", ".")) for time in times) if times else "no route"
+        records.append(Record(source, target, {"rtt_ms": mean}))
+        if address := start["address"] or start["at"]:
+            addresses[target] = address
+    return listed(records, addresses=addresses)

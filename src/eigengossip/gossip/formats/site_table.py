@@ -1,0 +1,122 @@
+"""What tables say of sites: in a row for each site, or beside the links that start there."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from eigengossip.core.limits import require_memory
+from eigengossip.gossip.formats.records import ENDS, end_columns
+from eigengossip.gossip.raw import Pairs
+from eigengossip.gossip.site_fields import COORDINATES, FIELDS, TEXTS, field_of
+from eigengossip.io.files import unguarded
+from eigengossip.io.quantities import Amount, unit_in, words
+from eigengossip.io.tables import MISSING, Row, Table, folded, is_amount
+
+_SIZED = ("line", "goodput", "window")
+
+
+def site_in(table: Table, row: Row, header: list[str], fields: Mapping[int, str]) -> dict[str, Any]:
+    """Return what some of the cells of a row say of a site."""
+    site: dict[str, Any] = {}
+    for column, field in fields.items():
+        if (cell := "".join(row.cells[column : column + 1])).lower() in MISSING and field != "name":
+            continue
+        if field in TEXTS:
+            site[field] = unguarded(cell)
+            continue
+        value = table.amount(_without_marks(cell), row)
+        unit = unit_in(header[column], "rate", "size") if field in _SIZED else None
+        site[field] = Amount(value, unit) if unit and not isinstance(value, Amount) else value
+    return site
+
+
+def _without_marks(cell: str) -> str:
+    """Spell ``2x``, ``$3/h`` and ``33.9° S`` as plain amounts."""
+    if compass := re.fullmatch(r"(?i)([\d.,]+) ?°? ?([nsew])", cell):
+        return "-" * (compass[2].lower() in "sw") + compass[1]
+    return re.sub(r"(?i) ?(x|°|/ ?h(r|our)?)$", "", cell)
+
+
+def _header(table: Table) -> tuple[Row, dict[int, str]] | None:
+    """Return the row that names the sites' columns, and the field of each."""
+    for row in [*table.head, *table.sample[:5]]:
+        named = [field_of(cell) for cell in row.cells]
+        if "name" not in named and not is_amount(row.cells[0]) and named[0] is None:
+            named[0] = "name"
+        fields = {named.index(field): field for field in named if field}
+        if "name" in fields.values() and len(fields) > 1:
+            return row, fields
+    return None
+
+
+def sites(table: Table) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """Read a table with a row for each site. Also return the names of the columns left out."""
+    if not (found := _header(table)):
+        raise ValueError(
+            f"{table.path} is no table of sites; head it with name and any of "
+            f"{', '.join(list(FIELDS)[1:])}."
+        )
+    (header, fields), listed = found, {}
+    for row in [*table.head, *table.body()]:
+        if row.line > header.line and row.cells != header.cells:
+            site = site_in(table, row, header.cells, fields)
+            if not (name := site.pop("name")) or name in listed:
+                raise table.error(
+                    row, f"the name {name!r} is empty or taken; give each site its own"
+                )
+            listed[name] = site
+    return listed, [cell for i, cell in enumerate(header.cells) if cell and i not in fields]
+
+
+def read(table: Table) -> Pairs | None:
+    """Return all pairs of the sites in a table, if it lists sites and not links."""
+    if not (found := _header(table)):
+        return None
+    header, fields = found
+    if end_columns(header.cells):
+        return None
+    all_known = all(map(field_of, header.cells)) and len(fields) == len(header.cells) > 2
+    if not (all_known or set(fields.values()) >= COORDINATES):
+        return None
+    listed = sites(table)[0]
+    return all_pairs(list(listed), listed.values())
+
+
+def all_pairs(names: list[str], described: Iterable[Mapping[str, Any]]) -> Pairs:
+    """Return the network in which each of these sites is linked to every other."""
+    n = len(names)
+    if not n:
+        raise ValueError("The table lists no sites; give each a row.")
+    require_memory(100 * n * n, f"Linking all pairs of {n:,} sites", "list fewer sites")
+    return Pairs(names, np.column_stack(np.triu_indices(n, 1)), sites=dict(enumerate(described)))
+
+
+def beside_links(
+    table: Table, header: list[str], ends: tuple[int, int]
+) -> dict[int, dict[int, str]]:
+    """Return, for the column of each end of a link, the columns that describe the site there.
+
+    Those are the source's goodput, window, congestion control and address, as `probe` writes
+    them, and coordinates that are named as in ``src_lat``.
+    """
+    found: dict[int, dict[int, str]] = {end: {} for end in ends}
+    for column, name in enumerate(header):
+        first, *rest = words(name) or [""]
+        field, own = field_of(name), field_of(" ".join(rest))
+        cells = [cell for row in table.sample for cell in row.cells[column : column + 1]]
+        if own in COORDINATES and (side := _side(first)) is not None:
+            found[ends[side]][column] = str(own)
+        elif column not in ends and (
+            (folded(first) == field == "line" and unit_in(name, "rate"))
+            or (field == "window" and unit_in(name, "size"))
+            or (field == "congestion" and not any(map(is_amount, cells)))
+            or folded(name) == "address"
+        ):
+            found[ends[0]][column] = "goodput" if field == "line" else str(field)
+    return {end: fields for end, fields in found.items() if fields}
+
+
+def _side(word: str) -> int | None:
+    return next((side for side, end in enumerate(ENDS) if end.fullmatch(word)), None)

@@ -9,7 +9,9 @@ from .gossip.core import Gossip
 from .gossip.formats.writer import save_topology
 from .gossip.same_gap import same_gap
 from .planning.planner import plan
-from .planning.result import Candidate, Plan
+from .planning.candidate import Candidate
+from .planning.outages import Outage
+from .planning.result import Plan
 from .problems.constants import Constants, measure_constants, sample_gradients
 from .problems.data.dataset import Dataset
 from .problems.data.load import load_data
@@ -46,6 +48,7 @@ __all__ = [
     "Analysis",
     "Bounds",
     "Candidate",
+    "Outage",
     "Constants",
     "Curve",
     "Dataset",

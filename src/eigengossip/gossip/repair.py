@@ -35,7 +35,7 @@ def weighted_pairs(gossip: Gossip) -> frozenset[Pair]:
     """Return the pairs of nodes that exchange, sooner or later."""
     if (period := gossip.schedule.period) is None:
         return frozenset(map(tuple, gossip.network.links.tolist()))
-    links = [_links(gossip.schedule.mixing(turn, gossip.seed))[0] for turn in range(period)]
+    links = [links_of(gossip.schedule.mixing(turn, gossip.seed))[0] for turn in range(period)]
     return frozenset(map(tuple, np.concatenate(links).tolist()))
 
 
@@ -75,7 +75,7 @@ def among(mixing: Mixing, present: Array) -> Mixing:
 
 def restricted(mixing: Mixing, kept: Collection[Pair]) -> Mixing:
     """Return a symmetric W on some of its links."""
-    links, weights = _links(mixing)
+    links, weights = links_of(mixing)
     used = np.array([link in kept for link in map(tuple, links.tolist())], bool)
     return Mixing.from_links(mixing.n, links[used], weights[used])
 
@@ -88,7 +88,7 @@ def bridged(mixing: Mixing, added: Collection[Pair]) -> Mixing:
     """
     if not added:
         return mixing
-    (links, weights), more = _links(mixing), as_links(added)
+    (links, weights), more = links_of(mixing), as_links(added)
     own = np.maximum(1 - strengths(mixing.n, links, weights), 0)
     shares = own / (1 + np.bincount(more.ravel(), minlength=mixing.n))
     return Mixing.from_links(
@@ -106,7 +106,8 @@ def require_symmetric(gossip: Gossip) -> None:
         )
 
 
-def _links(mixing: Mixing) -> tuple[Indices, Array]:
+def links_of(mixing: Mixing) -> tuple[Indices, Array]:
+    """Return the links of a symmetric W, and their weights."""
     receivers, senders, weights = mixing.entries()
     upper = receivers < senders
     return np.column_stack([receivers[upper], senders[upper]]), weights[upper]

@@ -36,6 +36,27 @@ def duration(seconds: float, error: float | None = None) -> str:
     return f"{figure(seconds / size, error and error / size, 3)} {unit}"
 
 
+def volume(size: float) -> str:
+    """Format a number of bytes.
+
+    >>> volume(2.6e10), volume(12)
+    ('26 GB', '12 B')
+    """
+    power = min(int(math.log10(max(size, 1) * 1.0005) // 3), 5)
+    return f"{figure(size / 1000**power, digits=3)} {' kMGTP'[power].strip()}B"
+
+
+def money(dollars: float) -> str:
+    """Format dollars. Endless ones are a dash.
+
+    >>> money(12345.6), money(3.5), money(0.00123)
+    ('$12,346', '$3.50', '$0.0012')
+    """
+    if not math.isfinite(dollars):
+        return "-"
+    return "$" + format(dollars, ",.0f" if dollars >= 100 else ".2f" if dollars >= 0.1 else ".2g")
+
+
 def html_table(rows: Iterable[Mapping[str, Any]], *remarks: str) -> str:
     """Return rows of numbers and text as HTML, in which text stays text.
 

@@ -7,35 +7,37 @@ is tried next, until none promises to win. Then the best few run again on fresh 
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 import numpy as np
 
 from eigengossip.algorithms.parts.optimizers import SGD
-from eigengossip.planning.options import BASELINES, Option
+from eigengossip.planning.options import DDP, DILOCO, Option
 from eigengossip.planning.trials import Track, Trial, rung_of
 from eigengossip.problems.constants import Constants
 from eigengossip.spectral.estimate import Estimate, mean_of
 
 _PATIENCE = 10  # By default, a run is given up after so many times the rounds of all-reduce.
-_HEATS = 16  # the most options that are tried beside the baselines
+_SCREENED = 16  # the most options that are tried beside the baselines
 _FINALISTS = 5
-_MARGIN = 1.4  # by which a prediction, or one seed, may overstate a time
+_MARGIN = 1.4  # by which a prediction, or one seed, may overstate a price
+_total = attrgetter("total")
 
 
 @dataclass(eq=False)
 class Entry:
-    """An option at one step size, with its first trial and those of the final."""
+    """An option at one step size, with the trial that it was tuned on and those on fresh seeds."""
 
     option: Option
     rung: int
-    heat: Trial
+    first: Trial
     finals: list[Trial] = field(default_factory=list)
 
     @property
     def trials(self) -> list[Trial]:
-        """Those that count. The one that got it into the final would flatter it."""
-        return self.finals or [self.heat]
+        """Those that count. The one that it was chosen for would flatter it."""
+        return self.finals or [self.first]
 
     @property
     def rounds(self) -> Estimate:
@@ -43,9 +45,10 @@ class Entry:
         return mean_of(np.array([trial.reached for trial in self.trials], float))
 
     @property
-    def seconds(self) -> float:
-        """The time to the target."""
-        return self.rounds.value * self.option.seconds_per_round
+    def total(self) -> float:
+        """The price of reaching the target."""
+        rounds = self.rounds.value
+        return rounds * self.option.price if math.isfinite(rounds) else math.inf
 
 
 @dataclass
@@ -62,26 +65,25 @@ class Race:
 
     @property
     def leader(self) -> Entry:
-        """The entry of the least time."""
-        return min(self.entries, key=lambda entry: entry.seconds)
+        """The cheapest entry, of those that can be run if there are any."""
+        return min(self.entries, key=_rank)
 
     @property
     def most_rounds(self) -> float:
         """After how many a run is given up."""
-        first = self.entries[0].heat.reached if self.entries else math.inf
+        first = self.entries[0].first.reached if self.entries else math.inf
         usual = 2 * self.track.rounds if math.isinf(first) else max(first, 10)
         return self.max_rounds or _PATIENCE * usual
 
-    def run(self, options: list[Option], seeds: int) -> list[Entry]:
-        """Return the best entry of each option that was tried, the quickest first.
-
-        The first option must be all-reduce. If the track has no target, this sets one.
-        """
-        track, rung = self.track, self._likely_rung(options[0])
+    def start(self, references: list[Option]) -> Option:
+        """Tune all-reduce with each optimiser, and return the best. Set any missing target."""
+        track, rungs = self.track, {it: self._likely_rung(it) for it in references}
         if math.isnan(track.target.value):
             self._announce("all-reduce, to find a target")
-            rung = track.settle_target(options[0], rung, self.seed)
-        first = self._enter(options[0], rung, whole=True).heat
+            rungs = dict([track.settle_target(rungs, self.seed)])
+        tuned = [self._tuned(option, rung, self.most_rounds) for option, rung in rungs.items()]
+        self.entries = min(tuned, key=lambda it: (it[0].first.reached, track.level(it[0].first)))
+        best, first = self.entries[0], self.entries[0].first
         if track.sign * (first.values[0] - track.target.value) <= 0:
             raise ValueError(f"The model has {track.target} before any training; ask for more.")
         if math.isinf(first.reached):
@@ -89,100 +91,132 @@ class Race:
                 f"Even all-reduce does not reach {track.target} in {first.rounds[-1]:,} rounds, "
                 f"but ends at {first.values[-1]:.3g}; set an easier target, or raise --max-rounds."
             )
-        track.rounds = int(first.reached)
-        self._heats(options)
-        self._finals(seeds)
-        if math.isinf(self.leader.seconds):
-            raise ValueError(f"Nothing reaches {track.target} on every seed; set an easier target.")
-        ranked = sorted(self.entries, key=lambda entry: entry.seconds)
-        judged = [entry for entry in ranked if entry.finals and math.isfinite(entry.seconds)]
-        best = {entry.option: entry for entry in reversed(judged + ranked)}
-        return [entry for entry in ranked if best[entry.option] is entry]
+        track.rounds, self.tried[best.option] = int(first.reached), best
+        return best.option
 
-    def _enter(self, option: Option, rung: int, *, whole: bool) -> Entry:
-        """Tune an option. Unless it runs the ``whole`` way, it stops when it is far behind."""
+    def run(self, options: list[Option], seeds: int) -> None:
+        """Tune the baselines and the options that promise most, and judge the best afresh."""
+        waiting = [it for it in options if it not in self.tried and it.baseline != DDP]
+        self._baselines(waiting)
+        self._screen([it for it in waiting if not it.baseline])
+        self._finals(seeds)
+
+    def results(self, options: list[Option]) -> list[Entry]:
+        """Return the best entry of each option that was tried, the cheapest first.
+
+        DDP is taken to need the rounds of all-reduce.
+        """
+        ranked = sorted(self.entries, key=_total)
+        judged = [entry for entry in ranked if entry.finals and math.isfinite(entry.total)]
+        best = {entry.option: entry for entry in reversed(judged + ranked)}
+        exact = best[self.entries[0].option]
+        ddp = [replace(exact, option=it) for it in options if it.baseline == DDP]
+        return sorted([*(it for it in ranked if best[it.option] is it), *ddp], key=_rank)
+
+    def _tuned(self, option: Option, rung: int, most: float) -> list[Entry]:
         self._announce(option.name)
-        most = self.most_rounds
-        if not whole:
-            most = min(most, _MARGIN * self.leader.seconds / option.seconds_per_round)
         trials = self.track.tune(option, rung, self.seed, most)
         ranked = sorted(trials, key=lambda it: (trials[it].reached, self.track.level(trials[it])))
-        self.entries += [Entry(option, rung, trials[rung]) for rung in ranked]
-        self.tried[option] = self.entries[-len(ranked)]
-        return self.tried[option]
+        return [Entry(option, rung, trials[rung]) for rung in ranked]
 
-    def _heats(self, options: list[Option]) -> None:
-        """Try the baselines, and then the options that promise most."""
+    def _enter(self, option: Option, to_beat: float) -> None:
+        """Tune an option. Its runs stop when they are far behind a price."""
+        most = min(self.most_rounds, _MARGIN * to_beat / option.price)
+        entries = self._tuned(option, self._likely_rung(option), most)
+        self.tried[option] = entries[0]
+        self.entries += entries
+
+    def _baselines(self, options: list[Option]) -> None:
+        """Each DiLoCo has only the others to beat. Plain gossip goes all the way under SGD."""
+        for option in sorted(options, key=lambda it: it.price * math.sqrt(it.gap)):
+            if option.baseline == DILOCO:
+                self._enter(option, min(map(_total, self._diloco), default=math.inf))
         for option in options:
-            if option.name in BASELINES and option not in self.tried:
-                self._enter(option, self._likely_rung(option), whole=True)
-        for option in sorted(options, key=lambda it: it.seconds_per_round * (1 + it.noise_gain)):
+            if option.baseline and option not in self.tried:
+                self._enter(option, math.inf if option.parts.optimizer == SGD() else self._to_beat)
+
+    def _screen(self, options: list[Option]) -> None:
+        for option in sorted(options, key=lambda it: it.price * (1 + it.noise_gain)):
             # What SGD has needed says nothing of another optimiser.
             if (option.parts.outer or option.parts.optimizer != SGD()) and not self._kin(option):
-                self._enter(option, self._likely_rung(option), whole=False)
-        for _ in range(_HEATS):
+                self._enter(option, self._to_beat)
+        for _ in range(_SCREENED):
             promises = {it: self._promise(it) for it in options if it not in self.tried}
-            if min(promises.values(), default=math.inf) > _MARGIN * self.leader.seconds:
+            if not promises or min(promises.values()) > _MARGIN * self._to_beat:
                 break
-            option = min(promises, key=promises.__getitem__)
-            self._enter(option, self._likely_rung(option), whole=False)
+            self._enter(min(promises, key=promises.__getitem__), self._to_beat)
 
     def _finals(self, seeds: int) -> None:
-        """Run all-reduce and the best entries on fresh seeds, until the leader has been."""
-        ranked = sorted(self.entries, key=lambda entry: entry.seconds)
-        close = [it for it in ranked[:_FINALISTS] if it.seconds <= _MARGIN * ranked[0].seconds]
-        for entry in dict.fromkeys([self.entries[0], *close]):
+        """Run the best entries, all-reduce and DiLoCo on fresh seeds, until the leader has been."""
+        ranked = sorted(self.entries, key=_rank)
+        close = [it for it in ranked[:_FINALISTS] if it.total <= _MARGIN * ranked[0].total]
+        diloco = sorted(self._diloco, key=_total)[:1]
+        for entry in dict.fromkeys([*close, self.entries[0], *diloco]):
             self._final(entry, seeds)
-        while not self.leader.finals and math.isfinite(self.leader.seconds):
-            self._final(self.leader, seeds)
+        while waiting := [
+            entry
+            for entry in (self.leader, *sorted(self._diloco, key=_total)[:1])
+            if not entry.finals and math.isfinite(entry.total)
+        ]:
+            self._final(waiting[0], seeds)
+
+    def _final(self, entry: Entry, seeds: int) -> None:
+        self._announce(f"{entry.option.name}, on fresh seeds")
+        for seed in range(self.seed + 1, self.seed + 1 + seeds):
+            if math.isfinite(entry.total):
+                entry.finals += [self.track.run(entry.option, entry.rung, seed, self.most_rounds)]
+
+    @property
+    def _diloco(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.option.baseline == DILOCO]
+
+    @property
+    def _to_beat(self) -> float:
+        return self.leader.total if self.leader.option.runnable else math.inf
 
     def _announce(self, text: str) -> None:
         if self.progress:
             self.progress(text)
 
-    def _final(self, entry: Entry, seeds: int) -> None:
-        self._announce(f"{entry.option.name}, on fresh seeds")
-        for seed in range(self.seed + 1, self.seed + 1 + seeds):
-            entry.finals.append(self.track.run(entry.option, entry.rung, seed, self.most_rounds))
-            if math.isinf(entry.finals[-1].reached):
-                break
-
     def _spread(self, option: Option) -> float:
         return math.sqrt(option.disagreement(self.constants))
 
     def _kin(self, option: Option) -> list[Entry]:
-        """Return what has been tried with the same kind of step, least disagreement first."""
-        kin = [it for it in self.tried.values() if it.option.kind == option.kind]
-        return sorted(kin, key=lambda entry: self._spread(entry.option))
+        """Return what has been tried with the same kind of step."""
+        return [it for it in self.tried.values() if it.option.kind == option.kind]
 
     def _likely_rung(self, option: Option) -> int:
-        if kin := self._kin(option):
+        alike = [
+            it for it in self.entries[:1] if it.option.parts.optimizer == option.parts.optimizer
+        ]
+        if kin := self._kin(option) or alike:
             return min(kin, key=lambda it: abs(self._spread(it.option) - self._spread(option))).rung
         grid = option.algorithm.step_sizes(self.track.problem.step_sizes())
         return rung_of(grid[len(grid) // 2])
 
     def _needed(self, trial: Trial) -> float:
         """Return a run's rounds. One that was stopped is taken to keep its pace to all-reduce's."""
-        usual, track = self.entries[0].heat, self.track
+        usual, track = self.entries[0].first, self.track
         if math.isfinite(trial.reached):
             return trial.reached
         levels = np.minimum.accumulate(track.sign * usual.values)
-        level = np.median(track.sign * trial.values[1:][-3:])
+        level = (track.sign * trial.values[1:][-2:]).min()
         matched = np.clip(np.interp(level, levels[::-1], usual.rounds[::-1]), 1, usual.reached)
         return float(trial.rounds[-1] * usual.reached / matched)
 
     def _promise(self, option: Option) -> float:
-        """Predict an option's seconds, hopefully: between known rounds, they grow geometrically."""
-        least, spread = self.entries[0].heat.reached, self._spread(option)
-        kin = self._kin(option) or sorted(
-            self.tried.values(), key=lambda it: self._spread(it.option)
-        )
-        known = [(0.0, least), *((self._spread(it.option), self._needed(it.heat)) for it in kin)]
-        spreads, rounds = np.transpose(known)
+        """Predict an option's price, hopefully: between known rounds, they grow geometrically."""
+        kin = self._kin(option) or self.tried.values()
+        known = sorted((self._spread(it.option), self._needed(it.first)) for it in kin)
+        spreads, rounds = np.transpose([(0.0, self.entries[0].first.reached), *known])
         # An option needs no more rounds than one with more disagreement was seen to.
-        rounds = np.minimum.accumulate(np.maximum(rounds, least)[::-1])[::-1]
+        rounds, spread = np.minimum.accumulate(rounds[::-1])[::-1], self._spread(option)
         needed = math.exp(np.interp(spread, spreads, np.log(rounds)))
         if spread > spreads[-1] > 0:  # Theory has them grow in a line.
-            needed = least + (rounds[-1] - least) * spread / spreads[-1]
+            needed = rounds[0] + (rounds[-1] - rounds[0]) * spread / spreads[-1]
         needed = option.gap * math.ceil(needed / option.gap)
-        return needed * option.seconds_per_round if needed <= self.most_rounds else math.inf
+        return needed * option.price if needed <= self.most_rounds else math.inf
+
+
+def _rank(entry: Entry) -> tuple[bool, bool, float]:
+    return math.isinf(entry.total), not entry.option.runnable, entry.total

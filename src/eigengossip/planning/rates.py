@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 from eigengossip.core.arrays import Array
-from eigengossip.planning.options import ALL_REDUCE, BASELINES, Option
-from eigengossip.planning.result import Candidate
+from eigengossip.planning.candidate import Candidate
+from eigengossip.planning.options import ALL_REDUCE, Option
 from eigengossip.problems.constants import Constants
 from eigengossip.spectral.estimate import Estimate
 
@@ -32,21 +32,26 @@ def loss_after(option: Option, constants: Constants, rounds: int) -> float:
 
 
 def shortlist(options: list[Option], constants: Constants, target: float) -> list[Candidate]:
-    """Return the quickest options to an excess loss, with the baselines and the best local SGD."""
-    found = (_candidate(option, constants, target) for option in options)
-    ranked = sorted(found, key=lambda candidate: candidate.seconds_to_target)
-    if math.isinf(ranked[0].seconds_to_target):
+    """Return the cheapest options to an excess loss, with the baselines and the best local SGD."""
+    found = {option: _best(option, constants, target) for option in options}
+    ranked = sorted(options, key=lambda it: (not it.runnable, found[it][1] * it.price))
+    if math.isinf(found[ranked[0]][1]):
         raise ValueError(f"No step size reaches a loss of {target:g}; set an easier target.")
-    local = [each for each in ranked if each.topology == ALL_REDUCE and each.local_steps > 1]
+    local = [each for each in ranked if each.topology == ALL_REDUCE and each.gap > 1]
     kept = [*ranked[:_LISTED], *local[:1]]
-    return [each for each in ranked if each in kept or each.name in BASELINES]
+    return [
+        Candidate.of(each, found[each][0], Estimate(found[each][1], math.nan))
+        for each in ranked
+        if each in kept or each.baseline
+    ]
 
 
-def _candidate(option: Option, constants: Constants, target: float) -> Candidate:
+def _best(option: Option, constants: Constants, target: float) -> tuple[float, float]:
+    """Return the best step size, and its rounds."""
     sizes, floors = _floors(option, constants)
     progress, every = sizes * (target - floors), option.gap
     size, rounds = math.nan, math.inf
     if progress[best := progress.argmax()] > 0:
         size = float(f"{sizes[best]:.2g}")
         rounds = every * math.ceil(constants.squared_distance / progress[best] / every)
-    return Candidate.of(option, size, Estimate(float(rounds), math.nan), [])
+    return size, float(rounds)

@@ -6,15 +6,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.parts import optimizers
 from eigengossip.gossip.formats import gossip_file
-from eigengossip.io.display import duration, figure
+from eigengossip.io.display import duration, figure, money, volume
 from eigengossip.io.files import PathLike, strict_json, write_text
+from eigengossip.planning import reasons
 from eigengossip.planning.result import Plan
 from eigengossip.report import canvas, plans
 from eigengossip.version import __version__
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_CALLS = (
+    (optimizers.AdamW, "AdamW(model.parameters(), lr={})"),
+    (optimizers.Adam, "Adam(model.parameters(), lr={})"),
+    (optimizers.Nesterov, "SGD(model.parameters(), lr={}, momentum=0.9, nesterov=True)"),
+    (optimizers.Momentum, "SGD(model.parameters(), lr={}, momentum=0.9)"),
+    (optimizers.SGD, "SGD(model.parameters(), lr={})"),
+)
 
 
 def save_plan(
@@ -56,16 +67,19 @@ def _page(plan: Plan) -> str:
         lstrip_blocks=True,
     )
     templates.filters |= {"duration": duration, "figure": figure, "unbroken": _unbroken}
+    templates.filters |= {"volume": volume, "money": money}
     with warnings.catch_warnings():
         # The browser draws the text, and has more scripts' letters than Matplotlib.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         drawings = {name: _svg(each) for name, each in plans.figures(plan).items()}
-    network = plan.links.network
+    optimizer = Composed.of(plan.best.definition).optimizer
     return templates.get_template("plan.html").render(
         plan=plan,
         best=plan.best,
         drawings=drawings,
-        nodes=[network.name_of(node) for node in range(network.n)] if network.names else [],
+        optimizer=next(call for kind, call in _CALLS if isinstance(optimizer, kind)),
+        outages=reasons.outage_table(plan),
+        on_outages=reasons.on_outages(plan),
         version=__version__,
     )
 

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from textwrap import fill
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from eigengossip.core.arrays import Array
 from eigengossip.gossip.core import Gossip
-from eigengossip.planning.options import BASELINES
-from eigengossip.planning.result import Candidate, Plan
+from eigengossip.planning.candidate import Candidate
+from eigengossip.planning.result import Plan
 from eigengossip.report import canvas
 from eigengossip.report.designs import draw_network, layout, mean_weights
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _WIDTH, _HEIGHT = 3.5, 2.5
-_SHOWN = 5  # candidates in a figure
+_SHOWN, _LABEL = 5, 44  # candidates in a figure, and letters in a line of its legend
 # The seconds in a unit, how it is written, and the seconds at which the next takes over.
 _TIME_UNITS = (
     (1e-5, 10, "\N{MICRO SIGN}s", 1e-3),
@@ -35,11 +36,11 @@ _OURS = canvas.look(0)["color"]
 
 
 def figures(plan: Plan) -> dict[str, "Figure"]:
-    """Return the figures by name. A plan by theory has no curves."""
+    """Return the figures by name. Only a race has curves."""
     panels: dict[str, Callable[[Axes, Plan], list[tuple[str, dict[str, Any]]]]] = {
         "network": _network,
-        "spectrum": _spectrum,
         "options": _options,
+        "spectrum": _spectrum,
     }
     if plan.basis == "simulation":
         panels |= {"time": partial(_curves, timed=True), "rounds": _curves}
@@ -47,16 +48,16 @@ def figures(plan: Plan) -> dict[str, "Figure"]:
     for name, draw in panels.items():
         with canvas.drawing(_HEIGHT, None, _WIDTH) as drawn[name]:
             if entries := draw(drawn[name].subplots(), plan):
-                canvas.add_legend(drawn[name], entries)
+                canvas.add_legend(drawn[name], [(fill(it, _LABEL), style) for it, style in entries])
     return drawn
 
 
 def _shown(plan: Plan) -> list[tuple[Candidate, dict[str, Any]]]:
     """Return the best and the baselines, with the look that each has in all figures."""
-    chosen = [each for each in plan.candidates if each is plan.best or each.name in BASELINES]
+    chosen = dict.fromkeys([plan.best, *plan.baselines.values()])
     return [
         (each, canvas.look(k) | ({} if k else {"linewidth": 2, "zorder": 3}))
-        for k, each in enumerate(chosen[:_SHOWN])
+        for k, each in enumerate(list(chosen)[:_SHOWN])
     ]
 
 
@@ -116,9 +117,11 @@ def _options(axes: "Axes", plan: Plan) -> list[Any]:
     entries = []
     for each, style in _shown(plan):
         style = style | {"linestyle": "", "markersize": 7 if each is plan.best else 5}
-        axes.plot(each.seconds_per_round, each.noise_gain, clip_on=False, **style)
+        gain = each.noise_gain if plan.target else each.algorithm_noise_gain or 0
+        axes.plot(each.seconds_per_round, gain, clip_on=False, **style)
         entries.append((each.name, style))
-    axes.set(xscale="log", xlabel="Time of a round", ylabel="Noise gain Q")
+    label = "Noise gain Q" if plan.target else "The algorithm's noise gain"
+    axes.set(xscale="log", xlabel="Time of a step", ylabel=label)
     axes.set_yscale("symlog", linthresh=0.1, linscale=0.5)
     axes.set_ylim(0, 1.5 * max(0.1, *gains))
     axes.yaxis.set_major_formatter("{x:g}")
@@ -127,6 +130,7 @@ def _options(axes: "Axes", plan: Plan) -> list[Any]:
 
 
 def _curves(axes: "Axes", plan: Plan, timed: bool = False) -> list[Any]:
+    assert plan.target
     accuracy = plan.target.metric == "test_accuracy"
     scale = 100 if accuracy else 1
     for each, style in _shown(plan):
@@ -135,8 +139,9 @@ def _curves(axes: "Axes", plan: Plan, timed: bool = False) -> list[Any]:
         axes.plot(places, scale * values[1:], markevery=[-1], **style)
     goal: dict[str, Any] = {"color": "black", "linestyle": (0, (3, 2)), "linewidth": 0.8}
     axes.axhline(scale * plan.target.value, **goal)
-    axes.set(xscale="log", xlabel="Time" if timed else "Round")
-    axes.set_ylabel("Nodes' test accuracy (%)" if accuracy else "Nodes' loss")
+    axes.set(xscale="log", xlabel="Time" if timed else "Step")
+    whose = "Stand-in's" if plan.stand_in else "Nodes'"
+    axes.set_ylabel(f"{whose} test accuracy (%)" if accuracy else f"{whose} loss")
     if timed:
         _time_ticks(axes.xaxis)
     else:

@@ -31,7 +31,7 @@ _LEAST_BYTES, _MOST_BYTES = 2**18, 2**26
 _ROUND_TRIPS = 3  # that a test must outlast, for TCP to have found the link's rate
 _IP_MTU = 14  # Linux's option
 _WINDOW_SHARE = 0.7  # of a send buffer, which also holds the kernel's own records
-_OF_SITES = "line_mbit", "window_bytes", "congestion", "mtu", "memory_gbyte", "address"
+_OF_SITES = "line_mbit", "window_bytes", "congestion", "mtu", "memory_rate (GB/s)", "address"
 
 
 class Measurement(NamedTuple):

@@ -62,18 +62,20 @@ class Choco(Algorithm):
         x = now.descend(x, gradient)
         if not now.exchanges:
             return x, state
-        message, gamma = self._compress(x - state["public"], now)
+        message = self._compress(x - state["public"], now)
         public, pull = state["public"] + message.decoded(), state["pull"] + now.pull(message)
-        return x + (self.gamma or gamma) * pull, {"public": public, "pull": pull}
+        return x + self.consensus_step(x.shape[1]) * pull, {"public": public, "pull": pull}
 
-    def _compress(self, v: Rows, now: Round) -> tuple[Encoded, float]:
-        """Return the message, and the default consensus step size that goes with it."""
-        width = v.shape[1]
+    def consensus_step(self, width: int) -> float:
+        """Return gamma for a model of so many parameters."""
+        if self.gamma or self.bits:
+            return self.gamma or qsgd.quantised_delta(width, self.bits or 0)
+        delta = codecs.sparse_delta(width, self.random_k or self.top_k or _DEFAULT_SHARE)
+        return delta / 2 if self.random_k else min(1, 2 * delta)
+
+    def _compress(self, v: Rows, now: Round) -> Encoded:
         if self.bits:
-            delta = qsgd.quantised_delta(width, self.bits)
-            return qsgd.quantised(v, self.bits, now.uniform), delta
+            return qsgd.quantised(v, self.bits, now.uniform)
         if self.random_k:
-            delta = codecs.sparse_delta(width, self.random_k)
-            return codecs.random_k(v, self.random_k, now.uniform), delta / 2
-        share = self.top_k or _DEFAULT_SHARE
-        return codecs.top_k(v, share), min(1, 2 * codecs.sparse_delta(width, share))
+            return codecs.random_k(v, self.random_k, now.uniform)
+        return codecs.top_k(v, self.top_k or _DEFAULT_SHARE)

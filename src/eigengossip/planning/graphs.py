@@ -1,0 +1,168 @@
+"""The gossip that a plan tries: the usual families, and graphs that are cut to fit the links."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import minimum_spanning_tree
+
+from eigengossip import design
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.design.graphs.spanning import cheapest
+from eigengossip.design.networks import adopted, plain
+from eigengossip.gossip.build import topology
+from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.network import Network, laplacian
+from eigengossip.timing.rounds import Machines
+from eigengossip.timing.tcp import Messages
+
+METROPOLIS, RING, TREE = "Metropolis", "ring", "spanning tree"
+_DESIGNS, _APART = 5, 1.2  # the most, and the least ratio of their prices
+_ALIKE = 0.9  # of the dearest link's price, from which a link may go in its place
+_DROPPED = 0.02  # the share of the links that go before their prices are found anew
+_RING_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Graphs:
+    """Gossip for messages of so many bytes, priced in dollars or else in seconds."""
+
+    machines: Machines
+    size: float
+    dollars: bool
+    routed: bool
+
+    @cached_property
+    def reachable(self) -> Network:
+        """All pairs that have a route."""
+        links = self.machines.links
+        pairs = np.argwhere(np.triu(links.reachable, 1))
+        return Network.from_links(links.n, pairs, links.network.names)
+
+    @property
+    def allowed(self) -> Network:
+        """The pairs that may gossip."""
+        return self.reachable if self.routed else self.machines.links.network
+
+    @cached_property
+    def ring_order(self) -> Indices:
+        """The sites along the cheapest ring, for DDP. If none is found, they are as listed."""
+        ring = self._ring(self.reachable)
+        return np.arange(self.reachable.n) if ring is None else _along(ring)
+
+    def __iter__(self) -> Iterator[tuple[Gossip, str]]:
+        """Yield each gossip, and the kind of its weights."""
+        allowed, physical, n = self.allowed, self.machines.links.network, self.allowed.n
+        yield plain(METROPOLIS, physical), "metropolis"
+        if allowed.link_count > physical.link_count:
+            yield plain("all pairs", allowed), "metropolis"
+        ranks = np.argsort(np.argsort(self._alone(allowed), kind="stable")) + 1  # 0 is no link.
+        tree = minimum_spanning_tree(sparse.csr_array((ranks, tuple(allowed.links.T)), (n, n)))
+        yield plain(TREE, allowed, np.transpose(tree.nonzero())), "metropolis"
+        if (ring := self._ring(allowed)) is not None:
+            yield (both_ways := plain(RING, allowed, ring)), "metropolis"
+            yield _one_way(both_ways), "equal"
+        for name, spec in {"one-peer exponential": "one-peer-exp", "Base-2": "base"}.items():
+            if n > 2 and (gossip := adopted(topology(f"{spec}:{n}"), allowed)):
+                yield replace(gossip, name=name), "standard"
+        for links in self._designs():
+            found = design.weights(plain("", allowed, links), tolerance=1e-3)
+            if found.status == "interrupted":
+                raise KeyboardInterrupt
+            yield replace(found.gossip, name=f"design of {len(links)} links"), "optimal"
+
+    def _ring(self, network: Network) -> Indices | None:
+        if network.link_count not in self._rings:
+            possible = network.degrees().min() >= 2
+            limits = network.n, network.links, self._alone(network), (2, 2), _RING_SECONDS
+            self._rings[network.link_count] = cheapest(*limits)[0] if possible else None
+        return self._rings[network.link_count]
+
+    @cached_property
+    def _rings(self) -> dict[int, Indices | None]:
+        return {}
+
+    def _alone(self, network: Network) -> Array:
+        """Return the price of each link if it were the only one, relative to the dearest."""
+        links, ways = self.machines.links, _both_ways(network.links)
+        paths = links.paths[ways @ [links.n, 1]]
+        narrowest = np.minimum.reduceat(links.capacities[paths.indices], paths.indptr[:-1])
+        rates = np.minimum(narrowest, links.rates[ways].min(axis=1))
+        prices = self._priced(ways, links.latencies[tuple(ways.T)] + 8 * self.size / rates)[0]
+        return prices / (prices.max() or 1)
+
+    def _together(self, pairs: Indices) -> tuple[Array, float]:
+        """Return the price of each link while all are in use, and that of the whole exchange."""
+        ways, machines = _both_ways(pairs), self.machines
+        messages = Messages.of(machines.links, ways[:, 1], ways[:, 0], machines.transport)
+        return self._priced(ways, messages.latencies + messages.durations(self.size))
+
+    def _priced(self, ways: Indices, seconds: Array) -> tuple[Array, float]:
+        links, waits = self.machines.links, seconds.reshape(2, -1).max(axis=0)
+        if not self.dollars:
+            return waits, waits.max()
+        egress = links.prices[tuple(ways.T)].reshape(2, -1).sum(axis=0) * self.size / 1e9
+        waits = waits * sum(site.hourly for site in links.sites) / 3600
+        return egress + waits, egress.sum() + waits.max()
+
+    def _designs(self) -> list[Indices]:
+        """Return the densest graph that was met at each of a few prices, from the lowest up."""
+        front: list[tuple[float, Indices]] = []
+        for price, links in self._thinned():
+            if not front or price < 0.98 * front[-1][0]:
+                front.append((price, links))
+        low, high, chosen = front[-1][0], front[0][0], list[tuple[float, Indices]]()
+        apart = max(_APART, (high / (low or high or 1)) ** (1 / _DESIGNS))
+        for price, links in reversed(front):
+            wanted = not chosen or price >= apart * chosen[-1][0] or links is front[0][1]
+            if wanted and 2 * len(links) < self.allowed.n * (self.allowed.n - 1):
+                chosen.append((price, links))
+        return [links for _, links in chosen]
+
+    def _thinned(self) -> Iterator[tuple[float, Indices]]:
+        """Drop links down to a tree: of the dearest, always the one that mixing misses least.
+
+        That is the one whose loss adds least to the trace of the Laplacian's inverse.
+        """
+        n, links = self.allowed.n, self.allowed.links
+        inverse = np.linalg.inv(laplacian(n, links, np.ones(len(links))).toarray() + 1 / n)
+        while True:
+            prices, total = self._together(links)
+            yield total, links
+            if len(links) < n:
+                return
+            square = inverse @ inverse
+            for _ in range(max(1, int(_DROPPED * (len(links) - n)))):
+                slack = 1 - _across(inverse, links)  # which is 0 for a bridge
+                spare = slack > 1e-7
+                dear = np.flatnonzero(spare & (prices >= _ALIKE * prices[spare].max()))
+                k = dear[np.argmin(_across(square, links[dear]) / slack[dear])]
+                flow = (inverse[links[k, 0]] - inverse[links[k, 1]]) / np.sqrt(slack[k])
+                twice = inverse @ flow + flow @ flow / 2 * flow
+                square += np.outer(twice, flow) + np.outer(flow, twice)
+                inverse += np.outer(flow, flow)
+                links, prices = np.delete(links, k, 0), np.delete(prices, k)
+
+
+def _across(matrix: Array, links: Indices) -> Array:
+    a, b = links.T
+    return matrix[a, a] + matrix[b, b] - 2 * matrix[a, b]
+
+
+def _both_ways(pairs: Indices) -> Indices:
+    return np.vstack([pairs, pairs[:, ::-1]])
+
+
+def _along(ring: Indices) -> Indices:
+    import networkx as nx
+
+    return np.array([tail for tail, _ in nx.find_cycle(nx.Graph(ring.tolist()), 0)])
+
+
+def _one_way(ring: Gossip) -> Gossip:
+    """Send round a ring in one direction, where latencies add up as a mean, not as a maximum."""
+    order, matrix = _along(ring.network.links), np.eye(ring.n) / 2
+    matrix[np.roll(order, -1), order] = 0.5
+    return Gossip("one-way ring", replace(topology(matrix).schedule, network=ring.network))

@@ -1,0 +1,90 @@
+"""What the loss of one site or one link would cost a job that runs with ``survive=True``."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.rules.dsgd import DSGD
+from eigengossip.core.arrays import Array
+from eigengossip.gossip import repair
+from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.mixing import Mixing
+from eigengossip.gossip.network import Network
+from eigengossip.gossip.schedules import Cycle
+from eigengossip.planning.options import lossless_gain
+from eigengossip.timing.rounds import Machines
+
+#: The most links whose losses are priced, each on its own.
+MOST_LINKS = 200
+
+
+class Outage(NamedTuple):
+    """Estimates for the job without a site, or without the link between two.
+
+    Attributes
+    ----------
+    lost
+        The names of those sites. With none, this is the whole job under ``survive=True``.
+    seconds_per_round, algorithm_noise_gain
+        After the repair. They are infinite if the sites that are left fall apart.
+    throughput
+        The examples a second, as a share of the plan's.
+    """
+
+    lost: tuple[str, ...]
+    seconds_per_round: float
+    algorithm_noise_gain: float | None
+    throughput: float
+
+
+def outages(machines: Machines, gossip: Gossip, algorithm: Algorithm) -> Iterator[Outage]:
+    """Yield the whole job, each site and each used link. If it would stop, raise ValueError."""
+    planned = gossip.n / machines.seconds_per_round(gossip, algorithm)
+    parts, gossip = Composed.of(algorithm), algorithm.gossip(gossip)
+    parts.require_elastic(gossip)
+    parts = replace(parts, rule=DSGD()) if parts.reduces else parts  # Each sends to all.
+    links, n, pairs = machines.links, gossip.n, repair.weighted_pairs(gossip)
+    used = repair.as_links(pairs)
+
+    def priced(lost: tuple[int, ...], present: Array, detours: set[repair.Pair]) -> Outage:
+        names = tuple(links.names[node] for node in lost)
+        kept = {it for it in pairs if present[list(it)].all()} - {lost}
+        possible = {it for it in detours if links.reachable[it]} - {lost}
+        left = _repaired(gossip, kept, repair.bridges(n, repair.as_links(kept), possible), present)
+        if left.n == 1:
+            seconds = float(machines.computing[present][0])
+            return Outage(names, seconds, 0.0, 1 / seconds / planned if seconds else math.inf)
+        try:
+            rest = links.without(names[0]) if len(lost) == 1 else links
+        except ValueError:  # Others' messages passed through it.
+            rest = None
+        if not (rest and left.connected):
+            return Outage(names, math.inf, math.inf, 0.0)
+        seconds = replace(machines, links=rest).seconds_per_round(left, parts)
+        gain = lossless_gain(parts, left)
+        return Outage(names, seconds, gain and gain.value, left.n / seconds / planned)
+
+    yield priced((), everyone := np.ones(n, bool), set())
+    for node in range(n):
+        yield priced((node,), present := np.arange(n) != node, repair.across_gaps(used, present))
+    for link in sorted(pairs) if len(pairs) <= MOST_LINKS else ():
+        around = [repair.across_gaps(used, np.arange(n) != end) for end in link]
+        yield priced(link, everyone, around[0] | around[1])
+
+
+def _repaired(
+    gossip: Gossip, kept: set[repair.Pair], bridges: list[repair.Pair], present: Array
+) -> Gossip:
+    """Return the gossip on some of its links and some bridges, among the nodes that are present."""
+    n, number, mixings = int(present.sum()), np.cumsum(present) - 1, []
+    for turn in range(gossip.schedule.period or 1):
+        mixing = repair.restricted(gossip.schedule.mixing(turn, gossip.seed), kept)
+        links, weights = repair.links_of(repair.bridged(mixing, bridges))
+        mixings.append(Mixing.from_links(n, number[links], weights))
+    network = Network.from_links(n, number[repair.as_links([*kept, *bridges])])
+    return replace(gossip, schedule=Cycle(network, tuple(mixings)))

@@ -45,10 +45,12 @@ def way(links, source="oslo", target="rome"):
         "oslo,rome,30,40,90,2,0.1,80",
         "time,from,to,latency,distance,price_usd,mbit_s\n1700000000,oslo,rome,20,2000,3,80",
         "Round trips in us\n\nfrom,to,mean,std,bw\noslo,rome,40000,5,80\nrome,pune,70000,5,9",
-        '# Links\n\nOur "new, fast links.\n\n| From | To | Latency | Bandwidth |\n|:--|--|--:|--:|\n'
+        '# Links\n\nOur "new, fast links.\n\n'
+        "| From | To | Latency | Bandwidth |\n|:--|--|--:|--:|\n"
         "| **oslo** | `rome` | 20 ms | 80 Mbps |\n\nMeasured in May, twice.",
         '[{"src": "oslo", "dst": "rome", "rtt": {"min": 9, "avg": 40}, "bw": "80 Mbps"}]',
-        '{"src": "oslo", "dst": "rome", "rtt": 40, "bw": 80}\n{"src": "pune", "dst": "rome", "rtt": 1}',
+        '{"src": "oslo", "dst": "rome", "rtt": 40, "bw": 80}\n'
+        '{"src": "pune", "dst": "rome", "rtt": 1}',
         '[{"from": "oslo", "peers": [{"to": "rome", "latency": 20, "bw": 80}]}]',
         '{"oslo": {"rome": {"rtt_ms": 40, "gbps": 0.08}}, "rome": {"pune": {"rtt_ms": 9}}}',
         '{"latency": {"oslo": {"rome": 20}}, "bandwidth": {"oslo": {"rome": 80}}}',
@@ -267,6 +269,7 @@ def test_the_published_shapes_give_their_known_values(data):
         for pair in case["pairs"]:
             latency, bandwidth = links.between(pair["from"], pair["to"])
             found = {"latency_ms": 1e3 * latency, "bandwidth_mbit": bandwidth / 1e6}
-            assert pair == pytest.approx(pair | {k: found[k] for k in found if k in pair}, rel=1e-3)
+            for key in found.keys() & pair.keys():
+                assert found[key] == pytest.approx(pair[key], rel=1e-3), name
         for node, line in case.get("node_lines_mbit", {}).items():
             assert_allclose(links.rates[links.names.index(node)], 1e6 * line)

@@ -148,7 +148,7 @@ def test_losing_a_site_or_a_link_is_like_never_having_it(n, seed):
 
 def test_a_loss_that_disconnects_is_refused(probed):
     links = eg.read_links(probed)
-    with pytest.raises(ValueError, match="Without rome.*disconnected"):
+    with pytest.raises(ValueError, match=r"Without rome.*disconnected"):
         links.without("rome")
-    with pytest.raises(ValueError, match="between oslo and rome.*disconnected"):
+    with pytest.raises(ValueError, match=r"between oslo and rome.*disconnected"):
         links.without_link("rome", "oslo")

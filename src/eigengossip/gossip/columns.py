@@ -176,7 +176,7 @@ def caption_of(titles: Iterable[str]) -> str:
     """
     text = " ".join(titles)
     found = re.findall(rf"(?i)\b({_TOPIC})", text) or re.findall(rf"(?i)\b({_OTHER_TOPIC})\b", text)
-    for before, word in re.findall(r"(\bin\b|[(\[]|\d)?\s*([^\W\d_]+(?:/s\w*)?)", text):
+    for before, word in re.findall(r"(?:(\bin\b|[(\[]|\d)\s*)?([^\W\d_]+(?:/s\w*)?)", text):
         unit = unit_of(word)
         doubtful = len(word) < 3 and word.lower() not in ("ms", "km")
         introduced = before and word.islower()

@@ -44,7 +44,8 @@ def read(table: Table, certain: bool) -> Pairs:
     """Read the links. ``certain`` says that the user has called the file an edge list."""
     header, skipped = _header(table)
     ends = end_columns(header) or ((1, 2) if header[:1] == [""] and len(header) > 2 else (0, 1))
-    if not (end_columns(header) or certain) and table.width > _MOST_UNNAMED_COLUMNS:
+    units = sum(bool(unit_of(cell)) for cell in table.sample[-1].cells[2:])
+    if not (end_columns(header) or certain) and table.width - units > _MOST_UNNAMED_COLUMNS:
         raise ValueError(
             f"{table.path} has {table.width} columns but is not a square matrix; complete the "
             "matrix, or use read_as='edges' (--read-as edges) if each row is a link."

@@ -34,9 +34,9 @@ def site_in(table: Table, row: Row, header: list[str], fields: Mapping[int, str]
 
 def _without_marks(cell: str) -> str:
     """Spell ``2x``, ``$3/h`` and ``33.9° S`` as plain amounts."""
-    if compass := re.fullmatch(r"(?i)([\d.,]+) ?°? ?([nsew])", cell):
-        return "-" * (compass[2].lower() in "sw") + compass[1]
-    return re.sub(r"(?i) ?(x|°|/ ?h(r|our)?)$", "", cell)
+    if not (marked := re.fullmatch(r"(?i)(.*\d) ?(?:°? ?([nsew])|x|°|/ ?h(?:r|our)?)", cell)):
+        return cell
+    return "-" * (marked[2] in tuple("sSwW")) + re.sub(r",(?!\d{3}$)", ".", marked[1])
 
 
 def _header(table: Table) -> tuple[Row, dict[int, str]] | None:

@@ -38,6 +38,7 @@ def way(links, source="oslo", target="rome"):
         "from;to;a;b\noslo;rome;20,0 msec;0,08 Gbits/sec\nrome;pune;6 ms;4 MiB/s",
         "from,to,delay,unit,speed,unit\noslo,rome,20,ms,80,Mbps\nrome,pune,1,s,2,Gbps",
         "from,to,delay,speed,delay_unit,speed_unit\noslo,rome,20,80,ms,M\nrome,pune,1,2,s,G",
+        "```\nfrom,to,rtt,bw\n,,[us],MB/s\noslo,rome,40\u00a0000,10\nrome,pune,9,9\n```",
         "oslo rome 20 ms 80 Mbit/s\nrome pune 1 s 2 Gbit/s",
         "from,to,metric,value,unit\noslo,rome,rtt,40,ms\noslo,rome,jitter,3,ms\n"
         "oslo,rome,throughput,80,Mbps\noslo,rome,loss,1,%",

@@ -6,7 +6,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import compress
 from numbers import Real
 from typing import Any, Self
@@ -65,7 +65,10 @@ class Listing:
 
     def restricted(self, keep: Array) -> Self:
         """Return the rows between the nodes of a mask."""
-        inside, number = self.rows(keep[self.pairs].all(axis=1)), np.cumsum(keep) - 1
+        inside, number = (
+            self.rows(keep[self.pairs[:, 0]] & keep[self.pairs[:, 1]]),
+            np.cumsum(keep) - 1,
+        )
         sites = {int(number[node]): site for node, site in self.sites.items() if keep[node]}
         names = list(compress(self.names, keep))
         return replace(inside, names=names, pairs=number[inside.pairs], sites=sites)
@@ -77,7 +80,7 @@ def columns_of(
     """Collect each attribute that is a number on some link, and which links say ``no route``."""
     # For each name and kind of unit: the row, the amount and the size of its unit, in turn.
     found: dict[str, dict[str | None, array[float]]] = defaultdict(
-        lambda: defaultdict(partial(array, "d"))
+        lambda: defaultdict(lambda: array("d"))
     )
     closed, count = [], 0
     for attributes in links:

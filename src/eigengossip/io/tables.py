@@ -22,20 +22,22 @@ from eigengossip.io.quantities import Amount, split_unit
 MISSING = frozenset(("", "-", "--", "na", "n/a", "#n/a", "nan", "none", "null", *"\u2013\u2014"))
 #: How people write that two nodes cannot talk.
 NO_ROUTE = re.compile(
-    r"no[ _-]?route( to host)?|(destination )?(host |net |network )?unreachable", re.IGNORECASE
+    r"no[\s_-]?route( to host)?|(destination )?(host |net |network )?unreachable", re.IGNORECASE
 )
 TRUTHS = {"false": 0.0, "true": 1.0}
 
 _SAMPLE_ROWS = 200
 _SEPARATORS = ("\t", ";", "|", ",")
 # A spreadsheet's failed formula, such as #DIV/0!, is a bad value and not a comment.
-_COMMENT = re.compile(r"#(?!N/A|NAME\?|[A-Z/0]+!)|%|//")
+_COMMENT = re.compile(r"#(?!N/A|NAME\?|[A-Z/0]+!)|%|//|```")
 # The line under the header of a Markdown table, or around a drawn one.
 _RULE = re.compile(r"(?=.*[|+])(?=\||.*(---|:-|-:))[-=:|+ \t]*[-=][-=:|+ \t]*")
 _EMPHASIS = re.compile(r"(\*{1,2}|__|`)(.+?)\1")
 _NUMBER = re.compile(
-    r"[-+\u2212]?((\d+([.,]\d{3})*([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|inf(inity)?|nan)", re.IGNORECASE
+    r"[-+]?((\d+([.,]\d{3})*([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|inf(inity)?|nan)", re.IGNORECASE
 )
+# A true minus sign, and the unbreakable spaces that group thousands.
+_TYPESET = str.maketrans("\u2212", "-", "\u00a0\u202f")
 _COMMA_GROUPS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _POINT_GROUPS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?")
 
@@ -50,7 +52,7 @@ class Row(NamedTuple):
 
 def is_number(cell: str) -> bool:
     """Return whether a cell is a number in any spelling that `Table.number` may accept."""
-    return _NUMBER.fullmatch(cell) is not None
+    return _NUMBER.fullmatch(cell if cell.isascii() else cell.translate(_TYPESET)) is not None
 
 
 def is_amount(cell: str) -> bool:
@@ -158,7 +160,7 @@ class Table:
 
     def number(self, cell: str, row: Row, link: tuple[str, str] | None = None) -> float:
         """Read a cell as a number, or raise ValueError naming its line, and its link if given."""
-        text = cell.replace("\u2212", "-")
+        text = cell if cell.isascii() else cell.translate(_TYPESET)
         if self.decimal_mark == ",":
             text = text.replace(".", "") if _POINT_GROUPS.fullmatch(text) else text
             text = text.replace(",", ".")

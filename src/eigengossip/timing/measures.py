@@ -134,9 +134,8 @@ def latencies(
             (column.amounts < 0) | np.isinf(column.amounts),
             "give a number of at least 0, or write 'no route'",
         )
-        own = column.unit("time", "distance") or unit_of(
-            "km" if column.role == "distance" else "ms"
-        )
+        kind, usual = ("distance", "km") if column.role == "distance" else ("time", "ms")
+        own = column.unit(kind) or unit_of(usual)
         if unit is not None and not measure.has_units:
             own = unit_of(choice("latency unit", folded(unit), [*TIMES, "km"]))
         assert own

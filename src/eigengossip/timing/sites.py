@@ -111,7 +111,7 @@ def amount(name: str, facts: Facts, field: str, default: float = math.nan) -> fl
     if isinstance(value, Amount):
         if value.unit.kind not in kinds:
             raise ValueError(f"The {field} of {name} cannot be in {value.unit.text}; correct it.")
-        value, size = value.value, value.unit.size
+        size, value = value.unit.size, value.value
     elif field == "line" and isinstance(value, Real) and float(value) >= 1e6:
         size = 1.0
     if field not in _DEGREES:

@@ -187,11 +187,21 @@ def _header(table: Table) -> tuple[list[str], int]:
     """Return the header's cells, and how many rows at the top of the body are not links."""
     for position, row in enumerate([*table.head, *table.sample[:5]]):
         if end_columns(row.cells):
-            return row.cells, max(0, position + 1 - len(table.head))
+            header = _with_units(row.cells, table.head[position + 1 :])
+            return header, max(0, position + 1 - len(table.head))
     if table.head and len(table.head[-1].cells) == table.width > 1:
         return table.head[-1].cells, 0
     named = len(table.comment) == table.width and end_columns(table.comment)
     return (table.comment if named else []), 0
+
+
+def _with_units(header: list[str], below: list[Row]) -> list[str]:
+    """Add to each name the unit that a row of its own gives it."""
+    units = {i: cell.strip("()[]") for row in below for i, cell in enumerate(row.cells)}
+    return [
+        f"{name} ({units[i]})" if unit_of(units.get(i, "")) else name
+        for i, name in enumerate(header)
+    ]
 
 
 def _attributes(table: Table, row: Row, layout: _Layout, link: tuple[str, str]) -> dict[str, Any]:

@@ -154,7 +154,7 @@ def _matrix(
             else:
                 values[i, j] = entry
     column = _column(table, values, units, corner)
-    notes = ()
+    notes: tuple[str, ...] = ()
     if n > min(len(rows), width) or len(rows) != width or not all(names):
         notes = (_one_sided(table, names, down, across, column),)
     blank = None if notes else matrices.blank_pair(values)

@@ -67,6 +67,7 @@ def sites(table: Table) -> tuple[dict[str, dict[str, Any]], list[str]]:
                     row, f"the name {name!r} is empty or taken; give each site its own"
                 )
             listed[name] = site
+    listed = {name: site for name, site in listed.items() if folded(name) != "total"}
     return listed, [cell for i, cell in enumerate(header.cells) if cell and i not in fields]
 
 

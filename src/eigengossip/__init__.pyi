@@ -8,9 +8,9 @@ from .gossip.build import topology
 from .gossip.core import Gossip
 from .gossip.formats.writer import save_topology
 from .gossip.same_gap import same_gap
-from .planning.planner import plan
 from .planning.candidate import Candidate
 from .planning.outages import Outage
+from .planning.planner import plan
 from .planning.result import Plan
 from .problems.constants import Constants, measure_constants, sample_gradients
 from .problems.data.dataset import Dataset
@@ -48,7 +48,6 @@ __all__ = [
     "Analysis",
     "Bounds",
     "Candidate",
-    "Outage",
     "Constants",
     "Curve",
     "Dataset",
@@ -60,6 +59,7 @@ __all__ = [
     "Interrupted",
     "Links",
     "Metrics",
+    "Outage",
     "Plan",
     "Problem",
     "Rate",

@@ -12,7 +12,7 @@ _DEAREST = 20  # times the lowest price, up to which they are
 
 
 def shortlist(options: list[Option]) -> list[Candidate]:
-    """Return the recommendation, and then the rest of the front and the baselines, the cheapest first.
+    """Return the recommendation, and then the front and the baselines, the cheapest first.
 
     DiLoCo's exchanges are as rare as it takes to match the recommendation's gain.
     """

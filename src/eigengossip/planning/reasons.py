@@ -25,7 +25,8 @@ def reason(plan: "Plan") -> Iterator[str]:
     elif alike := next((it for it in plan.baselines.values() if _as_good(plan, it)), None):
         yield f"{alike.name}, a baseline, is as good and is simpler."
     rivals = [
-        f"{name if plan.target else each.name}: {_price(plan, each)}" + ("" if each.runnable else " by a detour")
+        f"{name if plan.target else each.name}: {_price(plan, each)}"
+        + ("" if each.runnable else " by a detour")
         for name, each in plan.baselines.items()
         if name in (DILOCO, DDP) and each is not best
     ]

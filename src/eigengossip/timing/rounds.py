@@ -25,7 +25,7 @@ from eigengossip.timing.tcp import TRANSPORTS, Messages
 
 #: The parameters from which a site is taken to have a GPU, if no probe has told its memory's rate.
 GPU_PARAMETERS = 10**8
-_CORE_RATE, _GPU_RATE = 8e9, 4e11  # bytes a second
+_CORE_RATE, _GPU_RATE = 6e9, 4e11  # bytes a second
 _BUCKET, _BACKWARD = 25 * 2**20, 2 / 3  # DDP's bytes, and the share of a step that can hide them
 _TURNS = 48  # of gossip that are timed, after as many to settle, unless the pace is steady before
 _MOST_TURNS = 4096

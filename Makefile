@@ -26,6 +26,7 @@ benchmarks: $(VENV)/.benchmarks
 	done
 	$(BIN)/python benchmarks/language.py out/language
 	$(BIN)/python benchmarks/designs_language.py out/designs
+	$(BIN)/python benchmarks/plans_trained.py out/plans
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

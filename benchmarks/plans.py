@@ -1,7 +1,7 @@
 """A plan beside an exhaustive sweep of the same options, on real networks and fresh seeds.
 
 ``python benchmarks/plans.py [NETWORK...]``. Logistic regression on the digits stands in for the
-model of Marfoq et al. (2020), of 45 Mbit and 25.4 ms a minibatch, and for one of LeNet's size.
+model of Marfoq et al. (2020), of 45 Mbit and 25.4 ms a minibatch.
 """
 
 import math
@@ -15,43 +15,44 @@ from harness import print_table, real_networks, use_one_core
 
 import eigengossip as eg
 from eigengossip.algorithms.presets import algorithms
-from eigengossip.planning.options import BASELINES, Option, options
+from eigengossip.planning.options import Option
 from eigengossip.planning.planner import LOCAL_STEPS
 from eigengossip.planning.trials import Track, rung_of
 from eigengossip.timing.rounds import Machines
 
-LARGE, SMALL = 1_405_000, 61_706
-SIZES = {"gaia.gml": [LARGE, SMALL], "amazon_us.gml": [LARGE], "geantdistance.gml": [LARGE]}
+PARAMETERS = 1_405_000
 COMPUTE, BATCH, MAX_ROUNDS = 0.0254, 16, 3000
-RUNGS = range(rung_of(1), rung_of(100) + 1)
-SWEEP_SEEDS, JUDGING_SEEDS, JUDGED = range(100, 103), range(200, 224), 5
+RUNGS = range(rung_of(0.5), rung_of(20) + 1)
+SWEEP_SEEDS, JUDGING_SEEDS, JUDGED = range(100, 102), range(200, 224), 5
 Choice = tuple[Option, int]
 
 
 def mean_seconds(track: Track, choice: Choice, seeds: range, limit: float = math.inf) -> float:
     option, rung = choice
-    most = min(MAX_ROUNDS, limit / option.seconds_per_round)
+    most = min(MAX_ROUNDS, limit / option.price)
     rounds = fmean([track.run(option, rung, seed, most).reached for seed in seeds])
-    return rounds * option.seconds_per_round
+    return rounds * option.price
 
 
 def sweep(track: Track, field: list[Option]) -> dict[Choice, float]:
-    """Try every option at every step size, stopping a run at twice the best time so far."""
+    """Try every option at every step size, stopping a run at 1.5 times the best time so far."""
     times: dict[Choice, float] = {}
-    for choice in ((option, rung) for option in field for rung in RUNGS):
-        limit = 2 * min(times.values(), default=math.inf)
+    cheapest = sorted(field, key=lambda option: option.price * (1 + option.noise_gain) ** 0.25)
+    for choice in ((option, rung) for option in cheapest for rung in RUNGS):
+        limit = 1.5 * min(times.values(), default=math.inf)
         times[choice] = mean_seconds(track, choice, SWEEP_SEEDS, limit)
     return times
 
 
-def scenario(path: Path, parameters: int, partition: str) -> Iterator[str]:
+def scenario(path: Path, partition: str) -> Iterator[str]:
     links, problem = eg.read_links(path, bandwidth="1Gbit"), eg.logistic(partition=partition)
-    size = {"parameters": parameters, "compute": f"{COMPUTE}s", "batch_size": BATCH}
+    size = {"parameters": PARAMETERS, "compute": f"{COMPUTE}s", "batch_size": BATCH}
     start = time.process_time()
     plan = eg.plan(links, problem, **size, routed=True, max_rounds=MAX_ROUNDS)
     planned = time.process_time()
-    machines = Machines(links, parameters, COMPUTE)
-    field = options(machines, algorithms("dsgd,tracking"), LOCAL_STEPS, routed=True)
+    machines, basis = Machines(links, PARAMETERS, COMPUTE), plan.basis
+    search = Search(machines, {}, LOCAL_STEPS[basis], MOMENTA[basis], routed=True)
+    field = list(search.options(algorithms("tracking")))
     track = Track(problem, BATCH, 300, plan.target)
     times = sweep(track, field)
     swept = time.process_time()
@@ -61,21 +62,17 @@ def scenario(path: Path, parameters: int, partition: str) -> Iterator[str]:
     finalists = {ours, *sorted(times, key=times.get)[:JUDGED]}
     judged = {choice: mean_seconds(track, choice, JUDGING_SEEDS) for choice in finalists}
     best = min(judged, key=judged.get)
-    yield from (path.stem, f"{parameters:,}", partition, plan.recommended)
+    yield from (path.stem, partition, plan.recommended)
     yield f"{plan.best.seconds_to_target:.1f}, {judged[ours]:.1f}"
     yield f"{judged[ours] / judged[best] - 1:.0%} ({best[0].name})"
     yield f"{planned - start:.0f} s, {(planned - start) / (swept - planned):.0%}"
-    for name in BASELINES[:3]:
-        taken = min(mean_seconds(track, (named[name], rung), SWEEP_SEEDS) for rung in RUNGS)
-        yield "misses" if math.isinf(taken) else f"{taken / judged[ours]:.1f}x"
 
 
 if __name__ == "__main__":
     use_one_core()
     eg.plan(3, rounds=10, seeds=1)  # Compile the kernels.
-    header = ["Network", "Parameters", "Data", "Choice", "Seconds: planned, judged"]
+    header = ["Network", "Data", "Choice", "Seconds: planned, judged"]
     header += ["Behind the best"]
-    header += ["Planning, and its share of the sweep", *(f"Against {it}" for it in BASELINES[:3])]
-    paths = real_networks(*(sys.argv[1:] or SIZES))
-    cases = [(path, size) for path in paths for size in SIZES.get(path.name, [LARGE])]
-    print_table(header, (scenario(*it, data) for it in cases for data in ("iid", "dirichlet:0.1")))
+    header += ["Planning, and its share of the sweep"]
+    paths = real_networks(*(sys.argv[1:] or ["gaia.gml"]))
+    print_table(header, (scenario(it, data) for it in paths for data in ("iid", "dirichlet:0.1")))

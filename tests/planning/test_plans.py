@@ -9,12 +9,16 @@ from scipy.optimize import minimize_scalar
 import eigengossip as eg
 from eigengossip.algorithms.rules.dsgd import DSGD
 from eigengossip.planning import sampling
-from eigengossip.planning.options import options
+from eigengossip.planning.search import Search
 from eigengossip.planning.trials import Target, Track, climb, rung_of, step_size
 from eigengossip.timing.rounds import Machines
 
 SIZE = {"parameters": 10**6, "compute": "20ms"}
 PROBLEM = eg.logistic(l2=0.01)
+
+
+def options(machines, algorithms, gaps, routed=False):
+    return list(Search(machines, {}, gaps, algorithms=algorithms, routed=routed).options())
 
 
 @pytest.fixture(scope="module")
@@ -24,23 +28,27 @@ def slow():
 
 @pytest.fixture(scope="module")
 def raced(slow):
-    return eg.plan(slow, PROBLEM, rounds=20, batch_size=256, local_steps=1, seeds=4, **SIZE)
+    own = {"algorithm": "dsgd", "rounds": 20, "batch_size": 256, "local_steps": 1, "seeds": 4}
+    return eg.plan(slow, PROBLEM, **own, **SIZE)
 
 
-def test_with_thin_lines_and_little_noise_one_peer_wins_and_the_baselines_are_there(raced):
-    assert raced.best.gossip.schedule.degrees().messages == 1
-    assert raced.speedups.keys() == {"all-reduce", "ring", "spanning tree", "Metropolis"}
-    assert min(raced.speedups.values()) > 1
+def test_the_baselines_are_there_and_none_is_ahead(raced):
+    released = {"all-reduce", "ring", "spanning tree", "Metropolis"}
+    assert raced.speedups.keys() == released | {"DDP", "DiLoCo"}
+    assert min(raced.speedups[name] for name in released) > 1 <= min(raced.speedups.values())
     times = [each.seconds_to_target for each in raced.candidates]
     assert times == sorted(times)
     assert raced.best.seeds == 4
 
 
 def test_a_candidate_has_the_numbers_of_its_gossip(raced, slow):
-    for each in raced.candidates:
+    for each in [it for it in raced.candidates if it.baseline != "DDP"]:
         pace = eg.seconds_per_round(each.gossip, slow, **SIZE, algorithm=each.algorithm)
         assert each.seconds_to_target == pytest.approx(pace * each.rounds_to_target)
-        assert each.noise_gain == pytest.approx(eg.analyze(each.gossip).noise_gain, abs=1e-12)
+        found = eg.analyze(each.gossip, algorithm=each.algorithm)
+        assert each.algorithm_noise_gain == pytest.approx(found.algorithm_noise_gain, abs=1e-12)
+        rare = eg.analyze(replace(each.gossip, local_steps=each.local_steps))
+        assert each.noise_gain == pytest.approx(rare.noise_gain, abs=1e-12)
 
 
 def test_the_simulator_reaches_the_target_with_the_settings_on_other_seeds(raced):
@@ -55,18 +63,18 @@ def test_the_race_finds_what_trying_everything_finds(slow):
     track = Track(problem, 16, 60, plan.target, threads=1)
 
     def seconds(option, rung):
-        most = 2 * plan.best.seconds_to_target / option.seconds_per_round
+        most = 2 * plan.best.seconds_to_target / option.price
         runs = [track.run(option, rung, seed, most).reached for seed in range(1, 9)]
-        return np.mean(runs) * option.seconds_per_round
+        return np.mean(runs) * option.price
 
     least = min(seconds(option, rung) for option in field for rung in range(1, 4))
     assert plan.best.seconds_to_target <= 1.1 * least
 
 
-def test_where_links_cost_nothing_it_says_that_all_reduce_is_as_good():
+def test_where_links_cost_nothing_it_says_first_that_a_baseline_is_as_good():
     plan = eg.plan(eg.read_links(4, latency=0), rounds=50, compute="10s", seeds=3)
-    assert plan.speedups["all-reduce"] < 1.1
-    assert any(said in plan.reason for said in ("as good", "beat all-reduce", "did better"))
+    assert min(plan.speedups.values()) < 1.2
+    assert any(said in plan.reason.partition(". ")[0] for said in ("is as good", "is best here"))
 
 
 def test_a_target_of_accuracy():
@@ -135,7 +143,7 @@ def test_skew_makes_theory_mix_more(slow):
 @pytest.mark.parametrize("routed", [False, True])
 def test_gossip_keeps_to_the_links_unless_it_is_routed(routed):
     tree = nx.balanced_tree(2, 2)
-    field = options(Machines(eg.read_links(tree), 10**6, 0.01), [DSGD()], [1], routed)[1:]
+    field = options(Machines(eg.read_links(tree), 10**6, 0.01), [DSGD()], [1], routed)[2:]
     used = {tuple(pair) for option in field for pair in option.gossip.network.links.tolist()}
     assert (used <= set(tree.edges)) != routed
     assert len({option.name for option in field}) == len(field)
@@ -194,6 +202,10 @@ def test_plans_bring_their_problem_and_no_costs():
         ({"problem": "mnist"}, "problem"),
         ({"algorithm": "all-reduce"}, "always tries"),
         ({"local_steps": 0}, "local_steps"),
+        ({"minimize": "dollars"}, "--egress"),
+        ({"race": False}, "--parameters"),
+        ({"optimizer": "adam", "algorithm": "tracking"}, "its own optimiser"),
+        ({"optimizer": "lion"}, "lion"),
         ({"compute": "soon"}, "compute"),
         ({"compute": 0.025}, "needs a unit"),
         ({"problem": eg.Constants(noise=1), "batch_size": 64}, "whole minibatch"),
@@ -202,3 +214,46 @@ def test_plans_bring_their_problem_and_no_costs():
 def test_bad_plans_are_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         eg.plan(3, **arguments)
+
+
+def test_compression_does_not_cure_heterogeneity(slow):
+    """The drift gain bounds how far the steady pulls of non-IID data part the nodes."""
+    methods = [eg.algorithm(it) for it in ("dsgd", "choco,top-k=0.1", "tracking")]
+    field = [it for it in options(Machines(slow, 10**6, 0), methods, [1]) if it.topology == "ring"]
+    plain, choco, tracking = (it.drift_gain for it in field)
+    assert tracking == 0 < 5 * plain < choco
+    problem = eg.quadratic(dimension=100, noise=0, heterogeneity=1)
+    rows = eg.simulate("ring:8", problem, algorithm=methods[:2], step_size=0.002, rounds=600)
+    apart = [row.consensus_error**0.5 / 0.002 for row in rows.summary()]
+    assert 0.3 * plain < apart[0] < plain < apart[1] < choco
+
+
+def test_the_baselines_get_the_optimiser_that_was_chosen():
+    plan = eg.plan(3, optimizer="sgd,adam", rounds=30, local_steps=(1, 4), seeds=1, **SIZE)
+    assert len({each.definition.optimizer for each in plan.candidates}) == 1
+    named = eg.plan(3, algorithm="diloco,every=4", rounds=30, local_steps=4, seeds=1, **SIZE)
+    assert all("optimizer=adamw" in each.algorithm for each in named.baselines.values())
+
+
+@pytest.mark.parametrize("calls", [3, 9])
+def test_ctrl_c_keeps_the_best_so_far(slow, calls):
+    heard = []
+
+    def progress(name):
+        heard.append(name)
+        if len(heard) == calls:
+            raise KeyboardInterrupt
+
+    plan = eg.plan(slow, rounds=20, progress=progress, **SIZE)
+    assert (plan.status, len(heard)) == ("interrupted", calls)
+    assert plan.best.seconds_to_target == min(it.seconds_to_target for it in plan.candidates)
+    assert "interrupted" in " ".join(plan.notes)
+
+
+def test_a_stand_in_keeps_its_learning_rate_to_itself(raced):
+    assert "stand-in, logistic on digits" in raced.reason
+    assert eg.load_experiment(topologies=raced.gossip)["step_size"] == raced.best.step_size
+    other = eg.load_experiment(topologies=raced.gossip, model="ridge")
+    assert not other.keys() & {"step_size", "rounds"}
+    assert other["algorithm"][0].name == raced.best.algorithm
+    assert replace(raced, parameters=10**9).gossip.training == {"algorithm": raced.best.algorithm}

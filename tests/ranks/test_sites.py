@@ -329,6 +329,21 @@ def test_train_and_probe_run_across_sites(tmp_path):
         assert eg.read_links(tmp_path / f"{site}.csv").n == 3
 
 
+def test_a_probe_goes_round_a_pair_with_no_route_and_describes_each_site(tmp_path):
+    def work(site, rank, sites):
+        egt.probe(tmp_path / f"{site}.csv", seconds=0.01, site=site, sites=sites, no_route=[(2, 0)])
+        return sites
+
+    sites, *_ = on_sites(work, [1, 1, 1])
+    links = eg.read_links(tmp_path / "0.csv")
+    assert np.argwhere(~links.reachable).tolist() == [[0, 2], [2, 0]]
+    assert [site.address for site in links.sites] == list(sites)
+    assert all(
+        site.window > 1e4 and site.mtu > 500 and site.memory_rate > 1e7 for site in links.sites
+    )
+    assert links.rates[1] >= links.between("1", "0").bandwidth > 1e6
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 @pytest.mark.parametrize("offload", [False, True])
 def test_sites_on_a_gpu_follow_the_simulator(offload):

@@ -15,7 +15,9 @@ NAMES = ["<b>&amp;", "</svg><script>", "$x_1$", "東京", '"><img src=x onerror=
 def plan():
     graph = nx.complete_graph(NAMES)
     nx.set_edge_attributes(graph, {e: 5.0 + 7 * k for k, e in enumerate(graph.edges)}, "latency")
-    return eg.plan(eg.topology(graph, name="<i>lab</i>"), rounds=30, seeds=2, local_steps=(1, 4))
+    return eg.plan(
+        eg.topology(graph, name="<i>lab</i>"), eg.logistic(), rounds=30, seeds=2, local_steps=(1, 4)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -35,13 +37,13 @@ def page(plan, tmp_path_factory):
 def test_the_page_loads_nothing_and_holds_everything(page, plan):
     assert page.events == ["request"]
     assert page.inner_text("h1") == f"Recommended: {plan.recommended}"
-    assert page.locator("tbody tr").count() == len(plan.candidates)
+    assert page.locator("#candidates tbody tr").count() == len(plan.candidates)
     assert page.locator("figure > svg").count() == 5
     assert f"lr={plan.best.step_size})" in page.inner_text("#script")
 
 
 def test_names_stay_text(page):
-    assert page.locator(".ranks li").all_inner_texts() == NAMES
+    assert page.locator("#commands bdi").all_inner_texts()[1:] == NAMES
     assert set(NAMES[:4]) <= set(page.locator("#network text").all_text_contents())
     assert page.title() == "Training plan for <i>lab</i>"
     assert page.locator("script, img, i").count() == 0

@@ -16,7 +16,8 @@ from harness import print_table, real_networks, use_one_core
 import eigengossip as eg
 from eigengossip.algorithms.presets import algorithms
 from eigengossip.planning.options import Option
-from eigengossip.planning.planner import LOCAL_STEPS
+from eigengossip.planning.planner import LOCAL_STEPS, MOMENTA
+from eigengossip.planning.search import Search
 from eigengossip.planning.trials import Track, rung_of
 from eigengossip.timing.rounds import Machines
 

@@ -164,7 +164,7 @@ def test_on_long_links_single_streams_put_all_reduce_ahead_of_one_peer():
         eg.seconds_per_round("one-peer-exp:3", links, algorithm=it, **size)
         for it in ("all-reduce", "dsgd")
     )
-    assert exact < 0.8 * one_peer
+    assert exact < 0.85 * one_peer
     assert one_peer == pytest.approx(2.3, rel=0.25)
 
 

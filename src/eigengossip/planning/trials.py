@@ -98,7 +98,7 @@ class Track:
         recipe = Recipe(
             gossip=option.algorithm.gossip(option.gossip),
             step_size=step_size(rung),
-            rounds=2**40,
+            rounds=math.ceil(1.5 * most) + 3 * every + 4,  # which no look goes past
             algorithm=option.algorithm,
             weight_decay=weight_decay_of(option.algorithm),
             seed=seed,

@@ -22,6 +22,7 @@ from eigengossip.io.tables import Table
 #: What is said of a site, by field, before it is checked.
 Facts: TypeAlias = Mapping[str, Any]
 
+_SPELT = [field.replace("_", "-") for field in FIELDS]
 _EARTH_KM = 6371.0
 _DEGREES = {"latitude": 90, "longitude": 180}
 _NUMBERS = {"speed": 1, "hourly": 1, "mtu": 1, "window": 8, "memory_rate": 8}  # 8 for bits to bytes
@@ -83,7 +84,7 @@ def described(sites: PathLike | Mapping[str, Facts] | None) -> tuple[dict[str, F
         raise ValueError("Give the sites as a file, or as in {'oslo': {'speed': 2, 'ranks': 8}}.")
     return {
         str(name): {
-            choice("fact of a site", key, FIELDS): value
+            choice("fact of a site", key, _SPELT).replace("-", "_"): value
             for key, value in facts.items()
             if value is not None
         }

@@ -190,7 +190,7 @@ def test_ddp_sends_half_precision_twice_round_its_ring():
     thin, far = uniform(5, latency=0, bandwidth="100Mbit"), uniform(5, latency="1s")
     ring = np.arange(5)
     assert Machines(thin, PARAMETERS, 0).ddp_seconds(ring) == pytest.approx(4 / 5 * SEND, 1e-2)
-    assert Machines(far, 1, 0).ddp_seconds(ring) == pytest.approx(8, rel=1e-2)
+    assert Machines(far, 1, 0).ddp_seconds(ring) == pytest.approx(2 * 8, rel=1e-2)  # with inboxes
 
 
 def test_gossip_may_not_use_a_pair_with_no_route():

@@ -155,7 +155,8 @@ def latencies(
             notes.append(f"{subject} are taken in their own units, {way}; --{flag} changes that.")
         else:
             flags = f"--latency-unit and --{flag}"
-            notes.append(f"{subject} are taken as {own.text}, {way}; {flags} change that.")
+            short = next((key for key, size in TIMES.items() if size == own.size), own.text)
+            notes.append(f"{subject} are taken as {short}, {way}; {flags} change that.")
     seconds = first_of([both_ways(_mean(times[rank], n)) for rank in sorted(times)], n)
     return seconds, both_ways(_mean(distances, n)), notes
 

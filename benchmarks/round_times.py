@@ -23,7 +23,7 @@ import eigengossip as eg
 from eigengossip.runtime.membership import greeting
 from eigengossip.torch import GossipOptimizer, probe
 
-COMPUTE, WARM_UP, TIMED = 0.05, 3, 4  # the last two in exchanges of the whole model
+COMPUTE, WARM_UP, TIMED = 0.05, 10, 8  # The last two count exchanges, or half as many rare ones.
 WAYS = {
     "Ring": ("ring", "dsgd"),
     "One-peer": ("one-peer-exp", "dsgd"),
@@ -70,7 +70,7 @@ def measure(setting, table, site):
     if not setting.bbr:
         greeting.can_stay_warm = lambda: False
     n, paces = setting.sites, {}
-    probe(table.with_stem(str(site)), site=site, sites=addresses(n))
+    probe(table.with_stem(str(site)), seconds=0.3, site=site, sites=addresses(n))
     if setting.transport == "group":
         dist.init_process_group("gloo", f"tcp://{addresses(1, 29500)[0]}", rank=site, world_size=n)
 
@@ -82,12 +82,13 @@ def measure(setting, table, site):
     for port, (name, (family, algorithm)) in enumerate(WAYS.items(), 29401):
         (x,) = model = nn.ParameterList([torch.zeros(setting.parameters)])
         x.grad, local = torch.randn(len(x)), torch.optim.SGD(model.parameters(), 0.1)
-        paces.setdefault(None, seconds(partial(train, local, 2)) / 2)
+        paces.setdefault(None, seconds(partial(train, local, 4)) / 4)
         place = {"site": site, "sites": addresses(n, port)} if setting.transport == "sites" else {}
         optimizer = GossipOptimizer(model, local, f"{family}:{n}", algorithm=algorithm, **place)
         every = eg.algorithm(algorithm).timing.every
-        train(optimizer, WARM_UP * every + (every == 1))
-        paces[name] = seconds(partial(train, optimizer, TIMED * every)) / (TIMED * every)
+        warm_up, timed = (it if every == 1 else it // 2 * every for it in (WARM_UP, TIMED))
+        train(optimizer, warm_up)
+        paces[name] = seconds(partial(train, optimizer, timed)) / timed
         optimizer.close()
     return paces
 

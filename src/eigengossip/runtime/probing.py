@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from eigengossip.core.limits import number, whole
+from eigengossip.core.striping import STRIPE
 from eigengossip.core.tensors import require_device
 from eigengossip.gossip.network import Network
 from eigengossip.io.files import PathLike, write_csv
@@ -29,6 +30,7 @@ _MARKS = "the start of a bandwidth test", "the end of a bandwidth test"
 _MBIT = 125_000  # bytes
 _LEAST_BYTES, _MOST_BYTES = 2**18, 2**26
 _ROUND_TRIPS = 3  # that a test must outlast, for TCP to have found the link's rate
+_BURST, _MOST_GAIN = 0.03, 4  # its seconds, and the factor by which it may raise a rate
 _IP_MTU = 14  # Linux's option
 _WINDOW_SHARE = 0.7  # of a send buffer, which also holds the kernel's own records
 _OF_SITES = "line_mbit", "window_bytes", "congestion", "mtu", "memory_rate (GB/s)", "address"
@@ -156,12 +158,21 @@ def _round_trip(peers: Peers, partner: int) -> float:
 
 
 def _bandwidth(peers: Peers, partner: int, trip: float, seconds: float) -> float:
-    """Return the best rate of a message that grows until it takes long enough, and then repeats."""
+    """Return the best rate of a message that grows until it takes long enough, and then repeats.
+
+    On a long link, CUBIC spends much of that time on its own losses, which the time model adds
+    again. So it also sends short bursts, which lose nothing and arrive at the link's own rate.
+    """
     size, best, wanted, left = _LEAST_BYTES, 0.0, seconds + _ROUND_TRIPS * trip, _REPEATS
     while left:
-        best = max(best, _rate(peers, {partner: size}, trip))
+        taken = _timed(peers, {partner: size})
+        best = max(best, size / max(taken - trip, taken / 4))
         left -= size == _MOST_BYTES or size / best >= wanted
         size = max(size, min(_MOST_BYTES, 16 * size, int(1.2 * wanted * best)))
+    if trip > _BURST and not greeting.can_stay_warm():
+        size = min(STRIPE, int(_BURST * best) + 1)
+        burst = median(_timed(peers, {partner: size}) for _ in range(_PINGS)) - trip
+        best = max(best, size / max(burst, size / best / _MOST_GAIN))
     _announce(peers, {partner: 0})
     return best
 
@@ -173,7 +184,8 @@ def _line(peers: Peers, own: list[list[Any]], seconds: float) -> float:
     sizes = {site: min(_MOST_BYTES, int(span * mbit * _MBIT) + 1) for site, mbit in rates.items()}
     for sender in range(peers.size):
         if sender == peers.rank:
-            best = max(best, _rate(peers, sizes, trip) / _MBIT)
+            taken = _timed(peers, sizes)
+            best = max(best, sum(sizes.values()) / max(taken - trip, taken / 4) / _MBIT)
             _announce(peers, dict.fromkeys(sizes, 0))
         elif sender in sizes:
             _receive(peers, sender)
@@ -181,8 +193,8 @@ def _line(peers: Peers, own: list[list[Any]], seconds: float) -> float:
     return _rounded(best)
 
 
-def _rate(peers: Peers, sizes: dict[int, int], trip: float) -> float:
-    """Send so many bytes to each node, and return the bytes a second until all have confirmed."""
+def _timed(peers: Peers, sizes: dict[int, int]) -> float:
+    """Send so many bytes to each node, and return the seconds until all have confirmed."""
     outboxes = {node: [_zeros(peers, size)] for node, size in sizes.items()}
     ready, done = (
         peers.expect(purpose, {node: [_zeros(peers)] for node in sizes}) for purpose in _MARKS
@@ -192,8 +204,7 @@ def _rate(peers: Peers, sizes: dict[int, int], trip: float) -> float:
     start = perf_counter()
     peers.swap("a bandwidth test", outboxes, {})
     peers.finish(peers.send(done, {}))
-    taken = perf_counter() - start
-    return sum(sizes.values()) / max(taken - trip, taken / 4)
+    return perf_counter() - start
 
 
 def _announce(peers: Peers, sizes: dict[int, int]) -> None:
@@ -202,7 +213,7 @@ def _announce(peers: Peers, sizes: dict[int, int]) -> None:
 
 
 def _receive(peers: Peers, sender: int) -> None:
-    """Answer a sender's `_rate`, until it announces no bytes."""
+    """Answer a sender's `_timed`, until it announces no bytes."""
     size = torch.zeros(1, dtype=torch.int64, device=peers.device)
     while True:
         peers.swap("the size of a test", {}, {sender: [size]})

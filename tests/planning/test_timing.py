@@ -12,7 +12,7 @@ from eigengossip.timing.rounds import Machines
 
 PARAMETERS = 10**7
 SEND = 32 * PARAMETERS / (0.93 * 1e8)  # seconds for a model on a line of 100 Mbit/s
-SHARED = 1.1  # what messages lose by sharing a line
+SHARED = 1.15  # what seven messages or more lose by sharing a line
 
 
 def uniform(n, site=None, **options):
@@ -26,18 +26,18 @@ def uniform(n, site=None, **options):
     [
         ("one-peer-exp:8", "dsgd", 1),
         ("random-matching:8", "dsgd", 1),
-        ("ring:8", "dsgd", 2 * SHARED),
-        ("ring:8,steps=3", "dsgd", 6 * SHARED),
-        ("ring:8,local-steps=4", "dsgd", 1 / 2 * SHARED),
+        ("ring:8", "dsgd", 2),
+        ("ring:8,steps=3", "dsgd", 6),
+        ("ring:8,local-steps=4", "dsgd", 1 / 2),
         ("star:8", "dsgd", 7 * SHARED),
         ("complete:8", "dsgd", 7 * SHARED),
         ("isolated:8", "dsgd", 0),
         ("ring:8", "all-reduce", 2 * 7 / 8 * SHARED),
         ("ring:8", "local-sgd,every=5", 2 * 7 / 8 / 5 * SHARED),
-        ("ring:8", "tracking", 4 * SHARED),
-        ("ring:8", "bfloat16", SHARED),
-        ("ring:8", "choco,top-k=0.1", 2 * 0.2 * SHARED),
-        ("ring:8", "diloco,every=4,fragments=3", 2 / 4 * SHARED),
+        ("ring:8", "tracking", 4),
+        ("ring:8", "bfloat16", 1),
+        ("ring:8", "choco,top-k=0.1", 2 * 0.2),
+        ("ring:8", "diloco,every=4,fragments=3", 2 / 4),
         ("one-peer-exp:8", "dsgd,compress=int4", 17 / 128),
         ("ring:8", "all-reduce,every=2,compress=bfloat16", 7 / 8 / 2 * SHARED),
         ("ring:8,local-steps=4", "all-reduce", 2 * 7 / 8 / 4 * SHARED),
@@ -164,7 +164,7 @@ def test_on_long_links_single_streams_put_all_reduce_ahead_of_one_peer():
         eg.seconds_per_round("one-peer-exp:3", links, algorithm=it, **size)
         for it in ("all-reduce", "dsgd")
     )
-    assert exact < 0.85 * one_peer
+    assert exact < 0.8 * one_peer
     assert one_peer == pytest.approx(2.3, rel=0.25)
 
 

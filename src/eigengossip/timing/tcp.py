@@ -16,9 +16,10 @@ _BBR_GAIN = 2.885  # A stream that has never filled its link sends a message so 
 
 # These are fitted to real ranks.
 _SECONDS_A_MESSAGE = 1e-4  # of a node's own time, in Python and Gloo
-_CONTENTION = 1.1  # by which streams that share a line fall short of its rate
+_CONTENTION, _MOST_CONTENTION = 0.03, 0.15  # of a line's rate, lost for each message beyond two
 _QUEUE = 0.05  # the seconds of a burst that a line holds before it drops packets
-_RECOVERY_BBR, _RECOVERY_CUBIC = 0.45, 1.75  # round trips for each doubling of a longer burst
+_RECOVERY_CUBIC = 1.75  # the round trips that it loses for each doubling of a longer burst
+_BBR_LOSES, _RECOVERY_BBR = 0.7, 0.7  # in round trips: from what burst, and how many at most
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,19 +91,20 @@ class Messages:
         window once in each retransmission timeout.
         """
         trips, on_line = self.round_trips, size * self.seconds_a_byte
-        stripe = size / np.minimum(np.ceil(size / STRIPE), self.streams)
-        bursts = on_line / _QUEUE
-        doublings = np.log2(1 + bursts) * (bursts - 0.5).clip(0, 1)
-        lossy = on_line + trips * doublings * np.where(self.paced, _RECOVERY_BBR, _RECOVERY_CUBIC)
-        windowed = trips * (stripe / self.windows - 1).clip(0)
-        pause = (interval - np.maximum(lossy, windowed) - trips).clip(0)
-        slow_start = np.minimum(
-            np.floor(pause / (trips + _LEAST_TIMEOUT)),
-            np.log2(np.minimum(stripe, self.windows) / self.first_windows).clip(0),
-        )
-        pacing = (1 - self.first_windows / _FIRST_PACKETS / stripe).clip(0) / _BBR_GAIN
-        limited = windowed + trips * np.where(self.paced, pacing, slow_start)
-        return np.maximum(lossy, limited) + self.setup
+        streams = np.minimum(np.ceil(size / STRIPE), self.streams)
+        stripe, first = size / streams, self.first_windows
+        flight = np.minimum(stripe, self.windows)
+        steady = np.maximum(on_line, trips * (stripe / flight - 1))
+
+        pacing = trips * (1 - first / _FIRST_PACKETS / stripe) / _BBR_GAIN
+        losses = _RECOVERY_BBR * (on_line - _BBR_LOSES * trips).clip(0, trips)
+        bbr = np.maximum(steady, pacing) + losses
+
+        queues = streams * flight * self.seconds_a_byte / _QUEUE
+        recovery = _RECOVERY_CUBIC * np.log2(1 + queues) * (queues - 0.5).clip(0, 1)
+        halvings = (interval - steady - trips * (1 + recovery)) // (trips + _LEAST_TIMEOUT)
+        cubic = steady + trips * np.maximum(recovery, np.minimum(halvings, np.log2(flight / first)))
+        return np.where(self.paced, bbr, cubic) + self.setup
 
     def finish(self, durations: Array, ready: Array, opened: Array) -> tuple[Array, Array]:
         """Return when each node has sent all, and is done. Senders wait to hear of inboxes."""
@@ -117,4 +119,4 @@ class Messages:
 
 def _load(messages: Array) -> Array:
     """Return how long so many messages take on one line at once, as a multiple of one alone."""
-    return np.where(messages > 1, _CONTENTION * messages, messages)
+    return messages * (1 + (_CONTENTION * (messages - 2)).clip(0, _MOST_CONTENTION))

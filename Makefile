@@ -6,8 +6,8 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint benchmarks
 
 demo: $(VENV)/.package
-	$(BIN)/eigengossip plan examples/latencies.csv --bandwidth 1Gbit --compute 25ms \
-		--partition dirichlet:1 --l2 0.001 -o demo
+	$(BIN)/eigengossip plan examples/latencies.csv --site-table examples/sites.csv \
+		--no-route Oregon,Singapore --parameters 1.3B --compute 2s -o demo
 
 test: $(VENV)/.test
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile

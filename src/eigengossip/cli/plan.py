@@ -132,6 +132,9 @@ def plan(
 
     with status_line("Preparing") as show:
         result = eg.plan(links, problem, **options, progress=lambda name: show(name, "Racing"))
+    if out:
+        named = flags.keys() & {"model", "data", "label", "targets"}
+        eg.save_plan(result, out, **{key: flags[key] for key in named})
     for note in result.notes:
         notice(note)
     if as_json:
@@ -139,8 +142,6 @@ def plan(
     else:
         _print(result, str(Path(out or "", "plan.json")))
     if out:
-        named = flags.keys() & {"model", "data", "label", "targets"}
-        eg.save_plan(result, out, **{key: flags[key] for key in named})
         notice(f"plan.json and report.html in {out}", "Saved")
     elif not as_json:
         notice("Nothing was saved; -o FOLDER keeps the plan, with a report.")

@@ -36,12 +36,13 @@ _OURS = canvas.look(0)["color"]
 
 
 def figures(plan: Plan) -> dict[str, "Figure"]:
-    """Return the figures by name. Only a race has curves."""
+    """Return the figures by name. Only a plan with a target has a spectrum, and a race curves."""
     panels: dict[str, Callable[[Axes, Plan], list[tuple[str, dict[str, Any]]]]] = {
         "network": _network,
         "options": _options,
-        "spectrum": _spectrum,
     }
+    if plan.target:
+        panels["spectrum"] = _spectrum
     if plan.basis == "simulation":
         panels |= {"time": partial(_curves, timed=True), "rounds": _curves}
     drawn = {}

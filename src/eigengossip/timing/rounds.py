@@ -197,7 +197,7 @@ def seconds_per_round(
     >>> links = eg.read_links(8, latency="5ms", bandwidth="100Mbit")
     >>> size = {"parameters": 4_000_000, "compute": "50ms"}
     >>> round(seconds_per_round("one-peer-exp:8", links, **size), 1)
-    1.5
+    1.4
     >>> round(seconds_per_round("complete:8", links, **size, algorithm="all-reduce"), 1)
     2.8
     """

@@ -57,7 +57,7 @@ def test_no_option_is_both_as_quick_as_the_recommendation_and_of_lower_gain(plan
     _, paces, gains = map(np.array, zip(*plan.considered, strict=True))
     assert plan.best.seconds_per_round <= 1.1 * paces.min()
     assert plan.best.algorithm_noise_gain <= 1.011 * gains[paces <= 1.1 * paces.min()].min()
-    assert plan.baselines.keys() == {"DiLoCo", "DDP"}
+    assert plan.speedups.keys() > {"DiLoCo", "DDP", "all-reduce", "ring"}
 
 
 def test_where_links_cost_nothing_a_baseline_is_recommended_in_the_first_words():
@@ -79,7 +79,7 @@ def test_a_pair_with_no_route_is_left_to_the_baselines_detour():
     plan = eg.plan(links, **LARGE)
     assert plan.best.runnable
     assert links.reachable[tuple(plan.best.gossip.network.links.T)].all()
-    assert not any(each.runnable for each in plan.baselines.values())
+    assert not any(plan.baselines[name].runnable for name in ("DDP", "DiLoCo"))
 
 
 def test_each_site_gets_a_line_that_a_shell_reads_as_meant(plan):
@@ -113,6 +113,15 @@ def test_a_gap_is_bridged_only_where_there_is_a_route():
     apart = lost("line:3", eg.read_links(3, no_route=[("0", "2")]))
     assert apart["1",].throughput == apart["0", "1"].throughput == 0
     assert apart["1",].seconds_per_round == math.inf
+
+
+def test_no_message_crosses_a_link_that_is_lost():
+    assert lost("star:4", eg.read_links("star:4"))["0", "3"].throughput == 0
+
+
+def test_an_algorithm_that_was_named_is_listed():
+    plan = eg.plan(3, algorithm="tracking", **LARGE)
+    assert any("tracking" in row["candidate"] for row in plan.table())
 
 
 def test_a_job_that_cannot_survive_has_no_outages(plan):

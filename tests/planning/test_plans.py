@@ -151,7 +151,7 @@ def test_gossip_keeps_to_the_links_unless_it_is_routed(routed):
 
 def test_a_network_in_pytorch_is_planned():
     egt = pytest.importorskip("eigengossip.torch")
-    plan = eg.plan(2, egt.mlp("digits"), rounds=20, local_steps=1, seeds=2)
+    plan = eg.plan(2, egt.mlp("digits"), rounds=10, local_steps=2, seeds=1, max_rounds=30)
     assert plan.parameters == egt.mlp("digits").settings()["parameters"]
     assert plan.best.trials[0].values[-1] <= plan.target.value < math.log(10)
 
@@ -163,7 +163,9 @@ def test_a_model_of_ones_own_is_not_mistaken_for_a_built_in_one(tmp_path):
     def mlp():
         return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
 
-    plan = eg.plan(2, egt.problem(mlp, "digits"), rounds=10, local_steps=1, seeds=1)
+    plan = eg.plan(
+        2, egt.problem(mlp, "digits"), algorithm="dsgd", rounds=5, local_steps=2, seeds=1
+    )
     with pytest.raises(ValueError, match="--model"):
         eg.load_experiment(topologies=plan.gossip)
     with pytest.raises(ValueError, match="problem of its own"):
@@ -179,6 +181,8 @@ def test_an_algorithm_of_ones_own_runs_from_the_settings(slow):
     plan = replace(plan, candidates=[it for it in plan.candidates if it.algorithm == "mine"])
     (row,) = eg.simulate(plan.gossip, problem, **plan.settings).summary()
     assert row.algorithm == "mine"
+    *_, (_, line) = replace(plan, stand_in=False, workload={"model": "mlp", "data": ""}).commands()
+    assert f"--algorithm '{__name__}:" in line
     assert row.node_loss <= 1.1 * plan.target.value
 
 
@@ -206,6 +210,7 @@ def test_plans_bring_their_problem_and_no_costs():
         ({"race": False}, "--parameters"),
         ({"optimizer": "adam", "algorithm": "tracking"}, "its own optimiser"),
         ({"optimizer": "lion"}, "lion"),
+        ({"optimizer": "sgd,adam", "parameters": 10**9}, "Only a race"),
         ({"compute": "soon"}, "compute"),
         ({"compute": 0.025}, "needs a unit"),
         ({"problem": eg.Constants(noise=1), "batch_size": 64}, "whole minibatch"),
@@ -247,7 +252,7 @@ def test_ctrl_c_keeps_the_best_so_far(slow, calls):
     plan = eg.plan(slow, rounds=20, progress=progress, **SIZE)
     assert (plan.status, len(heard)) == ("interrupted", calls)
     assert plan.best.seconds_to_target == min(it.seconds_to_target for it in plan.candidates)
-    assert "interrupted" in " ".join(plan.notes)
+    assert plan.reason.startswith("The search was interrupted")
 
 
 def test_a_stand_in_keeps_its_learning_rate_to_itself(raced):

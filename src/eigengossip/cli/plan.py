@@ -61,7 +61,7 @@ class PlanOptions:
     ] = None
     race: Annotated[
         bool | None,
-        _search("Whether to train. Default: not from 10M parameters on.", "--race/--no-race"),
+        _search("Whether to train. Default: not from 100M parameters on.", "--race/--no-race"),
     ] = None
     local_steps: Annotated[
         str | None,
@@ -149,7 +149,7 @@ def plan(
 
 def _print(result: eg.Plan, path: str) -> None:
     best, lines = result.best, result.commands(path)
-    own = f" Learning rate: {best.step_size:g}." if result.target and not result.stand_in else ""
+    own = f" Learning rate: {result.learning_rate:g}." if result.learning_rate else ""
     print(f"Recommended: {printable(best.name)}\n{printable(result.reason)}")
     print(f"Weights: {best.weights}. Algorithm: {best.algorithm}.{own}\n")
     print_table(result.table())

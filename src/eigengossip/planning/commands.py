@@ -11,12 +11,13 @@ _PORT = 29400
 
 
 def commands(
-    links: Links, job: Sequence[str] | None, order: Sequence[int] | None
+    links: Links, job: Sequence[str] | None, order: Sequence[int] | None, *, ddp: bool = False
 ) -> list[tuple[str, str]]:
     """Return where to run what.
 
     ``job`` has the arguments of ``eigengossip``, or is None for the user's own script. With an
-    ``order``, the sites take those ranks in one process group.
+    ``order``, the sites take those ranks in one process group, in which only ``ddp`` has
+    several for a site.
     """
     places = list(map(_address, links.sites))
     program = shlex.join(["-m", "eigengossip", *job]) if job else "train.py"
@@ -25,7 +26,7 @@ def commands(
         start = f"torchrun --nnodes {links.n} --master-addr {shlex.quote(host.strip('[]'))}"
         start += f" --master-port {port} --nproc-per-node"
         return [
-            (site.name, f"{start} {1 if job else site.ranks} --node-rank {rank} {program}")
+            (site.name, f"{start} {site.ranks if ddp else 1} --node-rank {rank} {program}")
             for rank, site in enumerate(links.sites[node] for node in order)
         ]
     lines = [("Every site", "export EIGENGOSSIP_SITES=" + shlex.quote(",".join(places)))]

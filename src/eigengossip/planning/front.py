@@ -2,8 +2,9 @@
 
 import math
 
+from eigengossip.algorithms.rules.dsgd import DSGD
 from eigengossip.planning.candidate import Candidate
-from eigengossip.planning.options import DDP, DILOCO, Option
+from eigengossip.planning.options import DILOCO, Option
 
 #: The factor above the lowest price that the recommendation may cost, to mix better.
 SLACK = 1.1
@@ -14,7 +15,8 @@ _DEAREST = 20  # times the lowest price, up to which they are
 def shortlist(options: list[Option]) -> list[Candidate]:
     """Return the recommendation, and then the front and the baselines, the cheapest first.
 
-    DiLoCo's exchanges are as rare as it takes to match the recommendation's gain.
+    DiLoCo's exchanges are as rare as it takes to match the recommendation's gain. Any other rule
+    than D-SGD is listed at its cheapest.
     """
     front: list[Option] = []
     for option in sorted(options, key=lambda it: (it.price, _gain(it))):
@@ -29,7 +31,10 @@ def shortlist(options: list[Option]) -> list[Candidate]:
             listed.append(option)
     diloco = [it for it in options if it.baseline == DILOCO]
     rare = [it for it in diloco if _gain(it) >= _gain(best)][:1] or diloco[-1:]
-    rest = {*listed, *rare, *(it for it in options if it.baseline == DDP)} - {best}
+    others = (it for it in options if it.baseline not in (None, DILOCO))
+    dearest_first = sorted(options, key=lambda it: it.price, reverse=True)
+    named = {it.algorithm.name: it for it in dearest_first if not isinstance(it.parts.rule, DSGD)}
+    rest = {*listed, *rare, *others, *named.values()} - {best}
     return [Candidate.of(it) for it in (best, *sorted(rest, key=lambda it: (it.price, it.name)))]
 
 

@@ -17,6 +17,7 @@ from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.schedules import Cycle
 from eigengossip.planning.options import lossless_gain
+from eigengossip.timing.links import Links
 from eigengossip.timing.rounds import Machines
 
 #: The most links whose losses are priced, each on its own.
@@ -60,12 +61,12 @@ def outages(machines: Machines, gossip: Gossip, algorithm: Algorithm) -> Iterato
             seconds = float(machines.computing[present][0])
             return Outage(names, seconds, 0.0, 1 / seconds / planned if seconds else math.inf)
         try:
-            rest = links.without(names[0]) if len(lost) == 1 else links
+            rest = _without(links, names)
         except ValueError:  # Others' messages passed through it.
             rest = None
         if not (rest and left.connected):
             return Outage(names, math.inf, math.inf, 0.0)
-        seconds = replace(machines, links=rest).seconds_per_round(left, parts)
+        seconds = replace(machines, links=rest, transport="sites").seconds_per_round(left, parts)
         gain = lossless_gain(parts, left)
         return Outage(names, seconds, gain and gain.value, left.n / seconds / planned)
 
@@ -75,6 +76,13 @@ def outages(machines: Machines, gossip: Gossip, algorithm: Algorithm) -> Iterato
     for link in sorted(pairs) if len(pairs) <= MOST_LINKS else ():
         around = [repair.across_gaps(used, np.arange(n) != end) for end in link]
         yield priced(link, everyone, around[0] | around[1])
+
+
+def _without(links: Links, names: tuple[str, ...]) -> Links:
+    if len(names) == 1:
+        return links.without(names[0])
+    # Where each pair has a link of its own, no other's messages pass through this one.
+    return links.without_link(*names) if names and not links.network.complete else links
 
 
 def _repaired(

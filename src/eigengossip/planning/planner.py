@@ -34,7 +34,7 @@ from eigengossip.timing.tcp import TRANSPORTS
 LOCAL_STEPS = {"costs": (1, 8, 16, 32, 64, 128, 256, 512), "simulation": (1, 4, 16, 64)}
 LOCAL_STEPS["theory"] = LOCAL_STEPS["simulation"]
 MOMENTA = {"costs": (0.9,), "simulation": (None, 0.9, 0.5), "theory": (None,)}
-_USUAL_PARAMETERS, _USUAL_COMPUTE = 10**6, 0.01
+_USUAL_PARAMETERS, _USUAL_COMPUTE, _LARGE_COMPUTE = 10**6, 0.01, 1.0
 _SKEWED = 0.3  # the zeta, as a share of sigma, from which tracking may pay
 
 
@@ -96,8 +96,8 @@ def plan(
     transport
         As for `seconds_per_round`.
     race
-        False gives only costs and noise gains, and trains nothing. That is the default from ten
-        million ``parameters`` on, if there is no problem and no target.
+        False gives only costs and noise gains, and trains nothing. That is the default from 100M
+        ``parameters`` on, if there is no problem and no target.
     routed
         Let nodes gossip that have no link of their own. All-reduce may always use such paths.
     seeds, seed
@@ -151,16 +151,16 @@ def plan(
                 field.append(option)
             if data:
                 contest.run(field, seeds)
-    if clock.status == "interrupted":
-        if not any(option.runnable for option in field):
-            raise KeyboardInterrupt
-        notes.append("The search was interrupted, and this is the best until then.")
+    usable = [it.option for it in contest.entries if math.isfinite(it.total)] if data else field
+    if clock.status == "interrupted" and not any(option.runnable for option in usable):
+        raise KeyboardInterrupt
     if data:
         target, candidates = _by_race(contest, field, target, rounds, notes)
     elif constants:
         target, candidates = _by_theory(field, constants, target, rounds, notes)
     else:
         candidates = front.shortlist(field)
+        notes.append("Nothing was trained; --race lets a small model stand in for this one.")
     return Plan(
         candidates=tuple(candidates),
         considered=tuple((it.name, it.cost.seconds, _gain(it, basis)) for it in field),
@@ -217,6 +217,8 @@ def _searches(
         )
     search = Search(machines, {}, gaps, MOMENTA[basis], methods, routed, dollars)
     keys = list(map(optimizer_of, _optimizers(optimizer, methods, basis, problem)))
+    if optimizer is not None and len(keys) > 1 and basis != "simulation":
+        raise ValueError("Only a race can choose between optimisers; name one.")
     return [replace(search, optimizer=it) for k, it in enumerate(keys) if it not in keys[:k]]
 
 
@@ -262,6 +264,8 @@ def _machines(
     """Return the machines, and the size of the problem's own model."""
     given_time = None if compute is None else units.compute_seconds(compute)
     size, time, how = _USUAL_PARAMETERS, _USUAL_COMPUTE, ("assumed", "assumed")
+    if (parameters or 0) >= LARGE:
+        time = _LARGE_COMPUTE
     if problem:
         job = f"Simulating {links.n} nodes with a batch size of {batch_size:,}"
         require_memory(48 * sum(problem.footprint(links.n, batch_size)), job, "use a smaller model")
@@ -334,6 +338,8 @@ def _advice(best: Candidate, search: Search) -> Iterator[str]:
             "The best candidate takes the most local steps tried; "
             f"--local-steps {most},{4 * most} tries more."
         )
+    if not Composed.of(best.definition).preset:
+        yield "A file names no code, so give GossipOptimizer your algorithm too, as algorithm=."
     if speeds.max() > 1.2 * speeds.min():
         lap = best.local_steps * best.seconds_per_round * speeds.min() / speeds.max()
         yield (

@@ -20,7 +20,9 @@ _ALIKE = 0.05  # Prices that differ by less are as good as each other.
 def reason(plan: "Plan") -> Iterator[str]:
     """Yield the sentences that say why."""
     best = plan.best
-    if best.baseline:
+    if plan.status == "interrupted":
+        yield "The search was interrupted, and this is the best until then."
+    elif best.baseline:
         yield f"{best.baseline}, a baseline, is best here: nothing else did better."
     elif alike := next((it for it in plan.baselines.values() if _as_good(plan, it)), None):
         yield f"{alike.name}, a baseline, is as good and is simpler."
@@ -33,7 +35,9 @@ def reason(plan: "Plan") -> Iterator[str]:
     against = f" ({'; '.join(rivals)})" if rivals else ""
     if plan.target is None:
         yield f"A step takes {_price(plan, best)}{against}."
-        yield f"Of all within {SLACK - 1:.0%} of the lowest, it has the lowest noise gain."
+        free = "that cost nothing and are " * (plan.price(best) == 0)
+        least = "cheapest" if plan.minimize == "dollars" and not free else "quickest"
+        yield f"Of all {free}within {SLACK - 1:.0%} of the {least}, it has the lowest noise gain."
     elif plan.basis == "theory":
         yield f"By theory alone, it reaches {plan.target} in about {_price(plan, best)}{against}."
     else:
@@ -100,8 +104,11 @@ def _gain(value: float | None) -> str:
 
 def _as_good(plan: "Plan", each: Candidate) -> bool:
     best = plan.best
-    if not each.runnable or plan.target is None:
+    if not each.runnable:
         return False
+    if plan.target is None:
+        gain, own = (it.algorithm_noise_gain or 0 for it in (each, best))
+        return gain <= (1 + _ALIKE) * own and plan.price(each) <= (1 + _ALIKE) * plan.price(best)
     errors = (it.seconds_to_target_stderr / it.seconds_to_target for it in (best, each))
     noise = 2 * math.hypot(*(0 if math.isnan(error) else error for error in errors))
     return plan.price(each) <= (1 + max(noise, _ALIKE)) * plan.price(best)

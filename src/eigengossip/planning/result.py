@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.options import written
 from eigengossip.gossip.core import Gossip
 from eigengossip.io.display import duration, html_table
 from eigengossip.planning import reasons
@@ -18,7 +20,7 @@ from eigengossip.timing.links import Links
 from eigengossip.timing.rounds import Machines
 
 #: The parameters from which a model is too large to race.
-LARGE = 10**7
+LARGE = 10**8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,8 +83,13 @@ class Plan:
         return self.best.name
 
     @property
+    def learning_rate(self) -> float | None:
+        """The best's step size, if it was tuned on the user's own model."""
+        return self.best.step_size if self.basis == "simulation" and not self.stand_in else None
+
+    @property
     def settings(self) -> dict[str, Any]:
-        """The arguments with which `simulate` or `train` runs it, for its slowest seed's rounds."""
+        """The arguments that run it on the problem that was raced, for its slowest seed's rounds."""
         best = self.best
         if self.target is None:
             return {"algorithm": best.definition}
@@ -96,7 +103,7 @@ class Plan:
         training = {**self.workload, **self.settings} | (
             {"stand_in": True} if self.stand_in else {}
         )
-        if self.stand_in and self.parameters >= LARGE:
+        if self.learning_rate is None and self.parameters >= LARGE:
             training = {}
         return replace(self.best.gossip, training=training | {"algorithm": self.best.algorithm})
 
@@ -127,7 +134,7 @@ class Plan:
     @cached_property
     def outages(self) -> tuple[Outage, ...]:
         """The job with ``survive=True``, whole and without each site or link. Empty if it stops."""
-        machines = Machines(self.links, self.parameters, self.compute_seconds)
+        machines = Machines(self.links, self.parameters, self.compute_seconds, self.transport)
         if self.best.baseline == DDP:
             return ()
         try:
@@ -139,10 +146,13 @@ class Plan:
         """Return each site's name with the line to run there, given the plan's file."""
         job, order = None, range(self.links.n) if self.transport == "group" else None
         if self.best.baseline == DDP:
-            return commands(self.links, None, self.ring)
+            return commands(self.links, None, self.ring, ddp=True)
         if "data" in self.workload and not self.stand_in:
             model = self.workload["model"]
             job = ["train", path, *(["--model", model] if ":" in model else []), "-o", "run"]
+            if not (parts := Composed.of(self.best.definition)).preset:  # A file names no code.
+                kind, keys = type(parts.rule), written(dict(parts.options))
+                job += ["--algorithm", f"{kind.__module__}:{kind.__qualname__}{keys}"]
         return commands(self.links, job, order)
 
     @property
@@ -157,8 +167,10 @@ class Plan:
 
     def table(self) -> list[dict[str, str]]:
         """Return the candidates as rows of text."""
+        hidden = () if self.target else BASELINES[2:]  # Those are slow, or else on the front.
+        shown = [it for it in self.candidates if it is self.best or it.baseline not in hidden]
         priced = any(each.dollars_per_day for each in self.candidates)
-        return [each.cells(priced=priced, stand_in=self.stand_in) for each in self.candidates]
+        return [each.cells(priced=priced, stand_in=self.stand_in) for each in shown]
 
     def summary(self) -> dict[str, Any]:
         """Return all but the gossip and the curves, as plain values."""

@@ -55,7 +55,7 @@ def figures(plan: Plan) -> dict[str, "Figure"]:
 
 def _shown(plan: Plan) -> list[tuple[Candidate, dict[str, Any]]]:
     """Return the best and the baselines, with the look that each has in all figures."""
-    chosen = dict.fromkeys([plan.best, *plan.baselines.values()])
+    chosen = dict.fromkeys([plan.best, *[*plan.baselines.values()][: None if plan.target else 2]])
     return [
         (each, canvas.look(k) | ({} if k else {"linewidth": 2, "zorder": 3}))
         for k, each in enumerate(list(chosen)[:_SHOWN])

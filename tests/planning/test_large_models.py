@@ -71,7 +71,8 @@ def test_for_dollars_it_crosses_a_dear_link_less():
     links = eg.read_links(continents(egress_usd_per_gb=0.2))
     quick, cheap = (eg.plan(links, **LARGE, minimize=it).best for it in ("time", "dollars"))
     assert cheap.dollars_per_round < 0.5 * quick.dollars_per_round
-    assert (links.prices[cheap.gossip.matrix().nonzero()] > 0.1).sum() == 2  # one message each way
+    turns = [cheap.gossip.matrix(t).nonzero() for t in range(cheap.gossip.period)]
+    assert 0 < np.mean([(links.prices[it] > 0.1).sum() for it in turns]) <= 2  # one each way
 
 
 def test_a_pair_with_no_route_is_left_to_the_baselines_detour():

@@ -260,5 +260,5 @@ def test_a_stand_in_keeps_its_learning_rate_to_itself(raced):
     assert eg.load_experiment(topologies=raced.gossip)["step_size"] == raced.best.step_size
     other = eg.load_experiment(topologies=raced.gossip, model="ridge")
     assert not other.keys() & {"step_size", "rounds"}
-    assert other["algorithm"] == raced.best.algorithm
+    assert other["algorithm"] == [raced.best.algorithm]
     assert replace(raced, parameters=10**9).gossip.training == {"algorithm": raced.best.algorithm}

@@ -89,7 +89,7 @@ class Plan:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The arguments that run it on the problem that was raced, for its slowest seed's rounds."""
+        """The arguments that run it on the plan's own problem, for its slowest seed's rounds."""
         best = self.best
         if self.target is None:
             return {"algorithm": best.definition}

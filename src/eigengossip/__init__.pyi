@@ -8,8 +8,10 @@ from .gossip.build import topology
 from .gossip.core import Gossip
 from .gossip.formats.writer import save_topology
 from .gossip.same_gap import same_gap
+from .planning.candidate import Candidate
+from .planning.outages import Outage
 from .planning.planner import plan
-from .planning.result import Candidate, Plan
+from .planning.result import Plan
 from .problems.constants import Constants, measure_constants, sample_gradients
 from .problems.data.dataset import Dataset
 from .problems.data.load import load_data
@@ -37,7 +39,7 @@ from .theory.forecasts import Forecast, forecast
 from .theory.guarantees import Bounds, Guarantee, bounds
 from .theory.measures import effective_neighbours, neglia_alpha, tracking_noise_gain
 from .theory.rates import Rate
-from .timing.links import Links, read_links
+from .timing.links import Links, Site, read_links
 from .timing.rounds import seconds_per_round
 from .version import __version__
 
@@ -57,11 +59,13 @@ __all__ = [
     "Interrupted",
     "Links",
     "Metrics",
+    "Outage",
     "Plan",
     "Problem",
     "Rate",
     "Round",
     "Run",
+    "Site",
     "Summary",
     "Sweep",
     "Table",

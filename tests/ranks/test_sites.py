@@ -16,6 +16,7 @@ from site_jobs import ROUNDS, advance, built, flat, simulated, task
 from sweeps import wait_until
 
 import eigengossip as eg
+from eigengossip.core import striping
 
 torch = pytest.importorskip("torch")
 egt = pytest.importorskip("eigengossip.torch")
@@ -274,9 +275,8 @@ def test_a_delay_never_waits_and_close_finishes_without_the_neighbour(tmp_path):
 
 def test_large_messages_take_several_streams_and_long_waits_bring_one_warning():
     def work(site, rank, sites):
-        from eigengossip.runtime.transport import streams
 
-        streams.stream_count = lambda *link: 5
+        striping.stream_count = lambda *link: 5
         optimizer = wrapped(700_001, site=site, sites=sites)
         values = torch.arange(1_400_002.0).view(2, -1)
         optimizer.model.weight.data.copy_(values * site)
@@ -327,6 +327,21 @@ def test_train_and_probe_run_across_sites(tmp_path):
         assert (rounds, [link[:2] for link in links]) == (12, [(0, 1), (0, 2), (1, 2)])
         assert (tmp_path / str(site) / "model.pt").exists()
         assert eg.read_links(tmp_path / f"{site}.csv").n == 3
+
+
+def test_a_probe_goes_round_a_pair_with_no_route_and_describes_each_site(tmp_path):
+    def work(site, rank, sites):
+        egt.probe(tmp_path / f"{site}.csv", seconds=0.01, site=site, sites=sites, no_route=[(2, 0)])
+        return sites
+
+    sites, *_ = on_sites(work, [1, 1, 1])
+    links = eg.read_links(tmp_path / "0.csv")
+    assert np.argwhere(~links.reachable).tolist() == [[0, 2], [2, 0]]
+    assert [site.address for site in links.sites] == list(sites)
+    assert all(
+        site.window > 1e4 and site.mtu > 500 and site.memory_rate > 1e7 for site in links.sites
+    )
+    assert links.rates[1] >= links.between("1", "0").bandwidth > 1e6
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

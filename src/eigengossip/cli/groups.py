@@ -21,10 +21,15 @@ from eigengossip.simulation.sweeps.simulate import assumptions
 
 
 def count(text: str | int) -> int:
-    """Read a whole number, which may have an exponent."""
-    if not re.fullmatch(r"-?\d+(_\d+)*(\.\d+)?(e\d\d?)?", str(text).lower()) or Fraction(text) % 1:
-        raise typer.BadParameter(f"{text!r} is not a whole number, such as 5000 or 1e6.")
-    return int(Fraction(text))
+    """Read a whole number, which may have an exponent, or end in k, M, B or T.
+
+    >>> count("1.3B"), count("25e6")
+    (1300000000, 25000000)
+    """
+    found = re.fullmatch(r"(-?\d+(?:_\d+)*(?:\.\d+)?(?:e\d\d?)?) ?([kmbt]?)", str(text).lower())
+    if not found or (value := Fraction(found[1]) * 1000 ** " kmbt".index(found[2] or " ")) % 1:
+        raise typer.BadParameter(f"{text!r} is not a whole number, such as 5000, 1e6 or 1.3B.")
+    return int(value)
 
 
 #: Makes an option read whole numbers that may have an exponent.
@@ -144,6 +149,17 @@ class LinkOptions:
     ] = None
     bandwidth_unit: Annotated[str | None, _link("Of the file, as in `Mbit`.")] = None
     cost: Annotated[str | None, _link("Which of the links' numbers is the latency.")] = None
+    bandwidth_column: Annotated[str | None, _link("Which is the bandwidth, or which file.")] = None
+    sites: Annotated[
+        str | None,
+        _link(
+            "A table of each site's speed, ranks, line and prices.", "--site-table", metavar="FILE"
+        ),
+    ] = None
+    egress: Annotated[float | None, _link("Dollars for each GB that a site sends.")] = None
+    no_route: Annotated[
+        list[str] | None, _link("Two sites that cannot talk. May be repeated.", metavar="A,B")
+    ] = None
 
 
 def given(*groups: Any) -> dict[str, Any]:

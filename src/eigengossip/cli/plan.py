@@ -16,9 +16,11 @@ from eigengossip.cli.groups import (
     given,
     panel,
 )
-from eigengossip.cli.output import notice, print_json, print_table, status_line
+from eigengossip.cli.output import notice, print_json, print_table, printable, status_line
 from eigengossip.experiments.building import build_problem, own_algorithms
+from eigengossip.planning import reasons
 
+_WORST = 3  # of the sites, and of the links, whose loss is printed
 _link, _search = panel("Links"), panel("Search")
 
 
@@ -40,17 +42,30 @@ class PlanOptions:
     ] = None
     batch_size: Annotated[int | None, _search("Examples for each node. Default: 16.")] = None
     parameters: Annotated[
-        int | None, _search("The size of the model to send. Default: its own.", **groups.COUNT)
+        int | None,
+        _search("The size of the model, as in `1.3B`. Default: its own.", **groups.COUNT),
     ] = None
     compute: Annotated[
         str | None, _search("A node's time for a minibatch, as in `25ms`. Default: timed here.")
     ] = None
     algorithm: Annotated[
         list[str] | None,
-        _search("Default: dsgd, and tracking on skewed data.", metavar="A[,A...]"),
+        _search("Try these as they are, in place of composing one.", metavar="A[,A...]"),
+    ] = None
+    optimizer: Annotated[
+        str | None, _search("Those to try. Default: adamw for text, sgd for linear models.")
+    ] = None
+    minimize: Annotated[str | None, _search("time (the default) or dollars.")] = None
+    transport: Annotated[
+        str | None, _search("sites (the default), or group for the ranks of one torchrun.")
+    ] = None
+    race: Annotated[
+        bool | None,
+        _search("Whether to train. Default: not from 100M parameters on.", "--race/--no-race"),
     ] = None
     local_steps: Annotated[
-        str | None, _search("Rounds between exchanges. Default: 1,4,16,64.", metavar="K[,K...]")
+        str | None,
+        _search("Rounds between exchanges. Default: 1,4,16,64, or up to 512.", metavar="K[,K...]"),
     ] = None
     routed: Annotated[
         bool | None, _search("Let nodes without a link gossip through others.", "--routed")
@@ -60,9 +75,12 @@ class PlanOptions:
 
 
 def plan(
-    network: Annotated[
-        str,
-        typer.Argument(help="A table of latencies, a network file, a spec or a number of nodes."),
+    networks: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="NETWORK...",
+            help="Tables of latency or bandwidth, a network file, a spec or a number of nodes.",
+        ),
     ],
     *,
     out: Annotated[
@@ -81,25 +99,25 @@ def plan(
 ) -> None:
     """Find the fastest way to train on a network: topology, weights, algorithm and step size.
 
-    Candidates are raced in the simulator, by default for logistic regression on the digits. With
-    `--noise` or `--heterogeneity` instead of data, they are ranked by theory.
+    For a large model, as in `plan links.csv --parameters 1.3B --compute 2s`, it gives costs and
+    noise gains. With data, candidates are raced in the simulator. With `--noise` or
+    `--heterogeneity` instead, they are ranked by theory.
     """
     if out and out.is_file():
         raise ValueError(f"{out} is a file; give -o a folder, for plan.json and report.html.")
-    groups.protect(network, out and out / "plan.json")
-    source: Any = network
+    for network in networks:
+        groups.protect(network, out and out / "plan.json")
     reading = given(GossipOptions(largest_component=largest_component, read_as=read_as))
-    if not network.isdecimal():
-        source = eg.topology(network, **reading)
-    elif reading:
+    if reading and any(map(str.isdecimal, networks)):
         raise ValueError("--read-as and --largest-component are for files; leave them out.")
-    links = eg.read_links(source, **given(link_options))
+    sources = [it if it.isdecimal() else eg.topology(it, **reading) for it in networks]
+    links = eg.read_links(sources, **given(link_options))
     options, flags = given(plan_options), given(data_options)
     if "algorithm" in options:
         options["algorithm"] = own_algorithms(options["algorithm"])
     if "local_steps" in options:
         options["local_steps"] = list(map(groups.count, options["local_steps"].split(",")))
-    problem: Any
+    problem: Any = None
     if given(constants) and flags.get("model") != "quadratic":
         if flags or device or constants.dimension:
             raise ValueError(
@@ -107,30 +125,47 @@ def plan(
                 "leave one kind out, and give a model's size as --parameters."
             )
         problem = eg.Constants(**given(constants))
-    else:
+    elif flags or device:
         problem = build_problem(
             "logistic", flags | given(constants) | ({"device": device} if device else {})
         )
 
-    with status_line("Preparing (the first plan compiles its kernels)") as show:
+    with status_line("Preparing") as show:
         result = eg.plan(links, problem, **options, progress=lambda name: show(name, "Racing"))
+    if out:
+        named = flags.keys() & {"model", "data", "label", "targets"}
+        eg.save_plan(result, out, **{key: flags[key] for key in named})
     for note in result.notes:
         notice(note)
     if as_json:
         print_json(result.summary())
     else:
-        _print(result)
+        _print(result, str(Path(out or "", "plan.json")))
     if out:
-        named = flags.keys() & {"model", "data", "label", "targets"}
-        eg.save_plan(result, out, **{key: flags[key] for key in named})
         notice(f"plan.json and report.html in {out}", "Saved")
     elif not as_json:
         notice("Nothing was saved; -o FOLDER keeps the plan, with a report.")
 
 
-def _print(result: eg.Plan) -> None:
-    best = result.best
-    print_table([each.cells() for each in result.candidates])
-    print(f"\n{result.method}\n\nRecommended: {best.name}")
-    print(f"Weights: {best.weights}. Algorithm: {best.algorithm}. Step size: {best.step_size:g}.")
-    print(result.reason)
+def _print(result: eg.Plan, path: str) -> None:
+    best, lines = result.best, result.commands(path)
+    own = f" Learning rate: {result.learning_rate:g}." if result.learning_rate else ""
+    print(f"Recommended: {printable(best.name)}\n{printable(result.reason)}")
+    print(f"Weights: {best.weights}. Algorithm: {best.algorithm}.{own}\n")
+    print_table(result.table())
+    print(f"\n{result.method}\n\n{reasons.on_outages(result)}")
+    if rows := reasons.outage_table(result):
+        sites, links = rows[: 1 + result.links.n], rows[1 + result.links.n :]
+        print_table(sites[: 1 + _WORST] + links[:_WORST])
+        if max(len(sites) - 1, len(links)) > _WORST:
+            print("Those are the worst. The report and --json have all.")
+    if best.baseline == "DDP":
+        print("\nWith DistributedDataParallel and fp16_compress_hook in train.py, run:")
+    elif lines[-1][1].endswith("train.py"):
+        print(f"\nWith GossipOptimizer(model, optimizer, {path!r}) in train.py, run:")
+    else:
+        print(f"\nWith a copy of {printable(path)} at each site, run:")
+    for site, line in lines:
+        print(f"  # {printable(site)}\n  {printable(line)}")
+    if not all(site.address for site in result.links.sites):
+        print("Put each site's address in place of its name.")

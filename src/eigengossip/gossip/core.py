@@ -91,6 +91,13 @@ class Gossip:
         """Whether every node hears from every other, sooner or later."""
         return self.schedule.connected
 
+    def training_for(self, model: str | None, data: str | None) -> Mapping[str, Any]:
+        """Return `training`, of which a stand-in passes only its algorithm to another model."""
+        own, asked = self.training, {"model": model, "data": data}
+        if own.get("stand_in") and any(it not in (None, own.get(key)) for key, it in asked.items()):
+            return {key: own[key] for key in own.keys() & {"algorithm"}}
+        return own
+
     def matrix(self, t: int = 0) -> Sparse:
         """Return W for round ``t``, counted from 0, as a SciPy sparse array."""
         return self.mixing(whole("t", t, 0)).matrix()

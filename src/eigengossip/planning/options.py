@@ -1,32 +1,28 @@
-"""The ways to train that a plan chooses from, each with its pace and what theory says of it."""
+"""One way to train, with its cost and what theory says of it."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-import numpy as np
-
-from eigengossip import design
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
-from eigengossip.algorithms.parts.timing import Timing
-from eigengossip.algorithms.presets import algorithm as named
+from eigengossip.algorithms.parts import feedback
+from eigengossip.algorithms.parts.optimizers import Momentum
+from eigengossip.algorithms.rules.choco import Choco
 from eigengossip.algorithms.rules.dsgd import DSGD
-from eigengossip.design.networks import adopted, plain
-from eigengossip.gossip.build import topology
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.network import Network
+from eigengossip.planning.graphs import METROPOLIS, RING, TREE
 from eigengossip.problems.constants import Constants
+from eigengossip.spectral.estimate import Estimate
 from eigengossip.spectral.gains import with_local_steps
-from eigengossip.theory.analysis import Analysis, analyze
-from eigengossip.theory.stability import instability, resolved
-from eigengossip.timing.rounds import Machines
+from eigengossip.theory.analysis import Analysis
+from eigengossip.theory.stability import affordable_gain
+from eigengossip.timing.costs import Cost
 
-ALL_REDUCE, METROPOLIS, ALL_LINKS = "all-reduce", "Metropolis", "all links"
-#: What people use without a plan. Each is always raced, without local steps.
-BASELINES = ALL_REDUCE, "ring", "spanning tree", METROPOLIS
-_FRONT_POINTS = 5
+ALL_REDUCE, DDP, DILOCO, ALL_LINKS = "all-reduce", "DDP", "DiLoCo", "all links"
+#: What people use without a plan.
+BASELINES = DILOCO, DDP, ALL_REDUCE, RING, TREE, METROPOLIS
+_WIDTH = 10**6  # of a model, for a compressor's share
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,10 +34,14 @@ class Option:
     topology, weights
         What the links are called, and their weights: ``metropolis``, ``equal``, ``optimal``, or
         a family's ``standard`` ones.
-    noise_gain
-        Q, averaged over the rounds between two exchanges.
-    drift_gain
-        The most by which a steady pull of length 1 can part the nodes, in step sizes.
+    analysis
+        Of one exchange.
+    price
+        Of a step, in what the plan minimises: seconds or dollars.
+    baseline
+        Which of the `BASELINES` it is, if any.
+    runnable
+        False if it joins sites that have no route. It is then priced with a detour, to compare.
     """
 
     name: str
@@ -49,9 +49,11 @@ class Option:
     weights: str
     gossip: Gossip
     algorithm: Algorithm
-    seconds_per_round: float
-    noise_gain: float
-    drift_gain: float
+    analysis: Analysis
+    cost: Cost
+    price: float
+    baseline: str | None
+    runnable: bool
 
     @property
     def parts(self) -> Composed:
@@ -68,121 +70,50 @@ class Option:
         """What is equal for options whose best step sizes tell of each other's."""
         parts = self.parts
         rule = DSGD if isinstance(parts.rule, DSGD) else type(parts.rule)
-        return rule, parts.optimizer, parts.codec, parts.outer
+        outer = parts.outer and (parts.outer.lr, parts.outer.momentum)
+        return rule, parts.optimizer, parts.codec and parts.codec.share, outer
+
+    @cached_property
+    def noise_gain(self) -> float:
+        """Q, averaged over the rounds between two exchanges."""
+        n = self.gossip.n
+        return with_local_steps(n * (self.analysis.noise_gain or 0), n - 1, self.gap) / n
+
+    @cached_property
+    def algorithm_gain(self) -> Estimate | None:
+        """The algorithm's noise gain, without a dense codec's rounding, if it is quick to find."""
+        return lossless_gain(self.parts, self.algorithm.gossip(self.gossip))
+
+    @cached_property
+    def drift_gain(self) -> float:
+        """The most by which a steady pull of length 1 can part the nodes, in step sizes."""
+        if self.parts.rule.corrects_drift:
+            return 0.0
+        kept = math.sqrt(max(0, 1 - (self.analysis.spectral_gap or 0)))
+        kept = 1 - self._consensus_step * (1 - kept)
+        # Gossip that averages exactly within a period holds a pull for half of that, on average.
+        exchanges = max(kept / (1 - kept), ((self.gossip.schedule.period or 1) - 1) / 2)
+        return (self.gap - 1) / 2 + self.gap * exchanges + self.parts.timing.delay
 
     def disagreement(self, constants: Constants) -> float:
-        """Return theory's consensus error for a step size of 1: ``sigma^2 Q + (zeta g)^2``."""
-        drift = 0 if self.parts.rule.needs_every_node else constants.heterogeneity * self.drift_gain
-        return constants.noise**2 * self.noise_gain + drift**2
+        """Return theory's consensus error for a step size of 1: ``sigma^2 G + (zeta g)^2``."""
+        # A momentum's factor belongs to the step size.
+        gain = None if isinstance(self.parts.optimizer, Momentum) else self.algorithm_gain
+        noise = constants.noise**2 * (gain.value if gain else self.noise_gain)
+        return noise + (constants.heterogeneity * self.drift_gain) ** 2
+
+    @property
+    def _consensus_step(self) -> float:
+        """The share of an exchange's correction that compression lets through."""
+        parts = self.parts
+        if isinstance(parts.rule, Choco):
+            return parts.rule.consensus_step(_WIDTH)
+        if parts.codec and parts.feeds_back and not parts.reduces:
+            return parts.gamma or feedback.scheme(parts.codec, self.gossip, parts.outer)[1]
+        return 1.0
 
 
-def options(
-    machines: Machines, algorithms: list[Algorithm], local_steps: Iterable[int], routed: bool
-) -> list[Option]:
-    """Cross standard and designed gossip with local steps, and the algorithms that it suits."""
-    everyone = plain(ALL_REDUCE, _allowed(machines, routed=True))
-    exact, found = analyze(everyone), []
-    for every in sorted({1, *local_steps}):
-        method = named("local-sgd", every=every) if every > 1 else named("all-reduce")
-        found += [_option(machines, everyone, "equal", exact, method, every)]
-    for gossip, weights in _topologies(machines, routed):
-        analysis = analyze(gossip)
-        ways = [(it, every) for it in algorithms for every in _gaps(it, local_steps)]
-        if gossip.name in BASELINES and ("dsgd", 1) not in [(it.name, k) for it, k in ways]:
-            ways.append((named("dsgd"), 1))
-        found += [
-            _option(machines, gossip, weights, analysis, algorithm, every)
-            for algorithm, every in ways
-            if _accepts(algorithm, replace(gossip, local_steps=every))
-        ]
-    return found
-
-
-def _gaps(algorithm: Algorithm, local_steps: Iterable[int]) -> Iterable[int]:
-    """Return the local steps to try, unless the algorithm has its own timing."""
-    parts = Composed.of(algorithm)
-    return [1] if parts.outer or parts.timing != Timing() else local_steps
-
-
-def _accepts(algorithm: Algorithm, gossip: Gossip) -> bool:
-    try:
-        gossip = algorithm.gossip(gossip)
-    except ValueError:
-        return False
-    return not instability(resolved(algorithm, gossip), gossip)
-
-
-def _option(
-    machines: Machines,
-    gossip: Gossip,
-    weights: str,
-    analysis: Analysis,
-    algorithm: Algorithm,
-    every: int,
-) -> Option:
-    assert analysis.noise_gain is not None
-    assert analysis.spectral_gap is not None
-    parts = Composed.of(algorithm)
-    words = ["local SGD" if parts.reduces and every > 1 else gossip.name]
-    words += [algorithm.name] * (algorithm.name != "dsgd" and not parts.reduces)
-    words += [f"every {every}"] * (every > 1)
-    own, n = replace(gossip, name=", ".join(words), local_steps=every), gossip.n
-    every *= parts.timing.every
-    kept = math.sqrt(max(0, 1 - analysis.spectral_gap))
-    # Gossip that averages exactly within a period holds a pull for half of that, on average.
-    delay = max(kept / (1 - kept), ((gossip.period or 1) - 1) / 2)
-    return Option(
-        name=own.name,
-        topology=ALL_LINKS if gossip.name == METROPOLIS else gossip.name,
-        weights=weights,
-        gossip=own,
-        algorithm=resolved(algorithm, own),
-        seconds_per_round=machines.seconds_per_round(own, algorithm),
-        noise_gain=with_local_steps(n * analysis.noise_gain, n - 1, every) / n,
-        drift_gain=(every - 1) / 2 + every * delay,
-    )
-
-
-def _allowed(machines: Machines, routed: bool) -> Network:
-    """Return the pairs that may talk, with the milliseconds that a message alone takes on each."""
-    links, n = machines.links, machines.links.n
-    pairs = np.column_stack(np.triu_indices(n, 1)) if routed else links.network.links
-    slowness = links.paths[pairs @ [n, 1]].multiply(1 / np.repeat(links.bandwidths, 2))
-    beyond_line = np.maximum(slowness.max(axis=1).toarray().ravel() - 1 / np.median(links.rates), 0)
-    seconds = links.latencies[tuple(pairs.T)] + 32 * machines.parameters * beyond_line
-    return Network.from_links(n, pairs, links.network.names, {"ms": 1000 * seconds})
-
-
-def _topologies(machines: Machines, routed: bool) -> Iterator[tuple[Gossip, str]]:
-    allowed, n = _allowed(machines, routed), machines.links.n
-    transfer = 1000 * 32 * machines.parameters / float(np.median(machines.links.rates))
-    front = design.front(plain("", allowed), transfer=transfer, points=_FRONT_POINTS)
-    usual = {gossip.name: gossip for gossip in front.baselines}
-    yield plain(METROPOLIS, allowed, machines.links.network.links), "metropolis"
-    if allowed.complete and not machines.links.network.complete:
-        yield plain("all pairs", allowed), "equal"
-    yield usual["spanning tree"], "metropolis"
-    if ring := usual.get("shortest ring"):
-        yield replace(ring, name="ring"), "metropolis"
-    if ring and n > 2:
-        yield _one_way(ring), "equal"
-    for name, spec in {"one-peer exponential": "one-peer-exp", "Base-2": "base"}.items():
-        if n > 2 and (gossip := adopted(topology(f"{spec}:{n}"), allowed)):
-            yield replace(gossip, name=name), "standard"
-    seen: Counter[int] = Counter()
-    for point in front.points:
-        if not point.gossip.network.complete:  # Equal weights are optimal there, and are above.
-            seen[count := point.analysis.edges] += 1
-            version = f" {seen[count]}" * (seen[count] > 1)
-            yield replace(point.gossip, name=f"design{version} of {count} links"), "optimal"
-
-
-def _one_way(ring: Gossip) -> Gossip:
-    """Send round a ring in one direction, where latencies add up as a mean, not as a maximum."""
-    import networkx as nx
-
-    tails, heads = np.transpose(nx.find_cycle(nx.Graph(ring.network.links.tolist())))
-    matrix = np.eye(ring.n) / 2
-    matrix[heads, tails] = 0.5
-    schedule = replace(topology(matrix).schedule, network=ring.network)
-    return Gossip("one-way ring", schedule)
+def lossless_gain(parts: Composed, gossip: Gossip) -> Estimate | None:
+    """Return an algorithm's gain, counting a codec only if it leaves entries out."""
+    sparse = parts.codec and parts.codec.share
+    return affordable_gain(parts if sparse else replace(parts, codec=None), gossip)

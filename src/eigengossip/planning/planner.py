@@ -2,31 +2,40 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
+
+from threadpoolctl import threadpool_limits
 
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
-from eigengossip.algorithms.presets import Algorithms, algorithms
+from eigengossip.algorithms.presets import Algorithms, algorithms, one_algorithm
 from eigengossip.algorithms.rules.dsgd import Baseline
-from eigengossip.core.limits import MAX_SEED, number, require_memory, whole
+from eigengossip.core.limits import MAX_SEED, choice, number, require_memory, whole
+from eigengossip.design.time_limit import Clock
 from eigengossip.gossip.build import Topology
 from eigengossip.io.display import duration
-from eigengossip.planning import rates, sampling
-from eigengossip.planning.options import Option, options
+from eigengossip.planning import front, rates, sampling
+from eigengossip.planning.candidate import Candidate
+from eigengossip.planning.options import Option
 from eigengossip.planning.race import Race
-from eigengossip.planning.result import Candidate, Plan
+from eigengossip.planning.result import LARGE, Plan
+from eigengossip.planning.search import Search, optimizer_of
 from eigengossip.planning.trials import Target, Track, step_size
 from eigengossip.problems.constants import Constants
 from eigengossip.problems.linear import logistic
 from eigengossip.problems.task import Problem, require_problem
 from eigengossip.timing import units
 from eigengossip.timing.links import Links, read_links
-from eigengossip.timing.rounds import Machines
+from eigengossip.timing.rounds import GPU_PARAMETERS, Machines
+from eigengossip.timing.tcp import TRANSPORTS
 
-LOCAL_STEPS = 1, 4, 16, 64
-_USUAL_PARAMETERS, _USUAL_COMPUTE = 10**6, 0.01
+#: For each basis of a plan, the steps between exchanges and the outer momenta that it tries.
+LOCAL_STEPS = {"costs": (1, 8, 16, 32, 64, 128, 256, 512), "simulation": (1, 4, 16, 64)}
+LOCAL_STEPS["theory"] = LOCAL_STEPS["simulation"]
+MOMENTA = {"costs": (0.9,), "simulation": (None, 0.9, 0.5), "theory": (None,)}
+_USUAL_PARAMETERS, _USUAL_COMPUTE, _LARGE_COMPUTE = 10**6, 0.01, 1.0
 _SKEWED = 0.3  # the zeta, as a share of sigma, from which tracking may pay
-_WORTH_SAYING = 0.85
 
 
 def plan(
@@ -41,7 +50,11 @@ def plan(
     parameters: int | None = None,
     compute: float | str | None = None,
     algorithm: Algorithms | None = None,
-    local_steps: int | Iterable[int] = LOCAL_STEPS,
+    optimizer: str | Iterable[str] | None = None,
+    local_steps: int | Iterable[int] | None = None,
+    minimize: str = "time",
+    transport: str = "sites",
+    race: bool | None = None,
     routed: bool = False,
     seeds: int | None = None,
     seed: int = 0,
@@ -49,12 +62,15 @@ def plan(
 ) -> Plan:
     """Find the topology, weights, algorithm and step size that reach a target soonest.
 
+    Ctrl-C ends the search, and the best so far is returned.
+
     Parameters
     ----------
     links
         From `read_links`, or anything that it reads with its defaults.
     problem
-        As for `simulate`. Given `Constants` instead, the plan is by theory alone.
+        As for `simulate`. Given `Constants` instead, the plan is by theory alone. The default is
+        logistic regression on the digits, as a stand-in.
     target_loss, target_accuracy
         What the nodes' own models must reach, on average; for theory, an excess loss.
     rounds
@@ -69,9 +85,19 @@ def plan(
         default they are the problem's own, timed on this machine. Give them to let a small problem
         stand in for a large one.
     algorithm
-        Those to try on each gossip. The default is ``dsgd``, and on skewed data ``tracking`` too.
+        Those to try on each gossip, as they are. By default the plan composes its own.
+    optimizer
+        Those to try under all-reduce, whose best all candidates then use. The default is ``adamw``
+        for text and without a race, ``sgd`` and ``adamw`` for other networks, and else ``sgd``.
     local_steps
         The numbers of rounds between two exchanges to try.
+    minimize
+        ``time``, or ``dollars`` for the sites' egress and hourly prices.
+    transport
+        As for `seconds_per_round`.
+    race
+        False gives only costs and noise gains, and trains nothing. That is the default from 100M
+        ``parameters`` on, if there is no problem and no target.
     routed
         Let nodes gossip that have no link of their own. All-reduce may always use such paths.
     seeds, seed
@@ -83,14 +109,19 @@ def plan(
     Examples
     --------
     >>> import eigengossip as eg
-    >>> slow = eg.read_links(8, latency="5ms", bandwidth="100Mbit")
-    >>> plan(slow, Constants(noise=1), parameters=4_000_000, compute="50ms", local_steps=1)
-    Plan('one-peer exponential': 10.2 min by theory)
+    >>> links = eg.read_links(4, latency="50ms", bandwidth="1Gbit")
+    >>> found = plan(links, parameters=1_300_000_000, compute="2s")
+    >>> found.basis, found.best.compute_share > 0.9
+    ('costs', True)
     """
     links = links if isinstance(links, Links) else read_links(links)
-    problem = logistic() if problem is None else problem
-    data = None if isinstance(problem, Constants) else require_problem(problem)
-    if not data and (max_rounds, batch_size, seeds) != (None, None, None):
+    parameters = None if parameters is None else whole("parameters", parameters, 1, 10**15)
+    of_race = max_rounds, batch_size, seeds
+    asked = any(it is not None for it in (problem, target_loss, target_accuracy, rounds, *of_race))
+    basis, data = _basis(problem, race, asked, parameters), None
+    if basis == "simulation":
+        data = require_problem(logistic() if problem is None else problem)
+    elif of_race != (None, None, None):
         raise ValueError(
             "Theory runs nothing, and its noise is that of a whole minibatch; leave out the batch "
             "size, the seeds and the most rounds."
@@ -100,41 +131,113 @@ def plan(
     most = None if max_rounds is None else whole("max_rounds", max_rounds, 1, 10**9)
     seeds = whole("seeds", (8 if cheap else 3) if seeds is None else seeds, 1, 1000)
     batch_size = whole("batch_size", 16 if batch_size is None else batch_size)
-    seed = whole("seed", seed, 0, MAX_SEED)
-    listed = local_steps if isinstance(local_steps, Iterable) else [local_steps]
-    gaps = sorted({whole("local_steps", every, 1, 10**6) for every in listed}) or [1]
-    methods = [] if algorithm is None else algorithms(algorithm)
-    if any(isinstance(Composed.of(method).rule, Baseline) for method in methods):
-        raise ValueError("A plan always tries all-reduce and local SGD; name gossip algorithms.")
+    seed, notes = whole("seed", seed, 0, MAX_SEED), [*links.notes, *(data.notes if data else ())]
+    machines, own_size = _machines(links, data, batch_size, parameters, compute, transport, notes)
+    searches = _searches(machines, basis, data, algorithm, optimizer, local_steps, minimize, routed)
 
-    notes = [*links.notes, *(data.notes if data else ())]
-    machines = _machines(links, data, batch_size, parameters, compute, notes)
-    constants = (
-        problem
-        if isinstance(problem, Constants)
-        else sampling.measure_spread(problem, links.n, batch_size, seed)
-    )
-    skewed = constants.heterogeneity > _SKEWED * constants.noise
-    field = options(machines, methods or algorithms(["dsgd", *["tracking"] * skewed]), gaps, routed)
-    if data is None:
+    constants = problem if isinstance(problem, Constants) else None
+    if data:
+        constants = sampling.measure_spread(data, links.n, batch_size, seed)
+    clock, search, field = Clock(), searches[0], list[Option]()
+    with threadpool_limits(1, "blas"):
+        if data and constants:
+            contest = Race(Track(data, batch_size, rounds, target), constants, seed, most, progress)
+            winner = contest.start([it.all_reduce for it in searches])
+            search = next(it for it in searches if it.all_reduce is winner)
+        skewed = constants and constants.heterogeneity > _SKEWED * constants.noise
+        also = ["tracking"] if skewed and search.optimizer == {"optimizer": "sgd"} else []
+        with clock.stoppable():
+            for option in search.options(algorithms(also) if also else []):
+                field.append(option)
+            if data:
+                contest.run(field, seeds)
+    usable = [it.option for it in contest.entries if math.isfinite(it.total)] if data else field
+    if clock.status == "interrupted" and not any(option.runnable for option in usable):
+        raise KeyboardInterrupt
+    if data:
+        target, candidates = _by_race(contest, field, target, rounds, notes)
+    elif constants:
         target, candidates = _by_theory(field, constants, target, rounds, notes)
     else:
-        race = Race(Track(data, batch_size, rounds, target), constants, seed, most, progress)
-        target, candidates = _by_race(field, race, seeds, notes)
-    notes += _advice(candidates[0], machines, gaps, routed, methods)
+        candidates = front.shortlist(field)
+        notes.append("Nothing was trained; --race lets a small model stand in for this one.")
     return Plan(
         candidates=tuple(candidates),
-        considered=tuple((it.name, it.seconds_per_round, it.noise_gain) for it in field),
-        basis="simulation" if data else "theory",
-        target=target,
-        noise=constants.noise,
-        heterogeneity=constants.heterogeneity,
+        considered=tuple((it.name, it.cost.seconds, _gain(it, basis)) for it in field),
+        basis=basis,
+        target=target if constants else None,
+        noise=constants.noise if constants else math.nan,
+        heterogeneity=constants.heterogeneity if constants else math.nan,
         links=links,
         parameters=machines.parameters,
         compute_seconds=machines.compute,
         workload=_described(data, batch_size),
-        notes=tuple(notes),
+        notes=(*notes, *_advice(candidates[0], search)),
+        stand_in=bool(data) and (problem is None or machines.parameters != own_size),
+        minimize="dollars" if search.dollars else "time",
+        transport=machines.transport,
+        ring=tuple(search.graphs.ring_order.tolist()),
+        status=clock.status,
     )
+
+
+def _basis(problem: object, race: bool | None, asked: bool, parameters: int | None) -> str:
+    if isinstance(problem, Constants):
+        return "theory"
+    if race is False and (asked or parameters is None):
+        raise ValueError(
+            "Without a race, a plan takes the model's size (--parameters), and no data or target."
+        )
+    large = (parameters or 0) >= LARGE and not asked
+    return "simulation" if (not large if race is None else race) else "costs"
+
+
+def _searches(
+    machines: Machines,
+    basis: str,
+    problem: Problem | None,
+    algorithm: Algorithms | None,
+    optimizer: str | Iterable[str] | None,
+    local_steps: int | Iterable[int] | None,
+    minimize: str,
+    routed: bool,
+) -> list[Search]:
+    """Return a search for each optimiser."""
+    steps = LOCAL_STEPS[basis] if local_steps is None else local_steps
+    listed = steps if isinstance(steps, Iterable) else [steps]
+    gaps = sorted({whole("local_steps", every, 1, 10**6) for every in listed}) or [1]
+    methods = [] if algorithm is None else algorithms(algorithm)
+    if any(isinstance(Composed.of(method).rule, Baseline) for method in methods):
+        raise ValueError("A plan always tries all-reduce and local SGD; name gossip algorithms.")
+    dollars, links = choice("objective", minimize, ("time", "dollars")) == "dollars", machines.links
+    if dollars and not (links.prices.any() or any(site.hourly for site in links.sites)):
+        raise ValueError(
+            "To minimise dollars, give the price of egress (--egress) or of the sites' hours "
+            " (--site-table)."
+        )
+    search = Search(machines, {}, gaps, MOMENTA[basis], methods, routed, dollars)
+    keys = list(map(optimizer_of, _optimizers(optimizer, methods, basis, problem)))
+    if optimizer is not None and len(keys) > 1 and basis != "simulation":
+        raise ValueError("Only a race can choose between optimisers; name one.")
+    return [replace(search, optimizer=it) for k, it in enumerate(keys) if it not in keys[:k]]
+
+
+def _optimizers(
+    given: str | Iterable[str] | None, methods: list[Algorithm], basis: str, problem: Problem | None
+) -> list[Algorithm]:
+    """Return an algorithm with each optimiser."""
+    if given is not None and methods:
+        raise ValueError("An algorithm has its own optimiser; write it as in dsgd,optimizer=adamw.")
+    if given is None:
+        text = basis == "costs" or (problem and "context" in problem.settings())
+        given = "adamw" if text else "sgd,adamw" if problem and not problem.side_by_side else "sgd"
+    names = given.split(",") if isinstance(given, str) else list(given) or ["sgd"]
+    return methods or [one_algorithm(f"dsgd,optimizer={name}") for name in names]
+
+
+def _gain(option: Option, basis: str) -> float:
+    own = basis == "costs" and option.algorithm_gain
+    return own.value if own else option.noise_gain
 
 
 def _target(loss: float | None, accuracy: float | None, problem: Problem | None) -> Target:
@@ -155,24 +258,34 @@ def _machines(
     batch_size: int,
     parameters: int | None,
     compute: float | str | None,
+    transport: str,
     notes: list[str],
-) -> Machines:
-    given_size = None if parameters is None else whole("parameters", parameters, 1, 10**15)
+) -> tuple[Machines, int]:
+    """Return the machines, and the size of the problem's own model."""
     given_time = None if compute is None else units.compute_seconds(compute)
     size, time, how = _USUAL_PARAMETERS, _USUAL_COMPUTE, ("assumed", "assumed")
+    if (parameters or 0) >= LARGE:
+        time = _LARGE_COMPUTE
     if problem:
         job = f"Simulating {links.n} nodes with a batch size of {batch_size:,}"
         require_memory(48 * sum(problem.footprint(links.n, batch_size)), job, "use a smaller model")
         size, time = sampling.size_and_pace(problem, batch_size)
         how = "the model's own", "timed on this machine"
-    machines = Machines(links, given_size or size, time if given_time is None else given_time)
-    of_size = "" if given_size else f" ({how[0]}; --parameters)"
+    time, transport = (
+        time if given_time is None else given_time,
+        choice("transport", transport, TRANSPORTS),
+    )
+    machines = Machines(links, parameters or size, time, transport)
+    of_size = "" if parameters else f" ({how[0]}; --parameters)"
     of_time = "" if compute is not None else f" ({how[1]}; --compute)"
     notes.append(
         f"A model is {machines.parameters:,} float32 numbers{of_size}, and a minibatch takes a "
         f"node {duration(machines.compute)}{of_time}."
     )
-    return machines
+    if transport == "sites" and not all(site.congestion for site in links.sites):
+        device = "a GPU" if machines.parameters >= GPU_PARAMETERS else "one CPU core"
+        notes.append(f"Sites are taken to use TCP BBR and to compress on {device}; probe tells.")
+    return machines, size
 
 
 def _by_theory(
@@ -192,24 +305,21 @@ def _by_theory(
 
 
 def _by_race(
-    field: list[Option], race: Race, seeds: int, notes: list[str]
+    race: Race, field: list[Option], asked: Target, rounds: int, notes: list[str]
 ) -> tuple[Target, list[Candidate]]:
-    from threadpoolctl import threadpool_limits
-
-    asked, rounds = race.track.target, race.track.rounds
-    with threadpool_limits(1, "blas"):
-        entries = race.run(field, seeds)
+    best, *_ = entries = race.results(field)
+    target, most = race.track.target, race.most_rounds
+    if math.isinf(best.total) or not best.option.runnable:
+        raise ValueError(f"Nothing reaches {target} on every seed; set an easier target.")
     if math.isnan(asked.value):
-        notes.append(_picked(race.track.target, rounds))
-    most = race.most_rounds
-    stopped = [it.option.seconds_per_round for it in entries if math.isinf(it.seconds)]
-    if 2 * most * min(stopped, default=math.inf) < entries[0].seconds:
+        notes.append(_picked(target, rounds))
+    stopped = [it.option.price for it in entries if math.isinf(it.total)]
+    if 2 * most * min(stopped, default=math.inf) < best.total:
         notes.append(
             f"Some candidates were given up after {most:,.0f} rounds, with time in hand; "
             "--max-rounds gives them more."
         )
-    found = [Candidate.of(it.option, step_size(it.rung), it.rounds, it.trials) for it in entries]
-    return race.track.target, found
+    return target, [Candidate.of(e.option, step_size(e.rung), e.rounds, e.trials) for e in entries]
 
 
 def _picked(target: Target, rounds: int) -> str:
@@ -219,25 +329,23 @@ def _picked(target: Target, rounds: int) -> str:
     )
 
 
-def _advice(
-    best: Candidate, machines: Machines, gaps: list[int], routed: bool, methods: list[Algorithm]
-) -> Iterator[str]:
-    if not (routed or machines.links.network.complete):
+def _advice(best: Candidate, search: Search) -> Iterator[str]:
+    links, speeds = search.machines.links, search.machines.computing
+    if not search.routed and search.graphs.reachable.link_count > links.network.link_count:
         yield "All-reduce may join nodes that have no link; --routed lets gossip do so too."
-    if best.gossip.local_steps == gaps[-1] > 1:
+    if best.local_steps == (most := search.gaps[-1]) > 1:
         yield (
             "The best candidate takes the most local steps tried; "
-            f"--local-steps {gaps[-1]},{4 * gaps[-1]} tries more."
+            f"--local-steps {most},{4 * most} tries more."
         )
-    for method in (
-        algorithms("bfloat16,overlap") if best.algorithm == "dsgd" and not methods else ()
-    ):
-        pace = machines.seconds_per_round(best.gossip, method)
-        if pace < _WORTH_SAYING * best.seconds_per_round:
-            yield (
-                f"The algorithm {method.name} would cut its round to {duration(pace)}; "
-                f"--algorithm dsgd,{method.name} races it."
-            )
+    if not Composed.of(best.definition).preset:
+        yield "A file names no code, so give GossipOptimizer your algorithm too, as algorithm=."
+    if speeds.max() > 1.2 * speeds.min():
+        lap = best.local_steps * best.seconds_per_round * speeds.min() / speeds.max()
+        yield (
+            f"All sites keep the pace of {links.names[speeds.argmax()]}. With a time in the "
+            f"algorithm, as in every={max(lap, 0.01):.2g}s, the others would not wait for it."
+        )
 
 
 def _described(problem: Problem | None, batch_size: int) -> dict[str, Any]:

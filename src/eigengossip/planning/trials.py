@@ -98,7 +98,7 @@ class Track:
         recipe = Recipe(
             gossip=option.algorithm.gossip(option.gossip),
             step_size=step_size(rung),
-            rounds=2**40,
+            rounds=math.ceil(1.5 * most) + 3 * every + 4,  # which no look goes past
             algorithm=option.algorithm,
             weight_decay=weight_decay_of(option.algorithm),
             seed=seed,
@@ -149,18 +149,19 @@ class Track:
         """Return the worst of a run's last few values, times `sign`."""
         return float((self.sign * trial.values[1:][-3:]).max())
 
-    def settle_target(self, option: Option, start: int, seed: int) -> int:
-        """Make the target the loss that an option reaches in `rounds`, and return its best rung."""
-        levels: dict[int, float] = {}
+    def settle_target(self, starts: dict[Option, int], seed: int) -> tuple[Option, int]:
+        """Make the target the lowest loss of some options in `rounds`, and return whose it is."""
+        levels: dict[tuple[Option, int], float] = {}
 
-        def level(rung: int) -> tuple[float]:
-            levels[rung] = self.level(self.run(option, rung, seed, self.rounds))
-            return (levels[rung],)
+        def level(option: Option, rung: int) -> tuple[float]:
+            levels[option, rung] = self.level(self.run(option, rung, seed, self.rounds))
+            return (levels[option, rung],)
 
-        if not math.isfinite(loss := levels[rung := climb(start, level)]):
+        tuned = [(it, climb(start, partial(level, it))) for it, start in starts.items()]
+        if not math.isfinite(loss := levels[best := min(tuned, key=levels.__getitem__)]):
             raise ValueError("Training diverges at every step size; check the model and the data.")
         self.target = Target("node_loss", float(f"{loss + 0.01 * abs(loss):.3g}"))
-        return rung
+        return best
 
     def tune(self, option: Option, start: int, seed: int, most: float) -> dict[int, Trial]:
         """Return the trials of a search for the quickest rung. None runs past a quicker one."""

@@ -83,7 +83,7 @@ def train(
             "load_experiment(topologies=gossip)['problem'] builds."
         )
     problem = in_torch(logistic() if problem is None else problem)
-    step_size, rounds, batch_size = _settled(gossip, step_size, rounds, batch_size)
+    step_size, rounds, batch_size = _settled(gossip, problem, step_size, rounds, batch_size)
     method = one_algorithm(algorithm or gossip.training.get("algorithm", "dsgd"), clock=True)
     recipe = Recipe(
         gossip=method.gossip(gossip),
@@ -128,10 +128,15 @@ def train(
 
 
 def _settled(
-    gossip: Gossip, step_size: float | None, rounds: int | None, batch_size: int | None
+    gossip: Gossip,
+    problem: Problem,
+    step_size: float | None,
+    rounds: int | None,
+    batch_size: int | None,
 ) -> tuple[float, int, int]:
     given = {"step_size": step_size, "rounds": rounds, "batch_size": batch_size}
-    chosen = {"rounds": 2000, "batch_size": 1, **gossip.training}
+    own = problem.settings()
+    chosen = {"rounds": 2000, "batch_size": 1, **gossip.training_for(own["model"], own["data"])}
     chosen |= {key: value for key, value in given.items() if value is not None}
     if "step_size" not in chosen:
         raise ValueError("Training needs a step size (--step-size); simulate finds the best one.")

@@ -1,0 +1,127 @@
+"""A plan in plain words."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from eigengossip.algorithms.composed import Composed
+from eigengossip.io.display import duration, figure, money
+from eigengossip.planning.candidate import Candidate
+from eigengossip.planning.front import SLACK
+from eigengossip.planning.options import DDP, DILOCO
+from eigengossip.planning.outages import MOST_LINKS
+
+if TYPE_CHECKING:
+    from eigengossip.planning.result import Plan
+
+_ALIKE = 0.05  # Prices that differ by less are as good as each other.
+
+
+def reason(plan: "Plan") -> Iterator[str]:
+    """Yield the sentences that say why."""
+    best = plan.best
+    if plan.status == "interrupted":
+        yield "The search was interrupted, and this is the best until then."
+    elif best.baseline:
+        yield f"{best.baseline}, a baseline, is best here: nothing else did better."
+    elif alike := next((it for it in plan.baselines.values() if _as_good(plan, it)), None):
+        yield f"{alike.name}, a baseline, is as good and is simpler."
+    rivals = [
+        f"{name if plan.target else each.name}: {_price(plan, each)}"
+        + ("" if each.runnable else " by a detour")
+        for name, each in plan.baselines.items()
+        if name in (DILOCO, DDP) and each is not best
+    ]
+    against = f" ({'; '.join(rivals)})" if rivals else ""
+    if plan.target is None:
+        yield f"A step takes {_price(plan, best)}{against}."
+        free = "that cost nothing and are " * (plan.price(best) == 0)
+        least = "cheapest" if plan.minimize == "dollars" and not free else "quickest"
+        yield f"Of all {free}within {SLACK - 1:.0%} of the {least}, it has the lowest noise gain."
+    elif plan.basis == "theory":
+        yield f"By theory alone, it reaches {plan.target} in about {_price(plan, best)}{against}."
+    else:
+        who = f"The stand-in, {_workload(plan)}," if plan.stand_in else "It"
+        yield f"{who} reaches {plan.target} in {_price(plan, best)}{against}."
+    if plan.stand_in:
+        yield "That loss and its learning rate are not your model's: tune your own."
+
+
+def method(plan: "Plan") -> str:
+    """Say what kind of number each one is."""
+    said = (
+        f"A shortlist from {len(plan.considered)} options. Gains are exact unless they have an "
+        "error, and leave out the rounding of int4. Times, bytes and memory are estimates."
+    )
+    if plan.basis == "costs":
+        return (
+            f"{said} Nothing was trained, so no loss is known: a lower gain keeps the sites' "
+            "models closer together. Memory leaves out activations."
+        )
+    if plan.basis == "theory":
+        return f"{said} Rounds and step sizes are theory's orders of magnitude."
+    return (
+        f"{said} Steps are simulated until the nodes' own models reach the target on a fixed "
+        "sample; ± is a standard error over seeds, without the error of the time model."
+    )
+
+
+def outage_table(plan: "Plan") -> list[dict[str, str]]:
+    """Return the whole job, each lost site, and each lost link, the worst first."""
+    ranked = sorted(
+        plan.outages,
+        key=lambda it: (len(it.lost), round(it.throughput, 2), -(it.algorithm_noise_gain or 0)),
+    )
+    return [
+        {
+            "without": " to ".join(it.lost) or "nothing",
+            "examples a second": f"{it.throughput:.0%}" if it.throughput else "falls apart",
+            "a step": duration(it.seconds_per_round),
+            "algorithm's gain": _gain(it.algorithm_noise_gain) if it.throughput else "-",
+        }
+        for it in ranked
+    ]
+
+
+def on_outages(plan: "Plan") -> str:
+    """Introduce that table, or say why there is none."""
+    if not plan.outages:
+        return (
+            "The loss of any site or link stops this job. To go on with survive=True, take a "
+            "candidate with two-way links and no tracking."
+        )
+    said = "If a site or a link is lost, with survive=True"
+    if Composed.of(plan.best.definition).reduces:
+        said += ", under which all-reduce sends whole models to all"
+    if len(plan.outages) == 1 + plan.links.n:
+        said += f" (links are left out, as it has over {MOST_LINKS})"
+    return f"{said}:"
+
+
+def _gain(value: float | None) -> str:
+    return "unstable" if value == math.inf else figure(value and round(value, 12), digits=3)
+
+
+def _as_good(plan: "Plan", each: Candidate) -> bool:
+    best = plan.best
+    if not each.runnable:
+        return False
+    if plan.target is None:
+        gain, own = (it.algorithm_noise_gain or 0 for it in (each, best))
+        return gain <= (1 + _ALIKE) * own and plan.price(each) <= (1 + _ALIKE) * plan.price(best)
+    errors = (it.seconds_to_target_stderr / it.seconds_to_target for it in (best, each))
+    noise = 2 * math.hypot(*(0 if math.isnan(error) else error for error in errors))
+    return plan.price(each) <= (1 + max(noise, _ALIKE)) * plan.price(best)
+
+
+def _price(plan: "Plan", each: Candidate) -> str:
+    if math.isinf(price := plan.price(each)):
+        return "did not reach it"
+    if plan.minimize == "dollars":
+        seconds = each.seconds_to_target if plan.target else each.seconds_per_round
+        return f"{duration(seconds)} for {money(price)}"
+    return duration(price, each.seconds_to_target_stderr if plan.target else None)
+
+
+def _workload(plan: "Plan") -> str:
+    return " on ".join(str(plan.workload[key]) for key in ("model", "data") if key in plan.workload)

@@ -20,7 +20,7 @@ from torch import nn
 from wan import addresses, on_sites
 
 import eigengossip as eg
-from eigengossip.runtime.membership import greeting
+from eigengossip.runtime.transport import streams
 from eigengossip.torch import GossipOptimizer, probe
 
 COMPUTE, WARM_UP, TIMED = 0.05, 10, 8  # The last two count exchanges, or half as many rare ones.
@@ -68,7 +68,7 @@ def measure(setting, table, site):
     """Probe the links, and return the seconds of a step alone and in each way."""
     warnings.simplefilter("ignore")
     if not setting.bbr:
-        greeting.can_stay_warm = lambda: False
+        streams.can_stay_warm = lambda: False
     n, paces = setting.sites, {}
     probe(table.with_stem(str(site)), seconds=0.3, site=site, sites=addresses(n))
     if setting.transport == "group":

@@ -29,7 +29,7 @@ def wrapped(site, n, size, port, algorithm="dsgd"):
 
 def exchanges(site):
     """Return the seconds of each contestant's exchanges. They take turns, each after a pause."""
-    from eigengossip.runtime.membership import greeting
+    from eigengossip.runtime.transport import streams
 
     dist.init_process_group("gloo", f"tcp://{addresses(1, 29500)[0]}", rank=site, world_size=2)
     outbox, inbox = torch.zeros(2, PARAMETERS)
@@ -39,7 +39,7 @@ def exchanges(site):
             work.wait()
 
     ours = wrapped(site, 2, PARAMETERS, 29400)
-    greeting.can_stay_warm = lambda: False
+    streams.can_stay_warm = lambda: False
     cubic = wrapped(site, 2, PARAMETERS, 29401)
     calls = {
         "One Gloo send and receive": plain,

@@ -17,11 +17,11 @@ from eigengossip.core.striping import STRIPE
 from eigengossip.core.tensors import require_device
 from eigengossip.gossip.network import Network
 from eigengossip.io.files import PathLike, write_csv
-from eigengossip.runtime.membership import greeting
 from eigengossip.runtime.membership.addresses import Address, sites_of
 from eigengossip.runtime.membership.agreement import Facts, agreeing
 from eigengossip.runtime.membership.connecting import meet
 from eigengossip.runtime.membership.launch import START_TIMEOUT, TIMEOUT, join
+from eigengossip.runtime.transport import streams
 from eigengossip.runtime.transport.collectives import share
 from eigengossip.runtime.transport.peers import Peers
 
@@ -169,7 +169,7 @@ def _bandwidth(peers: Peers, partner: int, trip: float, seconds: float) -> float
         best = max(best, size / max(taken - trip, taken / 4))
         left -= size == _MOST_BYTES or size / best >= wanted
         size = max(size, min(_MOST_BYTES, 16 * size, int(1.2 * wanted * best)))
-    if trip > _BURST and not greeting.can_stay_warm():
+    if trip > _BURST and not streams.can_stay_warm():
         size = min(STRIPE, int(_BURST * best) + 1)
         burst = median(_timed(peers, {partner: size}) for _ in range(_PINGS)) - trip
         best = max(best, size / max(burst, size / best / _MOST_GAIN))
@@ -241,7 +241,7 @@ def _tcp(neighbour: Address) -> tuple[int | str, str, int | str]:
         with socket.socket(type=socket.SOCK_DGRAM) as unsent:
             unsent.connect(neighbour)
             mtu = unsent.getsockopt(socket.IPPROTO_IP, _IP_MTU)
-    return window, "bbr" if greeting.can_stay_warm() else "cubic", mtu
+    return window, "bbr" if streams.can_stay_warm() else "cubic", mtu
 
 
 def _memory(device: torch.device) -> float:

@@ -19,8 +19,8 @@ import torch.distributed as dist
 
 from eigengossip.runtime.membership.addresses import Address, Sites
 from eigengossip.runtime.membership.agreement import Facts
+from eigengossip.runtime.transport import streams
 from eigengossip.runtime.transport.peers import PeerError
-from eigengossip.runtime.transport.streams import can_stay_warm
 
 _POLL_SECONDS, _CALL_SECONDS = 0.05, 10.0
 _FIRST_NOTICE, _NOTICE_SECONDS = 1.0, 30.0
@@ -72,7 +72,12 @@ def reach(address: Address, timeout: float) -> dist.TCPStore:
 
 def greeting(facts: Facts, ranks: int) -> dict[str, Any]:
     """Return what a site says of itself, under a new nonce."""
-    return {"nonce": uuid.uuid4().hex, "ranks": ranks, "warm": can_stay_warm(), "facts": facts}
+    return {
+        "nonce": uuid.uuid4().hex,
+        "ranks": ranks,
+        "warm": streams.can_stay_warm(),
+        "facts": facts,
+    }
 
 
 def disagreement(facts: Facts, own: int, site: int, theirs: dict[str, Any]) -> str | None:

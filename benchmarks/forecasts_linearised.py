@@ -85,7 +85,7 @@ def networks():
             for spec, runs in zip(specs, sweep.best_runs(), strict=True):
                 found, (mean, error) = eg.forecast(spec, problem, **own), finals(runs)
                 ratios = zip(values(found) / mean, error / mean, strict=True)
-                cells = (f"{a:.2f} ± {abs(a * b):.2f}" for a, b in ratios)
+                cells = (f"{a:.3g} ± {abs(a * b):.1g}" for a, b in ratios)
                 yield problem.factory.name, f"`{spec}`", step_size, found.in_range, *cells
 
     small = mlp("digits", partition="iid"), ["ring:16", "hypercube:16"], (0.03, 0.1, 0.3), 24

@@ -25,7 +25,7 @@ from eigengossip.runtime.transport import streams
 from eigengossip.runtime.transport.collectives import share
 from eigengossip.runtime.transport.peers import Peers
 
-_PINGS, _REPEATS = 5, 2
+_PINGS, _REPEATS = 5, 3
 _MARKS = "the start of a bandwidth test", "the end of a bandwidth test"
 _MBIT = 125_000  # bytes
 _LEAST_BYTES, _MOST_BYTES = 2**18, 2**26
@@ -167,8 +167,9 @@ def _bandwidth(peers: Peers, partner: int, trip: float, seconds: float) -> float
     while left:
         taken = _timed(peers, {partner: size})
         best = max(best, size / max(taken - trip, taken / 4))
-        left -= size == _MOST_BYTES or size / best >= wanted
-        size = max(size, min(_MOST_BYTES, 16 * size, int(1.2 * wanted * best)))
+        # A size's first tries may be slow only because its streams are new.
+        grown = min(_MOST_BYTES, 16 * size, int(wanted * best))
+        size, left = (grown, _REPEATS) if grown > 1.25 * size else (size, left - 1)
     if trip > _BURST and not streams.can_stay_warm():
         size = min(STRIPE, int(_BURST * best) + 1)
         burst = median(_timed(peers, {partner: size}) for _ in range(_PINGS)) - trip

@@ -10,7 +10,7 @@ demo: $(VENV)/.package
 		--no-route Oregon,Singapore --parameters 1.3B --compute 2s -o demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 3 --dist loadfile
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -133,7 +133,7 @@ def test_a_compressed_all_reduce_keeps_all_nodes_alike_and_loses_nothing(codec, 
     assert_allclose(engine.parameters()[0], 0.25 + Kicked.kicks.mean(axis=0), atol=1e-9)
 
 
-@pytest.mark.parametrize(("kind", "outer"), list(product(KINDS[:4], ["none", "local", "auto"])))
+@pytest.mark.parametrize(("kind", "outer"), list(product(KINDS[:4], ["none", "local", "mixed"])))
 def test_a_codec_that_drops_nothing_changes_nothing(kind, outer, train):
     spec = f"dsgd,every=3,outer={outer},fragments=2,delay=2"
     plain = train(task(), kind, spec, STEP, 30).parameters()

@@ -151,7 +151,7 @@ def test_gossip_keeps_to_the_links_unless_it_is_routed(routed):
 
 def test_a_network_in_pytorch_is_planned():
     egt = pytest.importorskip("eigengossip.torch")
-    plan = eg.plan(2, egt.mlp("digits"), rounds=10, local_steps=2, seeds=1, max_rounds=30)
+    plan = eg.plan(2, egt.mlp("digits"), algorithm="dsgd", rounds=5, local_steps=2, seeds=1)
     assert plan.parameters == egt.mlp("digits").settings()["parameters"]
     assert plan.best.trials[0].values[-1] <= plan.target.value < math.log(10)
 

@@ -192,8 +192,9 @@ def test_a_folder_has_one_writer(tmp_path):
         del os.environ["RANK"], os.environ["WORLD_SIZE"]
         optimizer, scheduler = build(index, "isolated:1")
         egt.load_checkpoint(tmp_path, optimizer)
+        (tmp_path / f"loaded-{index}").touch()  # or the second would rightly resume the first
         advance(optimizer, scheduler, 1 + index)
-        wait_until(lambda: not index or list(tmp_path.glob("*/*.pt")))
+        wait_until(lambda: list(tmp_path.glob("*/*.pt" if index else "loaded-1")))
         egt.save_checkpoint(tmp_path, optimizer)
 
     first, second = outcomes(work, 2)

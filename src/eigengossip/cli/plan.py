@@ -18,7 +18,6 @@ from eigengossip.cli.groups import (
 )
 from eigengossip.cli.output import notice, print_json, print_table, printable, status_line
 from eigengossip.experiments.building import build_problem, own_algorithms
-from eigengossip.planning import reasons
 
 _WORST = 3  # of the sites, and of the links, whose loss is printed
 _link, _search = panel("Links"), panel("Search")
@@ -148,6 +147,8 @@ def plan(
 
 
 def _print(result: eg.Plan, path: str) -> None:
+    from eigengossip.planning import reasons
+
     best, lines = result.best, result.commands(path)
     own = f" Learning rate: {result.learning_rate:g}." if result.learning_rate else ""
     print(f"Recommended: {printable(best.name)}\n{printable(result.reason)}")

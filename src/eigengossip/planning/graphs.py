@@ -10,7 +10,6 @@ from scipy.sparse.csgraph import minimum_spanning_tree
 
 from eigengossip import design
 from eigengossip.core.arrays import Array, Indices
-from eigengossip.design.graphs.spanning import cheapest
 from eigengossip.design.networks import adopted, plain
 from eigengossip.gossip.build import topology
 from eigengossip.gossip.core import Gossip
@@ -74,6 +73,8 @@ class Graphs:
             yield replace(found.gossip, name=f"design of {len(links)} links"), "optimal"
 
     def _ring(self, network: Network) -> Indices | None:
+        from eigengossip.design.graphs.spanning import cheapest
+
         if network.link_count not in self._rings:
             possible = network.degrees().min() >= 2
             limits = network.n, network.links, self._alone(network), (2, 2), _RING_SECONDS

@@ -105,7 +105,7 @@ class Graphs:
         if not self.dollars:
             return waits, waits.max()
         egress = links.prices[tuple(ways.T)].reshape(2, -1).sum(axis=0) * self.size / 1e9
-        waits = waits * sum(site.hourly for site in links.sites) / 3600
+        waits = waits * links.hourly / 3600
         return egress + waits, egress.sum() + waits.max()
 
     def _designs(self) -> list[Indices]:

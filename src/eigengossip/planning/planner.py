@@ -210,10 +210,10 @@ def _searches(
     if any(isinstance(Composed.of(method).rule, Baseline) for method in methods):
         raise ValueError("A plan always tries all-reduce and local SGD; name gossip algorithms.")
     dollars, links = choice("objective", minimize, ("time", "dollars")) == "dollars", machines.links
-    if dollars and not (links.prices.any() or any(site.hourly for site in links.sites)):
+    if dollars and not (links.prices.any() or links.hourly):
         raise ValueError(
             "To minimise dollars, give the price of egress (--egress) or of the sites' hours "
-            " (--site-table)."
+            "(--site-table)."
         )
     search = Search(machines, {}, gaps, MOMENTA[basis], methods, routed, dollars)
     keys = list(map(optimizer_of, _optimizers(optimizer, methods, basis, problem)))

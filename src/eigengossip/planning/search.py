@@ -148,8 +148,7 @@ class Search:
     def _floor(self) -> float:
         """The price of a step without any exchange."""
         seconds = float(self.machines.computing.max())
-        hourly = sum(site.hourly for site in self.machines.links.sites)
-        return seconds * hourly / 3600 if self.dollars else seconds
+        return seconds * self.machines.links.hourly / 3600 if self.dollars else seconds
 
     def _price(self, cost: Cost) -> float:
         # Time breaks the ties between options that are free.

@@ -76,6 +76,6 @@ def _cost(
         seconds=seconds,
         compute_share=float(machines.computing.mean()) / seconds,
         sent=size * len(senders),
-        dollars=egress + seconds * sum(site.hourly for site in links.sites) / 3600,
+        dollars=egress + seconds * links.hourly / 3600,
         memory=4 * machines.parameters * (_WEIGHTS_AND_GRADIENTS + models),
     )

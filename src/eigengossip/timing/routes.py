@@ -74,6 +74,11 @@ class Links:
         return tuple(map(self.network.name_of, range(self.n)))
 
     @property
+    def hourly(self) -> float:
+        """The dollars an hour of all sites together."""
+        return sum(site.hourly for site in self.sites)
+
+    @property
     def delays(self) -> Array:
         """The one-way seconds of each link: the mean of its two ways."""
         return self.way_delays.reshape(-1, 2).mean(axis=1)

@@ -21,13 +21,14 @@ import torch
 from harness import print_table
 from systems import ddp
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from wan import addresses, on_sites
 
 import eigengossip as eg
 from eigengossip.torch import gpt, probe, train
 
 N, COMPUTE, BATCH, ROUNDS, SEEDS, TIMED_DDP_STEPS = 4, 0.025, 4, 150, (11, 12), 16
+MTU = 1500
 ACROSS = np.arange(N)[:, None] // 2 != np.arange(N) // 2
 
 
@@ -44,7 +45,7 @@ class Network(NamedTuple):
         for a, b in self.no_route:
             milliseconds[[a, b], [b, a]] *= 2
         missing = () if detours else self.no_route
-        return on_sites(work, milliseconds, self.mbit, self.pair_mbit, no_route=missing)
+        return on_sites(work, milliseconds, self.mbit, self.pair_mbit, MTU, no_route=missing)
 
 
 NETWORKS = {
@@ -78,31 +79,34 @@ def planned(network, table):
 
 
 def watched(seconds, every):
-    """Pad each step of this process, and return the list of its times and models."""
-    looks, starts = [], []
+    """Pad each local step of this process, and return the list of their ends and models."""
+    looks, start = [], None
 
-    def before_step(module, _):
-        if type(module).__name__ == "GPT" and torch.is_grad_enabled():
-            starts.append(time.perf_counter())
+    def before_forward(*_):
+        nonlocal start
+        start = start or time.perf_counter()
 
-    def before_update(optimizer, *_):
+    def after_step(optimizer, *_):
+        nonlocal start
         if isinstance(optimizer, torch.optim.AdamW):
+            time.sleep(max(0, start + seconds - time.perf_counter()))
+        else:  # The gossip is done too, and the next step begins.
+            start = time.perf_counter()
             weights = nn.utils.parameters_to_vector(optimizer.param_groups[0]["params"])
-            looks.append((starts[-1], None if len(looks) % every else weights.detach().numpy()))
-            time.sleep(max(0, starts[-1] + seconds - time.perf_counter()))
+            looks.append((start, None if (len(looks) + 1) % every else weights.detach().numpy()))
 
-    nn.modules.module.register_module_forward_pre_hook(before_step)
-    register_optimizer_step_pre_hook(before_update)
+    nn.modules.module.register_module_forward_pre_hook(before_forward)
+    register_optimizer_step_post_hook(after_step)
     return looks
 
 
 def trained(network, plan, every, seed, site):
     warnings.simplefilter("ignore")
-    model, rounds = problem(), every * math.ceil(1.4 * plan.best.rounds_to_target / every + 1) + 1
-    looks = watched(COMPUTE / network.speeds[site], every)
+    model, rounds = problem(), every * math.ceil(1.4 * plan.best.rounds_to_target / every + 1)
+    looks = watched(pad := COMPUTE / network.speeds[site], every)
     place = {"site": site, "sites": addresses(N)}
     train(plan.gossip, model, rounds=rounds, seed=seed, evaluations=1, **place)
-    return [(moment - looks[0][0], weights) for moment, weights in looks[::every]]
+    return [(moment - looks[0][0] + pad, weights) for moment, weights in looks[every - 1 :: every]]
 
 
 def loss_of(seed):
@@ -123,20 +127,20 @@ def real(network, plan, candidate, seed):
     looks = list(zip(*network.run(work, detours=not candidate.runnable), strict=True))
     loss = loss_of(seed)
     k = crossing([loss(np.array([x for _, x in look])) for look in looks], plan.target.value)
-    return (math.inf, math.inf) if k is None else (k * every, max(t for t, _ in looks[k]))
+    return (math.inf, math.inf) if k is None else ((k + 1) * every, max(t for t, _ in looks[k]))
 
 
 def ddp_pace(network, ring, site):
     own = problem()
     model, inputs = own.factory.build(0, torch.empty(0)), torch.tensor(own.data.train.held[:BATCH])
-    looks = watched(0, 1)
-    local = torch.optim.AdamW(model.parameters())
+    local, starts = torch.optim.AdamW(model.parameters()), []
     with ddp(ring.index(site), N, model, local, 29400) as (module, _):
         for _ in range(TIMED_DDP_STEPS + 5):
+            starts.append(time.perf_counter())
             module(inputs).square().mean().backward()
             time.sleep(COMPUTE / network.speeds[site])  # which the one bucket could not hide
             local.step()
-    return (looks[-1][0] - looks[4][0]) / TIMED_DDP_STEPS
+    return (starts[-1] - starts[4]) / TIMED_DDP_STEPS
 
 
 def real_ddp(network, plan):

@@ -23,7 +23,7 @@ import eigengossip as eg
 from eigengossip.runtime.transport import streams
 from eigengossip.torch import GossipOptimizer, probe
 
-COMPUTE, WARM_UP, TIMED = 0.05, 10, 8  # The last two count exchanges, or half as many rare ones.
+COMPUTE, WARM_UP, TIMED = 0.05, 24, 10  # The last two count exchanges, or half as many rare ones.
 WAYS = {
     "Ring": ("ring", "dsgd"),
     "One-peer": ("one-peer-exp", "dsgd"),
@@ -87,14 +87,14 @@ def measure(setting, table, site):
         optimizer = GossipOptimizer(model, local, f"{family}:{n}", algorithm=algorithm, **place)
         every = eg.algorithm(algorithm).timing.every
         warm_up, timed = (it if every == 1 else it // 2 * every for it in (WARM_UP, TIMED))
-        train(optimizer, warm_up)
+        paces[name, "cold"] = seconds(partial(train, optimizer, warm_up)) / warm_up
         paces[name] = seconds(partial(train, optimizer, timed)) / timed
         optimizer.close()
     return paces
 
 
 def compare(setting):
-    """Return the real and the modelled seconds of each way."""
+    """Return the real and the modelled seconds of each way, and the real ones while warming up."""
     n = setting.sites
     with tempfile.TemporaryDirectory() as folder:
         work = partial(measure, setting, table := Path(folder, "0.csv"))
@@ -107,6 +107,7 @@ def compare(setting):
         (
             np.mean([site[name] for site in paces]),
             eg.seconds_per_round(f"{family}:{n}", links, algorithm=algorithm, **size),
+            np.mean([site[name, "cold"] for site in paces]),
         )
         for name, (family, algorithm) in WAYS.items()
     ]
@@ -119,17 +120,19 @@ def report(settings):
             f"{it.sites}, {it.milliseconds} ms, {it.mbit:,} Mbit/s",
             "One stream" if it.transport == "group" else "BBR" if it.bbr else "CUBIC",
             f"{it.parameters:,}",
-            *(f"{real:.3f}, {model / real - 1:+.0%}" for real, model in own),
+            *(f"{real:.3f}, {model / real - 1:+.0%}" for real, model, _ in own),
         ]
         for it, own in zip(settings, found, strict=True)
     )
     print_table(["Sites and links", "TCP", "Parameters", *WAYS], rows)
-    errors = np.array([abs(model / real - 1) for own in found for real, model in own])
+    errors = np.array([abs(model / real - 1) for own in found for real, model, _ in own])
+    colder = [cold / real for own in found for real, _, cold in own]
     pairs = [(a, b) for own in found for a, b in combinations(sorted(own), 2) if b[0] > 1.2 * a[0]]
     print(
         f"{(errors <= 0.2).sum()} of {len(errors)} are within 20%, with a median error of "
         f"{np.median(errors):.0%}. Of {len(pairs)} pairs that differ by more, "
-        f"{sum(a[1] < b[1] for a, b in pairs)} are in the right order.\n"
+        f"{sum(a[1] < b[1] for a, b in pairs)} are in the right order. While warming up, a step "
+        f"takes a median of {np.median(colder):.2f} times as long, and at most {max(colder):.2f}.\n"
     )
 
 

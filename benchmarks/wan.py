@@ -30,8 +30,13 @@ def addresses(n: int, port: int = 29400) -> list[str]:
 
 
 @contextmanager
-def network(milliseconds: Any, mbit: Any, pair_mbit: Any = 1e6) -> Iterator[list[str]]:
-    """Yield each site's namespace, given one-way latencies and the rates of lines and of pairs."""
+def network(
+    milliseconds: Any, mbit: Any, pair_mbit: Any = 1e6, mtu: int = 9000
+) -> Iterator[list[str]]:
+    """Yield each site's namespace, given one-way latencies and the rates of uplinks and of pairs.
+
+    Large packets let two cores carry 1 Gbit/s. On a few Mbit/s, the queue would hold only one.
+    """
     n = len(milliseconds)
     rates, thin = np.broadcast_to(mbit, n) * 125_000, np.broadcast_to(pair_mbit, (n, n)) * 125_000
     with ExitStack() as undo:
@@ -39,7 +44,7 @@ def network(milliseconds: Any, mbit: Any, pair_mbit: Any = 1e6) -> Iterator[list
         source = Path(__file__).with_name("relay.c")
         subprocess.run(["cc", "-O2", source, "-lm", "-o", program], check=True)
         names = [f"eg{uuid4().hex[:8]}-{site}" for site in range(n)]
-        devices = [_namespace(name, site, undo) for site, name in enumerate(names)]
+        devices = [_namespace(name, site, mtu, undo) for site, name in enumerate(names)]
         options = {"stdin": subprocess.PIPE, "pass_fds": devices, "text": True}
         relay = _started(["nice", "-n", "-10", program], undo, **options)
         lines = [number for line in zip(devices, rates, strict=True) for number in line]
@@ -89,14 +94,14 @@ def _started(command: list[Any], undo: ExitStack, **options: Any) -> subprocess.
     return process
 
 
-def _namespace(name: str, site: int, undo: ExitStack) -> int:
+def _namespace(name: str, site: int, mtu: int, undo: ExitStack) -> int:
     """Make a site, and return the descriptor on which its packets come and go."""
     _ip(f"netns add {name}")
     undo.callback(_ip, f"netns delete {name}")
     undo.callback(os.close, device := os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK))
     fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _BARE_PACKETS))
     _ip(f"link set {name} netns {name}")
-    _ip(f"-n {name} link set {name} name wan mtu 9000 txqueuelen 5000 up")
+    _ip(f"-n {name} link set {name} name wan mtu {mtu} txqueuelen 5000 up")
     _ip(f"-n {name} link set lo up")
     _ip(f"-n {name} address add 10.77.0.{site + 1}/24 dev wan")
     _ip(f"-n {name} route replace 10.77.0.0/24 dev wan congctl cubic")

@@ -42,7 +42,7 @@ def seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def race(calls: dict[str, Callable[[], Any]], repeats: int = 7) -> dict[str, float]:
+def compare_times(calls: dict[str, Callable[[], Any]], repeats: int = 7) -> dict[str, float]:
     """Return each call's median time. After a warm-up they take turns, so noise hits all alike."""
     laps = [[seconds(call) for call in calls.values()] for _ in range(repeats + 1)][1:]
     return dict(zip(calls, map(median, zip(*laps, strict=True)), strict=True))

@@ -6,7 +6,7 @@ Every contender trains on the same minibatches, and must end at the same paramet
 from functools import partial
 
 import numpy as np
-from harness import mnist, print_table, race, use_one_core
+from harness import compare_times, mnist, print_table, use_one_core
 
 import eigengossip as eg
 from eigengossip.simulation.engines.fused import FusedEngine
@@ -111,7 +111,7 @@ def main():
         lambda: [np.copyto(spare, state) for _ in range(ROUNDS)],
         ROUNDS,
     )
-    times = race({name: call for name, (call, _) in contenders.items()})
+    times = compare_times({name: call for name, (call, _) in contenders.items()})
     each = {name: times[name] / rounds for name, (_, rounds) in contenders.items()}
     rows = ((name, f"{1e3 * t:.3g}", f"{t / each['eigengossip']:.2f}") for name, t in each.items())
     print_table(["", "ms a round", "Relative to eigengossip"], rows)

@@ -7,7 +7,7 @@ import copy
 
 import numpy as np
 import torch
-from harness import print_table, race, use_one_core
+from harness import compare_times, print_table, use_one_core
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
@@ -65,7 +65,7 @@ def compare(width, context, batch_size):
         contender.advance(EVERY)
     moved = np.linalg.norm(engine.parameters() - start)
     assert np.linalg.norm(loop.x.numpy() - engine.parameters()) < 0.01 * moved
-    laps = race({c: lambda c=c: c.advance(EVERY) for c in (engine, loop)}, LAPS)
+    laps = compare_times({c: lambda c=c: c.advance(EVERY) for c in (engine, loop)}, LAPS)
     ours, theirs = (1e3 * lap / EVERY for lap in laps.values())
     size = f"{problem.size.parameters:,}"
     return size, context, batch_size, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"

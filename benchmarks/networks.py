@@ -9,7 +9,7 @@ from itertools import count
 
 import numpy as np
 import torch
-from harness import fashion_mnist, print_table, race, use_one_core
+from harness import compare_times, fashion_mnist, print_table, use_one_core
 from torch.func import functional_call, grad, vmap
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector
@@ -117,7 +117,7 @@ def compare(problem, data, batch_size):
     for contender in contenders:
         contender.advance(1)
     require_equal(engine, rivals, start, 1e-3)
-    laps = race({c: lambda c=c: c.advance(rounds) for c in contenders}, LAPS)
+    laps = compare_times({c: lambda c=c: c.advance(rounds) for c in contenders}, LAPS)
     require_equal(engine, rivals, start, 0.1)
 
     ours, *others = (1e3 * lap / rounds for lap in laps.values())

@@ -18,30 +18,32 @@ from eigengossip.algorithms.presets import algorithms
 from eigengossip.planning.options import Option
 from eigengossip.planning.planner import LOCAL_STEPS, MOMENTA
 from eigengossip.planning.search import Search
-from eigengossip.planning.trials import Track, rung_of
+from eigengossip.planning.trials import TrialRunner, grid_index
 from eigengossip.timing.rounds import Machines
 
 PARAMETERS = 1_405_000
 COMPUTE, BATCH, MAX_ROUNDS = 0.0254, 16, 3000
-RUNGS = range(rung_of(0.5), rung_of(20) + 1)
+GRID = range(grid_index(0.5), grid_index(20) + 1)
 SWEEP_SEEDS, JUDGING_SEEDS, JUDGED = range(100, 102), range(200, 224), 5
 Choice = tuple[Option, int]
 
 
-def mean_seconds(track: Track, choice: Choice, seeds: range, limit: float = math.inf) -> float:
-    option, rung = choice
+def mean_seconds(
+    runner: TrialRunner, choice: Choice, seeds: range, limit: float = math.inf
+) -> float:
+    option, index = choice
     most = min(MAX_ROUNDS, limit / option.price)
-    rounds = fmean([track.run(option, rung, seed, most).reached for seed in seeds])
+    rounds = fmean([runner.run(option, index, seed, most).reached for seed in seeds])
     return rounds * option.price
 
 
-def sweep(track: Track, field: list[Option]) -> dict[Choice, float]:
+def sweep(runner: TrialRunner, options: list[Option]) -> dict[Choice, float]:
     """Try every option at every step size, stopping a run at 1.5 times the best time so far."""
     times: dict[Choice, float] = {}
-    cheapest = sorted(field, key=lambda option: option.price * (1 + option.noise_gain) ** 0.25)
-    for choice in ((option, rung) for option in cheapest for rung in RUNGS):
+    cheapest = sorted(options, key=lambda option: option.price * (1 + option.noise_gain) ** 0.25)
+    for choice in ((option, index) for option in cheapest for index in GRID):
         limit = 1.5 * min(times.values(), default=math.inf)
-        times[choice] = mean_seconds(track, choice, SWEEP_SEEDS, limit)
+        times[choice] = mean_seconds(runner, choice, SWEEP_SEEDS, limit)
     return times
 
 
@@ -53,15 +55,15 @@ def scenario(path: Path, partition: str) -> Iterator[str]:
     planned = time.process_time()
     machines, basis = Machines(links, PARAMETERS, COMPUTE), plan.basis
     search = Search(machines, {}, LOCAL_STEPS[basis], MOMENTA[basis], routed=True)
-    field = list(search.options(algorithms("tracking")))
-    track = Track(problem, BATCH, 300, plan.target)
-    times = sweep(track, field)
+    options = list(search.options(algorithms("tracking")))
+    runner = TrialRunner(problem, BATCH, 300, plan.target)
+    times = sweep(runner, options)
     swept = time.process_time()
 
-    named = {option.name: option for option in field}
-    ours = named[plan.recommended], rung_of(plan.best.step_size)
+    named = {option.name: option for option in options}
+    ours = named[plan.recommended], grid_index(plan.best.step_size)
     finalists = {ours, *sorted(times, key=times.get)[:JUDGED]}
-    judged = {choice: mean_seconds(track, choice, JUDGING_SEEDS) for choice in finalists}
+    judged = {choice: mean_seconds(runner, choice, JUDGING_SEEDS) for choice in finalists}
     best = min(judged, key=judged.get)
     yield from (path.stem, partition, plan.recommended)
     yield f"{plan.best.seconds_to_target:.1f}, {judged[ours]:.1f}"

@@ -111,7 +111,9 @@ def trained(network, plan, every, seed, site):
 
 def loss_of(seed):
     task = problem().task(N, seed, BATCH, np.dtype(np.float32))
-    return lambda x: task.glance({"x": np.broadcast_to(x, (N, x.shape[1])).copy()}, "node_loss")
+    return lambda x: task.evaluate_quickly(
+        {"x": np.broadcast_to(x, (N, x.shape[1])).copy()}, "node_loss"
+    )
 
 
 def crossing(losses, target):

@@ -139,7 +139,7 @@ def steps_to_target() -> dict[str, list[tuple[int, int]]]:
     return {name: sorted((count(make, s), s) for s in SEEDS) for name, make in CONTESTANTS.items()}
 
 
-def race(runs: dict[str, tuple[int, int]]) -> dict[str, tuple[float, float]]:
+def compare_times(runs: dict[str, tuple[int, int]]) -> dict[str, tuple[float, float]]:
     """Return the seconds that each contestant's steps take, and the accuracy after them."""
     join()
     results = {}
@@ -185,7 +185,7 @@ def loopback() -> None:
 def slow() -> None:
     counts = on_ranks(steps_to_target, RANKS)
     middle = {name: runs[len(SEEDS) // 2] for name, runs in counts.items()}
-    results = on_ranks(partial(race, middle), RANKS, "100mbit")
+    results = on_ranks(partial(compare_times, middle), RANKS, "100mbit")
     paces = {name: results[name][0] / count for name, (count, _) in middle.items()}
     header = ["100 Mbit/s", "s a step", "Against DDP", f"Steps to {TARGET:.0%}, by seed"]
     rows = (

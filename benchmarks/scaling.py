@@ -10,7 +10,7 @@ from statistics import median
 
 import numpy as np
 import psutil
-from harness import mnist, print_table, race
+from harness import compare_times, mnist, print_table
 
 import eigengossip as eg
 
@@ -26,7 +26,7 @@ def rounds(problem):
         runs = eg.simulate(gossip, problem, seeds=5, threads=1, **settings).runs
         each = median(run.training_seconds for run in runs) / settings["rounds"]
         state, spare = np.ones((2, gossip.n, np.prod(problem.shape)), np.float32)
-        copy = race({"copy": partial(np.copyto, spare, state)}, 50)["copy"]
+        copy = compare_times({"copy": partial(np.copyto, spare, state)}, 50)["copy"]
         links = f"{gossip.network.link_count:,}"
         yield (
             f"`{spec}`",
@@ -68,7 +68,9 @@ def whole_runs(problem):
         ("One run", {"step_size": 0.05}),
         ("One run of `tracking`", {"step_size": 0.05, "algorithm": "tracking", "rounds": 1000}),
     ]:
-        one, two = race({k: partial(ring, threads=k, **settings) for k in (1, 2)}, 3).values()
+        one, two = compare_times(
+            {k: partial(ring, threads=k, **settings) for k in (1, 2)}, 3
+        ).values()
         yield (
             f"{name}, two cores against one",
             f"{one / two:.2f}x ({two:.2f} s against {one:.2f} s)",
@@ -83,7 +85,7 @@ def whole_runs(problem):
         yield f"Peak memory of the command, {count:,} short runs", command_megabytes(count)
     command = [sys.executable, "-m", "eigengossip", "analyze", "ring:64"]
     call = partial(subprocess.run, command, check=True, capture_output=True)
-    yield "`eigengossip analyze ring:64`, start to end", f"{race({'': call})['']:.2f} s"
+    yield "`eigengossip analyze ring:64`, start to end", f"{compare_times({'': call})['']:.2f} s"
 
 
 def main():

@@ -8,7 +8,7 @@ import sys
 from functools import partial
 
 import numpy as np
-from harness import mnist, print_table, race, use_one_core
+from harness import compare_times, mnist, print_table, use_one_core
 
 import eigengossip as eg
 from eigengossip.simulation.engines.choice import start_engine
@@ -150,7 +150,7 @@ def rows():
         assert np.linalg.norm(ours - theirs) < 0.01 * np.linalg.norm(ours), name
         calls["ours"] = partial(engine.advance, ROUNDS)
         calls["copy"] = lambda: [np.copyto(*state) for _ in range(ROUNDS)]
-        times = race(calls, 3)
+        times = compare_times(calls, 3)
         own, jax = times["ours"], min(times["rolls"], times["slices"])
         cells = [f"{1e3 * each / ROUNDS:.2f}" for each in (own, jax)]
         yield f"`{name}`", *cells, f"{jax / own:.1f}x", f"{own / times['copy'] / kept:.1f}"

@@ -7,7 +7,7 @@ import cvxpy as cp
 import mixingmatrix
 import networkx as nx
 import numpy as np
-from harness import print_table, race, use_one_core
+from harness import compare_times, print_table, use_one_core
 
 import eigengossip as eg
 
@@ -34,7 +34,7 @@ def noise():
         gossip = eg.topology(spec)
         calls = {"ours": partial(eg.design.weights, gossip)}
         calls["theirs"] = partial(by_cvxpy, gossip.network)
-        ours, theirs = race(calls, repeats=3).values()
+        ours, theirs = compare_times(calls, repeats=3).values()
         gains = calls["ours"]().noise_gain, calls["theirs"]()
         cells = f"{ours:.3f}", f"{theirs:.2f}", f"{theirs / ours:.0f}x"
         yield f"`{spec}`", *cells, *(f"{gain:.5f}" for gain in gains)
@@ -51,7 +51,7 @@ def gap():
     for name, graph in graphs.items():
         calls = {"ours": partial(eg.design.weights, graph, objective="gap", tolerance=1e-6)}
         calls["theirs"] = partial(mixingmatrix.solve, graph)
-        ours, theirs = race(calls, repeats=1).values()
+        ours, theirs = compare_times(calls, repeats=1).values()
         moduli = (1 - calls["ours"]().spectral_gap) ** 0.5, calls["theirs"]().slem
         cells = f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.1f}x"
         yield name, *cells, *(f"{modulus:.7f}" for modulus in moduli)
@@ -68,7 +68,7 @@ def small_world():
         reached.append(eg.design.weights(graph, progress=stop_at_target).noise_gain)
 
     eigh = partial(np.linalg.eigh, eg.topology(graph).matrix().toarray())
-    ours, theirs = race({"ours": design, "theirs": eigh}, repeats=2).values()
+    ours, theirs = compare_times({"ours": design, "theirs": eigh}, repeats=2).values()
     yield f"{max(reached):.4f}", f"{ours:.1f}", f"{theirs:.2f}", f"{ours / theirs:.1f}"
 
 

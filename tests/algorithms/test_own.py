@@ -53,7 +53,7 @@ def test_it_is_composed_as_a_built_in_rule_is(train):
     task = eg.quadratic().task(8, 0, 1, np.dtype(float))
     found = [train(task, "ring:8", eg.algorithm(it, **keys), 0.1, 20) for it in (Plain(), "dsgd")]
     assert_allclose(*(engine.parameters() for engine in found), atol=0)
-    with pytest.raises(ValueError, match="uses pull or nudge"):
+    with pytest.raises(ValueError, match="uses correction or add_correction"):
         train(task, "ring:8", eg.algorithm(Pulling(), delay=1), 0.1, 1)
 
 

@@ -57,7 +57,7 @@ def test_ctrl_c_saves_the_best_so_far(cli, monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(time_limit.Clock, "remaining", property(interrupt))
+    monkeypatch.setattr(time_limit.TimeLimit, "remaining", property(interrupt))
     assert cli("design weights tree:15 -o best.json").status == 130
     assert cli("analyze best.json --json").rows[0]["connected"]
 

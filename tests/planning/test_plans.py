@@ -10,7 +10,7 @@ import eigengossip as eg
 from eigengossip.algorithms.rules.dsgd import DSGD
 from eigengossip.planning import sampling
 from eigengossip.planning.search import Search
-from eigengossip.planning.trials import Target, Track, climb, rung_of, step_size
+from eigengossip.planning.trials import Target, TrialRunner, grid_index, local_search, step_size
 from eigengossip.timing.rounds import Machines
 
 SIZE = {"parameters": 10**6, "compute": "20ms"}
@@ -27,22 +27,24 @@ def slow():
 
 
 @pytest.fixture(scope="module")
-def raced(slow):
+def simulated(slow):
     own = {"algorithm": "dsgd", "rounds": 20, "batch_size": 256, "local_steps": 1, "seeds": 4}
     return eg.plan(slow, PROBLEM, **own, **SIZE)
 
 
-def test_the_baselines_are_there_and_none_is_ahead(raced):
+def test_the_baselines_are_there_and_none_is_ahead(simulated):
     released = {"all-reduce", "ring", "spanning tree", "Metropolis"}
-    assert raced.speedups.keys() == released | {"DDP", "DiLoCo"}
-    assert min(raced.speedups[name] for name in released) > 1 <= min(raced.speedups.values())
-    times = [each.seconds_to_target for each in raced.candidates]
+    assert simulated.speedups.keys() == released | {"DDP", "DiLoCo"}
+    assert (
+        min(simulated.speedups[name] for name in released) > 1 <= min(simulated.speedups.values())
+    )
+    times = [each.seconds_to_target for each in simulated.candidates]
     assert times == sorted(times)
-    assert raced.best.seeds == 4
+    assert simulated.best.seeds == 4
 
 
-def test_a_candidate_has_the_numbers_of_its_gossip(raced, slow):
-    for each in [it for it in raced.candidates if it.baseline != "DDP"]:
+def test_a_candidate_has_the_numbers_of_its_gossip(simulated, slow):
+    for each in [it for it in simulated.candidates if it.baseline != "DDP"]:
         pace = eg.seconds_per_round(each.gossip, slow, **SIZE, algorithm=each.algorithm)
         assert each.seconds_to_target == pytest.approx(pace * each.rounds_to_target)
         found = eg.analyze(each.gossip, algorithm=each.algorithm)
@@ -51,23 +53,25 @@ def test_a_candidate_has_the_numbers_of_its_gossip(raced, slow):
         assert each.noise_gain == pytest.approx(rare.noise_gain, abs=1e-12)
 
 
-def test_the_simulator_reaches_the_target_with_the_settings_on_other_seeds(raced):
-    (row,) = eg.simulate(raced.gossip, PROBLEM, **raced.settings, seeds=range(50, 54)).summary()
-    assert row.node_loss == pytest.approx(raced.target.value, rel=0.25)
+def test_the_simulator_reaches_the_target_with_the_settings_on_other_seeds(simulated):
+    (row,) = eg.simulate(
+        simulated.gossip, PROBLEM, **simulated.settings, seeds=range(50, 54)
+    ).summary()
+    assert row.node_loss == pytest.approx(simulated.target.value, rel=0.25)
 
 
-def test_the_race_finds_what_trying_everything_finds(slow):
+def test_the_search_finds_what_trying_everything_finds(slow):
     problem = eg.logistic(partition="dirichlet:0.3")
     plan = eg.plan(slow, problem, rounds=60, local_steps=(1, 8), algorithm="dsgd", **SIZE)
     field = options(Machines(slow, 10**6, 0.02), [DSGD()], (1, 8), routed=False)
-    track = Track(problem, 16, 60, plan.target, threads=1)
+    runner = TrialRunner(problem, 16, 60, plan.target, threads=1)
 
-    def seconds(option, rung):
+    def seconds(option, index):
         most = 2 * plan.best.seconds_to_target / option.price
-        runs = [track.run(option, rung, seed, most).reached for seed in range(1, 9)]
+        runs = [runner.run(option, index, seed, most).reached for seed in range(1, 9)]
         return np.mean(runs) * option.price
 
-    least = min(seconds(option, rung) for option in field for rung in range(1, 4))
+    least = min(seconds(option, index) for option in field for index in range(1, 4))
     assert plan.best.seconds_to_target <= 1.1 * least
 
 
@@ -98,10 +102,10 @@ def test_a_trial_without_noise_ends_where_gradient_descent_does(slow):
     problem = eg.quadratic(noise=0)
     (run,) = eg.simulate("complete:8", problem, step_size=0.1, rounds=80).runs
     usual, *_ = options(Machines(slow, 1, 0), [DSGD()], [1], routed=False)
-    track = Track(problem, 1, 80, Target("node_loss", run.curve.final.node_loss))
-    assert track.run(usual, rung_of(0.1), 0, 1000).reached == pytest.approx(80, abs=1)
-    assert track.run(usual, rung_of(0.1), 0, 70).reached == math.inf
-    assert track.run(usual, rung_of(10), 0, 1000).reached == math.inf
+    runner = TrialRunner(problem, 1, 80, Target("node_loss", run.curve.final.node_loss))
+    assert runner.run(usual, grid_index(0.1), 0, 1000).reached == pytest.approx(80, abs=1)
+    assert runner.run(usual, grid_index(0.1), 0, 70).reached == math.inf
+    assert runner.run(usual, grid_index(10), 0, 1000).reached == math.inf
 
 
 def test_noise_and_heterogeneity_are_those_of_a_known_problem():
@@ -111,9 +115,9 @@ def test_noise_and_heterogeneity_are_those_of_a_known_problem():
 
 
 @pytest.mark.parametrize("start", range(-5, 6))
-def test_the_climb_finds_the_lowest_rung_even_from_divergence(start):
-    assert climb(start, lambda rung: (math.inf if rung > 2 else abs(rung - 1),)) == 1
-    assert rung_of(step_size(start)) == start
+def test_the_local_search_finds_the_lowest_step_size_even_from_divergence(start):
+    assert local_search(start, lambda index: (math.inf if index > 2 else abs(index - 1),)) == 1
+    assert grid_index(step_size(start)) == start
 
 
 def test_theory_solves_its_rate_and_says_that_it_is_theory(slow):
@@ -207,10 +211,10 @@ def test_plans_bring_their_problem_and_no_costs():
         ({"algorithm": "all-reduce"}, "always tries"),
         ({"local_steps": 0}, "local_steps"),
         ({"minimize": "dollars"}, "--egress"),
-        ({"race": False}, "--parameters"),
+        ({"simulate": False}, "--parameters"),
         ({"optimizer": "adam", "algorithm": "tracking"}, "its own optimiser"),
         ({"optimizer": "lion"}, "lion"),
-        ({"optimizer": "sgd,adam", "parameters": 10**9}, "Only a race"),
+        ({"optimizer": "sgd,adam", "parameters": 10**9}, "Only a simulation"),
         ({"compute": "soon"}, "compute"),
         ({"compute": 0.025}, "needs a unit"),
         ({"problem": eg.Constants(noise=1), "batch_size": 64}, "whole minibatch"),
@@ -255,10 +259,12 @@ def test_ctrl_c_keeps_the_best_so_far(slow, calls):
     assert plan.reason.startswith("The search was interrupted")
 
 
-def test_a_stand_in_keeps_its_learning_rate_to_itself(raced):
-    assert "stand-in, logistic on digits" in raced.reason
-    assert eg.load_experiment(topologies=raced.gossip)["step_size"] == raced.best.step_size
-    other = eg.load_experiment(topologies=raced.gossip, model="ridge")
+def test_a_stand_in_keeps_its_learning_rate_to_itself(simulated):
+    assert "stand-in, logistic on digits" in simulated.reason
+    assert eg.load_experiment(topologies=simulated.gossip)["step_size"] == simulated.best.step_size
+    other = eg.load_experiment(topologies=simulated.gossip, model="ridge")
     assert not other.keys() & {"step_size", "rounds"}
-    assert other["algorithm"] == [raced.best.algorithm]
-    assert replace(raced, parameters=10**9).gossip.training == {"algorithm": raced.best.algorithm}
+    assert other["algorithm"] == [simulated.best.algorithm]
+    assert replace(simulated, parameters=10**9).gossip.training == {
+        "algorithm": simulated.best.algorithm
+    }

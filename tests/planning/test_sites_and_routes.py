@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 import eigengossip as eg
 
 PROBED = """\
-source,target,one_way_latency_ms,bandwidth_mbit,line_mbit,window_bytes,congestion,address
+source,target,one_way_latency_ms,bandwidth_mbit,uplink_mbit,window_bytes,congestion,address
 oslo,pune,no route,,900,4194304,bbr,192.168.100.1:29400
 oslo,rome,20,80,900,4194304,bbr,192.168.100.1:29400
 rome,oslo,21,30,400,,cubic,192.168.100.2
@@ -69,7 +69,7 @@ def test_a_pair_with_no_route_has_no_link_but_a_detour(tmp_path, text, no_route)
         "name,speed,ranks,line,egress,hourly\noslo,2,8,10Gbit,0.02,30\nrome,,,,,",
         "Our sites\n\nSite;Speed;GPUs;Line (Gbit/s);Egress ($/GB);Hourly ($/h);Owner\n"
         "Oslo;2x;8;10;$0,02;$30/h;Ada",
-        {"oslo": {"speed": 2, "ranks": 8, "line": "10Gbit", "egress": 0.02, "hourly": 30}},
+        {"oslo": {"speed": 2, "ranks": 8, "uplink": "10Gbit", "egress": 0.02, "hourly": 30}},
     ],
 )
 def test_a_site_has_its_own_speed_ranks_line_and_prices(probed, sites):
@@ -101,7 +101,7 @@ def test_sites_name_numbered_nodes_or_are_the_network():
         ({"sites": {"oslo": {"sped": 2}}}, "did you mean speed"),
         ({"sites": {"oslo": {"speed": 0}}}, "speed of oslo must be a number above 0"),
         ({"sites": {"oslo": {"ranks": 1.5}}}, "ranks of oslo must be a whole number"),
-        ({"sites": {"oslo": {"line": "5ms"}}}, "line of oslo cannot be in ms"),
+        ({"sites": {"oslo": {"uplink": "5ms"}}}, "uplink of oslo cannot be in ms"),
         ({"sites": {"oslo": {"latitude": 120}}}, "from -90 to 90"),
         ({"sites": ["oslo"]}, "as a file"),
         ({"no_route": ["oslo"]}, "A,B"),

@@ -16,7 +16,7 @@ SPLITS = [
 
 
 def held(text, targets, n, seed=0):
-    shares = Partition.parse(text).deal(targets, n, seed)
+    shares = Partition.parse(text).split(targets, n, seed)
     return [shares.of(node) for node in range(n)]
 
 
@@ -89,7 +89,7 @@ def test_real_targets_are_split_by_their_value(text):
 
 
 def test_minibatches_come_evenly_from_a_nodes_own_examples_whichever_rounds_are_asked_for():
-    shares = Partition.parse("iid").deal(LABELS[:14], 3, seed=0)
+    shares = Partition.parse("iid").split(LABELS[:14], 3, seed=0)
     batches = shares.minibatches(5, np.arange(1000), 4)
     for node in range(3):
         examples, counts = np.unique(batches[:, node], return_counts=True)

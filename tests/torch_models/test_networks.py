@@ -115,7 +115,7 @@ def twin(made, how, optimiser, loss=functional.cross_entropy, rounds=4, batch_si
         first = made.factory.build(how.seed, inputs[:2]).double()
     modules = [copy.deepcopy(first) for _ in range(how.gossip.n)]
     optimisers = [optimiser(trained(module)) for module in modules]
-    shares = made.partition.deal(made.data.strata(), how.gossip.n, how.seed)
+    shares = made.partition.split(made.data.strata(), how.gossip.n, how.seed)
     for t, batches in enumerate(shares.minibatches(how.seed, np.arange(rounds), batch_size)):
         for module, own, examples in zip(modules, optimisers, batches, strict=True):
             own.zero_grad()

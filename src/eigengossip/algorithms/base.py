@@ -35,11 +35,15 @@ class Algorithm(ABC):
         """Return the state before the first round."""
         return {}
 
-    def ahead(self, x: Rows) -> Message | None:
-        """Return what `step` will first pass to `Round.nudge`, if the parameters alone decide it.
+    def early_message(self, x: Rows) -> Message | None:
+        """Return what `step` first passes to `Round.add_correction`, if ``x`` alone decides it.
 
         A real rank sends that while it computes its gradient.
         """
+        return self.ahead(x)
+
+    def ahead(self, x: Rows) -> Message | None:
+        """Return None. A subclass may define its `early_message` under this name too."""
         return None
 
     def gossip(self, given: Gossip) -> Gossip:

@@ -160,9 +160,9 @@ class Composed(Algorithm):
         """Update a state of version 1, in which the optimiser's keys had no prefix."""
         return prefixed(state, OPTIMIZER) if self.named_for_optimizer else state
 
-    def ahead(self, x: Rows) -> Message | None:
+    def early_message(self, x: Rows) -> Message | None:
         """Return the rule's message, as it will travel."""
-        message = None if self.feeds_back else self.rule.ahead(x)
+        message = None if self.feeds_back else self.rule.early_message(x)
         is_model = getattr(message, "shape", None) == x.shape
         return self.codec(message) if self.codec and is_model else message
 
@@ -208,11 +208,11 @@ class _Parts(Round):
             return one_or_all(list(map(self._exchanges.mix, messages)))
         return self._now.mix(*messages)
 
-    def nudge(self, x: Rows, message: Message) -> Rows:
-        return (self._exchanges or self._now).nudge(x, message)
+    def add_correction(self, x: Rows, message: Message) -> Rows:
+        return (self._exchanges or self._now).add_correction(x, message)
 
-    def start_pull(self, message: Message) -> Handle:
-        return (self._exchanges or self._now).start_pull(message)
+    def start_correction(self, message: Message) -> Handle:
+        return (self._exchanges or self._now).start_correction(message)
 
     def start_swap(self, message: Message) -> Handle:
         if self._exchanges:

@@ -84,34 +84,36 @@ class Exchanges:
         self._state |= prefixed(own, prefix)
         return y
 
-    def nudge(self, x: Rows, message: Rows) -> Rows:
-        """Return x plus the coded `start_pull`."""
+    def add_correction(self, x: Rows, message: Rows) -> Rows:
+        """Return x plus the coded `start_correction`."""
         codec = self._require_codec_alone(message)
         if codec.precise and message.shape == self._shape:
             return self._precisely(x, message)
-        return x + self.start_pull(message)()
+        return x + self.start_correction(message)()
 
-    def start_pull(self, message: Rows) -> Handle:
+    def start_correction(self, message: Rows) -> Handle:
         """Start ``W @ message - message``, coded."""
         self._require_codec_alone(message)
         prefix = _prefix(next(self._messages), 0)
         if not self._now.exchanges or message.shape != self._shape:
-            return self._now.start_pull(message)
+            return self._now.start_correction(message)
         own = self._taken(prefix)
-        pull = cast(self._pull(message, own)(), message.dtype)
+        correction = cast(self._correction(message, own)(), message.dtype)
         self._state |= prefixed(own, prefix)
-        return lambda: pull
+        return lambda: correction
 
     def refuse(self, what: str) -> NoReturn:
         """Raise the error for a rule that does what its parts cannot follow."""
         raise ValueError(
             f"The rule of {self._algorithm.name} {what}. fragments, delay and outer act on models "
-            "that are passed to mix, and compress on those passed to mix or pull; leave them out."
+            "that are passed to mix, and compress on those passed to mix or correction; leave them "
+            "out."
         )
 
     def _precisely(self, x: Rows, message: Rows) -> Rows:
         assert self._algorithm.codec
-        return self._now.nudge(x, self._algorithm.codec(message)) if self._now.exchanges else x
+        now = self._now
+        return now.add_correction(x, self._algorithm.codec(message)) if now.exchanges else x
 
     def _start(self, y: Rows, own: State, *, is_model: bool, coded: bool) -> Handle:
         """Start one fragment's exchange, which gives its next value."""
@@ -138,15 +140,15 @@ class Exchanges:
             if not (codec and coded):
                 return lambda: now.mix(y)
             if codec.precise:
-                return lambda: now.nudge(y, codec(y))
-        pull = self._pull(y, own) if coded else now.start_pull(y)
-        return lambda: y + pull()
+                return lambda: now.add_correction(y, codec(y))
+        correction = self._correction(y, own) if coded else now.start_correction(y)
+        return lambda: y + correction()
 
-    def _pull(self, y: Rows, own: State) -> Handle:
+    def _correction(self, y: Rows, own: State) -> Handle:
         algorithm, codec, now = self._algorithm, self._algorithm.codec, self._now
         assert codec
         if codec.precise:
-            return now.start_pull(codec(y))
+            return now.start_correction(codec(y))
         scheme, gamma = feedback.scheme(codec, self._traffic.gossip, algorithm.outer)
         return scheme(widened(y), codec, algorithm.gamma or gamma, own, now)
 
@@ -154,7 +156,7 @@ class Exchanges:
         if isinstance(message, Encoded):
             self.refuse("codes its own messages")
         if not self._algorithm.codec or self._algorithm.outlasts_round:
-            self.refuse("uses pull or nudge")
+            self.refuse("uses correction or add_correction")
         return self._algorithm.codec
 
     def _taken(self, prefix: str) -> State:

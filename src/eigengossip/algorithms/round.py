@@ -74,24 +74,32 @@ class Round:
         """Return ``W @ message``, or a tuple of these for several messages."""
         return one_or_all([self.multiply(self._send(message)) for message in messages])
 
-    def pull(self, message: Message) -> Rows:
+    def correction(self, message: Message) -> Rows:
         """Return ``W @ message - message``, for a W whose rows sum to 1. It sends what `mix` does.
 
         Use it for a state that adds these up. Its rounding errors scale with the rows' differences
         where all nodes are held, not with the rows, so they do not build up in the nodes' sum.
         """
-        return self.start_pull(message)()
+        return self.start_correction(message)()
+
+    def add_correction(self, x: Rows, message: Message) -> Rows:
+        """Return ``x + correction(message)``, which a real rank adds in one pass."""
+        return x + self.correction(message)
+
+    def pull(self, message: Message) -> Rows:
+        """Return the `correction`, of which this is another name."""
+        return self.correction(message)
 
     def nudge(self, x: Rows, message: Message) -> Rows:
-        """Return ``x + pull(message)``, which a real rank adds in one pass."""
-        return x + self.pull(message)
+        """Call `add_correction`, of which this is another name."""
+        return self.add_correction(x, message)
 
     def swap(self, message: Message) -> Rows:
         """Send a row along each of the `edges`, and return the row that came the other way."""
         return self.start_swap(message)()
 
-    def start_pull(self, message: Message) -> Handle:
-        """Start a `pull`."""
+    def start_correction(self, message: Message) -> Handle:
+        """Start a `correction`."""
         rows = self._send(message)
         if len(rows) > 1 and (self.traffic is None or self.traffic.gossip.doubly_stochastic):
             rows = rows - rows[:1]

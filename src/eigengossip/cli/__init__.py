@@ -41,7 +41,7 @@ for command in (
 ):
     app.command(no_args_is_help=command is not ranks.probe)(with_groups(command))
 
-designs = typer.Typer(no_args_is_help=True, help="Design weights, links or schedules for a low Q.")
+designs = typer.Typer(no_args_is_help=True, help=design.__doc__)
 for kind in (
     design.weights,
     design.graph,
@@ -69,7 +69,12 @@ def _options(
         ),
     ] = False,
 ) -> None:
-    """Compare gossip topologies by their whole spectrum, design better ones, and train on them."""
+    """Plan, simulate and run training in which nodes average with their neighbours.
+
+        eigengossip analyze ring:64 torus:8x8
+
+    `eigengossip COMMAND --help` has an example of each command.
+    """
 
 
 def main(arguments: list[str] | None = None) -> None:

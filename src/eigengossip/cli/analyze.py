@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 import eigengossip as eg
 from eigengossip.cli import groups
 from eigengossip.cli.groups import BatchSize, DataOptions, GossipOptions
@@ -18,6 +16,7 @@ from eigengossip.problems.task import Problem
 from eigengossip.report.canvas import check_format
 from eigengossip.theory.exact import require_spectrum
 
+_measure = groups.panel("Analysis")
 _MEASURES = {
     "tracking_noise_gain": "tracking Q",
     "effective_neighbours": "neighbours",
@@ -30,41 +29,42 @@ def analyze(
     *,
     algorithm: Annotated[
         str | None,
-        typer.Option(help="Add the noise gain of this algorithm, such as `diloco,every=25`."),
+        _measure("Add the noise gain of this algorithm, such as `diloco,every=25`."),
     ] = None,
     plot: Annotated[
         Path | None,
-        typer.Option("--plot", "-o", help="Draw the spectra into a .png, .pdf or .svg file."),
+        groups.output("Draw the spectra into a .png, .pdf or .svg file.", "--plot", "-o"),
     ] = None,
-    eigenvalues: Annotated[bool, typer.Option("--eigenvalues", help="List them all.")] = False,
+    eigenvalues: Annotated[bool, _measure("List them all.", "--eigenvalues")] = False,
     full: Annotated[
         bool,
-        typer.Option(
-            "--full",
-            help="Add the gain of gradient tracking, the effective number of neighbours, and "
+        _measure(
+            "Add the gain of gradient tracking, the effective number of neighbours, and "
             "Neglia's alpha, whose shares are measured if there is `--data`.",
+            "--full",
         ),
     ] = False,
-    decay: Annotated[float, typer.Option(help="The gamma of the effective neighbours.")] = 0.9,
+    decay: Annotated[float, _measure("The gamma of the effective neighbours.")] = 0.9,
     parameters: Annotated[
         int,
-        typer.Option(**groups.COUNT, help="The size of the float32 model whose bytes are counted."),
+        _measure("The size of the float32 model whose bytes are counted.", **groups.COUNT),
     ] = 1_000_000,
     method: Annotated[
-        str, typer.Option(help="auto, closed-form, dense, factorisation or stochastic.")
+        str, _measure("auto, closed-form, dense, factorisation or stochastic.")
     ] = "auto",
     seed: Annotated[
         int,
-        typer.Option(
-            help="For the probes of an estimate. A random graph has its own: `regular:64,seed=1`."
-        ),
+        _measure("For the probes of an estimate. A random graph has its own: `regular:64,seed=1`."),
     ] = 0,
     as_json: groups.Json = False,
     gossip_options: GossipOptions,
     data_options: DataOptions,
     batch_size: BatchSize = 1,
 ) -> None:
-    """Compute the noise gain Q and the spectral gap p, and check the paper's Assumption 1."""
+    """Compute the noise gain Q and the spectral gap p, and check the paper's Assumption 1.
+
+    eigengossip analyze ring:64 torus:8x8 --plot spectra.png
+    """
     whole("--parameters", parameters)
     if number("--decay", decay, most=1) == 1:
         raise ValueError("--decay must be below 1; try 0.99.")

@@ -3,8 +3,6 @@
 from dataclasses import asdict
 from typing import Annotated, Any
 
-import typer
-
 import eigengossip as eg
 from eigengossip.cli import groups
 from eigengossip.cli.groups import BatchSize, ConstantOptions, DataOptions, GossipOptions
@@ -12,26 +10,30 @@ from eigengossip.cli.output import notice, print_json, print_table, printable
 from eigengossip.io.display import figure
 from eigengossip.problems.constants import CONVEX, NON_CONVEX
 
+_training = groups.panel("Training")
+
 
 def bounds(
     topologies: groups.Topologies,
     *,
     rounds: Annotated[
-        int, typer.Option(**groups.COUNT, help="Rounds after which to bound the error.")
+        int, _training("Rounds after which to bound the error.", **groups.COUNT)
     ] = 10_000,
-    target: Annotated[float, typer.Option(help="The error to count the rounds to.")] = 0.01,
-    step_size: Annotated[float | None, typer.Option(help="Default: each bound's best.")] = None,
+    target: Annotated[float, _training("The error to count the rounds to.")] = 0.01,
+    step_size: Annotated[float | None, _training("Default: each bound's best.", *groups.LR)] = None,
     initial_excess: Annotated[
-        float | None, typer.Option(help="F0. Default: L r0 / 2.", rich_help_panel="Constants")
+        float | None, groups.constant_option("F0. Default: L r0 / 2.")
     ] = None,
     batch_size: BatchSize = 1,
-    seed: Annotated[int, typer.Option(help="For the partition.")] = 0,
+    seed: Annotated[int, groups.problem_option("For the partition.")] = 0,
     as_json: groups.Json = False,
     data_options: DataOptions,
     constants: ConstantOptions,
     gossip_options: GossipOptions,
 ) -> None:
     """Give the paper's rates, and explicit bounds with their step sizes and rounds to a target.
+
+        eigengossip bounds ring:32 --noise 1 --heterogeneity 0.1
 
     The constants are measured if there is `--data` or a `--model`, and otherwise are those given.
     """

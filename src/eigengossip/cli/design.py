@@ -1,4 +1,9 @@
-"""``eigengossip design``."""
+"""Design weights, links or schedules for a low noise gain Q.
+
+    eigengossip design weights tree:31 -o weights.json
+
+`eigengossip design COMMAND --help` has an example of each.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -14,18 +19,17 @@ from eigengossip.cli.groups import BatchSize, DataOptions
 from eigengossip.cli.output import notice
 from eigengossip.io.files import write_csv
 
+_design, _search = groups.panel("Design"), groups.panel("Search")
 _NETWORK = typer.Argument(metavar="NETWORK", help="A network file or a spec.", show_default=False)
 Network = Annotated[str, _NETWORK]
 Allowed = Annotated[str | None, _NETWORK]
-Out = Annotated[
-    Path | None, typer.Option("--out", "-o", help="A .json file that every command takes.")
-]
-Nodes = Annotated[int | None, typer.Option(help="Instead of a network: any pair may talk.")]
-Degree = Annotated[int | None, typer.Option(help="The most links at a node.")]
+Out = Annotated[Path | None, groups.output("A .json file that every command takes.", "--out", "-o")]
+Nodes = Annotated[int | None, _design("Instead of a network: any pair may talk.")]
+Degree = Annotated[int | None, _design("The most links at a node.")]
 Algorithm = Annotated[
-    str | None, typer.Option(help="Design for this algorithm's noise gain, such as `diloco`.")
+    str | None, _design("Design for this algorithm's noise gain, such as `diloco`.")
 ]
-Seed = Annotated[int, typer.Option(help="For random choices, and for the partition of data.")]
+Seed = Annotated[int, _search("For random choices, and for the partition of data.")]
 
 
 def weights(
@@ -34,28 +38,31 @@ def weights(
     out: Out = None,
     objective: Annotated[
         str | None,
-        typer.Option(
-            help="noise (Q, the default), gap (fastest mixing), or blend: "
+        _design(
+            "noise (Q, the default), gap (fastest mixing), or blend: "
             "sigma^2 Q + zeta^2 (1-p)/p^2, from `--noise` and `--heterogeneity` or from `--data`."
         ),
     ] = None,
     algorithm: Algorithm = None,
-    signed: Annotated[bool, typer.Option("--signed", help="Allow negative weights.")] = False,
+    signed: Annotated[bool, _design("Allow negative weights.", "--signed")] = False,
     damping: Annotated[
-        float, typer.Option(help="gamma: below 1, slow modes count less, as at a finite step size.")
+        float, _design("gamma: below 1, slow modes count less, as at a finite step size.")
     ] = 1.0,
-    start: Annotated[str | None, typer.Option(help="An earlier design to start from.")] = None,
+    start: Annotated[str | None, _search("An earlier design to start from.")] = None,
     tolerance: Annotated[
-        float | None, typer.Option(help="The gap to prove. Default: 1e-4, or 0.01 above 500 nodes.")
+        float | None, _search("The gap to prove. Default: 1e-4, or 0.01 above 500 nodes.")
     ] = None,
-    noise: Annotated[float | None, typer.Option(help="sigma. Default: 1.")] = None,
-    heterogeneity: Annotated[float | None, typer.Option(help="zeta. Default: 0.")] = None,
+    noise: Annotated[float | None, _design("sigma. Default: 1.")] = None,
+    heterogeneity: Annotated[float | None, _design("zeta. Default: 0.")] = None,
     batch_size: BatchSize = 1,
     seed: Seed = 0,
     common: Common,
     data_options: DataOptions,
 ) -> None:
-    """Find the best weights on a network's links, with a proof."""
+    """Find the best weights on a network's links, with a proof.
+
+    eigengossip design weights tree:31 -o weights.json
+    """
     gossip, given = common.load(network, out), {"noise": noise, "heterogeneity": heterogeneity}
     stated: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     problem: eg.Problem | eg.Constants | None = eg.Constants(**stated) if stated else None
@@ -85,30 +92,31 @@ def graph(
     out: Out = None,
     nodes: Nodes = None,
     degree: Degree = None,
-    edges: Annotated[int | None, typer.Option(help="The most links in all.")] = None,
+    edges: Annotated[int | None, _design("The most links in all.")] = None,
     algorithm: Algorithm = None,
     directed: Annotated[
-        bool, typer.Option("--directed", help="Let messages go one way, if all pairs may talk.")
+        bool, _design("Let messages go one way, if all pairs may talk.", "--directed")
     ] = False,
     require: Annotated[
         list[str] | None,
-        typer.Option(
-            help="A link that must be there, as `A,B`, or a file of them; may be repeated."
-        ),
+        _design("A link that must be there, as `A,B`, or a file of them; may be repeated."),
     ] = None,
     labels: Annotated[
         Path | None,
-        typer.Option(help="A table of each node's class counts or shares. Or give `--partition`."),
+        _design("A table of each node's class counts or shares. Or give `--partition`."),
     ] = None,
     noise: Annotated[
-        float, typer.Option(help="With labels: gradient noise, against the pull of one class.")
+        float, _design("With labels: gradient noise, against the pull of one class.")
     ] = 1.0,
-    effort: Annotated[float, typer.Option(help="Multiplies the length of the search.")] = 1.0,
+    effort: Annotated[float, _search("Multiplies the length of the search.")] = 1.0,
     seed: Seed = 0,
     common: Common,
     data_options: DataOptions,
 ) -> None:
-    """Choose links and weights, under a limit on the degree or on the number of links."""
+    """Choose links and weights, under a limit on the degree or on the number of links.
+
+    eigengossip design graph --nodes 12 --degree 3 -o graph.json
+    """
     gossip = common.load(network, out)
     shares: Any = labels
     if groups.given(data_options):
@@ -139,23 +147,24 @@ def front(
     network: Network,
     *,
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="A folder for the designs and front.csv.")
+        Path | None, groups.output("A folder for the designs and front.csv.", "--out", "-o")
     ] = None,
-    cost: Annotated[
-        str | None, typer.Option(help="Which of the links' numbers is the cost.")
-    ] = None,
+    cost: Annotated[str | None, _design("Which of the links' numbers is the cost.")] = None,
     transfer: Annotated[
-        float, typer.Option(help="The time to send one message, in the unit of the costs.")
+        float, _design("The time to send one message, in the unit of the costs.")
     ] = 0.0,
     routed: Annotated[
-        bool, typer.Option("--routed", help="Let any pair talk, along the cheapest path.")
+        bool, _design("Let any pair talk, along the cheapest path.", "--routed")
     ] = False,
     degree: Degree = None,
-    points: Annotated[int, typer.Option(help="How many times to design for.")] = 12,
+    points: Annotated[int, _design("How many times to design for.")] = 12,
     seed: Seed = 0,
     common: Common,
 ) -> None:
-    """Trade Q against the time of a round, given the links' costs."""
+    """Trade Q against the time of a round, given the links' costs.
+
+    eigengossip design front latencies.csv --transfer 10 -o front
+    """
     gossip = common.load(network)
     if out and out.is_file():
         raise ValueError(f"{out} is a file, and a front needs a folder; give another name.")
@@ -180,10 +189,13 @@ def front(
 def links(
     network: Network,
     *,
-    count: Annotated[int, typer.Option(help="How many additions and removals to list.")] = 5,
+    count: Annotated[int, _design("How many additions and removals to list.")] = 5,
     common: Common,
 ) -> None:
-    """Rank which single link to add or remove."""
+    """Rank which single link to add or remove.
+
+    eigengossip design links line:12 --count 3
+    """
     ranking = common.search(eg.design.links, common.load(network), count=count)
     rows = ranking.compare()
     common.show(ranking, {"edits": rows}, rows, ["The ranking is by Q with Metropolis weights."])
@@ -195,22 +207,24 @@ def schedule(
     *,
     out: Out = None,
     budget: Annotated[
-        float, typer.Option(help="The expected share of the matchings that are on in a round.")
+        float, _design("The expected share of the matchings that are on in a round.")
     ] = 0.5,
     objective: Annotated[
-        str, typer.Option(help="noise (the true Q), or gap (MATCHA as published).")
+        str, _design("noise (the true Q), or gap (MATCHA as published).")
     ] = "noise",
     signed: Annotated[
         bool | None,
-        typer.Option(
+        _design(
+            "Whether weights may be negative. By default, only MATCHA's may.",
             "--signed/--non-negative",
-            help="Whether weights may be negative. By default, only MATCHA's may.",
-            show_default=False,
         ),
     ] = None,
     common: Common,
 ) -> None:
-    """Switch matchings on at random, within a budget."""
+    """Switch matchings on at random, within a budget.
+
+    eigengossip design schedule grid:4x4 --budget 0.5 -o schedule.json
+    """
     gossip = common.load(network, out, static=False)
     settings = {"budget": budget, "objective": objective, "signed": signed}
     common.report(common.search(eg.design.schedule, gossip, **settings), out)
@@ -221,17 +235,19 @@ def periodic(
     *,
     out: Out = None,
     nodes: Nodes = None,
-    peers: Annotated[int, typer.Option(help="The most that a node talks to in a round.")] = 1,
+    peers: Annotated[int, _design("The most that a node talks to in a round.")] = 1,
     directed: Annotated[
         bool,
-        typer.Option(
-            "--directed/--undirected",
-            help="Whether messages may go one way, if all pairs may talk.",
+        _design(
+            "Whether messages may go one way, if all pairs may talk.", "--directed/--undirected"
         ),
     ] = True,
     common: Common,
 ) -> None:
-    """Design rounds that repeat, with few peers in each."""
+    """Design rounds that repeat, with few peers in each.
+
+    eigengossip design periodic --nodes 25 --peers 2 -o rounds.json
+    """
     gossip = common.load(network, out, static=False)
     settings = {"nodes": nodes, "peers": peers, "directed": directed}
     common.report(common.search(eg.design.periodic, gossip, **settings), out)

@@ -21,6 +21,7 @@ from eigengossip.gossip.formats.writer import check_export
 from eigengossip.io.display import figure
 from eigengossip.report.canvas import check_format
 
+_search, _network = groups.panel("Search"), groups.panel("Network")
 Result = TypeVar("Result", eg.design.Design, eg.design.Front, eg.design.Ranking)
 _HEADINGS = {
     "max_degree": "degree",
@@ -37,16 +38,16 @@ class Common:
     """The options of every design."""
 
     plot: Annotated[
-        Path | None, typer.Option(help="Draw it, before and after, into a .png, .pdf or .svg file.")
+        Path | None, groups.output("Draw it, before and after, into a .png, .pdf or .svg file.")
     ] = None
     time_limit: Annotated[
-        float | None, typer.Option(help="Seconds after which the best so far is taken.")
+        float | None, _search("Seconds after which the best so far is taken.")
     ] = None
     largest_component: Annotated[
-        bool | None, typer.Option("--largest-component", help="Keep the largest connected part.")
+        bool | None, _network("Keep the largest connected part.", "--largest-component")
     ] = None
     read_as: Annotated[
-        str | None, typer.Option(help="What a file holds: weights, adjacency, costs or edges.")
+        str | None, _network("What a file holds: weights, adjacency, costs or edges.")
     ] = None
     as_json: groups.Json = False
 

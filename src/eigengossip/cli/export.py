@@ -6,19 +6,20 @@ from typing import Annotated
 import typer
 
 import eigengossip as eg
-from eigengossip.cli.groups import GossipOptions, protect
+from eigengossip.cli.groups import GossipOptions, output, protect
 from eigengossip.cli.output import notice
 
 
 def export(
     topology: Annotated[str, typer.Argument(help="A network file or a spec.", show_default=False)],
     *,
-    out: Annotated[
-        Path, typer.Option("--out", "-o", help="A .json, .graphml, .mtx or .csv file to write.")
-    ],
+    out: Annotated[Path, output("A .json, .graphml, .mtx or .csv file to write.", "--out", "-o")],
     gossip_options: GossipOptions,
 ) -> None:
-    """Write a topology with its weights. JSON holds any gossip, and the others one matrix."""
+    """Write a topology with its weights. JSON holds any gossip, and the others one matrix.
+
+    eigengossip export torus:4x4 -o torus.graphml
+    """
     (gossip,) = gossip_options.load([topology])
     protect(topology, out)
     eg.save_topology(gossip, out)

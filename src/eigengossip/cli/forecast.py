@@ -3,8 +3,6 @@
 import math
 from typing import Annotated, Any
 
-import typer
-
 import eigengossip as eg
 from eigengossip.cli import groups
 from eigengossip.cli.groups import BatchSize, ConstantOptions, DataOptions, GossipOptions
@@ -12,6 +10,7 @@ from eigengossip.cli.output import notice, print_json, print_table
 from eigengossip.experiments.settings import step_sizes
 from eigengossip.io.display import figure
 
+_training = groups.panel("Training")
 _METRICS = ("train_loss", "node_loss", "consensus_error")
 
 
@@ -19,15 +18,13 @@ def forecast(
     topologies: groups.Topologies,
     *,
     rounds: Annotated[
-        int | None, typer.Option(**groups.COUNT, help="Default: the steady state alone.")
+        int | None, _training("Default: the steady state alone.", **groups.COUNT)
     ] = None,
     batch_size: BatchSize = 1,
-    algorithm: Annotated[
-        str, typer.Option(help="Any whose step is linear, such as `tracking`.")
-    ] = "dsgd",
+    algorithm: Annotated[str, _training("Any whose step is linear, such as `tracking`.")] = "dsgd",
     step_size: Annotated[
         list[str] | None,
-        typer.Option(metavar="S[,S...]", help="One or several. Default: one for the problem."),
+        _training("One or several. Default: one for the problem.", *groups.LR, metavar="S[,S...]"),
     ] = None,
     as_json: groups.Json = False,
     data_options: DataOptions,
@@ -35,6 +32,8 @@ def forecast(
     gossip_options: GossipOptions,
 ) -> None:
     """Predict losses, consensus error and the largest stable step size, without training.
+
+        eigengossip forecast ring:32 torus:6x6 --lr 0.05 --rounds 1000
 
     The default is ridge regression on the embedded digits.
     """

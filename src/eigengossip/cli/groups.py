@@ -40,20 +40,23 @@ TOPOLOGIES = typer.Argument(
     show_default=False,
 )
 Topologies = Annotated[list[str], TOPOLOGIES]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
-BatchSize = Annotated[int, typer.Option(help="Examples in each node's minibatch.")]
+#: The names of the flag for the step size, which is the learning rate.
+LR = "--step-size", "--lr", "--learning-rate"
 
 
 def panel(title: str) -> Callable[..., Any]:
     """Return what makes options, from their help and any names, under one heading."""
 
     def option(text: str, *names: str, **more: Any) -> Any:
-        return typer.Option(*names, help=text, rich_help_panel=title, show_default=False, **more)
+        return typer.Option(*names, help=text, rich_help_panel=title, **more)
 
     return option
 
 
-_gossip, _data, _constant, _link = map(panel, ("Every topology", "Problem", "Constants", "Links"))
+output, problem_option, constant_option = map(panel, ("Output", "Problem", "Constants"))
+link_option, _gossip = panel("Links"), panel("Every topology")
+Json = Annotated[bool, output("Print JSON instead of a table.", "--json")]
+BatchSize = Annotated[int, problem_option("Examples in each node's minibatch.")]
 
 
 @dataclass(frozen=True)
@@ -95,24 +98,31 @@ class DataOptions:
 
     model: Annotated[
         str | None,
-        _data(
+        problem_option(
             "logistic, ridge, quadratic, mlp, lenet, `gpt,layers=2,width=64,heads=4,context=64` or "
             "`package.module:factory`."
         ),
     ] = None
     data: Annotated[
         str | None,
-        _data(
+        problem_option(
             "digits (the default), mnist, fashion-mnist, cifar10, a folder or a file. For gpt: a "
             "text file, a folder of them, or stdlib (the default)."
         ),
     ] = None
-    l2: Annotated[float | None, _data("Adds l2/2 times the squared norm. Default: 0.")] = None
+    l2: Annotated[float | None, problem_option("Adds l2/2 times the squared norm. Default: 0.")] = (
+        None
+    )
     partition: Annotated[
-        str | None, _data("shared (the default), iid, sorted, shards:2 or dirichlet:0.1.")
+        str | None,
+        problem_option(
+            "shared (the default), iid, or the non-IID sorted, shards:2 and dirichlet:0.1."
+        ),
     ] = None
-    label: Annotated[str | None, _data("The name or number of a CSV file's label column.")] = None
-    targets: Annotated[str | None, _data("Whether targets are classes or values.")] = None
+    label: Annotated[
+        str | None, problem_option("The name or number of a CSV file's label column.")
+    ] = None
+    targets: Annotated[str | None, problem_option("Whether targets are classes or values.")] = None
 
     def load(self, default: str, *constants: "ConstantOptions") -> Problem:
         """Build the problem, and say what was assumed."""
@@ -125,40 +135,54 @@ class DataOptions:
 class ConstantOptions:
     """The arguments of `eigengossip.quadratic`."""
 
-    dimension: Annotated[int | None, _constant("Of the quadratic. Default: 10.")] = None
-    smoothness: Annotated[float | None, _constant("L. Default: 1.")] = None
+    dimension: Annotated[int | None, constant_option("Of the quadratic. Default: 10.")] = None
+    smoothness: Annotated[
+        float | None, constant_option("L, the largest curvature. Default: 1.")
+    ] = None
     strong_convexity: Annotated[
-        float | None, _constant("mu. Default: L / 10 for a quadratic, and otherwise 0.")
+        float | None,
+        constant_option(
+            "mu, the least curvature. Default: L / 10 for a quadratic, and otherwise 0."
+        ),
     ] = None
     noise: Annotated[
-        float | None, _constant("sigma; for a quadratic, that of one example. Default: 1.")
+        float | None,
+        constant_option("sigma, the gradient noise; for a quadratic, of one example. Default: 1."),
     ] = None
-    heterogeneity: Annotated[float | None, _constant("zeta. Default: 0.")] = None
-    squared_distance: Annotated[float | None, _constant("r0. Default: 1.")] = None
+    heterogeneity: Annotated[
+        float | None, constant_option("zeta, how non-IID the gradients are. Default: 0.")
+    ] = None
+    squared_distance: Annotated[
+        float | None, constant_option("r0, from the start to the optimum. Default: 1.")
+    ] = None
 
 
 @dataclass(frozen=True)
 class LinkOptions:
     """The arguments of `eigengossip.read_links`."""
 
-    bandwidth: Annotated[str | None, _link("Of each node's line, as in `100Mbit`.")] = None
-    latency: Annotated[str | None, _link("The same for all links, as in `20ms`.")] = None
-    latency_unit: Annotated[str | None, _link("Of the file: ms, s, us or km.")] = None
+    bandwidth: Annotated[str | None, link_option("Each node's uplink, as in `100Mbit`.")] = None
+    latency: Annotated[str | None, link_option("The same for all links, as in `20ms`.")] = None
+    latency_unit: Annotated[str | None, link_option("Of the file: ms, s, us or km.")] = None
     round_trip: Annotated[
-        bool | None, _link("Whether latencies are there and back.", "--round-trip/--one-way")
+        bool | None, link_option("Whether latencies are there and back.", "--round-trip/--one-way")
     ] = None
-    bandwidth_unit: Annotated[str | None, _link("Of the file, as in `Mbit`.")] = None
-    cost: Annotated[str | None, _link("Which of the links' numbers is the latency.")] = None
-    bandwidth_column: Annotated[str | None, _link("Which is the bandwidth, or which file.")] = None
+    bandwidth_unit: Annotated[str | None, link_option("Of the file, as in `Mbit`.")] = None
+    cost: Annotated[str | None, link_option("Which of the links' numbers is the latency.")] = None
+    bandwidth_column: Annotated[
+        str | None, link_option("Which is the bandwidth, or which file.")
+    ] = None
     sites: Annotated[
         str | None,
-        _link(
-            "A table of each site's speed, ranks, line and prices.", "--site-table", metavar="FILE"
+        link_option(
+            "A table of each site's speed, ranks, uplink and prices.",
+            "--site-table",
+            metavar="FILE",
         ),
     ] = None
-    egress: Annotated[float | None, _link("Dollars for each GB that a site sends.")] = None
+    egress: Annotated[float | None, link_option("Dollars for each GB that a site sends.")] = None
     no_route: Annotated[
-        list[str] | None, _link("Two sites that cannot talk. May be repeated.", metavar="A,B")
+        list[str] | None, link_option("Two sites that cannot talk. May be repeated.", metavar="A,B")
     ] = None
 
 

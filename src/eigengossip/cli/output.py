@@ -37,7 +37,7 @@ def print_table(rows: Sequence[dict[str, str]], labels: int = 1) -> None:
     if not console.is_terminal or _width(cells) <= console.width:
         _print_cells(cells, labels)
         return
-    # Too wide: deal the other columns into blocks, each of which repeats the labels.
+    # Too wide: split the other columns into blocks, each of which repeats the labels.
     columns = list(zip(*cells, strict=True))
     blocks: list[list[tuple[str, ...]]] = [[]]
     for column in columns[labels:]:

@@ -14,38 +14,39 @@ from eigengossip.cli.groups import (
     GossipOptions,
     LinkOptions,
     given,
+    link_option,
     panel,
 )
 from eigengossip.cli.output import notice, print_json, print_table, printable, status_line
 from eigengossip.experiments.building import build_problem, own_algorithms
 
 _WORST = 3  # of the sites, and of the links, whose loss is printed
-_link, _search = panel("Links"), panel("Search")
+_model, _target, _search = map(panel, ("Your model", "Target", "Search"))
 
 
 @dataclass(frozen=True)
 class PlanOptions:
     """The arguments of `eigengossip.plan`."""
 
-    target_loss: Annotated[float | None, _search("For the nodes' own models.")] = None
-    target_accuracy: Annotated[float | None, _search("Or this, from 0 to 1.")] = None
+    target_loss: Annotated[float | None, _target("For the nodes' own models.")] = None
+    target_accuracy: Annotated[float | None, _target("Or an accuracy, from 0 to 1.")] = None
     rounds: Annotated[
         int | None,
-        _search(
+        _target(
             "Or the loss of all-reduce after so many. Default: 300; 100 for networks.",
             **groups.COUNT,
         ),
     ] = None
     max_rounds: Annotated[
-        int | None, _search("To give a run up. Default: 10 times all-reduce's.", **groups.COUNT)
+        int | None, _target("To give a run up. Default: 10 times all-reduce's.", **groups.COUNT)
     ] = None
-    batch_size: Annotated[int | None, _search("Examples for each node. Default: 16.")] = None
+    batch_size: Annotated[int | None, _model("Examples for each node. Default: 16.")] = None
     parameters: Annotated[
         int | None,
-        _search("The size of the model, as in `1.3B`. Default: its own.", **groups.COUNT),
+        _model("The size of the model, as in `1.3B`. Default: its own.", **groups.COUNT),
     ] = None
     compute: Annotated[
-        str | None, _search("A node's time for a minibatch, as in `25ms`. Default: timed here.")
+        str | None, _model("A node's time for a minibatch, as in `25ms`. Default: timed here.")
     ] = None
     algorithm: Annotated[
         list[str] | None,
@@ -58,9 +59,12 @@ class PlanOptions:
     transport: Annotated[
         str | None, _search("sites (the default), or group for the ranks of one torchrun.")
     ] = None
-    race: Annotated[
+    simulate: Annotated[
         bool | None,
-        _search("Whether to train. Default: not from 100M parameters on.", "--race/--no-race"),
+        _search(
+            "Whether to train candidates. Default: below 100M parameters.",
+            "--simulate/--no-simulate",
+        ),
     ] = None
     local_steps: Annotated[
         str | None,
@@ -69,8 +73,10 @@ class PlanOptions:
     routed: Annotated[
         bool | None, _search("Let nodes without a link gossip through others.", "--routed")
     ] = None
-    seeds: Annotated[int | None, _search("To judge the best. Default: 8; 3 for networks.")] = None
-    seed: Annotated[int | None, _search("The one to tune on. Default: 0.")] = None
+    seeds: Annotated[
+        int | None, _search("Seeds that judge the best. Default: 8; 3 for networks.")
+    ] = None
+    seed: Annotated[int | None, _search("The seed to tune on. Default: 0.")] = None
 
 
 def plan(
@@ -83,24 +89,27 @@ def plan(
     ],
     *,
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="A folder for plan.json and report.html.")
+        Path | None, groups.output("A folder for plan.json and report.html.", "--out", "-o")
     ] = None,
     as_json: groups.Json = False,
-    device: Annotated[str | None, _search("Where to simulate and time: cpu or cuda.")] = None,
-    read_as: Annotated[str | None, _link("What a file holds: costs, edges or adjacency.")] = None,
+    device: Annotated[str | None, _model("Where to simulate and time: cpu or cuda.")] = None,
+    read_as: Annotated[
+        str | None, link_option("What a file holds: costs, edges or adjacency.")
+    ] = None,
     largest_component: Annotated[
-        bool | None, _link("Keep the largest connected part.", "--largest-component")
+        bool | None, link_option("Keep the largest connected part.", "--largest-component")
     ] = None,
     link_options: LinkOptions,
     plan_options: PlanOptions,
     data_options: DataOptions,
     constants: ConstantOptions,
 ) -> None:
-    """Find the fastest way to train on a network: topology, weights, algorithm and step size.
+    """Find who should talk to whom on your links, with what algorithm, and what it will cost.
 
-    For a large model, as in `plan links.csv --parameters 1.3B --compute 2s`, it gives costs and
-    noise gains. With data, candidates are raced in the simulator. With `--noise` or
-    `--heterogeneity` instead, they are ranked by theory.
+        eigengossip plan 4 --latency 50ms --parameters 1.3B --compute 2s -o plan
+
+    For a large model it gives costs and noise gains. With data, candidates are trained in the
+    simulator. With `--noise` or `--heterogeneity` instead, they are ranked by theory.
     """
     if out and out.is_file():
         raise ValueError(f"{out} is a file; give -o a folder, for plan.json and report.html.")
@@ -130,7 +139,7 @@ def plan(
         )
 
     with status_line("Preparing") as show:
-        result = eg.plan(links, problem, **options, progress=lambda name: show(name, "Racing"))
+        result = eg.plan(links, problem, **options, progress=lambda name: show(name, "Simulating"))
     if out:
         named = flags.keys() & {"model", "data", "label", "targets"}
         eg.save_plan(result, out, **{key: flags[key] for key in named})

@@ -20,29 +20,29 @@ from eigengossip.experiments.settings import PLANNED
 from eigengossip.io.display import figure
 from eigengossip.runtime.membership.addresses import SITE, SITES, sites_of
 
-Device = Annotated[str, typer.Option(help="cpu, or cuda for each rank's own GPU.")]
+_option, _job, _sites = map(groups.panel, ("Training", "Job", "Sites"))
+Device = Annotated[str, _job("cpu, or cuda for each rank's own GPU.")]
 Timeout = Annotated[
     float | None,
-    typer.Option(
-        help="Seconds to wait for another node. Default: 300; 3600 for sites to start. "
+    _job(
+        "Seconds to wait for another node. Default: 300; 3600 for sites to start. "
         "With --survive, for a heartbeat: 15."
     ),
 ]
-Site = Annotated[
-    int | None, typer.Option(help=f"Which of the sites this is, from 0. Or set {SITE}.")
-]
+Site = Annotated[int | None, _sites(f"Which of the sites this is, from 0. Or set {SITE}.")]
 Sites = Annotated[
     str | None,
-    typer.Option(metavar="HOST:PORT,...", help=f"The address of each site. Or set {SITES}."),
+    _sites(f"The address of each site. Or set {SITES}.", metavar="HOST:PORT,..."),
 ]
-_option = groups.panel("Training")
 
 
 @dataclass(frozen=True)
 class TrainOptions:
     """The arguments of `eigengossip.torch.train`."""
 
-    step_size: Annotated[float | None, _option("Required, unless a plan gives it.")] = None
+    step_size: Annotated[float | None, _option("Required, unless a plan gives it.", *groups.LR)] = (
+        None
+    )
     algorithm: Annotated[str | None, _option("One of `simulate`'s. Default: dsgd.")] = None
     rounds: Annotated[int | None, _option("Default: 2000.", **groups.COUNT)] = None
     batch_size: Annotated[int | None, _option("Examples for each rank. Default: 1.")] = None
@@ -61,17 +61,17 @@ def train(
     *,
     out: Annotated[
         Path | None,
-        typer.Option("--out", "-o", help="A folder for the model, from which a job resumes."),
+        groups.output("A folder for the model, from which a job resumes.", "--out", "-o"),
     ] = None,
     device: Device = "cpu",
     timeout: Timeout = None,
     site: Site = None,
     sites: Sites = None,
     survive: Annotated[
-        bool, typer.Option("--survive", help="Go on while nodes die, freeze and come back.")
+        bool, _sites("Go on while nodes die, freeze and come back.", "--survive")
     ] = False,
     min_sites: Annotated[
-        int | None, typer.Option(help="With --survive, the sites that a start needs. Default: all.")
+        int | None, _sites("With --survive, the sites that a start needs. Default: all.")
     ] = None,
     as_json: groups.Json = False,
     train_options: TrainOptions,
@@ -80,9 +80,10 @@ def train(
 ) -> None:
     """Train for real, with a process for each node.
 
-    Start it as `torchrun --nproc-per-node 4 -m eigengossip train ring:4 --step-size 0.5`, or on
-    each site with `--site` and `--sites`. A plan brings its own model, data and settings, which
-    flags override.
+        torchrun --nproc-per-node 4 -m eigengossip train ring:4 --lr 0.5
+
+    Or start it at each site, with `--site` and `--sites`. A plan brings its own model, data and
+    settings, which flags override.
     """
     import torch.distributed as dist
 
@@ -129,23 +130,24 @@ def train(
 def probe(
     *,
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="A .csv file for `plan` and `design`.")
+        Path | None, groups.output("A .csv file for `plan` and `design`.", "--out", "-o")
     ] = None,
-    seconds: Annotated[float, typer.Option(help="The least time to test each bandwidth.")] = 0.5,
+    seconds: Annotated[float, _job("The least time to test each bandwidth.")] = 0.5,
     device: Device = "cpu",
     timeout: Timeout = None,
     site: Site = None,
     sites: Sites = None,
     no_route: Annotated[
         list[str] | None,
-        typer.Option(metavar="I,J", help="Two sites that cannot reach each other. Repeat it."),
+        _sites("Two sites that cannot reach each other. Repeat it.", metavar="I,J"),
     ] = None,
     as_json: groups.Json = False,
 ) -> None:
-    """Measure the latency and the bandwidth between every two ranks.
+    """Measure the latency and the bandwidth between every two ranks or sites.
 
-    Start it as `torchrun --nproc-per-node 4 -m eigengossip probe -o links.csv`, or on each site
-    with `--site` and `--sites`.
+        torchrun --nproc-per-node 4 -m eigengossip probe -o links.csv
+
+    Or start it at each site, with `--site` and `--sites`.
     """
     import torch.distributed as dist
 
@@ -196,4 +198,4 @@ def _report(run: eg.Run, as_json: bool) -> None:
     }
     print_table([row], labels=2)
     if run.status == "diverged":
-        notice("The run diverged; try a smaller step size.")
+        notice("The run diverged; try a smaller learning rate.")

@@ -17,6 +17,8 @@ from eigengossip.cli.output import (
 )
 from eigengossip.io.display import figure
 
+_running = groups.panel("Running")
+
 
 def reproduce(
     names: Annotated[
@@ -30,23 +32,22 @@ def reproduce(
     ],
     *,
     out: Annotated[
-        Path, typer.Option("--out", "-o", help="A folder for results, from which runs resume.")
+        Path, groups.output("A folder for results, from which runs resume.", "--out", "-o")
     ],
     data: Annotated[
         list[str] | None,
-        typer.Option(
-            help="A folder with the data, or with several data sets; may be repeated. What is "
-            "missing is downloaded, or replaced by the embedded digits with --quick.",
-            show_default=False,
+        _running(
+            "A folder with the data, or with several data sets; may be repeated. What is "
+            "missing is downloaded, or replaced by the embedded digits with --quick."
         ),
     ] = None,
-    quick: Annotated[
-        bool, typer.Option("--quick", help="A small trial, in under a minute each.")
-    ] = False,
-    threads: Annotated[int | None, typer.Option(help="Default: every core.")] = None,
+    quick: Annotated[bool, _running("A small trial, in under a minute each.", "--quick")] = False,
+    threads: Annotated[int | None, _running("Default: every core.")] = None,
     as_json: groups.Json = False,
 ) -> None:
     """Make the paper's figures and tables again, and say what they show.
+
+        eigengossip reproduce figure1 -o paper
 
     In full, all of them take about three hours on two cores.
     """

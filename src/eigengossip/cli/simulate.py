@@ -47,7 +47,8 @@ class SweepOptions:
     epochs: Annotated[float | None, _option("Or passes over the data, without replacement.")] = None
     batch_size: Annotated[int | None, _option("Examples for each node. Default: 1.")] = None
     step_size: Annotated[
-        list[str] | None, _option("Default: a grid that suits the problem.", metavar="S[,S...]")
+        list[str] | None,
+        _option("Default: a grid that suits the problem.", *groups.LR, metavar="S[,S...]"),
     ] = None
     step_schedule: Annotated[
         str | None, _option("constant, linear, cosine, inverse or step, as in `cosine,warmup=100`.")
@@ -128,12 +129,12 @@ def simulate(
     topologies: Annotated[list[str] | None, groups.TOPOLOGIES] = None,
     *,
     config: Annotated[
-        Path | None, typer.Option(help="A TOML file of these options. Flags take precedence.")
+        Path | None, _running("A TOML file of these options. Flags take precedence.")
     ] = None,
     against: Annotated[
         str,
         _show(
-            "Curves against rounds (the default), epochs, bytes or seconds; or a final value "
+            "Curves against rounds, epochs, bytes or seconds; or a final value "
             "against Q or an option of the grid."
         ),
     ] = "rounds",
@@ -144,9 +145,7 @@ def simulate(
     versus: Annotated[
         str | None, _show("Paired differences from an algorithm, a topology or `KEY=V`.")
     ] = None,
-    forecast: Annotated[
-        bool, _show("Draw forecasts over the curves (ridge, quadratic).", "--forecast")
-    ] = False,
+    forecast: Annotated[bool, _show("Draw forecasts over the curves.", "--forecast")] = False,
     as_json: groups.Json = False,
     sweep_options: SweepOptions,
     comparison: ComparisonOptions,
@@ -155,7 +154,9 @@ def simulate(
     constants: ConstantOptions,
     gossip_options: GossipOptions,
 ) -> None:
-    """Train, and show each topology and algorithm at its best step size.
+    """Train, and show each topology and algorithm at its best learning rate.
+
+        eigengossip simulate ring:16 torus:4x4 --lr 0.3,1,3 --seeds 3 -o out
 
     The default is decentralized SGD for logistic regression on the embedded digits.
     """
@@ -232,7 +233,7 @@ def _print(sweep: eg.Sweep) -> None:
             "noise gain Q": figure(row.noise_gain, row.noise_gain_error),
             "algorithm's gain": figure(row.algorithm_noise_gain, row.algorithm_noise_gain_error),
             "(1-p)/p": figure(row.gap_bound),
-            "step": f"{row.step_size:g}" if row.status == "ok" else "diverged",
+            "lr": f"{row.step_size:g}" if row.status == "ok" else "diverged",
             "train loss": figure(row.train_loss, row.train_loss_stderr),
             "node loss": figure(row.node_loss, row.node_loss_stderr),
             "consensus error": figure(row.consensus_error, row.consensus_error_stderr),
@@ -256,7 +257,7 @@ def _print(sweep: eg.Sweep) -> None:
     print_table(kept, labels=len({"topology", "algorithm"} - idle) + len(options))
     counts = sorted({row.seeds for row in rows})
     spread = f"mean ± standard error of {' or '.join(map(str, counts))} seeds"
-    print(f"\nFinal values at the best step size: {'one seed' if counts == [1] else spread}.")
+    print(f"\nFinal values at the best learning rate: {'one seed' if counts == [1] else spread}.")
 
 
 def _print_differences(sweep: eg.Sweep, versus: str) -> None:

@@ -1,13 +1,19 @@
 """Refusing a job before it starts: numbers out of range, and work that would not fit in memory."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from difflib import get_close_matches
 from numbers import Integral, Real
+from pathlib import Path
 
 import psutil
 
 MAX_SEED = 2**62
+_CGROUPS = {  # Versions 2 and 1
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
 
 
 def whole(name: str, value: object, least: int = 1, most: int | None = None) -> int:
@@ -49,8 +55,24 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
 
 
 def free_memory() -> int:
-    """Return the bytes that can be allocated now without swapping."""
-    return psutil.virtual_memory().available
+    """Return the bytes that can be allocated now without swapping, within a container's limit."""
+    return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups()]))
+
+
+def _room_in_cgroups(root: Path = Path("/")) -> Iterator[int]:
+    """Yield what each Linux control group of this process has left. Idle file pages can be had."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controller, own = line.split(":", 2)
+            if controller not in _CGROUPS:
+                continue
+            *files, idle = _CGROUPS[controller]
+            for group in (path := Path(own.lstrip("/")), *path.parents):
+                folder = root / "sys/fs/cgroup" / controller / group
+                with suppress(OSError, ValueError):  # It is out of sight, or its limit is "max".
+                    limit, used = (int((folder / name).read_text()) for name in files)
+                    stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                    yield limit - used + int(stats.get(idle, 0))
 
 
 def require_memory(size: float, job: str, remedy: str) -> None:

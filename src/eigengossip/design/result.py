@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from eigengossip.design.time_limit import Clock
+from eigengossip.design.time_limit import TimeLimit
 from eigengossip.gossip.core import Gossip
 from eigengossip.io.display import html_table
 from eigengossip.theory.analysis import Analysis, analyze
@@ -50,7 +50,7 @@ class Design:
     def of(
         cls,
         gossip: Gossip,
-        clock: Clock,
+        timer: TimeLimit,
         baselines: Callable[[], Iterable[Gossip]],
         *,
         optimality_gap: float | None = None,
@@ -58,8 +58,8 @@ class Design:
         measures: Measures | None = None,
     ) -> "Design":
         """Analyze the result of a search."""
-        analysis, notes = analyze(gossip), (*notes, *stop_notes(clock))
-        seconds, status = clock.seconds, clock.status
+        analysis, notes = analyze(gossip), (*notes, *stop_notes(timer))
+        seconds, status = timer.seconds, timer.status
         return cls(
             gossip, analysis, optimality_gap, seconds, status, notes, baselines, measures or {}
         )
@@ -106,7 +106,7 @@ def row(gossip: Gossip, analysis: Analysis, measures: Measures) -> dict[str, Any
     }
 
 
-def stop_notes(clock: Clock) -> list[str]:
+def stop_notes(timer: TimeLimit) -> list[str]:
     """Say if the search was cut short."""
-    cause = _STOPS.get(clock.status)
+    cause = _STOPS.get(timer.status)
     return [f"{cause} stopped the search; this is the best result until then."] if cause else []

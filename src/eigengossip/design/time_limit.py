@@ -37,7 +37,7 @@ class Step(NamedTuple):
         return self.value / self.bound - 1 if self.bound else math.inf
 
 
-class Clock:
+class TimeLimit:
     """Follows searches, which are generators of steps, to their end, a time limit or Ctrl-C.
 
     Attributes

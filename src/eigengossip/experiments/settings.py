@@ -20,7 +20,7 @@ from eigengossip.experiments.building import (
 from eigengossip.gossip.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.several import several
-from eigengossip.io.files import PathLike, lines_of
+from eigengossip.io.files import PathLike, text_of
 from eigengossip.problems.data.named import NAMES
 from eigengossip.problems.data.text import STDLIB
 from eigengossip.simulation.sweeps.options import MAX_RUNS
@@ -39,16 +39,18 @@ _KEYS = ["topologies", "model", "seed", "scheduler", *_SWEEP, *DATA, *CONSTANTS,
 _GRIDS = ("grid", "tune")
 #: The settings of training that a plan brings with it.
 PLANNED = ("algorithm", "step_size", "batch_size", "rounds")
-_PLURALS = {"topology": "topologies", "algorithms": "algorithm", "step_sizes": "step_size"}
-_PLURALS |= {"metric": "metrics", "site_table": "sites"}
+_ALIASES = {"topology": "topologies", "algorithms": "algorithm", "step_sizes": "step_size"}
+_ALIASES |= {"metric": "metrics", "site_table": "sites"}
+_ALIASES |= {"lr": "step_size", "learning_rate": "step_size"}
 
 
 def load_experiment(path: PathLike | None = None, /, **overrides: Any) -> dict[str, Any]:
     """Read a sweep from a TOML file, and return the keyword arguments for `simulate`.
 
     The keys are ``topologies`` and those flags of ``eigengossip simulate`` that say what to train.
-    Paths are relative to the file. ``overrides`` take precedence, and only they may name code, as
-    ``package.module:factory``. A plan among the topologies fills in what is left out.
+    Paths are relative to the file. ``overrides`` take precedence, and only they may name a
+    ``scheduler``, or code as ``package.module:factory``. A plan among the topologies fills in what
+    is left out.
     """
     settings = {} if path is None else _read(Path(path).expanduser())
     flags = {_key(written): value for written, value in overrides.items()}
@@ -148,14 +150,14 @@ def step_sizes(texts: list[str]) -> list[float]:
 
 def _key(written: str) -> str:
     spelt, known = written.lower().replace("-", "_"), [key.replace("_", "-") for key in _KEYS]
-    return choice("setting", _PLURALS.get(spelt, spelt), known).replace("-", "_")
+    return choice("setting", _ALIASES.get(spelt, spelt), known).replace("-", "_")
 
 
 def _read(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}; check the path.")
     try:
-        document = tomllib.loads("".join(lines_of(path)))
+        document = tomllib.loads(text_of(path))
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not valid TOML ({error}); put text in quotes.") from None
     # Tables such as [problem] only group keys.
@@ -174,7 +176,12 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _checked(path: Path, key: str, value: Any) -> Any:
     """Refuse what a file must not say, and make its paths relative to it."""
-    texts = ("topologies", "algorithm", "model", "data", "out", "partition", "scheduler")
+    texts = ("topologies", "algorithm", "model", "data", "out", "partition")
+    if key == "scheduler":
+        raise ValueError(
+            f"{path} names a scheduler, which would get your data; a file may not, so give that "
+            "as --scheduler."
+        )
     if key in _GRIDS:
         return _options(value)
     items = listed(value) if key in (*texts[:2], "metrics") else [value]

@@ -13,7 +13,7 @@ FIELDS = {
     "name": r"(site|node|host|region)( ?(name|id))?|name|id|label|city|location",
     "speed": r"(relative )?speed",
     "ranks": r"ranks|gpus|processes",
-    "line": r"line( rate| speed)?|uplink|bandwidth",
+    "uplink": r"(uplink|line)( rate| speed)?|bandwidth",
     "egress": r"egress( price| cost| fee)?( per)?|(price|cost) per",
     "hourly": r"hourly( price| cost| rate)?( hr?)?|((price|cost) )?(per )?(hour|hr)|(price|cost) h",
     "address": r"address|addr|ip( address)?",
@@ -33,7 +33,7 @@ def field_of(name: str) -> str | None:
     """Return what a column of this name says of a site."""
     bare = " ".join(folded(word) for word in words(name) if not unit_of(word))
     if bare == "speed" and unit_in(name, "rate"):
-        return "line"
+        return "uplink"
     return next((field for field, names in FIELDS.items() if re.fullmatch(names, bare)), None)
 
 

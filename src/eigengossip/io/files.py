@@ -8,19 +8,27 @@ import json
 import lzma
 import math
 import os
+import re
 import uuid
+import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 import numpy as np
 
 from eigengossip.core.arrays import Array
+from eigengossip.core.limits import require_memory
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+#: The bytes to which a compressed file may unpack.
+MAX_UNPACKED = 2**30
+#: The characters that XML cannot hold, even as references.
+NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -101,11 +109,36 @@ def reading(path: Path) -> Iterator[IO[bytes]]:
     """Open a file, compressed if its name says so, and name it in any complaint about its bytes."""
     with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
         try:
+            if path.suffix.lower() in _OPENERS:
+                _check_compressed(path, path.stat().st_mtime_ns, path.stat().st_size)
             yield file
         except UnicodeDecodeError:
             raise ValueError(f"{path} is not UTF-8 text; save it again as UTF-8.") from None
         except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
             raise ValueError(f"{path} is truncated or damaged ({error}); get it again.") from None
+
+
+def require_unpackable(path: Path, size: int) -> None:
+    """Refuse a compressed file of which so many bytes have come, if that is past the limit."""
+    if size > MAX_UNPACKED:
+        raise ValueError(
+            f"{path} unpacks to more than {MAX_UNPACKED:,} bytes; if it should, unpack it first."
+        )
+    require_memory(2 * size, f"Unpacking {path}", "give a smaller file")
+
+
+@lru_cache(64)
+def _check_compressed(path: Path, *version: int) -> None:
+    """Count its bytes without keeping them, before a parser makes more of each."""
+    with _OPENERS[path.suffix.lower()](path, "rb") as file:
+        while file.read(2**22):
+            require_unpackable(path, file.tell())
+
+
+def text_of(path: Path) -> str:
+    """Return the whole of a UTF-8 text file."""
+    with reading(path) as file, io.TextIOWrapper(file, encoding="utf-8-sig") as text:
+        return text.read()
 
 
 def lines_of(path: Path) -> Iterator[str]:
@@ -117,6 +150,10 @@ def lines_of(path: Path) -> Iterator[str]:
 def arrays_of(path: Path) -> dict[str, Array]:
     """Return the arrays of an ``.npy`` or ``.npz`` file by name, refusing pickled objects."""
     with reading(path) as file:
+        with suppress(zipfile.BadZipFile):
+            packed = [it for it in zipfile.ZipFile(file).infolist() if it.compress_type]
+            require_unpackable(path, sum(it.file_size for it in packed))
+        file.seek(0)
         try:
             stored = np.load(file, allow_pickle=False)
             named = {"": stored} if isinstance(stored, np.ndarray) else stored

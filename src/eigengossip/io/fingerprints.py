@@ -17,6 +17,8 @@ from typing import Any
 
 import numpy as np
 
+# Python 3.14 keeps annotations as a function, which holds the whole namespace of its class.
+_UNSTABLE = "__repr__", "__annotate__", "__annotate_func__"
 _CONTAINERS = list, tuple, set, frozenset, dict, np.ndarray
 
 
@@ -115,7 +117,7 @@ def _is_users(module: str | None) -> bool:
 def _counts(name: str, member: Any) -> bool:
     """Return whether a member of a class says what the class does, as its bookkeeping does not."""
     if name.startswith("__") and name.endswith("__"):
-        return isinstance(member, FunctionType) and name != "__repr__"
+        return isinstance(member, FunctionType) and name not in _UNSTABLE
     return not name.startswith("_abc")
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from eigengossip.core.limits import choice, whole
 from eigengossip.io.files import PathLike, write_csv
 from eigengossip.paper import growth, language, sources, training
-from eigengossip.paper.bench import Bench
 from eigengossip.paper.result import Reproduction
+from eigengossip.paper.runner import Runner
 from eigengossip.problems.data.load import Data
 from eigengossip.report.canvas import save
 
@@ -78,15 +78,15 @@ def reproduce(
         if "figure3" in chosen:
             lenet(loaded["fashion-mnist"])
 
-    bench, results = Bench(folder / "sweeps", quick, threads, progress), {}
+    runner, results = Runner(folder / "sweeps", quick, threads, progress), {}
     for name in chosen:
         if name in _COMPUTED:
             result = _COMPUTED[name]()
         elif name == "language":
-            result = language.language(bench)
+            result = language.language(runner)
         else:
             experiment, dataset = trained[name]
-            result = experiment(loaded[dataset], bench)
+            result = experiment(loaded[dataset], runner)
         results[name] = result
         write_csv(folder / f"{name}.csv", list(result.rows[0]), map(dict.values, result.rows))
         for suffix in ("png", "pdf"):

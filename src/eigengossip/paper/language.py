@@ -8,8 +8,8 @@ import numpy as np
 import eigengossip as eg
 from eigengossip.core.arrays import Array
 from eigengossip.paper import figures
-from eigengossip.paper.bench import Bench
 from eigengossip.paper.result import Reproduction, Row
+from eigengossip.paper.runner import Runner
 
 ALGORITHM = "diloco,every=10"
 #: The last six have one gap, and two of those one Q.
@@ -27,13 +27,13 @@ _METRICS = "test_loss", "node_loss"
 _RESAMPLES = 4000
 
 
-def language(bench: Bench) -> Reproduction:
+def language(runner: Runner) -> Reproduction:
     """Train ``gpt`` on each topology, and correlate the ranks of the losses with each number's."""
     from eigengossip.torch import gpt
 
-    model, settings = (MODEL_QUICK, SETTINGS_QUICK) if bench.quick else (MODEL, SETTINGS)
+    model, settings = (MODEL_QUICK, SETTINGS_QUICK) if runner.quick else (MODEL, SETTINGS)
     gossips = list(map(eg.topology, TOPOLOGIES))
-    sweep = bench.train("language", gossips, gpt(**model), algorithm=ALGORITHM, **settings)
+    sweep = runner.train("language", gossips, gpt(**model), algorithm=ALGORITHM, **settings)
     rows = list(map(_row, gossips, sweep.summary()))
     measures = {key: np.array([row[key] for row in rows]).round(9) for key in _MEASURES}
     findings = []
@@ -47,7 +47,7 @@ def language(bench: Bench) -> Reproduction:
         f"Spearman's correlation over {len(rows)} topologies, with the mean loss of "
         f"{settings['seeds']} seeds. The 95% intervals resample both topologies and seeds.",
     )
-    title = bench.title(f"gpt with {ALGORITHM} on 16 nodes, after {settings['rounds']:,} rounds")
+    title = runner.title(f"gpt with {ALGORITHM} on 16 nodes, after {settings['rounds']:,} rounds")
     return Reproduction(
         title, rows, findings, notes, figures.against_measures(title, rows, findings)
     )

@@ -9,8 +9,8 @@ import numpy as np
 
 import eigengossip as eg
 from eigengossip.paper import figures, trends
-from eigengossip.paper.bench import Bench
 from eigengossip.paper.result import Reproduction, Row
+from eigengossip.paper.runner import Runner
 from eigengossip.paper.sources import unit_length
 
 BASES = {"ring": "ring:200", "line": "line:200", "torus": "torus:10x20"}
@@ -32,54 +32,54 @@ LENET: dict[str, Any] = {
 LENET_QUICK: dict[str, Any] = LENET | {"rounds": 40, "seeds": 2}
 
 
-def ladder(base: str, rungs: int) -> list[eg.Gossip]:
+def ladder(base: str, points: int) -> list[eg.Gossip]:
     """Return topologies with the gap of ``base``, from the lowest noise gain to the highest."""
     found = eg.analyze(base)
     assert found.gap_bound is not None
-    gains = found.gap_bound / found.nodes * np.geomspace(1, found.nodes - 1, rungs)
+    gains = found.gap_bound / found.nodes * np.geomspace(1, found.nodes - 1, points)
     return [eg.same_gap(base, noise_gain=gain) for gain in gains]
 
 
-def figure2(data: eg.Dataset, bench: Bench, *, scaled: bool = False) -> Reproduction:
+def figure2(data: eg.Dataset, runner: Runner, *, scaled: bool = False) -> Reproduction:
     """Measure the final loss against Q at a fixed p, with all the data shared by 200 nodes."""
-    return _loss_against_gain("figure2", [eg.logistic, eg.ridge], data, bench, scaled)
+    return _loss_against_gain("figure2", [eg.logistic, eg.ridge], data, runner, scaled)
 
 
-def figure4(data: eg.Dataset, bench: Bench, *, scaled: bool = False) -> Reproduction:
+def figure4(data: eg.Dataset, runner: Runner, *, scaled: bool = False) -> Reproduction:
     """Repeat the logistic regression of Figure 2 on other data."""
-    return _loss_against_gain("figure4", [eg.logistic], data, bench, scaled)
+    return _loss_against_gain("figure4", [eg.logistic], data, runner, scaled)
 
 
 def _loss_against_gain(
-    name: str, models: list[Any], data: eg.Dataset, bench: Bench, scaled: bool
+    name: str, models: list[Any], data: eg.Dataset, runner: Runner, scaled: bool
 ) -> Reproduction:
     """Train on the data as they are, or ``scaled`` to unit length and with regularisation."""
     if scaled:
         name, data = f"{name}-scaled", unit_length(data)
-    settings, rungs = (LINEAR_QUICK, 3) if bench.quick else (LINEAR, 5)
-    ladders = {label: ladder(base, rungs) for label, base in BASES.items()}
+    settings, points = (LINEAR_QUICK, 3) if runner.quick else (LINEAR, 5)
+    ladders = {label: ladder(base, points) for label, base in BASES.items()}
     rows: list[Row] = []
     for model in models:
         problem, case = model(data, l2=L2 if scaled else 0), model.__name__
         lower = RIDGE_STEPS if model is eg.ridge and not scaled else []
         own = settings | {"step_size": [*lower, *settings["step_size"]]}
-        rows += _tuned(f"{name}-{case}", case, ladders, problem, bench, own)
+        rows += _tuned(f"{name}-{case}", case, ladders, problem, runner, own)
     what = f"{data.name} at unit length with l2 = {L2}" if scaled else data.name
-    title = bench.title(f"{what}, shared by 200 nodes, after {settings['rounds']:,} rounds")
+    title = runner.title(f"{what}, shared by 200 nodes, after {settings['rounds']:,} rounds")
     figure = figures.against_gain(title, rows, "train_loss")
     return trends.conclude(title, rows, ["train_loss", "node_loss"], figure)
 
 
-def figure3(data: eg.Dataset, bench: Bench) -> Reproduction:
-    """Measure LeNet's test accuracy against Q at a fixed p, with similar and skewed data."""
+def figure3(data: eg.Dataset, runner: Runner) -> Reproduction:
+    """Measure LeNet's test accuracy against Q at a fixed p, with IID and non-IID data."""
     from eigengossip.torch import lenet
 
-    settings, rungs = (LENET_QUICK, 2) if bench.quick else (LENET, 3)
-    ladders, rows = {"ring": ladder("ring:25", rungs)}, list[Row]()
+    settings, points = (LENET_QUICK, 2) if runner.quick else (LENET, 3)
+    ladders, rows = {"ring": ladder("ring:25", points)}, list[Row]()
     for partition in ("dirichlet:10", "dirichlet:0.1"):
         problem = lenet(data, partition=partition)
-        rows += _tuned(f"figure3-{partition}", partition, ladders, problem, bench, settings)
-    title = bench.title(f"LeNet on {data.name}, 25 nodes, after {settings['rounds']:,} rounds")
+        rows += _tuned(f"figure3-{partition}", partition, ladders, problem, runner, settings)
+    title = runner.title(f"LeNet on {data.name}, 25 nodes, after {settings['rounds']:,} rounds")
     figure = figures.against_gain(title, rows, "test_accuracy")
     return trends.conclude(title, rows, ["test_accuracy", "node_loss"], figure)
 
@@ -89,17 +89,17 @@ def _tuned(
     case: str,
     ladders: dict[str, list[eg.Gossip]],
     problem: eg.Problem,
-    bench: Bench,
+    runner: Runner,
     settings: dict[str, Any],
 ) -> list[Row]:
     """Let seed 0 pick each topology's step size, and fresh seeds measure it."""
     topologies = [gossip for series in ladders.values() for gossip in series]
-    tuning = bench.train(name, topologies, problem, **settings | {"seeds": 1})
+    tuning = runner.train(name, topologies, problem, **settings | {"seeds": 1})
     best, sweeps = {row.topology: row for row in tuning.summary()}, []
     for step in sorted({row.step_size for row in best.values()}):
         own = [gossip for gossip in topologies if best[gossip.name].step_size == step]
         fresh = settings | {"step_size": step, "seeds": range(1, 1 + settings["seeds"])}
-        sweeps.append(bench.train(f"{name}-step-{step:g}", own, problem, **fresh))
+        sweeps.append(runner.train(f"{name}-step-{step:g}", own, problem, **fresh))
     return [
         row | {"grid_edge": best[row["topology"]].grid_edge}
         for label, series in ladders.items()
@@ -107,13 +107,13 @@ def _tuned(
     ]
 
 
-def converse(data: eg.Dataset, bench: Bench) -> Reproduction:
+def converse(data: eg.Dataset, runner: Runner) -> Reproduction:
     """Compare a worse p at a fixed Q with a Q that is as much worse at a fixed p.
 
     Powers of a ring have its eigenvectors and wider gaps. With the ring's own Q, they lead to a
     topology with both its numbers, and from there the ring's gap is given larger gains.
     """
-    settings, factors = (LINEAR_QUICK, [1, 60]) if bench.quick else (LINEAR, [1, 4, 15, 60])
+    settings, factors = (LINEAR_QUICK, [1, 60]) if runner.quick else (LINEAR, [1, 4, 15, 60])
     ring = eg.topology(BASES["ring"])
     gain = eg.analyze(ring).noise_gain
     assert gain is not None
@@ -133,9 +133,9 @@ def converse(data: eg.Dataset, bench: Bench) -> Reproduction:
     rows: list[Row] = []
     for partition in ("shared", "dirichlet:0.1", "sorted"):
         problem = eg.logistic(scaled, l2=L2, partition=partition)
-        sweep = bench.train(f"converse-{partition}", topologies, problem, **settings)
+        sweep = runner.train(f"converse-{partition}", topologies, problem, **settings)
         for label, path in paths.items():
             rows += trends.along(path, [sweep], case=partition, series=label)
-    title = bench.title(f"Logistic on {data.name}, 200 nodes, after {settings['rounds']:,} rounds")
+    title = runner.title(f"Logistic on {data.name}, 200 nodes, after {settings['rounds']:,} rounds")
     figure = figures.against_factor(title, rows)
     return trends.conclude(title, rows, ["train_loss", "node_loss"], figure)

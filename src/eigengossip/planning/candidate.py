@@ -18,7 +18,7 @@ _UNKNOWN = Estimate(math.nan, math.nan)
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """One way to train, at its best step size. What a plan has not found out is NaN.
+    """One way to train, at its best learning rate. What a plan has not found out is NaN.
 
     Attributes
     ----------

@@ -1,4 +1,4 @@
-"""The choice for a model that is too large to race: the price of a step against the noise gain."""
+"""The choice for a model that is too large to simulate: a step's price against the noise gain."""
 
 import math
 

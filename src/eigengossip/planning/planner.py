@@ -12,30 +12,26 @@ from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.presets import Algorithms, algorithms, one_algorithm
 from eigengossip.algorithms.rules.dsgd import Baseline
 from eigengossip.core.limits import MAX_SEED, choice, number, require_memory, whole
-from eigengossip.design.time_limit import Clock
 from eigengossip.gossip.build import Topology
 from eigengossip.io.display import duration
-from eigengossip.planning import front, rates, sampling
+from eigengossip.planning import bases, sampling
 from eigengossip.planning.candidate import Candidate
+from eigengossip.planning.comparison import Comparison
 from eigengossip.planning.options import Option
-from eigengossip.planning.race import Race
 from eigengossip.planning.result import LARGE, Plan
 from eigengossip.planning.search import Search, optimizer_of
-from eigengossip.planning.trials import Target, Track, step_size
+from eigengossip.planning.trials import Target, TrialRunner
 from eigengossip.problems.constants import Constants
 from eigengossip.problems.linear import logistic
 from eigengossip.problems.task import Problem, require_problem
-from eigengossip.timing import units
 from eigengossip.timing.links import Links, read_links
-from eigengossip.timing.rounds import GPU_PARAMETERS, Machines
-from eigengossip.timing.tcp import TRANSPORTS
+from eigengossip.timing.rounds import GPU_PARAMETERS, Machines, machines_of
 
 #: For each basis of a plan, the steps between exchanges and the outer momenta that it tries.
 LOCAL_STEPS = {"costs": (1, 8, 16, 32, 64, 128, 256, 512), "simulation": (1, 4, 16, 64)}
 LOCAL_STEPS["theory"] = LOCAL_STEPS["simulation"]
 MOMENTA = {"costs": (0.9,), "simulation": (None, 0.9, 0.5), "theory": (None,)}
 _USUAL_PARAMETERS, _USUAL_COMPUTE, _LARGE_COMPUTE = 10**6, 0.01, 1.0
-_SKEWED = 0.3  # the zeta, as a share of sigma, from which tracking may pay
 
 
 def plan(
@@ -54,13 +50,13 @@ def plan(
     local_steps: int | Iterable[int] | None = None,
     minimize: str = "time",
     transport: str = "sites",
-    race: bool | None = None,
+    simulate: bool | None = None,
     routed: bool = False,
     seeds: int | None = None,
     seed: int = 0,
     progress: Callable[[str], None] | None = None,
 ) -> Plan:
-    """Find the topology, weights, algorithm and step size that reach a target soonest.
+    """Find the topology, weights, algorithm and learning rate that reach a target soonest.
 
     Ctrl-C ends the search, and the best so far is returned.
 
@@ -88,14 +84,15 @@ def plan(
         Those to try on each gossip, as they are. By default the plan composes its own.
     optimizer
         Those to try under all-reduce, whose best all candidates then use. The default is ``adamw``
-        for text and without a race, ``sgd`` and ``adamw`` for other networks, and else ``sgd``.
+        for text and without a simulation, ``sgd`` and ``adamw`` for other networks,
+        and else ``sgd``.
     local_steps
         The numbers of rounds between two exchanges to try.
     minimize
         ``time``, or ``dollars`` for the sites' egress and hourly prices.
     transport
         As for `seconds_per_round`.
-    race
+    simulate
         False gives only costs and noise gains, and trains nothing. That is the default from 100M
         ``parameters`` on, if there is no problem and no target.
     routed
@@ -116,12 +113,12 @@ def plan(
     """
     links = links if isinstance(links, Links) else read_links(links)
     parameters = None if parameters is None else whole("parameters", parameters, 1, 10**15)
-    of_race = max_rounds, batch_size, seeds
-    asked = any(it is not None for it in (problem, target_loss, target_accuracy, rounds, *of_race))
-    basis, data = _basis(problem, race, asked, parameters), None
+    of_runs = max_rounds, batch_size, seeds
+    asked = any(it is not None for it in (problem, target_loss, target_accuracy, rounds, *of_runs))
+    basis, data = _basis(problem, simulate, asked, parameters), None
     if basis == "simulation":
         data = require_problem(logistic() if problem is None else problem)
-    elif of_race != (None, None, None):
+    elif of_runs != (None, None, None):
         raise ValueError(
             "Theory runs nothing, and its noise is that of a whole minibatch; leave out the batch "
             "size, the seeds and the most rounds."
@@ -135,61 +132,46 @@ def plan(
     machines, own_size = _machines(links, data, batch_size, parameters, compute, transport, notes)
     searches = _searches(machines, basis, data, algorithm, optimizer, local_steps, minimize, routed)
 
-    constants = problem if isinstance(problem, Constants) else None
-    if data:
-        constants = sampling.measure_spread(data, links.n, batch_size, seed)
-    clock, search, field = Clock(), searches[0], list[Option]()
     with threadpool_limits(1, "blas"):
-        if data and constants:
-            contest = Race(Track(data, batch_size, rounds, target), constants, seed, most, progress)
-            winner = contest.start([it.all_reduce for it in searches])
-            search = next(it for it in searches if it.all_reduce is winner)
-        skewed = constants and constants.heterogeneity > _SKEWED * constants.noise
-        also = ["tracking"] if skewed and search.optimizer == {"optimizer": "sgd"} else []
-        with clock.stoppable():
-            for option in search.options(algorithms(also) if also else []):
-                field.append(option)
-            if data:
-                contest.run(field, seeds)
-    usable = [it.option for it in contest.entries if math.isfinite(it.total)] if data else field
-    if clock.status == "interrupted" and not any(option.runnable for option in usable):
-        raise KeyboardInterrupt
-    if data:
-        target, candidates = _by_race(contest, field, target, rounds, notes)
-    elif constants:
-        target, candidates = _by_theory(field, constants, target, rounds, notes)
-    else:
-        candidates = front.shortlist(field)
-        notes.append("Nothing was trained; --race lets a small model stand in for this one.")
+        if data:
+            spread = sampling.measure_spread(data, links.n, batch_size, seed)
+            runner = TrialRunner(data, batch_size, rounds, target)
+            comparison = Comparison(runner, spread, seed, most, progress)
+            found = bases.by_simulation(searches, comparison, seeds)
+        elif isinstance(problem, Constants):
+            found = bases.by_theory(searches[0], problem, target, rounds)
+        else:
+            found = bases.by_costs(searches[0])
     return Plan(
-        candidates=tuple(candidates),
-        considered=tuple((it.name, it.cost.seconds, _gain(it, basis)) for it in field),
+        candidates=tuple(found.candidates),
+        considered=tuple((it.name, it.cost.seconds, _gain(it, basis)) for it in found.options),
         basis=basis,
-        target=target if constants else None,
-        noise=constants.noise if constants else math.nan,
-        heterogeneity=constants.heterogeneity if constants else math.nan,
+        target=found.target,
+        noise=found.constants.noise if found.constants else math.nan,
+        heterogeneity=found.constants.heterogeneity if found.constants else math.nan,
         links=links,
         parameters=machines.parameters,
         compute_seconds=machines.compute,
         workload=_described(data, batch_size),
-        notes=(*notes, *_advice(candidates[0], search)),
+        notes=(*notes, *found.notes, *_advice(found.candidates[0], found.search)),
         stand_in=bool(data) and (problem is None or machines.parameters != own_size),
-        minimize="dollars" if search.dollars else "time",
+        minimize="dollars" if found.search.dollars else "time",
         transport=machines.transport,
-        ring=tuple(search.graphs.ring_order.tolist()),
-        status=clock.status,
+        ring=tuple(found.search.graphs.ring_order.tolist()),
+        status=found.timer.status,
     )
 
 
-def _basis(problem: object, race: bool | None, asked: bool, parameters: int | None) -> str:
+def _basis(problem: object, simulate: bool | None, asked: bool, parameters: int | None) -> str:
     if isinstance(problem, Constants):
         return "theory"
-    if race is False and (asked or parameters is None):
+    if simulate is False and (asked or parameters is None):
         raise ValueError(
-            "Without a race, a plan takes the model's size (--parameters), and no data or target."
+            "Without a simulation, a plan takes the model's size (--parameters), and no data or "
+            "target."
         )
     large = (parameters or 0) >= LARGE and not asked
-    return "simulation" if (not large if race is None else race) else "costs"
+    return "simulation" if (not large if simulate is None else simulate) else "costs"
 
 
 def _searches(
@@ -218,7 +200,7 @@ def _searches(
     search = Search(machines, {}, gaps, MOMENTA[basis], methods, routed, dollars)
     keys = list(map(optimizer_of, _optimizers(optimizer, methods, basis, problem)))
     if optimizer is not None and len(keys) > 1 and basis != "simulation":
-        raise ValueError("Only a race can choose between optimisers; name one.")
+        raise ValueError("Only a simulation can choose between optimisers; name one.")
     return [replace(search, optimizer=it) for k, it in enumerate(keys) if it not in keys[:k]]
 
 
@@ -262,7 +244,6 @@ def _machines(
     notes: list[str],
 ) -> tuple[Machines, int]:
     """Return the machines, and the size of the problem's own model."""
-    given_time = None if compute is None else units.compute_seconds(compute)
     size, time, how = _USUAL_PARAMETERS, _USUAL_COMPUTE, ("assumed", "assumed")
     if (parameters or 0) >= LARGE:
         time = _LARGE_COMPUTE
@@ -271,62 +252,18 @@ def _machines(
         require_memory(48 * sum(problem.footprint(links.n, batch_size)), job, "use a smaller model")
         size, time = sampling.size_and_pace(problem, batch_size)
         how = "the model's own", "timed on this machine"
-    time, transport = (
-        time if given_time is None else given_time,
-        choice("transport", transport, TRANSPORTS),
-    )
-    machines = Machines(links, parameters or size, time, transport)
+    time_given = f"{time}s" if compute is None else compute
+    machines = machines_of(links, parameters or size, time_given, transport)
     of_size = "" if parameters else f" ({how[0]}; --parameters)"
     of_time = "" if compute is not None else f" ({how[1]}; --compute)"
     notes.append(
         f"A model is {machines.parameters:,} float32 numbers{of_size}, and a minibatch takes a "
         f"node {duration(machines.compute)}{of_time}."
     )
-    if transport == "sites" and not all(site.congestion for site in links.sites):
+    if machines.transport == "sites" and not all(site.congestion for site in links.sites):
         device = "a GPU" if machines.parameters >= GPU_PARAMETERS else "one CPU core"
         notes.append(f"Sites are taken to use TCP BBR and to compress on {device}; probe tells.")
     return machines, size
-
-
-def _by_theory(
-    field: list[Option], constants: Constants, target: Target, rounds: int, notes: list[str]
-) -> tuple[Target, list[Candidate]]:
-    number("squared_distance", constants.squared_distance, positive=True)
-    if math.isnan(target.value):
-        target = target._replace(
-            value=float(f"{rates.loss_after(field[0], constants, rounds):.2g}")
-        )
-        notes.append(_picked(target, rounds))
-    notes.append(
-        "This ranking is theory, not a simulation: its rounds and step sizes are orders of "
-        "magnitude, and its zeta is a worst case. Give data (--data) to race the candidates."
-    )
-    return target, rates.shortlist(field, constants, target.value)
-
-
-def _by_race(
-    race: Race, field: list[Option], asked: Target, rounds: int, notes: list[str]
-) -> tuple[Target, list[Candidate]]:
-    best, *_ = entries = race.results(field)
-    target, most = race.track.target, race.most_rounds
-    if math.isinf(best.total) or not best.option.runnable:
-        raise ValueError(f"Nothing reaches {target} on every seed; set an easier target.")
-    if math.isnan(asked.value):
-        notes.append(_picked(target, rounds))
-    stopped = [it.option.price for it in entries if math.isinf(it.total)]
-    if 2 * most * min(stopped, default=math.inf) < best.total:
-        notes.append(
-            f"Some candidates were given up after {most:,.0f} rounds, with time in hand; "
-            "--max-rounds gives them more."
-        )
-    return target, [Candidate.of(e.option, step_size(e.rung), e.rounds, e.trials) for e in entries]
-
-
-def _picked(target: Target, rounds: int) -> str:
-    return (
-        f"No target was given, so it is {target}, about what all-reduce reaches in {rounds:,} "
-        "rounds; --target-loss, --target-accuracy or --rounds set another."
-    )
 
 
 def _advice(best: Candidate, search: Search) -> Iterator[str]:

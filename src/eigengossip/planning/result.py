@@ -19,7 +19,7 @@ from eigengossip.planning.trials import Target
 from eigengossip.timing.links import Links
 from eigengossip.timing.rounds import Machines
 
-#: The parameters from which a model is too large to race.
+#: The parameters from which a model is too large to simulate.
 LARGE = 10**8
 
 
@@ -35,7 +35,7 @@ class Plan:
         Each option's name, seconds a round and noise gain, on the shortlist or not. Without a
         target, the gain is the algorithm's.
     basis
-        ``simulation``, ``theory``, or ``costs`` for a model that was not raced and has no target.
+        ``simulation``, ``theory``, or ``costs`` for a model that was not trained and has no target.
     noise, heterogeneity
         sigma and zeta: as given, or root mean squares over the nodes, estimated at the start.
     parameters, compute_seconds
@@ -45,7 +45,7 @@ class Plan:
     notes
         What was assumed or fell short, in sentences for the user.
     stand_in
-        Whether the model that was raced only stands in for the user's. The loss, the rounds and
+        Whether the model that was simulated only stands in for the user's. The loss, the rounds and
         the step sizes are then the stand-in's.
     minimize, transport
         As they were given.

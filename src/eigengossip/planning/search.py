@@ -220,7 +220,7 @@ def _every(steps: int) -> list[str]:
 
 
 def _timings(every: int) -> list[dict[str, int]]:
-    """Return no delay; fragments that keep the line busy; and a delay that hides long latencies."""
+    """Return no delay; fragments that keep the uplink busy; and a delay that hides latency."""
     fragments = min(8, every)
     streamed = [{"fragments": fragments, "delay": every // fragments}] * (every > 1)
     return [{}, *streamed, {"delay": max(1, every // 2)}]

@@ -11,7 +11,7 @@ import numpy as np
 from eigengossip.core.arrays import Array
 from eigengossip.planning.options import Option
 from eigengossip.problems.metrics import Metrics
-from eigengossip.problems.task import Glances, Problem
+from eigengossip.problems.task import Problem, QuickEvaluation
 from eigengossip.simulation import loop
 from eigengossip.simulation.engines.base import Engine
 from eigengossip.simulation.engines.choice import start_engine
@@ -21,8 +21,8 @@ from eigengossip.simulation.sweeps.pool import available_cores
 _MANTISSAS = 1, 2, 5
 _GROWTH = 1.12  # of the rounds between two looks at a run
 _FIRST_LOOK = 0.3  # of all-reduce's rounds, up to which the gaps between looks double
-_MOST_RUNGS = 12
-_HOPELESS = 100  # times the loss at the start, from which a run cannot win a race
+_MOST_TRIES = 12
+_HOPELESS = 100  # times the loss at the start, from which a run cannot be the best
 
 
 class Target(NamedTuple):
@@ -45,35 +45,35 @@ class Trial(NamedTuple):
     reached: float
 
 
-def step_size(rung: int) -> float:
-    """Return the step size on a ladder of 1, 2, 5, 10, and so on, whose rung 0 is 1."""
-    exponent, place = divmod(rung, len(_MANTISSAS))
+def step_size(index: int) -> float:
+    """Return the step size on a grid of 1, 2, 5, 10, and so on, in which index 0 is 1."""
+    exponent, place = divmod(index, len(_MANTISSAS))
     return float(f"{_MANTISSAS[place]}e{exponent}")
 
 
-def rung_of(size: float) -> int:
-    """Return the rung nearest to a step size."""
+def grid_index(size: float) -> int:
+    """Return the index nearest to a step size."""
     return round(len(_MANTISSAS) * math.log10(size))
 
 
-def climb(start: int, score: Callable[[int], tuple[float, ...]]) -> int:
-    """Return a rung whose score is below its neighbours'. Where all is endless, it goes down."""
+def local_search(start: int, score: Callable[[int], tuple[float, ...]]) -> int:
+    """Return an index whose score is below its neighbours'. Where all is endless, it goes down."""
     best, scores = start, {start: score(start)}
     for direction in (-1, 1):
-        for _ in range(_MOST_RUNGS):
-            if (rung := best + direction) not in scores:
-                scores[rung] = score(rung)
+        for _ in range(_MOST_TRIES):
+            if (index := best + direction) not in scores:
+                scores[index] = score(index)
             if not (
-                scores[rung] < scores[best] or (direction < 0 and min(scores[best]) == math.inf)
+                scores[index] < scores[best] or (direction < 0 and min(scores[best]) == math.inf)
             ):
                 break
-            best = rung
+            best = index
     return best
 
 
 @dataclass
-class Track:
-    """Where options are tried: a problem, and a target once that is known.
+class TrialRunner:
+    """Tries options on a problem, up to a target once that is known.
 
     Attributes
     ----------
@@ -87,7 +87,7 @@ class Track:
     target: Target
     threads: int = field(default_factory=available_cores)
 
-    def run(self, option: Option, rung: int, seed: int, most: float) -> Trial:
+    def run(self, option: Option, index: int, seed: int, most: float) -> Trial:
         """Train until the target is reached, the run diverges, or so many rounds are done.
 
         The nodes are looked at just after they have gossiped. The target must hold at two looks in
@@ -97,7 +97,7 @@ class Track:
         every, progress = option.gap, loop.Progress()
         recipe = Recipe(
             gossip=option.algorithm.gossip(option.gossip),
-            step_size=step_size(rung),
+            step_size=step_size(index),
             rounds=math.ceil(1.5 * most) + 3 * every + 4,  # which no look goes past
             algorithm=option.algorithm,
             weight_decay=weight_decay_of(option.algorithm),
@@ -135,10 +135,10 @@ class Track:
         return Trial(np.array(rounds), np.array(values), reached)
 
     def _look(self, task: Any, engine: Engine) -> Metrics:
-        if not isinstance(task, Glances):
+        if not isinstance(task, QuickEvaluation):
             return engine.evaluate()
         metric = self.target.metric
-        return Metrics.of({metric: task.glance(engine.state(), metric)})
+        return Metrics.of({metric: task.evaluate_quickly(engine.state(), metric)})
 
     @property
     def sign(self) -> int:
@@ -153,24 +153,24 @@ class Track:
         """Make the target the lowest loss of some options in `rounds`, and return whose it is."""
         levels: dict[tuple[Option, int], float] = {}
 
-        def level(option: Option, rung: int) -> tuple[float]:
-            levels[option, rung] = self.level(self.run(option, rung, seed, self.rounds))
-            return (levels[option, rung],)
+        def level(option: Option, index: int) -> tuple[float]:
+            levels[option, index] = self.level(self.run(option, index, seed, self.rounds))
+            return (levels[option, index],)
 
-        tuned = [(it, climb(start, partial(level, it))) for it, start in starts.items()]
+        tuned = [(it, local_search(start, partial(level, it))) for it, start in starts.items()]
         if not math.isfinite(loss := levels[best := min(tuned, key=levels.__getitem__)]):
             raise ValueError("Training diverges at every step size; check the model and the data.")
         self.target = Target("node_loss", float(f"{loss + 0.01 * abs(loss):.3g}"))
         return best
 
     def tune(self, option: Option, start: int, seed: int, most: float) -> dict[int, Trial]:
-        """Return the trials of a search for the quickest rung. None runs past a quicker one."""
+        """Return the trials of a search for the quickest step size. None outlasts a quicker."""
         trials: dict[int, Trial] = {}
 
-        def score(rung: int) -> tuple[float, float]:
+        def score(index: int) -> tuple[float, float]:
             quickest = min((trial.reached for trial in trials.values()), default=math.inf)
-            trial = trials[rung] = self.run(option, rung, seed, min(most, 1.2 * quickest))
+            trial = trials[index] = self.run(option, index, seed, min(most, 1.2 * quickest))
             return trial.reached, self.level(trial)
 
-        climb(start, score)
+        local_search(start, score)
         return trials

@@ -106,7 +106,7 @@ class Constants:
 def measure_constants(
     problem: Problem, nodes: int, *, batch_size: int = 1, seed: int = 0
 ) -> Constants:
-    """Measure L, mu, sigma, zeta, r0 and F0 for a problem dealt to so many nodes.
+    """Measure L, mu, sigma, zeta, r0 and F0 for a problem partitioned among so many nodes.
 
     This takes a few passes over the data and ``O(features^3)`` time, up to 8,192 features. Logistic
     regression also has to be solved.
@@ -162,7 +162,7 @@ def _of_data(problem: LinearProblem, nodes: int, batch_size: int, seed: int) -> 
         raise ValueError("The constants are those of a loss that weighs nodes; use weigh='nodes'.")
     holdings: list[Indices | None] = [None]
     if problem.partition.kind != "shared":
-        shares = problem.partition.deal(problem.dataset.train.targets, nodes, seed)
+        shares = problem.partition.split(problem.dataset.train.targets, nodes, seed)
         holdings = [shares.of(node) for node in range(nodes)]
     ridge, l2, start = problem.model == "ridge", problem.l2, np.zeros(problem.shape)
     bend = 1.0 if ridge else 0.5  # the most that the loss curves in its outputs

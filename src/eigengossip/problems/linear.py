@@ -17,13 +17,13 @@ from eigengossip.problems.data.dataset import Dataset
 from eigengossip.problems.data.load import Data, load_for
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.partitions import Partition, Partitions, Shares
-from eigengossip.problems.task import DIVERGED, dealt_sample
+from eigengossip.problems.task import DIVERGED, split_sample
 
 if TYPE_CHECKING:
     from eigengossip.problems.tiles import Design
 
 _LOSS_BLOCK = 4096  # examples whose outputs fit the cache
-_GLANCED = 4096  # examples
+_QUICK_SAMPLE = 4096  # examples
 _DRAWN_AHEAD = 2**14  # examples, as a draw of few costs as much as a small round
 _NODE_LOSS_PAIRS = 4096  # pairs of a node and an example
 
@@ -128,8 +128,8 @@ class LinearProblem:
         return n * outputs * (features + 64), n * batch_size * (features + 64 + 8 * outputs)
 
     def task(self, n: int, seed: int, batch_size: int, dtype: np.dtype[Any]) -> "LinearTask":
-        """Deal the training examples to the nodes."""
-        shares = self.partition.deal(self.dataset.train.targets, n, seed)
+        """Partition the training examples among the nodes."""
+        shares = self.partition.split(self.dataset.train.targets, n, seed)
         return LinearTask(self, *self.designs(dtype), shares, seed, batch_size)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -220,11 +220,11 @@ class LinearTask:
         loss = self._loss(outputs, problem.dataset.train.targets, problem.weights)
         return loss + problem.l2 / 2 * float(np.square(model, dtype=float).sum())
 
-    def glance(self, state: dict[str, Array], metric: str) -> float:
+    def evaluate_quickly(self, state: dict[str, Array], metric: str) -> float:
         """Score each node on its part of the sample."""
         problem, x = self.problem, state["x"]
         design = self.train if metric == "node_loss" else self.test
-        examples = dealt_sample(len(design.table), self.n, _GLANCED)
+        examples = split_sample(len(design.table), self.n, _QUICK_SAMPLE)
         outputs = x.reshape(self.n, *problem.shape) @ design.rows(examples).mT
         if metric == "test_accuracy":
             return float(np.mean(outputs.argmax(1) == problem.dataset.test.targets[examples]))
@@ -329,18 +329,18 @@ def logistic(
         ``shared`` (every node sees all the data, as in the paper), ``iid``, ``sorted`` (by label,
         in the order of the nodes), ``shards:2`` (so many runs of examples sorted by label for each
         node) or ``dirichlet:0.1`` (each node's mix of labels is drawn with this concentration).
-        Each seed deals the data afresh. Or an array of indices for each node, or a `partition`.
+        Each seed splits the data afresh. Or an array of indices for each node, or a `partition`.
 
     Examples
     --------
     >>> logistic("digits", partition="dirichlet:0.5")
     logistic('digits', l2=0, partition='dirichlet:0.5')
     """
-    dealing, l2 = partitions.partition(partition), number("l2", l2)
-    dataset = load_for(dealing, data, "classes")
+    split, l2 = partitions.partition(partition), number("l2", l2)
+    dataset = load_for(split, data, "classes")
     if dataset.classes is None:
         raise ValueError(f"The targets of {dataset.name} are real values; use ridge regression.")
-    return LinearProblem("logistic", dataset, l2, dealing)
+    return LinearProblem("logistic", dataset, l2, split)
 
 
 def ridge(
@@ -350,5 +350,5 @@ def ridge(
 
     Class labels become one-hot targets. The arguments are those of `logistic`.
     """
-    dealing, l2 = partitions.partition(partition), number("l2", l2)
-    return LinearProblem("ridge", load_for(dealing, data), l2, dealing)
+    split, l2 = partitions.partition(partition), number("l2", l2)
+    return LinearProblem("ridge", load_for(split, data), l2, split)

@@ -53,7 +53,7 @@ class Shares(NamedTuple):
 
 @dataclass(frozen=True)
 class Partition:
-    """A way to deal examples to nodes. See `partition`.
+    """A way to split examples among nodes. See `partition`.
 
     A named one gives every node the same number, give or take one for each shard, so the mean of
     the nodes' losses is the loss on the whole training set.
@@ -102,8 +102,8 @@ class Partition:
         weights = np.bincount(shares.order, np.repeat(each / shares.sizes, shares.sizes), count)
         return None if np.allclose(weights, 1) else weights
 
-    def deal(self, targets: Array, n: int, seed: int) -> Shares:
-        """Deal the examples with these targets to ``n`` nodes."""
+    def split(self, targets: Array, n: int, seed: int) -> Shares:
+        """Partition the examples with these targets among ``n`` nodes."""
         if self.given and len(self.given) != n:
             raise ValueError(
                 f"The partition lists the examples of {len(self.given):,} nodes, and the topology "

@@ -15,7 +15,7 @@ DIVERGED = 1e4
 
 
 class Task(Protocol):
-    """A problem dealt to ``n`` nodes for one seed. Parameters have shape ``(n, d)``.
+    """A problem partitioned among ``n`` nodes for one seed. Parameters have shape ``(n, d)``.
 
     It is an `ArrayTask`, or brings its own engine.
     """
@@ -39,13 +39,13 @@ class ArrayTask(Task, Protocol):
 
 
 @runtime_checkable
-class Glances(Protocol):
+class QuickEvaluation(Protocol):
     """A task that has a quicker measure than a whole evaluation."""
 
-    def glance(self, state: dict[str, Array], metric: str) -> float:
+    def evaluate_quickly(self, state: dict[str, Array], metric: str) -> float:
         """Quickly estimate the ``node_loss`` or the nodes' ``test_accuracy`` from a state.
 
-        Each node's own model takes its part of a fixed sample, from `dealt_sample`.
+        Each node's own model takes its part of a fixed sample, from `split_sample`.
         """
 
 
@@ -77,7 +77,7 @@ class Problem(Protocol):
         """Return how many numbers the parameters of all nodes take, and their minibatches."""
 
     def task(self, n: int, seed: int, batch_size: int, dtype: np.dtype[Any]) -> Task:
-        """Deal the problem to ``n`` nodes."""
+        """Partition the problem among ``n`` nodes."""
 
 
 def require_problem(problem: object) -> Problem:
@@ -91,7 +91,7 @@ def require_problem(problem: object) -> Problem:
 
 
 @lru_cache(4)
-def dealt_sample(examples: int, n: int, most: int) -> Indices:
+def split_sample(examples: int, n: int, most: int) -> Indices:
     """Return a fixed row of examples for each node: about ``most`` in all, each at most twice."""
     each = -(-min(most, 2 * examples) // n)
     return np.resize(draws.permutation(examples, 0, Purpose.EVALUATION), (n, each))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from eigengossip.io.files import PathLike, replacing
+from eigengossip.io.files import NOT_XML, PathLike, replacing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -113,7 +113,12 @@ def rendered(figure: "Figure", kind: str, settings: dict[str, Any]) -> bytes:
 
     with mpl.rc_context(_STYLE | settings), io.BytesIO() as file:
         figure.savefig(file, format=kind)
-        return file.getvalue()
+        content = file.getvalue()
+    return (
+        NOT_XML.sub("\N{REPLACEMENT CHARACTER}", content.decode()).encode()
+        if kind == "svg"
+        else content
+    )
 
 
 def add_legend(

@@ -36,7 +36,7 @@ _OURS = canvas.look(0)["color"]
 
 
 def figures(plan: Plan) -> dict[str, "Figure"]:
-    """Return the figures by name. Only a plan with a target has a spectrum, and a race curves."""
+    """Return the figures by name. A spectrum needs a target, and curves a simulation."""
     panels: dict[str, Callable[[Axes, Plan], list[tuple[str, dict[str, Any]]]]] = {
         "network": _network,
         "options": _options,

@@ -173,7 +173,7 @@ class Monitor:
         if "delay" in algorithm.rule.refuses:
             keys = f"dsgd,{keys}"
         other = (
-            "" if algorithm.codec else ", and compress=int4 would shorten it if the line is full"
+            "" if algorithm.codec else ", and compress=int4 would shorten it if the uplink is full"
         )
         share, site = self._waited / self._seconds, self._messenger.peers.rank
         return (

@@ -33,7 +33,7 @@ _ROUND_TRIPS = 3  # that a test must outlast, for TCP to have found the link's r
 _BURST, _MOST_GAIN = 0.03, 4  # its seconds, and the factor by which it may raise a rate
 _IP_MTU = 14  # Linux's option
 _WINDOW_SHARE = 0.7  # of a send buffer, which also holds the kernel's own records
-_OF_SITES = "line_mbit", "window_bytes", "congestion", "mtu", "memory_rate (GB/s)", "address"
+_OF_SITES = "uplink_mbit", "window_bytes", "congestion", "mtu", "memory_rate (GB/s)", "address"
 
 
 class Measurement(NamedTuple):
@@ -71,7 +71,7 @@ def probe(
     site, sites
         As for `GossipOptimizer`, to measure between sites instead, with the streams that training
         would use. Each is one process, connects to all others, and writes the file. That has a row
-        for each direction, with the sender's line, its TCP settings and the rate of its memory.
+        for each direction, with the sender's uplink, its TCP settings and the rate of its memory.
     no_route
         Pairs of sites, by their numbers, that cannot reach each other.
     """
@@ -101,7 +101,7 @@ def probe(
         rows: Sequence[Sequence[Any]] = links
         if places:
             header, addresses = (*header, *_OF_SITES), places.addresses
-            said = _line(peers, own, seconds), *_tcp(addresses[own[0][0]]), _memory(peers.device)
+            said = _uplink(peers, own, seconds), *_tcp(addresses[own[0][0]]), _memory(peers.device)
             known = share(peers, "the probe of the sites", [*said, str(addresses[peers.rank])])
             ways |= {way: ["no route", ""] for a, b in missing for way in ((a, b), (b, a))}
             rows = [[a, b, *it, *known[a]] for (a, b), it in sorted(ways.items())]
@@ -178,7 +178,7 @@ def _bandwidth(peers: Peers, partner: int, trip: float, seconds: float) -> float
     return best
 
 
-def _line(peers: Peers, own: list[list[Any]], seconds: float) -> float:
+def _uplink(peers: Peers, own: list[list[Any]], seconds: float) -> float:
     """Return the Mbit/s at which this site sends to all its partners at once. Sites take turns."""
     trip, rates = max(ms for _, ms, _ in own) / 500, {site: mbit for site, _, mbit in own}
     span, best = (seconds + _ROUND_TRIPS * trip) / len(own) ** 0.5, max(rates.values())
@@ -190,7 +190,7 @@ def _line(peers: Peers, own: list[list[Any]], seconds: float) -> float:
             _announce(peers, dict.fromkeys(sizes, 0))
         elif sender in sizes:
             _receive(peers, sender)
-        share(peers, f"the probe of line {sender}")
+        share(peers, f"the probe of uplink {sender}")
     return _rounded(best)
 
 

@@ -73,21 +73,23 @@ class RankRound(Round):
     def mix(self, *messages: Message) -> Any:
         """Return this rank's row of each ``W @ message``."""
         if any(isinstance(message, Encoded) for message in messages):
-            return one_or_all([self.nudge(decoded(message), message) for message in messages])
+            return one_or_all(
+                [self.add_correction(decoded(message), message) for message in messages]
+            )
         rows = list(map(self.writable, messages))
         with self._pieces(rows) as pieces:
             self._exchange.mix(pieces)
         return one_or_all(rows)
 
-    def nudge(self, x: Rows, message: Message) -> Rows:
-        """Return ``x + pull(message)``."""
+    def add_correction(self, x: Rows, message: Message) -> Rows:
+        """Return ``x + correction(message)``."""
         with self._pieces([x := self.writable(x)]) as pieces:
-            self._exchange.nudge(pieces, message)
+            self._exchange.add_correction(pieces, message)
         return x
 
-    def start_pull(self, message: Message) -> Handle:
-        """Start a `pull`."""
-        return self._exchange.start_pull(message)
+    def start_correction(self, message: Message) -> Handle:
+        """Start a `correction`."""
+        return self._exchange.start_correction(message)
 
     def start_swap(self, message: Message) -> Handle:
         """Start a `swap`."""
@@ -158,11 +160,12 @@ def take_round(
         isinstance(algorithm.rule, DSGD | Overlap) and type(algorithm.optimizer) is optimizers.SGD
     )
 
-    def ahead() -> Message | None:
-        sends = type(algorithm.rule).ahead is not Algorithm.ahead
-        return algorithm.ahead(row if in_place else row.clone()) if sends else None
+    def early() -> Message | None:
+        rule = type(algorithm.rule)
+        sends = (rule.early_message, rule.ahead) != (Algorithm.early_message, Algorithm.ahead)
+        return algorithm.early_message(row if in_place else row.clone()) if sends else None
 
-    exchange.send_ahead(ahead)  # if the last round has not done so
+    exchange.send_early(early)  # if the last round has not done so
 
     def update(*closures: Callable[[], Any]) -> None:
         if optimizer:
@@ -182,7 +185,7 @@ def take_round(
     if x is not row:
         row[:, :] = x
     exchange.advance()
-    exchange.send_ahead(ahead)
+    exchange.send_early(early)
     return state, losses[0] if losses else None
 
 

@@ -60,7 +60,8 @@ class Termination:
             signal.raise_signal(signal.SIGTERM)
         self.requested = True
         # The signal may end a DataLoader's workers too, at which PyTorch's handler would raise.
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        if sys.platform != "win32":
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         modules = (it.f_globals.get("__package__") or "" for it, _ in traceback.walk_stack(frame))
         if not self._act(any(name.startswith(__package__) for name in modules)):
             (timer := threading.Timer(_RETRY_SECONDS, self._retry)).daemon = True

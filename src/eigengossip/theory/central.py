@@ -158,10 +158,10 @@ class _Surveyor:
         excess, unit = (bregman * curvatures + problem.l2) / 2, self._unit
         effects = np.array([excess, np.ones_like(excess), spreads / (freedom * unit**2)])
         mean = self.groups.weights @ pulls
-        noise, chance, skew = self.groups.driving(second - mean**2, pulls - mean)
+        noise, chance, non_iid = self.groups.driving(second - mean**2, pulls - mean)
         n, placed = self._task.n, self.groups.placed is not None
         driving = np.array(
-            [noise / self._task.batch_size, chance + (0 if placed else skew), skew * placed]
+            [noise / self._task.batch_size, chance + (0 if placed else non_iid), non_iid * placed]
         )
         driving[1:] *= n / max(1, n - 1)
         return Local(

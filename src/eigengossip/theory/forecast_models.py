@@ -27,7 +27,7 @@ MAX_WORK = 10**12  # parameters times examples, in a centralised run
 _LINEAR_POINTS, _NETWORK_POINTS, _KEPT_PATHS = 8, 4, 16
 _PATHS: WeakKeyDictionary[Any, dict[str, Path]] = WeakKeyDictionary()
 #: The shifts of an output up to which linearising holds: by the nodes' own data, and in all.
-_MOST_SKEW, _MOST_SHIFT = 0.2, {"logistic": 1.5, "ridge": 1.5}
+_MOST_DRIFT, _MOST_SHIFT = 0.2, {"logistic": 1.5, "ridge": 1.5}
 _MOST_EXCESS = 0.1  # of a network's loss
 _OF_NETWORKS = "Forecasts of networks have been checked on small ones without normalisation only."
 _NEAR_LIMIT = "Above half the largest step size, a forecast is outside its range."
@@ -102,8 +102,8 @@ def of_linear_model(job: Job, problem: LinearProblem) -> Found:
     found = outlooks(job.points(_LINEAR_POINTS)[1:]) if job.rounds else {}
     found |= outlooks([math.inf]) if settles else {}
     last, doubts = found[job.rounds or math.inf], [_NEAR_LIMIT] * (job.step_size > limit / 2)
-    if (skewed := last.shift_by_pulls > _MOST_SKEW) or last.shift > _MOST_SHIFT[problem.model]:
-        doubts.append(_too_far("Skewed data pull" if skewed else "Noise drives", gossip))
+    if (non_iid := last.shift_by_pulls > _MOST_DRIFT) or last.shift > _MOST_SHIFT[problem.model]:
+        doubts.append(_too_far("Non-IID data pull" if non_iid else "Noise drives", gossip))
     start = optimum.loss_at_zero(problem)
     metrics: dict[float, Metrics] = {0: Metrics(start, start, 0.0, math.nan)} if job.rounds else {}
     return Found(limit, metrics | {t: it.metrics for t, it in found.items()}, doubts=doubts)
@@ -115,7 +115,7 @@ def of_network(job: Job, problem: Surveyable) -> Found:
     if not job.rounds or settings["partition"].partition(",")[0] not in ("shared", "iid"):
         raise ValueError(
             "The forecast of a network needs rounds, and the shared or the iid partition, as it is "
-            "a quarter too low on skewed data; give those, or simulate."
+            "a quarter too low on non-IID data; give those, or simulate."
         )
     _require_work(job, settings["parameters"])
     found = _outlooks(job, problem, problem.survey, job.points(_NETWORK_POINTS)[1:])

@@ -1,4 +1,4 @@
-"""How a partition skews the nodes' data, in terms of a sample of the examples."""
+"""How non-IID a partition makes the nodes' data, in terms of a sample of the examples."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from eigengossip.problems.linear import LinearProblem
 
 _ROWS = 6000  # with repeats, if there are fewer examples
 _QUANTILES = 32  # which stand in for classes
-_DEALS = 64
+_SPLITS = 64
 
 
 class Groups(NamedTuple):
@@ -33,9 +33,9 @@ class Groups(NamedTuple):
 
     @classmethod
     def of(cls, problem: LinearProblem, n: int) -> "Groups":
-        """Group the examples, and see how seeds deal the groups."""
+        """Group the examples, and see how seeds partition the groups."""
         partition, targets = problem.partition, problem.dataset.train.targets
-        count, first = len(targets), partition.deal(targets, n, 0)
+        count, first = len(targets), partition.split(targets, n, 0)
         chance, mixes = 0.0, (np.eye(n) - 1 / n)[None] if partition.given else np.zeros((1, n, 1))
         examples = np.resize(np.random.default_rng(0).permutation(count), _ROWS)
         examples = examples[: _ROWS // count * count or _ROWS]
@@ -51,9 +51,9 @@ class Groups(NamedTuple):
         if partition.kind in ("sorted", "shards", "dirichlet"):
             ranks = targets.reshape(count, -1)[:, 0].argsort().argsort()
             every = targets if targets.ndim == 1 else ranks * _QUANTILES // count
-            seeds = range(1 if partition.kind == "sorted" else 1 + _DEALS * 16 // max(n, 16))
-            deals = (partition.deal(targets, n, seed) for seed in seeds)
-            held = np.array([_counts(every[it.order], it.sizes, every.max() + 1) for it in deals])
+            seeds = range(1 if partition.kind == "sorted" else 1 + _SPLITS * 16 // max(n, 16))
+            splits = (partition.split(targets, n, seed) for seed in seeds)
+            held = np.array([_counts(every[it.order], it.sizes, every.max() + 1) for it in splits])
             labels, mixes = every[examples], held - held.mean(axis=1, keepdims=True)
         sizes = np.bincount(labels, minlength=mixes.shape[2])
         weighed = partition.given and first.scales is not None
@@ -76,9 +76,9 @@ class Groups(NamedTuple):
         """
         seeds, n, _ = self.mixes.shape
         spread = np.tensordot(self.mixes, self.mixes, ((0, 1), (0, 1))) / (seeds * n)
-        skew = np.vecdot(pulls.T, pulls.T @ spread)
+        non_iid = np.vecdot(pulls.T, pulls.T @ spread)
         chance = self.chance * (second - self.weights @ pulls**2).clip(0)
-        return (second - skew - chance).clip(0), chance, skew
+        return (second - non_iid - chance).clip(0), chance, non_iid
 
 
 def _counts(labels: Indices, sizes: Indices, groups: int) -> Array:

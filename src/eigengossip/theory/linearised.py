@@ -38,7 +38,7 @@ class Local(NamedTuple):
     Attributes
     ----------
     driving
-        For a mode, the variance of its noise, the expected square of a pull that seeds deal at
+        For a mode, the variance of its noise, the expected square of a pull that seeds place at
         random, and the mean square of one that has a fixed place on the network.
     effects
         What a unit of the nodes' variance adds to the node loss, to the consensus error, and to the

@@ -21,7 +21,7 @@ from eigengossip.timing.sites import Facts, Site, amounts, described, kilometres
 
 __all__ = ["MAX_NODES", "Links", "Site", "read_links"]
 
-_GOODPUT = 0.93  # of a line's rate, beside the headers and acknowledgements of TCP over Ethernet
+_GOODPUT = 0.93  # of an uplink's rate, beside the headers and acknowledgements of TCP over Ethernet
 _USUAL_RATE, _USUAL_LATENCY = "1Gbit", 1e-3
 
 
@@ -57,13 +57,13 @@ def read_links(
     round_trip
         Whether latencies are there and back. By default, only those named as in ``rtt`` are.
     bandwidth
-        The line rate of each node in each direction, such as ``"100Mbit"``. The default is that of
+        The uplink of each node in each direction, such as ``"100Mbit"``. The default is that of
         its fastest link, or 1 Gbit/s.
     bandwidth_unit
         Of the links' own bandwidths, such as ``Mbit``. By default their name or their size tells.
     sites
         A table with a row for each site, or a mapping from its name to a mapping, with any of
-        speed, ranks, line, egress, hourly, address, latitude and longitude.
+        speed, ranks, uplink, egress, hourly, address, latitude and longitude.
     no_route
         The pairs that cannot talk, each as two names or as ``"A,B"``.
     egress
@@ -218,21 +218,21 @@ def _with_detours(delays: Array, linked: Array, names: Sequence[str], notes: lis
 def _rates(
     capacities: Array, names: Sequence[str], facts: Sequence[Facts], bandwidth: str | None
 ) -> tuple[Array, list[str]]:
-    """Return each node's line: its own, the one for all, as measured, or its fastest link."""
+    """Return each node's uplink: its own, the one for all, as measured, or its fastest link."""
     known = np.where(np.isfinite(capacities), capacities, np.nan)
     fastest = np.fmax.reduce(np.fmax(known, known.T))
-    line = units.bits_a_second("bandwidth", _USUAL_RATE if bandwidth is None else bandwidth)
+    uplink = units.bits_a_second("bandwidth", _USUAL_RATE if bandwidth is None else bandwidth)
     assumed = " (assumed; --bandwidth sets it)" if bandwidth is None else ""
     data = f"of which {_GOODPUT:.0%} carries data"
-    for_all = _GOODPUT * line, f"a line of {units.rate(line)} each way{assumed}, {data}"
+    for_all = _GOODPUT * uplink, f"an uplink of {units.rate(uplink)} each way{assumed}, {data}"
     choices: list[tuple[Any, str]] = [
-        (_GOODPUT * amounts(names, facts, "line"), f"its line in the table of sites, {data}"),
+        (_GOODPUT * amounts(names, facts, "uplink"), f"its uplink in the table of sites, {data}"),
         *[for_all] * (bandwidth is not None),
-        (amounts(names, facts, "goodput"), "its line as it was measured"),
+        (amounts(names, facts, "goodput"), "its uplink as it was measured"),
         (fastest, "the rate of its fastest link; --bandwidth sets another"),
     ]
     if len(measured := fastest[~np.isnan(fastest)]):
-        choices.append((np.median(measured), "the median line, as none of its links has a rate"))
+        choices.append((np.median(measured), "the median uplink, as none of its links has a rate"))
     rates, notes = np.full(len(names), np.nan), list[str]()
     for values, what in [*choices, for_all]:
         if (np.isnan(rates) & ~np.isnan(values)).any():

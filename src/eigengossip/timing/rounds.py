@@ -127,7 +127,7 @@ class Machines:
             heard = 1 if traffic.reduces else np.bincount(messages.receivers, minlength=n)
             return messages, messages.durations(size, interval), each * heard
 
-        clock = free = np.zeros(n)  # the time, and when each node's line has sent all
+        clock = free = np.zeros(n)  # the time, and when each node's uplink has sent all
         now, t = -1, -1  # the last round that is done, and the last that had an exchange
         due = deque[tuple[int, Array, Array | float]]()  # a round, its wait, and the work after it
         ends = deque([clock], maxlen=traffic.inboxes(numbers * max(sizes.cycle)))
@@ -143,7 +143,7 @@ class Machines:
         for size in cycle(sizes.cycle):
             for _ in range(timing.fragments):
                 t = traffic.next_exchange(t + 1)
-                reach(t - sizes.ahead)
+                reach(t - sizes.early)
                 if not (step := step_of(traffic.turn(t), numbers * size)):
                     due.append((t + timing.delay, clock, 0.0))
                     continue

@@ -102,7 +102,7 @@ class Links:
         """Return the latency and the bandwidth from one node to another, given their names.
 
         The bandwidth is that of the narrowest link on the way or, if no link there has one, of the
-        narrower of the two lines.
+        narrower of the two uplinks.
         """
         i, j = node_called(source, self.names), node_called(target, self.names)
         if not self.reachable[i, j]:

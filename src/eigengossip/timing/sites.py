@@ -1,4 +1,4 @@
-"""What is known of each site: its machines, its line and its prices."""
+"""What is known of each site: its machines, its uplink and its prices."""
 
 import math
 import os
@@ -28,7 +28,7 @@ _DEGREES = {"latitude": 90, "longitude": 180}
 _NUMBERS = {"speed": 1, "hourly": 1, "mtu": 1, "window": 8, "memory_rate": 8}  # 8 for bits to bytes
 # The kinds of unit that a field may have, and the size of the unit of a number alone.
 _UNITS: dict[str, tuple[tuple[str, ...], float]] = {
-    "line": (("rate", "size"), 1e6),
+    "uplink": (("rate", "size"), 1e6),
     "goodput": (("rate", "size"), 1e6),
     "window": (("size",), 8.0),
     "memory_rate": (("rate",), 8.0),
@@ -107,7 +107,7 @@ def site_of(name: str, facts: Facts) -> Site:
 
 
 def amount(name: str, facts: Facts, field: str, default: float = math.nan) -> float:
-    """Return a fact of a site that is a number: a line in bit/s, and a window in bits."""
+    """Return a fact of a site that is a number: an uplink in bit/s, and a window in bits."""
     if field not in facts:
         return default
     value, (kinds, size) = facts[field], _UNITS.get(field, ((), 1.0))
@@ -119,7 +119,7 @@ def amount(name: str, facts: Facts, field: str, default: float = math.nan) -> fl
         if value.unit.kind not in kinds:
             raise ValueError(f"The {field} of {name} cannot be in {value.unit.text}; correct it.")
         size, value = value.unit.size, value.value
-    elif field == "line" and isinstance(value, Real) and float(value) >= 1e6:
+    elif field == "uplink" and isinstance(value, Real) and float(value) >= 1e6:
         size = 1.0
     if field not in _DEGREES:
         positive = field not in ("egress", "hourly")

@@ -30,14 +30,14 @@ class Sizes(NamedTuple):
     ----------
     cycle
         The bytes for each float32 parameter that go to a neighbour, in exchange after exchange.
-    ahead
+    early
         Whether a message leaves a round before it is needed.
     state
         The float32 numbers for each parameter that its rule, optimiser and outer step keep.
     """
 
     cycle: tuple[float, ...]
-    ahead: bool
+    early: bool
     state: float
 
 
@@ -79,7 +79,7 @@ def _watched(parts: Composed, gap: int, count: int) -> Sizes:
             sizes.append(now.sent / _WIDTH)
     kept = sum(np.size(value) for key, value in state.items() if not key.startswith(PREFIX))
     state_size = round(kept / x.size, 2) + 2 * bool(parts.outer)
-    return Sizes(_cycle(sizes[gap - 1 :: gap]), parts.ahead(x) is not None, state_size)
+    return Sizes(_cycle(sizes[gap - 1 :: gap]), parts.early_message(x) is not None, state_size)
 
 
 def _cycle(sizes: list[float]) -> tuple[float, ...]:

@@ -16,8 +16,8 @@ _BBR_GAIN = 2.885  # A stream that has never filled its link sends a message so 
 
 # These are fitted to real ranks.
 _SECONDS_A_MESSAGE = 1e-4  # of a node's own time, in Python and Gloo
-_CONTENTION, _MOST_CONTENTION = 0.03, 0.15  # of a line's rate, lost for each message beyond two
-_QUEUE = 0.05  # the seconds of a burst that a line holds before it drops packets
+_CONTENTION, _MOST_CONTENTION = 0.03, 0.15  # of an uplink's rate, lost for each message beyond two
+_QUEUE = 0.05  # the seconds of a burst that an uplink holds before it drops packets
 _RECOVERY_CUBIC = 1.75  # the round trips that it loses for each doubling of a longer burst
 _BBR_LOSES, _RECOVERY_BBR = 0.7, 0.7  # in round trips: from what burst, and how many at most
 
@@ -29,7 +29,7 @@ class Messages:
     Attributes
     ----------
     seconds_a_byte
-        At its share of the narrowest line or link on its way.
+        At its share of the narrowest uplink or link on its way.
     setup
         The seconds that its sender needs to post all its messages.
     streams, paced
@@ -51,7 +51,7 @@ class Messages:
 
     @classmethod
     def of(cls, links: Links, receivers: Indices, senders: Indices, transport: str) -> "Messages":
-        """Messages share equally the lines at both of their ends and each link on the way."""
+        """Messages share equally the uplinks at both of their ends and each link on the way."""
         n, paths = links.n, links.paths[links.n * senders + receivers]
         out, into = (np.bincount(ends, minlength=n) for ends in (senders, receivers))
         crowding = _load(paths.sum(axis=0)) / links.capacities
@@ -90,14 +90,14 @@ class Messages:
         ``interval`` is the time from one such message to the next, in whose pauses CUBIC halves its
         window once in each retransmission timeout.
         """
-        trips, on_line = self.round_trips, size * self.seconds_a_byte
+        trips, on_wire = self.round_trips, size * self.seconds_a_byte
         streams = np.minimum(np.ceil(size / STRIPE), self.streams)
         stripe, first = size / streams, self.first_windows
         flight = np.minimum(stripe, self.windows)
-        steady = np.maximum(on_line, trips * (stripe / flight - 1))
+        steady = np.maximum(on_wire, trips * (stripe / flight - 1))
 
         pacing = trips * (1 - first / _FIRST_PACKETS / stripe) / _BBR_GAIN
-        losses = _RECOVERY_BBR * (on_line - _BBR_LOSES * trips).clip(0, trips)
+        losses = _RECOVERY_BBR * (on_wire - _BBR_LOSES * trips).clip(0, trips)
         bbr = np.maximum(steady, pacing) + losses
 
         queues = streams * flight * self.seconds_a_byte / _QUEUE
@@ -118,5 +118,5 @@ class Messages:
 
 
 def _load(messages: Array) -> Array:
-    """Return how long so many messages take on one line at once, as a multiple of one alone."""
+    """Return how long so many messages take on one uplink at once, as a multiple of one alone."""
     return messages * (1 + (_CONTENTION * (messages - 2)).clip(0, _MOST_CONTENTION))

@@ -139,7 +139,7 @@ def _settled(
     chosen = {"rounds": 2000, "batch_size": 1, **gossip.training_for(own["model"], own["data"])}
     chosen |= {key: value for key, value in given.items() if value is not None}
     if "step_size" not in chosen:
-        raise ValueError("Training needs a step size (--step-size); simulate finds the best one.")
+        raise ValueError("Training needs a learning rate (--lr); simulate finds the best one.")
     counts = whole("rounds", chosen["rounds"]), whole("batch_size", chosen["batch_size"])
     return number("step_size", chosen["step_size"], positive=True), *counts
 

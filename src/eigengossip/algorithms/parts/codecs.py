@@ -68,7 +68,7 @@ class Codec:
 def codec(name: str | Codec) -> Codec:
     """Return ``bfloat16``, ``int8``, ``int4`` or ``top-k:SHARE``, for an algorithm of your own.
 
-    Pass its message to `Round.mix`, `Round.pull` or `Round.swap`, which count its bytes.
+    Pass its message to `Round.mix`, `Round.correction` or `Round.swap`, which count its bytes.
 
     Examples
     --------

@@ -41,10 +41,10 @@ def against_copies(y: Rows, codec: Codec, gamma: float, state: State, now: Round
             state |= {f"copy.{turn}": initial, f"sum.{turn}": 0 * y}
     copy, total = (f"{key}.{now.traffic.turn(now.index)}" for key in ("copy", "sum"))
     message = codec(y - state[copy])
-    state[copy], pull = state[copy] + message.decoded(), now.start_pull(message)
+    state[copy], correction = state[copy] + message.decoded(), now.start_correction(message)
 
     def finish() -> Rows:
-        state[total] = state[total] + pull()
+        state[total] = state[total] + correction()
         return gamma * state[total]
 
     return finish

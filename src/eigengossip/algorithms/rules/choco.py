@@ -63,7 +63,7 @@ class Choco(Algorithm):
         if not now.exchanges:
             return x, state
         message = self._compress(x - state["public"], now)
-        public, pull = state["public"] + message.decoded(), state["pull"] + now.pull(message)
+        public, pull = state["public"] + message.decoded(), state["pull"] + now.correction(message)
         return x + self.consensus_step(x.shape[1]) * pull, {"public": public, "pull": pull}
 
     def consensus_step(self, width: int) -> float:

@@ -37,13 +37,13 @@ class Overlap(Algorithm):
         """Accept one gossip step a round."""
         return require_one_step(self, super().gossip(given), "send a later step's message ahead")
 
-    def ahead(self, x: Rows) -> Rows:
+    def early_message(self, x: Rows) -> Rows:
         """Return the parameters."""
         return x
 
     def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
         """Advance one round."""
-        return now.nudge(now.descend(x, gradient), x), state
+        return now.add_correction(now.descend(x, gradient), x), state
 
 
 class Baseline(DSGD):

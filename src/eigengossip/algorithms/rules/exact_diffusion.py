@@ -40,5 +40,5 @@ class ExactDiffusion(Algorithm):
         """Advance one round."""
         adapted = now.descend(x, gradient)
         # Taken as x - adapted, the corrections would gather rounding errors and carry the mean off.
-        correction = state["correction"] + now.pull(adapted + state["correction"]) / 2
+        correction = state["correction"] + now.correction(adapted + state["correction"]) / 2
         return adapted + correction, {"correction": correction}

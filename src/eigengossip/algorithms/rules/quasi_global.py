@@ -14,7 +14,7 @@ _PAUSED = 1e-20  # Below this step size a schedule stands at 0, and a move tells
 class QuasiGlobal(Algorithm):
     """Momentum that follows the model's move after gossip (Lin et al., 2021).
 
-    That move points where the neighbours agree to go, so skewed data do not build up in it.
+    That move points where the neighbours agree to go, so non-IID data do not build up in it.
     """
 
     label = "quasi-global"

@@ -21,7 +21,7 @@ from eigengossip.design.networks import (
     weighted,
 )
 from eigengossip.design.result import Design, row, stop_notes
-from eigengossip.design.time_limit import Clock, Progress, Step
+from eigengossip.design.time_limit import Progress, Step, TimeLimit
 from eigengossip.gossip.build import Topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network, components
@@ -119,7 +119,7 @@ def front(
     costs, transfer = given.costs[name], number("transfer", transfer)
     most = given.max_degree if degree is None else min(whole("degree", degree), given.max_degree)
     generator = np.random.default_rng(whole("seed", seed, 0, MAX_SEED))
-    points, clock = whole("points", points, 2, 1000), Clock(time_limit, progress)
+    points, timer = whole("points", points, 2, 1000), TimeLimit(time_limit, progress)
 
     def time_of(chosen: Indices) -> float:
         return slowest(chosen, costs[positions(given, chosen)], transfer)
@@ -129,15 +129,15 @@ def front(
         caps = np.clip(spare / transfer, 0, most) if transfer else most * (spare >= 0)
         return Rules.of(n, links, caps.astype(np.int64), links[:0], len(links))
 
-    usual = dict(_usual(given, costs, clock))
+    usual = dict(_usual(given, costs, timer))
     lowest = costs[positions(given, usual["spanning tree"])].max() + transfer
     usual = {key: it for key, it in usual.items() if np.bincount(it.ravel()).max() <= most}
     highest = costs.max() + transfer * most
-    starts = [*usual.values()] or [spanning.connected(given, rules_at(highest), generator, clock)]
-    found = [clock.best(search.polish(n, it), (it, metropolis_weights(n, it)), n) for it in starts]
+    starts = [*usual.values()] or [spanning.connected(given, rules_at(highest), generator, timer)]
+    found = [timer.best(search.polish(n, it), (it, metropolis_weights(n, it)), n) for it in starts]
     spread = np.geomspace(lowest or highest / 100, highest, points) if highest else [0.0]
     for time in sorted({*spread, *map(time_of, starts)}):
-        if clock.status != "finished":
+        if timer.status != "finished":
             break
         rules = rules_at(time)
         fitting = [step for step in found if time_of(step.solution[0]) <= time]
@@ -145,11 +145,11 @@ def front(
         first = best.solution[0] if best else spanning.greedy(rules, generator)
         if first is not None:
             steps = search.improve(rules, [first], None, _EFFORT, generator)
-            found.append(clock.best(steps, (first, metropolis_weights(n, first)), n))
+            found.append(timer.best(steps, (first, metropolis_weights(n, first)), n))
 
     baselines = tuple(plain(key, given, chosen) for key, chosen in usual.items())
     timed = {"round_time": partial(round_time, cost=name, transfer=transfer)}
-    designs = [_design(given, step, clock, baselines, timed) for step in found]
+    designs = [_design(given, step, timer, baselines, timed) for step in found]
     kept = _undominated([(timed["round_time"](it.gossip), it) for it in designs])
     notes = [f"A link's cost is {name!r} in the file's own unit, averaged over its directions."]
     if not transfer:
@@ -160,17 +160,17 @@ def front(
         baselines=baselines,
         cost=name,
         transfer=transfer,
-        seconds=clock.seconds,
-        status=clock.status,
-        notes=(*notes, *stop_notes(clock)),
+        seconds=timer.seconds,
+        status=timer.status,
+        notes=(*notes, *stop_notes(timer)),
     )
 
 
 def _design(
-    network: Network, step: Step, clock: Clock, baselines: tuple[Gossip, ...], timed: Any
+    network: Network, step: Step, timer: TimeLimit, baselines: tuple[Gossip, ...], timed: Any
 ) -> Design:
     gossip = weighted("", network, *step.solution)
-    return Design.of(gossip, clock, partial(iter, baselines), measures=timed)
+    return Design.of(gossip, timer, partial(iter, baselines), measures=timed)
 
 
 def _renamed(design: Design, name: str) -> Design:
@@ -187,7 +187,7 @@ def _undominated(timed: list[tuple[float, Design]]) -> list[tuple[float, Design]
     return kept
 
 
-def _usual(network: Network, costs: Array, clock: Clock) -> Iterator[tuple[str, Indices]]:
+def _usual(network: Network, costs: Array, timer: TimeLimit) -> Iterator[tuple[str, Indices]]:
     """Yield the overlays that are built from costs alone, where the network has them."""
     from eigengossip.design.graphs.spanning import cheapest
 
@@ -197,8 +197,8 @@ def _usual(network: Network, costs: Array, clock: Clock) -> Iterator[tuple[str, 
     yield "spanning tree", np.column_stack(minimum_spanning_tree(table).nonzero()).astype(np.int64)
     if n <= _RING_NODES and network.degrees().min() >= 2:
         ring = None
-        with clock.stoppable():
-            ring, _ = cheapest(n, links, costs, (2, 2), min(clock.remaining / 2, _RING_SECONDS))
+        with timer.stoppable():
+            ring, _ = cheapest(n, links, costs, (2, 2), min(timer.remaining / 2, _RING_SECONDS))
         if ring is not None:
             yield "shortest ring", ring
 

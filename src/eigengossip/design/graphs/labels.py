@@ -21,7 +21,7 @@ _NODE_COLUMNS = ("", "node", "nodes", "name", "id", "rank", "client", "worker")
 
 
 def label_shares(problem: Problem, nodes: int, *, seed: int = 0) -> Array:
-    """Return each node's share of each class, as `simulate` deals them with this seed.
+    """Return each node's share of each class, as `simulate` partitions them with this seed.
 
     The problem must be logistic or ridge regression on classes. A neural network on the same data
     and partition gets the same examples.
@@ -36,7 +36,7 @@ def label_shares(problem: Problem, nodes: int, *, seed: int = 0) -> Array:
     if not isinstance(problem, LinearProblem) or problem.dataset.classes is None:
         raise ValueError("Label shares need classes; give logistic(data, partition=...).")
     targets, classes = problem.dataset.train.targets, len(problem.dataset.classes)
-    held = problem.partition.deal(targets, whole("nodes", nodes), whole("seed", seed, 0, MAX_SEED))
+    held = problem.partition.split(targets, whole("nodes", nodes), whole("seed", seed, 0, MAX_SEED))
     counts = [np.bincount(targets[held.of(node)], minlength=classes) for node in range(nodes)]
     return np.array(counts) / held.sizes[:, None]
 

@@ -24,7 +24,7 @@ from eigengossip.design.networks import (
     weighted,
 )
 from eigengossip.design.result import Design, Measures
-from eigengossip.design.time_limit import Clock, Progress
+from eigengossip.design.time_limit import Progress, TimeLimit
 from eigengossip.design.weighting.for_algorithm import AlgorithmGoal
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
@@ -113,22 +113,22 @@ def graph(
     if algorithm is not None and (directed or shares is not None):
         raise ValueError("A design for an algorithm has two-way links and no labels; drop one.")
     goal = None if algorithm is None else AlgorithmGoal.of(algorithm, allowed)
-    clock = Clock(time_limit, progress)
+    timer = TimeLimit(time_limit, progress)
     notes: list[str] = []
 
     if directed and cap < n - 1:
         starts = [permutations.Mixture.random(n, cap, generator)]
         starts += [] if shares is None else [permutations.stl_fw(shares, cap)]
         steps = permutations.improve(starts, push, effort, generator)
-        gossip = clock.best(steps, starts[0], n).solution.gossip(_NAME, allowed)
+        gossip = timer.best(steps, starts[0], n).solution.gossip(_NAME, allowed)
         baselines = partial(_one_way_baselines, allowed, starts)
     else:
         rules = Rules.of(n, links, np.full(len(links), cap), needed, most)
-        first = spanning.connected(allowed, rules, generator, clock)
+        first = spanning.connected(allowed, rules, generator, timer)
         steps = search.improve(
             rules, [first, *spanning.bushes(rules)], push, effort, generator, goal
         )
-        chosen, weights = clock.best(steps, (first, metropolis_weights(n, first)), n).solution
+        chosen, weights = timer.best(steps, (first, metropolis_weights(n, first)), n).solution
         weights, notes = _with_required(allowed, chosen, weights, needed)
         gossip = weighted(_NAME, allowed, chosen, weights)
         baselines = partial(_baselines, allowed, rules, first, shares, seed)
@@ -139,7 +139,7 @@ def graph(
     )
     if goal:
         measures, notes = {"algorithm_noise_gain": goal.value}, notes + goal.notes
-    return Design.of(gossip, clock, baselines, notes=notes, measures=measures)
+    return Design.of(gossip, timer, baselines, notes=notes, measures=measures)
 
 
 def _require_one_way(network: Network, limited: bool) -> None:

@@ -123,7 +123,7 @@ def improve(
 
 
 def _reassigned(mixture: Mixture, k: int, group: Indices, push: Array | None) -> Mixture:
-    """Deal the group's k-th senders anew, by the slope at the mean of all ways to deal them."""
+    """Assign the group's k-th senders anew, by the slope at the mean of all assignments."""
     from scipy.optimize import linear_sum_assignment
 
     mixing, senders, weight = mixture.matrix(), mixture.senders.copy(), mixture.weights[k]

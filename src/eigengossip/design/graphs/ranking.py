@@ -12,7 +12,7 @@ from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import whole
 from eigengossip.design.networks import metropolis_weights, network_of, plain, positions
 from eigengossip.design.result import stop_notes
-from eigengossip.design.time_limit import Clock, Progress, Step
+from eigengossip.design.time_limit import Progress, Step, TimeLimit
 from eigengossip.design.weighting.optimal import optimum
 from eigengossip.gossip.build import Topology
 from eigengossip.gossip.core import Gossip
@@ -110,13 +110,13 @@ def links(
     (('0', '8'), 0.627)
     """
     given, count = network_of(network, "A ranking of links", MAX_NODES), whole("count", count)
-    n, clock = given.n, Clock(time_limit, progress)
+    n, timer = given.n, TimeLimit(time_limit, progress)
     pairs = np.column_stack(np.triu_indices(n, 1))
     present = positions(given, pairs) >= 0
     pairs = pairs[np.argsort(~present, kind="stable")]
     unchanged = plain("as it is", given)
     before = [Edit(("", ""), analyze(unchanged).noise_gain or 0.0, None, unchanged)]
-    gains = _gains(given, pairs, before[0].noise_gain, clock)
+    gains = _gains(given, pairs, before[0].noise_gain, timer)
 
     def best(start: int, stop: int) -> list[Edit]:
         order = start + np.argsort(gains[start:stop].round(11), kind="stable")[:count]
@@ -124,12 +124,12 @@ def links(
 
     additions, removals = best(given.link_count, len(pairs)), best(0, given.link_count)
     if n <= _REWEIGHED_NODES:
-        clock.best(chain(*map(_reweigh, (before, additions, removals))), None, n)
-    outcome = clock.seconds, clock.status, tuple(stop_notes(clock))
+        timer.best(chain(*map(_reweigh, (before, additions, removals))), None, n)
+    outcome = timer.seconds, timer.status, tuple(stop_notes(timer))
     return Ranking(before[0], tuple(additions), tuple(removals), *outcome)
 
 
-def _gains(network: Network, pairs: Indices, before: float, clock: Clock) -> Array:
+def _gains(network: Network, pairs: Indices, before: float, timer: TimeLimit) -> Array:
     from eigengossip.design.graphs.updates import Inverses, metropolis_changes
 
     n, gains = network.n, np.full(len(pairs), math.inf)
@@ -150,7 +150,7 @@ def _gains(network: Network, pairs: Indices, before: float, clock: Clock) -> Arr
             gains[at] = before + metropolis_changes(state, *rows, pairs[at]) / n
             yield Step(gains[at].min(), None)
 
-    clock.best(steps(), None, n)
+    timer.best(steps(), None, n)
     return gains
 
 

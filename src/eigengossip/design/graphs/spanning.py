@@ -10,7 +10,7 @@ from eigengossip.core.arrays import Array, Indices
 from eigengossip.design.graphs import rewiring
 from eigengossip.design.graphs.rewiring import Graph, Rules
 from eigengossip.design.networks import positions
-from eigengossip.design.time_limit import Clock
+from eigengossip.design.time_limit import TimeLimit
 from eigengossip.gossip.network import Network, components
 
 _TRIES = 20
@@ -56,7 +56,7 @@ def bushes(rules: Rules) -> Iterator[Indices]:
             yield np.array(links)
 
 
-def connected(network: Network, rules: Rules, generator: Generator, clock: Clock) -> Indices:
+def connected(network: Network, rules: Rules, generator: Generator, timer: TimeLimit) -> Indices:
     """Return links that connect the nodes, for rules with one limit on all degrees."""
     n, required = network.n, np.argwhere(np.triu(rules.required))
     degree, parts = int(rules.caps.max()), components(n, required)
@@ -78,7 +78,7 @@ def connected(network: Network, rules: Rules, generator: Generator, clock: Clock
     reason = _obstacle(network, degree, parts, np.bincount(parts, degree - used))
     if reason is None and network.link_count <= _EXACT_LINKS:
         needed = np.isin(np.arange(network.link_count), positions(network, required))
-        costs, seconds = np.ones(network.link_count), min(clock.remaining, _EXACT_SECONDS)
+        costs, seconds = np.ones(network.link_count), min(timer.remaining, _EXACT_SECONDS)
         links, certain = cheapest(n, network.links, costs, (1, degree), seconds, needed)
         if links is not None:
             return links
@@ -128,14 +128,14 @@ def cheapest(
         LinearConstraint(incidence, *degrees),
         LinearConstraint(np.ones(len(links)), n - 1),
     ]
-    clock, exits = Clock(seconds), 2 if degrees == (2, 2) else 1
-    while clock.remaining:
+    timer, exits = TimeLimit(seconds), 2 if degrees == (2, 2) else 1
+    while timer.remaining:
         found = milp(
             costs,
             integrality=1,
             bounds=Bounds(required, 1),
             constraints=constraints,
-            options={"time_limit": clock.remaining},
+            options={"time_limit": timer.remaining},
         )
         if found.x is None:
             return None, found.status == 2

@@ -18,7 +18,7 @@ from eigengossip.design.result import Design
 from eigengossip.design.schedules import shifts
 from eigengossip.design.schedules.colouring import matchings_of
 from eigengossip.design.schedules.rounds import Rounds
-from eigengossip.design.time_limit import Clock, Progress, Step
+from eigengossip.design.time_limit import Progress, Step, TimeLimit
 from eigengossip.gossip import graphs
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
@@ -72,12 +72,12 @@ def periodic(
             f"Unless all pairs may talk, a periodic schedule takes up to {_DENSE_NODES} nodes, "
             f"not {n:,}; use a smaller network, or design schedule."
         )
-    clock, notes = Clock(time_limit, progress), []
+    timer, notes = TimeLimit(time_limit, progress), []
     usual = list(_usual(allowed, peers, directed))
     found = []
     if allowed.complete and directed:
         offsets = shifts.radix(n, peers)
-        found += [_circulants(allowed, clock.best(shifts.improve(n, offsets), offsets, n).solution)]
+        found += [_circulants(allowed, timer.best(shifts.improve(n, offsets), offsets, n).solution)]
     if n <= (_FEW_NODES if found else _DENSE_NODES):
         starts = [_rows(gossip, allowed) for gossip in usual if gossip.symmetric]
         if len(starts[0]) * n * n > _DENSE_ENTRIES:
@@ -86,14 +86,14 @@ def periodic(
                 "allow more peers, or design a sparser graph first."
             )
         steps = _longer(Rounds(n, allowed.links, peers), starts)
-        found += [_cycle(allowed, clock.best(steps, starts[0], n).solution)]
+        found += [_cycle(allowed, timer.best(steps, starts[0], n).solution)]
     elif not found:
         notes.append(f"Above {_DENSE_NODES} nodes, two-way rounds are those of the Base graph.")
 
     best = min([*found, *usual], key=lambda it: round(analyze(it).noise_gain or 0.0, 12))
     gossip = Gossip("designed rounds", best.schedule)
     notes.append(f"With so few peers, no schedule has a noise gain below {floor(n, peers):.4g}.")
-    return Design.of(gossip, clock, partial(iter, usual), notes=notes)
+    return Design.of(gossip, timer, partial(iter, usual), notes=notes)
 
 
 def floor(n: int, peers: int) -> float:

@@ -22,7 +22,7 @@ from eigengossip.design.networks import (
 from eigengossip.design.result import Design
 from eigengossip.design.schedules import matcha
 from eigengossip.design.schedules.colouring import matchings_of
-from eigengossip.design.time_limit import Clock, Progress, Step
+from eigengossip.design.time_limit import Progress, Step, TimeLimit
 from eigengossip.design.weighting import interior
 from eigengossip.design.weighting.objective import across, forms
 from eigengossip.design.weighting.polytope import Polytope
@@ -177,22 +177,22 @@ def schedule(
     n, links, kind = given.n, given.links, choice("objective", objective, ("noise", "gap"))
     interior.require_size(len(links), "A random schedule", "design a sparser graph first")
     budget = number("budget", budget, positive=True, most=1)
-    signed, clock = kind == "gap" if signed is None else signed, Clock(time_limit, progress)
+    signed, timer = kind == "gap" if signed is None else signed, TimeLimit(time_limit, progress)
     groups = matchings_of(n, links) if matchings is None else _groups(given, matchings)
     space = Matchings(given, groups, budget)
 
     even = space.even()
-    chances = clock.best(matcha.chances(n, links, groups, budget), even[len(links) :], n).solution
-    x, solved = space.matcha(chances, signed), clock.status == "finished"
+    chances = timer.best(matcha.chances(n, links, groups, budget), even[len(links) :], n).solution
+    x, solved = space.matcha(chances, signed), timer.status == "finished"
     if kind == "noise":
         starts = sorted([x, even, space.focused()], key=space.value)
-        x = clock.best(space.minimise(starts, signed), starts[0], n).solution
+        x = timer.best(space.minimise(starts, signed), starts[0], n).solution
     name = _matcha_name(signed) if kind == "gap" else "noise-optimal schedule"
     notes = [f"The links form {groups.max() + 1} matching{'s' if groups.any() else ''}."]
     if np.isin(x[len(links) :], (0, 1)).all():
         notes.append("Each is always on or always off, so this schedule is in effect one graph.")
     baselines = partial(_baselines, space, chances if solved else None, signed, name)
-    design = Design.of(space.gossip(name, x), clock, baselines, notes=notes)
+    design = Design.of(space.gossip(name, x), timer, baselines, notes=notes)
     if "non-negative" in design.analysis.violations:
         note = "Some rounds have negative weights; signed=False (--non-negative) forbids them."
         return replace(design, notes=(*design.notes, note))

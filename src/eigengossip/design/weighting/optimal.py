@@ -20,7 +20,7 @@ from eigengossip.design.networks import (
     weighted,
 )
 from eigengossip.design.result import Design
-from eigengossip.design.time_limit import Clock, Progress, Step
+from eigengossip.design.time_limit import Progress, Step, TimeLimit
 from eigengossip.design.weighting import interior
 from eigengossip.design.weighting.for_algorithm import AlgorithmGoal
 from eigengossip.design.weighting.goals import DENSE_NODES, NAMES, Goal
@@ -101,23 +101,23 @@ def weights(
     n, links, seed = given.n, given.links, whole("seed", seed, 0, MAX_SEED)
     tolerance = (1e-4 if n <= _SMALL else 1e-2) if tolerance is None else tolerance
     number("tolerance", tolerance, positive=True)
-    clock = Clock(time_limit, progress)
+    timer = TimeLimit(time_limit, progress)
     if algorithm is not None or not given.complete:
         _require_size(given, kind, signed)
     if algorithm is not None:
         if kind != "noise" or problem is not None or damping != 1:
             raise ValueError("An algorithm's gain is the whole objective; leave the others out.")
-        return _for_algorithm(given, algorithm, signed, start, tolerance, clock)
+        return _for_algorithm(given, algorithm, signed, start, tolerance, timer)
     goal, notes = Goal.of(kind, damping, problem, n, batch_size, seed)
     measures = {"objective": goal.value} if kind == "blend" or damping < 1 else {}
     baselines = partial(_baselines, given, kind, signed)
     if given.complete:
         notes.append("All pairs are linked, so equal weights average exactly; try design graph.")
         gossip = plain(NAMES[kind], given)
-        return Design.of(gossip, clock, baselines, optimality_gap=0, notes=notes, measures=measures)
+        return Design.of(gossip, timer, baselines, optimality_gap=0, notes=notes, measures=measures)
 
     first = metropolis_weights(n, links) if start is None else _warm(given, start, signed)
-    best = clock.best(goal.search(given, signed, first, tolerance, seed), first, n)
+    best = timer.best(goal.search(given, signed, first, tolerance, seed), first, n)
     gossip = weighted(NAMES[kind], given, links, best.solution)
     if damping < 1 and n <= DENSE_NODES and not _mixes(gossip):
         gossip, share = _mended(gossip.name, given, best.solution)
@@ -125,7 +125,7 @@ def weights(
             f"The damped optimum would never reach consensus, so {share:.0%} of the Metropolis "
             "weights were mixed in; a damping nearer to 1 avoids this."
         )
-    design = Design.of(gossip, clock, baselines, notes=notes, measures=measures)
+    design = Design.of(gossip, timer, baselines, notes=notes, measures=measures)
     if n > DENSE_NODES:
         remark = f"Above {DENSE_NODES:,} nodes there is no certificate of how good the weights are."
         return replace(design, notes=(*design.notes, remark))
@@ -139,15 +139,15 @@ def _for_algorithm(
     signed: bool,
     start: Topology | None,
     tolerance: float,
-    clock: Clock,
+    timer: TimeLimit,
 ) -> Design:
     goal, n, links = AlgorithmGoal.of(algorithm, network), network.n, network.links
     first = metropolis_weights(n, links) if start is None else _warm(network, start, signed)
-    best = clock.best(goal.search(n, links, signed, first, tolerance), first, n)
+    best = timer.best(goal.search(n, links, signed, first, tolerance), first, n)
     gossip = weighted(f"optimal for {goal.algorithm.name}", network, links, best.solution)
     baselines = partial(_baselines, network, "algorithm", signed)
     measures = {"algorithm_noise_gain": goal.value}
-    design = Design.of(gossip, clock, baselines, notes=goal.notes, measures=measures)
+    design = Design.of(gossip, timer, baselines, notes=goal.notes, measures=measures)
     return _proved(design, best.gap, tolerance) if best.gap < math.inf else design
 
 

@@ -26,7 +26,7 @@ from eigengossip.gossip.formats import (
 )
 from eigengossip.gossip.raw import Matrices, Pairs, in_order
 from eigengossip.gossip.spec import MAX_NODES
-from eigengossip.io.files import arrays_of, lines_of, reading, suffix_of
+from eigengossip.io.files import arrays_of, lines_of, reading, suffix_of, text_of
 from eigengossip.io.tables import Table
 
 _NOT_READ = (
@@ -56,7 +56,7 @@ def read(path: Path, read_as: str | None) -> Pairs | Matrices | Gossip:
             )
     start = "".join(islice(lines_of(path), 200))
     if ping.START.search(start):
-        return ping.read(path, "".join(lines_of(path)))
+        return ping.read(path, text_of(path))
     if re.match(r'\s*\[?\s*\{\s*"', start):
         return _json(path, read_as)
     table = Table.open(path)
@@ -93,7 +93,7 @@ def _gml(path: Path) -> Pairs:
     import networkx as nx
 
     # Many files repeat a link without declaring a multigraph, and repeat or omit labels.
-    text = re.sub(r"\bgraph\s*\[", "graph [ multigraph 1 ", "".join(lines_of(path)), count=1)
+    text = re.sub(r"\bgraph\s*\[", "graph [ multigraph 1 ", text_of(path), count=1)
     # NetworkX reads 5e-05 as 5, and an attribute e of -5.
     text = _STRING_OR_EXPONENT.sub(lambda it: f"{it[1]}.0{it[2]}" if it[1] else it[0], text)
     with _parsing(path, "GML"):
@@ -107,7 +107,7 @@ def _gml(path: Path) -> Pairs:
 
 def _json(path: Path, read_as: str | None) -> Pairs | Matrices | Gossip:
     with _parsing(path, "JSON"):
-        documents = list(_documents("".join(lines_of(path))))
+        documents = list(_documents(text_of(path)))
     document: Any = documents[0] if len(documents) == 1 else documents
     if (tests := document if isinstance(document, list) else [document]) and iperf.is_test(
         tests[0]
@@ -157,7 +157,7 @@ def _matrix_market(path: Path) -> Matrices:
     from scipy.io import mminfo, mmread
 
     # SciPy's parser crashes without a final line break, and reads "0,5" as 0.
-    text = "".join(lines_of(path)) + "\n"
+    text = text_of(path) + "\n"
     with _parsing(path, "Matrix Market"):
         if stray := re.search(r"\0|^[^%\n]*?[^-+0-9.e \t\ninfaty%].*", text, re.I | re.M):
             raise ValueError(f"{stray[0][:40]!r} is not a row of plain numbers")

@@ -14,7 +14,7 @@ from eigengossip.io.files import unguarded
 from eigengossip.io.quantities import Amount, unit_in, words
 from eigengossip.io.tables import MISSING, Row, Table, folded, is_amount
 
-_SIZED = ("line", "goodput", "window", "memory_rate")
+_SIZED = ("uplink", "goodput", "window", "memory_rate")
 
 
 def site_in(table: Table, row: Row, header: list[str], fields: Mapping[int, str]) -> dict[str, Any]:
@@ -110,13 +110,13 @@ def beside_links(
         if own in COORDINATES and (side := _side(first)) is not None:
             found[ends[side]][column] = str(own)
         elif column not in ends and (
-            (folded(first) == field == "line" and unit_in(name, "rate"))
+            (folded(first) in ("uplink", "line") and field == "uplink" and unit_in(name, "rate"))
             or (field == "window" and unit_in(name, "size"))
             or (field == "congestion" and not any(map(is_amount, cells)))
             or folded(name) in ("address", "mtu")
             or field == "memory_rate"
         ):
-            found[ends[0]][column] = "goodput" if field == "line" else str(field)
+            found[ends[0]][column] = "goodput" if field == "uplink" else str(field)
     return {end: fields for end, fields in found.items() if fields}
 
 

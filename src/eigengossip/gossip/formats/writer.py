@@ -9,7 +9,7 @@ from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats import gossip_file
 from eigengossip.gossip.raw import WEIGHT_ATTRIBUTE
-from eigengossip.io.files import PathLike, replacing, strict_json, write_csv, write_text
+from eigengossip.io.files import NOT_XML, PathLike, replacing, strict_json, write_csv, write_text
 
 MAX_CSV_NODES = 5000
 
@@ -50,6 +50,11 @@ def _graphml(gossip: Gossip, path: Path) -> None:
     import networkx as nx
 
     network, matrix = gossip.network, gossip.matrix()
+    for name in (*(network.names or ()), *network.costs):
+        if NOT_XML.search(name):
+            raise ValueError(
+                f"GraphML cannot hold a character of {name!r}; rename it, or use .json."
+            )
     graph = nx.Graph() if gossip.symmetric else nx.DiGraph()
     graph.add_nodes_from((node, {"label": network.name_of(node)}) for node in range(network.n))
     entries = (sparse.triu(matrix) if gossip.symmetric else matrix).tocoo()

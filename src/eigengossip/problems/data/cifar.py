@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from eigengossip.core.arrays import Array
-from eigengossip.io.files import reading
+from eigengossip.io.files import reading, require_unpackable
 from eigengossip.problems.data.dataset import Raw
 
 _BATCH = re.compile(r"(data_batch_\d|test_batch)(\.bin)?")
@@ -54,6 +54,7 @@ def _members(archive: Path) -> Iterator[tuple[Path, bytes]]:
     try:
         with reading(archive) as file, tarfile.open(fileobj=file, mode="r|*") as tar:
             for member in tar:
+                require_unpackable(archive, member.offset_data + member.size)
                 name = PurePosixPath(member.name).name
                 if (
                     member.isfile()

@@ -5,7 +5,7 @@ import re
 from itertools import islice
 from pathlib import Path
 
-from eigengossip.io.files import arrays_of, lines_of, suffix_of
+from eigengossip.io.files import arrays_of, lines_of, suffix_of, text_of
 from eigengossip.io.tables import Table
 from eigengossip.problems.data import columns
 from eigengossip.problems.data.dataset import Raw
@@ -51,7 +51,7 @@ def _npz(path: Path) -> Raw:
 def _libsvm(path: Path) -> Raw:
     from sklearn.datasets import load_svmlight_file
 
-    content = io.BytesIO("".join(lines_of(path)).encode())
+    content = io.BytesIO(text_of(path).encode())
     try:
         return Raw(path.name, load_svmlight_file(content))
     except (ValueError, OverflowError) as error:

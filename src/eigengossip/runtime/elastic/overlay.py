@@ -90,7 +90,7 @@ class Overlay:
             neighbour.channel.post({"kind": "pulse", "pulse": pulse})
 
     def match(self) -> None:
-        """Deal with the neighbours' messages that are waiting."""
+        """Handle the neighbours' messages that are waiting."""
         for neighbour in self.neighbours.values():
             neighbour.match(self.passed, excused=self.excused or self.roster.own.waits)
 

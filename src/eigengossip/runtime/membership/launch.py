@@ -1,6 +1,7 @@
 """Joining the job that ``torchrun``, or its environment variables, describe."""
 
 import os
+import tempfile
 import time
 import uuid
 from datetime import timedelta
@@ -45,9 +46,12 @@ def join(
         torch.cuda.set_device(device)
     if dist.is_initialized():
         return device
-    store: dist.Store = dist.HashStore()
-    rank, size = 0, 1
-    if _launched():
+    store: dist.Store
+    if not _launched():  # Windows has no HashStore. This one removes its file when it ends.
+        descriptor, file = tempfile.mkstemp(prefix="eigengossip-")
+        os.close(descriptor)
+        store, rank, size = dist.FileStore(file, 1), 0, 1
+    else:
         try:
             store, rank, size = next(dist.rendezvous("env://", timeout=wait))
             store = dist.PrefixStore(_attempt(store, rank, size, timeout), store)

@@ -47,26 +47,26 @@ class Exchange(Messenger):
             for _ in range(self._steps.count):
                 self._average(rows)
 
-    def nudge(self, x: Sequence[Tensor], message: Message) -> None:
+    def add_correction(self, x: Sequence[Tensor], message: Message) -> None:
         """Add this rank's row of ``W @ message - message`` to x, which is given in pieces."""
         if self.idle:
             return
         if self._steps.single:
-            self._start_nudge(message)(x)
+            self._start_adding(message)(x)
         else:
-            pull = self._steps.pull(decoded(message), lambda v: self._start_pull(v)())
+            pull = self._steps.pull(decoded(message), lambda v: self._start_correction(v)())
             for piece, part in zip(x, cut_like(pull, x), strict=True):
                 piece.add_(part)
 
-    def start_pull(self, message: Message) -> Handle:
+    def start_correction(self, message: Message) -> Handle:
         """Start ``W @ message - message``. The message must not change until that is finished."""
         if self.idle or not self._steps.single:
-            self.nudge([pull := torch.zeros_like(decoded(message))], message)
+            self.add_correction([pull := torch.zeros_like(decoded(message))], message)
             return lambda: pull
         if self.traffic.reduces:
             reduce = self._start_all_reduce([decoded(message).clone()])
             return lambda: reduce()[0].sub_(decoded(message))
-        return self._start_pull(message)
+        return self._start_correction(message)
 
     def start_swap(self, message: Message) -> Handle:
         """Start to send a row to each neighbour."""
@@ -121,9 +121,9 @@ class Exchange(Messenger):
         key = draws.bits(self._seed, Purpose.ALGORITHM, self.round, [rank]).view(np.int64)
         return uniform(torch.from_numpy(key).to(like.device), like)
 
-    def send_ahead(self, ahead: Callable[[], Message | None]) -> None:
-        """Start the round's first `nudge` now, if its message is known and has not gone yet."""
-        if not (self.idle or self._early) and (message := ahead()) is not None:
+    def send_early(self, early: Callable[[], Message | None]) -> None:
+        """Start the round's first `add_correction` now, if its message is known and unsent."""
+        if not (self.idle or self._early) and (message := early()) is not None:
             self._early = self._launch(message if isinstance(message, Encoded) else message.clone())
 
     def restart(self, rounds: int, sent: int) -> None:
@@ -133,7 +133,7 @@ class Exchange(Messenger):
 
     def _mix_joined(self, rows: Sequence[Tensor]) -> None:
         joined = torch.cat([row.reshape(1, -1) for row in rows], 1)
-        self.nudge([row.view(1, -1) for row in rows], joined)
+        self.add_correction([row.view(1, -1) for row in rows], joined)
 
     def _average(self, rows: Sequence[Tensor]) -> None:
         parts = [self._packed(row)[0] for row in rows]
@@ -153,11 +153,11 @@ class Exchange(Messenger):
                     else:
                         row.add_(part, alpha=weight)
 
-    def _start_pull(self, message: Message) -> Handle:
-        add = self._start_nudge(message)
+    def _start_correction(self, message: Message) -> Handle:
+        add = self._start_adding(message)
         return lambda: add([torch.zeros_like(decoded(message))])[0]
 
-    def _start_nudge(self, message: Message) -> Adder:
+    def _start_adding(self, message: Message) -> Adder:
         (add, outboxes), self._early = self._early or self._launch(message), None
         self.count(outboxes)
         return add

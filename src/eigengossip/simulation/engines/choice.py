@@ -13,7 +13,7 @@ _COPIES = 12  # of the parameters, in an algorithm's state and temporaries
 
 
 def start_engine(problem: Problem, recipe: Recipe, threads: int) -> tuple[Task, Engine]:
-    """Deal a problem to the nodes, and return it with the quickest engine that trains it."""
+    """Partition a problem among the nodes, and return it with its quickest engine."""
     n, batch_size = recipe.gossip.n, recipe.batch_size
     task = problem.task(n, recipe.seed, batch_size, recipe.dtype)
     if isinstance(task, BringsEngine):

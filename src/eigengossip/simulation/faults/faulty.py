@@ -97,12 +97,12 @@ class _Links(Round):
 
     def mix(self, *messages: Message) -> Any:
         if self._codec and self.exchanges:
-            return one_or_all([self.nudge(y, y) for y in messages])
+            return one_or_all([self.add_correction(y, y) for y in messages])
         return super().mix(*messages)
 
-    def start_pull(self, message: Rows) -> Handle:
+    def start_correction(self, message: Rows) -> Handle:
         if not (self._codec and self.exchanges and self.traffic):
-            return super().start_pull(message)
+            return super().start_correction(message)
         pull, sizes, slot = 0 * message, [], f"{self.starting}.{next(self._messages)}"
         for a, b, weight in zip(*self.traffic.mixing(self.index).entries(), strict=True):
             if a < b and weight:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eigengossip.io.files import lines_of, strict_json, write_text
+from eigengossip.io.files import strict_json, text_of, write_text
 from eigengossip.problems.metrics import NAMES, Curve, Metrics
 from eigengossip.simulation.results import Run
 
@@ -47,7 +47,7 @@ class Format(NamedTuple):
     def document(self, path: Path) -> Iterator[dict[str, Any]]:
         """Yield the contents of a JSON file, to be decoded."""
         with self.reading(path):
-            document = json.loads("".join(lines_of(path)))
+            document = json.loads(text_of(path))
             self.check(path, document["format"], document["version"])
             yield document
 

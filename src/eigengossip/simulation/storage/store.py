@@ -7,7 +7,7 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from eigengossip.io.files import PathLike, lines_of, write_csv, write_text
+from eigengossip.io.files import PathLike, text_of, write_csv, write_text
 from eigengossip.simulation.storage.formats import (
     SWEEP,
     decode_run,
@@ -80,7 +80,7 @@ def _provenance(sweep: Sweep) -> str:
     lines += [f"{key}: {value}" for key, value in sweep.settings.items()]
     for path in (Path(word.removeprefix("--config=")) for word in shlex.split(sweep.command)):
         if path.suffix.lower() == ".toml" and path.is_file():
-            lines += [f"\n{path}:", "".join(lines_of(path))]
+            lines += [f"\n{path}:", text_of(path)]
     return "\n".join(lines) + "\n"
 
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
 from typing import Any
 
 from eigengossip.simulation.sweeps import worker
@@ -47,6 +48,7 @@ def serving(scheduler: Any, parcel: worker.Parcel) -> Iterator[Executor]:
         )
         if not client.nthreads():
             warnings.warn("The scheduler has no workers yet, so the sweep waits.", stacklevel=2)
+        _require_package(client)
         delivery = _Delivery(parcel)
         client.register_plugin(delivery)
         try:
@@ -60,6 +62,21 @@ def serving(scheduler: Any, parcel: worker.Parcel) -> Iterator[Executor]:
             if client.status == "running":
                 with suppress(OSError):  # A scheduler that is gone has dropped the plugin too.
                     client.unregister_worker_plugin(delivery.name)
+
+
+def _require_package(client: Any) -> None:
+    """Refuse a cluster that cannot unpickle a job, which Dask's scheduler does too."""
+
+    def installed() -> bool:  # It is local, so that it travels by value.
+        return find_spec("eigengossip") is not None
+
+    found = {"the scheduler": client.run_on_scheduler(installed)}
+    found |= {f"the worker {address}": it for address, it in client.run(installed).items()}
+    if lacking := [place for place, it in found.items() if not it]:
+        raise OSError(
+            f"eigengossip is not installed on {' or '.join(lacking[:3])} of the Dask cluster; "
+            "install it for the scheduler and for every worker."
+        )
 
 
 def _connect(address: str) -> Any:

@@ -1,11 +1,8 @@
 """Running jobs on this machine. Kernels release the GIL, so threads share one copy of the data."""
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
-
-import psutil
 
 from eigengossip.core.limits import free_memory
 from eigengossip.problems.task import Problem
@@ -17,10 +14,10 @@ POLL_SECONDS = 0.1
 
 
 def available_cores() -> int:
-    """Return the number of cores that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return psutil.cpu_count() or 1
+    """Return the number of cores that this process may use, within a container's quota."""
+    import joblib
+
+    return joblib.cpu_count()
 
 
 def run_here(

@@ -20,7 +20,7 @@ from eigengossip.torch.generators import borrowed, reseed
 
 
 class TorchTask(ABC):
-    """A problem dealt to ``n`` nodes whose parameters are the rows of one tensor."""
+    """A problem partitioned among ``n`` nodes whose parameters are the rows of one tensor."""
 
     #: How the nodes' gradients are computed, for the name of the engine.
     method: str
@@ -53,7 +53,7 @@ class TorchTask(ABC):
         """Return the node loss beyond which a run has diverged."""
 
     @abstractmethod
-    def glance(self, state: dict[str, Array], metric: str) -> float:
+    def evaluate_quickly(self, state: dict[str, Array], metric: str) -> float:
         """Estimate the ``node_loss`` or the nodes' ``test_accuracy`` from an engine's state."""
 
     @abstractmethod

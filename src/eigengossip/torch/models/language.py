@@ -42,7 +42,7 @@ def gpt(
     layers, width, heads, context
         The blocks, the size of an embedding, the attention heads, and the bytes of a window.
     l2, partition, device
-        As for `problem`. A skewed partition gives nodes different stretches of the text.
+        As for `problem`. A non-IID partition gives nodes different stretches of the text.
 
     Examples
     --------

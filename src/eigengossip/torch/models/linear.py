@@ -55,7 +55,7 @@ class DeviceProblem:
         return self.host.footprint(n, batch_size)
 
     def task(self, n: int, seed: int, batch_size: int, dtype: np.dtype[Any]) -> "DeviceTask":
-        """Deal the training examples to the nodes. All runs share one copy on the device."""
+        """Partition the training examples among the nodes. All runs share a copy on the device."""
         task = self.host.task(n, seed, batch_size, dtype)
         with borrowed(self.device):
             if dtype not in self._tables:
@@ -121,9 +121,9 @@ class DeviceTask(TorchTask):
         """Measure a copy on the host, so that the metrics are the problem's own."""
         return self._host.evaluate(x.numpy(force=True))
 
-    def glance(self, state: dict[str, Array], metric: str) -> float:
+    def evaluate_quickly(self, state: dict[str, Array], metric: str) -> float:
         """Return the problem's own."""
-        return self._host.glance(state, metric)
+        return self._host.evaluate_quickly(state, metric)
 
     def __getattr__(self, name: str) -> Any:
         if name in OPTIONAL:

@@ -98,9 +98,9 @@ class NeuralProblem:
         )
 
     def task(self, n: int, seed: int, batch_size: int, dtype: np.dtype[Any]) -> NeuralTask:
-        """Deal the training examples to the nodes, and decide whether to stack them."""
+        """Partition the training examples among the nodes, and decide whether to stack them."""
         data, device, kind = self.data, self.device, precision(dtype)
-        shares = self.partition.deal(data.strata(), n, seed)
+        shares = self.partition.split(data.strata(), n, seed)
         with borrowed(device, threads=1):
             if kind not in self._tables:
                 train = Table(data.train, device, kind)
@@ -191,12 +191,12 @@ def problem(
     >>> problem(softmax, "digits", partition="iid")
     problem(softmax, 'digits', l2=0, partition='iid', device='cpu')
     """
-    dealing, l2, device = partitions.partition(partition), number("l2", l2), require_device(device)
+    split, l2, device = partitions.partition(partition), number("l2", l2), require_device(device)
     if loss is not None and (isinstance(loss, type) or not callable(loss)):
         raise ValueError(
             f"The loss must be a function of (outputs, targets), such as nn.L1Loss(), not {loss!r}."
         )
-    examples = splits(data, test_data, dealing)
+    examples = splits(data, test_data, split)
     if loss is None:
         loss = losses.cross_entropy if examples.classes else losses.half_squared_error
         labels = examples.train.targets
@@ -216,7 +216,7 @@ def problem(
         parameters = sum(p.numel() for p in module.parameters() if p.requires_grad)
         placed = module.to(device, torch.float32), _placed(loss, device, torch.float32)
         size = Size(parameters, trials.activations(*placed, examples.classes, *batch))
-    return NeuralProblem(factory, examples, loss, l2, dealing, device, size, digest)
+    return NeuralProblem(factory, examples, loss, l2, split, device, size, digest)
 
 
 def _batch(table: Table, size: int) -> tuple[Tensor, Tensor]:

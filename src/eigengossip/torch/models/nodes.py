@@ -17,7 +17,7 @@ from eigengossip.core.draws import Purpose
 from eigengossip.core.tensors import Tensors
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.partitions import Shares, sampled
-from eigengossip.problems.task import DIVERGED, dealt_sample
+from eigengossip.problems.task import DIVERGED, split_sample
 from eigengossip.torch.data.tables import Table
 from eigengossip.torch.engine.replicas import Replicas
 from eigengossip.torch.engine.task import TorchTask
@@ -26,12 +26,12 @@ from eigengossip.torch.models.losses import Loss, accuracy, averaged
 
 #: Pairs of a node and an example that estimate the node loss, and the fewest examples.
 NODE_LOSS_PAIRS, _FEWEST_SAMPLED = 8192, 32
-_GLANCED = 2048  # examples
+_QUICK_SAMPLE = 2048  # examples
 
 
 @dataclass(eq=False)
 class NeuralTask(TorchTask):
-    """A `NeuralProblem` dealt to nodes.
+    """A `NeuralProblem` partitioned among nodes.
 
     Attributes
     ----------
@@ -123,10 +123,10 @@ class NeuralTask(TorchTask):
         node_loss = train_loss + excess + penalty * consensus_error
         return Metrics(train_loss, node_loss, consensus_error, hits, test_loss)
 
-    def glance(self, state: dict[str, Array], metric: str) -> float:
+    def evaluate_quickly(self, state: dict[str, Array], metric: str) -> float:
         """Score each node on its part of the sample, one at a time."""
         table, score = (self.train, self.loss) if metric == "node_loss" else (self.test, accuracy)
-        glanced = min(_GLANCED, (self.evaluated or 4 * _GLANCED) // 4)
+        count = min(_QUICK_SAMPLE, (self.evaluated or 4 * _QUICK_SAMPLE) // 4)
         alone = replace(self, replicas=Replicas(self.replicas.module))
         with borrowed(self.device):
             x, buffers = self._opened(state)
@@ -134,7 +134,7 @@ class NeuralTask(TorchTask):
                 alone._score(
                     score, x[[k]], {name: b[[k]] for name, b in buffers.items()}, table, own
                 )
-                for k, own in enumerate(dealt_sample(len(table), self.n, glanced))
+                for k, own in enumerate(split_sample(len(table), self.n, count))
             ]
             penalty = self.l2 / 2 * float(x.square().sum()) if metric == "node_loss" else 0
         return (sum(scores) + penalty) / self.n

@@ -198,8 +198,8 @@ class TracedRound(Round):
         """The links that this round uses."""
         return _TracedEdges(*super().edges)
 
-    def start_pull(self, message: Message) -> Handle:
-        """Start a `pull`."""
+    def start_correction(self, message: Message) -> Handle:
+        """Start a `correction`."""
         rows = self._send(message)
         if self._gossip.doubly_stochastic:
             if type(rows) is Traced and not self._mixing.rank:

@@ -2,10 +2,12 @@
 
 Theory gives each option one number, the disagreement that it lets build up. The rounds that the
 options tried so far have needed, against that number, predict those of the rest. The most promising
-is tried next, until none promises to win. Then the best few run again on fresh seeds.
+is tried next, until none promises to win or several in a row have lost. Then the best few run
+again on fresh seeds.
 """
 
 import math
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -14,13 +16,14 @@ import numpy as np
 
 from eigengossip.algorithms.parts.optimizers import SGD
 from eigengossip.planning.options import DDP, DILOCO, Option
-from eigengossip.planning.trials import Track, Trial, rung_of
+from eigengossip.planning.trials import Trial, TrialRunner, grid_index
 from eigengossip.problems.constants import Constants
 from eigengossip.spectral.estimate import Estimate, mean_of
 
 _PATIENCE = 10  # By default, a run is given up after so many times the rounds of all-reduce.
 _SCREENED = 16  # the most options that are tried beside the baselines
-_FINALISTS = 5
+_STALE = 6  # of those in a row that bring no new leader, after which screening ends
+_FINAL_RUNS = 5  # entries
 _MARGIN = 1.4  # by which a prediction, or one seed, may overstate a price
 _total = attrgetter("total")
 
@@ -30,7 +33,7 @@ class Entry:
     """An option at one step size, with the trial that it was tuned on and those on fresh seeds."""
 
     option: Option
-    rung: int
+    index: int
     first: Trial
     finals: list[Trial] = field(default_factory=list)
 
@@ -52,10 +55,10 @@ class Entry:
 
 
 @dataclass
-class Race:
+class Comparison:
     """The entries so far, of which the first is all-reduce's."""
 
-    track: Track
+    runner: TrialRunner
     constants: Constants
     seed: int
     max_rounds: int | None = None
@@ -72,26 +75,26 @@ class Race:
     def most_rounds(self) -> float:
         """After how many a run is given up."""
         first = self.entries[0].first.reached if self.entries else math.inf
-        usual = 2 * self.track.rounds if math.isinf(first) else max(first, 10)
+        usual = 2 * self.runner.rounds if math.isinf(first) else max(first, 10)
         return self.max_rounds or _PATIENCE * usual
 
     def start(self, references: list[Option]) -> Option:
         """Tune all-reduce with each optimiser, and return the best. Set any missing target."""
-        track, rungs = self.track, {it: self._likely_rung(it) for it in references}
-        if math.isnan(track.target.value):
+        runner, indices = self.runner, {it: self._likely_index(it) for it in references}
+        if math.isnan(runner.target.value):
             self._announce("all-reduce, to find a target")
-            rungs = dict([track.settle_target(rungs, self.seed)])
-        tuned = [self._tuned(option, rung, self.most_rounds) for option, rung in rungs.items()]
-        self.entries = min(tuned, key=lambda it: (it[0].first.reached, track.level(it[0].first)))
+            indices = dict([runner.settle_target(indices, self.seed)])
+        tuned = [self._tuned(option, index, self.most_rounds) for option, index in indices.items()]
+        self.entries = min(tuned, key=lambda it: (it[0].first.reached, runner.level(it[0].first)))
         best, first = self.entries[0], self.entries[0].first
-        if track.sign * (first.values[0] - track.target.value) <= 0:
-            raise ValueError(f"The model has {track.target} before any training; ask for more.")
+        if runner.sign * (first.values[0] - runner.target.value) <= 0:
+            raise ValueError(f"The model has {runner.target} before any training; ask for more.")
         if math.isinf(first.reached):
             raise ValueError(
-                f"Even all-reduce does not reach {track.target} in {first.rounds[-1]:,} rounds, "
+                f"Even all-reduce does not reach {runner.target} in {first.rounds[-1]:,} rounds, "
                 f"but ends at {first.values[-1]:.3g}; set an easier target, or raise --max-rounds."
             )
-        track.rounds, self.tried[best.option] = int(first.reached), best
+        runner.rounds, self.tried[best.option] = int(first.reached), best
         return best.option
 
     def run(self, options: list[Option], seeds: int) -> None:
@@ -113,16 +116,16 @@ class Race:
         ddp = [replace(exact, option=it) for it in options if it.baseline == DDP]
         return sorted([*(it for it in ranked if best[it.option] is it), *ddp], key=_rank)
 
-    def _tuned(self, option: Option, rung: int, most: float) -> list[Entry]:
+    def _tuned(self, option: Option, index: int, most: float) -> list[Entry]:
         self._announce(option.name)
-        trials = self.track.tune(option, rung, self.seed, most)
-        ranked = sorted(trials, key=lambda it: (trials[it].reached, self.track.level(trials[it])))
-        return [Entry(option, rung, trials[rung]) for rung in ranked]
+        trials = self.runner.tune(option, index, self.seed, most)
+        ranked = sorted(trials, key=lambda it: (trials[it].reached, self.runner.level(trials[it])))
+        return [Entry(option, index, trials[index]) for index in ranked]
 
     def _enter(self, option: Option, to_beat: float) -> None:
         """Tune an option. Its runs stop when they are far behind a price."""
         most = min(self.most_rounds, _MARGIN * to_beat / option.price)
-        entries = self._tuned(option, self._likely_rung(option), most)
+        entries = self._tuned(option, self._likely_index(option), most)
         self.tried[option] = entries[0]
         self.entries += entries
 
@@ -140,16 +143,20 @@ class Race:
             # What SGD has needed says nothing of another optimiser.
             if (option.parts.outer or option.parts.optimizer != SGD()) and not self._kin(option):
                 self._enter(option, self._to_beat)
+        leaders = deque([self.leader], maxlen=_STALE + 1)
         for _ in range(_SCREENED):
             promises = {it: self._promise(it) for it in options if it not in self.tried}
             if not promises or min(promises.values()) > _MARGIN * self._to_beat:
                 break
             self._enter(min(promises, key=promises.__getitem__), self._to_beat)
+            leaders.append(self.leader)
+            if leaders.count(self.leader) > _STALE:
+                break
 
     def _finals(self, seeds: int) -> None:
         """Run the best entries, all-reduce and DiLoCo on fresh seeds, until the leader has been."""
         ranked = sorted(self.entries, key=_rank)
-        close = [it for it in ranked[:_FINALISTS] if it.total <= _MARGIN * ranked[0].total]
+        close = [it for it in ranked[:_FINAL_RUNS] if it.total <= _MARGIN * ranked[0].total]
         diloco = sorted(self._diloco, key=_total)[:1]
         for entry in dict.fromkeys([*close, self.entries[0], *diloco]):
             self._final(entry, seeds)
@@ -164,7 +171,7 @@ class Race:
         self._announce(f"{entry.option.name}, on fresh seeds")
         for seed in range(self.seed + 1, self.seed + 1 + seeds):
             if math.isfinite(entry.total):
-                entry.finals += [self.track.run(entry.option, entry.rung, seed, self.most_rounds)]
+                entry.finals += [self.runner.run(entry.option, entry.index, seed, self.most_rounds)]
 
     @property
     def _diloco(self) -> list[Entry]:
@@ -185,22 +192,23 @@ class Race:
         """Return what has been tried with the same kind of step."""
         return [it for it in self.tried.values() if it.option.kind == option.kind]
 
-    def _likely_rung(self, option: Option) -> int:
+    def _likely_index(self, option: Option) -> int:
         alike = [
             it for it in self.entries[:1] if it.option.parts.optimizer == option.parts.optimizer
         ]
         if kin := self._kin(option) or alike:
-            return min(kin, key=lambda it: abs(self._spread(it.option) - self._spread(option))).rung
-        grid = option.algorithm.step_sizes(self.track.problem.step_sizes())
-        return rung_of(grid[len(grid) // 2])
+            spread = self._spread(option)
+            return min(kin, key=lambda it: abs(self._spread(it.option) - spread)).index
+        grid = option.algorithm.step_sizes(self.runner.problem.step_sizes())
+        return grid_index(grid[len(grid) // 2])
 
     def _needed(self, trial: Trial) -> float:
         """Return a run's rounds. One that was stopped is taken to keep its pace to all-reduce's."""
-        usual, track = self.entries[0].first, self.track
+        usual, runner = self.entries[0].first, self.runner
         if math.isfinite(trial.reached):
             return trial.reached
-        levels = np.minimum.accumulate(track.sign * usual.values)
-        level = (track.sign * trial.values[1:][-2:]).min()
+        levels = np.minimum.accumulate(runner.sign * usual.values)
+        level = (runner.sign * trial.values[1:][-2:]).min()
         matched = np.clip(np.interp(level, levels[::-1], usual.rounds[::-1]), 1, usual.reached)
         return float(trial.rounds[-1] * usual.reached / matched)
 
@@ -212,7 +220,7 @@ class Race:
         # An option needs no more rounds than one with more disagreement was seen to.
         rounds, spread = np.minimum.accumulate(rounds[::-1])[::-1], self._spread(option)
         needed = math.exp(np.interp(spread, spreads, np.log(rounds)))
-        if spread > spreads[-1] > 0:  # Theory has them grow in a line.
+        if spread > spreads[-1] > 0:  # Theory has them grow linearly.
             needed = rounds[0] + (rounds[-1] - rounds[0]) * spread / spreads[-1]
         needed = option.gap * math.ceil(needed / option.gap)
         return needed * option.price if needed <= self.most_rounds else math.inf

@@ -9,7 +9,7 @@ import eigengossip as eg
 
 
 @dataclass(frozen=True)
-class Bench:
+class Runner:
     """The arguments of `reproduce` that every sweep shares."""
 
     folder: Path

@@ -3,20 +3,42 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmarks
+OLDEST ?= python3.11
+NEWEST ?= python3.15
+PYTEST := -m pytest -q --numprocesses 3 --dist loadfile
+
+.PHONY: demo quick test lint docs oldest newest benchmarks
 
 demo: $(VENV)/.package
 	$(BIN)/eigengossip plan examples/latencies.csv --site-table examples/sites.csv \
 		--no-route Oregon,Singapore --parameters 1.3B --compute 2s -o demo
 
+quick: $(VENV)/.test
+	$(BIN)/python $(PYTEST) --quick
+
 test: $(VENV)/.test
-	$(BIN)/pytest -q --numprocesses 3 --dist loadfile
+	$(BIN)/python $(PYTEST)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build
+
+# The tools for testing are added afterwards, so that they are not held to their oldest.
+oldest: $(VENV)/.compatibility
+	$(BIN)/uv venv --allow-existing --python $(OLDEST) .venv-$@
+	$(BIN)/uv pip install --python .venv-$@ --resolution lowest-direct --editable '.[torch,dask]'
+	$(BIN)/uv pip install --python .venv-$@ --editable '.[test]'
+	.venv-$@/bin/python $(PYTEST)
+
+newest: $(VENV)/.compatibility
+	$(BIN)/uv venv --allow-existing --python $(NEWEST) .venv-$@
+	$(BIN)/uv pip install --python .venv-$@ --upgrade --editable '.[torch,test]'
+	.venv-$@/bin/python $(PYTEST)
 
 benchmarks: $(VENV)/.benchmarks
 	for name in kernel traced scaling analysis forecasts forecasts_linearised networks \
@@ -35,6 +57,6 @@ $(VENV)/.package: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.benchmarks: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(addprefix $(VENV)/.,test lint docs compatibility benchmarks): $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+# Tests run side by side, and threads that spin while they wait would take the others' cores.
+os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
 # PyTorch's store asks for the name of each address that it connects to. No query may go out.
 os.environ["RES_OPTIONS"] = "attempts:0"
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)

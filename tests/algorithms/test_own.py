@@ -81,3 +81,18 @@ def test_relaysum_finds_the_minimiser_that_skewed_data_keep_dsgd_from(train, bow
         for spec in ("relaysum", "dsgd")
     ]
     assert errors[0] < errors[1] / 4
+
+
+@pytest.mark.parametrize(
+    ("early", "add"), [("ahead", "nudge"), ("early_message", "add_correction")]
+)
+def test_both_names_of_the_early_message_give_overlap(early, add, train):
+    def step(self, x, gradient, state, now):
+        return getattr(now, add)(now.descend(x, gradient), x), state
+
+    own = type("Own", (eg.Algorithm,), {"step": step, early: lambda self, x: x})()
+    task = eg.quadratic().task(8, 0, 1, np.dtype(float))
+    assert_allclose(*(train(task, "ring:8", it, 0.1, 9).parameters() for it in (own, "overlap")))
+    links, size = eg.read_links(8, bandwidth="100Mbit"), {"parameters": 10**6, "compute": "1s"}
+    times = [eg.seconds_per_round("ring:8", links, algorithm=it, **size) for it in (own, "dsgd")]
+    assert times[0] < 1.1 < 1.5 < times[1]

@@ -164,7 +164,8 @@ OTHER_RULES = [
 ]
 
 
-def test_every_combination_of_parts_follows_the_simulator():
+@pytest.mark.parametrize("share", range(4))
+def test_every_combination_of_parts_follows_the_simulator(share):
     kinds = (
         "line:3",
         "one-peer-exp:3",
@@ -179,7 +180,7 @@ def test_every_combination_of_parts_follows_the_simulator():
             if (k + j) % 2 or j == 0:
                 pairs.append((f"{rule},{PARTS[0][(k // 2 + j) % 3]},{keys}", kind))
     found = []
-    for spec, kind in pairs:
+    for spec, kind in pairs[share::4]:
         algorithm = eg.algorithm(spec)
         try:
             found.append((algorithm, algorithm.gossip(eg.topology(kind))))

@@ -2,6 +2,8 @@ import multiprocessing
 import os
 import signal
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import astuple, replace
@@ -146,3 +148,21 @@ def test_a_scheduler_that_does_not_answer_is_explained(monkeypatch):
         address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
         with pytest.raises(OSError, match="No Dask scheduler answers"):
             eg.simulate("ring:4", eg.quadratic(), executor=address)
+
+
+def test_a_scheduler_without_the_package_is_explained():
+    script = """
+import sys, distributed
+sys.modules["eigengossip"] = None
+own = distributed.LocalCluster(n_workers=0, processes=False, protocol="tcp", host="127.0.0.1",
+                               dashboard_address=None)
+print(own.scheduler_address, flush=True)
+input()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as bare:
+        try:
+            with pytest.raises(OSError, match="not installed on the scheduler"):
+                eg.simulate("ring:4", eg.quadratic(), executor=bare.stdout.readline().strip())
+        finally:
+            bare.kill()

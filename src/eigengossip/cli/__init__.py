@@ -71,7 +71,7 @@ def _options(
 ) -> None:
     """Plan, simulate and run training in which nodes average with their neighbours.
 
-        eigengossip analyze ring:64 torus:8x8
+    Example: `eigengossip analyze ring:64 torus:8x8`
 
     `eigengossip COMMAND --help` has an example of each command.
     """

@@ -63,7 +63,7 @@ def analyze(
 ) -> None:
     """Compute the noise gain Q and the spectral gap p, and check the paper's Assumption 1.
 
-    eigengossip analyze ring:64 torus:8x8 --plot spectra.png
+    Example: `eigengossip analyze ring:64 torus:8x8 --plot spectra.png`
     """
     whole("--parameters", parameters)
     if number("--decay", decay, most=1) == 1:

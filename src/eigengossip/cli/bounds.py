@@ -33,7 +33,7 @@ def bounds(
 ) -> None:
     """Give the paper's rates, and explicit bounds with their step sizes and rounds to a target.
 
-        eigengossip bounds ring:32 --noise 1 --heterogeneity 0.1
+    Example: `eigengossip bounds ring:32 --noise 1 --heterogeneity 0.1`
 
     The constants are measured if there is `--data` or a `--model`, and otherwise are those given.
     """

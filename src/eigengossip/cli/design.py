@@ -1,6 +1,6 @@
 """Design weights, links or schedules for a low noise gain Q.
 
-    eigengossip design weights tree:31 -o weights.json
+Example: `eigengossip design weights tree:31 -o weights.json`
 
 `eigengossip design COMMAND --help` has an example of each.
 """
@@ -61,7 +61,7 @@ def weights(
 ) -> None:
     """Find the best weights on a network's links, with a proof.
 
-    eigengossip design weights tree:31 -o weights.json
+    Example: `eigengossip design weights tree:31 -o weights.json`
     """
     gossip, given = common.load(network, out), {"noise": noise, "heterogeneity": heterogeneity}
     stated: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
@@ -115,7 +115,7 @@ def graph(
 ) -> None:
     """Choose links and weights, under a limit on the degree or on the number of links.
 
-    eigengossip design graph --nodes 12 --degree 3 -o graph.json
+    Example: `eigengossip design graph --nodes 12 --degree 3 -o graph.json`
     """
     gossip = common.load(network, out)
     shares: Any = labels
@@ -163,7 +163,7 @@ def front(
 ) -> None:
     """Trade Q against the time of a round, given the links' costs.
 
-    eigengossip design front latencies.csv --transfer 10 -o front
+    Example: `eigengossip design front latencies.csv --transfer 10 -o front`
     """
     gossip = common.load(network)
     if out and out.is_file():
@@ -194,7 +194,7 @@ def links(
 ) -> None:
     """Rank which single link to add or remove.
 
-    eigengossip design links line:12 --count 3
+    Example: `eigengossip design links line:12 --count 3`
     """
     ranking = common.search(eg.design.links, common.load(network), count=count)
     rows = ranking.compare()
@@ -223,7 +223,7 @@ def schedule(
 ) -> None:
     """Switch matchings on at random, within a budget.
 
-    eigengossip design schedule grid:4x4 --budget 0.5 -o schedule.json
+    Example: `eigengossip design schedule grid:4x4 --budget 0.5 -o schedule.json`
     """
     gossip = common.load(network, out, static=False)
     settings = {"budget": budget, "objective": objective, "signed": signed}
@@ -246,7 +246,7 @@ def periodic(
 ) -> None:
     """Design rounds that repeat, with few peers in each.
 
-    eigengossip design periodic --nodes 25 --peers 2 -o rounds.json
+    Example: `eigengossip design periodic --nodes 25 --peers 2 -o rounds.json`
     """
     gossip = common.load(network, out, static=False)
     settings = {"nodes": nodes, "peers": peers, "directed": directed}

@@ -18,7 +18,7 @@ def export(
 ) -> None:
     """Write a topology with its weights. JSON holds any gossip, and the others one matrix.
 
-    eigengossip export torus:4x4 -o torus.graphml
+    Example: `eigengossip export torus:4x4 -o torus.graphml`
     """
     (gossip,) = gossip_options.load([topology])
     protect(topology, out)

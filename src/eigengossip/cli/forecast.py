@@ -33,7 +33,7 @@ def forecast(
 ) -> None:
     """Predict losses, consensus error and the largest stable step size, without training.
 
-        eigengossip forecast ring:32 torus:6x6 --lr 0.05 --rounds 1000
+    Example: `eigengossip forecast ring:32 torus:6x6 --lr 0.05 --rounds 1000`
 
     The default is ridge regression on the embedded digits.
     """

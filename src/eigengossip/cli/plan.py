@@ -83,7 +83,7 @@ def plan(
     networks: Annotated[
         list[str],
         typer.Argument(
-            metavar="NETWORK...",
+            metavar="NETWORK",
             help="Tables of latency or bandwidth, a network file, a spec or a number of nodes.",
         ),
     ],
@@ -106,7 +106,7 @@ def plan(
 ) -> None:
     """Find who should talk to whom on your links, with what algorithm, and what it will cost.
 
-        eigengossip plan 4 --latency 50ms --parameters 1.3B --compute 2s -o plan
+    Example: `eigengossip plan 4 --latency 50ms --parameters 1.3B --compute 2s -o plan`
 
     For a large model it gives costs and noise gains. With data, candidates are trained in the
     simulator. With `--noise` or `--heterogeneity` instead, they are ranked by theory.

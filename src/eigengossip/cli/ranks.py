@@ -80,7 +80,7 @@ def train(
 ) -> None:
     """Train for real, with a process for each node.
 
-        torchrun --nproc-per-node 4 -m eigengossip train ring:4 --lr 0.5
+    Example: `torchrun --nproc-per-node 4 -m eigengossip train ring:4 --lr 0.5`
 
     Or start it at each site, with `--site` and `--sites`. A plan brings its own model, data and
     settings, which flags override.
@@ -145,7 +145,7 @@ def probe(
 ) -> None:
     """Measure the latency and the bandwidth between every two ranks or sites.
 
-        torchrun --nproc-per-node 4 -m eigengossip probe -o links.csv
+    Example: `torchrun --nproc-per-node 4 -m eigengossip probe -o links.csv`
 
     Or start it at each site, with `--site` and `--sites`.
     """

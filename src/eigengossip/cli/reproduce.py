@@ -47,7 +47,7 @@ def reproduce(
 ) -> None:
     """Make the paper's figures and tables again, and say what they show.
 
-        eigengossip reproduce figure1 -o paper
+    Example: `eigengossip reproduce figure1 -o paper`
 
     In full, all of them take about three hours on two cores.
     """

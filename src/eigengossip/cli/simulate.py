@@ -156,7 +156,7 @@ def simulate(
 ) -> None:
     """Train, and show each topology and algorithm at its best learning rate.
 
-        eigengossip simulate ring:16 torus:4x4 --lr 0.3,1,3 --seeds 3 -o out
+    Example: `eigengossip simulate ring:16 torus:4x4 --lr 0.3,1,3 --seeds 3 -o out`
 
     The default is decentralized SGD for logistic regression on the embedded digits.
     """

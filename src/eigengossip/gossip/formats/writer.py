@@ -17,12 +17,10 @@ MAX_CSV_NODES = 5000
 def save_topology(gossip: Topology, path: PathLike) -> None:
     """Write gossip to a file that `eigengossip.topology` reads back.
 
-    ======== ==========================================================================
-    .json    The gossip file, which holds any gossip exactly, with names and costs.
-    .graphml Static gossip: links with ``mixing_weight`` and costs, and labelled nodes.
-    .mtx     Static gossip: the sparse matrix.
-    .csv     Static gossip: the dense matrix with labels, up to 5,000 nodes.
-    ======== ==========================================================================
+    - ``.json``: the gossip file, which holds any gossip exactly, with names and costs.
+    - ``.graphml``: static gossip, as links with ``mixing_weight`` and costs, and labelled nodes.
+    - ``.mtx``: static gossip, as the sparse matrix.
+    - ``.csv``: static gossip, as the dense matrix with labels, up to 5,000 nodes.
     """
     gossip, path = topology(gossip), Path(path)
     check_export(path, static=gossip.period == 1)

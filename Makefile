@@ -6,6 +6,9 @@ BIN := $(VENV)/bin
 OLDEST ?= python3.11
 NEWEST ?= python3.15
 PYTEST := -m pytest -q --numprocesses 3 --dist loadfile
+QUICK := algorithms data formats gossip problems spectral test_d*.py test_f*.py test_tables.py \
+	theory/test_analysis.py simulation/test_sweep.py simulation/test_store.py \
+	planning/test_l*.py planning/test_timing.py design/test_optimal_weights.py
 
 .PHONY: demo quick test lint docs oldest newest benchmarks
 
@@ -14,7 +17,7 @@ demo: $(VENV)/.package
 		--no-route Oregon,Singapore --parameters 1.3B --compute 2s -o demo
 
 quick: $(VENV)/.test
-	$(BIN)/python $(PYTEST) --quick
+	$(BIN)/python $(PYTEST) -m "not slow" $(addprefix tests/,$(QUICK))
 
 test: $(VENV)/.test
 	$(BIN)/python $(PYTEST)

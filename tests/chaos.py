@@ -1,5 +1,6 @@
 """A job of real sites that are killed, frozen, restarted and cut off, as a seed decides."""
 
+import faulthandler
 import gc
 import os
 import random
@@ -148,6 +149,7 @@ def train(case, site):
     with optimizer.averaged(), torch.no_grad():
         decay = 0.005 * sum(p.square().sum() for p in model.parameters())
         case.losses[site] = torch.nn.functional.cross_entropy(model(features), labels) + decay
+    faulthandler.dump_traceback_later(15)  # which tells where, if it hangs
     optimizer.close()
 
 
@@ -214,7 +216,8 @@ def run(case, *, disturbed=True):
             time.sleep(0.02)
         for process in sites:
             process.join(30)
-        assert [it.exitcode for it in sites] == [0] * case.n, f"a bad exit, after {faults}"
+        ends = [it.exitcode for it in sites]
+        assert ends == [0] * case.n, f"the exits {ends}, after {faults}"
         return list(case.losses), faults
     finally:
         for process in sites:

@@ -121,8 +121,13 @@ def test_compressed_gossip_keeps_the_mean_and_reaches_it(kind, codec, timing, tr
     engine = train(Kicked(), kind, f"dsgd,compress={codec},{timing}", 1, 1500, stop=7)
     mean = 0.25 + Kicked.kicks.mean(axis=0)
     assert_allclose(engine.parameters().mean(axis=0), mean, atol=1e-12)
-    engine.advance(1493)
-    assert abs(engine.parameters() - mean).max() < (0.02 if codec == "bfloat16" else 1e-6)
+    close = 0.02 if codec == "bfloat16" else 1e-6
+    for _ in range(29):
+        if abs(engine.parameters() - mean).max() < close:
+            break
+        engine.advance(50)
+    engine.advance(40)
+    assert abs(engine.parameters() - mean).max() < close
 
 
 @pytest.mark.parametrize("codec", CODECS)
@@ -148,7 +153,7 @@ def test_coarse_codecs_are_stable_under_an_outer_step(kind, codec):
         eg.quadratic(200, squared_distance=100),
         f"dsgd,every=2,outer=auto,compress={codec}",
     )
-    (run,) = eg.simulate(kind, problem, algorithm=spec, rounds=2000, step_size=0.01).runs
+    (run,) = eg.simulate(kind, problem, algorithm=spec, rounds=1000, step_size=0.02).runs
     assert run.curve.final.node_loss < 0.01 * run.curve.node_loss[0]
 
 

@@ -18,7 +18,7 @@ def test_analyze_imports_nothing_heavy():
 
 
 def test_ctrl_c_stops_a_sweep_and_keeps_its_finished_runs(tmp_path):
-    flags = f"--model quadratic --rounds 200 --step-size 0.1 --seeds 5000 --json -o {tmp_path}"
+    flags = f"--model quadratic --rounds 50 --step-size 0.1 --seeds 5000 --json -o {tmp_path}"
     with subprocess.Popen(
         [*COMMAND, "simulate", "ring:8", *flags.split()],
         stdout=subprocess.PIPE,

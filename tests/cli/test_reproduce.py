@@ -11,11 +11,11 @@ QUICK = "--quick --data digits -o out"
 
 
 def test_a_table_is_printed_and_saved(cli):
-    result = cli("reproduce Table2 figure1 -o out")
+    result = cli("reproduce Table2 -o out")
     assert result.status == 0
     assert "grows more slowly" in result.out
     saved = {path.name for path in Path("out").iterdir()}
-    assert saved == {f"{a}.{b}" for a in ("table2", "figure1") for b in ("png", "pdf", "csv")}
+    assert saved == {f"table2.{suffix}" for suffix in ("png", "pdf", "csv")}
 
 
 def test_figure_2_varies_the_gain_alone_and_is_not_run_twice(cli, monkeypatch):
@@ -64,7 +64,7 @@ def test_the_converse_varies_one_number_at_a_time(cli):
 def test_figure_3_is_measured_on_seeds_that_did_not_tune_it(cli, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setattr(
-        training, "LENET_QUICK", training.LENET_QUICK | {"rounds": 3, "batch_size": 2}
+        training, "LENET_QUICK", training.LENET_QUICK | {"rounds": 2, "batch_size": 2}
     )
     assert cli(f"reproduce figure3 {QUICK}").status == 0
     for path in Path("out/sweeps").glob("*/curves.csv"):

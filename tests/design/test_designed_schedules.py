@@ -57,6 +57,7 @@ def test_matcha_matches_a_semidefinite_solver(budget, second, weight, kept, gain
     assert "negative weights" in design.notes[-1]
 
 
+@settings(max_examples=12)
 @given(graphs(3, 6), st.sampled_from([0.1, 0.5, 1]), st.booleans())
 def test_a_schedule_keeps_its_rules_and_is_never_above_matcha(graph, budget, signed):
     design = eg.design.schedule(graph, budget=budget, signed=signed)

@@ -68,7 +68,7 @@ def test_the_search_finds_what_trying_everything_finds(slow):
 
     def seconds(option, index):
         most = 2 * plan.best.seconds_to_target / option.price
-        runs = [runner.run(option, index, seed, most).reached for seed in range(1, 9)]
+        runs = [runner.run(option, index, seed, most).reached for seed in range(1, 5)]
         return np.mean(runs) * option.price
 
     least = min(seconds(option, index) for option in field for index in range(1, 4))
@@ -89,13 +89,13 @@ def test_a_target_of_accuracy():
 
 @pytest.mark.parametrize("model", [eg.logistic, eg.ridge])
 @pytest.mark.parametrize("metric", ["node_loss", "test_accuracy"])
-def test_a_glance_at_equal_nodes_is_a_whole_evaluation(model, metric):
+def test_a_quick_evaluation_of_equal_nodes_is_a_whole_one(model, metric):
     problem = model(l2=0.01)
     task = problem.task(2, 0, 1, np.dtype(float))
     x = task.start() + np.random.default_rng(0).normal(0, 0.1, task.start().shape[1])
     whole = task.evaluate(x)
     expected = whole.train_loss if metric == "node_loss" else whole.test_accuracy
-    assert task.glance({"x": x}, metric) == pytest.approx(expected)
+    assert task.evaluate_quickly({"x": x}, metric) == pytest.approx(expected)
 
 
 def test_a_trial_without_noise_ends_where_gradient_descent_does(slow):

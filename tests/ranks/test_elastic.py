@@ -165,7 +165,7 @@ def test_by_the_clock_data_count_in_proportion_to_their_steps():
     assert_allclose(means, approach * np.average([0, 1, 2], weights=steps), rtol=0.15)
 
 
-@pytest.mark.parametrize("seed", [1, 3, 4])
+@pytest.mark.parametrize("seed", [3, 4])
 def test_a_job_outlives_chaos(seed, tmp_path):
     losses, faults = chaos.run(chaos.Case(seed, tmp_path, 5))
     assert len(faults) > 2

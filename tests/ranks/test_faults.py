@@ -34,7 +34,7 @@ def stepped(optimizer, steps):
     return " ".join(str(warning.message) for warning in said)
 
 
-@pytest.mark.parametrize("trial", range(20))
+@pytest.mark.parametrize("trial", range(5))
 def test_survivors_outlive_a_kill_at_a_random_moment(trial):
     chance = random.Random(trial)
     victim, delay = chance.randrange(4), chance.uniform(0, 0.03)

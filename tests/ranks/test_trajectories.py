@@ -1,5 +1,6 @@
 """Real processes against the simulator, for each algorithm on each kind of gossip."""
 
+import random
 from contextlib import suppress
 from functools import cache
 from itertools import product
@@ -18,7 +19,7 @@ from eigengossip.simulation.recipe import Recipe
 torch = pytest.importorskip("torch")
 egt = pytest.importorskip("eigengossip.torch")
 
-ROUNDS, SEED, DECAY = 7, 3, 0.02
+ROUNDS, SEED, DECAY, SIZES = 7, 3, 0.02, (2, 3, 5)
 PROBLEM = eg.quadratic(21, heterogeneity=2)
 
 
@@ -65,11 +66,13 @@ def kinds(n):
 
 @cache
 def cases(n):
+    """D-SGD has all kinds of gossip, and the others have theirs spread over the three sizes."""
     found = []
-    for spec, gossip in product(ALGORITHMS, kinds(n)):
+    for (k, spec), (j, gossip) in product(enumerate(ALGORITHMS), enumerate(kinds(n))):
         (algorithm,) = algorithms(spec)
         with suppress(ValueError):
-            if (own := algorithm.gossip(gossip)) is gossip or gossip is kinds(n)[0]:
+            own, due = algorithm.gossip(gossip), (k + j) % 3 == SIZES.index(n) or spec == "dsgd"
+            if j == 0 or (own is gossip and due):
                 found.append((algorithm, gossip, own))
     return found
 
@@ -111,7 +114,7 @@ def real(n):
 
 
 @pytest.mark.parametrize("spec", ALGORITHMS, ids=lambda spec: algorithms(spec)[0].name)
-@pytest.mark.parametrize("n", [2, 3, 5])
+@pytest.mark.parametrize("n", SIZES)
 def test_ranks_follow_the_simulator(n, spec):
     own = [(k, case) for k, case in enumerate(cases(n)) if case[0].name == algorithms(spec)[0].name]
     assert own
@@ -164,8 +167,8 @@ OTHER_RULES = [
 ]
 
 
-@pytest.mark.parametrize("share", range(4))
-def test_every_combination_of_parts_follows_the_simulator(share):
+def test_combinations_of_parts_follow_the_simulator():
+    """Each timing meets each outer rule and codec. Rules, optimisers and gossip take turns."""
     kinds = (
         "line:3",
         "one-peer-exp:3",
@@ -173,14 +176,14 @@ def test_every_combination_of_parts_follows_the_simulator(share):
         "line:3,drop=0.4",
         "line:3,local-steps=2",
     )
-    pairs = list(product(OTHER_RULES, kinds))
-    for k, keys in enumerate(product(*PARTS[1:])):  # Optimisers and kinds of gossip take turns.
-        keys = ",".join(keys)
-        for j, (rule, kind) in enumerate([("all-reduce", "line:3"), *product(["dsgd"], kinds)]):
-            if (k + j) % 2 or j == 0:
-                pairs.append((f"{rule},{PARTS[0][(k // 2 + j) % 3]},{keys}", kind))
+    pairs = [(rule, kinds[(k + j) % 5]) for k, rule in enumerate(OTHER_RULES) for j in (0, 2)]
+    pairs += [(rule, "line:3") for rule in OTHER_RULES[3:7:3]]  # which take nothing else
+    ways, chance = [("all-reduce", "line:3"), *product(["dsgd"], kinds)], random.Random(0)
+    for keys in product(*PARTS[1:]):
+        rule, kind = chance.choice(ways)
+        pairs.append((",".join([rule, chance.choice(PARTS[0]), *keys]), kind))
     found = []
-    for spec, kind in pairs[share::4]:
+    for spec, kind in pairs:
         algorithm = eg.algorithm(spec)
         try:
             found.append((algorithm, algorithm.gossip(eg.topology(kind))))

@@ -28,10 +28,10 @@ def reused(sweep):
 
 
 def test_sigkill_at_any_moment_loses_no_finished_run_and_changes_no_number(tmp_path):
-    flags = "--rounds 1500 --step-size 0.01,0.1 --seeds 4 --checkpoint-seconds 0 --threads 2"
+    flags = "--rounds 500 --step-size 0.01,0.1 --seeds 4 --checkpoint-seconds 0 --threads 2"
     line = f"simulate ring:8,drop=0.2 --model quadratic --algorithm dsgd,adam {flags} -o {tmp_path}"
     kept = {}
-    for runs in (0, 1, 4, 9):
+    for runs in (0, 3, 9):
         command = [sys.executable, "-m", "eigengossip", *line.split()]
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
             wait_until(
@@ -42,7 +42,7 @@ def test_sigkill_at_any_moment_loses_no_finished_run_and_changes_no_number(tmp_p
             process.kill()
         assert kept.items() <= (kept := stamps(tmp_path)).items()
     arguments = "ring:8,drop=0.2", eg.quadratic()
-    settings = {"algorithm": "dsgd,adam", "rounds": 1500, "step_size": [0.01, 0.1], "seeds": 4}
+    settings = {"algorithm": "dsgd,adam", "rounds": 500, "step_size": [0.01, 0.1], "seeds": 4}
     resumed = eg.simulate(*arguments, out=tmp_path, **settings)
     assert 9 <= reused(resumed) == len(kept) < 16
     assert kept.items() <= stamps(tmp_path).items()

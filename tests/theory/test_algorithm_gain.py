@@ -10,6 +10,7 @@ import eigengossip as eg
 from eigengossip.algorithms.composed import Composed
 from eigengossip.simulation.engines.stepwise import StepwiseEngine
 from eigengossip.simulation.recipe import Recipe
+from eigengossip.spectral import estimate
 from eigengossip.theory import monte_carlo
 from eigengossip.theory.response import Response
 from eigengossip.theory.stability import affordable_gain, resolved
@@ -140,8 +141,9 @@ def test_probing_agrees_with_the_formulas_for_dsgd_and_tracking(spec, every, loc
 
 
 @pytest.mark.parametrize("algorithm", ["tracking", "diloco,every=3,delay=1", "exact-diffusion"])
-def test_every_method_gives_the_dense_value(algorithm):
-    gossip = eg.topology("geometric:60")
+def test_every_method_gives_the_dense_value(algorithm, monkeypatch):
+    monkeypatch.setattr(estimate, "_TARGET", 0.03)
+    gossip = eg.topology("geometric:30")
     dense = gain(gossip, algorithm, method="dense")
     factorised = eg.analyze(gossip, algorithm=algorithm, method="factorisation")
     assert factorised.algorithm_noise_gain == pytest.approx(dense, rel=1e-8)

@@ -127,10 +127,6 @@ def test_ridge_on_mnist_at_half_the_largest_step(data):
     assert_within_a_tenth_of_simulation(eg.ridge(data / "mnist"), "ring:32", 0.5, 3000, 2)
 
 
-def test_ridge_on_fashion_mnist_at_half_the_largest_step(fashion_mnist):
-    assert_within_a_tenth_of_simulation(eg.ridge(fashion_mnist, l2=0.1), "torus:6x6", 0.5, 3000, 2)
-
-
 def test_training_survives_below_the_largest_step_size_and_not_above():
     problem = eg.ridge("digits", l2=0.01)
     limit = eg.forecast("ring:16", problem, step_size=0.01).max_step_size

@@ -93,11 +93,11 @@ def test_the_steady_state_is_where_a_long_run_ends():
     assert (np.abs(values(found) - mean) < 0.1 * mean + 2 * error).all()
 
 
-def test_a_forecast_says_where_skew_takes_it_out_of_its_range():
+def test_a_forecast_says_where_non_iid_data_take_it_out_of_its_range():
     problem, settings = eg.logistic(partition="sorted"), {"step_size": 0.3, "rounds": 100}
     far, near = (eg.forecast(spec, problem, **settings) for spec in ("ring:16", "complete:16"))
     assert (far.in_range, near.in_range, near.consensus_error) == (False, True, pytest.approx(0))
-    assert "Skewed data" in far.notes[0]
+    assert "Non-IID data" in far.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -124,5 +124,5 @@ def test_a_network_comes_within_a_fifth_of_simulation():
     mean, error = simulated("ring:8", mlp("digits"), 8, **settings)
     assert found.in_range
     assert (np.abs(values(found) - mean) < 0.2 * mean + 2 * error).all()
-    with pytest.raises(ValueError, match="too low on skewed data"):
+    with pytest.raises(ValueError, match="too low on non-IID data"):
         eg.forecast("ring:8", mlp("digits", partition="sorted"), **settings)

@@ -223,7 +223,7 @@ def schedule(
 ) -> None:
     """Switch matchings on at random, within a budget.
 
-    Example: `eigengossip design schedule grid:4x4 --budget 0.5 -o schedule.json`
+    Example: `eigengossip design schedule grid:3x3 --budget 0.5 -o schedule.json`
     """
     gossip = common.load(network, out, static=False)
     settings = {"budget": budget, "objective": objective, "signed": signed}
@@ -246,7 +246,7 @@ def periodic(
 ) -> None:
     """Design rounds that repeat, with few peers in each.
 
-    Example: `eigengossip design periodic --nodes 25 --peers 2 -o rounds.json`
+    Example: `eigengossip design periodic --nodes 10 --peers 2 -o rounds.json`
     """
     gossip = common.load(network, out, static=False)
     settings = {"nodes": nodes, "peers": peers, "directed": directed}

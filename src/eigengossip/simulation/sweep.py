@@ -140,7 +140,7 @@ class Sweep:
             *(f"{name}{end}" for name in NAMES for end in ("", "_stderr")),
         ]
         keys += [key for row in self.summary() for key in row.extra]
-        said = "Final values at the best step size, with standard errors over seeds."
+        said = "Final values at the best learning rate, with standard errors over seeds."
         return html_table(({k: row.get(k) for k in keys} for row in rows), said, *self.advice())
 
     def __repr__(self) -> str:

@@ -123,16 +123,16 @@ class Row:
         """Yield what to watch out for."""
         row = self.summary
         if row.status == "diverged":
-            yield "Every step size diverged, so try smaller ones"
+            yield "Every learning rate diverged, so try smaller ones"
             return
         if row.diverged_step_sizes:
             sizes = ", ".join(f"{size:g}" for size in row.diverged_step_sizes)
-            yield f"Diverged at step size {sizes}"
+            yield f"Diverged at learning rate {sizes}"
         if row.train_loss > np.mean([run.curve.train_loss[0] for run in self.best]):
-            yield "The train loss ended above its start, so try a smaller step size"
+            yield "The train loss ended above its start, so try a smaller learning rate"
         else:
             for key, edge in self._edges().items():
-                name = "step size" if key == "step_size" else key.replace("_", "-")
+                name = "learning rate" if key == "step_size" else key.replace("_", "-")
                 yield f"The best {name} is the {edge} tried, so try a {edge[:-3]}er one"
         if math.isinf(row.extra.get("rounds_to_target", 0)):
             yield "A seed has missed the target, so try more rounds"

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import timedelta
 from time import monotonic, sleep
 from typing import Any, NamedTuple
 
@@ -173,7 +174,12 @@ class Dialer:
             if not client.check([f"{hello['nonce']}/answer"]):
                 raise ConnectionAbortedError  # The site has been started again meanwhile.
             store = dist.PrefixStore(f"{hello['nonce']}/{number}", client)
-            return streams.gloo_group(store, int(own > site), 2, card, _CONNECT_SECONDS)
+            # Gloo waits five timeouts for a site that dies halfway, and nothing can interrupt it.
+            # So the two meet first, after which a short timeout will do.
+            store.set(f"here/{own}", "")
+            store.wait([f"here/{site}"], timedelta(seconds=_CONNECT_SECONDS))
+            timeout = _CONNECT_SECONDS / 5 + 5 * trip
+            return streams.gloo_group(store, int(own > site), 2, card, timeout)
 
         count = 1 + striping.stream_count(trip, hello["warm"])
         with streams.staying_warm(trip > striping.NEAR), ThreadPoolExecutor(count) as pool:

@@ -46,9 +46,9 @@ def serving(scheduler: Any, parcel: worker.Parcel) -> Iterator[Executor]:
         client = (
             stack.enter_context(_connect(scheduler)) if isinstance(scheduler, str) else scheduler
         )
+        _require_package(client)
         if not client.nthreads():
             warnings.warn("The scheduler has no workers yet, so the sweep waits.", stacklevel=2)
-        _require_package(client)
         delivery = _Delivery(parcel)
         client.register_plugin(delivery)
         try:

@@ -9,6 +9,8 @@ import sys
 import time
 import traceback
 from contextlib import suppress
+from importlib.metadata import version
+from importlib.util import find_spec
 
 import cloudpickle
 
@@ -24,6 +26,9 @@ CONTEXT.set_forkserver_preload(
         "pytest",
     ]
 )
+
+#: FSDP2 cannot run on a CPU in the oldest PyTorch, where such sites use DDP instead.
+FSDP = "ddp" if find_spec("torch") and version("torch").startswith("2.6.") else "fsdp"
 
 
 def free_port():

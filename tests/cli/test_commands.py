@@ -90,7 +90,7 @@ def test_simulate_prints_what_the_library_returns_and_saves_it(cli):
 
 def test_simulate_points_out_divergence_and_the_edge_of_the_grid(cli):
     result = cli("simulate ring:4 --model quadratic --rounds 300 --step-size 0.1 --step-size 9")
-    assert "Diverged at step size 9" in result.err
+    assert "Diverged at learning rate 9" in result.err
     assert "is the smallest tried" in result.err
     (row,) = cli("simulate ring:4 --noise 2 --rounds 300 --step-size 9 --json").rows
     assert (row["status"], row["train_loss"]) == ("diverged", None)

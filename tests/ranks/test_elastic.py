@@ -9,7 +9,7 @@ from functools import partial
 import chaos
 import numpy as np
 import pytest
-from jobs import free_port, on_sites, outcomes
+from jobs import FSDP, free_port, on_sites, outcomes
 from numpy.testing import assert_allclose
 from site_jobs import ROUNDS, advance, built, flat, simulated
 from sweeps import wait_until
@@ -44,7 +44,7 @@ def drift(model, optimizer, gradient=1.0, seconds=0.01):
 
 @pytest.mark.parametrize(
     ("kinds", "ranks", "cases"),
-    [(["plain"] * 3, [1, 1, 1], CASES), (["plain", "ddp", "fsdp"], [1, 2, 2], CASES[::6])],
+    [(["plain"] * 3, [1, 1, 1], CASES), (["plain", "ddp", FSDP], [1, 2, 2], CASES[::6])],
     ids=["processes", "jobs"],
 )
 def test_undisturbed_sites_follow_the_simulator(kinds, ranks, cases):
@@ -65,7 +65,7 @@ def test_undisturbed_sites_follow_the_simulator(kinds, ranks, cases):
         assert sum(each[-1] for each in found) == pytest.approx(3 * size, rel=0.01), case
 
 
-@pytest.mark.parametrize(("kind", "ranks"), [("plain", 1), ("ddp", 2), ("fsdp", 2)])
+@pytest.mark.parametrize(("kind", "ranks"), [("plain", 1), ("ddp", 2), (FSDP, 2)])
 def test_a_late_site_takes_the_model_the_outer_state_and_the_round(kind, ranks, tmp_path):
     """On a constant gradient all sites move alike, so the late one must equal the others."""
 

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from jobs import on_sites
+from jobs import FSDP, on_sites
 
 torch = pytest.importorskip("torch")
 
@@ -46,7 +46,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(script, needs, lengths, tmp_path)
             launched = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
             os.environ |= {key: str(value) for key, value in launched.items()}
             os.environ["TORCHELASTIC_RUN_ID"] = "test"
-        more = ["fsdp"] * (site == 0) if script == "plain_loop" else []
+        more = [FSDP] * (site == 0) if script == "plain_loop" else []
         if needs == "peft":
             more = [str(model := tmp_path / f"model-{site}")]
             small_model(model)  # Only the first rank of a site writes it.

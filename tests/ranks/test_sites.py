@@ -10,7 +10,7 @@ from contextlib import redirect_stderr
 import numpy as np
 import psutil
 import pytest
-from jobs import on_sites, outcomes, results
+from jobs import FSDP, on_sites, outcomes, results
 from numpy.testing import assert_allclose
 from site_jobs import ROUNDS, advance, built, flat, simulated, task
 from sweeps import wait_until
@@ -34,9 +34,9 @@ CASES = [
 @pytest.mark.parametrize(
     ("kinds", "ranks", "cases"),
     [
-        (["plain", "ddp", "fsdp"], [1, 3, 2], CASES),
+        (["plain", "ddp", FSDP], [1, 3, 2], CASES),
         (
-            ["fsdp"] * 3,
+            [FSDP] * 3,
             [2, 2, 2],
             [CASES[0], CASES[2], CASES[3], ("line:3", "dsgd,every=2,outer=mixed,delay=1")],
         ),
@@ -62,11 +62,11 @@ def test_sites_follow_the_simulator_and_share_each_message_among_their_ranks(kin
             assert error == pytest.approx(due.var(0).sum(), abs=1e-12)
         sent = [each[-1] for each in found]
         assert sum(sent) == pytest.approx(3 * size, rel=0.01), case
-        if case == ("line:3", "dsgd") and kinds[1] == "ddp":
+        if case == ("line:3", "dsgd") and ranks[1] == 3:
             assert_allclose(sent[1:4], 2 * ROUNDS * 2400 / 3, rtol=0.15)
 
 
-@pytest.mark.parametrize("kinds", [["plain", "ddp", "fsdp"], ["fsdp"] * 3], ids=["unlike", "alike"])
+@pytest.mark.parametrize("kinds", [["plain", "ddp", FSDP], [FSDP] * 3], ids=["unlike", "alike"])
 def test_sites_resume_from_their_checkpoints_and_from_distributed_ones(kinds, tmp_path):
     case = "line:3", "dsgd,every=3,outer=auto,compress=int4,fragments=2,delay=2"
 

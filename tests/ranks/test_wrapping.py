@@ -7,7 +7,7 @@ import warnings
 
 import numpy as np
 import pytest
-from jobs import on_sites, results
+from jobs import FSDP, on_sites, results
 
 torch = pytest.importorskip("torch")
 egt = pytest.importorskip("eigengossip.torch")
@@ -93,6 +93,7 @@ def test_groups_that_share_a_folder_get_their_own_back(tmp_path):
     assert results(work, 4) == [0, 0, 1, 1]
 
 
+@pytest.mark.skipif(FSDP != "fsdp", reason="FSDP2 needs a later PyTorch on a CPU")
 def test_like_shards_gossip_in_a_group_and_a_model_may_be_sharded_after_wrapping():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

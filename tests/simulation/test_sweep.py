@@ -194,5 +194,5 @@ def test_a_run_too_large_for_memory_is_refused_before_it_starts(tmp_path):
 def test_advice_covers_a_rising_loss_and_periodic_gossip():
     topologies = {"plain": "ring:4", "patient": "ring:4,local-steps=3"}
     rising, periodic = eg.simulate(topologies, eg.quadratic(), step_size=2.05, rounds=50).advice()
-    assert rising.endswith("smaller step size (plain; patient).")
+    assert rising.endswith("smaller learning rate (plain; patient).")
     assert periodic.endswith("the last round falls (patient).")

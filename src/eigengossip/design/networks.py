@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import minimum_spanning_tree
 
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import whole
@@ -115,3 +117,11 @@ def numbers_of(network: Network, nodes: Iterable[Any], strict: bool = True) -> I
 def link_name(network: Network, link: Iterable[int]) -> str:
     """Return ``the link between A and B``."""
     return "the link between " + " and ".join(network.name_of(int(node)) for node in link)
+
+
+def spanning_tree(network: Network, costs: Array) -> Indices:
+    """Return the links of a minimum spanning tree."""
+    ranks = np.argsort(np.argsort(costs, kind="stable")) + 1  # To SciPy, a cost of 0 is no link.
+    ends = network.links.T.astype(np.int32)  # Before version 1.17, it takes no wider indices.
+    tree = minimum_spanning_tree(sparse.csr_array((ranks, tuple(ends)), (network.n, network.n)))
+    return np.column_stack(tree.nonzero()).astype(np.int64)

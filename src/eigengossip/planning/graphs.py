@@ -5,12 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import minimum_spanning_tree
 
 from eigengossip import design
 from eigengossip.core.arrays import Array, Indices
-from eigengossip.design.networks import adopted, plain
+from eigengossip.design.networks import adopted, plain, spanning_tree
 from eigengossip.gossip.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network, laplacian
@@ -57,9 +55,7 @@ class Graphs:
         yield plain(METROPOLIS, physical), "metropolis"
         if allowed.link_count > physical.link_count:
             yield plain("all pairs", allowed), "metropolis"
-        ranks = np.argsort(np.argsort(self._alone(allowed), kind="stable")) + 1  # 0 is no link.
-        tree = minimum_spanning_tree(sparse.csr_array((ranks, tuple(allowed.links.T)), (n, n)))
-        yield plain(TREE, allowed, np.transpose(tree.nonzero())), "metropolis"
+        yield plain(TREE, allowed, spanning_tree(allowed, self._alone(allowed))), "metropolis"
         if (ring := self._ring(allowed)) is not None:
             yield (both_ways := plain(RING, allowed, ring)), "metropolis"
             yield _one_way(both_ways), "equal"

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
+from torch.distributed.distributed_c10d import _get_process_group_store
+
 from eigengossip.runtime.transport.collectives import share
 from eigengossip.runtime.transport.messenger import Messenger
 
@@ -22,7 +24,7 @@ class Uneven:
         self._messenger, peers = messenger, messenger.peers
         self._closed, self._thread = threading.Event(), None
         if peers.all_connected and peers.backend == "gloo" and peers.size > 1:
-            self._store = peers.group.get_group_store()
+            self._store = _get_process_group_store(peers.group)
             self._thread = threading.Thread(target=self._watch, daemon=True)
             self._thread.start()
             peers.on_close.append(self._closed.set)

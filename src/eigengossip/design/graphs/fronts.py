@@ -7,8 +7,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import minimum_spanning_tree
 
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import MAX_SEED, number, whole
@@ -18,6 +16,7 @@ from eigengossip.design.networks import (
     network_of,
     plain,
     positions,
+    spanning_tree,
     weighted,
 )
 from eigengossip.design.result import Design, row, stop_notes
@@ -192,9 +191,7 @@ def _usual(network: Network, costs: Array, timer: TimeLimit) -> Iterator[tuple[s
     from eigengossip.design.graphs.spanning import cheapest
 
     n, links = network.n, network.links
-    ranks = np.argsort(np.argsort(costs, kind="stable")) + 1  # To SciPy, a cost of 0 is no link.
-    table = sparse.csr_array((ranks, tuple(links.T)), (n, n))
-    yield "spanning tree", np.column_stack(minimum_spanning_tree(table).nonzero()).astype(np.int64)
+    yield "spanning tree", spanning_tree(network, costs)
     if n <= _RING_NODES and network.degrees().min() >= 2:
         ring = None
         with timer.stoppable():
@@ -202,8 +199,8 @@ def _usual(network: Network, costs: Array, timer: TimeLimit) -> Iterator[tuple[s
         if ring is not None:
             yield "shortest ring", ring
 
-    order = (table + table.T).toarray().astype(float)
-    order[order == 0] = np.inf
+    order, ranks = np.full((n, n), np.inf), np.argsort(np.argsort(costs, kind="stable"))
+    order[tuple(links.T)] = order[tuple(links.T[::-1])] = ranks
     place, count = np.argsort(np.argsort(order, axis=1), axis=1), 0
     for k in _NEAREST:
         near = links[place[links, links[:, ::-1]].min(axis=1) < k]

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -39,6 +40,8 @@ def require_apart(parameters: Iterable[nn.Parameter], nodes: Mapping[int, int]) 
     spans = {
         "FSDP": [r for p in trained if is_sharded(p) for r in p.device_mesh.mesh.flatten().tolist()]
     }
+    if spans["FSDP"] and torch.__version__ < "2.7":
+        raise ValueError(f"FSDP2 needs PyTorch 2.7 here, not {torch.__version__}; upgrade it.")
     for wrapper in gc.get_objects():
         is_ddp = issubclass(type(wrapper), DistributedDataParallel) and hasattr(wrapper, "reducer")
         if is_ddp and trained & set(wrapper.parameters()):

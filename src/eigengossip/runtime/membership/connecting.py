@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _get_process_group_store
 
 from eigengossip.core import striping
 from eigengossip.core.tensors import CPU
@@ -36,7 +37,7 @@ def roll_call(sites: Sites, group: dist.ProcessGroup | None, timeout: float) -> 
         return {0: sites.own}
     whole: Any = group or dist.group.WORLD
     _ROLL_CALLS[whole.group_name] += 1
-    store, ranks = whole.get_group_store(), dist.get_process_group_ranks(whole)
+    store, ranks = _get_process_group_store(whole), dist.get_process_group_ranks(whole)
     keys = {rank: f"eigengossip/{_ROLL_CALLS[whole.group_name]}/{rank}" for rank in ranks}
     store.set(keys[dist.get_rank()], str(sites.own))
     try:

@@ -48,6 +48,7 @@ def host_store(address: Address) -> dist.TCPStore:
             "machine and a free port; if it has several ranks, start their process group first."
         ) from None
     options: dict[str, Any] = {"is_master": True, "wait_for_workers": False}
+    options["use_libuv"] = streams.RECENT_TORCH
     port = listener.getsockname()[1]  # which the system picks in place of 0
     _LISTENERS[listener.fileno()] = os.fstat(listener.fileno())
     return dist.TCPStore(address.host, port, master_listen_fd=listener.detach(), **options)
@@ -61,7 +62,8 @@ def _stop_listening() -> None:
                 os.dup2(unbound.fileno(), descriptor, inheritable=False)
 
 
-os.register_at_fork(after_in_child=_stop_listening)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_stop_listening)
 
 
 def reach(address: Address, timeout: float) -> dist.TCPStore:

@@ -18,6 +18,8 @@ from torch import Tensor
 from eigengossip.core.striping import STRIPE
 from eigengossip.runtime.transport.peers import LinkStats, as_bytes
 
+#: Whether Gloo is known to take ``lazy_init``, and libuv's store a socket that already listens.
+RECENT_TORCH = torch.__version__ >= "2.13"  # which compares as a version
 _UNIT = 64  # bytes at whose multiples a tensor may be cut
 _RATED = 2**16  # bytes from which a message tells of a rate
 _KEEP_ALIVE = 1  # the tag
@@ -25,7 +27,8 @@ _KEEP_ALIVE = 1  # the tag
 
 def gloo_device(host: str) -> Any:
     """Return what Gloo groups connect through, which listens at this host alone."""
-    return dist.ProcessGroupGloo.create_device(hostname=host, lazy_init=False)
+    eager: dict[str, Any] = {"lazy_init": False} if RECENT_TORCH else {}
+    return dist.ProcessGroupGloo.create_device(hostname=host, **eager)
 
 
 def gloo_group(store: dist.Store, rank: int, size: int, device: Any, timeout: float) -> Any:

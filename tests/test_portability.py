@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tarfile
+import zipfile
 from xml.etree import ElementTree
 
 import networkx as nx
@@ -31,11 +32,12 @@ V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
     ],
 )
 def test_free_memory_is_what_the_container_has_left(line, folder, names, tmp_path, monkeypatch):
+    active = names[2].replace("inactive", "active")
     for where, limit in (line.split(":/")[1], "max"), (folder, 10**8):
         (group := tmp_path / "sys/fs/cgroup" / where).mkdir(parents=True, exist_ok=True)
         (group / names[0]).write_text(f"{limit}\n")
         (group / names[1]).write_text("30000000\n")
-        (group / "memory.stat").write_text(f"anon 5\n{names[2]} 10000000\n")
+        (group / "memory.stat").write_text(f"anon 5\n{names[2]} 6000000\n{active} 4000000\n")
     (tmp_path / "proc/self").mkdir(parents=True)
     (tmp_path / "proc/self/cgroup").write_text(f"5:cpu,cpuacct:/\n{line}\n")
     monkeypatch.setattr(limits._room_in_cgroups, "__defaults__", (tmp_path,))
@@ -64,6 +66,13 @@ def test_so_are_archives(tmp_path, monkeypatch):
     for read, name in (eg.topology, "zeros.npz"), (eg.load_data, "cifar"):
         with pytest.raises(ValueError, match="unpacks to more than"):
             read(tmp_path / name)
+    with (
+        zipfile.ZipFile(tmp_path / "other.npz", "w", zipfile.ZIP_BZIP2) as archive,
+        archive.open("w.npy", "w") as member,
+    ):
+        np.save(member, np.eye(2))
+    with pytest.raises(ValueError, match="save plain arrays"):
+        eg.topology(tmp_path / "other.npz")
 
 
 @pytest.mark.slow

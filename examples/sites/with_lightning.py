@@ -16,7 +16,7 @@ from eigengossip.torch import GossipOptimizer
 
 
 class Regression(lightning.LightningModule):
-    """A perceptron whose optimiser gossips."""
+    """An MLP whose optimiser gossips."""
 
     def __init__(self):
         super().__init__()

@@ -152,3 +152,8 @@ def test_a_loss_that_disconnects_is_refused(probed):
         links.without("rome")
     with pytest.raises(ValueError, match=r"between oslo and rome.*disconnected"):
         links.without_link("rome", "oslo")
+
+
+def test_an_uplink_column_outside_a_probe_is_each_links_bandwidth(tmp_path):
+    (path := tmp_path / "links.csv").write_text("from,to,ms,uplink_mbit\na,b,5,10\na,c,5,90\n")
+    assert [eg.read_links(path).between("a", it).bandwidth for it in "bc"] == [10e6, 90e6]

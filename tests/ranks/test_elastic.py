@@ -293,3 +293,18 @@ def test_a_dead_site_is_noticed_though_its_forks_live_on(tmp_path):
         return optimizer.lost
 
     assert on_sites(work, [1, 1], partial(outcomes, frozen=[1]))[0] == (1,)
+
+
+def test_a_site_that_dies_while_connecting_holds_nobody_up_for_long():
+    from eigengossip.runtime.elastic import dialer
+    from eigengossip.runtime.transport import streams
+
+    def work(site, _, sites):
+        connect, limits = streams.gloo_group, []
+        streams.gloo_group = lambda *given: limits.append(given[-1]) or connect(*given)
+        surviving(site, sites, gossip="line:2")[1].close()
+        return limits[1:]  # The first is for the site's own ranks.
+
+    # Gloo waits five times as long for a rank that has announced itself, and cannot be interrupted.
+    for limits in on_sites(work, [1, 1]):
+        assert 0 < 5 * min(limits) < 3 * dialer._CONNECT_SECONDS

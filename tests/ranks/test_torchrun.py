@@ -74,7 +74,7 @@ def test_the_example_ends_with_the_same_bits_when_torchrun_restarts_it(tmp_path)
 
 
 def test_train_under_torchrun_prints_once_what_simulate_finds(tmp_path):
-    flags = "ring:2", "--local-steps=3", "--step-size=0.5", "--rounds=50", "--json"
+    flags = "ring:2", "--local-steps=3", "--lr", "0.5", "--rounds=50", "--json"
     found = json.loads(torchrun(tmp_path, "-m", "eigengossip", "train", *flags))
     (row,) = eg.simulate("ring:2,local-steps=3", step_size=0.5, rounds=50).summary()
     for key in "train_loss", "node_loss", "consensus_error", "test_accuracy":

@@ -122,7 +122,7 @@ def test_cuts_evaluations_and_resuming_change_no_bit(how, at_once, images, start
     assert {type(value) for value in whole.state().values()} == {np.ndarray}
 
 
-def test_threads_take_turns_and_leave_global_state_alone(images, start):
+def test_threads_take_turns_and_leave_global_state_alone(images, start, request):
     def globals_now():
         generators = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()  # noqa: NPY002
         return generators, torch.get_num_threads(), torch.is_grad_enabled()
@@ -133,6 +133,9 @@ def test_threads_take_turns_and_leave_global_state_alone(images, start):
             engine.advance(1)
         return engine.state(), engine.evaluate()
 
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    torch.set_num_threads(2)  # The engine's own count is 1.
     before = globals_now()
     with torch.inference_mode():
         alone = train(0)

@@ -192,13 +192,19 @@ class Stream(IterableDataset):
         return iter(TABLE)
 
 
+def scripted():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
+    return torch.jit.script(softmax())
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: problem("resnet", TABLE), "must be a torch.nn.Module"),
         (lambda: problem(lambda width: None, TABLE), r"\(input_shape, outputs\)"),
         (lambda: problem(lambda: 3, TABLE), "must return a torch.nn.Module"),
-        (lambda: problem(torch.jit.script(softmax()), TABLE), "unscripted"),
+        (lambda: problem(scripted(), TABLE), "unscripted"),
         (lambda: problem(nn.ReLU(), TABLE), "no parameters to train"),
         (lambda: problem(nn.Linear(5, 3), TABLE), r"fails on a batch of shape \(2, 4\)"),
         (lambda: problem(nn.LazyConv2d(3, 3), TABLE), r"fails on a batch of shape \(2, 4\)"),

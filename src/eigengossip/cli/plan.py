@@ -33,12 +33,13 @@ class PlanOptions:
     rounds: Annotated[
         int | None,
         _target(
-            "Or the loss of all-reduce after so many. Default: 300; 100 for networks.",
+            "Or the loss of all-reduce after so many. Default: 300; 100 for neural networks.",
             **groups.COUNT,
         ),
     ] = None
     max_rounds: Annotated[
-        int | None, _target("To give a run up. Default: 10 times all-reduce's.", **groups.COUNT)
+        int | None,
+        _target("Stop a run after so many. Default: 10 times all-reduce's.", **groups.COUNT),
     ] = None
     batch_size: Annotated[int | None, _model("Examples for each node. Default: 16.")] = None
     parameters: Annotated[
@@ -74,7 +75,7 @@ class PlanOptions:
         bool | None, _search("Let nodes without a link gossip through others.", "--routed")
     ] = None
     seeds: Annotated[
-        int | None, _search("Seeds that judge the best. Default: 8; 3 for networks.")
+        int | None, _search("Seeds that judge the best. Default: 8; 3 for neural networks.")
     ] = None
     seed: Annotated[int | None, _search("The seed to tune on. Default: 0.")] = None
 

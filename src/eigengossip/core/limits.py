@@ -11,8 +11,13 @@ import psutil
 
 MAX_SEED = 2**62
 _CGROUPS = {  # Versions 2 and 1
-    "": ("memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    "": ("memory.max", "memory.current", "inactive_file", "active_file"),
+    "memory": (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_inactive_file",
+        "total_active_file",
+    ),
 }
 
 
@@ -60,19 +65,19 @@ def free_memory() -> int:
 
 
 def _room_in_cgroups(root: Path = Path("/")) -> Iterator[int]:
-    """Yield what each Linux control group of this process has left. Idle file pages can be had."""
+    """Yield what each Linux control group of this process has left. Its file cache can be had."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controller, own = line.split(":", 2)
             if controller not in _CGROUPS:
                 continue
-            *files, idle = _CGROUPS[controller]
+            files, cache = _CGROUPS[controller][:2], _CGROUPS[controller][2:]
             for group in (path := Path(own.lstrip("/")), *path.parents):
                 folder = root / "sys/fs/cgroup" / controller / group
                 with suppress(OSError, ValueError):  # It is out of sight, or its limit is "max".
                     limit, used = (int((folder / name).read_text()) for name in files)
                     stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                    yield limit - used + int(stats.get(idle, 0))
+                    yield limit - used + sum(int(stats.get(key, 0)) for key in cache)
 
 
 def require_memory(size: float, job: str, remedy: str) -> None:

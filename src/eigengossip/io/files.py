@@ -29,7 +29,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 MAX_UNPACKED = 2**30
 #: The characters that XML cannot hold, even as references.
 NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".tgz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -150,11 +150,14 @@ def lines_of(path: Path) -> Iterator[str]:
 def arrays_of(path: Path) -> dict[str, Array]:
     """Return the arrays of an ``.npy`` or ``.npz`` file by name, refusing pickled objects."""
     with reading(path) as file:
-        with suppress(zipfile.BadZipFile):
+        packed = []
+        with suppress(Exception):  # NumPy will tell of any damage.
             packed = [it for it in zipfile.ZipFile(file).infolist() if it.compress_type]
-            require_unpackable(path, sum(it.file_size for it in packed))
-        file.seek(0)
+        require_unpackable(path, sum(it.file_size for it in packed))
         try:
+            if any(it.compress_type != zipfile.ZIP_DEFLATED for it in packed):
+                raise ValueError  # Python unpacks the other kinds past the size that they state.
+            file.seek(0)
             stored = np.load(file, allow_pickle=False)
             named = {"": stored} if isinstance(stored, np.ndarray) else stored
             return {name: np.asarray(array) for name, array in named.items()}

@@ -97,7 +97,7 @@ def by_simulation(searches: list[Search], comparison: Comparison, seeds: int) ->
     stopped = [it.option.price for it in entries if math.isinf(it.total)]
     if 2 * comparison.most_rounds * min(stopped, default=math.inf) < best.total:
         found.notes.append(
-            f"Some candidates were given up after {comparison.most_rounds:,.0f} rounds, with time "
+            f"Some candidates were stopped after {comparison.most_rounds:,.0f} rounds, with time "
             "in hand; --max-rounds gives them more."
         )
     found.candidates = [

@@ -20,7 +20,7 @@ from eigengossip.planning.trials import Trial, TrialRunner, grid_index
 from eigengossip.problems.constants import Constants
 from eigengossip.spectral.estimate import Estimate, mean_of
 
-_PATIENCE = 10  # By default, a run is given up after so many times the rounds of all-reduce.
+_PATIENCE = 10  # By default, a run is stopped after so many times the rounds of all-reduce.
 _SCREENED = 16  # the most options that are tried beside the baselines
 _STALE = 6  # of those in a row that bring no new leader, after which screening ends
 _FINAL_RUNS = 5  # entries
@@ -73,7 +73,7 @@ class Comparison:
 
     @property
     def most_rounds(self) -> float:
-        """After how many a run is given up."""
+        """After how many a run is stopped."""
         first = self.entries[0].first.reached if self.entries else math.inf
         usual = 2 * self.runner.rounds if math.isinf(first) else max(first, 10)
         return self.max_rounds or _PATIENCE * usual

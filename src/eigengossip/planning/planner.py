@@ -73,7 +73,7 @@ def plan(
         Without a target, it is the loss that all-reduce reaches in so many rounds. The default is
         300, or 100 for a problem in PyTorch.
     max_rounds
-        After how many a simulated run is given up. The default is ten times all-reduce's.
+        After how many a simulated run is stopped. The default is ten times all-reduce's.
     batch_size
         Each node's. The default is 16.
     parameters, compute

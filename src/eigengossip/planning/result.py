@@ -143,7 +143,7 @@ class Plan:
             return ()
 
     def commands(self, path: str = "plan.json") -> list[tuple[str, str]]:
-        """Return each site's name with the line to run there, given the plan's file."""
+        """Return each site's name with the command to run there, given the plan's file."""
         job, order = None, range(self.links.n) if self.transport == "group" else None
         if self.best.baseline == DDP:
             return commands(self.links, None, self.ring, ddp=True)

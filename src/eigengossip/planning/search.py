@@ -22,7 +22,7 @@ from eigengossip.theory.stability import instability, resolved
 from eigengossip.timing.costs import Cost, cost_of, ddp_cost
 from eigengossip.timing.rounds import Machines
 
-_CODECS = "none", "bfloat16", "int4"  # the gentlest first
+_CODECS = "none", "bfloat16", "int4"  # the least lossy first
 _WORTHWHILE = 1.05  # the factor that a codec, a delay or rarer exchanges must save
 _DILOCO_EVERY = 50
 _named = lru_cache(1024)(algorithm)
@@ -129,7 +129,7 @@ class Search:
                     return
 
     def _savings(self, graph: _Graph, every: int) -> Iterator[tuple[dict[str, Any], float]]:
-        """Yield ever longer delays while they pay, each with the gentlest codec that does."""
+        """Yield ever longer delays while they pay, each with the least lossy codec that does."""
         lowest, outer = math.inf, {"outer": "local"} if every > 1 and any(self.momenta) else {}
         for timing in _timings(every):
             prices = {}

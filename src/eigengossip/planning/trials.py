@@ -19,7 +19,7 @@ from eigengossip.simulation.recipe import Recipe, weight_decay_of
 from eigengossip.simulation.sweeps.pool import available_cores
 
 _MANTISSAS = 1, 2, 5
-_GROWTH = 1.12  # of the rounds between two looks at a run
+_GROWTH = 1.12  # of the rounds between two evaluations of a run
 _FIRST_LOOK = 0.3  # of all-reduce's rounds, up to which the gaps between looks double
 _MOST_TRIES = 12
 _HOPELESS = 100  # times the loss at the start, from which a run cannot be the best
@@ -78,7 +78,7 @@ class TrialRunner:
     Attributes
     ----------
     rounds
-        About how many all-reduce needs, which sets how often a run is looked at.
+        About how many all-reduce needs, which sets how often a run is evaluated.
     """
 
     problem: Problem
@@ -90,9 +90,9 @@ class TrialRunner:
     def run(self, option: Option, index: int, seed: int, most: float) -> Trial:
         """Train until the target is reached, the run diverges, or so many rounds are done.
 
-        The nodes are looked at just after they have gossiped. The target must hold at two looks in
-        a row, so that a lucky dip does not count. The rounds to it are interpolated, and then
-        rounded up to such a moment.
+        The nodes are evaluated just after they have gossiped. The target must hold at two
+        consecutive evaluations, so that a lucky dip does not count. The rounds to it are
+        interpolated, and then rounded up to such a moment.
         """
         every, progress = option.gap, loop.Progress()
         recipe = Recipe(

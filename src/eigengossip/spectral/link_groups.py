@@ -20,9 +20,9 @@ class LinkGroups:
     """
 
     def __init__(
-        self, n: int, links: Indices, weights: Array, groups: Indices, chances: Array
+        self, n: int, links: Indices, weights: Array, groups: Indices, probabilities: Array
     ) -> None:
-        count, on = len(links), chances[groups]
+        count, on = len(links), probabilities[groups]
         signs, starts = np.tile([1.0, -1.0], count), np.arange(0, 2 * count + 1, 2)
         self._links = links
         self._incidence = sparse.csr_array(
@@ -31,7 +31,7 @@ class LinkGroups:
         # The covariance of the links' weights is `spread @ spread.T`.
         deviations = weights * np.sqrt(on * (1 - on))
         at = np.arange(count), groups
-        self._spread = sparse.csr_array((deviations, at), shape=(count, len(chances)))
+        self._spread = sparse.csr_array((deviations, at), shape=(count, len(probabilities)))
         self.mean = self._around(sparse.diags_array(weights * on))
 
     def _around(self, between_links: Sparse) -> Sparse:

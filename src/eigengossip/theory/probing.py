@@ -66,8 +66,8 @@ def gap(gossip: Gossip) -> Estimate:
         return _random_links_gap(schedule)
     if isinstance(schedule, EquiDyn) and not schedule.directed:
         # In a matching W^2 = I - 2w(1 - w)L, and the mean of L is circulant.
-        chances = np.append(0, pair_counts(n, np.arange(1, n))) / (n * (n - 1.0))
-        rates = 2 * (chances.sum() - np.fft.rfft(chances).real[1:])
+        probabilities = np.append(0, pair_counts(n, np.arange(1, n))) / (n * (n - 1.0))
+        rates = 2 * (probabilities.sum() - np.fft.rfft(probabilities).real[1:])
         return Estimate(2 * schedule.weight * (1 - schedule.weight) * float(rates.min()))
     if exact.has_closed_form(gossip):
         return Estimate(min(piece.gap() for piece in exact.moments(gossip)))

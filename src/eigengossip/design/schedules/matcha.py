@@ -15,7 +15,7 @@ _PRECISION = 1e-8
 _UNUSED = 1e-6  # An interior method leaves a chance of 0 at about this.
 
 
-def chances(n: int, links: Indices, groups: Indices, budget: float) -> Iterator[Step]:
+def probabilities(n: int, links: Indices, groups: Indices, budget: float) -> Iterator[Step]:
     """Maximise the second eigenvalue of the expected Laplacian. A step's value is its inverse."""
     count, scale = groups.max() + 1, 1 / (4 * np.bincount(links.ravel()).max())
     each, total = sparse.eye_array(count, count + 1), np.append(np.ones(count), 0)[None]

@@ -40,7 +40,7 @@ _MOST_STEPS = 300
 
 @dataclass(frozen=True, eq=False)
 class Matchings:
-    """Schedules on given matchings. One is a vector: the links' weights, and then the chances."""
+    """Schedules on given matchings. One is a vector of the links' weights, then probabilities."""
 
     network: Network
     groups: Indices
@@ -48,21 +48,21 @@ class Matchings:
 
     def gossip(self, name: str, x: Array) -> Gossip:
         """Return the schedule, on the links that it can use."""
-        (weights, chances), links = self._split(x), self.network.links
-        used = weights * chances[self.groups] != 0
+        (weights, probabilities), links = self._split(x), self.network.links
+        used = weights * probabilities[self.groups] != 0
         network = part_of(self.network, links[used])
-        kept = links[used], weights[used], self.groups[used], chances
+        kept = links[used], weights[used], self.groups[used], probabilities
         return Gossip(name, RandomLinks(network, *kept))
 
     def even(self) -> Array:
         """Give every matching the same chance, and every link its Metropolis weight."""
-        chances = np.full(self.groups.max() + 1, self.budget)
-        return np.append(metropolis_weights(self.network.n, self.network.links), chances)
+        probabilities = np.full(self.groups.max() + 1, self.budget)
+        return np.append(metropolis_weights(self.network.n, self.network.links), probabilities)
 
     def focused(self) -> Array:
         """Spend the budget on as few matchings as connect the nodes, the largest first.
 
-        On a symmetric network equal chances are a stationary point, which descent would not leave.
+        On a symmetric network equal probabilities are a stationary point, where descent stalls.
         """
         n, links, sizes = self.network.n, self.network.links, np.bincount(self.groups)
         places = np.argsort(np.argsort(-sizes, kind="stable"))
@@ -73,15 +73,17 @@ class Matchings:
         weights[kept] = metropolis_weights(n, links[kept])
         return np.append(weights, (places < count) * self.budget * len(sizes) / count)
 
-    def matcha(self, chances: Array, signed: bool) -> Array:
-        """Give every link the weight that MATCHA finds for these chances."""
-        weight = matcha.weight(self.network.n, self.network.links, self.groups, chances, signed)
-        return np.append(weight * (chances[self.groups] > 0), chances)
+    def matcha(self, probabilities: Array, signed: bool) -> Array:
+        """Give every link the weight that MATCHA finds for these probabilities."""
+        weight = matcha.weight(
+            self.network.n, self.network.links, self.groups, probabilities, signed
+        )
+        return np.append(weight * (probabilities[self.groups] > 0), probabilities)
 
     def noise_gain(self, x: Array) -> Point | None:
         """Return the true Q. With ``M = I + E[A M A]``, it changes by ``<M, dE[A M A]> / n``."""
-        (weights, chances), n, links = self._split(x), self.network.n, self.network.links
-        random = LinkGroups(n, links, weights, self.groups, chances)
+        (weights, probabilities), n, links = self._split(x), self.network.n, self.network.links
+        random = LinkGroups(n, links, weights, self.groups, probabilities)
         moments = DenseLinkGroups(random)
         try:
             (steady,) = moments.steady(moments.unit)
@@ -89,20 +91,20 @@ class Matchings:
             return None
         if moments.gap() == 0:
             return None
-        m, on = steady + moments.unit[0], chances[self.groups]
+        m, on = steady + moments.unit[0], probabilities[self.groups]
         rows = across(m, links)
         through_mean = np.vecdot(rows, rows - rows @ random.mean)
         through_group = np.empty(len(links))
-        for group in range(len(chances)):
+        for group in range(len(probabilities)):
             own = self.groups == group
             through_group[own] = across(rows[own].T, links[own]) ** 2 @ weights[own]
         on_weights = 2 * on * ((1 - on) * through_group - through_mean)
-        on_chances = weights * ((1 - 2 * on) * through_group - 2 * through_mean)
+        on_probabilities = weights * ((1 - 2 * on) * through_group - 2 * through_mean)
 
         first = forms(m, links)
         slow = 4 * first * np.vecdot(rows, rows)
         bends = on**2 * slow + 2 * on * (1 - on) * first**2, self._by_group(weights**2 * slow)
-        gradient = np.append(on_weights, self._by_group(on_chances)) / n
+        gradient = np.append(on_weights, self._by_group(on_probabilities)) / n
         return Point(float(np.trace(steady)) / n, gradient, (np.concatenate(bends) + 1e-2) / n)
 
     def value(self, x: Array) -> float:
@@ -117,14 +119,14 @@ class Matchings:
                 yield Step(point.value, x)
 
     def _step(self, allowed: Polytope, x: Array, gradient: Array, curvature: Array) -> Array:
-        on_links, (chances, slopes, bends) = zip(
+        on_links, (probabilities, slopes, bends) = zip(
             *map(self._split, (x, gradient, curvature)), strict=True
         )
 
         def at(price: float) -> Array:
-            return np.clip(chances - (slopes + price) / bends, 0, 1)
+            return np.clip(probabilities - (slopes + price) / bends, 0, 1)
 
-        low, high = 0.0, max(0.0, (chances * bends - slopes).max())
+        low, high = 0.0, max(0.0, (probabilities * bends - slopes).max())
         for _ in range(60):
             middle = (low + high) / 2
             low, high = (middle, high) if at(middle).mean() > self.budget else (low, middle)
@@ -157,7 +159,7 @@ def schedule(
         The expected share of the matchings that are on in a round.
     objective
         ``gap`` is MATCHA as published. ``noise`` goes on from there to a local minimum of the true
-        noise gain, over the chances and a weight for each link.
+        noise gain, over the probabilities and a weight for each link.
     signed
         Whether a weight may be negative, as a self weight is when many of a node's links are on.
         By default MATCHA's may, as published, and those for ``noise`` may not.
@@ -182,8 +184,10 @@ def schedule(
     space = Matchings(given, groups, budget)
 
     even = space.even()
-    chances = timer.best(matcha.chances(n, links, groups, budget), even[len(links) :], n).solution
-    x, solved = space.matcha(chances, signed), timer.status == "finished"
+    probabilities = timer.best(
+        matcha.probabilities(n, links, groups, budget), even[len(links) :], n
+    ).solution
+    x, solved = space.matcha(probabilities, signed), timer.status == "finished"
     if kind == "noise":
         starts = sorted([x, even, space.focused()], key=space.value)
         x = timer.best(space.minimise(starts, signed), starts[0], n).solution
@@ -191,7 +195,7 @@ def schedule(
     notes = [f"The links form {groups.max() + 1} matching{'s' if groups.any() else ''}."]
     if np.isin(x[len(links) :], (0, 1)).all():
         notes.append("Each is always on or always off, so this schedule is in effect one graph.")
-    baselines = partial(_baselines, space, chances if solved else None, signed, name)
+    baselines = partial(_baselines, space, probabilities if solved else None, signed, name)
     design = Design.of(space.gossip(name, x), timer, baselines, notes=notes)
     if "non-negative" in design.analysis.violations:
         note = "Some rounds have negative weights; signed=False (--non-negative) forbids them."
@@ -204,11 +208,11 @@ def _matcha_name(signed: bool) -> str:
 
 
 def _baselines(
-    space: Matchings, chances: Array | None, signed: bool, name: str
+    space: Matchings, probabilities: Array | None, signed: bool, name: str
 ) -> Iterator[Gossip]:
     for rule in dict.fromkeys([signed, True]):
-        if chances is not None and _matcha_name(rule) != name:
-            yield space.gossip(_matcha_name(rule), space.matcha(chances, rule))
+        if probabilities is not None and _matcha_name(rule) != name:
+            yield space.gossip(_matcha_name(rule), space.matcha(probabilities, rule))
     yield space.gossip("equal chances, Metropolis", space.even())
 
 

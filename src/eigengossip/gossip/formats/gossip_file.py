@@ -155,14 +155,17 @@ def _decode_schedule(entry: dict[str, Any], network: Network) -> Schedule:
             return Bulk(network, next(rates), next(rates), mode)
         case "random-links":
             links, weights = _pairs(entry["links"], n), _finite(entry["weights"])
-            chances = _finite(entry["probabilities"])
-            groups = _indices(entry["groups"], len(chances))
-            paired = weights.shape == groups.shape == (len(links),) and chances.ndim == 1
+            probabilities = _finite(entry["probabilities"])
+            groups = _indices(entry["groups"], len(probabilities))
+            paired = weights.shape == groups.shape == (len(links),) and probabilities.ndim == 1
             _check(paired, "each link needs a weight and a group")
             _check(Network.from_links(n, links).link_count == len(links), "a link is repeated")
-            _check(bool(np.all((chances >= 0) & (chances <= 1))), "a probability is outside 0 to 1")
+            _check(
+                bool(np.all((probabilities >= 0) & (probabilities <= 1))),
+                "a probability is outside 0 to 1",
+            )
             _check_links(network, links)
-            return RandomLinks(network, links, weights, groups, chances)
+            return RandomLinks(network, links, weights, groups, probabilities)
         case "random-matching":
             return RandomMatching(network)
         case "equidyn":

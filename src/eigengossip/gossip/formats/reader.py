@@ -166,7 +166,7 @@ def _matrix_market(path: Path) -> Matrices:
         raise ValueError(f"{path} has more than {MAX_NODES:,} nodes, which is the limit.")
     require_memory(200 * (rows + entries), f"Reading {path}", "use a smaller network")
     with _parsing(path, "Matrix Market"):
-        return Matrices([mmread(io.StringIO(text))])
+        return Matrices([mmread(io.StringIO(text), spmatrix=False)])
 
 
 def _numpy(path: Path, read_as: str | None) -> Pairs | Matrices:

@@ -103,6 +103,8 @@ def beside_links(
     them, and coordinates that are named as in ``src_lat``.
     """
     found: dict[int, dict[int, str]] = {end: {} for end in ends}
+    # In another table than a probe's, an uplink is the bandwidth of its row.
+    of_site = ("line", "uplink") if "congestion" in map(field_of, header) else ("line",)
     for column, name in enumerate(header):
         first, *rest = words(name) or [""]
         field, own = field_of(name), field_of(" ".join(rest))
@@ -110,7 +112,7 @@ def beside_links(
         if own in COORDINATES and (side := _side(first)) is not None:
             found[ends[side]][column] = str(own)
         elif column not in ends and (
-            (folded(first) in ("uplink", "line") and field == "uplink" and unit_in(name, "rate"))
+            (folded(first) in of_site and field == "uplink" and unit_in(name, "rate"))
             or (field == "window" and unit_in(name, "size"))
             or (field == "congestion" and not any(map(is_amount, cells)))
             or folded(name) in ("address", "mtu")

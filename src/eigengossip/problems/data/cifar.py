@@ -52,9 +52,10 @@ def read(paths: Iterable[Path]) -> Raw:
 
 def _members(archive: Path) -> Iterator[tuple[Path, bytes]]:
     try:
-        with reading(archive) as file, tarfile.open(fileobj=file, mode="r|*") as tar:
+        with reading(archive) as file, tarfile.open(fileobj=file, mode="r|") as tar:
+            size = 0
             for member in tar:
-                require_unpackable(archive, member.offset_data + member.size)
+                require_unpackable(archive, size := size + member.size)
                 name = PurePosixPath(member.name).name
                 if (
                     member.isfile()

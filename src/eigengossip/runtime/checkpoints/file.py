@@ -52,6 +52,8 @@ def read(path: Path, *, whole: bool = True) -> dict[str, Any]:
     """Return a file's content. Unless it is read ``whole``, its tensors are not checked."""
     try:
         with zipfile.ZipFile(path) as archive:
+            if any(member.compress_type for member in archive.infolist()):
+                raise zipfile.BadZipFile  # PyTorch compresses nothing, and would unpack any size.
             if whole and torch.serialization.get_crc32_options() and archive.testzip():
                 raise zipfile.BadZipFile  # PyTorch writes checksums, and does not read them.
         document = torch.load(path, "cpu", weights_only=True, mmap=not whole)

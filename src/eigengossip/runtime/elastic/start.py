@@ -19,7 +19,7 @@ from eigengossip.runtime.transport.collectives import share
 from eigengossip.runtime.transport.peers import Peers
 from eigengossip.runtime.transport.streams import gloo_device
 
-#: The seconds of silence after which a node is given up, unless the job says otherwise.
+#: The seconds of silence after which a node is declared dead, unless the job says otherwise.
 HEARTBEAT_TIMEOUT = 15.0
 _FOREVER = 1e7  # seconds, for the ranks of a site, whose first may wait for long
 

@@ -39,6 +39,8 @@ class Neighbour(NamedTuple):
 
 def host_store(address: Address) -> dist.TCPStore:
     """Return a store that listens at this address, and on no other interface."""
+    if sys.platform == "win32":
+        raise OSError("Sites do not run on Windows; use WSL, or the ranks of one process group.")
     try:
         family, *_, place = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(place, family=family, backlog=1024)

@@ -46,11 +46,8 @@ def join(
         torch.cuda.set_device(device)
     if dist.is_initialized():
         return device
-    store: dist.Store
-    if not _launched():  # Windows has no HashStore. This one removes its file when it ends.
-        descriptor, file = tempfile.mkstemp(prefix="eigengossip-")
-        os.close(descriptor)
-        store, rank, size = dist.FileStore(file, 1), 0, 1
+    if not _launched():
+        store, rank, size = _lone_store(), 0, 1
     else:
         try:
             store, rank, size = next(dist.rendezvous("env://", timeout=wait))
@@ -86,6 +83,14 @@ def require_nodes(gossip: Gossip, ranks: int, *, sites: bool = False) -> Gossip:
             "several hosts."
         )
     return gossip
+
+
+def _lone_store() -> dist.Store:
+    if hasattr(dist, "HashStore"):  # which Windows lacks
+        return dist.HashStore()
+    descriptor, file = tempfile.mkstemp(prefix="eigengossip-")
+    os.close(descriptor)
+    return dist.FileStore(file, 1)
 
 
 def _launched() -> bool:

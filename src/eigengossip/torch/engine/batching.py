@@ -142,9 +142,9 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
         logarithms, labels, shares = ctx.kept
-        chances = logarithms.exp_().view(*labels.shape[:2], -1)
-        chances.scatter_add_(2, labels, -torch.ones_like(shares))
-        chances.mul_(shares * slopes[0][:, None, None])
+        probabilities = logarithms.exp_().view(*labels.shape[:2], -1)
+        probabilities.scatter_add_(2, labels, -torch.ones_like(shares))
+        probabilities.mul_(shares * slopes[0][:, None, None])
         return logarithms, None
 
 

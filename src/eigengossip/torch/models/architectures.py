@@ -42,7 +42,7 @@ def mlp(
     partition: Partitions = "shared",
     device: str | torch.device = "cpu",
 ) -> NeuralProblem:
-    """Return a perceptron with one hidden layer of 128 ReLUs. The arguments are those of `problem`.
+    """Return an MLP with one hidden layer of 128 ReLUs. The arguments are those of `problem`.
 
     Examples
     --------

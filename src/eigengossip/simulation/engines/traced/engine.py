@@ -80,7 +80,7 @@ class TracedEngine(StepwiseEngine):
         held, results = [self._x, *self._state.values()], None
         wide = {id(rows): rows for rows in held if self._is_wide(rows)}
         inputs = {key: tape.record("input", _count(rows)) for key, rows in wide.items()}
-        # Any error will be raised again below, unless it comes from the stand-ins.
+        # Any error will be raised again below, unless it comes from the tracers.
         with suppress(Exception):
             x, *values = (inputs[id(rows)].copy() if id(rows) in wide else rows for rows in held)
             gradient, l2 = tape.record("gradient", self._task.n), self._task.problem.l2

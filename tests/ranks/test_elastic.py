@@ -308,3 +308,20 @@ def test_a_site_that_dies_while_connecting_holds_nobody_up_for_long():
     # Gloo waits five times as long for a rank that has announced itself, and cannot be interrupted.
     for limits in on_sites(work, [1, 1]):
         assert 0 < 5 * min(limits) < 3 * dialer._CONNECT_SECONDS
+
+
+def test_a_site_that_is_leaving_is_not_called():
+    from eigengossip.runtime.elastic import dialer
+
+    def work(site, _, sites):
+        model, optimizer = surviving(site, sites, gossip="line:2", algorithm="dsgd")
+        drift(model, optimizer)
+        calls, dialer._LEAVE_SECONDS = [], 1000
+        dialer.Dialer._call = lambda _, other: calls.append(other)
+        for _ in range(0 if site else 50):
+            drift(model, optimizer)
+        lost = list(optimizer.lost)
+        optimizer.close()
+        return lost, calls
+
+    assert on_sites(work, [1, 1])[0] == ([1], [])

@@ -5,6 +5,7 @@ through that store. Sites of different jobs only tell each other so.
 """
 
 import json
+import math
 import socket
 import threading
 from collections import deque
@@ -24,7 +25,7 @@ from eigengossip.runtime.membership.agreement import Facts
 from eigengossip.runtime.membership.connecting import Site
 from eigengossip.runtime.transport import streams
 
-_REDIAL_SECONDS, _KNOCK_SECONDS, _CONNECT_SECONDS = 0.25, 2.0, 10.0
+_REDIAL_SECONDS, _KNOCK_SECONDS, _LEAVE_SECONDS, _CONNECT_SECONDS = 0.25, 2.0, 2.0, 10.0
 #: Of this process. A site that is still in one of them is late, and not mistaken.
 _EARLIER_JOBS = deque[Facts](maxlen=8)
 
@@ -63,7 +64,7 @@ class Dialer:
         self._calls: dict[int, _Attempt] = {}
         self._attempts: list[_Attempt] = []
         self._knocking: set[threading.Thread] = set()
-        self._gone: set[int] = set()
+        self._absent_until: dict[int, float] = {}
         self._closed = False
         self._refused: dict[int, float] = {}  # when each site last was
         self.disagreements = deque[str](maxlen=len(sites.addresses))
@@ -73,8 +74,12 @@ class Dialer:
         last = self._calls.get(site)
         if last and (last.thread.is_alive() or monotonic() - last.began < _REDIAL_SECONDS):
             return
-        if site > self._sites.own and site not in self._gone:
+        if site > self._sites.own and monotonic() > self._absent_until.get(site, 0):
             self._calls[site] = self._start(site, self._call, site)
+
+    def let_leave(self, site: int) -> None:
+        """Give a site time to close its store. PyTorch logs a stack for each call that is cut."""
+        self._absent_until[site] = monotonic() + _LEAVE_SECONDS
 
     def check(self, site: int, gone: Callable[[], None]) -> None:
         """Find out whether a silent site's port has closed. Its forks may hold its connections."""
@@ -132,7 +137,8 @@ class Dialer:
                 knock.shutdown(socket.SHUT_WR)
                 knock.recv(1)
         except ConnectionRefusedError:
-            self._gone |= set() if self._restarts else {site}
+            if not self._restarts:
+                self._absent_until[site] = math.inf
             raise
         finally:
             self._knocking.remove(thread)

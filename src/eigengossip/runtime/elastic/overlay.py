@@ -210,6 +210,7 @@ class Overlay:
                 case "leave":
                     neighbour.left = True
                     neighbour.channel.close("has left")
+                    self.dialer.let_leave(neighbour.node)
                 case "pulse":
                     neighbour.pulse = Pulse(*note["pulse"])
                 case "record":

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import settings
 
 # Tests run side by side, so each has one core unless it asks for more.
-os.environ |= dict.fromkeys(["LOKY_MAX_CPU_COUNT", "OMP_NUM_THREADS"], "1")
-os.environ["OMP_WAIT_POLICY"] = "passive"
+os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
 gc.set_threshold(50_000)  # Each full collection would walk through all of PyTorch.
 # PyTorch's store asks for the name of each address that it connects to. No query may go out.
 os.environ["RES_OPTIONS"] = "attempts:0"

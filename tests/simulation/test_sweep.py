@@ -8,6 +8,7 @@ import twins
 from numpy.testing import assert_allclose, assert_array_equal
 
 import eigengossip as eg
+from eigengossip.simulation.sweeps.pool import default_threads
 
 
 @pytest.fixture(scope="module")
@@ -196,3 +197,12 @@ def test_advice_covers_a_rising_loss_and_periodic_gossip():
     rising, periodic = eg.simulate(topologies, eg.quadratic(), step_size=2.05, rounds=50).advice()
     assert rising.endswith("smaller learning rate (plain; patient).")
     assert periodic.endswith("the last round falls (patient).")
+
+
+@pytest.mark.parametrize(
+    ("given", "threads"), [("1", 1), ("4,2", 4), ("64", 8), ("0", 8), ("", 8), ("many", 8)]
+)
+def test_the_default_threads_keep_to_the_limit_of_openmp(given, threads, monkeypatch):
+    monkeypatch.setattr("joblib.cpu_count", lambda: 8)
+    monkeypatch.setenv("OMP_NUM_THREADS", given)
+    assert default_threads() == threads

@@ -42,7 +42,7 @@ def reproduce(
         ),
     ] = None,
     quick: Annotated[bool, _running("A small trial, in under a minute each.", "--quick")] = False,
-    threads: Annotated[int | None, _running("Default: every core.")] = None,
+    threads: Annotated[int | None, _running("Default: every core, or OMP_NUM_THREADS.")] = None,
     as_json: groups.Json = False,
 ) -> None:
     """Make the paper's figures and tables again, and say what they show.

@@ -68,7 +68,7 @@ class SweepOptions:
     dtype: Annotated[str | None, _option("float32 (the default) or float64.")] = None
     evaluations: Annotated[int | None, _option("Points on a curve. Default: 3 to 50.")] = None
     device: Annotated[str | None, _running("cpu (the default) or cuda.")] = None
-    threads: Annotated[int | None, _running("Default: every core.")] = None
+    threads: Annotated[int | None, _running("Default: every core, or OMP_NUM_THREADS.")] = None
     scheduler: Annotated[str | None, _running("A Dask scheduler to run on.", metavar="ADDRESS")] = (
         None
     )

@@ -51,7 +51,7 @@ def reproduce(
     quick
         Use fewer runs, rounds and examples. This shows that an experiment works, not what it finds.
     threads
-        The default is every core.
+        As for `simulate`.
     progress
         Called now and then with the rounds that are done, the rounds in all, and the sweep's name.
 

@@ -16,7 +16,7 @@ from eigengossip.simulation import loop
 from eigengossip.simulation.engines.base import Engine
 from eigengossip.simulation.engines.choice import start_engine
 from eigengossip.simulation.recipe import Recipe, weight_decay_of
-from eigengossip.simulation.sweeps.pool import available_cores
+from eigengossip.simulation.sweeps.pool import default_threads
 
 _MANTISSAS = 1, 2, 5
 _GROWTH = 1.12  # of the rounds between two evaluations of a run
@@ -85,7 +85,7 @@ class TrialRunner:
     batch_size: int
     rounds: int
     target: Target
-    threads: int = field(default_factory=available_cores)
+    threads: int = field(default_factory=default_threads)
 
     def run(self, option: Option, index: int, seed: int, most: float) -> Trial:
         """Train until the target is reached, the run diverges, or so many rounds are done.

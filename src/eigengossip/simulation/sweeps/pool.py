@@ -1,5 +1,6 @@
 """Running jobs on this machine. Kernels release the GIL, so threads share one copy of the data."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
@@ -13,11 +14,12 @@ from eigengossip.simulation.sweeps.job import Job
 POLL_SECONDS = 0.1
 
 
-def available_cores() -> int:
-    """Return the number of cores that this process may use, within a container's quota."""
+def default_threads() -> int:
+    """Return the cores that this process may use: within a container's quota, and OpenMP's."""
     import joblib
 
-    return joblib.cpu_count()
+    cores, given = joblib.cpu_count(), os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    return min(cores, int(given) or cores) if given.isdecimal() else cores
 
 
 def run_here(

@@ -23,7 +23,7 @@ from eigengossip.simulation.sweep import Sweep
 from eigengossip.simulation.sweeps.grid import Grid, Settings
 from eigengossip.simulation.sweeps.index import RunIndex
 from eigengossip.simulation.sweeps.options import Problems, Values, expanded, values_of
-from eigengossip.simulation.sweeps.pool import available_cores, run_here
+from eigengossip.simulation.sweeps.pool import default_threads, run_here
 from eigengossip.simulation.sweeps.remote import require_executor, run_remotely
 from eigengossip.simulation.targets import COSTS, Target, criterion
 from eigengossip.timing.links import Links
@@ -106,7 +106,8 @@ def simulate(
         The number of points on a curve after round 0. The default is from 3 to 50, by how long
         the run is beside an evaluation.
     threads
-        The default is every core. On an executor it is the threads of each run, by default 1.
+        The default is every core, or ``OMP_NUM_THREADS``. On an executor it is the threads of each
+        run, by default 1.
     executor
         Where to run instead: a `concurrent.futures.Executor`, a Dask client, or the address of a
         Dask scheduler.
@@ -211,7 +212,7 @@ def simulate(
 
         try:
             if jobs and executor is None:
-                run_here(jobs, problems, index, threads or available_cores(), tick)
+                run_here(jobs, problems, index, threads or default_threads(), tick)
             elif jobs:
                 run_remotely(jobs, problems, index, threads or 1, tick, executor)
         except KeyboardInterrupt:

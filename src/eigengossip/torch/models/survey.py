@@ -15,7 +15,7 @@ from eigengossip.core.draws import Purpose
 from eigengossip.gossip.build import topology
 from eigengossip.problems.partitions import Partition
 from eigengossip.simulation.recipe import Recipe
-from eigengossip.simulation.sweeps.pool import available_cores
+from eigengossip.simulation.sweeps.pool import default_threads
 from eigengossip.theory.forecast_job import Job
 from eigengossip.theory.linearised import Local, Survey
 from eigengossip.theory.response import as_analysed
@@ -52,7 +52,7 @@ def _run(
     alone = topology("isolated:1", local_steps=job.gossip.local_steps)
     batch, done = job.gossip.n * job.batch_size, 0
     recipe = Recipe(alone, job.step_size, int(stops[-1]), as_analysed(job.parts), seed=seed)
-    engine = problem.task(1, seed, batch, _DTYPE).engine(recipe, available_cores())
+    engine = problem.task(1, seed, batch, _DTYPE).engine(recipe, default_threads())
     probed = problem.task(1, _RUNS + seed, _BATCH, _DTYPE)
     for stop in map(int, stops):
         engine.advance(stop - done)

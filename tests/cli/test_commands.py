@@ -179,7 +179,7 @@ def test_a_topology_without_a_spectrum_costs_the_others_nothing(cli):
 
 
 def test_a_table_fits_a_narrow_terminal(cli, monkeypatch):
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "50")
     table = re.sub(r"\x1b\[\d+m", "", cli("analyze ring:64").out.partition("Messages")[0])

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,7 +61,9 @@ class ObjectiveTask:
 
     def __init__(self, problem: Objective, start: Array, seed: int) -> None:
         self._problem, self._start, self._seed = problem, start, seed
-        self._is_random = "rng" in inspect.signature(problem.gradient).parameters
+        self._is_random = False
+        with suppress(ValueError):  # A compiled function may have no signature.
+            self._is_random = "rng" in inspect.signature(problem.gradient).parameters
 
     def start(self) -> Array:
         """Return the user's start on every node."""

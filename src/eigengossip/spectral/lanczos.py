@@ -66,7 +66,11 @@ def _tridiagonals(apply: Callable[[Array], Array], start: Array) -> Iterator[tup
 def _ritz(alphas: Array, betas: Array) -> tuple[Array, Array, Array]:
     """Return the Ritz values, the start vector's part in each, and their signed residuals."""
     size = min(len(betas), int(np.argmin(np.append(betas, 0) > 0)) + 1)
-    values, vectors = eigh_tridiagonal(alphas[:size], betas[: size - 1])
+    matrix = alphas[:size], betas[: size - 1]
+    try:
+        values, vectors = eigh_tridiagonal(*matrix)
+    except np.linalg.LinAlgError:  # SciPy 1.15's default, MRRR, can fail on repeated Ritz values.
+        values, vectors = eigh_tridiagonal(*matrix, lapack_driver="stev")
     return values, vectors[0], betas[size - 1] * vectors[-1]
 
 

@@ -265,8 +265,10 @@ def test_buffers_that_are_not_finite_are_replaced_before_they_are_saved_or_avera
         optimizer = egt.GossipOptimizer(
             model, local, "line:2", site=site, sites=sites, survive=True
         )
+        model(torch.ones(2, 2))
         optimizer.step()
-        model(torch.full((2, 2), np.nan if site else 1.0))
+        if site:
+            model(torch.full((2, 2), np.nan))
         egt.save_checkpoint(tmp_path, optimizer)
         with optimizer.averaged():
             return model.running_mean.tolist()
@@ -274,6 +276,24 @@ def test_buffers_that_are_not_finite_are_replaced_before_they_are_saved_or_avera
     assert_allclose(on_sites(work, [1, 1]), 0.1)
     (saved,) = tmp_path.glob("site-1/*/*.pt")
     assert_allclose(torch.load(saved)["optimizer"]["gossip"]["model"]["running_mean"], 0.1)
+
+
+@pytest.mark.parametrize("spoiled", [0, 1])
+def test_those_that_wait_for_the_mean_wait_on_for_a_site_that_takes_a_model(spoiled, tmp_path):
+    def work(site, _, sites):
+        model, optimizer = surviving(site, sites, algorithm="dsgd")
+        drift(model, optimizer, gradient=site**2)
+        if site == spoiled:
+            time.sleep(0.3)  # The others are waiting by now.
+            next(model.parameters()).data.fill_(np.nan)
+            egt.save_checkpoint(tmp_path, optimizer)
+        own = flat(model)[0]
+        with optimizer.averaged():
+            return own, flat(model)[0]
+
+    own, means = np.transpose(on_sites(work, [1, 1, 1]))
+    assert np.ptp(own) > 1e-3
+    assert_allclose(means, own.mean())
 
 
 def test_a_dead_site_is_noticed_though_its_forks_live_on(tmp_path):

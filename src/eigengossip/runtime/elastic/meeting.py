@@ -1,7 +1,8 @@
 """Collective calls among whichever nodes are present.
 
 Each node says in its record that it waits. When all do, the lowest names the tree along which they
-will talk. A node that finds the call under way without it, or over, makes it alone.
+will talk. A running node whose model is yet to be accepted, as after taking a neighbour's, is
+awaited too. A node that finds the call under way without it, or over, makes it alone.
 """
 
 from typing import TYPE_CHECKING
@@ -19,13 +20,15 @@ def convened(overlay: Overlay, purpose: str, *, alone: bool) -> bool:
     """Wait in this node's record, and return whether that names a tree now."""
     view, own = overlay.roster.view, overlay.roster.own
     others = [] if alone else [view.records[node] for node in view.present - {own.node}]
+    unaccepted = () if alone or not own.running else view.reachable - view.present
+    rejoining = any(view.records[node].running for node in unaccepted)
     number = max([own.meeting + (not own.waits), *(it.meeting for it in others if it.waits)])
     tree = None
     if begun := [it for it in others if it.meeting >= number and not it.waits]:
         trees = (it.tree for it in begun if it.meeting == number and it.tree)
         tree = next((it for it in trees if any(own.node in link for link in it)), [])
         number = number if tree else max(it.meeting for it in begun)
-    elif all(it.node > own.node and it.meeting == number for it in others):
+    elif not rejoining and all(it.node > own.node and it.meeting == number for it in others):
         attending = {it.node for it in others if it.purpose == purpose}
         tree = [list(link) for link in view.tree(attending).parents.items()]
     overlay.publish(meeting=number, purpose=purpose, tree=tree)

@@ -112,7 +112,8 @@ class Membership:
             self._excuse()
             if not self._donor and self._rejoined() and done():
                 return None
-            overlay.wait([self._donor] if self._donor else overlay.accepted.values())
+            awaited = [it for it in overlay.neighbours.values() if it.accepted or it.running]
+            overlay.wait([self._donor] if self._donor else awaited)
 
     def give(self, note: Note, tensors: list[Tensor]) -> None:
         """Send this node's model to those who have asked. With no tensors, it is a refusal."""

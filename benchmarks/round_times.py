@@ -1,6 +1,7 @@
-"""`seconds_per_round` beside sites on emulated links: round_times.py [fitted] [other], as root.
+"""`seconds_per_round` beside sites on emulated links: round_times.py [fitted] [other] [ddp].
 
-The model reads the links that `probe` has measured. A gradient is a sleep, as on an accelerator.
+It needs root. The model reads the links that `probe` has measured. A gradient is a sleep, as on an
+accelerator.
 """
 
 import sys
@@ -16,11 +17,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from harness import print_table, seconds
+from systems import ddp
 from torch import nn
 from wan import addresses, on_sites
 
 import eigengossip as eg
 from eigengossip.runtime.transport import streams
+from eigengossip.timing.rounds import Machines
 from eigengossip.torch import GossipOptimizer, probe
 
 COMPUTE, WARM_UP, TIMED = 0.05, 24, 10  # The last two count exchanges, or half as many rare ones.
@@ -40,6 +43,10 @@ class Setting(NamedTuple):
     parameters: int
     transport: str = "sites"
     bbr: bool = True
+
+    @property
+    def name(self):
+        return f"{self.sites}, {self.milliseconds} ms, {self.mbit:,} Mbit/s"
 
 
 #: The model's constants were fitted on the first kind, and on bare transfers.
@@ -93,14 +100,41 @@ def measure(setting, table, site):
     return paces
 
 
-def compare(setting):
-    """Return the real and the modelled seconds of each way, and the real ones while warming up."""
+def measure_ddp(setting, table, site):
+    """Probe the links, and return the seconds of a step of DDP with its float16 hook."""
+    probe(table.with_stem(str(site)), seconds=0.3, site=site, sites=addresses(setting.sites))
+    model, inputs = nn.Linear(setting.parameters, 1, bias=False), torch.ones(setting.parameters)
+
+    def train(module, steps):
+        for _ in range(steps):
+            module(inputs).backward()
+            time.sleep(COMPUTE)
+
+    with ddp(site, setting.sites, model, None, 29500) as (module, _):
+        train(module, 4)
+        return seconds(partial(train, module, TIMED)) / TIMED
+
+
+def measured(setting, how):
+    """Return the probed links, and what each site has timed."""
     n = setting.sites
     with tempfile.TemporaryDirectory() as folder:
-        work = partial(measure, setting, table := Path(folder, "0.csv"))
+        work = partial(how, setting, table := Path(folder, "0.csv"))
         paces = on_sites(work, np.full((n, n), setting.milliseconds), setting.mbit)
-        links = eg.read_links(table)
         print(setting, table.read_text(), paces, file=sys.stderr)
+        return eg.read_links(table), paces
+
+
+def ddp_row(setting):
+    links, paces = measured(setting, measure_ddp)
+    real = np.mean(paces)
+    model = Machines(links, setting.parameters, COMPUTE).ddp_seconds(np.arange(links.n))
+    return [setting.name, f"{setting.parameters:,}", f"{real:.3f}, {model / real - 1:+.0%}"]
+
+
+def compare(setting):
+    """Return the real and the modelled seconds of each way, and the real ones while warming up."""
+    n, (links, paces) = setting.sites, measured(setting, measure)
     size = {"parameters": setting.parameters, "transport": setting.transport}
     size["compute"] = f"{np.mean([site[None] for site in paces])}s"
     return [
@@ -117,7 +151,7 @@ def report(settings):
     found = [compare(setting) for setting in settings]
     rows = (
         [
-            f"{it.sites}, {it.milliseconds} ms, {it.mbit:,} Mbit/s",
+            it.name,
             "One stream" if it.transport == "group" else "BBR" if it.bbr else "CUBIC",
             f"{it.parameters:,}",
             *(f"{real:.3f}, {model / real - 1:+.0%}" for real, model, _ in own),
@@ -137,5 +171,8 @@ def report(settings):
 
 
 if __name__ == "__main__":
-    for kind in sys.argv[1:] or SETTINGS:
-        report(SETTINGS[kind])
+    for kind in sys.argv[1:] or [*SETTINGS, "ddp"]:
+        if kind == "ddp":
+            print_table(["Sites and links", "Parameters", "DDP"], map(ddp_row, SETTINGS["other"]))
+        else:
+            report(SETTINGS[kind])

@@ -191,6 +191,8 @@ def test_ddp_sends_half_precision_twice_round_its_ring():
     ring = np.arange(5)
     assert Machines(thin, PARAMETERS, 0).ddp_seconds(ring) == pytest.approx(4 / 5 * SEND, 1e-2)
     assert Machines(far, 1, 0).ddp_seconds(ring) == pytest.approx(2 * 8, rel=1e-2)  # with inboxes
+    wide, three_windows = uniform(5, latency="1s", bandwidth="1000Gbit"), 5 * 3 * 2**20
+    assert Machines(wide, three_windows, 0).ddp_seconds(ring) == pytest.approx(3 * 2 * 8, rel=1e-2)
 
 
 def test_gossip_may_not_use_a_pair_with_no_route():

@@ -99,7 +99,7 @@ class Machines:
     def ddp_seconds(self, ring: Indices) -> float:
         """Return the pace of DistributedDataParallel, in half precision round a ring of sites."""
         n, messages = self.links.n, Messages.of(self.links, np.roll(ring, -1), ring, "group")
-        durations = messages.durations(2 * self.parameters / n)
+        durations = messages.ring_durations(2 * self.parameters / n)
         hidden = _BACKWARD * max(0, 1 - _BUCKET / (4 * self.parameters))
 
         def clocks() -> Iterator[Array]:

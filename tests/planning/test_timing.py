@@ -191,8 +191,23 @@ def test_ddp_sends_half_precision_twice_round_its_ring():
     ring = np.arange(5)
     assert Machines(thin, PARAMETERS, 0).ddp_seconds(ring) == pytest.approx(4 / 5 * SEND, 1e-2)
     assert Machines(far, 1, 0).ddp_seconds(ring) == pytest.approx(2 * 8, rel=1e-2)  # with inboxes
-    wide, three_windows = uniform(5, latency="1s", bandwidth="1000Gbit"), 5 * 3 * 2**20
-    assert Machines(wide, three_windows, 0).ddp_seconds(ring) == pytest.approx(3 * 2 * 8, rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("n", "latency", "mbit", "parameters", "measured"),
+    [
+        (4, 31, 2.87, 54_000, 0.99),
+        (4, 76, 980, 6_000_000, 1.84),
+        (4, 51, 980, 40 * 2**20, 4.33),
+        (3, 26, 294, 28 * 2**20, 3.18),
+        (3, 76, 980, 28 * 2**20, 3.74),
+        (4, 11, 196, 28 * 2**20, 3.84),
+    ],
+)
+def test_ddp_takes_as_long_as_it_did_on_emulated_links(n, latency, mbit, parameters, measured):
+    links = uniform(n, latency=f"{latency}ms", bandwidth=f"{mbit}Mbit")
+    modelled = Machines(links, parameters, 0.025).ddp_seconds(np.arange(n))
+    assert modelled == pytest.approx(measured, rel=0.2)
 
 
 def test_gossip_may_not_use_a_pair_with_no_route():

@@ -99,8 +99,9 @@ class Machines:
     def ddp_seconds(self, ring: Indices) -> float:
         """Return the pace of DistributedDataParallel, in half precision round a ring of sites."""
         n, messages = self.links.n, Messages.of(self.links, np.roll(ring, -1), ring, "group")
-        durations = messages.ring_durations(2 * self.parameters / n)
-        hidden = _BACKWARD * max(0, 1 - _BUCKET / (4 * self.parameters))
+        buckets = 4 * self.parameters / _BUCKET
+        durations = messages.ring_durations(2 * self.parameters / n, buckets)
+        hidden = _BACKWARD * max(0, 1 - 1 / buckets)
 
         def clocks() -> Iterator[Array]:
             clock = np.zeros(n)

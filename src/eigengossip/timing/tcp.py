@@ -13,7 +13,8 @@ TRANSPORTS = "sites", "group"
 USUAL_WINDOW, _USUAL_MTU = 2.9e6, 1500.0
 _FIRST_PACKETS, _LEAST_TIMEOUT = 10, 0.2  # of Linux
 _BBR_GAIN = 2.885  # A stream that has never filled its link sends a message so much faster.
-_RING_WINDOW = 2 * 2**20  # Gloo's all-reduce has two segments of at most 1 MiB under way.
+# Each of Gloo's threads reduces one of DDP's buckets, with two segments of 1 MiB under way.
+_RING_THREADS, _RING_WINDOW = 2, 2 * 2**20
 
 # These are fitted to real ranks.
 _SECONDS_A_MESSAGE = 1e-4  # of a node's own time, in Python and Gloo
@@ -107,12 +108,12 @@ class Messages:
         cubic = steady + trips * np.maximum(recovery, np.minimum(halvings, np.log2(flight / first)))
         return np.where(self.paced, bbr, cubic) + self.setup
 
-    def ring_durations(self, size: float) -> Array:
-        """Return the same for one hop of Gloo's ring, which awaits its receiver after each 2 MiB.
+    def ring_durations(self, size: float, buckets: float) -> Array:
+        """Return the same for one hop of Gloo's ring, which awaits its receiver after each window.
 
         No packet is lost, so the estimate errs in favour of that baseline.
         """
-        waits = np.ceil(size / _RING_WINDOW) - 1
+        waits = np.ceil(size / (_RING_WINDOW * min(np.ceil(buckets), _RING_THREADS))) - 1
         return size * self.seconds_a_byte + waits * self.round_trips + self.setup
 
     def finish(self, durations: Array, ready: Array, opened: Array) -> tuple[Array, Array]:

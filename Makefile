@@ -3,6 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# The release of PyTorch that the tests are known to pass with
+TORCH ?= torch==2.13.0
+# Compiling each module as it is imported is quicker than compiling all of PyTorch and Transformers.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+
 OLDEST ?= python3.11
 NEWEST ?= python3.15
 PYTEST := -m pytest -q --numprocesses 3 --dist loadfile
@@ -35,12 +40,12 @@ docs: $(VENV)/.docs
 oldest: $(VENV)/.compatibility
 	$(BIN)/uv venv --allow-existing --python $(OLDEST) .venv-$@
 	$(BIN)/uv pip install --python .venv-$@ --resolution lowest-direct --editable '.[torch,dask]'
-	$(BIN)/uv pip install --python .venv-$@ --editable '.[test]'
+	$(BIN)/uv pip install --python .venv-$@ --editable '.[test-tools]'
 	.venv-$@/bin/python $(PYTEST)
 
 newest: $(VENV)/.compatibility
 	$(BIN)/uv venv --allow-existing --python $(NEWEST) .venv-$@
-	$(BIN)/uv pip install --python .venv-$@ --upgrade --editable '.[torch,test]'
+	$(BIN)/uv pip install --python .venv-$@ --upgrade --editable '.[torch,test-tools]'
 	.venv-$@/bin/python $(PYTEST)
 
 benchmarks: $(VENV)/.benchmarks
@@ -57,9 +62,13 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.package: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) --editable .
 	touch $@
 
-$(addprefix $(VENV)/.,test lint docs compatibility benchmarks): $(VENV)/.%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[$*]'
-	touch $@
+$(addprefix $(VENV)/.,test lint benchmarks): $(VENV)/.%: pyproject.toml | $(BIN)/pip
+	$(INSTALL) '$(TORCH)' --editable '.[$*]'
+	touch $@ $(VENV)/.package
+
+$(addprefix $(VENV)/.,docs compatibility): $(VENV)/.%: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable '.[$*]'
+	touch $@ $(VENV)/.package

@@ -140,15 +140,21 @@ def write(folder, names):
     (folder / "endings.json").write_text(json.dumps(endings))
 
 
+def archive(name, fill):
+    """Pack what a function writes into an empty folder."""
+    with tempfile.TemporaryDirectory() as made, tarfile.open(name, "x:xz") as packed:
+        fill(Path(made))
+        for path in sorted(Path(made).rglob("*")):
+            if path.is_file() and not path.name.endswith(".lock"):
+                info = tarfile.TarInfo(path.relative_to(made).as_posix())
+                info.size = path.stat().st_size
+                with path.open("rb") as file:
+                    packed.addfile(info, file)
+
+
 if __name__ == "__main__":
     import stored
 
     cloudpickle.register_pickle_by_value(stored)
-    with tempfile.TemporaryDirectory() as made, tarfile.open(sys.argv[1], "x:xz") as archive:
-        stored.write(Path(made), PARTS if hasattr(eg, "algorithm") else [*NAMES, "own"])
-        for path in sorted(Path(made).rglob("*")):
-            if path.is_file() and path.name != ".lock":
-                info = tarfile.TarInfo(path.relative_to(made).as_posix())
-                info.size = path.stat().st_size
-                with path.open("rb") as file:
-                    archive.addfile(info, file)
+    names = PARTS if hasattr(eg, "algorithm") else [*NAMES, "own"]
+    archive(sys.argv[1], lambda folder: stored.write(folder, names))

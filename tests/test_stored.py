@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import stored
-from jobs import results
+import stored_sites
+from jobs import FSDP, results
 from numpy.testing import assert_allclose, assert_equal
 
 import eigengossip as eg
@@ -18,12 +19,16 @@ pytest.importorskip("torch")
 NAMES = {1: [*stored.NAMES, "own"], 2: stored.PARTS}
 
 
+def unpack(name, folder):
+    with tarfile.open(Path(__file__).parent / "fixtures" / f"{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+
+
 @pytest.fixture(scope="module", params=NAMES)
 def release(request, tmp_path_factory):
     """The unpacked archive of a version, and the algorithms in it."""
     folder = tmp_path_factory.mktemp("stored")
-    with tarfile.open(Path(__file__).parent / "fixtures" / f"stored-v{request.param}.tar.xz") as it:
-        it.extractall(folder, filter="data")
+    unpack(f"stored-v{request.param}", folder)
     # The key of a user's own algorithm covers its bytecode, which each Python compiles anew.
     same_python = sys.version_info[:2] == (3, 11)
     return folder, [name for name in NAMES[request.param] if name != "own" or same_python]
@@ -75,3 +80,16 @@ def test_the_checkpoints_of_ranks_resume(release):
             assert first == stored.STOP
             assert_allclose(ending, due[name]["loop"], 0, 1e-12, err_msg=name)
             assert_allclose(curve, due[name]["train"], 0, 1e-12, err_msg=name)
+
+
+@pytest.mark.skipif(FSDP != "fsdp", reason="this PyTorch has no FSDP2 on a CPU")
+@pytest.mark.parametrize("kinds", stored_sites.KINDS)
+@pytest.mark.parametrize("version", [2])
+def test_the_checkpoints_of_sites_resume(version, kinds, tmp_path):
+    unpack(f"sites-v{version}", tmp_path)
+    found = stored_sites.resumed(tmp_path, kinds, stored_sites.ROUNDS)
+    endings = json.loads((tmp_path / "endings.json").read_text())[kinds]
+    for rank, due in zip(found, endings, strict=True):
+        for case, (first, ending), (_, theirs) in zip(stored_sites.CASES, rank, due, strict=True):
+            assert first == stored_sites.STOP
+            assert_allclose(ending, theirs, 0, 1e-12, err_msg=str(case))

@@ -56,29 +56,37 @@ class Case:
 
 
 def silence_links(is_cut):
-    """Let nothing pass from this process to a site, for as long as a function says so."""
-    from eigengossip.runtime.elastic import dialer, overlay
+    """Let nothing pass from this process to a site, for as long as a function says so.
 
-    reach, connected = dialer.Dialer._reach, overlay.Overlay._connected
+    ZeroMQ's own heartbeats cannot be held back, so a link is ended when they would have failed.
+    """
+    from eigengossip.runtime.network.thread import NetworkThread
+    from eigengossip.runtime.protocol import events
 
-    def reach_unless_cut(own, other):
-        if is_cut(other):
-            raise TimeoutError
-        return reach(own, other)
+    turn, since = NetworkThread._turn, {}
 
-    def connect_and_watch(own, other, *link):
-        connected(own, other, *link)
-        if neighbour := own.neighbours.get(other):
-            channel = neighbour.channel
-            post = channel.post
-            channel.post = lambda *message: (
-                post(*message) if not is_cut(other) else silence(channel)
-            )
+    def turn_with_cuts(own):
+        state, switch = own.protocol.state, own._switch
+        if "act" not in vars(switch):
+            act = switch.act
 
-    def silence(channel):
-        channel.post = lambda *message: None  # TCP would not lose some messages alone.
+            def act_unless_cut(action):
+                link = state.links.get(action.link)
+                if link and link.site >= 0 and is_cut(link.site):
+                    since.setdefault(link.id, time.monotonic())
+                if not (action.link in since and isinstance(action, events.Send)):
+                    act(action)
 
-    dialer.Dialer._reach, overlay.Overlay._connected = reach_unless_cut, connect_and_watch
+            switch.act = act_unless_cut
+        for link in [
+            it for it, when in since.items() if time.monotonic() > when + state.job.timeout
+        ]:
+            del since[link]
+            switch.act(events.Close(link))
+            switch._events.append(events.Ended(link, events.CLOSED))
+        turn(own)
+
+    NetworkThread._turn = turn_with_cuts
 
 
 @cache

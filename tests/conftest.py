@@ -1,5 +1,6 @@
 import gc
 import os
+import secrets
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
 gc.set_threshold(50_000)  # Each full collection would walk through all of PyTorch.
 # PyTorch's store asks for the name of each address that it connects to. No query may go out.
 os.environ["RES_OPTIONS"] = "attempts:0"
+# No test reads or makes the key of whoever runs it.
+os.environ["EIGENGOSSIP_KEY"] = secrets.token_hex(32)
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

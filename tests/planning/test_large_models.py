@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import eigengossip as eg
 from eigengossip.planning.graphs import Graphs
 from eigengossip.planning.outages import outages
-from eigengossip.runtime.membership.addresses import sites_of
+from eigengossip.runtime.network.addresses import sites_of
 from eigengossip.timing.rounds import Machines
 
 LARGE = {"parameters": 1_300_000_000, "compute": "2s", "local_steps": (1, 8, 32)}

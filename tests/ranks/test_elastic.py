@@ -119,9 +119,9 @@ def test_a_restarted_site_brings_in_no_stale_model(how, tmp_path):
 
 def test_after_a_split_the_part_with_more_work_prevails(tmp_path):
     def work(site, _, sites):
-        from eigengossip.runtime.elastic import overlay
+        from eigengossip.runtime.protocol import membership
 
-        overlay.GRACE_SECONDS = 0.5
+        membership.GRACE = 0.5
         chaos.silence_links(lambda other: 0 in (site, other) and (tmp_path / "cut").exists())
         model, optimizer = surviving(site, sites, algorithm="dsgd", timeout=1)
         with warnings.catch_warnings(record=True) as said:
@@ -215,8 +215,8 @@ def test_in_a_shared_folder_only_the_model_is_taken_from_another_site(algorithm,
         for _ in range(5 if site or "every" in algorithm else 40):
             x = drift(model, optimizer, site + 1.0)
         if "every" in algorithm and not site:
-            optimizer.peers.membership.move(5, 1000)
-            optimizer.peers.attend()
+            optimizer.peers.ask(lambda it: it.membership.move(work=1000))
+            optimizer.peers.stepped(5)
         egt.save_checkpoint(tmp_path, optimizer, loader=Position(site))
         optimizer.close()
         wait_until(lambda: len(list(tmp_path.glob("*/*/*.pt"))) == 2)
@@ -234,11 +234,11 @@ def test_by_the_clock_a_slow_site_exchanges_every_fragment_and_no_count_goes_bac
     def work(site, _, sites):
         algorithm = "dsgd,every=0.1s,fragments=2"
         model, optimizer = surviving(site, sites, gossip="line:2", algorithm=algorithm)
-        overlay, counts = optimizer.peers.membership.overlay, [0]
+        state, counts = optimizer.peers.network.protocol.state, [0]
         drift(model, optimizer, 0.0)
         while not (tmp_path / "done").exists():
-            due, other = overlay.pulse.turns + 2, overlay.neighbours.get(1)
-            while other and other.pulse.turns < due and other.accepted and other.pulse.finite:
+            due, other = state.heartbeat.turns + 2, state.neighbours.get(1)
+            while other and other.heartbeat.turns < due and other.paired and other.heartbeat.finite:
                 time.sleep(0.002)  # So site 0 skips one turn each time.
             if site and len(counts) == 100:
                 next(model.parameters()).data.fill_(float("nan"))
@@ -313,35 +313,3 @@ def test_a_dead_site_is_noticed_though_its_forks_live_on(tmp_path):
         return optimizer.lost
 
     assert on_sites(work, [1, 1], partial(outcomes, frozen=[1]))[0] == (1,)
-
-
-def test_a_site_that_dies_while_connecting_holds_nobody_up_for_long():
-    from eigengossip.runtime.elastic import dialer
-    from eigengossip.runtime.transport import streams
-
-    def work(site, _, sites):
-        connect, limits = streams.gloo_group, []
-        streams.gloo_group = lambda *given: limits.append(given[-1]) or connect(*given)
-        surviving(site, sites, gossip="line:2")[1].close()
-        return limits[1:]  # The first is for the site's own ranks.
-
-    # Gloo waits five times as long for a rank that has announced itself, and cannot be interrupted.
-    for limits in on_sites(work, [1, 1]):
-        assert 0 < 5 * min(limits) < 3 * dialer._CONNECT_SECONDS
-
-
-def test_a_site_that_is_leaving_is_not_called():
-    from eigengossip.runtime.elastic import dialer
-
-    def work(site, _, sites):
-        model, optimizer = surviving(site, sites, gossip="line:2", algorithm="dsgd")
-        drift(model, optimizer)
-        calls, dialer._LEAVE_SECONDS = [], 1000
-        dialer.Dialer._call = lambda _, other: calls.append(other)
-        for _ in range(0 if site else 50):
-            drift(model, optimizer)
-        lost = list(optimizer.lost)
-        optimizer.close()
-        return lost, calls
-
-    assert on_sites(work, [1, 1])[0] == ([1], [])

@@ -113,7 +113,7 @@ def test_survivors_outlive_a_frozen_rank_and_keep_each_other():
 
     said, lost, values = zip(*results(work, 5, frozen=[0])[1:], strict=True)
     assert [0 in each for each in lost] == [True, False, False, True]
-    assert "without rank 0, which was silent for 2 s" in said[0]
+    assert "without rank 0, which was silent for 1.2 s" in said[0]
     assert "".join(said).count("without") == 2
     assert np.ptp(values) < 1e-4
 
@@ -121,9 +121,9 @@ def test_survivors_outlive_a_frozen_rank_and_keep_each_other():
 @pytest.mark.parametrize(("pause", "stays"), [(3, True), (100, False)])
 def test_a_rank_that_is_alive_is_waited_for_up_to_a_limit(pause, stays):
     def work(rank):
-        from eigengossip.runtime.elastic import overlay
+        from eigengossip.runtime.protocol import state
 
-        overlay.PATIENCE = 20 if stays else 1
+        state.PATIENCE = 20 if stays else 1
         optimizer = start("ring:2", survive=True, timeout=1)
         stepped(optimizer, 2)
         time.sleep(pause * rank)

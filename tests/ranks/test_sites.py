@@ -43,7 +43,7 @@ CASES = [
     ],
     ids=["unlike sites", "sharded alike"],
 )
-def test_sites_follow_the_simulator_and_share_each_message_among_their_ranks(kinds, ranks, cases):
+def test_sites_follow_the_simulator_and_send_each_message_once(kinds, ranks, cases):
     def work(site, rank, sites):
         found = []
         for case in cases:
@@ -63,7 +63,7 @@ def test_sites_follow_the_simulator_and_share_each_message_among_their_ranks(kin
         sent = [each[-1] for each in found]
         assert sum(sent) == pytest.approx(3 * size, rel=0.01), case
         if case == ("line:3", "dsgd") and ranks[1] == 3:
-            assert_allclose(sent[1:4], 2 * ROUNDS * 2400 / 3, rtol=0.15)
+            assert sent[1:4] == [2 * ROUNDS * 2400, 0, 0]
 
 
 @pytest.mark.parametrize("kinds", [["plain", "ddp", FSDP], [FSDP] * 3], ids=["unlike", "alike"])

@@ -34,12 +34,13 @@ for command in (
     simulate.simulate,
     ranks.train,
     ranks.probe,
+    ranks.key,
     bounds.bounds,
     forecast.forecast,
     export.export,
     reproduce.reproduce,
 ):
-    app.command(no_args_is_help=command is not ranks.probe)(with_groups(command))
+    app.command(no_args_is_help=command not in (ranks.probe, ranks.key))(with_groups(command))
 
 designs = typer.Typer(no_args_is_help=True, help=design.__doc__)
 for kind in (

@@ -18,7 +18,7 @@ from eigengossip.cli.groups import DataOptions, GossipOptions, given
 from eigengossip.cli.output import notice, print_json, print_table
 from eigengossip.experiments.settings import PLANNED
 from eigengossip.io.display import figure
-from eigengossip.runtime.membership.addresses import SITE, SITES, sites_of
+from eigengossip.runtime.network.addresses import JOB, LISTEN, SITE, SITES, sites_of
 
 _option, _job, _sites = map(groups.panel, ("Training", "Job", "Sites"))
 Device = Annotated[str, _job("cpu, or cuda for each rank's own GPU.")]
@@ -29,11 +29,30 @@ Timeout = Annotated[
         "With --survive, for a heartbeat: 15."
     ),
 ]
-Site = Annotated[int | None, _sites(f"Which of the sites this is, from 0. Or set {SITE}.")]
-Sites = Annotated[
-    str | None,
-    _sites(f"The address of each site. Or set {SITES}.", metavar="HOST:PORT,..."),
-]
+
+
+@dataclass(frozen=True)
+class SiteOptions:
+    """Which site this is, and where the others are."""
+
+    site: Annotated[int | None, _sites(f"Which of the sites this is, from 0. Or set {SITE}.")] = (
+        None
+    )
+    sites: Annotated[
+        str | None,
+        _sites(
+            f"Where the others reach each site, or - if it only dials out. Or set {SITES}.",
+            metavar="HOST:PORT,...",
+        ),
+    ] = None
+    listen: Annotated[
+        str | None,
+        _sites(
+            f"Where this site listens, if not at its own port. Or set {LISTEN}.",
+            metavar="HOST:PORT",
+        ),
+    ] = None
+    job: Annotated[str | None, _sites(f"A name that all sites must share. Or set {JOB}.")] = None
 
 
 @dataclass(frozen=True)
@@ -65,8 +84,7 @@ def train(
     ] = None,
     device: Device = "cpu",
     timeout: Timeout = None,
-    site: Site = None,
-    sites: Sites = None,
+    site_options: SiteOptions,
     survive: Annotated[
         bool, _sites("Go on while nodes die, freeze and come back.", "--survive")
     ] = False,
@@ -90,7 +108,7 @@ def train(
     from eigengossip.runtime.membership.launch import TIMEOUT, join_as
     from eigengossip.torch import train
 
-    options, apart = given(train_options), sites_of(site, sites)
+    options, apart = given(train_options), sites_of(**vars(site_options))
     with nullcontext() if apart else _said_once():
         gossip = eg.topology(topology, **given(gossip_options))
         place = (
@@ -114,7 +132,7 @@ def train(
         if apart or dist.get_rank() == 0:
             notice(str(stats), f"Round {stats.rounds:,}")
 
-    options |= {"site": site, "sites": sites, "monitor": monitor, "min_sites": min_sites}
+    options |= vars(site_options) | {"monitor": monitor, "min_sites": min_sites}
     options["algorithm"] = one_algorithm(experiment.get("algorithm", "dsgd"), clock=True)
     run = train(
         gossip, problem, **options, out=out, timeout=timeout, survive=survive, progress=progress
@@ -135,8 +153,7 @@ def probe(
     seconds: Annotated[float, _job("The least time to test each bandwidth.")] = 0.5,
     device: Device = "cpu",
     timeout: Timeout = None,
-    site: Site = None,
-    sites: Sites = None,
+    site_options: SiteOptions,
     no_route: Annotated[
         list[str] | None,
         _sites("Two sites that cannot reach each other. Repeat it.", metavar="I,J"),
@@ -154,9 +171,9 @@ def probe(
     from eigengossip.torch import probe
 
     pairs = [list(map(groups.count, pair.replace(",", " ").split())) for pair in no_route or ()]
-    options: dict[str, Any] = {"timeout": timeout, "site": site, "sites": sites, "no_route": pairs}
+    options: dict[str, Any] = vars(site_options) | {"timeout": timeout, "no_route": pairs}
     links = probe(out, seconds=seconds, device=device, **options)
-    if not sites_of(site, sites) and dist.get_rank():
+    if not sites_of(**vars(site_options)) and dist.get_rank():
         return
     if as_json:
         print_json([link._asdict() for link in links])
@@ -166,6 +183,19 @@ def probe(
         print_table([dict(zip(headings, row, strict=True)) for row in cells])
         print("\nEstimates from short tests of each pair. The bandwidth is that of the slower way.")
     notice(*((str(out), "Saved") if out else ("Nothing was saved; -o FILE.csv keeps the table.",)))
+
+
+def key() -> None:
+    """Print the key that sites use to prove themselves to each other, and to encrypt.
+
+    Example: `eigengossip key`
+
+    Give it to every other site as `EIGENGOSSIP_KEY`, or in the same file: `eigengossip/key` in the
+    user's configuration folder. That is made on first use. Whoever has the key can join the job.
+    """
+    from eigengossip.runtime.network.key import key_in_use
+
+    print(key_in_use().text)
 
 
 @contextmanager

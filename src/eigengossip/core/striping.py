@@ -7,7 +7,7 @@ NEAR = 0.005
 #: The bytes below which a further stream costs a message more than it saves.
 STRIPE = 2**20
 _LINE = 2**27  # bytes a second that the streams should be able to carry, about 1 Gbit/s
-_MOST_STREAMS = 48
+_MOST_STREAMS = 16
 
 
 def stream_count(round_trip: float, stay_warm: bool) -> int:

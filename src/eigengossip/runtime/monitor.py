@@ -2,6 +2,7 @@
 
 import math
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from time import perf_counter
 import torch
 
 from eigengossip.algorithms.composed import Composed
-from eigengossip.runtime.elastic.exchange import ElasticExchange
+from eigengossip.runtime.sites.exchange import ElasticExchange
+from eigengossip.runtime.sites.peers import SitePeers
 from eigengossip.runtime.transport.messenger import Messenger
 from eigengossip.runtime.transport.peers import LinkStats, Transfer
 
@@ -69,7 +71,7 @@ class Monitor:
         self._steps, self._warned = 0, set[str]()
         self._rates: tuple[float, Callable[[], Transfer]] | None = None
         self._rates_due = 0
-        self._rounds: tuple[int, Callable[[], Transfer]] | None = None
+        self._rounds: tuple[int, int, Callable[[], Transfer]] | None = None
 
     @property
     def stats(self) -> Stats:
@@ -81,23 +83,27 @@ class Monitor:
         """Forget what was under way before a state was loaded."""
         self._rates, self._rates_due = None, 0
 
-    def announce_round(self) -> None:
-        """Tell the neighbouring sites from which round this one starts, without waiting."""
-        messenger, peers = self._messenger, self._messenger.peers
-        sent = [torch.tensor([messenger.round], device=peers.device)]
-        inboxes = {site: [torch.empty_like(sent[0])] for site in peers.links()}
+    def announce_round(self, peers: SitePeers) -> None:
+        """Tell the neighbouring sites from which round of which run this one starts."""
+        messenger, run = self._messenger, zlib.crc32(peers.lineage.encode())
+        sent = [torch.tensor([messenger.round, run], device=peers.device)]
+        inboxes = {site: [torch.empty_like(sent[0])] for site in peers.neighbours}
         transfer = peers.expect("the first step", inboxes)
-        self._rounds = messenger.round, messenger.tracked(transfer, dict.fromkeys(inboxes, sent))
+        self._rounds = (
+            messenger.round,
+            run,
+            messenger.tracked(transfer, dict.fromkeys(inboxes, sent)),
+        )
 
     @contextmanager
     def step(self, rate: float) -> Iterator[None]:
         """Time a step at some learning rate."""
         self._began, before = self._began or perf_counter(), self._messenger.waited
-        self._messenger.stepping = self._messenger.round
+        self._messenger.peers.stepping(self._messenger.round)
         self._require_same_round()
         self._compare(rate)
         yield
-        self._messenger.stepping = None
+        self._messenger.peers.stepping(None)
         self._seconds, self._steps = perf_counter() - self._began, self._steps + 1
         self._waited += self._messenger.waited - before
         exchanges = self._steps // self._messenger.traffic.gap
@@ -113,9 +119,14 @@ class Monitor:
         """Read the neighbours' rounds, once this one is about to wait for them in any case."""
         if self._rounds is None:
             return
-        messenger, (own, wait) = self._messenger, self._rounds
+        messenger, (own, run, wait) = self._messenger, self._rounds
         if messenger.round >= messenger.traffic.next_exchange(own) + messenger.traffic.timing.delay:
-            for site, (theirs,) in wait().inboxes.items():
+            for site, ((theirs, their_run),) in wait().inboxes.items():
+                if int(theirs) == own and int(their_run) != run:
+                    raise ValueError(
+                        f"The sites disagree: site {site} has resumed another job than site "
+                        f"{messenger.peers.rank}; check the folders of their checkpoints."
+                    )
                 if int(theirs) != own:
                     raise ValueError(
                         f"The sites disagree: the round is {own} on site {messenger.peers.rank}, "

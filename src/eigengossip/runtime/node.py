@@ -18,14 +18,16 @@ from eigengossip.core.limits import MAX_SEED, whole
 from eigengossip.core.tensors import CPU, Tensors, all_finite
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
-from eigengossip.runtime.elastic.peers import ElasticPeers
-from eigengossip.runtime.elastic.start import as_sites, elastic_peers
+from eigengossip.gossip.repair import weighted_pairs
 from eigengossip.runtime.frozen import Frozen, digest
-from eigengossip.runtime.membership import admission, connecting
-from eigengossip.runtime.membership.addresses import Sites
-from eigengossip.runtime.membership.agreement import Facts, agreeing
+from eigengossip.runtime.membership import admission
+from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.membership.launch import START_TIMEOUT, TIMEOUT, join_as, require_nodes
+from eigengossip.runtime.network.addresses import Sites
+from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.row import Row, is_sharded, local
+from eigengossip.runtime.sites import start
+from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.peers import Peers, as_bytes
 from eigengossip.theory.stability import instability, resolved
@@ -180,40 +182,55 @@ def start_node(
         admission.describe_model(facts, model, trained)
         if outer := Composed.of(method).outer:
             facts.state("the outer rule", outer.rule)
+        if sites and sites.job:
+            facts.state("the job's name", sites.job)
         return method, given, list(trained.values())
 
-    def elastic(kind: str, places: Sites, site: connecting.Site, row: Row, origin: str) -> Peers:
-        size = 8 * row.shape[1] + sum(buffer.nbytes for buffer in model.buffers())
-        options: dict[str, Any] = {"timeout": timeout, "survive": survive}
-        return elastic_peers(kind, places, site, given, origin=origin, model_bytes=size, **options)
+    def most_bytes() -> int:
+        """Return a bound on any message, such as a model with the algorithm's state."""
+        size = 8 * sum(p.numel() for p in {*model.parameters(), *trained})
+        return (given.n + 16) * (size + sum(buffer.nbytes for buffer in model.buffers()))
+
+    def elastic(place: start.Place, stated: Facts, origin: str) -> Peers:
+        return start.elastic_peers(
+            *(place, weighted_pairs(given), stated),
+            origin=origin,
+            most_bytes=most_bytes(),
+            timeout=timeout,
+            survive=survive,
+            by_clock=bool(Composed.of(method).timing.seconds),
+            settings=admission.hyperparameters(optimizer),
+        )
 
     peers: Peers
     wait = TIMEOUT if survive else timeout or TIMEOUT  # To survive, the timeout is for heartbeats.
     if sites:
-        nodes = connecting.roll_call(sites, group, wait)
+        place, nodes = start.roll_call(sites, group, wait)
         method, given, trained = admit(nodes, len(sites.addresses), "gloo")
-        members, stated = [k for k, site in nodes.items() if site == sites.own], facts | settings
+        stated = Facts(facts | settings)
         if is_elastic(method, survive):
             row, frozen = Row(trained, shards=False, offload=offload), Frozen(model, trained)
-            site = connecting.open_site(sites, members, Facts(stated), START_TIMEOUT)
             with torch.no_grad(), row.pieces() as pieces:
                 origin = digest([*pieces, *model.buffers()])
                 for name, found in frozen.compared(shards=False).items():
-                    site.facts.state(f"the digest of the frozen parameter {name}", found[:12])
-            peers = elastic("site", sites, site, row, origin)
+                    stated.state(f"the digest of the frozen parameter {name}", found[:12])
+            peers = elastic(place, stated, origin)
             return Node(model, optimizer, method, given, facts, peers, row, frozen, nodes)
-        start = timeout or START_TIMEOUT
-        peers = connecting.meet(sites, members, given.network, Facts(stated), device, start)
+        limits = {"timeout": wait, "start_timeout": timeout or START_TIMEOUT}
+        pairs = weighted_pairs(given)
+        peers = start.connected_peers(
+            place, pairs, stated, device, most_bytes=most_bytes(), **limits
+        )
     else:
         if not dist.is_initialized():
             join_as(gossip, device, survive=survive, timeout=wait)
         peers = Peers(group, device, wait)
         nodes = {rank: k for k, rank in enumerate(dist.get_process_group_ranks(peers.group))}
     with peers.closing_on_error():
-        with agreeing(peers, "the start-up check") as stated:
-            if not sites:
+        if not sites:
+            with agreeing(peers, "the start-up check") as stated:
                 method, given, trained = admit(nodes, peers.size, peers.backend)
-            stated |= facts | settings
+                stated |= facts | settings
         if peers.local and _sharded_alike(peers, trained):
             peers.replicas = None
         shards = peers.replicas is None
@@ -222,7 +239,7 @@ def start_node(
             _copy_first_model(peers, row, frozen, list(model.buffers()))
     peers.timeout = wait
     if is_elastic(method, survive):
-        peers = elastic("rank", *as_sites(peers), row, "")
+        peers = elastic(start.as_site(peers), Facts(), "")
     return Node(model, optimizer, method, given, facts, peers, row, frozen, nodes)
 
 

@@ -20,16 +20,17 @@ from eigengossip.algorithms.exchanges import arrived, settled
 from eigengossip.core.limits import number, whole
 from eigengossip.gossip.build import Topology
 from eigengossip.runtime import averaging, snapshot
-from eigengossip.runtime.elastic.exchange import ElasticExchange
-from eigengossip.runtime.elastic.peers import ElasticPeers
-from eigengossip.runtime.elastic.timed import TimedExchange
 from eigengossip.runtime.membership import admission
-from eigengossip.runtime.membership.addresses import sites_of
-from eigengossip.runtime.membership.agreement import Facts, agreeing
+from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.membership.launch import START_TIMEOUT
 from eigengossip.runtime.monitor import Monitor, Stats
+from eigengossip.runtime.network.addresses import sites_of
 from eigengossip.runtime.node import start_node
+from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.round import around, take_round
+from eigengossip.runtime.sites.elastic import ElasticPeers
+from eigengossip.runtime.sites.exchange import ElasticExchange, TimedExchange
+from eigengossip.runtime.sites.peers import SitePeers
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.exchange import Exchange
 from eigengossip.runtime.transport.peers import Peers
@@ -68,8 +69,14 @@ class GossipOptimizer(Optimizer):
         The ranks that gossip, or with ``sites`` those of the site. Without sites, the default group
         is started with `join` if there is none.
     site, sites
-        The number of this site, and the ``HOST:PORT`` of each. The defaults are the environment's
-        ``EIGENGOSSIP_SITE`` and ``EIGENGOSSIP_SITES``.
+        The number of this site, and the ``HOST:PORT`` at which the others reach each, or ``-`` for
+        one that only dials out. The defaults are ``EIGENGOSSIP_SITE`` and ``EIGENGOSSIP_SITES``.
+        All need the same key, which ``eigengossip key`` prints and ``EIGENGOSSIP_KEY`` sets.
+    listen
+        Where this site listens, or ``EIGENGOSSIP_LISTEN``. The default is its own address if that
+        is on an interface and the others can use it, and otherwise that port on all interfaces.
+    job
+        A name that all sites must share, or ``EIGENGOSSIP_JOB``. It tells like jobs apart.
     offload
         Keep the algorithm's state and messages on the host, and compute with them there.
     settings
@@ -104,6 +111,8 @@ class GossipOptimizer(Optimizer):
         group: dist.ProcessGroup | None = None,
         site: int | None = None,
         sites: str | Sequence[str] | None = None,
+        listen: str | None = None,
+        job: str | None = None,
         offload: bool = False,
         min_sites: int | None = None,
         settings: Mapping[str, Any] | None = None,
@@ -112,7 +121,7 @@ class GossipOptimizer(Optimizer):
             raise ValueError("GossipOptimizer takes a module, its optimiser, and then the gossip.")
         self.model, self.optimizer = model, optimizer
         self.__setstate__({})  # which sets up the hooks, and not a second list of groups
-        places, inner = sites_of(site, sites), getattr(model, "_orig_mod", model)
+        places, inner = sites_of(site, sites, listen, job), getattr(model, "_orig_mod", model)
         if min_sites is not None and not (survive and places):
             raise ValueError("min_sites is for sites that survive; give sites and survive=True.")
         if min_sites is not None and places:
@@ -152,6 +161,7 @@ class GossipOptimizer(Optimizer):
         self._leave = weakref.finalize(self, self._exchange.leave)
         if self._elastic:
             self._elastic.replica = node
+            self._elastic.giving_up = partial(_on_giving_up, weakref.ref(self))
             with self.peers.closing_on_error():
                 self._elastic.rendezvous(min_sites or self.gossip.n, START_TIMEOUT)
             if survive:
@@ -291,6 +301,8 @@ class GossipOptimizer(Optimizer):
         if elastic:
             elastic.resume(None if outdated else standing)
             elastic.keep_count(standing.rounds if own["rank"] == elastic.rank else 0)
+        elif isinstance(self.peers, SitePeers):
+            self.peers.loaded(standing.lineage)
 
     def __repr__(self) -> str:
         parts = type(self.optimizer).__name__, self.gossip.name, self.algorithm.name
@@ -336,10 +348,10 @@ class GossipOptimizer(Optimizer):
         }
         if self._elastic:
             self._elastic.rendezvous(ready=True)
-        elif peers.local:
+        elif isinstance(peers, SitePeers):
             peers.device = row.device
             peers.salt += "+"  # Inboxes from before a state was loaded must get no message.
-            self._monitor.announce_round()
+            self._monitor.announce_round(peers)
         if self._first and not self.rounds and self._first != self.node.sample():
             warnings.warn(
                 f"The weights have changed since they were wrapped, and {self._parts.codec} must "
@@ -385,6 +397,11 @@ def _only_fills_state() -> bool:
     return any(
         frame.f_code.co_name == "_init_optim_state" for frame, _ in traceback.walk_stack(None)
     )
+
+
+def _on_giving_up(alive: Callable[[], GossipOptimizer | None]) -> None:
+    if (self := alive()) is not None and (save := self.peers.termination.save):
+        save(self, given_up=True)
 
 
 def _on_sigterm(alive: Callable[[], GossipOptimizer | None], busy: bool) -> bool:

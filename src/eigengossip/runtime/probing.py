@@ -10,20 +10,20 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from eigengossip.core.limits import number, whole
 from eigengossip.core.striping import STRIPE
 from eigengossip.core.tensors import require_device
 from eigengossip.gossip.network import Network
 from eigengossip.io.files import PathLike, write_csv
-from eigengossip.runtime.membership.addresses import Address, sites_of
-from eigengossip.runtime.membership.agreement import Facts, agreeing
-from eigengossip.runtime.membership.connecting import meet
+from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.membership.launch import START_TIMEOUT, TIMEOUT, join
-from eigengossip.runtime.transport import streams
+from eigengossip.runtime.network.addresses import DIALS_OUT, Address, sites_of
+from eigengossip.runtime.network.descriptors import can_use_bbr
+from eigengossip.runtime.protocol.facts import Facts
+from eigengossip.runtime.sites.start import Place, connected_peers
 from eigengossip.runtime.transport.collectives import share
-from eigengossip.runtime.transport.peers import Peers
+from eigengossip.runtime.transport.peers import Alone, Peers
 
 _PINGS, _REPEATS = 5, 3
 _MARKS = "the start of a bandwidth test", "the end of a bandwidth test"
@@ -53,6 +53,8 @@ def probe(
     timeout: float | None = None,
     site: int | None = None,
     sites: str | Sequence[str] | None = None,
+    listen: str | None = None,
+    job: str | None = None,
     no_route: Iterable[Sequence[int]] = (),
 ) -> list[Measurement]:
     """Measure all pairs of ranks, and return the links on each. All ranks call it.
@@ -68,10 +70,11 @@ def probe(
         or has 64 MiB.
     device, timeout
         As for `join`.
-    site, sites
+    site, sites, listen, job
         As for `GossipOptimizer`, to measure between sites instead, with the streams that training
         would use. Each is one process, connects to all others, and writes the file. That has a row
         for each direction, with the sender's uplink, its TCP settings and the rate of its memory.
+        Two sites that only dial out are measured through their relay.
     no_route
         Pairs of sites, by their numbers, that cannot reach each other.
     """
@@ -80,11 +83,16 @@ def probe(
         raise ValueError(f"A probe writes a table; end {out} in .csv.")
     peers: Peers
     facts, missing = Facts(), sorted({tuple(sorted(pair)) for pair in no_route})
-    if places := sites_of(site, sites):
+    if places := sites_of(site, sites, listen, job):
         facts.state("the pairs with no route", str(missing))
-        members = [dist.get_rank() if dist.is_initialized() else 0]
+        facts.state("the job's name", places.job)
+        facts.state("the number of sites", len(places.addresses))
         pairs, place = _routes(len(places.addresses), missing), require_device(device)
-        peers = meet(places, members, pairs, facts, place, timeout or START_TIMEOUT)
+        limits = {"timeout": timeout or TIMEOUT, "start_timeout": timeout or START_TIMEOUT}
+        peers = connected_peers(
+            Place(places, Alone()), pairs, facts, place, most_bytes=_MOST_BYTES, **limits
+        )
+        peers.timeout = limits["timeout"]
     elif missing:
         raise ValueError("The ranks of a process group all connect; no_route is for sites.")
     else:
@@ -101,8 +109,10 @@ def probe(
         rows: Sequence[Sequence[Any]] = links
         if places:
             header, addresses = (*header, *_OF_SITES), places.addresses
-            said = _uplink(peers, own, seconds), *_tcp(addresses[own[0][0]]), _memory(peers.device)
-            known = share(peers, "the probe of the sites", [*said, str(addresses[peers.rank])])
+            said = _uplink(peers, own, seconds), *_tcp(addresses, peers.rank), _memory(peers.device)
+            known = share(
+                peers, "the probe of the sites", [*said, str(addresses[peers.rank] or DIALS_OUT)]
+            )
             ways |= {way: ["no route", ""] for a, b in missing for way in ((a, b), (b, a))}
             rows = [[a, b, *it, *known[a]] for (a, b), it in sorted(ways.items())]
     if out is not None and peers.leads:
@@ -110,14 +120,14 @@ def probe(
     return links
 
 
-def _routes(n: int, missing: list[tuple[int, ...]]) -> Network:
+def _routes(n: int, missing: list[tuple[int, ...]]) -> list[tuple[int, int]]:
     for pair in missing:
         if len({whole("A site with no route", site, 0, n - 1) for site in pair}) != 2:
             raise ValueError(f"No route is between two sites, not {pair}; give two numbers.")
-    network = Network.from_links(n, [it for it in combinations(range(n), 2) if it not in missing])
-    if not network.connected:
+    pairs = [it for it in combinations(range(n), 2) if it not in missing]
+    if not Network.from_links(n, pairs).connected:
         raise ValueError("Those pairs with no route split the sites; probe each part on its own.")
-    return network
+    return pairs
 
 
 def _pairs(peers: Peers, seconds: float, missing: list[tuple[int, ...]]) -> list[list[Any]]:
@@ -170,7 +180,7 @@ def _bandwidth(peers: Peers, partner: int, trip: float, seconds: float) -> float
         # A size's first tries may be slow only because its streams are new.
         grown = min(_MOST_BYTES, 16 * size, int(wanted * best))
         size, left = (grown, _REPEATS) if grown > 1.25 * size else (size, left - 1)
-    if trip > _BURST and not streams.can_stay_warm():
+    if trip > _BURST and not can_use_bbr():
         size = min(STRIPE, int(_BURST * best) + 1)
         burst = median(_timed(peers, {partner: size}) for _ in range(_PINGS)) - trip
         best = max(best, size / max(burst, size / best / _MOST_GAIN))
@@ -230,19 +240,20 @@ def _zeros(peers: Peers, size: int = 1) -> torch.Tensor:
     return torch.zeros(size, dtype=torch.uint8, device=peers.device)
 
 
-def _tcp(neighbour: Address) -> tuple[int | str, str, int | str]:
+def _tcp(addresses: Sequence[Address | None], own: int) -> tuple[int | str, str, int | str]:
     """Return the largest window, the congestion control and the packet size, where Linux tells."""
     window: int | str = ""
     mtu: int | str = ""
-    with suppress(OSError):
+    with suppress(OSError, IndexError):
         sending, receiving = (
             int(Path(f"/proc/sys/net/ipv4/tcp_{way}mem").read_text().split()[-1]) for way in "wr"
         )
         window = int(_WINDOW_SHARE * min(sending, receiving))
+        others = [it for site, it in enumerate(addresses) if it and site != own]
         with socket.socket(type=socket.SOCK_DGRAM) as unsent:
-            unsent.connect(neighbour)
+            unsent.connect(others[0])
             mtu = unsent.getsockopt(socket.IPPROTO_IP, _IP_MTU)
-    return window, "bbr" if streams.can_stay_warm() else "cubic", mtu
+    return window, "bbr" if can_use_bbr() else "cubic", mtu
 
 
 def _memory(device: torch.device) -> float:

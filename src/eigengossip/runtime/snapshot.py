@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from eigengossip.algorithms.rows import State
-from eigengossip.runtime.elastic.peers import ElasticPeers
-from eigengossip.runtime.elastic.standing import Standing
 from eigengossip.runtime.membership.admission import plain_name
-from eigengossip.runtime.membership.agreement import Facts
 from eigengossip.runtime.node import Node
+from eigengossip.runtime.protocol.facts import Facts
+from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.row import is_sharded, local
+from eigengossip.runtime.sites.elastic import ElasticPeers
+from eigengossip.runtime.sites.peers import SitePeers
 
 FORMAT = "eigengossip.optimizer"
-VERSION = 2
+VERSION = 3
 _OF_THE_GOSSIP = "the topology", "the seed of the gossip"  # Any elastic node can use any state.
 
 
@@ -46,7 +47,15 @@ def snapshot(node: Node, position: Position) -> dict[str, Any]:
         "frozen": unchanged,
     }
     if isinstance(peers, ElasticPeers):
-        own |= {"work": peers.standing.work, "company": list(peers.standing.company)}
+        it = peers.standing
+        own |= {
+            "work": it.work,
+            "company": sorted(it.members),
+            "term": it.term,
+            "lineage": it.lineage,
+        }
+    elif isinstance(peers, SitePeers):
+        own["lineage"] = peers.lineage
     plain = node.optimizer.state_dict()
     first, *groups = plain["param_groups"]
     return plain | {"param_groups": [first | {_key(node): (own,)}, *groups], "gossip": own}
@@ -74,7 +83,7 @@ def checked(node: Node, state_dict: dict[str, Any]) -> dict[str, Any]:
             "each rank save its own state, as save_checkpoint and torch.distributed.checkpoint do."
         )
     free = {"survive", *(_OF_THE_GOSSIP if node.peers.elastic else ())}
-    free |= {"the outer rule"} - own["facts"].keys()  # which the first states of version 2 lack
+    free |= {"the outer rule", "the job's name"} - own["facts"].keys()  # which older states lack
     facts, saved = (
         {k: v for k, v in it.items() if k not in free} for it in (node.facts, own["facts"])
     )
@@ -102,8 +111,10 @@ def checked(node: Node, state_dict: dict[str, Any]) -> dict[str, Any]:
 def standing(own: dict[str, Any], nodes: int) -> Standing:
     """Return where a saved model stands. Unless it says otherwise, all nodes were with it."""
     rounds = own["rounds"]
-    company = own.get("company", list(range(nodes)))
-    return Standing(rounds, own.get("work", rounds * nodes), own["rank"], company)
+    work, members = own.get("work", rounds * nodes), frozenset(own.get("company", range(nodes)))
+    return Standing(
+        rounds, work, own["rank"], members, own.get("term", 0), lineage=own.get("lineage", "")
+    )
 
 
 def restore_optimizer(node: Node, state_dict: dict[str, Any]) -> None:

@@ -18,12 +18,13 @@ class Termination:
     Attributes
     ----------
     save
-        Given the optimiser, saves a checkpoint where the last was saved or looked for.
+        Given the optimiser, saves a checkpoint where the last was saved or looked for. If the model
+        is being ``given_up`` for another, it is saved apart.
     """
 
     def __init__(self) -> None:
         self.requested, self._process = False, os.getpid()
-        self.save: Callable[[Any], None] | None = None
+        self.save: Callable[..., None] | None = None
         self._act: Callable[[bool], bool] = lambda busy: True
 
     def listen(self, act: Callable[[bool], bool] | None = None) -> None:

@@ -1,7 +1,8 @@
-"""Ranks in step that have unequal numbers of batches.
+"""Nodes in step that have unequal numbers of batches.
 
 One that has run out, and waits to average, goes on gossiping without a gradient for as long as any
-other steps. It hears of that through the group's store, which is used only while a rank is held up.
+other steps. A site hears of that in its neighbours' heartbeats. A rank hears of it through the
+group's store, which is used only while a rank is held up.
 """
 
 import threading
@@ -11,6 +12,7 @@ from contextlib import suppress
 
 from torch.distributed.distributed_c10d import _get_process_group_store
 
+from eigengossip.runtime.sites.peers import SitePeers
 from eigengossip.runtime.transport.collectives import share
 from eigengossip.runtime.transport.messenger import Messenger
 
@@ -23,6 +25,7 @@ class Uneven:
     def __init__(self, messenger: Messenger) -> None:
         self._messenger, peers = messenger, messenger.peers
         self._closed, self._thread = threading.Event(), None
+        self._held_up = peers.held_up if isinstance(peers, SitePeers) else self._held_up_in_store
         if peers.all_connected and peers.backend == "gloo" and peers.size > 1:
             self._store = _get_process_group_store(peers.group)
             self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -30,14 +33,14 @@ class Uneven:
             peers.on_close.append(self._closed.set)
 
     def level(self, purpose: str, gossip: Callable[[], None]) -> None:
-        """Take rounds of gossip until all ranks have made this call, and taken equally many."""
+        """Take rounds of gossip until all nodes have made this call, and taken equally many."""
         messenger, peers = self._messenger, self._messenger.peers
 
         def reach(rounds: int) -> None:
             while messenger.round < rounds:
                 gossip()
 
-        if self._thread is None:
+        if peers.all_connected and self._thread is None:
             if len(set((rounds := share(peers, purpose, messenger.round)).values())) > 1:
                 raise ValueError(
                     f"The {peers.kind}s have taken different numbers of steps: {rounds}; give all "
@@ -46,20 +49,28 @@ class Uneven:
             return
         sharing = (thread := ThreadPoolExecutor(1)).submit(share, peers, purpose, messenger.round)
         thread.shutdown(wait=False)
-        while not wait([sharing], _POLL_SECONDS).done:
-            with suppress(RuntimeError):  # If its host has died, the sharing fails too.
-                if self._store.check([self._key]):
-                    reach(int(self._store.get(self._key)) + 1)
+
+        def news() -> int | None:
+            return None if wait([sharing], _POLL_SECONDS).done else self._held_up()
+
+        while (held_up := peers.decided(news)) is not None:
+            reach(held_up + 1)
         reach(max(sharing.result().values()))
 
     @property
     def _key(self) -> str:
         return f"eigengossip/{self._messenger.peers.salt}/held up"
 
+    def _held_up_in_store(self) -> int:
+        with suppress(RuntimeError):  # If its host has died, the sharing fails too.
+            if self._store.check([self._key]):
+                return int(self._store.get(self._key))
+        return -1
+
     def _watch(self) -> None:
         before = None
         with suppress(RuntimeError):
             while not self._closed.wait(_POLL_SECONDS):
-                if (now := self._messenger.stepping) is not None and now == before:
+                if (now := self._messenger.peers.step_under_way) is not None and now == before:
                     self._store.set(self._key, str(now))
                 before = now

@@ -16,9 +16,9 @@ from eigengossip.io.files import replacing, write_csv
 from eigengossip.problems.metrics import NAMES, Metrics
 from eigengossip.runtime.checkpoints.folder import RankFolder
 from eigengossip.runtime.checkpoints.job import load_checkpoint, save_checkpoint, surpassed
-from eigengossip.runtime.elastic.peers import ElasticPeers
-from eigengossip.runtime.membership.agreement import Facts
 from eigengossip.runtime.monitor import Stats
+from eigengossip.runtime.protocol.facts import Facts
+from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.transport import collectives
 from eigengossip.simulation import loop
 from eigengossip.simulation.recipe import Recipe

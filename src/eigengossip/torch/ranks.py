@@ -1,11 +1,11 @@
 """The runtime's public names, which users find in `eigengossip.torch`."""
 
 from eigengossip.runtime.checkpoints.job import load_checkpoint, save_checkpoint
+from eigengossip.runtime.errors import PeerError, PeerWarning
 from eigengossip.runtime.membership.launch import join
 from eigengossip.runtime.monitor import Stats
 from eigengossip.runtime.optimizer import GossipOptimizer
 from eigengossip.runtime.probing import probe
-from eigengossip.runtime.transport.peers import PeerError, PeerWarning
 
 __all__ = [
     "GossipOptimizer",

@@ -15,10 +15,10 @@ from eigengossip.io.files import PathLike
 from eigengossip.problems.linear import LinearProblem, logistic
 from eigengossip.problems.metrics import Metrics, evaluation_rounds
 from eigengossip.problems.task import Problem
-from eigengossip.runtime.membership.addresses import sites_of
-from eigengossip.runtime.membership.agreement import Facts
 from eigengossip.runtime.membership.launch import TIMEOUT, join_as
 from eigengossip.runtime.monitor import Stats
+from eigengossip.runtime.network.addresses import sites_of
+from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.simulation.recipe import Recipe, dtype_of, weight_decay_of
 from eigengossip.simulation.results import Run
 from eigengossip.torch.engine.rank import RankTrainer
@@ -50,6 +50,8 @@ def train(
     sites: str | Sequence[str] | None = None,
     monitor: Callable[[Stats], None] | None = None,
     min_sites: int | None = None,
+    listen: str | None = None,
+    job: str | None = None,
 ) -> Run:
     """Train as one rank of a job, and return the same `Run` on all of them.
 
@@ -69,7 +71,7 @@ def train(
         is not finite is saved.
     checkpoint_rounds
         The rounds between two checkpoints.
-    timeout, survive, site, sites, min_sites
+    timeout, survive, site, sites, min_sites, listen, job
         As for `GossipOptimizer`. A site is one process here, and each writes its own ``out``.
     monitor
         Called with this rank's `GossipOptimizer.stats` about every ten seconds, and at the end.
@@ -111,7 +113,7 @@ def train(
     log = Log(Facts(facts))
     facts.state("the gap between checkpoints", checkpoint_rounds if folder else "endless")
 
-    if not sites_of(site, sites):
+    if not sites_of(site, sites, listen, job):
         join_as(
             gossip,
             problem.device,
@@ -119,10 +121,11 @@ def train(
             timeout=TIMEOUT if survive else timeout or TIMEOUT,
         )
     options = {"timeout": timeout, "survive": survive, "site": site, "sites": sites}
+    options |= {"listen": listen, "job": job}
     rank = RankTrainer(problem, recipe, progress, **options, min_sites=min_sites, settings=facts)
     with borrowed(problem.device), rank.optimizer.peers.closing_on_error():
-        job = RankJob(rank, log, folder, checkpoint_rounds, monitor)
-        run = replace(job.run(recipe, stops), topology=gossip.name)
+        work = RankJob(rank, log, folder, checkpoint_rounds, monitor)
+        run = replace(work.run(recipe, stops), topology=gossip.name)
     rank.optimizer.close()
     return run
 

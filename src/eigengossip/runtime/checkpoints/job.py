@@ -5,26 +5,31 @@ always a round that every rank holds, and no disk need be shared. The nodes of a
 on their own, and any one's checkpoint serves all.
 """
 
+import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from eigengossip.io.files import PathLike
+from eigengossip.io.files import PathLike, replacing
 from eigengossip.runtime import snapshot
 from eigengossip.runtime.checkpoints import file
 from eigengossip.runtime.checkpoints.file import DamagedError, Stateful
 from eigengossip.runtime.checkpoints.folder import RankFolder, rounds_of
-from eigengossip.runtime.elastic.peers import ElasticPeers
-from eigengossip.runtime.elastic.standing import Standing
+from eigengossip.runtime.errors import PeerWarning
 from eigengossip.runtime.membership.agreement import agreeing
+from eigengossip.runtime.network.thread import logger
 from eigengossip.runtime.optimizer import GossipOptimizer
+from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.row import is_sharded
+from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.transport.collectives import share_by_name
-from eigengossip.runtime.transport.peers import Peers, PeerWarning
+from eigengossip.runtime.transport.peers import Peers
 
 _LOADING = "the loading of a checkpoint"
+_GIVEN_UP = 3  # how many such models are kept
 _ADVICE = "bring back a sound copy, or start afresh in another folder"
 
 
@@ -44,7 +49,7 @@ def save_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
     if optimizer.closed and (peers.local or peers.elastic):
         raise ValueError("The nodes agree on a checkpoint, so save it before close().")
     own, fault = RankFolder.of(folder, peers), None
-    peers.termination.save = lambda it: save_checkpoint(folder, it, **others)
+    peers.termination.save = partial(_save, folder, others)
     finite = optimizer.node.finite()
     path = own.own / f"round-{optimizer.rounds}.partial"
     try:
@@ -72,11 +77,11 @@ def load_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
 
     Without one, it changes nothing. All ranks call it, with the ``others`` that were saved. A
     damaged checkpoint gives way to the one before it, and no code in a file is ever run. With
-    ``survive``, the latest is what has had the most work, on any node's disk or in a running job.
+    ``survive``, the latest is the model that prevails, on any node's disk or in a running job.
     """
     peers = optimizer.peers
     (own := RankFolder.of(folder, peers)).looked()
-    peers.termination.save = lambda it: save_checkpoint(folder, it, **others)
+    peers.termination.save = partial(_save, folder, others)
     paths = _by_work(own, optimizer) if peers.elastic else _held_by_all(own, peers)
     found, damage = _first_sound(paths, peers, others)
     if found:
@@ -96,6 +101,8 @@ def load_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
             warnings.warn(f"{text} with as much work.", PeerWarning, stacklevel=2)
         if isinstance(peers, ElasticPeers):
             peers.keep_count(rounds_of(path))
+            if path in mine and _trained_apart(document["optimizer"]["gossip"], peers):
+                _set_aside(own, peers, rounds_of(path), partial(_copy, path))
     elif isinstance(peers, ElasticPeers):
         with nullcontext() if peers.local else agreeing(peers, "the loading of a state"):
             pass  # The ranks that do load one check it together.
@@ -108,14 +115,52 @@ def load_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
 
 
 def surpassed(folder: PathLike, optimizer: GossipOptimizer) -> bool:
-    """Return whether a folder has a checkpoint with more work, from a node that went on apart."""
+    """Return whether a folder has a checkpoint that prevails, from a node that went on apart."""
     if not isinstance(peers := optimizer.peers, ElasticPeers):
         return False
     found = _standings(RankFolder.of(folder, peers).of_others(), peers.size).values()
     own = peers.standing
     return any(
-        it.work > own.work and peers.rank not in it.company for it in found if it.node in peers.lost
+        it.prevails(own) and peers.rank not in it.members for it in found if it.site in peers.lost
     )
+
+
+def _save(
+    folder: PathLike,
+    others: Mapping[str, Stateful],
+    optimizer: GossipOptimizer,
+    given_up: bool = False,
+) -> None:
+    if not given_up:
+        save_checkpoint(folder, optimizer, **others)
+        return
+    own, write = (
+        RankFolder.of(folder, optimizer.peers),
+        partial(file.write, optimizer=optimizer, others=others),
+    )
+    _set_aside(own, optimizer.peers, optimizer.rounds, write)
+
+
+def _set_aside(own: RankFolder, peers: Peers, rounds: int, write: Callable[[Path], None]) -> None:
+    """Keep a model that gives way to another, in a folder that `load_checkpoint` can read."""
+    folder = own.top / "given-up" / own.own.relative_to(own.top)
+    write(path := folder / f"round-{rounds}.pt")
+    for old in sorted(folder.glob("round-*.pt"), key=lambda it: it.stat().st_mtime_ns)[:-_GIVEN_UP]:
+        old.unlink()
+    logger.warning(
+        "%s %d has saved the model that it gives up, as %s.", peers.kind.title(), peers.rank, path
+    )
+
+
+def _copy(source: Path, path: Path) -> None:
+    with replacing(path) as scratch:
+        shutil.copyfile(source, scratch)
+
+
+def _trained_apart(own: dict[str, Any], peers: ElasticPeers) -> bool:
+    """Return whether a saved model has work that the one which has prevailed over it lacks."""
+    saved, now = snapshot.standing(own, peers.size), peers.standing
+    return not now.fits(saved) and (saved.work > now.work or now.site not in saved.members)
 
 
 def _among(peers: Peers, purpose: str, value: Any) -> dict[str, Any]:
@@ -154,8 +199,17 @@ def _by_work(own: RankFolder, optimizer: GossipOptimizer) -> list[Path]:
     found = _standings([*mine, *([] if sharded else own.of_others())], optimizer.peers.size)
 
     def merit(path: Path) -> tuple[Any, ...]:
-        work = max(it.work for it in found.values() if it is found[path] or it.fits(found[path]))
-        return work, found[path].rounds, path in mine, found[path].merit
+        it = found[path]
+        like = [other for other in found.values() if other is it or other.fits(it)]
+        outvoted = all(any(other.outvotes(each) for other in found.values()) for each in like)
+        return (
+            not outvoted,
+            max(each.work for each in like),
+            it.rounds,
+            path in mine,
+            it.work,
+            -it.site,
+        )
 
     unread = sorted(set(mine) - found.keys())  # which are damaged, as the user should hear
     return [*unread, *sorted(found, key=merit, reverse=True)]

@@ -13,8 +13,10 @@ from torch.optim import Optimizer
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.gossip_file import identity
-from eigengossip.runtime.membership.agreement import Facts
+from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.row import is_sharded
+
+_SETTINGS = "lr", "momentum", "betas", "weight_decay"
 
 
 def trained_parameters(model: nn.Module, optimizer: Optimizer) -> dict[str, nn.Parameter]:
@@ -70,6 +72,19 @@ def describe_job(
         facts.state("the seed of the gossip", gossip.seed)
     facts.state("the topology", gossip.name, identity(gossip))
     facts.state("survive", survive)
+
+
+def hyperparameters(optimizer: Optimizer) -> str:
+    """Describe how an optimiser was built, or return nothing if a loaded state may hide that.
+
+    >>> hyperparameters(torch.optim.SGD(nn.Linear(1, 1).parameters(), 0.1, momentum=0.9))
+    'lr=0.1, momentum=0.9'
+    """
+    if optimizer.state:
+        return ""
+    groups = [it | {"lr": it.get("initial_lr", it.get("lr"))} for it in optimizer.param_groups]
+    values = {key: sorted({str(it[key]) for it in groups if it.get(key)}) for key in _SETTINGS}
+    return ", ".join(f"{key}={' or '.join(own[:8])}" for key, own in values.items() if own)
 
 
 def describe_model(facts: Facts, model: nn.Module, trained: dict[str, nn.Parameter]) -> None:

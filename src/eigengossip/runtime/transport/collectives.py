@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eigengossip.runtime.transport.peers import PeerError, Peers, Transfer
+from eigengossip.runtime.errors import PeerError
+from eigengossip.runtime.transport.peers import Peers, Transfer
 from eigengossip.runtime.transport.tree import Tree
 
 _MOST_BYTES = 2**26  # of a value that is shared

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from eigengossip.algorithms.traffic import Traffic
 from eigengossip.core.tensors import zeros
-from eigengossip.runtime.transport.peers import PARTING_SECONDS, Parcels, PeerError, Peers, Transfer
+from eigengossip.runtime.errors import PeerError
+from eigengossip.runtime.transport.peers import PARTING_SECONDS, Parcels, Peers, Transfer
 
 Forms: TypeAlias = tuple[tuple[torch.Size, torch.dtype], ...]
 T = TypeVar("T")
@@ -42,7 +43,6 @@ class Messenger:
         self._waits: dict[int, Callable[[], object]] = {}
         self._count = 0  # of this round's transfers
         self._under_way = 0  # transfers that hold inboxes
-        self.stepping: int | None = None  # the round whose step is under way
         self.failed = False  # Whether a wait has raised.
         self._enter(0)
 
@@ -154,7 +154,7 @@ class Messenger:
         self.peers.timeout = min(self.peers.timeout, PARTING_SECONDS)
         with suppress(PeerError):
             self.settle()
-        self.restart(self.round, self.sent)  # Open inboxes hold on to the streams.
+        self.restart(self.round, self.sent)  # Open inboxes hold on to Gloo's connections.
         self.peers.close()
 
     def _enter(self, t: int) -> None:
@@ -167,8 +167,9 @@ class Messenger:
             rank: spare.pop() if spare else [zeros(*form, peers.device) for form in forms]
             for rank in self._routes(self.traffic.turn(t)).senders
         }
-        # Slices differ in size from rank to rank, but all of an all-reduce's rounds are alike.
-        return peers.expect(f"round {t}", inboxes, (count, None if self.traffic.reduces else forms))
+        # Gloo needs another tag for another size. But slices, and a site's shards, differ by rank.
+        sized = peers.all_connected and not self.traffic.reduces
+        return peers.expect(f"round {t}", inboxes, (count, forms if sized else None))
 
 
 def _forms(tensors: Sequence[Tensor]) -> Forms:

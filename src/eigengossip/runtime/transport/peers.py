@@ -2,37 +2,27 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
 from time import monotonic
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from eigengossip.core.tensors import CPU
+from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.termination import Termination
 from eigengossip.runtime.transport.tree import Tree
 
+T = TypeVar("T")
 #: For how long a node that has failed, or whose process ends, waits for what is under way.
 PARTING_SECONDS = 10.0
 #: Contiguous tensors on `Peers.device`, for or from each of some ranks.
 Parcels: TypeAlias = Mapping[int, Sequence[Tensor]]
-
-
-class PeerError(ConnectionError):
-    """Another rank died or did not answer in time. ``ranks`` holds those that it may be."""
-
-    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
-        super().__init__(message)
-        self.ranks = tuple(ranks)
-
-
-class PeerWarning(UserWarning):
-    """A node was lost or is back, or this one has taken another's model."""
 
 
 class LinkStats(NamedTuple):
@@ -86,13 +76,13 @@ class Peers:
     #: Where a node has several ranks: those, and the same again if each holds the whole model.
     local: "Peers | None" = None
     replicas: "Peers | None" = None
+    step_under_way: int | None = None
 
     def __init__(self, group: Any, device: torch.device, timeout: float) -> None:
         ranks: Any = group or dist.group.WORLD
         self.group, self.rank, self.size = ranks, ranks.rank(), ranks.size()
         self.tree = Tree.binomial(self.size)
-        bare = isinstance(group, dist.ProcessGroupGloo)
-        backends = "gloo" if bare else dist.get_backend_config(group)
+        backends = dist.get_backend_config(group)
         on_gpu = "nccl" in backends and (device.type == "cuda" or "gloo" not in backends)
         self.backend = "nccl" if on_gpu else "gloo"
         self.device = (device if device.type == "cuda" else torch.device("cuda")) if on_gpu else CPU
@@ -162,6 +152,14 @@ class Peers:
         """Return what has been measured of the links to other nodes."""
         return {}
 
+    def decided(self, decide: Callable[[], T], purpose: str = "") -> T:
+        """Return what a function gives. Where a node has several ranks, its first decides."""
+        return decide()
+
+    def stepping(self, t: int | None) -> None:
+        """Note which round's step is under way, if one is."""
+        self.step_under_way = t
+
     @cached_property
     def on_close(self) -> list[Callable[[], None]]:
         """What is to be let go of along with the connections."""
@@ -221,6 +219,14 @@ class Peers:
                     transfer.works[rank].append(work)
             except RuntimeError as error:  # It is no fault unless the transfer is awaited.
                 transfer.faults[rank] = error
+
+
+class Alone(Peers):
+    """The one rank of a site that has no others, and needs no process group."""
+
+    def __init__(self) -> None:
+        self.group, self.rank, self.size, self.tree = None, 0, 1, Tree({})
+        self.backend, self.device, self.timeout, self.salt, self.lost = "gloo", CPU, 0.0, "", set()
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Encrypted links between sites, over ZeroMQ. It knows nothing of training or PyTorch."""

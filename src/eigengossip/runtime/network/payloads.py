@@ -1,0 +1,163 @@
+"""Payloads on one link, as runs of chunks of which a window is under way at once."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from eigengossip.runtime.network.frames import MOST_CHUNK, Chunk, Credit, Head
+from eigengossip.runtime.protocol.events import Receipt, Received, Send, Sent
+from eigengossip.runtime.protocol.messages import Message
+
+#: Flat arrays of bytes.
+Payload: TypeAlias = Sequence[Any]
+#: Returns the memory for a payload of some sizes.
+Landing: TypeAlias = Callable[[Message, Sequence[int]], Payload]
+
+_FIRST_WINDOW, _LEAST_WINDOW, MOST_WINDOW = 2**20, 2**17, 2**26
+_WINDOW_SECONDS, _WINDOW_TRIPS = 0.25, 2.5  # for which the link's rate fills a window
+_LANE_BYTES = 2**19  # of the window, for which one more stream is used
+_SMALL = 2**14  # bytes of a payload that goes with the messages
+_RATED = 2**16  # bytes from which a run of payloads tells of a rate
+
+
+def new_memory(_: Message, sizes: Sequence[int]) -> Payload:
+    """Return the `Landing` of a payload that nobody has expected."""
+    return [np.empty(size, np.uint8) for size in sizes]
+
+
+@dataclass
+class _Outgoing:
+    send: Send
+    number: int
+    small: bool
+    part: int = 0
+    offset: int = 0
+
+
+class Sender:
+    """Cuts payloads into chunks.
+
+    The window follows the link's rate. So a thin link gets short chunks on one stream, and is never
+    silent for long, while a wide one gets all streams.
+    """
+
+    def __init__(self, link: int, round_trip: float) -> None:
+        self._link, self.round_trip, self._count = link, round_trip, 0
+        self._queue, self._unconfirmed = deque[_Outgoing](), deque[_Outgoing]()
+        self._under_way = Counter[int]()  # bytes, by lane
+        self._busy_since, self._credited = 0.0, 0
+        self._rates = deque[float](maxlen=8)
+
+    @property
+    def rate(self) -> float:
+        """The best bytes a second of the latest runs of payloads, or NaN."""
+        return max(self._rates, default=math.nan)
+
+    def add(self, send: Send) -> Head:
+        """Queue a payload, and return the frame that announces it."""
+        sizes = tuple(map(len, send.payload))
+        self._queue.append(_Outgoing(send, self._count, sum(sizes) <= _SMALL))
+        self._count += 1
+        return Head(self._link, send.message, self._count - 1, sizes)
+
+    def chunks(self, streams: int, now: float) -> Iterator[Chunk | Sent]:
+        """Yield what may be sent now. A chunk must be copied before the next is asked for."""
+        seconds = max(_WINDOW_SECONDS, _WINDOW_TRIPS * self.round_trip)
+        window = self.rate * seconds if self._rates else _FIRST_WINDOW
+        window = min(max(window, _LEAST_WINDOW), MOST_WINDOW)
+        lanes = range(1, 1 + min(streams, math.ceil(window / _LANE_BYTES)))
+        size = int(min(window / 16, MOST_CHUNK))
+        while self._queue:
+            own = self._queue[0]
+            if own.part == len(parts := own.send.payload):
+                self._queue.popleft()
+                if own.send.receipt is Receipt.COPIED:
+                    yield Sent(self._link, parts)
+                elif own.send.receipt is Receipt.DELIVERED:
+                    self._unconfirmed.append(own)
+            elif own.offset == len(parts[own.part]):
+                own.part, own.offset = own.part + 1, 0
+            elif (total := self._under_way.total()) >= window or not (own.small or lanes):
+                return
+            else:
+                if not total:
+                    self._busy_since, self._credited = now, 0
+                lane = 0 if own.small else min(lanes, key=self._under_way.__getitem__)
+                data = memoryview(parts[own.part])[own.offset : own.offset + size]
+                yield Chunk(self._link, own.number, own.part, own.offset, lane, data)
+                own.offset += len(data)
+                self._under_way[lane] += len(data)
+
+    def credit(self, credit: Credit, now: float) -> Iterator[Sent]:
+        """Hear what has arrived."""
+        self._under_way.subtract(credit.lanes)
+        before, self._credited = self._credited, self._credited + sum(credit.lanes.values())
+        if self._credited > max(before, _RATED):
+            if before > _RATED:
+                self._rates.pop()
+            seconds = max(now - self._busy_since, 1e-6)
+            self._rates.append(self._credited / max(seconds - self.round_trip, seconds / 4))
+        while self._unconfirmed and self._unconfirmed[0].number < credit.complete:
+            yield Sent(self._link, self._unconfirmed.popleft().send.payload)
+
+
+@dataclass
+class _Incoming:
+    message: Message
+    parts: Payload
+    missing: int
+
+
+class Receiver:
+    """Puts payloads together, and delivers them in order. It raises ValueError for a wrong size."""
+
+    def __init__(self, link: int, landing: Landing, most_bytes: int) -> None:
+        self._link, self._landing, self._most_bytes = link, landing, most_bytes
+        self._incoming: dict[int, _Incoming] = {}
+        self._early: list[Chunk] = []  # which have overtaken their head
+        self._complete, self._arrived = 0, Counter[int]()
+
+    def head(self, head: Head) -> None:
+        """Set memory aside for a payload."""
+        size = sum(head.sizes)
+        if head.number != self._complete + len(self._incoming):
+            raise ValueError("a payload out of its turn")
+        if size > self._most_bytes:
+            raise ValueError(f"a payload of {size:,} bytes")
+        parts = self._landing(head.message, head.sizes)
+        self._incoming[head.number] = _Incoming(head.message, parts, size)
+        early, self._early = self._early, []
+        for chunk in early:
+            self.chunk(chunk)
+
+    def chunk(self, chunk: Chunk) -> None:
+        """Copy a chunk to its place."""
+        size = len(chunk.data)
+        if (own := self._incoming.get(chunk.number)) is None:
+            self._early.append(chunk)
+            if (
+                chunk.number < self._complete
+                or sum(len(it.data) + 1 for it in self._early) > 2 * MOST_WINDOW
+            ):
+                raise ValueError("a chunk of no payload")
+            return
+        part = own.parts[chunk.part] if chunk.part < len(own.parts) else b""
+        if not 0 < size <= min(own.missing, len(part) - chunk.offset):
+            raise ValueError("a chunk outside its payload")
+        memoryview(part)[chunk.offset : chunk.offset + size] = chunk.data
+        own.missing -= size
+        self._arrived[chunk.lane] += size
+
+    def finished(self) -> tuple[list[Received], Credit]:
+        """Return the messages that are whole, and the credit for all that has arrived."""
+        whole = []
+        while (own := self._incoming.get(self._complete)) and not own.missing:
+            del self._incoming[self._complete]
+            self._complete += 1
+            whole.append(Received(self._link, own.message, own.parts))
+        lanes, self._arrived = dict(self._arrived), Counter()
+        return whole, Credit(self._link, lanes, self._complete)

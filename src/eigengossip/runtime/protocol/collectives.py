@@ -1,0 +1,174 @@
+"""Transfers between given sites, and collective calls among whichever sites are present.
+
+Each site says in its record that it waits for such a call. When all do, the lowest names the tree
+along which they will talk. A running site that is yet to be paired, as after taking a model, is
+awaited too. A site that finds the call under way without it, or over, makes it alone.
+"""
+
+from collections import deque
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from eigengossip.runtime.errors import PeerError
+from eigengossip.runtime.protocol.events import LEFT, Call, Receipt
+from eigengossip.runtime.protocol.linking import Linking
+from eigengossip.runtime.protocol.membership import Membership
+from eigengossip.runtime.protocol.messages import Parcel
+from eigengossip.runtime.protocol.starting import Wait
+from eigengossip.runtime.protocol.state import Link, State
+
+_HELD_UP = 0.05  # the seconds after which a site that waits in a step says so at once
+
+
+class Collectives:
+    """A site's parcels and meetings."""
+
+    def __init__(self, state: State, linking: Linking, membership: Membership) -> None:
+        self._state, self._linking, self._membership = state, linking, membership
+        self._parcels: dict[tuple[int, int], deque[Any]] = {}  # by site and tag
+
+    def arrived(self, link: Link, parcel: Parcel, payload: Any) -> None:
+        """Keep a parcel until it is fetched."""
+        self._parcels.setdefault((link.site, parcel.tag), deque()).append(payload)
+
+    def post(self, tag: int, payloads: Mapping[int, Any]) -> None:
+        """Send parcels. In a meeting they must arrive before their sender leaves it."""
+        state = self._state
+        receipt = Receipt.DELIVERED if state.job.elastic else Receipt.COPIED
+        for site, payload in payloads.items():
+            if link := state.neighbours.get(site):
+                state.send(link, Parcel(tag), payload, receipt)
+        self.progress()
+
+    def fetch(
+        self,
+        tag: int,
+        posted: Mapping[int, Any],
+        senders: Collection[int],
+        purpose: str,
+        limit: float,
+    ) -> Call[dict[int, Any]]:
+        """Wait for what was posted to go, and return the senders' parcels.
+
+        In a meeting, a sender that has dropped out is left out. Otherwise that raises `PeerError`,
+        as does a job in which nothing has moved for ``limit`` seconds.
+        """
+        state, began = self._state, self._state.now
+        wait, told = Wait(state, self._linking, start=False), state.job.elastic
+        while True:
+            missing = [site for site in senders if (site, tag) not in self._parcels]
+            links = state.neighbours
+            awaited = [
+                it for it, own in posted.items() if it in links and id(own) in links[it].unsent
+            ]
+            if state.job.elastic:
+                awaited += [it for it in missing if it in links and self._attends(links[it])]
+                state.wait(links[site] for site in awaited)
+            else:
+                awaited += missing
+                self._require(missing, posted, awaited, purpose, began, limit)
+            if not awaited:
+                break
+            if not told and state.now - began > _HELD_UP:
+                told = True
+                state.beat()
+            wait.check(awaited)
+            yield None
+        return {site: self._pop(site, tag) for site in senders if site not in missing}
+
+    def progress(self, heard: int | None = None) -> None:
+        """Note that something has moved here, or as far as a neighbour's clock says."""
+        state, own = self._state, self._state.heartbeat.progress
+        if heard is None or heard > own:
+            self._membership.say(progress=own + 1 if heard is None else heard)
+            state.progressed = state.now
+
+    def stepping(self, t: int | None) -> None:
+        """Note which round's step is under way, if one is."""
+        self._membership.say(stepping=None if t is None else (self._state.own.stage, t))
+        self.progress()
+
+    def held_up(self) -> int:
+        """Return the latest round whose step a neighbour is known to have begun, or -1."""
+        steps = (link.heartbeat.stepping for link in self._state.neighbours.values())
+        return max((it[1] for it in steps if it and it[0] == self._state.own.stage), default=-1)
+
+    def meet(self, purpose: str) -> Call[tuple[int, tuple[tuple[int, int], ...]]]:
+        """Wait for the sites that are present, and return the meeting's number and its tree."""
+        state, wait = self._state, Wait(self._state, self._linking, start=False)
+        yield from self._membership.attend(lambda: self._convened(purpose, wait))
+        for site in range(state.n) if state.own.running else ():
+            if site not in state.directory.view.present:
+                self._membership.miss(site, purpose)
+        return state.own.meeting, state.own.tree or ()
+
+    def adjourn(self) -> None:
+        """Leave a meeting."""
+        self._state.publish(purpose="")
+
+    def awaited(self) -> bool:
+        """Return whether another site is waiting for this one to come to a meeting."""
+        view, own = self._state.directory.view, self._state.own
+        records = (view.records[site] for site in view.present)
+        return any(it.waits and it.meeting > own.meeting for it in records)
+
+    def _convened(self, purpose: str, wait: Wait) -> bool:
+        state, view, own = self._state, self._state.directory.view, self._state.own
+        alone = state.deadline < float("inf")
+        others = [] if alone else [view.records[site] for site in view.present - {own.site}]
+        unpaired = () if alone or not own.running else view.reachable - view.present
+        rejoining = [it for it in map(view.records.__getitem__, unpaired) if it.running]
+        number = max([own.meeting + (not own.waits), *(it.meeting for it in others if it.waits)])
+        absent = [it.site for it in others if it.meeting < number or not it.waits]
+        absent += [it.site for it in rejoining if not it.stalled]
+        tree = None
+        if begun := [it for it in others if it.meeting >= number and not it.waits]:
+            trees = (it.tree for it in begun if it.meeting == number and it.tree)
+            tree = next((it for it in trees if any(own.site in link for link in it)), ())
+            number = number if tree else max(it.meeting for it in begun)
+        elif absent:
+            wait.check(absent)
+        elif all(it.site > own.site for it in others):
+            tree = tuple(view.tree({it.site for it in others if it.purpose == purpose}).items())
+        state.publish(meeting=number, purpose=purpose, tree=tree)
+        return tree is not None
+
+    def _attends(self, link: Link) -> bool:
+        own, record = self._state.own, link.record
+        if not (link.paired and record and record.purpose):
+            return False
+        if record.waits:
+            return record.meeting == own.meeting
+        return (record.meeting, record.tree) == (own.meeting, own.tree)
+
+    def _require(
+        self,
+        missing: list[int],
+        posted: Collection[int],
+        awaited: list[int],
+        purpose: str,
+        began: float,
+        limit: float,
+    ) -> None:
+        """Raise the error of a job that needs every site."""
+        state, kind = self._state, self._state.job.kind
+        for site in [*missing, *(it for it in posted if state.endings.get(it) != LEFT)]:
+            if site in state.endings or site not in state.neighbours:
+                raise PeerError(
+                    f"{state.name} lost its connection to {kind} {site} in {purpose}, which "
+                    f"{state.endings.get(site, LEFT)}; see that {kind}'s log.",
+                    [site],
+                )
+        if awaited and state.now - max(began, state.progressed) > limit:
+            raise PeerError(
+                f"{state.name} waited {limit:g} s for {kind} {awaited[0]} in {purpose}; that "
+                f"{kind} is frozen, held up or at another call, so see its log, or raise the "
+                "timeout.",
+                awaited[:1],
+            )
+
+    def _pop(self, site: int, tag: int) -> Any:
+        payload = (queue := self._parcels[site, tag]).popleft()
+        if not queue:
+            del self._parcels[site, tag]
+        return payload

@@ -1,0 +1,145 @@
+"""Exchanges that count at both ends of a link, or at neither.
+
+Each end sends an offer, and adds ``w (theirs - own)`` if the other's arrives. A site declines an
+offer that it will not answer. A link has one exchange at a time for each key. One that is not
+waited for stays open, and is collected with a later one, so it is late and not lost.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from eigengossip.runtime.protocol.events import Call
+from eigengossip.runtime.protocol.linking import Linking
+from eigengossip.runtime.protocol.membership import Membership
+from eigengossip.runtime.protocol.messages import Decline, Key, Offer
+from eigengossip.runtime.protocol.starting import Wait
+from eigengossip.runtime.protocol.state import Exchange, Link, State
+
+
+class Exchanges:
+    """A site's exchanges. In step, offers meet by their round. By the clock, they have none."""
+
+    def __init__(self, state: State, linking: Linking, membership: Membership) -> None:
+        self._state, self._linking, self._membership = state, linking, membership
+        self._begun: dict[Key, list[Exchange]] = {}
+        self._latest: dict[Key, list[Exchange]] = {}
+        self._absent: dict[Key, set[int]] = {}
+        self._passed: tuple[int, int, int] | None = None  # the incarnation, round and message
+
+    def begin(self, key: Key, t: int, weights: Mapping[int, float]) -> list[Exchange]:
+        """Open an exchange with each of some sites that can take part, for `send` to fill."""
+        state, begun, paired = self._state, [], self._state.paired
+        incarnation, self._absent[key] = state.own.incarnation, weights.keys() - paired.keys()
+        if state.job.by_clock:
+            t, weights = 0, self._with_waiting(key, weights)
+        for site, weight in weights.items() if state.heartbeat.finite else ():
+            if not (link := paired.get(site)):
+                continue
+            if state.suspect(link):
+                self._absent[key].add(site)
+            elif key not in link.pairing.exchanges:
+                begun.append(Exchange(link, link.pairing, key, t, weight))
+                link.pairing.exchanges[key] = begun[-1]
+        self._begun[key], self._latest[key] = self._begun.get(key, []) + begun, begun
+        if not state.job.by_clock:
+            self._passed = incarnation, t, key[1]
+            self._membership.say(turns=state.heartbeat.turns + 1)
+        self.match()
+        return begun
+
+    def send(self, exchange: Exchange, payload: Any, learning_rate: float) -> None:
+        """Send this site's offer."""
+        between, work = exchange.pairing.between, self._membership.standing.work
+        offer = Offer(between, exchange.key, exchange.round, exchange.weight, work, learning_rate)
+        self._state.send(exchange.link, offer, payload)
+
+    def collect(self, key: Key, purpose: str) -> Call[list[Exchange]]:
+        """Return the exchanges of a key that count, once all but the silent have answered."""
+        state, own = self._state, self._state.own.incarnation
+        # What began under a model that has since been replaced is of no use to this one.
+        begun = [it for it in self._begun.get(key, ()) if it.pairing.between[0] == own]
+        waiting, due = Wait(state, self._linking, start=False), () if state.job.by_clock else begun
+        while awaited := [it.link for it in due if it.open and not state.suspect(it.link)]:
+            waiting.check(link.site for link in awaited)
+            state.wait(awaited)
+            yield None
+        self._begun[key], absent = [it for it in begun if it.open], self._absent.pop(key, set())
+        ended = [it for it in begun if not it.open]
+        self._latest.pop(key, None)
+        for it in ended:
+            del it.pairing.exchanges[key]
+            if it.answer and it.answer.work > self._membership.standing.work:
+                self._membership.move(work=it.answer.work)
+        absent.update(it.link.site for it in begun if not it.answer)
+        for site in sorted(absent):
+            link = state.neighbours.get(site)
+            if not (link and link.paired) or state.suspect(link):
+                self._membership.miss(site, purpose)
+        return [it for it in ended if it.answer]
+
+    def awaited(self, fragments: Iterable[int]) -> set[int]:
+        """Return those of some fragments whose latest exchanges have not all been answered."""
+        return {k for k in fragments if any(it.open for it in self._latest.get((k, 0), ()))}
+
+    def take_turns(self, *, timed_out: bool) -> range:
+        """By the clock, return the turns that are due: this site's next, and its neighbours'."""
+        state, own = self._state, self._state.heartbeat.turns
+        turns = max([own + timed_out, *(it.heartbeat.turns for it in state.paired.values())])
+        if turns > own:
+            self._membership.say(turns=turns)
+            state.beat()
+        return range(own, turns)
+
+    def offered(self, link: Link, offer: Offer, payload: Any) -> None:
+        """Hear another site's offer."""
+        link.pairing.offers[offer.key, offer.round] = offer, payload
+        self._match(link)
+
+    def declined(self, link: Link, decline: Decline) -> None:
+        """Hear that an offer will not be answered."""
+        if (
+            exchange := link.pairing.exchanges.get(decline.key)
+        ) and exchange.round == decline.round:
+            exchange.open = False
+
+    def match(self) -> None:
+        """Look at the offers that wait, now that this site has moved on."""
+        for link in self._state.neighbours.values():
+            if link.pairing.offers:
+                self._match(link)
+
+    def _match(self, link: Link) -> None:
+        state, pairing = self._state, link.pairing
+        idle = state.leaving or state.own.waits or self._membership.source is not None
+        idle = idle or not state.heartbeat.finite
+        for key, t in list(pairing.offers):
+            exchange = pairing.exchanges.get(key)
+            if exchange and exchange.open and exchange.round == t:
+                exchange.open, (exchange.answer, exchange.payload) = (
+                    False,
+                    pairing.offers.pop((key, t)),
+                )
+            elif idle or self._has_passed(t, key):
+                del pairing.offers[key, t]
+                state.send(link, Decline(pairing.between, key, t))
+
+    def _has_passed(self, t: int, key: Key) -> bool:
+        if not self._passed:
+            return False
+        incarnation, *last = self._passed
+        if incarnation == self._state.own.incarnation and [t, key[1]] <= last:
+            return True
+        return t < self._membership.standing.rounds
+
+    def _with_waiting(self, key: Key, planned: Mapping[int, float]) -> dict[int, float]:
+        """By the clock, also answer those who wait, as far as this site's own weight allows."""
+        free = {
+            site: link
+            for site, link in self._state.paired.items()
+            if key not in link.pairing.exchanges
+        }
+        weights = {site: weight for site, weight in planned.items() if site in free}
+        for site, link in free.items():
+            if site not in weights and (waiting := link.pairing.offers.get((key, 0))):
+                weights[site] = min(waiting[0].weight, max(0, 1 - sum(weights.values())))
+        return weights

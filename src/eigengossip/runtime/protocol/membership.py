@@ -1,0 +1,352 @@
+"""With whom a site exchanges, and whose model it takes instead.
+
+Two sites pair if they were present together a moment ago, or start from the same point. Otherwise
+one takes the other's model, as `Standing` says. The lower site of a link claims, and the higher
+decides, so the two cannot disagree.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from eigengossip.runtime.errors import PeerError
+from eigengossip.runtime.protocol.events import LEFT, Call, Task
+from eigengossip.runtime.protocol.linking import Linking
+from eigengossip.runtime.protocol.messages import (
+    READY,
+    Claim,
+    Heartbeat,
+    StateRequest,
+    StateTransfer,
+    Verdict,
+)
+from eigengossip.runtime.protocol.standing import Standing
+from eigengossip.runtime.protocol.state import GRACE, Link, Phase, Relation, State
+
+
+class Membership:
+    """A site's model, among those of the others.
+
+    Attributes
+    ----------
+    lost
+        The sites that this one has had to go on without, and that are not back.
+    source
+        The link on which a model has been asked for.
+    taken_at
+        If a running site's model was taken during a start, the exchanges that it had started.
+    """
+
+    def __init__(self, state: State, linking: Linking) -> None:
+        self._state, self._linking = state, linking
+        self.lost: set[int] = set()
+        self.source: Link | None = None
+        self.taken_at: int | None = None
+        self._warned: set[int] = set()
+        self._present: frozenset[int] = frozenset()  # incarnations, as are the keys below
+        self._departed: dict[int, float] = {}
+        self._behind = False  # Whether the round is still that of a model that was taken.
+        self._spoiled = self._majority_until = -math.inf
+
+    @property
+    def standing(self) -> Standing:
+        """Where this site's model stands."""
+        return self._state.heartbeat.standing
+
+    def say(self, **fields: Any) -> None:
+        """Change what heartbeats say."""
+        self._state.heartbeat = replace(self._state.heartbeat, **fields)
+
+    def move(self, **fields: Any) -> None:
+        """Change the standing."""
+        self.say(standing=replace(self.standing, **fields))
+
+    def stepped(self, rounds: int) -> None:
+        """Count a step's work. A term ends when a majority, and all present, have seen it."""
+        state, present = self._state, self._state.directory.view.present
+        work, seen = self.standing.work + len(present), state.heartbeat.seen
+        self.move(rounds=rounds, work=work, site=state.site, members=present, origin="")
+        if seen >= present and 2 * len(seen) > state.n:
+            self.move(term=self.standing.term + 1)
+            self.say(seen=frozenset([state.site]))
+
+    def hear(self, link: Link, heartbeat: Heartbeat) -> None:
+        """Take up a paired neighbour's term and lineage, if they are later."""
+        own, theirs, state = self.standing, heartbeat.standing, self._state
+        if not link.paired or (theirs.term, theirs.lineage) < (own.term, own.lineage):
+            return
+        if (theirs.term, theirs.lineage) == (own.term, own.lineage):
+            self.say(seen=state.heartbeat.seen | heartbeat.seen)
+            return
+        self.move(term=theirs.term, lineage=theirs.lineage)
+        self.say(seen=heartbeat.seen | {state.site})
+        if theirs.lineage != own.lineage:
+            state.beat()
+
+    def spoil(self) -> None:
+        """Note that the model is not finite, so that it is replaced at the next chance."""
+        state = self._state
+        if state.heartbeat.finite:
+            self.say(finite=False)
+            self._spoiled, state.changed = state.now, True
+            state.beat()
+            state.log(f"has a model that is not finite in round {self.standing.rounds}", warns=True)
+
+    def renew(self, standing: Standing, parent: int = 0) -> None:
+        """Begin with another model, which is paired with none."""
+        state = self._state
+        self.say(standing=replace(standing, majority=False), finite=True)
+        self.say(seen=frozenset([state.site]))
+        self._present, self._departed, self._majority_until = frozenset(), {}, -math.inf
+        self.taken_at, state.stranded = None, False
+        state.publish(incarnation=state.new_name(), parent=parent, paired=frozenset())
+        for link in state.neighbours.values():
+            link.reset()
+        state.beat()
+
+    def outdates(self, saved: Standing) -> bool:
+        """Return whether a running job's model, taken at this start, prevails over a saved one."""
+        if self.taken_at is None:
+            return False
+        if not saved.related(self.standing):
+            raise ValueError(
+                f"The saved state is of another job, {saved.lineage}, than the one that is running "
+                f"at these addresses, {self.standing.lineage}; check the folder and the sites."
+            )
+        return self.standing.prevails(saved) and not self.standing.fits(saved)
+
+    def enter(self, stage: int) -> None:
+        """Enter a stage of the start. A model taken earlier may have gone out of date."""
+        state = self._state
+        turns = [it.heartbeat.turns for it in state.neighbours.values() if it.running]
+        if self.taken_at is not None and max(turns, default=0) > self.taken_at + 1:
+            taken_at = self.taken_at
+            self.renew(self.standing)
+            self.taken_at = taken_at
+        if stage == READY:
+            fresh = f"{state.job.founding}-{state.random.getrandbits(48):012x}"
+            self.move(lineage=self.standing.lineage or fresh)
+            self._departed = {it: min(when, state.now) for it, when in self._departed.items()}
+        state.publish(stage=stage, running=False)
+
+    def miss(self, site: int, purpose: str) -> None:
+        """Note that a site is not there for something, and tell the user unless it has left."""
+        state, kind = self._state, self._state.job.kind
+        link, reason = state.neighbours.get(site), state.endings.get(site, LEFT)
+        if link and link.paired:
+            reason = f"was silent for {state.job.suspicion:g} s"
+        elif reason != LEFT and not state.job.survive:
+            raise PeerError(
+                f"{state.name} needs {kind} {site}, which {reason} in {purpose}; see that "
+                f"{kind}'s log, or go on without it by survive=True.",
+                [site],
+            )
+        if site not in self.lost and reason != LEFT:
+            self._warned.add(site)
+            state.log(f"goes on without {kind} {site}, which {reason} in {purpose}", warns=True)
+        self.lost.add(site)
+
+    def review(self) -> None:
+        """Bring the pairings up to date with the records."""
+        state, own = self._state, self._state.own
+        view = state.directory.view
+        present = frozenset(view.records[site].incarnation for site in view.present)
+        if present != self._present:
+            gone = dict.fromkeys(() if state.just_woke else self._present - present, state.now)
+            kept = {it: when for it, when in self._departed.items() if state.now - when < GRACE}
+            self._present, self._departed = present, kept | gone
+        majority = 2 * len(present) > state.n or state.now < self._majority_until
+        if (majority := majority and own.running) != self.standing.majority:
+            self.move(majority=majority)
+        loading = own.purpose and not own.running
+        if self.source or loading or own.stalled or state.leaving or not state.heartbeat.finite:
+            return
+        for link in list(state.neighbours.values()):
+            record, undecided = link.record, link.pairing.relation is Relation.UNDECIDED
+            able = record and record.stage == own.stage and not record.stalled
+            if undecided and able and link.heartbeat.finite:
+                (self._claim if state.site < link.site else self._decide)(link)
+
+    def verdict(self, link: Link, verdict: Verdict) -> None:
+        """Hear the higher site's decision."""
+        link.pairing.relation = Relation.PAIRED if verdict.paired else Relation.AHEAD
+        self.hear(link, link.heartbeat)
+
+    def attend(self, done: Callable[[], bool] = lambda: True) -> Call[None]:
+        """Between two steps, hand models over and take them as need be, until ``done``."""
+        state = self._state
+        while True:
+            self._report()
+            if any(link.requested for link in state.neighbours.values()):
+                yield Task.GIVE
+            elif self._arrived():
+                yield Task.TAKE
+            elif not self._request() and self._rejoined() and done():
+                return
+            else:
+                others = [it for it in state.neighbours.values() if it.paired]
+                state.wait([self.source] if self.source else others)
+                yield None
+
+    def give(self, tensors: Any, payload: Any) -> None:
+        """Send this site's model to those who have asked, or refuse if it is not finite."""
+        state, own = self._state, self._state.own
+        recent = frozenset([own.incarnation, *self._recent()])
+        tensors, payload = (tensors, payload) if state.heartbeat.finite else (None, None)
+        meeting = own.meeting - own.waits
+        message = StateTransfer(tensors, self.standing, own.incarnation, recent, meeting)
+        for link in state.neighbours.values():
+            if link.requested:
+                link.requested = False
+                state.log(f"hands its model to {state.job.kind} {link.site}")
+                state.beat([link])
+                state.send(link, message, payload)
+
+    def take(self) -> tuple[StateTransfer, Any]:
+        """Return the model that has arrived, and go on from where it stands."""
+        state, link, own = self._state, self.source, self.standing
+        assert link
+        assert link.transfer
+        (message, payload), link.transfer, self.source = link.transfer, None, None
+        if (theirs := message.standing).rounds and self.taken_at is None:
+            why = "is not a majority's" if theirs.outvotes(own) else "has had no more work"
+            why = why if state.heartbeat.finite else "is not finite"
+            why = f"as its own, of round {own.rounds}, {why}"
+            why = why if own.rounds or not state.heartbeat.finite else "to join the job"
+            taken = f"the model of {state.job.kind} {link.site} at round {theirs.rounds}"
+            state.log(f"takes {taken}, {why}", warns=True)
+        self.renew(theirs, message.incarnation)
+        self._departed = dict.fromkeys(
+            message.recent, state.now if state.own.stage == READY else math.inf
+        )
+        self._majority_until = state.now + GRACE if theirs.majority else -math.inf
+        self.say(turns=link.heartbeat.turns)
+        state.publish(meeting=message.meeting)
+        if link.running:
+            self._behind = True
+            self.taken_at = None if state.own.running else link.heartbeat.turns
+        return message, payload
+
+    def _recent(self) -> set[int]:
+        now = self._state.now
+        return {*self._present, *(it for it, when in self._departed.items() if now - when < GRACE)}
+
+    def _knows(self, link: Link) -> bool:
+        assert link.record
+        return not self._recent().isdisjoint([link.record.incarnation, link.record.parent])
+
+    def _claim(self, link: Link) -> None:
+        state, pairing = self._state, link.pairing
+        if (claim := Claim(pairing.between, self._knows(link))) != pairing.claim:
+            pairing.claim = claim
+            state.flood()
+            state.beat([link])
+            state.send(link, claim)
+
+    def _decide(self, link: Link) -> None:
+        state, pairing = self._state, link.pairing
+        own, theirs = self.standing, link.heartbeat.standing
+        if pairing.claim is None:
+            return
+        known = pairing.claim.knows and self._knows(link)
+        if not (known or own.related(theirs)):
+            self._linking.stranger(link, theirs)
+        elif not (paired := known or own.fits(theirs)) and theirs.prevails(own):
+            pairing.relation = Relation.AHEAD
+        else:
+            pairing.relation = Relation.PAIRED if paired else Relation.BEHIND
+            self.hear(link, link.heartbeat)
+            state.beat([link])
+            state.send(link, Verdict(pairing.between, paired))
+
+    def _report(self) -> None:
+        """Tell of sites that were refused, and of those that are back."""
+        state = self._state
+        while state.disagreements:
+            found = state.disagreements.pop(0)
+            if not (state.own.running or state.paired or self.taken_at is not None):
+                raise ValueError(found)
+            state.log(f"has refused a site. {found.rstrip('.')}", warns=True)
+        for site in sorted(self.lost and self.lost & state.directory.view.present):
+            link, near = state.neighbours.get(site), site in state.job.layout.neighbours[state.site]
+            if (link.paired and not state.suspect(link)) if link else not near:
+                self.lost.remove(site)
+                state.endings.pop(site, None)
+                if site in self._warned:
+                    self._warned.remove(site)
+                    state.log(f"has {state.job.kind} {site} back", warns=True)
+
+    def _arrived(self) -> bool:
+        """Return whether a model is there to be taken. Much may have changed since the request."""
+        state, link = self._state, self.source
+        if not link or not (link.transfer or link.phase is Phase.ENDED):
+            return False
+        if link.transfer and link.transfer[0].tensors is not None:
+            own, theirs = self.standing, link.transfer[0].standing
+            if own.related(theirs) and not (state.heartbeat.finite and own.outvotes(theirs)):
+                return True
+            state.close(link, LEFT)
+        link.transfer, self.source, state.changed = None, None, True
+        return False
+
+    def _request(self) -> bool:
+        """Ask the nearest site whose model prevails, and return whether one is on its way."""
+        state = self._state
+        if self.source:
+            return True
+        sound = [it for it in state.neighbours.values() if it.heartbeat.finite and it.record]
+        able = [it for it in sound if it.pairing.relation is Relation.AHEAD]
+        if not state.heartbeat.finite:
+            able = [it for it in sound if it.paired] or [it for it in sound if it.running]
+            if not (able or (state.paired and state.now < self._spoiled + GRACE / 2)):
+                raise FloatingPointError(
+                    f"{state.name} has a model that is not finite, and no neighbour has a better "
+                    "one; resume from the last checkpoint, with a smaller learning rate."
+                )
+        elif state.own.stage < READY and self.taken_at is None:
+            able += [it for it in sound if it.running and self._outdates(it)]
+        if able and state.now < state.deadline:
+            self.source = min(able, key=lambda it: (state.suspect(it), it.round_trip))
+            state.changed = True
+            state.send(self.source, StateRequest())
+        return bool(self.source)
+
+    def _outdates(self, link: Link) -> bool:
+        assert link.record
+        own, theirs = self.standing, link.heartbeat.standing
+        later = theirs.related(own) and theirs.prevails(own) and not theirs.fits(own)
+        return later and not link.record.stalled
+
+    def _rejoined(self) -> bool:
+        """Return whether it may step. One that has taken a model, or stood still, catches up."""
+        state = self._state
+        if not state.heartbeat.finite:
+            if state.now > state.deadline:
+                raise FloatingPointError(f"{state.name} has a model that is not finite.")
+            return False
+        if state.now > state.deadline:
+            return True
+        if state.stranded and not state.paired:
+            if state.now - state.woke > max(state.job.timeout, GRACE):
+                raise PeerError(
+                    f"{state.name} was frozen, and the others have given it up and cannot be "
+                    "found. Its model is out of date; start it again to resume."
+                )
+            return False
+        state.stranded = False
+        overtaken = state.now - state.resumed < GRACE and not state.job.by_clock
+        if not (self._behind or overtaken) or state.own.stage < READY:
+            return True
+        running = [it for it in state.neighbours.values() if it.running and it.heartbeat.finite]
+        rounds = [it.heartbeat.standing.rounds for it in running if it.paired]
+        if (
+            self._behind
+            and not rounds
+            and any(it.record and not it.record.stalled for it in running)
+        ):
+            return False
+        self.move(rounds=max([self.standing.rounds, *rounds]))
+        self._behind = False
+        return True

@@ -1,0 +1,194 @@
+"""The messages between two sites. Any change to them raises `VERSION`.
+
+They arrive in order, except that one with a payload of tensors may be overtaken by those without.
+"""
+
+from typing import Annotated, TypeAlias
+
+from msgspec import Meta, Struct
+
+from eigengossip.runtime.protocol.standing import Count, Standing
+
+VERSION = 1
+#: The stage of a site that is about to step. Its construction is stage 1, and each load adds one.
+READY = 2**30
+
+Text = Annotated[str, Meta(max_length=2**12)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+#: The incarnations of a message's sender and receiver. Once either has changed, it is dropped.
+Between: TypeAlias = tuple[Count, Count]
+#: Which of a round's exchanges it is: the fragment, and the number of the algorithm's message.
+Key: TypeAlias = tuple[Count, Count]
+
+
+class Typed(Struct, frozen=True, array_like=True, tag=True):
+    """Travels as a list that begins with the name of its class."""
+
+
+class Record(Struct, frozen=True, array_like=True):
+    """What a site tells all others of itself.
+
+    Attributes
+    ----------
+    process
+        A random name for this run of the site's program.
+    incarnation, parent
+        A random name for its model, which changes when that is replaced, and the one it came from.
+    address, settings
+        Where it says that it is reached, if anywhere, and its starting hyperparameters.
+    links, relayed
+        The round trip to each site to which it is connected, and the relay to each other neighbour.
+    paired
+        The incarnations with which it exchanges.
+    stage, running, stalled
+        How far its start has come, whether that is over, and whether it has not stepped for long.
+    meeting, purpose, tree
+        The number of its latest collective call, what that is for while it lasts, and the pairs of
+        child and parent among those who take part, once they are known.
+    """
+
+    site: Count
+    version: Count
+    process: Count
+    incarnation: Count
+    address: Text
+    settings: Text
+    parent: Count = 0
+    links: dict[Count, Seconds] = {}
+    relayed: dict[Count, Count] = {}
+    paired: frozenset[Count] = frozenset()
+    stage: Count = 0
+    running: bool = False
+    stalled: bool = False
+    meeting: Count = 0
+    purpose: Text = ""
+    tree: tuple[tuple[Count, Count], ...] | None = None
+
+    @property
+    def waits(self) -> bool:
+        """Whether it is waiting for the others to come to a collective call."""
+        return bool(self.purpose) and self.tree is None
+
+
+class Hello(Typed, frozen=True):
+    """Each end's first message. ``job`` is a digest of all that must be the same on both."""
+
+    site: Count
+    process: Count
+    job: Text
+    settings: Text
+    standing: Standing
+
+
+class Welcome(Typed, frozen=True):
+    """The higher site is willing to use this link, or the lower one has chosen it."""
+
+
+class Refusal(Typed, frozen=True):
+    """The link is not wanted. If the jobs differ, the facts of the sender's say in what."""
+
+    reason: Text
+    facts: dict[str, tuple[str, str]] | None = None
+
+
+class Heartbeat(Typed, frozen=True):
+    """What changes too often for a `Record`.
+
+    Attributes
+    ----------
+    seen
+        The sites that are known to have reached the term of its standing.
+    turns
+        How many exchanges it has started.
+    progress
+        A Lamport clock of steps and arriving bytes, which stands still only if the whole job does.
+    stepping
+        Its stage and the round whose step is under way, if one is.
+    """
+
+    standing: Standing
+    seen: frozenset[Count] = frozenset()
+    turns: Count = 0
+    finite: bool = True
+    progress: Count = 0
+    stepping: tuple[Count, Count] | None = None
+
+
+class Records(Typed, frozen=True):
+    """Records that may be news to the receiver."""
+
+    records: tuple[Record, ...]
+
+
+class Claim(Typed, frozen=True):
+    """The lower site asks to pair, and says whether the two were present together a moment ago."""
+
+    between: Between
+    knows: bool
+
+
+class Verdict(Typed, frozen=True):
+    """The higher site's answer: they are paired, or else its model prevails."""
+
+    between: Between
+    paired: bool
+
+
+class StateRequest(Typed, frozen=True):
+    """Asks for the receiver's model."""
+
+
+class StateTransfer(Typed, frozen=True):
+    """A model, with the name, type and shape of each tensor of its payload. None is a refusal."""
+
+    tensors: tuple[tuple[Text, Text, tuple[Count, ...]], ...] | None
+    standing: Standing
+    incarnation: Count
+    recent: frozenset[Count]
+    meeting: Count
+
+
+class Offer(Typed, frozen=True):
+    """One end of an exchange, which counts if, and only if, the other sends one for it."""
+
+    between: Between
+    key: Key
+    round: Count
+    weight: Annotated[float, Meta(ge=-1e9, le=1e9)]
+    work: Count
+    learning_rate: float
+
+
+class Decline(Typed, frozen=True):
+    """No offer will answer that one."""
+
+    between: Between
+    key: Key
+    round: Count
+
+
+class Parcel(Typed, frozen=True):
+    """Tensors for the transfer of some tag."""
+
+    tag: Count
+
+
+class Leave(Typed, frozen=True):
+    """The sender's last message, which overtakes none."""
+
+
+Message: TypeAlias = (
+    Hello
+    | Welcome
+    | Refusal
+    | Heartbeat
+    | Records
+    | Claim
+    | Verdict
+    | StateRequest
+    | StateTransfer
+    | Offer
+    | Decline
+    | Parcel
+    | Leave
+)

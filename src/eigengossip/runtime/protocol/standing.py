@@ -1,0 +1,67 @@
+"""Whose model prevails when two sites meet that have not trained together."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=0, lt=2**62)]
+_NEAR = 0.01
+
+
+class Standing(Struct, frozen=True, array_like=True):
+    """Where a model stands.
+
+    Attributes
+    ----------
+    work
+        The steps of all sites that have gone into it: each step adds the sites that are present.
+    site, members
+        Whose it is or was, and the sites that were present at its last step.
+    term
+        A count that only a majority of the sites can raise, by training together. Sites that train
+        together are at most one term apart, and a part that is cut off gains at most one more.
+    majority
+        Whether it is being trained by a majority just now.
+    lineage
+        The run that it descends from: a digest of that run's addresses, a dash, and a random name.
+    origin
+        A digest of its weights, if it has never been trained.
+    """
+
+    rounds: Count
+    work: Count
+    site: Count
+    members: frozenset[Count]
+    term: Count = 0
+    majority: bool = False
+    lineage: str = ""
+    origin: str = ""
+
+    def related(self, other: "Standing") -> bool:
+        """Return whether the two are of one job.
+
+        Sites that start apart each name a lineage, which yields until a majority has confirmed one.
+        """
+        if self.lineage == other.lineage or not all(it.work and it.lineage for it in (self, other)):
+            return True
+        same_addresses = self.lineage.partition("-")[0] == other.lineage.partition("-")[0]
+        return same_addresses and min(self.term, other.term) < 2
+
+    def fits(self, other: "Standing") -> bool:
+        """Return whether the two are of one moment, so that each keeps its own."""
+        together = self.site in other.members or other.site in self.members  # One may have left.
+        apart = abs(self.work - other.work) - len(self.members | other.members)
+        together &= apart <= _NEAR * self.work  # By the clock, one round comes at different times.
+        return together and (self.rounds, self.origin) == (other.rounds, other.origin)
+
+    def outvotes(self, other: "Standing") -> bool:
+        """Return whether a majority has trained this model further, or is training it alone."""
+        if abs(self.term - other.term) > 1:
+            return self.term > other.term
+        return self.majority and not other.majority
+
+    def prevails(self, other: "Standing") -> bool:
+        """Return whether the other gives way: to a majority, and failing that to more work."""
+        if self.outvotes(other) or other.outvotes(self):
+            return self.outvotes(other)
+        return (self.work, self.rounds, -self.site) >= (other.work, other.rounds, -other.site)

@@ -1,0 +1,215 @@
+"""Sites that come, go and lag: those with ``survive``, or with a time for ``every``."""
+
+import typing
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from eigengossip.core.tensors import all_finite
+from eigengossip.runtime.protocol.events import Call, Task
+from eigengossip.runtime.protocol.machine import Protocol
+from eigengossip.runtime.protocol.messages import READY
+from eigengossip.runtime.protocol.standing import Standing
+from eigengossip.runtime.sites.inboxes import payload_of, tensors_of
+from eigengossip.runtime.sites.peers import SitePeers
+from eigengossip.runtime.transport import collectives
+from eigengossip.runtime.transport.peers import Parcels, Peers
+from eigengossip.runtime.transport.tree import Tree
+
+
+class Replica(typing.Protocol):
+    """What a site that joins takes from a neighbour."""
+
+    def export(self) -> dict[str, Tensor]:
+        """Return copies on the host. The first is the model."""
+
+    def buffers_finite(self) -> bool:
+        """Return whether the model's buffers are."""
+
+    def adopt(self, tensors: dict[str, Tensor]) -> None:
+        """Take up another site's."""
+
+
+class ElasticPeers(SitePeers):
+    """The sites that are present. Where one is lost, they repair the job and do not raise.
+
+    Attributes
+    ----------
+    standing
+        Where the site's model stands.
+    moved
+        Called with the round, and whether the model is another, when either has been replaced.
+    giving_up
+        Called before a model that has been trained here is replaced.
+    running, leaving
+        Whether the start is over, and whether the first rank has had SIGTERM.
+    """
+
+    elastic = True
+    standing: Standing
+    replica: Replica
+    moved: Callable[[int, bool], None]
+    giving_up: Callable[[], None]
+    by_clock = running = leaving = _trained = False
+    _stage = 0
+
+    def rendezvous(self, least: int = 1, timeout: float = 0.0, *, ready: bool = False) -> None:
+        """Agree with the others on the model to start from, after one more stage of the start."""
+        self._stage = READY if ready else self._stage % READY + 1
+        self._call(lambda it: it.agree(self._stage, least, timeout))
+        self.running = ready
+
+    def outdates(self, saved: Standing) -> bool:
+        """Return whether a model that was taken at this start prevails over a saved one."""
+        return not self.running and self.ask(lambda it: it.membership.outdates(saved))
+
+    def resume(self, loaded: Standing | None) -> None:
+        """Go on after all have had the chance to load a state, as this site may have done.
+
+        In a running job they first stop together, or each would take back what the others hold.
+        """
+        self._trained = False
+        if self.running:
+            self.ask(lambda it: it.state.publish(stage=0))
+            with self.meeting("the loading of a state") as present:
+                self.ask(lambda it: it.state.publish(running=False))
+                collectives.share(present, "the loading of a state")
+            self.running, self._stage = False, 1
+        if loaded:
+            self.ask(lambda it: it.membership.renew(loaded))
+            self.standing = loaded
+        self.rendezvous()
+
+    def stepped(self, rounds: int) -> None:
+        """Count a step's work, and attend to the neighbours."""
+
+        def call(protocol: Protocol) -> Call[None]:
+            protocol.membership.stepped(rounds)
+            yield from protocol.membership.attend()
+
+        self.standing, self._trained = msgspec.structs.replace(self.standing, rounds=rounds), True
+        self._call(call)
+
+    def skip_to(self, rounds: int) -> None:
+        """Go on at a later round, with the same model."""
+        self.ask(lambda it: it.membership.move(rounds=rounds))
+        self._stand(msgspec.structs.replace(self.standing, rounds=rounds), replaced=False)
+
+    def keep_count(self, rounds: int) -> None:
+        """Go back to no round before one that this site has reached, unless all are in step."""
+        if self.by_clock and rounds > self.standing.rounds:
+            self.skip_to(rounds)
+
+    def awaited(self) -> bool:
+        """Return whether another site is waiting for this one to come to a meeting."""
+        return self.ask(lambda it: it.collectives.awaited())
+
+    def heal(self) -> None:
+        """Take a neighbour's model in place of one that is not finite."""
+        self.ask(lambda it: it.membership.spoil())
+        self._call(lambda it: it.membership.attend())
+
+    def hurry(self) -> None:
+        """Soon wait for no neighbour any more."""
+        if self.first:
+            self.network.protocol.hurry()
+
+    @contextmanager
+    def meeting(self, purpose: str) -> Iterator[Peers]:
+        """Yield the sites that are present, once all of them have made this call."""
+        try:
+            number, tree = self._call(lambda it: it.collectives.meet(purpose))
+            yield _Attendees(self, number, Tree(dict(tree)))
+        finally:
+            if self.first:
+                with self.network.using() as protocol:
+                    protocol.collectives.adjourn()
+
+    def _call(self, start: Callable[[Protocol], Call[Any]]) -> Any:
+        """Make a call of the protocol, and hand over and take models on the way."""
+        call: Any = self.first and start(self.network.protocol)
+
+        def advance() -> list[Any]:
+            found = self.network.run(call)
+            task, result = (found.value, None) if isinstance(found, Task) else (None, found)
+            with self.network.using() as protocol:
+                own = protocol.membership
+                return [task, result, own.standing, sorted(own.lost), self.termination.requested]
+
+        while True:
+            task, result, standing, lost, self.leaving = self.decided(advance)
+            self._stand(msgspec.convert(standing, Standing), replaced=False)
+            self.lost = set(lost)
+            if task is None:
+                return result
+            (self._give if Task(task) is Task.GIVE else self._take)()
+
+    def _stand(self, standing: Standing, *, replaced: bool) -> None:
+        moved, self.standing = standing.rounds != self.standing.rounds, standing
+        if moved or replaced:
+            self.moved(standing.rounds, replaced)
+
+    def _give(self) -> None:
+        named = self.replica.export()
+        finite = self.replica.buffers_finite() and all_finite([named["model"]])
+
+        def give(protocol: Protocol) -> None:
+            if not finite:
+                protocol.membership.spoil()
+            forms = (
+                (k, str(it.dtype).removeprefix("torch."), (*it.shape,)) for k, it in named.items()
+            )
+            protocol.membership.give(tuple(forms), payload_of(named.values()))
+
+        self.ask(give)
+
+    def _take(self) -> None:
+        if self._trained and self.ask(lambda it: it.state.heartbeat.finite):
+            self.giving_up()
+        payload: list[Any] = []
+
+        def take(protocol: Protocol) -> list[Any]:
+            message, parts = protocol.membership.take()
+            payload.extend(parts)
+            return [message.tensors, protocol.membership.standing]
+
+        named, standing = self.ask(take)
+        forms = [(getattr(torch, dtype), shape) for _, dtype, shape in named]
+        if self.first:
+            tensors = tensors_of(payload, forms)
+        else:
+            tensors = [torch.empty(shape, dtype=dtype) for dtype, shape in forms]
+        if self.local and self.several:
+            collectives.broadcast(self.local, "the sharing of a model", tensors)
+        self.replica.adopt({name: it for (name, *_), it in zip(named, tensors, strict=True)})
+        self._trained, rounds = False, self.standing.rounds
+        self._stand(msgspec.convert(standing, Standing), replaced=True)
+        self.keep_count(rounds)
+
+
+class _Attendees(Peers):
+    """The sites of one meeting. One that fails joins `lost`, and its inboxes stay unchanged."""
+
+    all_connected = False
+
+    def __init__(self, peers: ElasticPeers, number: int, tree: Tree) -> None:
+        self.kind, self.local, self.replicas = peers.kind, peers.local, peers.replicas
+        self.rank, self.size, self.device = peers.rank, peers.size, peers.device
+        self._peers, self.tree, self.lost = peers, tree, set()
+        self._name = number, sorted(tree.parents.items())
+
+    def swap(self, purpose: str, outboxes: Parcels, inboxes: Parcels) -> None:
+        """Send, receive and wait."""
+        outboxes, inboxes = (
+            {site: own for site, own in it.items() if site not in self.lost}
+            for it in (outboxes, inboxes)
+        )
+        if outboxes or inboxes:
+            peers = self._peers
+            self.lost |= peers.finish(
+                peers.send(peers.expect(purpose, inboxes, self._name), outboxes)
+            )

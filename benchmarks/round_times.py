@@ -22,7 +22,8 @@ from torch import nn
 from wan import addresses, on_sites
 
 import eigengossip as eg
-from eigengossip.runtime.transport import streams
+from eigengossip.runtime import probing
+from eigengossip.runtime.network import descriptors
 from eigengossip.timing.rounds import Machines
 from eigengossip.torch import GossipOptimizer, probe
 
@@ -75,7 +76,7 @@ def measure(setting, table, site):
     """Probe the links, and return the seconds of a step alone and in each way."""
     warnings.simplefilter("ignore")
     if not setting.bbr:
-        streams.can_stay_warm = lambda: False
+        descriptors.can_use_bbr = probing.can_use_bbr = lambda: False
     n, paces = setting.sites, {}
     probe(table.with_stem(str(site)), seconds=0.3, site=site, sites=addresses(n))
     if setting.transport == "group":

@@ -8,6 +8,7 @@ import ctypes
 import fcntl
 import os
 import pickle
+import secrets
 import struct
 import subprocess
 import sys
@@ -22,6 +23,7 @@ import cloudpickle
 import numpy as np
 
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "wan", "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+os.environ.setdefault("EIGENGOSSIP_KEY", secrets.token_hex(32))  # so the user's own is left alone
 _TUNSETIFF, _BARE_PACKETS, _QUEUE_SECONDS = 0x400454CA, 0x1001, 0.05
 
 

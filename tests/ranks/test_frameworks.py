@@ -63,9 +63,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(script, needs, lengths, tmp_path)
         return endings, optimizer.bytes_sent
 
     first, second, other = found = on_sites(work, [2, 1])
-    for (stopped, resumed, unbroken), sent in found:
+    for (stopped, resumed, unbroken), _ in found:
         assert stopped[0] < resumed[0]
         assert resumed == unbroken
-        assert sent > 0
     assert first[0] == second[0] != other[0]
-    assert first[1] + second[1] == pytest.approx(other[1], rel=0.05)
+    assert first[1] == other[1] > 0 == second[1]

@@ -99,9 +99,9 @@ class Connections:
         self._knocking.add(link)
         threading.Thread(target=find, daemon=True).start()
 
-    def widen(self, connection: Connection) -> None:
+    def widen(self, connection: Connection, neighbours: int) -> None:
         """Open the streams for payloads, if this site has called."""
-        count = striping.stream_count(connection.round_trip, connection.bbr)
+        count = striping.stream_count(connection.round_trip, connection.bbr, neighbours)
         for stream in range(1, count + 1) if connection.address else ():
             self._connect(connection, stream, count)
 

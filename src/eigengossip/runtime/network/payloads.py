@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from eigengossip.core.striping import NEAR
 from eigengossip.runtime.network.frames import MOST_CHUNK, Chunk, Credit, Head
+from eigengossip.runtime.network.gauge import MOST_WINDOW, Gauge
 from eigengossip.runtime.protocol.events import Receipt, Received, Send, Sent
 from eigengossip.runtime.protocol.messages import Message
 
@@ -17,11 +19,9 @@ Payload: TypeAlias = Sequence[Any]
 #: Returns the memory for a payload of some sizes.
 Landing: TypeAlias = Callable[[Message, Sequence[int]], Payload]
 
-_FIRST_WINDOW, _LEAST_WINDOW, MOST_WINDOW = 2**20, 2**17, 2**26
-_WINDOW_SECONDS, _WINDOW_TRIPS = 0.25, 2.5  # for which the link's rate fills a window
-_LANE_BYTES = 2**19  # of the window, for which one more stream is used
 _SMALL = 2**14  # bytes of a payload that goes with the messages
-_RATED = 2**16  # bytes from which a run of payloads tells of a rate
+_PACED_CHUNK = 2**18
+_BURST_SECONDS = 0.02  # by which a sender that has fallen behind its pace may catch up
 
 
 def new_memory(_: Message, sizes: Sequence[int]) -> Payload:
@@ -33,44 +33,36 @@ def new_memory(_: Message, sizes: Sequence[int]) -> Payload:
 class _Outgoing:
     send: Send
     number: int
-    small: bool
+    size: int
     part: int = 0
     offset: int = 0
 
 
 class Sender:
-    """Cuts payloads into chunks.
+    """Cuts payloads into chunks, and spreads those over the lanes with the least under way.
 
-    The window follows the link's rate. So a thin link gets short chunks on one stream, and is never
-    silent for long, while a wide one gets all streams.
+    Attributes
+    ----------
+    due
+        When its pace allows the next chunk, if that is all that it waits for.
     """
 
     def __init__(self, link: int, round_trip: float) -> None:
-        self._link, self.round_trip, self._count = link, round_trip, 0
+        self._link, self.gauge, self._count = link, Gauge(round_trip), 0
         self._queue, self._unconfirmed = deque[_Outgoing](), deque[_Outgoing]()
         self._under_way = Counter[int]()  # bytes, by lane
-        self._busy_since, self._credited = 0.0, 0
-        self._rates = deque[float](maxlen=8)
-
-    @property
-    def rate(self) -> float:
-        """The best bytes a second of the latest runs of payloads, or NaN."""
-        return max(self._rates, default=math.nan)
+        self._next, self.due = 0.0, math.inf
 
     def add(self, send: Send) -> Head:
         """Queue a payload, and return the frame that announces it."""
         sizes = tuple(map(len, send.payload))
-        self._queue.append(_Outgoing(send, self._count, sum(sizes) <= _SMALL))
+        self._queue.append(_Outgoing(send, self._count, sum(sizes)))
         self._count += 1
         return Head(self._link, send.message, self._count - 1, sizes)
 
-    def chunks(self, streams: int, now: float) -> Iterator[Chunk | Sent]:
+    def chunks(self, lanes: int, now: float) -> Iterator[Chunk | Sent]:
         """Yield what may be sent now. A chunk must be copied before the next is asked for."""
-        seconds = max(_WINDOW_SECONDS, _WINDOW_TRIPS * self.round_trip)
-        window = self.rate * seconds if self._rates else _FIRST_WINDOW
-        window = min(max(window, _LEAST_WINDOW), MOST_WINDOW)
-        lanes = range(1, 1 + min(streams, math.ceil(window / _LANE_BYTES)))
-        size = int(min(window / 16, MOST_CHUNK))
+        gauge, self.due = self.gauge, math.inf
         while self._queue:
             own = self._queue[0]
             if own.part == len(parts := own.send.payload):
@@ -81,26 +73,32 @@ class Sender:
                     self._unconfirmed.append(own)
             elif own.offset == len(parts[own.part]):
                 own.part, own.offset = own.part + 1, 0
-            elif (total := self._under_way.total()) >= window or not (own.small or lanes):
+            elif self._under_way.total() >= gauge.window or not (lanes or own.size <= _SMALL):
+                return
+            elif now < self._next:
+                self.due = self._next
                 return
             else:
-                if not total:
-                    self._busy_since, self._credited = now, 0
-                lane = 0 if own.small else min(lanes, key=self._under_way.__getitem__)
-                data = memoryview(parts[own.part])[own.offset : own.offset + size]
-                yield Chunk(self._link, own.number, own.part, own.offset, lane, data)
-                own.offset += len(data)
-                self._under_way[lane] += len(data)
+                yield self._chunk(own, lanes, now)
+
+    def _chunk(self, own: _Outgoing, lanes: int, now: float) -> Chunk:
+        gauge = self.gauge
+        if not self._under_way.total():
+            gauge.begin(now)
+        usable = range(1, 1 + min(lanes, gauge.streams(own.size))) if own.size > _SMALL else [0]
+        lane = min(usable, key=self._under_way.__getitem__)
+        size = min(gauge.window // 16, MOST_CHUNK if gauge.round_trip < NEAR else _PACED_CHUNK)
+        data = memoryview(own.send.payload[own.part])[own.offset : own.offset + size]
+        own.offset += len(data)
+        self._under_way[lane] += len(data)
+        self._next = max(self._next, now - _BURST_SECONDS) + len(data) / gauge.pace
+        return Chunk(self._link, own.number, own.part, own.offset - len(data), lane, data)
 
     def credit(self, credit: Credit, now: float) -> Iterator[Sent]:
         """Hear what has arrived."""
         self._under_way.subtract(credit.lanes)
-        before, self._credited = self._credited, self._credited + sum(credit.lanes.values())
-        if self._credited > max(before, _RATED):
-            if before > _RATED:
-                self._rates.pop()
-            seconds = max(now - self._busy_since, 1e-6)
-            self._rates.append(self._credited / max(seconds - self.round_trip, seconds / 4))
+        if credit.lanes:
+            self.gauge.add(sum(credit.lanes.values()), now)
         while self._unconfirmed and self._unconfirmed[0].number < credit.complete:
             yield Sent(self._link, self._unconfirmed.popleft().send.payload)
 

@@ -7,6 +7,7 @@ from time import monotonic
 from eigengossip.core import striping
 from eigengossip.runtime.network import frames as f
 from eigengossip.runtime.network.connections import Arrival, Connection, Connections
+from eigengossip.runtime.network.gauge import Gauge
 from eigengossip.runtime.network.payloads import Payload, Receiver, Sender
 from eigengossip.runtime.protocol import events as e
 from eigengossip.runtime.protocol.messages import Message
@@ -32,7 +33,7 @@ class Channel:
         """How many streams its payloads may use."""
         if self.direct or not self.connection.lanes:
             return self.connection.lanes
-        return striping.stream_count(self.sender.round_trip, self.connection.bbr)
+        return striping.stream_count(self.sender.gauge.round_trip, self.connection.bbr)
 
 
 class Switch:
@@ -48,7 +49,7 @@ class Switch:
         self._site, self._connections, self._landing = site, connections, landing
         self.most_bytes = most_bytes
         self.channels: dict[int, Channel] = {}
-        self.senders: dict[int, Sender] = {}  # the latest to each site, with its measurements
+        self.gauges: dict[int, Gauge] = {}  # of the latest link to each site
         self._calls: dict[int, Connection] = {}  # through relays, which have not answered yet
         self._circuits: dict[int, tuple[Connection, Connection]] = {}
         self._events: list[e.Event] = []
@@ -62,6 +63,7 @@ class Switch:
         for channel in self.channels.values():
             for each in channel.sender.chunks(channel.lanes, monotonic()):
                 (self._events.append if isinstance(each, e.Sent) else channel.connection.send)(each)  # type: ignore[arg-type]
+            seconds = min(seconds, channel.sender.due - monotonic())
         receiving: dict[Channel, None] = {}
         for found in self._connections.wait(-1 if self._events else seconds):
             if isinstance(found, Arrival):
@@ -85,10 +87,10 @@ class Switch:
                 self._calls[link].send(f.Relay(link, site))
             case e.DialThrough(link):
                 self._events.append(e.Ended(link, e.CLOSED))
-            case e.Establish(link, site) if channel := self.channels.get(link):
-                channel.site, self.senders[site] = site, channel.sender
+            case e.Establish(link, site, neighbours) if channel := self.channels.get(link):
+                channel.site, self.gauges[site] = site, channel.sender.gauge
                 if channel.direct:
-                    self._connections.widen(channel.connection)
+                    self._connections.widen(channel.connection, neighbours)
             case e.Send(link, message, payload) if channel := self.channels.get(link):
                 plain = payload is None
                 channel.connection.send(
@@ -177,10 +179,10 @@ class Switch:
                 self._events.append(e.Ended(link, e.CLOSED))
 
     def _measured(self, channel: Channel, seconds: float) -> None:
-        sender, first = channel.sender, channel.pings == _PINGS
-        sender.round_trip = seconds if first else min(sender.round_trip, seconds)
+        gauge, first = channel.sender.gauge, channel.pings == _PINGS
+        gauge.round_trip = seconds if first else min(gauge.round_trip, seconds)
         if channel.direct:
-            channel.connection.round_trip = min(channel.connection.round_trip, sender.round_trip)
+            channel.connection.round_trip = min(channel.connection.round_trip, gauge.round_trip)
         channel.pings -= 1
         if channel.pings > 0:
             channel.connection.send(f.Ping(channel.link, monotonic()))

@@ -82,8 +82,8 @@ class NetworkThread:
 
     def measured(self) -> dict[int, tuple[float, float]]:
         """Return the round trip to each neighbour, and the bytes a second."""
-        senders = sorted(self._switch.senders.copy().items())
-        return {site: (it.round_trip, it.rate) for site, it in senders}
+        gauges = sorted(self._switch.gauges.copy().items())
+        return {site: (it.round_trip, it.rate) for site, it in gauges}
 
     def leave(self, limit: float) -> None:
         """Take leave of the neighbours, and free the port. A fork must do neither."""

@@ -80,10 +80,14 @@ class DialThrough(NamedTuple):
 
 
 class Establish(NamedTuple):
-    """A link leads to this site, and will be used for payloads."""
+    """A link leads to this site, and will be used for payloads.
+
+    ``neighbours`` is how many the busier of the two ends has, among which it shares its streams.
+    """
 
     link: int
     site: int
+    neighbours: int
 
 
 class Receipt(Enum):

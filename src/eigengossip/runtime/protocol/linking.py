@@ -100,7 +100,10 @@ class Linking:
         if old:
             state.close(old)
         link.phase, link.needed, state.neighbours[link.site] = Phase.OPEN, state.now, link
-        state.actions.append(Establish(link.id, link.site))
+        degrees = (len(state.job.layout.neighbours[it]) for it in (state.site, link.site))
+        state.actions.append(
+            Establish(link.id, link.site, max(*degrees, state.job.addresses.count("")))
+        )
         state.seen.pop(link.site, None)
         if not state.job.elastic:
             state.endings.pop(link.site, None)

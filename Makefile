@@ -11,7 +11,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 OLDEST ?= python3.11
 NEWEST ?= python3.15
 PYTEST := -m pytest -q --numprocesses 3 --dist loadfile
-QUICK := algorithms data formats gossip problems spectral test_d*.py test_f*.py test_tables.py \
+QUICK := algorithms data formats gossip problems protocol spectral test_d*.py test_f*.py test_tables.py \
 	theory/test_analysis.py simulation/test_sweep.py simulation/test_store.py \
 	planning/test_l*.py planning/test_timing.py design/test_optimal_weights.py
 
@@ -51,7 +51,7 @@ newest: $(VENV)/.compatibility
 benchmarks: $(VENV)/.benchmarks
 	for name in kernel traced scaling analysis forecasts forecasts_linearised networks \
 		weights designs designs_trained \
-		plans ranks round_times language_speed sites sites_trained faults chaos_cases; do \
+		plans ranks round_times language_speed sites sites_trained faults chaos_cases protocol_cases; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 	$(BIN)/python benchmarks/language.py out/language

@@ -65,6 +65,7 @@ nav:
       - explanation/training-results.md
       - explanation/benchmarks.md
       - explanation/architecture.md
+      - explanation/protocol.md
   - Reference:
       - reference.md
       - reference/topologies.md

@@ -169,7 +169,7 @@ def loopback():
 
 
 def started(sites, names, graph, survive, cubic, barrier, results, site):
-    """Report the seconds from the moment at which all begin to a first step, and the descriptors."""
+    """Report the seconds from when all begin until a first step, and the descriptors."""
     if names:
         enter(names[site])
     if cubic:

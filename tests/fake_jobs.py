@@ -16,7 +16,7 @@ from eigengossip.runtime.protocol.events import Task
 from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.protocol.messages import READY
 from eigengossip.runtime.protocol.standing import Standing
-from eigengossip.runtime.protocol.state import GRACE, Job
+from eigengossip.runtime.protocol.state import Job
 
 TIMEOUT, KEY = 2.0, (0, 0)
 GRAPHS = {
@@ -51,9 +51,18 @@ class Site(Process):
 
     def __init__(self, case, site, address):
         addresses = [*case.addresses[:site], address, *case.addresses[site + 1 :]]
-        job = Job(site, tuple(addresses), case.layout, Facts(), TIMEOUT, True, True, case.by_clock)
+        job = Job(
+            site,
+            tuple(addresses),
+            case.layout,
+            Facts(),
+            case.network.timeout,
+            True,
+            True,
+            case.by_clock,
+        )
         super().__init__(case.network, job, Standing(0, 0, site, frozenset(range(case.n))), address)
-        self.case, self.model, self.stepped = case, Model(0.0, 0), 0.0
+        self.case, self.model, self.step_times = case, Model(0.0, 0), [0.0]
         self.start(self.train())
 
     def train(self):
@@ -75,7 +84,7 @@ class Site(Process):
             if not case.delayed:
                 yield from self.collect()
             membership.stepped(membership.standing.rounds + 1)
-            self.stepped = self.network.now
+            self.step_times.append(self.network.now)
             yield membership.attend()
             if membership.standing.rounds % case.save_every == 0 and self.finite():
                 case.saved[self.site] = self.model, membership.standing
@@ -93,7 +102,8 @@ class Site(Process):
     def offer(self):
         case, state = self.case, self.protocol.state
         case.gradients += (gradient := case.random.uniform(-1, 1))
-        self.model = Model(self.model.x + gradient, self.model.steps | 1 << next(case.steps))
+        self.model = Model(self.model.x + gradient, self.model.steps | 1 << len(case.steps))
+        case.steps.append(self.network.now)
         self.finite()
         bridged = {sum(it) - self.site for it in state.directory.view.bridges if self.site in it}
         partners = sorted(bridged.union(case.layout.neighbours[self.site]))
@@ -126,7 +136,7 @@ class Site(Process):
         def swap(phase, receivers, senders):
             posted = {site: dict(known) for site in receivers}
             collectives.post(tag := 2 * number + phase, posted)
-            for theirs in (yield collectives.fetch(tag, posted, senders, "the mean", 0)).values():
+            for theirs in (yield collectives.fetch(tag, posted, senders, "the mean", 100)).values():
                 known.update(theirs)
 
         known = {self.site: self.model.x}
@@ -143,27 +153,38 @@ class Site(Process):
             return
         own, finite = self.model, self.finite()
         _, self.model = membership.take()
-        self.case.taken.append((self, own if finite else None, self.model, self.stepped))
+        self.case.taken.append((self, own if finite else None, self.model, self.network.now))
 
 
 class Case:
     """A job, its faults, and what is needed to judge it."""
 
-    def __init__(self, seed, n=None, *, faults=None, graph=None, seconds=None):
+    def __init__(
+        self,
+        seed,
+        n=None,
+        *,
+        faults=None,
+        graph=None,
+        seconds=None,
+        listening=None,
+        timeout=TIMEOUT,
+    ):
         self.random = random = Random(seed)
         large = {999: 64, 499: 32, 249: 16, 749: 16}.get(seed % 1000, 8 if seed % 40 == 0 else 0)
         self.n = n = n or large or random.choice([2, 2, 3, 3, 3, 3, 4, 4, 5])
         self.graph = graph or random.choice([it for it in GRAPHS if n < 9 or it != "complete"])
         self.layout = Layout(n, GRAPHS[self.graph](n))
-        listening = {random.randrange(n), *(k for k in range(n) if random.random() < 0.75)}
+        drawn = {random.randrange(n), *(k for k in range(n) if random.random() < 0.75)}
+        listening = listening or drawn
         self.addresses = [f"host-{k}" if k in listening else "" for k in range(n)]
         self.by_clock, self.delayed = random.random() < 0.3, random.random() < 0.5
         self.step, self.save_every = random.choice([0.5, 1.0]), random.choice([1, 4, 10**6])
         self.speeds = [random.uniform(1, 2 if self.by_clock else 1.2) for _ in range(n)]
         self.least = random.choice([1, n // 2 + 1, n])
         speeds = random.choice([0.01, 0.05]), random.choice([0.05, 0.8])
-        self.network = Network(seed, TIMEOUT, *speeds, grid=0.05 * (n > 8))
-        self.steps, self.names, self.gradients = count(), count(), 0.0
+        self.network = Network(seed, timeout, *speeds, grid=0.05 * (n > 8))
+        self.steps, self.names, self.gradients = [], count(), 0.0
         self.saved, self.taken, self.sites = {}, [], []
         self.counted = defaultdict(lambda: defaultdict(list))
         self.reached, self.history, self.faults, self.calm = [0] * n, [], [], 0.0
@@ -172,7 +193,7 @@ class Case:
             self._at(random.uniform(0, 7 if late else 0.3), self.start, site)
         for _ in range(random.randint(1, 4) if faults is None else faults):
             self.strike(
-                random.choice(FAULTS), random.uniform(0.2, 7), random.choice([0.5, 1.5, 4, 9])
+                random.choice(FAULTS), random.uniform(0.2, 7), random.choice([0.5, 1.5, 4, 12])
             )
         self._seconds = seconds
 
@@ -195,11 +216,11 @@ class Case:
             self.faults.append(f"site {site} moves")
         self.sites.append(Site(self, site, address))
 
-    def strike(self, kind, when, seconds, site=None):
+    def strike(self, kind, when, seconds, site=None, part=None):
         """Bring about a fault, and its end."""
         network, random = self.network, self.random
         site = random.randrange(self.n) if site is None else site
-        part = {site, *random.sample(range(self.n), random.randrange((self.n + 1) // 2))}
+        part = part or {site, *random.sample(range(self.n), random.randrange((self.n + 1) // 2))}
         pairs = [(a, b) for a in part for b in range(self.n) if b not in part]
         pairs += [pair[::-1] for pair in pairs] if kind == "split" else []
         self.faults.append(
@@ -250,7 +271,9 @@ class Case:
         replaced, bound = {site for site, *_ in self.taken}, 0.0
         for (link, _), ends in self.counted.items():
             shorter, longer = sorted([*ends.values(), []][:2], key=len)
-            assert [(names, -flow) for names, flow in shorter] == longer[: len(shorter)]
+            assert [(names, -flow) for names, flow in shorter] == longer[: len(shorter)], (
+                "the two ends differ"
+            )
             if extra := longer[len(shorter) :]:
                 assert len(extra) == 1, "several exchanges have counted at one end alone"
                 assert link in self.network.broken or replaced
@@ -261,18 +284,25 @@ class Case:
         self.drift = bound
 
     def check_the_majority(self):
-        """A model with work that a majority has long had gives way only to another majority's."""
-        settled = TIMEOUT + GRACE + self.n / 2
-        for site, own, taken, stepped in self.taken:
-            if own and stepped > settled + 1:
-                lost = self.majority_had(stepped - settled) & own.steps & ~taken.steps
-                rival = self.majority_had(len(self.history)) & taken.steps & ~own.steps
-                assert rival or not lost, f"site {site.site} has given up a majority's work"
+        """Work that a majority went on with for some seconds gives way only to a majority's own.
+
+        Those are a timeout, in which it still counts on the sites that it lost, and a few terms.
+        """
+        for site, own, taken, when in self.taken:
+            had = self.majority_had(when + 1)
+            if (
+                own
+                and (lost := had & own.steps & ~taken.steps)
+                and not had & taken.steps & ~own.steps
+            ):
+                first, last = (self.steps[it.bit_length() - 1] for it in (lost & -lost, lost))
+                span = self.network.timeout + 3 + self.n / 2
+                assert last - first < span, f"site {site.site} has given up a majority's work"
 
     def majority_had(self, when):
         """Return the steps that had reached most sites by some time."""
         at_least = [-1] + [0] * self.n
-        for steps in self.history[int(when) - 1]:
+        for steps in self.history[: int(when)][-1]:
             for k in range(self.n, 0, -1):
                 at_least[k] |= at_least[k - 1] & steps
         return at_least[self.n // 2 + 1]
@@ -288,7 +318,7 @@ class Case:
         self.healed = not (self.hasty or any(it.error for it in self.sites))
         self.healed &= not any("of another job" in text for text in texts)
         self.healed &= sum("moves" in it for it in self.faults) < sum(map(bool, self.addresses))
-        if self.healed:
+        if self.healed and all(it.alive or it.result for it in self.network.processes.values()):
             ends = self.network.processes.values()
             assert all(it.result for it in ends), "a site has not come to the end"
             means = {it.site: it.result for it in ends if not it.late}

@@ -64,7 +64,7 @@ def _rank(work, settings, pipe):
 def outcomes(work, size, *, frozen=(), seconds=120):
     """Return each rank's result or error from ``work(rank)``, or None if it died or is frozen."""
     for name, module in list(sys.modules.items()):
-        if name.startswith("tests.ranks."):
+        if name.startswith(("tests.ranks.", "tests.network.")):
             cloudpickle.register_pickle_by_value(module)
     port, started, found = free_port(), [], []
     try:

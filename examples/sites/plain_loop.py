@@ -1,7 +1,7 @@
-r"""One site of a job, as one process, or under torchrun with DDP or FSDP2.
+r"""One site of a job, as one process, or as several with DDP or FSDP2.
 
 EIGENGOSSIP_SITE=0 EIGENGOSSIP_SITES=127.0.0.1:29400,127.0.0.1:29401 \\
-    torchrun --standalone --nproc-per-node 2 plain_loop.py OUT STEPS [fsdp]
+    eigengossip launch --ranks 2 plain_loop.py OUT STEPS [fsdp]
 """
 
 import os

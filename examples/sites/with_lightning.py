@@ -1,7 +1,7 @@
 r"""One site of a job, under Lightning.
 
 EIGENGOSSIP_SITE=0 EIGENGOSSIP_SITES=127.0.0.1:29400,127.0.0.1:29401 \\
-    torchrun --standalone --nproc-per-node 2 with_lightning.py OUT EPOCHS
+    eigengossip launch --ranks 2 with_lightning.py OUT EPOCHS
 """
 
 import os

@@ -91,7 +91,7 @@ def test_each_site_gets_a_line_that_a_shell_reads_as_meant(plan):
     assert list(map(str, addresses)) == [
         *("10.0.0.1:29400", "[fd00::1]:5", "sao-paulo:29400", "lima:29400", "x-rm-r:29400")
     ]
-    own = "EIGENGOSSIP_SITE=0 torchrun --standalone --nproc-per-node 8 train.py"
+    own = "EIGENGOSSIP_SITE=0 eigengossip launch --ranks 8 train.py"
     assert lines[0] == ("Oslo", own)
 
 

@@ -157,3 +157,34 @@ def test_a_loss_that_disconnects_is_refused(probed):
 def test_an_uplink_column_outside_a_probe_is_each_links_bandwidth(tmp_path):
     (path := tmp_path / "links.csv").write_text("from,to,ms,uplink_mbit\na,b,5,10\na,c,5,90\n")
     assert [eg.read_links(path).between("a", it).bandwidth for it in "bc"] == [10e6, 90e6]
+
+
+def behind_nats(tmp_path, addresses=("a:1", "-", "-")):
+    rows = (f"{name},{address},1\n" for name, address in zip("abc", addresses, strict=True))
+    (table := tmp_path / "sites.csv").write_text("name,address,egress\n" + "".join(rows))
+    return eg.read_links(3, latency="1ms", bandwidth="100Mbit", sites=table)
+
+
+def test_a_relay_carries_and_pays_for_the_messages_of_two_sites_that_only_dial_out(tmp_path):
+    from eigengossip.timing.costs import cost_of
+    from eigengossip.timing.rounds import Machines
+
+    relayed, direct = behind_nats(tmp_path), behind_nats(tmp_path, ("a:1", "b:1", "-"))
+    assert (relayed.between("b", "c").latency, direct.between("b", "c").latency) == (0.002, 0.001)
+    ring, dsgd = eg.topology("ring:3"), eg.algorithm("dsgd")
+    slow, quick = (cost_of(Machines(it, 10**7, 1e-3), ring, dsgd) for it in (relayed, direct))
+    # Six messages become eight, and the relay sends four in place of two.
+    assert slow.dollars / quick.dollars == pytest.approx(8 / 6)
+    assert slow.seconds / quick.seconds == pytest.approx(2, rel=0.1)
+
+
+def test_a_plan_keeps_ddp_from_sites_that_only_dial_out(tmp_path):
+    links = behind_nats(tmp_path)
+    plan = eg.plan(links, parameters=10**8, compute="1000s")
+    assert not plan.baselines["DDP"].runnable
+    assert plan.best.baseline != "DDP"
+    assert plan.commands()[0][1] == "export EIGENGOSSIP_SITES=a:1,-,-"
+    assert "eigengossip key" in plan.preparations[0]
+    with pytest.raises(ValueError, match="must listen, and b does not"):
+        eg.plan(links, parameters=10**8, transport="group")
+    assert not any(site.address for site in behind_nats(tmp_path, "---").sites)

@@ -117,30 +117,39 @@ def test_a_restarted_site_brings_in_no_stale_model(how, tmp_path):
     assert np.diff(path).max() < 1  # The checkpoint would have moved it by 3.
 
 
-def test_after_a_split_the_part_with_more_work_prevails(tmp_path):
+def test_a_lone_site_gives_way_to_a_slower_majority_and_saves_its_model_first(tmp_path):
     def work(site, _, sites):
         from eigengossip.runtime.protocol import membership
 
         membership.GRACE = 0.5
         chaos.silence_links(lambda other: 0 in (site, other) and (tmp_path / "cut").exists())
         model, optimizer = surviving(site, sites, algorithm="dsgd", timeout=1)
+        egt.load_checkpoint(tmp_path / str(site), optimizer)
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always", egt.PeerWarning)
             while not (tmp_path / "done").exists():
-                x = drift(model, optimizer, 1.0 if site else -1.0 * bool(optimizer.lost))
+                work = optimizer.peers.standing.work
+                gradient = 1.0 if site else -1.0 * bool(optimizer.lost)
+                x = drift(model, optimizer, gradient, 0.05 * bool(site))
                 if site == 1 and optimizer.rounds == 5:
                     (tmp_path / "cut").touch()
-                if site == 1 and optimizer.rounds == 250:
+                if site == 1 and optimizer.rounds == 90:
                     (tmp_path / "cut").unlink()
                 if not site and "takes" in "".join(str(it.message) for it in said):
+                    assert work > 2 * optimizer.peers.standing.work
                     (tmp_path / "done").touch()
         optimizer.close()
+        if not site:
+            model, optimizer = surviving(0, sites[:1], gossip="isolated:1", algorithm="dsgd")
+            egt.load_checkpoint(tmp_path / "0" / "given-up", optimizer)
+            assert flat(model)[0] > 20
         return x, " ".join(str(it.message) for it in said)
 
     (alone, told), (one, other), (two, _) = on_sites(work, [1] * 3)
-    assert "takes the model of site" in told
+    assert "is not a majority's" in told
     assert "takes" not in other
-    assert max(alone, one, two) < -20
+    assert max(alone, one, two) < -7
+    assert [path.parts[-2] for path in tmp_path.glob("*/given-up")] == ["0"]
 
 
 def test_by_the_clock_data_count_in_proportion_to_their_steps():
@@ -300,6 +309,8 @@ def test_a_dead_site_is_noticed_though_its_forks_live_on(tmp_path):
     def work(site, _, sites):
         model, optimizer = surviving(site, sites, gossip="line:2", algorithm="dsgd")
         drift(model, optimizer)
+        (tmp_path / f"stepped-{site}").touch()
+        wait_until((tmp_path / "stepped-0").exists)
         if site and not os.fork():
             try:
                 wait_until((tmp_path / "noticed").exists)

@@ -41,6 +41,8 @@ for command in (
     reproduce.reproduce,
 ):
     app.command(no_args_is_help=command not in (ranks.probe, ranks.key))(with_groups(command))
+# All that follows the script is the script's own.
+app.command(no_args_is_help=True, context_settings={"allow_interspersed_args": False})(ranks.launch)
 
 designs = typer.Typer(no_args_is_help=True, help=design.__doc__)
 for kind in (

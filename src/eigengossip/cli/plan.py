@@ -178,5 +178,4 @@ def _print(result: eg.Plan, path: str) -> None:
         print(f"\nWith a copy of {printable(path)} at each site, run:")
     for site, line in lines:
         print(f"  # {printable(site)}\n  {printable(line)}")
-    if not all(site.address for site in result.links.sites):
-        print("Put each site's address in place of its name.")
+    print(*result.preparations, sep="\n")

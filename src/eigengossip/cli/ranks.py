@@ -185,6 +185,22 @@ def probe(
     notice(*((str(out), "Saved") if out else ("Nothing was saved; -o FILE.csv keeps the table.",)))
 
 
+def launch(
+    script: Annotated[list[str], typer.Argument(help="A Python script, and its own arguments.")],
+    *,
+    ranks: Annotated[int, _job("How many processes to start, as one for each GPU.")] = 1,
+) -> None:
+    """Start a site's ranks on this machine, as torchrun would, but listening on loopback alone.
+
+    Example: `eigengossip launch --ranks 2 examples/gossip_training.py ring:2 out`
+
+    If one rank fails, the others are stopped. SIGTERM is passed on to all.
+    """
+    from eigengossip.runtime.membership.ranks import run_ranks
+
+    raise typer.Exit(run_ranks(ranks, script))
+
+
 def key() -> None:
     """Print the key that sites use to prove themselves to each other, and to encrypt.
 

@@ -1,7 +1,11 @@
-"""How many TCP streams join two sites. The runtime opens them, and the time model counts them."""
+"""How two sites are joined. The runtime opens the streams, and the time model counts them."""
 
 import math
 
+#: What stands for the address of a site that only dials out.
+DIALS_OUT = "-"
+#: How many of the sites that listen, from the first on, relay between those that do not.
+RELAYS = 3
 #: The round trip below which one plain stream will do.
 NEAR = 0.005
 #: The bytes below which a further stream costs a message more than it saves.

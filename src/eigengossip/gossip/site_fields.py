@@ -17,6 +17,7 @@ FIELDS = {
     "egress": r"egress( price| cost| fee)?( per)?|(price|cost) per",
     "hourly": r"hourly( price| cost| rate)?( hr?)?|((price|cost) )?(per )?(hour|hr)|(price|cost) h",
     "address": r"address|addr|ip( address)?",
+    "listen": r"listen",
     "latitude": r"lat(itude)?( deg(rees)?)?",
     "longitude": r"(lon|lng|long(itude)?)( deg(rees)?)?",
     "window": r"window",
@@ -24,7 +25,7 @@ FIELDS = {
     "mtu": r"mtu",
     "memory_rate": r"memory rate",
 }
-TEXTS = ("name", "address", "congestion")
+TEXTS = ("name", "address", "listen", "congestion")
 COORDINATES = frozenset(("latitude", "longitude"))
 
 

@@ -31,10 +31,22 @@ def commands(
         ]
     lines = [("Every site", "export EIGENGOSSIP_SITES=" + shlex.quote(",".join(places)))]
     for number, site in enumerate(links.sites):
-        own = f"torchrun --standalone --nproc-per-node {site.ranks} {program}"
-        line = shlex.join(["eigengossip", *job]) if job else own
-        lines.append((site.name, f"EIGENGOSSIP_SITE={number} {line}"))
+        own = f"eigengossip launch --ranks {site.ranks}" if site.ranks > 1 else "python"
+        line = shlex.join(["eigengossip", *job]) if job else f"{own} {program}"
+        listen = f" EIGENGOSSIP_LISTEN={shlex.quote(site.listen)}" if site.listen else ""
+        lines.append((site.name, f"EIGENGOSSIP_SITE={number}{listen} {line}"))
     return lines
+
+
+def advice(links: Links, *, group: bool) -> list[str]:
+    """Return what must be done before the `commands` are run."""
+    key = (
+        "Give all sites one key: run `eigengossip key` at one, and at the others set "
+        "EIGENGOSSIP_KEY to what it prints."
+    )
+    trust = "These commands open ports that are not encrypted, so use them inside a VPN."
+    unknown = not all(site.address for site in links.sites)
+    return [trust if group else key, *["Put each site's address in place of its name."] * unknown]
 
 
 def _address(site: Site) -> str:
@@ -43,6 +55,6 @@ def _address(site: Site) -> str:
         plain = unicodedata.normalize("NFKD", site.name).encode("ascii", "ignore").decode()
         host = re.sub(r"[^a-z0-9.]+", "-", plain.lower()).strip("-.")
         host = host if host and not host.isdecimal() else f"site{host}"
-    if re.fullmatch(r"(\[.*\]|[^:]*):\d+", host):
+    if site.dials_out or re.fullmatch(r"(\[.*\]|[^:]*):\d+", host):
         return host
     return f"[{host.strip('[]')}]:{_PORT}" if ":" in host else f"{host}:{_PORT}"

@@ -12,7 +12,7 @@ from eigengossip.gossip.core import Gossip
 from eigengossip.io.display import duration, html_table
 from eigengossip.planning import reasons
 from eigengossip.planning.candidate import Candidate
-from eigengossip.planning.commands import commands
+from eigengossip.planning.commands import advice, commands
 from eigengossip.planning.options import BASELINES, DDP
 from eigengossip.planning.outages import Outage, outages
 from eigengossip.planning.trials import Target
@@ -154,6 +154,11 @@ class Plan:
                 kind, keys = type(parts.rule), written(dict(parts.options))
                 job += ["--algorithm", f"{kind.__module__}:{kind.__qualname__}{keys}"]
         return commands(self.links, job, order)
+
+    @property
+    def preparations(self) -> list[str]:
+        """What must be done before the `commands` are run, in sentences."""
+        return advice(self.links, group=self.best.baseline == DDP or self.transport == "group")
 
     @property
     def reason(self) -> str:

@@ -77,7 +77,9 @@ class Search:
         """Yield all-reduce, DDP, DiLoCo and the rest. Algorithms may ``also`` join the parts."""
         yield (exact := self.all_reduce)
         cost = ddp_cost(self.machines, self.graphs.ring_order, exact.algorithm)
-        yield replace(exact, name=DDP, baseline=DDP, cost=cost, price=self._price(cost))
+        ddp = replace(exact, name=DDP, baseline=DDP, cost=cost, price=self._price(cost))
+        hidden = any(site.dials_out for site in self.machines.links.sites)
+        yield replace(ddp, runnable=False) if hidden else ddp
         for every in [it for it in self.gaps if it > 1] or [_DILOCO_EVERY]:
             for momentum in filter(None, self.momenta):
                 yield self._composed(self._everyone, every, DILOCO, momentum)

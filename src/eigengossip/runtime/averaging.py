@@ -1,9 +1,11 @@
 """The mean of the nodes' models, and their distance from it."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from eigengossip.runtime.node import Node
 from eigengossip.runtime.transport import collectives
@@ -15,14 +17,13 @@ PURPOSE = "the averaging of the model"
 @torch.no_grad()
 def take_mean(node: Node, present: Peers) -> Callable[[], None]:
     """Give a node the mean parameters and floating-point buffers, and return what undoes that."""
-    mean_of, model = partial(collectives.mean, present, PURPOSE), node.model
-    own, kept = node.row.clone(), [buffer.clone() for buffer in model.buffers()]
-    mean = mean_of(own)
-    if buffers := [buffer for buffer in model.buffers() if buffer.is_floating_point()]:
-        flat = torch.cat([buffer.flatten().to(own.device) for buffer in buffers])
-        means = torch.where(flat.isfinite(), mean_of(flat), flat)  # Masks hold -inf.
-        for buffer, part in zip(buffers, means.split([b.numel() for b in buffers]), strict=True):
-            buffer.copy_(part.view(buffer.shape))
+    model, own = node.model, node.row.clone()
+    kept, (mean, buffers, _) = (
+        [it.clone() for it in model.buffers()],
+        _met(node, present, own, "mean"),
+    )
+    for buffer, values in buffers:
+        buffer.copy_(values.view(buffer.shape))
     node.set_parameters(mean)
 
     @torch.no_grad()
@@ -37,9 +38,31 @@ def take_mean(node: Node, present: Peers) -> Callable[[], None]:
 @torch.no_grad()
 def consensus_error(node: Node, present: Peers) -> float:
     """Return the mean over nodes of the squared distance from their mean."""
-    x = node.row.clone()
-    own = float(collectives.mean(present, PURPOSE, x).sub_(x).abs().double().square().sum())
-    nodes = collectives.share(present, "the consensus error", own)
-    if node.peers.local and node.row.shards:
-        return sum(collectives.share_by_name(node.peers, "its sum", own).values()) / len(nodes)
-    return sum(nodes.values()) / len(nodes)
+    return _met(node, present, node.row.clone(), "error")[2]
+
+
+def _met(
+    node: Node, present: Peers, x: Tensor, wanted: str
+) -> tuple[Tensor, list[tuple[Tensor, Tensor]], float]:
+    """Return the mean, and as far as any node wants them, each buffer's and the consensus error.
+
+    Nodes that lag may meet in different calls, and must then all take the same part.
+    """
+    asked = (
+        {*collectives.share(present, PURPOSE, wanted).values()} if node.peers.elastic else {wanted}
+    )
+    mean_of = partial(collectives.mean, present, PURPOSE)
+    mean, pairs, error = mean_of(x), [], math.nan
+    if "mean" in asked and (
+        buffers := [it for it in node.model.buffers() if it.is_floating_point()]
+    ):
+        flat = torch.cat([buffer.flatten().to(x.device) for buffer in buffers])
+        means = torch.where(flat.isfinite(), mean_of(flat), flat)  # Masks hold -inf.
+        pairs = list(zip(buffers, means.split([it.numel() for it in buffers]), strict=True))
+    if "error" in asked:
+        own = float((mean - x).abs().double().square_().sum())
+        nodes = collectives.share(present, "the consensus error", own)
+        sharded = node.peers.local and node.row.shards
+        parts = collectives.share_by_name(node.peers, "its sum", own) if sharded else nodes
+        error = sum(parts.values()) / len(nodes)
+    return mean, pairs, error

@@ -350,7 +350,7 @@ class GossipOptimizer(Optimizer):
             self._elastic.rendezvous(ready=True)
         elif isinstance(peers, SitePeers):
             peers.device = row.device
-            peers.salt += "+"  # Inboxes from before a state was loaded must get no message.
+            peers.begin_epoch()
             self._monitor.announce_round(peers)
         if self._first and not self.rounds and self._first != self.node.sample():
             warnings.warn(

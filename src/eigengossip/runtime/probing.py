@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 
 from eigengossip.core.limits import number, whole
-from eigengossip.core.striping import STRIPE
+from eigengossip.core.striping import DIALS_OUT, STRIPE
 from eigengossip.core.tensors import require_device
 from eigengossip.gossip.network import Network
 from eigengossip.io.files import PathLike, write_csv
 from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.membership.launch import START_TIMEOUT, TIMEOUT, join
-from eigengossip.runtime.network.addresses import DIALS_OUT, Address, sites_of
+from eigengossip.runtime.network.addresses import Address, sites_of
 from eigengossip.runtime.network.descriptors import can_use_bbr
 from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.sites.start import Place, connected_peers
@@ -33,7 +33,15 @@ _ROUND_TRIPS = 3  # that a test must outlast, for TCP to have found the link's r
 _BURST, _MOST_GAIN = 0.03, 4  # its seconds, and the factor by which it may raise a rate
 _IP_MTU = 14  # Linux's option
 _WINDOW_SHARE = 0.7  # of a send buffer, which also holds the kernel's own records
-_OF_SITES = "uplink_mbit", "window_bytes", "congestion", "mtu", "memory_rate (GB/s)", "address"
+_OF_SITES = (
+    "uplink_mbit",
+    "window_bytes",
+    "congestion",
+    "mtu",
+    "memory_rate (GB/s)",
+    "address",
+    "listen",
+)
 
 
 class Measurement(NamedTuple):
@@ -110,9 +118,8 @@ def probe(
         if places:
             header, addresses = (*header, *_OF_SITES), places.addresses
             said = _uplink(peers, own, seconds), *_tcp(addresses, peers.rank), _memory(peers.device)
-            known = share(
-                peers, "the probe of the sites", [*said, str(addresses[peers.rank] or DIALS_OUT)]
-            )
+            where = str(addresses[peers.rank] or DIALS_OUT), str(places.listen or "")
+            known = share(peers, "the probe of the sites", [*said, *where])
             ways |= {way: ["no route", ""] for a, b in missing for way in ((a, b), (b, a))}
             rows = [[a, b, *it, *known[a]] for (a, b), it in sorted(ways.items())]
     if out is not None and peers.leads:

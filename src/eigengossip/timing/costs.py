@@ -52,7 +52,7 @@ def cost_of(machines: Machines, gossip: Gossip, algorithm: Algorithm) -> Cost:
     inboxes = fragment * under_way * (2 if parts.reduces else heard)
     delayed = under_way / parts.timing.fragments * bool(parts.timing.delay)
     models = sizes.state + parts.codec_copies(gossip) + inboxes + delayed
-    return _cost(machines, seconds, size, senders, receivers, models)
+    return _cost(machines, seconds, size, *machines.links.hops(senders, receivers), models)
 
 
 def ddp_cost(machines: Machines, ring: Indices, algorithm: Algorithm) -> Cost:

@@ -1,6 +1,7 @@
 """Reading a network in seconds and bits from whatever describes it, and saying what was assumed."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from scipy.sparse.csgraph import shortest_path
 
 from eigengossip.core.arrays import Array
 from eigengossip.core.limits import number
+from eigengossip.core.striping import DIALS_OUT
 from eigengossip.design.networks import network_of, plain
 from eigengossip.gossip.build import Topology
 from eigengossip.gossip.network import Network
@@ -63,7 +65,7 @@ def read_links(
         Of the links' own bandwidths, such as ``Mbit``. By default their name or their size tells.
     sites
         A table with a row for each site, or a mapping from its name to a mapping, with any of
-        speed, ranks, uplink, egress, hourly, address, latitude and longitude.
+        speed, ranks, uplink, egress, hourly, address, listen, latitude and longitude.
     no_route
         The pairs that cannot talk, each as two names or as ``"A,B"``.
     egress
@@ -102,6 +104,13 @@ def read_links(
             measures.refuse_leftovers(sources, wide)
         each, note = _uniform_delay(latency, round_trip)
         delays, overhead, said = np.full((n, n), each), 0.0, [note]
+    places = tuple(map(site_of, names, facts))
+    if any(closed := [site.dials_out for site in places]):
+        linked, hidden = linked & ~np.outer(closed, closed), compress(names, closed)
+        notes.append(
+            f"No other site can call {' or '.join(hidden)}. Two such sites talk through one that "
+            "listens, whose uplink carries that too. DDP would need a VPN."
+        )
     graph = Network.from_links(n, np.argwhere(linked), names)
     if not graph.connected:
         network_of(plain(name, graph), "A plan", MAX_NODES)  # which says where
@@ -120,7 +129,7 @@ def read_links(
         overhead,
         rates,
         tuple(dict.fromkeys(notes)),
-        tuple(map(site_of, names, facts)),
+        places,
         reachable,
         _prices(sources, amounts(names, facts, "egress"), egress),
     )
@@ -135,6 +144,8 @@ def _facts(sources: list[Source], table: Mapping[str, Facts]) -> list[dict[str, 
             facts[node] |= own
     for name, own in table.items():
         facts[node_called(name, names)] |= own
+    if all(own.get("address", DIALS_OUT) == DIALS_OUT for own in facts):  # A dash for "unknown"
+        return [{key: it for key, it in own.items() if key != "address"} for own in facts]
     return facts
 
 

@@ -212,5 +212,7 @@ def machines_of(
     """Check a user's arguments."""
     if not isinstance(links, Links):
         raise ValueError("The links must come from read_links, which gives their numbers units.")
+    if transport == "group" and (hidden := [it.name for it in links.sites if it.dials_out]):
+        raise ValueError(f"All ranks of a group must listen, and {hidden[0]} does not; use sites.")
     size, time = whole("parameters", parameters), units.compute_seconds(compute)
     return Machines(links, size, time, choice("transport", transport, TRANSPORTS))

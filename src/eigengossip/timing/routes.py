@@ -12,6 +12,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 
 from eigengossip.core.arrays import Array, Indices, Sparse
+from eigengossip.core.striping import RELAYS
 from eigengossip.design.networks import link_name, positions
 from eigengossip.gossip.network import Network
 from eigengossip.io.tables import folded
@@ -97,6 +98,22 @@ class Links:
     def paths(self) -> Sparse:
         """Row ``n i + j`` marks the links from i to j, with a column for each way of a link."""
         return self._routes[1]
+
+    def hops(self, senders: Indices, receivers: Indices) -> tuple[Indices, Indices]:
+        """Return the ends of some messages, where one that needs a relay counts as two.
+
+        Sites that only dial out take the quickest of the first few that listen.
+        """
+        hidden = np.array([site.dials_out for site in self.sites])
+        if not (relayed := hidden[senders] & hidden[receivers]).any():
+            return senders, receivers
+        able = np.flatnonzero(~hidden)[:RELAYS]
+        ways = (
+            self.latencies[senders[relayed]][:, able] + self.latencies[able].T[receivers[relayed]]
+        )
+        relays, first = able[ways.argmin(axis=1)], receivers.copy()
+        first[relayed] = relays
+        return np.append(senders, relays), np.append(first, receivers[relayed])
 
     def between(self, source: str | int, target: str | int) -> Route:
         """Return the latency and the bandwidth from one node to another, given their names.

@@ -13,6 +13,7 @@ import numpy as np
 
 from eigengossip.core.arrays import Array
 from eigengossip.core.limits import choice, number, whole
+from eigengossip.core.striping import DIALS_OUT
 from eigengossip.gossip.formats import site_table
 from eigengossip.gossip.site_fields import FIELDS
 from eigengossip.io.files import PathLike
@@ -49,6 +50,8 @@ class Site:
         How many processes train there.
     hourly
         Dollars an hour.
+    address, listen
+        Where the others reach it, or ``-`` if it only dials out, and where it listens.
     window
         TCP's largest window, in bytes.
     congestion
@@ -68,6 +71,12 @@ class Site:
     congestion: str | None = None
     mtu: float | None = None
     memory_rate: float | None = None
+    listen: str | None = None
+
+    @property
+    def dials_out(self) -> bool:
+        """Whether no other site can call it."""
+        return self.address == DIALS_OUT
 
 
 def described(sites: PathLike | Mapping[str, Facts] | None) -> tuple[dict[str, Facts], list[str]]:
@@ -101,6 +110,7 @@ def site_of(name: str, facts: Facts) -> Site:
         name,
         ranks=whole(f"The ranks of {name}", int(ranks) if ranks % 1 == 0 else ranks),
         address=str(facts["address"]) if "address" in facts else None,
+        listen=str(facts["listen"]) if "listen" in facts else None,
         congestion=next((it for it in ("bbr", "cubic") if congestion.startswith(it)), None),
         **known,
     )

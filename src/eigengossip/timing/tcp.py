@@ -55,12 +55,14 @@ class Messages:
     def of(cls, links: Links, receivers: Indices, senders: Indices, transport: str) -> "Messages":
         """Messages share equally the uplinks at both of their ends and each link on the way."""
         n, paths = links.n, links.paths[links.n * senders + receivers]
-        out, into = (np.bincount(ends, minlength=n) for ends in (senders, receivers))
+        starts, stops = links.hops(senders, receivers)
+        out, into = np.bincount(starts, minlength=n), np.bincount(stops, minlength=n)
         crowding = _load(paths.sum(axis=0)) / links.capacities
         on_the_way = np.maximum.reduceat(crowding[paths.indices], paths.indptr[:-1])
-        at_ends = np.maximum(
-            (_load(out) / links.rates)[senders], (_load(into) / links.rates)[receivers]
-        )
+        sending, receiving = _load(out) / links.rates, _load(into) / links.rates
+        at_ends = np.maximum(sending[senders], receiving[receivers])
+        relayed, relays = stops[: len(senders)] != receivers, starts[len(senders) :]
+        at_ends[relayed] = np.maximum(at_ends[relayed], np.maximum(sending, receiving)[relays])
         latencies = links.latencies[senders, receivers]
         trips = latencies + links.latencies[receivers, senders]
 
@@ -71,8 +73,8 @@ class Messages:
         paced, streams = np.zeros(len(trips), bool), np.ones(len(trips))
         if transport == "sites":
             paced = (ends("congestion", "bbr") == "bbr").all(axis=0) & (trips > NEAR)
-            needed = list(map(stream_count, trips.tolist(), paced.tolist()))
-            streams = np.maximum(needed, ends("ranks", 1).max(axis=0))
+            degrees = np.maximum(out[senders], into[receivers]).tolist()
+            streams = np.array(list(map(stream_count, trips.tolist(), paced.tolist(), degrees)))
         return cls(
             receivers=receivers,
             senders=senders,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from eigengossip.core.limits import require_memory
+from eigengossip.core.striping import DIALS_OUT
 from eigengossip.gossip.formats.records import ENDS, end_columns
 from eigengossip.gossip.raw import Pairs
 from eigengossip.gossip.site_fields import COORDINATES, FIELDS, TEXTS, field_of
@@ -21,7 +22,8 @@ def site_in(table: Table, row: Row, header: list[str], fields: Mapping[int, str]
     """Return what some of the cells of a row say of a site."""
     site: dict[str, Any] = {}
     for column, field in fields.items():
-        if (cell := "".join(row.cells[column : column + 1])).lower() in MISSING and field != "name":
+        cell = "".join(row.cells[column : column + 1])
+        if cell.lower() in MISSING and field != "name" and (field, cell) != ("address", DIALS_OUT):
             continue
         if field in TEXTS:
             site[field] = unguarded(cell)
@@ -115,7 +117,7 @@ def beside_links(
             (folded(first) in of_site and field == "uplink" and unit_in(name, "rate"))
             or (field == "window" and unit_in(name, "size"))
             or (field == "congestion" and not any(map(is_amount, cells)))
-            or folded(name) in ("address", "mtu")
+            or folded(name) in ("address", "listen", "mtu")
             or field == "memory_rate"
         ):
             found[ends[0]][column] = "goodput" if field == "uplink" else str(field)

@@ -9,10 +9,9 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from eigengossip.core.limits import whole
+from eigengossip.core.striping import DIALS_OUT
 
 SITE, SITES, LISTEN, JOB = (f"EIGENGOSSIP_{name}" for name in ("SITE", "SITES", "LISTEN", "JOB"))
-#: What stands for the address of a site that only dials out.
-DIALS_OUT = "-"
 _EVERYWHERE = "", "0.0.0.0", "::"
 
 

@@ -145,7 +145,11 @@ class Connections:
         if isinstance(answer, str):
             yield Ended(link, answer)
             return
-        self.open[link] = Connection(link, Router(self.sockets), *answer, self._bbr)
+        try:
+            self.open[link] = Connection(link, Router(self.sockets), *answer, self._bbr)
+        except zmq.ZMQError as error:
+            yield Ended(link, f"cannot be called from here ({error})")
+            return
         self._connect(self.open[link], 0, 0)
 
     def _connect(self, connection: Connection, stream: int, count: int) -> None:
@@ -162,6 +166,7 @@ class Connections:
     def _read(self, router: Router, own: Connection | None) -> Iterator[Arrival | Ended | Intruded]:
         """Read a socket. All that came on a stream is read before the news of its end."""
         events = router.events()
+        ended, unnamed = ([], set()) if own else self._sort_out(events)
         for name, data in router.frames(2**62) if events else router.frames():
             connection = own or self._callers.get(name)
             try:
@@ -175,30 +180,36 @@ class Connections:
                     yield from self._ended(connection, f"sent what no real one would ({error})")
             if own and own.link not in self.open:
                 return
-        for event, value in events:
-            if own and not own.streams:
-                # The site has answered the knock. One with another key hangs up without a word.
-                late = event != zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL or value == zmq.ETIMEDOUT
-                yield from self._ended(own, NO_ANSWER if late else WRONG_KEY)
-                return
-            if own:
-                yield from self._ended(own, CLOSED)
-                return
-            yield from self._on_listener(event, value)
+        if own and events:
+            # The site has answered the knock. One with another key hangs up without a word.
+            event, code = events[0]
+            late = event != zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL or code == zmq.ETIMEDOUT
+            yield from self._ended(own, CLOSED if own.streams else NO_ANSWER if late else WRONG_KEY)
+        for name in ended + [self._accepted.pop(it) for it in unnamed & self._accepted.keys()]:
+            yield from self._ended(self._callers.pop(name), CLOSED)
+        if not own and _UNDECIPHERABLE in events:
+            yield Intruded()
         while len(self._strangers) > MOST_STRANGERS:
             del self._strangers[oldest := next(iter(self._strangers))]
-            if oldest not in self._accepted:
-                descriptors.hang_up(oldest, self._port)
+            descriptors.hang_up(oldest, self._port)
 
-    def _on_listener(self, event: int, value: int) -> Iterator[Ended | Intruded]:
-        if event == zmq.EVENT_ACCEPTED and value not in self._accepted:
-            self._strangers[value] = None
-        elif event == zmq.EVENT_DISCONNECTED:
-            self._strangers.pop(value, None)
-            if name := self._accepted.pop(value, None):
-                yield from self._ended(self._callers.pop(name), CLOSED)
-        elif (event, value) == _UNDECIPHERABLE:
-            yield Intruded()
+    def _sort_out(self, events: list[tuple[int, int]]) -> tuple[list[bytes], set[int]]:
+        """Return the callers' streams that have ended, and the descriptors of any without a name.
+
+        This comes before their frames are read, as a descriptor may be in use again by then.
+        """
+        ended, unnamed = [], set()
+        for event, descriptor in events:
+            if event == zmq.EVENT_ACCEPTED:
+                self._strangers[descriptor] = None
+                unnamed.discard(descriptor)
+            elif event == zmq.EVENT_DISCONNECTED:
+                self._strangers.pop(descriptor, None)
+                if name := self._accepted.pop(descriptor, None):
+                    ended.append(name)
+                else:
+                    unnamed.add(descriptor)
+        return ended, unnamed
 
     def _opened(
         self, router: Router, name: bytes, descriptor: int, frame: Open

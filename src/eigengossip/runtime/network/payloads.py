@@ -16,15 +16,15 @@ from eigengossip.runtime.protocol.messages import Message
 
 #: Flat arrays of bytes.
 Payload: TypeAlias = Sequence[Any]
-#: Returns the memory for a payload of some sizes.
-Landing: TypeAlias = Callable[[Message, Sequence[int]], Payload]
+#: Returns the memory for a site's payload of some sizes.
+Landing: TypeAlias = Callable[[int, Message, Sequence[int]], Payload]
 
 _SMALL = 2**14  # bytes of a payload that goes with the messages
 _PACED_CHUNK = 2**18
 _BURST_SECONDS = 0.02  # by which a sender that has fallen behind its pace may catch up
 
 
-def new_memory(_: Message, sizes: Sequence[int]) -> Payload:
+def new_memory(site: int, message: Message, sizes: Sequence[int]) -> Payload:
     """Return the `Landing` of a payload that nobody has expected."""
     return [np.empty(size, np.uint8) for size in sizes]
 
@@ -119,14 +119,14 @@ class Receiver:
         self._early: list[Chunk] = []  # which have overtaken their head
         self._complete, self._arrived = 0, Counter[int]()
 
-    def head(self, head: Head) -> None:
-        """Set memory aside for a payload."""
+    def head(self, head: Head, site: int) -> None:
+        """Set memory aside for a site's payload."""
         size = sum(head.sizes)
         if head.number != self._complete + len(self._incoming):
             raise ValueError("a payload out of its turn")
         if size > self._most_bytes:
             raise ValueError(f"a payload of {size:,} bytes")
-        parts = self._landing(head.message, head.sizes)
+        parts = self._landing(site, head.message, head.sizes)
         self._incoming[head.number] = _Incoming(head.message, parts, size)
         early, self._early = self._early, []
         for chunk in early:

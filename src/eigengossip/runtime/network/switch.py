@@ -1,6 +1,5 @@
 """Links over connections: this site's own, and those that it relays for two others."""
 
-from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 
@@ -8,9 +7,8 @@ from eigengossip.core import striping
 from eigengossip.runtime.network import frames as f
 from eigengossip.runtime.network.connections import Arrival, Connection, Connections
 from eigengossip.runtime.network.gauge import Gauge
-from eigengossip.runtime.network.payloads import Payload, Receiver, Sender
+from eigengossip.runtime.network.payloads import Landing, Receiver, Sender
 from eigengossip.runtime.protocol import events as e
-from eigengossip.runtime.protocol.messages import Message
 
 _PINGS = 5
 
@@ -18,10 +16,11 @@ _PINGS = 5
 class Channel:
     """One end of a link. ``site`` is at the other, once the protocol has said so."""
 
-    def __init__(self, switch: "Switch", link: int, connection: Connection, trip: float) -> None:
-        self.link, self.connection, self.site, self.pings = link, connection, -1, _PINGS
-        self.sender = Sender(link, trip)
-        self.receiver = Receiver(link, partial(switch.landing, self), switch.most_bytes)
+    def __init__(
+        self, link: int, connection: Connection, sender: Sender, receiver: Receiver
+    ) -> None:
+        self.link, self.connection, self.sender, self.receiver = link, connection, sender, receiver
+        self.site, self.pings = -1, _PINGS
 
     @property
     def direct(self) -> bool:
@@ -40,23 +39,15 @@ class Switch:
     """Carries out the protocol's actions, and turns frames into its events."""
 
     def __init__(
-        self,
-        site: int,
-        connections: Connections,
-        landing: Callable[[int, Message, Sequence[int]], Payload],
-        most_bytes: int,
+        self, site: int, connections: Connections, landing: Landing, most_bytes: int
     ) -> None:
-        self._site, self._connections, self._landing = site, connections, landing
-        self.most_bytes = most_bytes
+        self._site, self._connections = site, connections
+        self._receiver = partial(Receiver, landing=landing, most_bytes=most_bytes)
         self.channels: dict[int, Channel] = {}
         self.gauges: dict[int, Gauge] = {}  # of the latest link to each site
         self._calls: dict[int, Connection] = {}  # through relays, which have not answered yet
         self._circuits: dict[int, tuple[Connection, Connection]] = {}
         self._events: list[e.Event] = []
-
-    def landing(self, channel: Channel, message: Message, sizes: Sequence[int]) -> Payload:
-        """Return the memory for a payload."""
-        return self._landing(channel.site, message, sizes)
 
     def wait(self, seconds: float) -> list[e.Event]:
         """Send what the windows allow, and return what happens, as soon as anything does."""
@@ -138,7 +129,9 @@ class Switch:
             self._relay(connection, frame)
         elif isinstance(frame, f.Open | f.Relayed):
             self._calls.pop(link, None)
-            self.channels[link] = Channel(self, link, connection, frame.round_trip)
+            self.channels[link] = Channel(
+                link, connection, Sender(link, frame.round_trip), self._receiver(link)
+            )
             relay = frame.relay if isinstance(frame, f.Relayed) else None
             self._events.append(e.Opened(link, frame.round_trip, relay))
             connection.send(f.Ping(link, monotonic()))
@@ -162,7 +155,7 @@ class Switch:
                 self._flush(receiving)
                 self._events.append(e.Received(link, frame.message))
             case f.Head():
-                channel.receiver.head(frame)
+                channel.receiver.head(frame, channel.site)
                 receiving[channel] = None
             case f.Chunk():
                 channel.receiver.chunk(frame)

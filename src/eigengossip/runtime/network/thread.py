@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from random import SystemRandom
 from time import monotonic
@@ -14,11 +14,10 @@ from typing import Any, TypeVar
 from eigengossip.runtime.errors import PeerError, PeerWarning
 from eigengossip.runtime.network.connections import Connections
 from eigengossip.runtime.network.key import Key
-from eigengossip.runtime.network.payloads import Payload
+from eigengossip.runtime.network.payloads import Landing
 from eigengossip.runtime.network.switch import Switch
 from eigengossip.runtime.protocol.events import Call, Close, Log, Task, Tick
 from eigengossip.runtime.protocol.machine import Protocol
-from eigengossip.runtime.protocol.messages import Message
 from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import Job
 
@@ -39,7 +38,7 @@ class NetworkThread:
         standing: Standing,
         key: Key,
         listener: socket.socket | None,
-        landing: Callable[[int, Message, Sequence[int]], Payload],
+        landing: Landing,
         most_bytes: int,
     ) -> None:
         self.protocol = Protocol(job, standing, SystemRandom(), monotonic())

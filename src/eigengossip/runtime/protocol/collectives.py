@@ -64,6 +64,8 @@ class Collectives:
             if state.job.elastic:
                 awaited += [it for it in missing if it in links and self._attends(links[it])]
                 state.wait(links[site] for site in awaited)
+                for site in {*awaited} & links.keys() if self._stuck(began, limit) else ():
+                    state.close(links[site], "is at another call")
             else:
                 awaited += missing
                 self._require(missing, posted, awaited, purpose, began, limit)
@@ -83,15 +85,15 @@ class Collectives:
             self._membership.say(progress=own + 1 if heard is None else heard)
             state.progressed = state.now
 
-    def stepping(self, t: int | None) -> None:
-        """Note which round's step is under way, if one is."""
-        self._membership.say(stepping=None if t is None else (self._state.own.stage, t))
+    def stepping(self, step: tuple[int, int] | None) -> None:
+        """Note the epoch and the round of the step that is under way, if one is."""
+        self._membership.say(stepping=step)
         self.progress()
 
-    def held_up(self) -> int:
+    def held_up(self, epoch: int) -> int:
         """Return the latest round whose step a neighbour is known to have begun, or -1."""
         steps = (link.heartbeat.stepping for link in self._state.neighbours.values())
-        return max((it[1] for it in steps if it and it[0] == self._state.own.stage), default=-1)
+        return max((it[1] for it in steps if it and it[0] == epoch), default=-1)
 
     def meet(self, purpose: str) -> Call[tuple[int, tuple[tuple[int, int], ...]]]:
         """Wait for the sites that are present, and return the meeting's number and its tree."""
@@ -103,7 +105,8 @@ class Collectives:
         return state.own.meeting, state.own.tree or ()
 
     def adjourn(self) -> None:
-        """Leave a meeting."""
+        """Leave a meeting, and forget the parcels of those who were too late for it."""
+        self._parcels.clear()
         self._state.publish(purpose="")
 
     def awaited(self) -> bool:
@@ -159,13 +162,16 @@ class Collectives:
                     f"{state.endings.get(site, LEFT)}; see that {kind}'s log.",
                     [site],
                 )
-        if awaited and state.now - max(began, state.progressed) > limit:
+        if awaited and self._stuck(began, limit):
             raise PeerError(
                 f"{state.name} waited {limit:g} s for {kind} {awaited[0]} in {purpose}; that "
                 f"{kind} is frozen, held up or at another call, so see its log, or raise the "
                 "timeout.",
                 awaited[:1],
             )
+
+    def _stuck(self, began: float, limit: float) -> bool:
+        return self._state.now - max(began, self._state.progressed) > limit
 
     def _pop(self, site: int, tag: int) -> Any:
         payload = (queue := self._parcels[site, tag]).popleft()

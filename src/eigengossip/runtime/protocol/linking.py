@@ -7,6 +7,7 @@ that cannot reach each other go through a third, which both have a connection to
 import logging
 from collections import Counter
 
+from eigengossip.core.striping import RELAYS
 from eigengossip.gossip.repair import pair
 from eigengossip.runtime.protocol.events import (
     LEFT,
@@ -29,8 +30,6 @@ from eigengossip.runtime.protocol.messages import (
 from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import GRACE, Link, Phase, State
 
-#: To how many of the sites that listen one that needs a relay stays connected.
-RELAYS = 3
 _FIRST_RETRY, _LAST_RETRY, _UPGRADE_RETRY = 0.1, 1.5, 30.0
 _RELAY_WAIT, _DIRECT_WAIT = 1.0, 5.0  # the seconds for relays, and for a direct call, to connect
 _GREETING_SECONDS = 30.0
@@ -100,10 +99,10 @@ class Linking:
         if old:
             state.close(old)
         link.phase, link.needed, state.neighbours[link.site] = Phase.OPEN, state.now, link
-        degrees = (len(state.job.layout.neighbours[it]) for it in (state.site, link.site))
-        state.actions.append(
-            Establish(link.id, link.site, max(*degrees, state.job.addresses.count("")))
-        )
+        layout = state.job.layout.neighbours
+        crowd = [len(layout[state.site]), len(layout[link.site]), state.job.addresses.count("")]
+        crowd += [len(self._missed) + len(state.neighbours)] * (link.site not in layout[state.site])
+        state.actions.append(Establish(link.id, link.site, max(crowd)))
         state.seen.pop(link.site, None)
         if not state.job.elastic:
             state.endings.pop(link.site, None)
@@ -216,7 +215,9 @@ class Linking:
         if not state.job.elastic:
             return wanted - state.endings.keys() if state.own.running else wanted
         if state.own.running:
-            return layout.around(state.site, view.present)
+            records = (view.records[site] for site in view.reachable - view.present)
+            rejoining = (it.site for it in records if it.running and not it.stalled)
+            return layout.around(state.site, view.present.union(rejoining))
         # At a start, a neighbour that is missing is probably just late.
         late = state.now - state.began > GRACE / 2
         return layout.around(state.site, view.reachable) if late else wanted

@@ -137,7 +137,7 @@ class Membership:
         link, reason = state.neighbours.get(site), state.endings.get(site, LEFT)
         if link and link.paired:
             reason = f"was silent for {state.job.suspicion:g} s"
-        elif reason != LEFT and not state.job.survive:
+        elif not (reason == LEFT or state.job.survive or site in state.directory.view.reachable):
             raise PeerError(
                 f"{state.name} needs {kind} {site}, which {reason} in {purpose}; see that "
                 f"{kind}'s log, or go on without it by survive=True.",
@@ -157,6 +157,8 @@ class Membership:
             gone = dict.fromkeys(() if state.just_woke else self._present - present, state.now)
             kept = {it: when for it, when in self._departed.items() if state.now - when < GRACE}
             self._present, self._departed = present, kept | gone
+        if own.parent and state.now - self._departed.get(own.parent, -math.inf) > GRACE:
+            state.publish(parent=0)  # By now its place among the others is its own.
         majority = 2 * len(present) > state.n or state.now < self._majority_until
         if (majority := majority and own.running) != self.standing.majority:
             self.move(majority=majority)
@@ -171,8 +173,7 @@ class Membership:
 
     def verdict(self, link: Link, verdict: Verdict) -> None:
         """Hear the higher site's decision."""
-        link.pairing.relation = Relation.PAIRED if verdict.paired else Relation.AHEAD
-        self.hear(link, link.heartbeat)
+        self._settle(link, Relation.PAIRED if verdict.paired else Relation.AHEAD)
 
     def attend(self, done: Callable[[], bool] = lambda: True) -> Call[None]:
         """Between two steps, hand models over and take them as need be, until ``done``."""
@@ -256,10 +257,15 @@ class Membership:
         elif not (paired := known or own.fits(theirs)) and theirs.prevails(own):
             pairing.relation = Relation.AHEAD
         else:
-            pairing.relation = Relation.PAIRED if paired else Relation.BEHIND
-            self.hear(link, link.heartbeat)
+            self._settle(link, Relation.PAIRED if paired else Relation.BEHIND)
             state.beat([link])
             state.send(link, Verdict(pairing.between, paired))
+
+    def _settle(self, link: Link, relation: Relation) -> None:
+        link.pairing.relation = relation
+        if link.paired:
+            self._state.endings.pop(link.site, None)
+            self.hear(link, link.heartbeat)
 
     def _report(self) -> None:
         """Tell of sites that were refused, and of those that are back."""
@@ -273,7 +279,6 @@ class Membership:
             link, near = state.neighbours.get(site), site in state.job.layout.neighbours[state.site]
             if (link.paired and not state.suspect(link)) if link else not near:
                 self.lost.remove(site)
-                state.endings.pop(site, None)
                 if site in self._warned:
                     self._warned.remove(site)
                     state.log(f"has {state.job.kind} {site} back", warns=True)

@@ -103,7 +103,7 @@ class Heartbeat(Typed, frozen=True):
     progress
         A Lamport clock of steps and arriving bytes, which stands still only if the whole job does.
     stepping
-        Its stage and the round whose step is under way, if one is.
+        The step that is under way, if one is: how often it has started from a state, and the round.
     """
 
     standing: Standing

@@ -10,23 +10,23 @@ from eigengossip.runtime.protocol.membership import Membership
 from eigengossip.runtime.protocol.messages import READY
 from eigengossip.runtime.protocol.state import GRACE, State
 
-_FIRST_NOTICE, _NOTICE_SECONDS = 1.0, 30.0
+_LOOK_SECONDS, _FIRST_NOTICE, _NOTICE_SECONDS = 1.0, 5.0, 30.0
 
 
 class Wait:
     """A wait for other sites, which says who they are and what has been seen of them."""
 
     def __init__(self, state: State, linking: Linking, *, start: bool) -> None:
-        self._state, self._linking, self._said = state, linking, ""
+        self._state, self._linking, self._start, self._said = state, linking, start, ""
         self._level = logging.WARNING if start and state.job.kind == "site" else logging.INFO
-        self._began, self._told = state.now, state.now - _NOTICE_SECONDS * start
+        self._began, self._told = state.now, state.now - (_NOTICE_SECONDS - _FIRST_NOTICE) * start
         self._looked = self._began
 
     def check(self, sites: Iterable[int], limit: float | None = None) -> None:
         """Tell the user now and then, and raise `PeerError` once it has lasted too long."""
         state = self._state
         late = limit is not None and state.now - self._began > limit
-        if not late and state.now - self._looked < _FIRST_NOTICE:
+        if not late and state.now - self._looked < _LOOK_SECONDS:
             return
         sites, self._looked = sorted(sites), state.now
         who = "; and for ".join(map(self._linking.describe, sites))
@@ -36,7 +36,8 @@ class Wait:
                 "same key, and open the port of each that has an address.",
                 sites,
             )
-        if state.now - self._told > _NOTICE_SECONDS or (self._said and who != self._said):
+        news = who != self._said and self._start and not state.seen.keys().isdisjoint(sites)
+        if news or state.now - self._told > _NOTICE_SECONDS:
             self._told, self._said = state.now, who
             state.log(f"is waiting for {who}", self._level)
 
@@ -64,6 +65,7 @@ def agree(
     over = _stage(state, Wait(state, linking, start=True), stage, least, limit)
     yield from membership.attend(lambda: state.now > state.deadline or over())
     if stage == READY:
+        membership.taken_at = None
         state.publish(running=True)
 
 
@@ -93,8 +95,10 @@ def _stage(state: State, wait: Wait, stage: int, least: int, limit: float) -> Ca
         agreed = (due | state.neighbours.keys()) - running <= state.paired.keys()
         if running:
             return bool(running & view.present) and (agreed or waited > GRACE / 5)
-        early = missing and stage == 1 and waited < GRACE
+        early = bool(missing) and stage == 1 and waited < GRACE
         together = all(it.stage == stage and it.site in view.present for it in records)
+        unlinked = (it for it in state.job.layout.links - view.links if view.reachable >= set(it))
+        early = early or (stage == READY and waited < 2 * GRACE and any(unlinked))
         return agreed and together and not early
 
     return over

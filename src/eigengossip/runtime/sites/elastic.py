@@ -65,7 +65,7 @@ class ElasticPeers(SitePeers):
 
     def outdates(self, saved: Standing) -> bool:
         """Return whether a model that was taken at this start prevails over a saved one."""
-        return not self.running and self.ask(lambda it: it.membership.outdates(saved))
+        return self.ask(lambda it: it.membership.outdates(saved))
 
     def resume(self, loaded: Standing | None) -> None:
         """Go on after all have had the chance to load a state, as this site may have done.

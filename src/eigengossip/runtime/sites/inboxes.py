@@ -52,7 +52,7 @@ class Inboxes:
                 transfer = self._expected.pop((site, message.tag), None)
             if transfer and [it.nbytes for it in transfer.inboxes[site]] == list(sizes):
                 return payload_of(transfer.inboxes[site])
-        return new_memory(message, sizes)
+        return new_memory(site, message, sizes)
 
     def read(self, site: int, tag: int) -> None:
         """Note that a parcel has been fetched."""

@@ -68,6 +68,7 @@ class SitePeers(Peers):
         self.local = self.replicas = ranks if job.kind == "site" else None
         self.group, self.lost, self.lineage = ranks.group, set(), ""
         self._ranks, self._network, self._inboxes = ranks, network, inboxes
+        self._epoch, self._loaded = 0, True
         self._threads, self._closed = list[threading.Thread](), False
 
     @property
@@ -129,7 +130,8 @@ class SitePeers(Peers):
         """Start a transfer."""
         self._require_open()
         landings = {site: list(map(_on_host, own)) for site, own in inboxes.items()}
-        transfer = _Transfer(purpose, self.tag(purpose, key), landings)
+        epoch = None if key is None else self._epoch  # Collectives have no key, and no epoch.
+        transfer = _Transfer(purpose, self.tag(purpose, key, epoch), landings)
         transfer.targets = inboxes
         if self.first and not self.elastic:
             self._inboxes.expect(transfer)
@@ -181,17 +183,20 @@ class SitePeers(Peers):
         """Note which round's step is under way, for neighbours that have run out of batches."""
         if self.first and not self.elastic:
             with self.network.using() as protocol:
-                protocol.collectives.stepping(t)
+                protocol.collectives.stepping(None if t is None else (self._epoch, t))
 
     def held_up(self) -> int:
         """Return the latest round whose step a neighbour has begun. The first rank knows that."""
         with self.network.using() as protocol:
-            return protocol.collectives.held_up()
+            return protocol.collectives.held_up(self._epoch + self._loaded)
 
     def loaded(self, lineage: str) -> None:
         """Note that a state has been loaded, after which earlier rounds say nothing."""
-        self.lineage = lineage or self.lineage
-        self.ask(lambda it: it.state.publish(stage=it.state.own.stage + 1))
+        self.lineage, self._loaded = lineage or self.lineage, True
+
+    def begin_epoch(self) -> None:
+        """Note the first step from a state. Inboxes from before that must get no message."""
+        self._epoch, self._loaded = self._epoch + 1, False
 
     def close(self) -> None:
         """Leave, once what was sent has arrived."""
@@ -238,9 +243,8 @@ class SitePeers(Peers):
         inboxes = {site: it for site, it in transfer.inboxes.items() if site not in transfer.absent}
         for site, inbox in inboxes.items() if self.first else ():
             for tensor, part in zip(inbox, arrived[0][site], strict=True):
-                as_bytes(tensor).copy_(
-                    torch.from_numpy(part)
-                )  # which is nothing if it landed there
+                if part.ctypes.data != tensor.data_ptr():  # It came before it was expected.
+                    as_bytes(tensor).copy_(torch.from_numpy(part))
         if self.several:
             self._hand_out(purpose, arrived, inboxes)
         for site, inbox in inboxes.items():

@@ -20,6 +20,7 @@ from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.network.addresses import Address, Sites, listening_at
 from eigengossip.runtime.network.key import Key, key_in_use
+from eigengossip.runtime.network.payloads import new_memory
 from eigengossip.runtime.network.thread import NetworkThread
 from eigengossip.runtime.protocol.directory import Layout
 from eigengossip.runtime.protocol.facts import Facts
@@ -92,10 +93,8 @@ def connected_peers(
     job = _job(place, pairs, facts, timeout)
     peers = _started(SitePeers, place, job, "", most_bytes, device)
     # The first rank knows better who is late, and the others hear from it.
-    place.ranks.timeout, peers.timeout = (
-        _FOREVER if place.ranks.rank else start_timeout,
-        start_timeout,
-    )
+    place.ranks.timeout = _FOREVER if place.ranks.rank else timeout
+    peers.timeout = start_timeout
     with peers.closing_on_error():
         peers.connect(start_timeout)
         with agreeing(peers, "the start"):
@@ -150,7 +149,8 @@ def _started(
     with agreeing(ranks, "the start of the network"):
         if ranks.rank == 0:
             key, listener = place.key or key_in_use(), place.listener or place.sites.listener()
-            own = _fresh(job, origin), key, listener, inboxes.landing, most_bytes + _SPARE_BYTES
+            landing = new_memory if job.elastic else inboxes.landing
+            own = _fresh(job, origin), key, listener, landing, most_bytes + _SPARE_BYTES
             network = NetworkThread(job, *own)
     peers = kind(job, place.ranks, network, inboxes, device)
     if network:

@@ -91,8 +91,9 @@ class Linking:
         """Open a link, unless this is the lower site and has a better one."""
         state, old = self._state, self._state.neighbours.get(link.site)
         if state.site < link.site:
-            direct = old and old.relay is not None and link.relay is None and state.job.elastic
-            if old and not (direct or state.suspect(old)):
+            direct = old and old.relay is not None and link.relay is None
+            repairable = state.job.elastic and not state.own.purpose  # A meeting's tree is not.
+            if old and not ((direct and repairable) or state.suspect(old)):
                 state.close(link)
                 return
             state.send(link, Welcome())
@@ -288,17 +289,10 @@ class Linking:
 
     def _prune(self, link: Link, wanted: bool) -> None:
         state, view = self._state, self._state.directory.view
-        if (
-            wanted
-            or not (link.called and state.job.elastic)
-            or (
-                link.site not in view.present
-                or state.own.purpose
-                or link.pairing.exchanges
-                or link.requested
-                or pair(state.site, link.site) in view.bridges
-            )
-        ):
+        spare = link.called and state.job.elastic and link.site in view.present and not wanted
+        busy = state.own.purpose or link.pairing.exchanges or link.requested
+        relaying = link.record and state.site in link.record.relayed.values()
+        if not spare or busy or relaying or pair(state.site, link.site) in view.bridges:
             link.needed = state.now
         elif state.now - link.needed > GRACE:
             state.send(link, Leave())

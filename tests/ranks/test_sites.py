@@ -28,6 +28,7 @@ CASES = [
     ("one-peer-exp:3", "dsgd,every=2,outer=auto,fragments=2,delay=2"),
     ("line:3", "dsgd,every=3,outer=auto,compress=int4,fragments=2,delay=1"),
     ("line:3", "all-reduce,every=2,compress=top-k:0.2,delay=1"),
+    ("ring:3,directed", "dsgd"),
 ]
 
 

@@ -217,7 +217,7 @@ def start_node(
             peers = elastic(place, stated, origin)
             return Node(model, optimizer, method, given, facts, peers, row, frozen, nodes)
         limits = {"timeout": wait, "start_timeout": timeout or START_TIMEOUT}
-        pairs = weighted_pairs(given)
+        pairs = [(a, b) for a, b in given.network.links.tolist()]  # One-way links count too.
         peers = start.connected_peers(
             place, pairs, stated, device, most_bytes=most_bytes(), **limits
         )

@@ -38,6 +38,8 @@ class Messages:
         The most streams that it may use, and whether they run BBR. Otherwise it is CUBIC.
     windows, first_windows
         The most bytes that a stream may have under way, and those with which it starts.
+    between_sites
+        Whether they leave at once, at their link's rate. Gloo's wait for an inbox, and overflow.
     """
 
     receivers: Indices
@@ -50,6 +52,7 @@ class Messages:
     paced: Array
     windows: Array
     first_windows: Array
+    between_sites: bool
 
     @classmethod
     def of(cls, links: Links, receivers: Indices, senders: Indices, transport: str) -> "Messages":
@@ -86,6 +89,7 @@ class Messages:
             paced=paced,
             windows=ends("window", USUAL_WINDOW).min(axis=0),
             first_windows=_FIRST_PACKETS * ends("mtu", _USUAL_MTU).min(axis=0),
+            between_sites=transport == "sites",
         )
 
     def durations(self, size: float, interval: float = 0.0) -> Array:
@@ -119,9 +123,9 @@ class Messages:
         return size * self.seconds_a_byte + waits * self.round_trips + self.setup
 
     def finish(self, durations: Array, ready: Array, opened: Array) -> tuple[Array, Array]:
-        """Return when each node has sent all, and is done. Senders wait to hear of inboxes."""
+        """Return when each node has sent all, and is done. On Gloo it must hear of inboxes."""
         heard = opened[self.receivers] + self.round_trips - self.latencies
-        gone = np.maximum(ready[self.senders], heard) + durations
+        gone = np.maximum(ready[self.senders], 0 if self.between_sites else heard) + durations
         sent = ready.copy()
         np.maximum.at(sent, self.senders, gone)
         done = sent.copy()

@@ -17,7 +17,7 @@ _GROWTH = 1.03
 
 
 class Gauge:
-    """Measures bursts, which last for as long as any bytes are under way.
+    """Measures bursts, which last for as long as any payload is under way.
 
     A thin link gets a small window and few streams, so that none of them is silent for long. A long
     and wide one is paced just above its rate. Its streams would otherwise overflow its queue

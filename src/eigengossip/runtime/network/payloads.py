@@ -83,7 +83,7 @@ class Sender:
 
     def _chunk(self, own: _Outgoing, lanes: int, now: float) -> Chunk:
         gauge = self.gauge
-        if not self._under_way.total():
+        if not (own.part or own.offset or self._under_way.total()):
             gauge.begin(now)
         usable = range(1, 1 + min(lanes, gauge.streams(own.size))) if own.size > _SMALL else [0]
         lane = min(usable, key=self._under_way.__getitem__)

@@ -162,6 +162,9 @@ class Membership:
         majority = 2 * len(present) > state.n or state.now < self._majority_until
         if (majority := majority and own.running) != self.standing.majority:
             self.move(majority=majority)
+        for link in list(state.neighbours.values()):
+            if link.pairing.relation is Relation.AHEAD and link.site in view.present:
+                state.close(link, LEFT)  # The two parts have paired elsewhere, so these will too.
         loading = own.purpose and not own.running
         if self.source or loading or own.stalled or state.leaving or not state.heartbeat.finite:
             return

@@ -120,3 +120,14 @@ def test_a_model_that_was_once_handed_on_is_no_reason_to_pair_after_a_long_split
     case.network.after(60, lambda: case.network.cut([(0, 1), (3, 1)], down=False))
     late = [text for when, text in logged(case.run(), "takes") if when > 55]
     assert [text[:6] for text in late] == ["Site 1"]
+
+
+@pytest.mark.parametrize("seed", [5680, 7360])
+def test_of_two_equal_parts_one_gives_way_and_no_model_goes_back(seed):
+    case = Case(seed).run()
+    takers = [site.site for site, own, *_ in case.taken if own]
+    assert len(takers) == len(set(takers)) == 4
+
+
+def test_no_model_is_taken_from_a_part_that_has_merged_with_this_one_meanwhile():
+    assert [site.site for site, *_ in Case(12628).run().taken] == [3]

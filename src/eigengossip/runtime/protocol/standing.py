@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=0, lt=2**62)]
-_NEAR = 0.01
+_NEAR, _LEVEL_STEPS = 0.01, 4
 
 
 class Standing(Struct, frozen=True, array_like=True):
@@ -64,4 +64,8 @@ class Standing(Struct, frozen=True, array_like=True):
         """Return whether the other gives way: to a majority, and failing that to more work."""
         if self.outvotes(other) or other.outvotes(self):
             return self.outvotes(other)
+        # Two equal parts overtake each other at each step, and would swap their models to and fro.
+        level = abs(self.work - other.work) <= _LEVEL_STEPS * len(self.members | other.members)
+        if level and self.members and other.members and self.members.isdisjoint(other.members):
+            return min(self.members) < min(other.members)
         return (self.work, self.rounds, -self.site) >= (other.work, other.rounds, -other.site)

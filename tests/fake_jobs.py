@@ -135,7 +135,7 @@ class Site(Process):
 
         def swap(phase, receivers, senders):
             posted = {site: dict(known) for site in receivers}
-            collectives.post(tag := 2 * number + phase, posted)
+            collectives.post({(tag := 2 * number + phase): posted})
             for theirs in (yield collectives.fetch(tag, posted, senders, "the mean", 100)).values():
                 known.update(theirs)
 

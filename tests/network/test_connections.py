@@ -64,7 +64,7 @@ def connect(*networks, limit=60):
 
 def post(network, site, data):
     with network.using() as protocol:
-        protocol.collectives.post(1, {site: [np.frombuffer(data, np.uint8)]})
+        protocol.collectives.post({1: {site: [np.frombuffer(data, np.uint8)]}})
 
 
 def fetched(network, site, limit=60):
@@ -126,6 +126,17 @@ def test_a_transfer_that_flows_outlasts_the_timeout(start):
     _, a, b = tapped(start, rate=1e6, timeout=2)
     post(b, 0, data := os.urandom(5_000_000))
     assert fetched(a, 1, limit=2) == data
+
+
+def test_a_parcel_that_is_held_leaves_when_its_receiver_is_ready(start):
+    _, a, b = tapped(start)
+    with b.using() as protocol:
+        protocol.collectives.post({1: {0: [np.frombuffer(b"held", np.uint8)]}}, hold_for=1)
+    post(b, 0, b"sent later")
+    assert fetched(a, 1) == b"sent later"
+    with a.using() as protocol:
+        protocol.collectives.expect(1, [1])
+    assert fetched(a, 1) == b"held"
 
 
 def test_one_silent_stream_ends_its_link_though_heartbeats_pass(start):

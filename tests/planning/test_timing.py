@@ -106,8 +106,9 @@ def test_a_ring_waits_for_its_slowest_link_and_a_one_way_ring_for_the_mean(delay
     one_way = (np.eye(n) + np.roll(np.eye(n), 1, axis=0)) / 2
     assert small(graph, links, "1s") == pytest.approx(1 + max(delays), rel=1e-2)
     assert small(one_way, links, "1s") == pytest.approx(1 + np.mean(delays), rel=1e-2)
-    # Without work to hide it, the word that an inbox is open is what a sender waits for.
-    assert small(one_way, links) == pytest.approx(max(delays), rel=1e-2)
+    # Without work to hide it, the word that an inbox is open is what a rank waits for.
+    assert small(one_way, links) == pytest.approx(np.mean(delays), rel=1e-2)
+    assert small(one_way, links, transport="group") == pytest.approx(max(delays), rel=1e-2)
 
 
 def test_messages_share_a_link_that_they_cross():
@@ -137,11 +138,12 @@ def exchange(links, size, compute=0, **options):
     return eg.seconds_per_round("line:2", links, **own, **options) - compute
 
 
-@pytest.mark.parametrize(("transport", "ranks", "streams"), [("group", 1, 1), ("sites", 50, 50)])
-def test_a_stream_carries_one_window_in_each_round_trip(transport, ranks, streams):
-    links = uniform(2, {"window": "1 MB", "ranks": ranks, "congestion": "cubic"}, **FAR)
+@pytest.mark.parametrize(("transport", "streams"), [("group", 1), ("sites", 48)])
+def test_a_stream_carries_one_window_in_each_round_trip(transport, streams):
+    links = uniform(2, {"window": "1 MB", "congestion": "cubic"}, **FAR)
     found = exchange(links, 1e9, transport=transport)
-    assert found == pytest.approx(0.2 * 1000 / streams, rel=0.02)
+    asking = 0.1 * (transport == "group")  # whether the inbox is open
+    assert found == pytest.approx(0.2 * (1000 / streams - 1) + 0.1 + asking, rel=1e-3)
 
 
 @pytest.mark.parametrize(("pause", "doublings"), [(0.1, 0), (0.9, 2), (60, 5)])

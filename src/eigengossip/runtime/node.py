@@ -221,6 +221,7 @@ def start_node(
         peers = start.connected_peers(
             place, pairs, stated, device, most_bytes=most_bytes(), **limits
         )
+        peers.senders_change = given.schedule.period != 1
     else:
         if not dist.is_initialized():
             join_as(gossip, device, survive=survive, timeout=wait)

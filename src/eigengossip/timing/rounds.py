@@ -133,6 +133,9 @@ class Machines:
         due = deque[tuple[int, Array, Array | float]]()  # a round, its wait, and the work after it
         ends = deque([clock], maxlen=traffic.inboxes(numbers * max(sizes.cycle)))
 
+        # Sites whose neighbours stay the same send without waiting to hear of an inbox.
+        early = math.inf if self.transport == "sites" and traffic.gossip.schedule.period == 1 else 0
+
         def reach(stop: int) -> None:
             nonlocal clock, now
             while due and due[0][0] <= stop:
@@ -149,11 +152,12 @@ class Machines:
                     due.append((t + timing.delay, clock, 0.0))
                     continue
                 (messages, durations, work), clock = step, clock + before
-                free, done = messages.finish(durations, ready := np.maximum(clock, free), ends[0])
+                ready = np.maximum(clock, free)
+                free, done = messages.finish(durations, ready, ends[0] - early)
                 if traffic.reduces:  # Each node hands out the slice that it has averaged.
-                    free, done = messages.finish(durations, done, ready)
+                    free, done = messages.finish(durations, done, ready - early)
                 for _ in range(traffic.gossip.steps.count - 1):
-                    free, done = messages.finish(durations, done + work, done + work)
+                    free, done = messages.finish(durations, done + work, done + work - early)
                 due.append((t + timing.delay, done, work))
             reach(t)
             yield clock

@@ -39,7 +39,7 @@ class Messages:
     windows, first_windows
         The most bytes that a stream may have under way, and those with which it starts.
     between_sites
-        Whether they leave at once, at their link's rate. Gloo's wait for an inbox, and overflow.
+        Whether they keep to their link's rate. Gloo's do not, and under CUBIC overflow its queue.
     """
 
     receivers: Indices
@@ -110,6 +110,7 @@ class Messages:
 
         queues = streams * flight * self.seconds_a_byte / _QUEUE
         recovery = _RECOVERY_CUBIC * np.log2(1 + queues) * (queues - 0.5).clip(0, 1)
+        recovery *= not self.between_sites
         halvings = (interval - steady - trips * (1 + recovery)) // (trips + _LEAST_TIMEOUT)
         cubic = steady + trips * np.maximum(recovery, np.minimum(halvings, np.log2(flight / first)))
         return np.where(self.paced, bbr, cubic) + self.setup
@@ -123,9 +124,9 @@ class Messages:
         return size * self.seconds_a_byte + waits * self.round_trips + self.setup
 
     def finish(self, durations: Array, ready: Array, opened: Array) -> tuple[Array, Array]:
-        """Return when each node has sent all, and is done. On Gloo it must hear of inboxes."""
+        """Return when each node has sent all, and is done. Senders wait to hear of inboxes."""
         heard = opened[self.receivers] + self.round_trips - self.latencies
-        gone = np.maximum(ready[self.senders], 0 if self.between_sites else heard) + durations
+        gone = np.maximum(ready[self.senders], heard) + durations
         sent = ready.copy()
         np.maximum.at(sent, self.senders, gone)
         done = sent.copy()

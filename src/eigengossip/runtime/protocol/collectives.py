@@ -13,7 +13,7 @@ from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.protocol.events import LEFT, Call, Receipt
 from eigengossip.runtime.protocol.linking import Linking
 from eigengossip.runtime.protocol.membership import Membership
-from eigengossip.runtime.protocol.messages import Parcel
+from eigengossip.runtime.protocol.messages import Parcel, Ready
 from eigengossip.runtime.protocol.starting import Wait
 from eigengossip.runtime.protocol.state import Link, State
 
@@ -26,18 +26,34 @@ class Collectives:
     def __init__(self, state: State, linking: Linking, membership: Membership) -> None:
         self._state, self._linking, self._membership = state, linking, membership
         self._parcels: dict[tuple[int, int], deque[Any]] = {}  # by site and tag
+        self._ready: set[tuple[int, int]] = set()
+        self._held: dict[tuple[int, int], list[tuple[int, Any]]] = {}  # tags and payloads
 
     def arrived(self, link: Link, parcel: Parcel, payload: Any) -> None:
         """Keep a parcel until it is fetched."""
         self._parcels.setdefault((link.site, parcel.tag), deque()).append(payload)
 
-    def post(self, tag: int, payloads: Mapping[int, Any]) -> None:
-        """Send parcels. In a meeting they must arrive before their sender leaves it."""
-        state = self._state
-        receipt = Receipt.DELIVERED if state.job.elastic else Receipt.COPIED
-        for site, payload in payloads.items():
-            if link := state.neighbours.get(site):
-                state.send(link, Parcel(tag), payload, receipt)
+    def expect(self, tag: int, senders: Collection[int]) -> None:
+        """Tell some sites that they may send what they hold back for a tag."""
+        for site in self._state.neighbours.keys() & senders:
+            self._state.send(self._state.neighbours[site], Ready(tag))
+
+    def ready(self, link: Link, ready: Ready) -> None:
+        """Send what has been held back, or note that it need not be."""
+        if (held := self._held.pop((link.site, ready.tag), None)) is None:
+            self._ready.add((link.site, ready.tag))
+        else:
+            self._send(link, held)
+
+    def post(self, parcels: Mapping[int, Mapping[int, Any]], hold_for: int | None = None) -> None:
+        """Send payloads by their tags and sites: now, or when each site is ready for some tag."""
+        for site in self._state.neighbours.keys() & set().union(*parcels.values()):
+            own = [(tag, payloads[site]) for tag, payloads in parcels.items() if site in payloads]
+            if hold_for is None or (site, hold_for) in self._ready:
+                self._ready.discard((site, hold_for or 0))
+                self._send(self._state.neighbours[site], own)
+            else:
+                self._held[site, hold_for] = own
         self.progress()
 
     def fetch(
@@ -61,6 +77,7 @@ class Collectives:
             awaited = [
                 it for it, own in posted.items() if it in links and id(own) in links[it].unsent
             ]
+            awaited += [it for it in posted if (it, tag) in self._held and it not in state.endings]
             if state.job.elastic:
                 awaited += [it for it in missing if it in links and self._attends(links[it])]
                 state.wait(links[site] for site in awaited)
@@ -169,6 +186,12 @@ class Collectives:
                 "timeout.",
                 awaited[:1],
             )
+
+    def _send(self, link: Link, parcels: list[tuple[int, Any]]) -> None:
+        """In a meeting, parcels must arrive before their sender leaves it."""
+        receipt = Receipt.DELIVERED if self._state.job.elastic else Receipt.COPIED
+        for tag, payload in parcels:
+            self._state.send(link, Parcel(tag), payload, receipt)
 
     def _stuck(self, began: float, limit: float) -> bool:
         return self._state.now - max(began, self._state.progressed) > limit

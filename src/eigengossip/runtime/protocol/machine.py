@@ -169,6 +169,8 @@ class Protocol:
                 self.exchanges.offered(link, message, payload)
             case m.Decline():
                 self.exchanges.declined(link, message)
+            case m.Ready():
+                self.collectives.ready(link, message)
             case m.Parcel():
                 self.collectives.arrived(link, message, payload)
             case m.Records():

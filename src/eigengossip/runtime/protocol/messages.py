@@ -167,6 +167,12 @@ class Decline(Typed, frozen=True):
     round: Count
 
 
+class Ready(Typed, frozen=True):
+    """The sender expects the parcels of some tag."""
+
+    tag: Count
+
+
 class Parcel(Typed, frozen=True):
     """Tensors for the transfer of some tag."""
 
@@ -189,6 +195,7 @@ Message: TypeAlias = (
     | StateTransfer
     | Offer
     | Decline
+    | Ready
     | Parcel
     | Leave
 )

@@ -31,6 +31,7 @@ class _Transfer(Transfer):
     targets: Parcels
     wait: Callable[[], Any]
     absent: set[int]
+    held: bool
 
 
 class _Part(NamedTuple):
@@ -50,9 +51,11 @@ class SitePeers(Peers):
     ----------
     lineage
         The run that the model descends from.
+    senders_change
+        If so, a round's message is held until it is expected, or it would crowd out an earlier one.
     """
 
-    all_connected = False
+    all_connected = senders_change = False
 
     def __init__(
         self,
@@ -135,6 +138,10 @@ class SitePeers(Peers):
         transfer.targets = inboxes
         if self.first and not self.elastic:
             self._inboxes.expect(transfer)
+        transfer.held = self.senders_change and key is not None
+        if self.first and transfer.held:
+            with self.network.using() as protocol:
+                protocol.collectives.expect(transfer.tag, inboxes)
         return transfer
 
     def send(self, transfer: Transfer, outboxes: Parcels) -> Transfer:
@@ -230,8 +237,8 @@ class SitePeers(Peers):
         parts = self._gathered(purpose, own) if self.sharded else [own]
         if self.first:
             with self.network.using() as protocol:
-                for rank, part in enumerate(parts):
-                    protocol.collectives.post(_tag(transfer, rank), part.sent)
+                parcels = {_tag(transfer, rank): part.sent for rank, part in enumerate(parts)}
+                protocol.collectives.post(parcels, transfer.tag if transfer.held else None)
         yield
         arrived: list[dict[int, Payload]] = []
 

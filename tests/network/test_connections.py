@@ -149,10 +149,13 @@ def test_one_silent_stream_ends_its_link_though_heartbeats_pass(start):
 
 
 def test_a_site_says_what_it_has_seen_of_each_that_it_waits_for(start, caplog):
+    def greet():
+        with suppress(OSError):
+            while True:
+                other.accept()[0].send(b"HTTP")
+
     with socket.create_server(("127.0.0.1", 0)) as other:
-        threading.Thread(
-            target=lambda: [other.accept()[0].send(b"HTTP") for _ in range(99)], daemon=True
-        ).start()
+        threading.Thread(target=greet, daemon=True).start()
         addresses = ["", local(), local(), f"127.0.0.1:{other.getsockname()[1]}", ""]
         pairs = [(0, site) for site in range(1, 5)]
         own = start(0, addresses, pairs=pairs)

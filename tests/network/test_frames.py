@@ -127,3 +127,22 @@ def test_the_gauge_finds_a_rate_and_gives_a_thin_link_one_stream(rate, streams):
     assert gauge.rate == pytest.approx(rate, rel=0.01)
     assert gauge.pace == pytest.approx(1.05 * rate, rel=0.01)
     assert gauge.streams(48 * 2**20) == streams
+
+
+def test_a_slow_start_sets_no_pace_and_a_pace_that_is_too_low_soon_rises():
+    gauge, now = Gauge(0.3), 0.0
+
+    def burst(size, line):
+        nonlocal now
+        gauge.begin(now)
+        rate, now = min(line, gauge.pace), now + 0.3
+        for _ in range(100):
+            gauge.add(size // 100, now := now + size / 100 / rate)
+        return rate
+
+    burst(2**20, 1e6)
+    assert burst(2**26, 1e8) == 1e8
+    gauge = Gauge(0.3)
+    for _ in range(10):
+        burst(2**20, 1e6)
+    assert [burst(2**20 * 2**k, 1e8) for k in range(11)][-1] == 1e8

@@ -11,9 +11,9 @@ _WINDOW_SECONDS, _WINDOW_TRIPS = 0.25, 2.5  # for which the link's rate fills a 
 _LANE_BYTES = 2**19  # of the window, for which one more stream is used
 _RATED = 2**16  # bytes from which a burst tells of a rate
 _FULL_SECONDS, _FULL_TRIPS = 2.0, 10  # after which a burst is past TCP's slow start
-# The pace, as a multiple of the rate: after the first sample, while the rate grows, and after that
-_FIRST_GAIN, _PROBING_GAIN, _GAIN = 2.0, 1.25, 1.05
-_GROWTH = 1.03
+_GAINS = 1.05, 1.25, 1.5, 2.0  # the pace, as a multiple of the rate
+_KEPT_UP = 0.75  # the share of that gain from which a link may be quicker still
+_WARM_BYTES = 2**24  # from which a first burst says more of the link than of TCP's slow start
 
 
 class Gauge:
@@ -28,7 +28,8 @@ class Gauge:
         self.round_trip, self._rates = round_trip, deque[float](maxlen=8)
         self._arrived, self._peak = 0, 0.0
         self._since, self._sampled = 0.0, 0  # of the sample of the rate that is being taken
-        self._before, self._gain, self._filled = math.nan, math.inf, False
+        self._before, self._filled = math.nan, False
+        self._level: int | None = None  # of the gain, once it is paced
 
     @property
     def rate(self) -> float:
@@ -38,7 +39,7 @@ class Gauge:
     @property
     def pace(self) -> float:
         """The bytes a second at which to send."""
-        return self._gain * max(self._rates, default=1)
+        return math.inf if self._level is None else _GAINS[self._level] * self.rate
 
     @property
     def window(self) -> int:
@@ -79,9 +80,12 @@ class Gauge:
             self._since, self._sampled, self._filled = now, 0, True
 
     def _judge(self) -> None:
-        """Set the pace from a sample that was long enough. A rate that grows may grow further."""
-        if self._peak and math.isinf(self._gain):
-            self._gain = _FIRST_GAIN
-        elif self._peak:
-            self._gain = _PROBING_GAIN if self._peak > _GROWTH * self._before else _GAIN
-        self._peak = 0.0
+        """After a sample that was long enough, raise the gain if the link has kept up."""
+        peak, self._peak = self._peak, 0.0
+        if peak and self._level is not None:
+            kept_up = peak > self._before * (1 + _KEPT_UP * (_GAINS[self._level] - 1))
+            self._level = min(self._level + 1, len(_GAINS) - 1) if kept_up else self._level // 2
+        elif peak and peak < _GAINS[1] * self._before:
+            self._level = 1
+        elif peak and self._sampled > _WARM_BYTES:
+            self._level = len(_GAINS) - 1

@@ -131,3 +131,7 @@ def test_of_two_equal_parts_one_gives_way_and_no_model_goes_back(seed):
 
 def test_no_model_is_taken_from_a_part_that_has_merged_with_this_one_meanwhile():
     assert [site.site for site, *_ in Case(12628).run().taken] == [3]
+
+
+def test_a_site_that_joins_as_a_meeting_begins_does_not_lead_a_second():
+    assert [len(site.result) for site in Case(99171).run().sites] == [4] * 4

@@ -1,8 +1,8 @@
 """Transfers between given sites, and collective calls among whichever sites are present.
 
 Each site says in its record that it waits for such a call. When all do, the lowest names the tree
-along which they will talk. A running site that is yet to be paired, as after taking a model, is
-awaited too. A site that finds the call under way without it, or over, makes it alone.
+along which they will talk. A site that is about to step, and is yet to be paired, is awaited
+too. A site that finds the call under way without it, or over, makes it alone.
 """
 
 from collections import deque
@@ -13,7 +13,7 @@ from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.protocol.events import LEFT, Call, Receipt
 from eigengossip.runtime.protocol.linking import Linking
 from eigengossip.runtime.protocol.membership import Membership
-from eigengossip.runtime.protocol.messages import Parcel, Ready
+from eigengossip.runtime.protocol.messages import READY, Parcel, Ready
 from eigengossip.runtime.protocol.starting import Wait
 from eigengossip.runtime.protocol.state import Link, State
 
@@ -137,7 +137,8 @@ class Collectives:
         alone = state.deadline < float("inf")
         others = [] if alone else [view.records[site] for site in view.present - {own.site}]
         unpaired = () if alone or not own.running else view.reachable - view.present
-        rejoining = [it for it in map(view.records.__getitem__, unpaired) if it.running]
+        records = (view.records[site] for site in unpaired)
+        rejoining = [it for it in records if it.running or it.stage == READY]
         number = max([own.meeting + (not own.waits), *(it.meeting for it in others if it.waits)])
         absent = [it.site for it in others if it.meeting < number or not it.waits]
         absent += [it.site for it in rejoining if not it.stalled]

@@ -100,10 +100,11 @@ class Linking:
         if old:
             state.close(old)
         link.phase, link.needed, state.neighbours[link.site] = Phase.OPEN, state.now, link
-        layout = state.job.layout.neighbours
-        crowd = [len(layout[state.site]), len(layout[link.site]), state.job.addresses.count("")]
-        crowd += [len(self._missed) + len(state.neighbours)] * (link.site not in layout[state.site])
-        state.actions.append(Establish(link.id, link.site, max(crowd)))
+        own, theirs = (state.job.layout.neighbours[it] for it in (state.site, link.site))
+        crowd = max(len(own), len(theirs), state.job.addresses.count(""))
+        state.actions.append(
+            Establish(link.id, link.site, crowd if link.site in own else state.n - 1)
+        )
         state.seen.pop(link.site, None)
         if not state.job.elastic:
             state.endings.pop(link.site, None)

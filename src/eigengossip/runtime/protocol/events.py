@@ -82,7 +82,7 @@ class DialThrough(NamedTuple):
 class Establish(NamedTuple):
     """A link leads to this site, and will be used for payloads.
 
-    ``neighbours`` is how many the busier of the two ends may have, among which it shares its streams.
+    ``neighbours`` is how many the busier of the two ends may have. They share its streams.
     """
 
     link: int

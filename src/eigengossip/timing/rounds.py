@@ -182,7 +182,7 @@ def seconds_per_round(
     algorithm: Algorithm | str = "dsgd",
     transport: str = "sites",
 ) -> float:
-    """Return a model's estimate of the seconds that a step takes with `GossipOptimizer` on Gloo.
+    """Return a model's estimate of the seconds that a step takes with `GossipOptimizer`.
 
     Parameters
     ----------

@@ -39,7 +39,7 @@ def run_ranks(ranks: int, arguments: Sequence[str]) -> int:
         for process in started:
             process.terminate()
 
-    signal.signal(signal.SIGTERM, pass_on)
+    before = signal.signal(signal.SIGTERM, pass_on)
     try:
         for rank in range(ranks):
             own = usual | os.environ | given | {"RANK": rank, "LOCAL_RANK": rank}
@@ -54,5 +54,6 @@ def run_ranks(ranks: int, arguments: Sequence[str]) -> int:
             time.sleep(_POLL_SECONDS)
         for process in started:
             process.kill()
+        signal.signal(signal.SIGTERM, before)
     status = next(filter(None, ends), 0)
     return status if status >= 0 else 128 - status

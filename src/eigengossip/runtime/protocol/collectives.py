@@ -156,7 +156,11 @@ class Collectives:
 
     def _attends(self, link: Link) -> bool:
         own, record = self._state.own, link.record
-        if not (link.paired and record and record.purpose):
+        if not (link.paired and record):
+            return False
+        if record.meeting < own.meeting:  # The tree has come by a quicker way than its record.
+            return True
+        if not record.purpose:
             return False
         if record.waits:
             return record.meeting == own.meeting

@@ -165,7 +165,7 @@ class Membership:
         for link in list(state.neighbours.values()):
             if link.pairing.relation is Relation.AHEAD and link.site in view.present:
                 state.close(link, LEFT)  # The two parts have paired elsewhere, so these will too.
-        loading = own.purpose and not own.running
+        loading = own.stage == 0 and not own.running  # as all stop to load a state
         if self.source or loading or own.stalled or state.leaving or not state.heartbeat.finite:
             return
         for link in list(state.neighbours.values()):

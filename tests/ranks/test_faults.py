@@ -45,12 +45,12 @@ def test_survivors_outlive_a_kill_at_a_random_moment(trial):
         optimizer = start(gossip, 500_000, algorithm=algorithm, survive=True, timeout=20)
         (x,) = optimizer.model
         x.grad = torch.full_like(x, rank * (algorithm != "momentum"))
-        stepped(optimizer, 2)
+        said = stepped(optimizer, 2)
         if rank == victim:
             threading.Timer(delay, stop, [signal.SIGKILL]).start()
             stepped(optimizer, 8)
             time.sleep(60)
-        said = stepped(optimizer, 15)
+        said += stepped(optimizer, 15)
         x.grad.zero_()
         x.data.add_(rank)
         said += stepped(optimizer, 1)
@@ -103,10 +103,10 @@ def test_survivors_outlive_a_frozen_rank_and_keep_each_other():
     def work(rank):
         optimizer = start("ring:5", survive=True, timeout=2)
         optimizer.model[0].data.fill_(rank)
-        stepped(optimizer, 3)
+        said = stepped(optimizer, 3)  # Rank 0 may freeze before its last message has left.
         if rank == 0:
             stop(signal.SIGSTOP)
-        said = stepped(optimizer, 80)
+        said += stepped(optimizer, 80)
         found = said, optimizer.lost, optimizer.model[0][0].item()
         optimizer.close()
         return found

@@ -18,10 +18,8 @@ PURPOSE = "the averaging of the model"
 def take_mean(node: Node, present: Peers) -> Callable[[], None]:
     """Give a node the mean parameters and floating-point buffers, and return what undoes that."""
     model, own = node.model, node.row.clone()
-    kept, (mean, buffers, _) = (
-        [it.clone() for it in model.buffers()],
-        _met(node, present, own, "mean"),
-    )
+    kept = [buffer.clone() for buffer in model.buffers()]
+    mean, buffers, _ = _met(node, present, own, "mean")
     for buffer, values in buffers:
         buffer.copy_(values.view(buffer.shape))
     node.set_parameters(mean)
@@ -60,7 +58,8 @@ def _met(
         means = torch.where(flat.isfinite(), mean_of(flat), flat)  # Masks hold -inf.
         pairs = list(zip(buffers, means.split([it.numel() for it in buffers]), strict=True))
     if "error" in asked:
-        own = float((mean - x).abs().double().square_().sum())
+        difference = mean.sub_(x) if wanted == "error" else mean - x  # It spares a copy.
+        own = float(difference.abs().double().square_().sum())
         nodes = collectives.share(present, "the consensus error", own)
         sharded = node.peers.local and node.row.shards
         parts = collectives.share_by_name(node.peers, "its sum", own) if sharded else nodes

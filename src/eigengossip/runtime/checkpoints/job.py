@@ -134,10 +134,8 @@ def _save(
     if not given_up:
         save_checkpoint(folder, optimizer, **others)
         return
-    own, write = (
-        RankFolder.of(folder, optimizer.peers),
-        partial(file.write, optimizer=optimizer, others=others),
-    )
+    own = RankFolder.of(folder, optimizer.peers)
+    write = partial(file.write, optimizer=optimizer, others=others)
     _set_aside(own, optimizer.peers, optimizer.rounds, write)
 
 

@@ -93,7 +93,9 @@ class Linking:
         if state.site < link.site:
             direct = old and old.relay is not None and link.relay is None
             repairable = state.job.elastic and not state.own.purpose  # A meeting's tree is not.
-            if old and not ((direct and repairable) or state.suspect(old)):
+            # A job that needs every site would not send again what is on the old link.
+            dispensable = old and (state.job.elastic or old.process != link.process)
+            if old and not ((direct and repairable) or (dispensable and state.suspect(old))):
                 state.close(link)
                 return
             state.send(link, Welcome())

@@ -1,0 +1,33 @@
+"""Which link two sites keep when both have called, with events fed by hand."""
+
+from random import Random
+
+import pytest
+
+from eigengossip.runtime.protocol import events as e
+from eigengossip.runtime.protocol.directory import Layout
+from eigengossip.runtime.protocol.facts import Facts
+from eigengossip.runtime.protocol.machine import Protocol
+from eigengossip.runtime.protocol.messages import Hello, Welcome
+from eigengossip.runtime.protocol.standing import Standing
+from eigengossip.runtime.protocol.state import Job
+
+
+@pytest.mark.parametrize(
+    ("elastic", "second_process", "kept"), [(False, 7, 1), (False, 8, 2), (True, 7, 2)]
+)
+def test_a_silent_link_gives_way_only_if_nothing_on_it_can_be_lost(elastic, second_process, kept):
+    job = Job(0, ("a:1", "b:1"), Layout(2, [(0, 1)]), Facts(), timeout=1, elastic=elastic)
+    standing = Standing(0, 0, 0, frozenset())
+    protocol = Protocol(job, standing, Random(0), 0)
+
+    def link(number, process, now):
+        protocol.handle(e.Opened(number, 0.001, None), now)
+        for message in Hello(1, process, job.digest, "", standing), Welcome():
+            protocol.handle(e.Received(number, message, None), now)
+
+    link(1, 7, 0)
+    for tenth in range(30):  # The other site's Python stands still, with its second call half made.
+        protocol.handle(e.Tick(), tenth / 10)
+    link(2, second_process, 3)
+    assert protocol.state.neighbours[1].id == kept

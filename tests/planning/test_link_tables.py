@@ -1,6 +1,7 @@
 """Tables of links as people publish them."""
 
 import json
+from itertools import combinations, permutations
 
 import networkx as nx
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import eigengossip as eg
+from eigengossip.cli import main
 
 NAMES = ["oslo", "rome", "pune", "lima", "kobe", "accra"]
 
@@ -254,6 +256,177 @@ def test_ping_and_iperf_are_joined_by_name_and_address(file):
     assert not links.reachable[0, 2]
     assert "1 of iperf3's 4 tests failed" in " ".join(links.notes)
     assert way(eg.read_links(paths[2]), "192.0.2.8", "192.0.2.9") == (1.5, 80)
+
+
+PUBLIC = {"oslo": "198.51.100.1", "rome": "198.51.100.2", "pune": "198.51.100.3"}
+PRIVATE = {"oslo": "172.31.0.4", "rome": "172.31.8.4", "pune": "192.168.1.4"}
+RATES = {"oslo": 8e7, "rome": 3e7, "pune": 5e6}
+PATTERNS = {
+    "two": list(permutations(NAMES[:2], 2)),
+    "both ways": list(permutations(NAMES[:3], 2)),
+    "one way": list(combinations(NAMES[:3], 2)),
+    "round": [("oslo", "rome"), ("rome", "pune"), ("pune", "oslo")],
+}
+
+
+def behind_nat(source, target, private=PRIVATE, by_name=False):
+    start = {
+        "system_info": f"Linux {source} 6.8.0-31-generic #31 SMP aarch64",
+        "connecting_to": {"host": f"{target}.example.net" if by_name else PUBLIC[target]},
+    }
+    return iperf(private[source], PUBLIC[target], RATES[source], **start)
+
+
+def pinged(source, target):
+    return ping(f"me@{source}:~$ ", PUBLIC[target], PUBLIC[target], 0.4 if source == target else 3)
+
+
+def saved(file, texts, together):
+    texts = ["\n".join(texts)] if together else texts
+    return [file(text, f"{k}.txt") for k, text in enumerate(texts)]
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("tool", [behind_nat, pinged])
+@pytest.mark.parametrize("pairs", PATTERNS.values(), ids=PATTERNS)
+def test_machines_behind_nat_are_refused_until_they_are_named(file, pairs, tool, together):
+    paths = saved(file, [tool(*pair) for pair in pairs], together)
+    with pytest.raises(ValueError, match=r"behind NAT.*--site-table"):
+        eg.read_links(paths)
+    if together:
+        with pytest.raises(ValueError, match="behind NAT"):
+            eg.topology(paths[0])
+    names = {name for pair in pairs for name in pair}
+    for own in [{name: name for name in names}, PRIVATE][: 1 + (tool is behind_nat)]:
+        links = eg.read_links(paths, sites={own[it]: {"address": PUBLIC[it]} for it in names})
+        assert sorted(links.names) == sorted(own[it] for it in names)
+        assert way(links, own["oslo"], own["rome"]) == (1.5, 80 if tool is behind_nat else 930)
+
+
+def test_the_command_takes_the_table_that_names_the_machines(file, capsys):
+    (path,) = saved(file, [behind_nat(*pair) for pair in PATTERNS["both ways"]], together=True)
+    table = file("name,address\n" + "".join(f"{it},{PUBLIC[it]}\n" for it in PUBLIC))
+    size = ["--parameters", "1B", "--compute", "2s"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["plan", str(path), "--site-table", str(table), *size])
+    assert "172.31" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("private", [PRIVATE, dict.fromkeys(PRIVATE, "10.0.0.4")])
+def test_a_machine_that_is_dialled_by_its_host_name_is_one_node(file, private, together):
+    tests = [behind_nat(*pair, private, by_name=True) for pair in PATTERNS["both ways"]]
+    links = eg.read_links(paths := saved(file, tests, together))
+    assert [name.partition(".")[0] for name in links.names] == NAMES[:3]
+    assert way(links, *links.names[1:]) == (1.5, 30)
+    assert not together or eg.topology(paths[0]).n == 3
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_two_machines_with_one_private_address_stay_two(file, together):
+    private = dict.fromkeys(PRIVATE, "10.0.0.4")
+    tests = [behind_nat(source, "pune", private) for source in ("oslo", "rome")]
+    links = eg.read_links(saved(file, tests, together))
+    assert [way(links, it, PUBLIC["pune"]) for it in ("oslo", "rome")] == [(1.5, 80), (1.5, 30)]
+
+
+def test_machines_that_also_ping_themselves_are_not_doubled(file):
+    path = file("".join(pinged(a, b) for a in PUBLIC for b in PUBLIC))
+    with pytest.raises(ValueError, match="behind NAT"):
+        eg.read_links(path)
+    assert eg.read_links(path, sites={it: {"address": PUBLIC[it]} for it in PUBLIC}).n == 3
+
+
+def test_a_table_may_give_the_address_of_a_name_that_was_pinged(file):
+    runs = (ping(f"me@{a}:~$ ", f"vm-{b}", PUBLIC[b], 40) for a, b in PATTERNS["two"])
+    sites = {it: {"address": PUBLIC[it]} for it in NAMES[:2]}
+    assert eg.read_links(file("".join(runs)), sites=sites).names == ("oslo", "rome")
+
+
+def test_machines_that_are_plainly_distinct_need_no_table(file):
+    clone = {"system_info": "Linux ubuntu 6.8.0"}
+    chain = iperf("10.0.0.1", "10.0.0.2", 8e7, **clone) + iperf("10.0.0.2", "10.0.0.3", 1, **clone)
+    assert eg.read_links(file(chain)).names == ("10.0.0.1", "10.0.0.2", "10.0.0.3")
+    clients = "".join(pinged(a, b) for a in ("lima", "kobe") for b in ("oslo", "rome"))
+    assert eg.read_links(file(clients)).n == 4
+
+
+def test_a_table_can_say_that_doubtful_machines_are_distinct(file):
+    path = file(pinged("lima", "oslo") + pinged("lima", "rome") + pinged("kobe", "rome"))
+    sites = {"kobe": {}, "oslo": {"address": PUBLIC["oslo"]}}
+    assert eg.read_links(path, sites=sites).n == 4
+
+
+@pytest.mark.parametrize(
+    ("above", "summary", "ends"),
+    [
+        ("me@oslo ~ % ping6 rome", "--- rome ping6 statistics ---", ("oslo", "rome")),
+        ("", "^C", ("2001:db8:a::5", "2001:db8:b::6")),
+    ],
+)
+def test_ping6_of_macos_is_read(file, above, summary, ends):
+    replies = (f"16 bytes from 2001:db8:b::6, icmp_seq=0 hlim=49 time={it} ms" for it in (39, 41))
+    lines = above, "PING6(56=40+8+8 bytes) 2001:db8:a::5 --> 2001:db8:b::6", *replies, summary
+    assert way(eg.read_links(file("\n".join(lines))), *ends) == (20, 930)
+
+
+IPERF_TEXT = "[ ID] Interval       Transfer   Bitrate\n[  4] 0.00-5.00 sec  50 MBytes  84 Mbits/sec"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.txt", "HOST: kobe  Loss%  Snt  Avg\n 1.|-- lima  0.0%  5  88.1", "mtr.*ping -c"),
+        ("a.csv", "MTR.0.95,1750000000,OK,lima,1,lima,0.00,5,0,88.1", "mtr.*ping -c"),
+        ("a.json", '{"report": {\n"mtr": {\n"src": "kobe", "dst": "lima"}}}', "mtr.*ping -c"),
+        ("a.xml", '<?xml version="1.0"?>\n<MTR SRC="kobe" DST="lima"></MTR>', "mtr.*ping -c"),
+        ("a.txt", "traceroute to lima (192.0.2.3), 30 hops max\n1 lima 88 ms", "traceroute.*ping"),
+        ("a.txt", IPERF_TEXT, "iperf3 without -J.*iperf3 -c HOST -J"),
+        ("a.json", "Server listening on 5201\n", "iperf3 without -J"),
+        ("a.json", '{"event":"start","data":{}}', "iperf3 without -J"),
+        ("a.txt", "Client connecting to lima, TCP port 5001\n", "iperf,.*iperf3 -c HOST -J"),
+        ("a.txt", pinged("oslo", "rome") + IPERF_TEXT, "iperf3 without -J"),
+    ],
+)
+def test_other_tools_are_named_with_the_command_to_use(file, name, text, message):
+    with pytest.raises(ValueError, match=f"output of {message}"):
+        eg.read_links(file(text, name))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",oslo,rome,pune,Remarks\noslo,0,20,70,fibre\nrome,20,0,60,new ISP\npune,70,60,0,at night",
+        ",oslo,rome,pune,Status\noslo,0,20,70,\nrome,20,0,60,flaky\npune,70,60,0,",
+        ",oslo,rome,pune,Notes\noslo,0,20,70,\nrome,20,0,60,\npune,70,60,0,",
+        ",oslo,rome,pune,Notes\noslo,0,20,70,2024\nrome,20,0,60,2 hops\npune,70,60,0,ok",
+        ",oslo,rome,pune\noslo,0,20,70\nrome,20,0,60,ask Ada, or Bo\npune,70,60,0",
+        "site;country;oslo;rome\noslo;Norway;0;20,0\nrome;Italy;20,0;0",
+        "oslo rome pune note\noslo 0 20 70 fibre\nrome 20 0 60 two words\npune 70 60 0 ok",
+        "| | oslo | rome | Comment |\n|-|-|-|-|\n| oslo | - | 20 ms | ok |\n| rome | 20 ms | - | |",
+    ],
+)
+def test_a_matrix_is_read_without_its_remarks(file, text):
+    links = eg.read_links(file(text))
+    assert set(links.names) <= set(NAMES)
+    assert way(links) == (20, 930)
+    assert "Left out, as remarks" in " ".join(links.notes)
+
+
+def test_a_list_with_remarks_is_no_matrix(file):
+    links = eg.read_links(file("0 1 2 new\n1 0 2 old\n2 1 0.5 old"), cost="column_3")
+    assert (links.n, way(links, "2", "1")) == (3, (0.5, 930))
+
+
+def test_a_slip_in_a_nodes_column_is_no_remark(file):
+    with pytest.raises(ValueError, match="'slow' is not a number"):
+        eg.read_links(file(",oslo,rome,pune\noslo,0,20,slow\nrome,20,0,6\npune,7,6,0"))
+
+
+@pytest.mark.parametrize("text", ["name,speed,ranks\n", "Our sites\nname;uplink\n;\nTotal;3\n"])
+def test_a_table_of_sites_needs_a_site(file, text):
+    with pytest.raises(ValueError, match="a header but no sites"):
+        eg.read_links(3, sites=file(text))
 
 
 def test_the_published_shapes_give_their_known_values(data):

@@ -119,7 +119,7 @@ def plan(
     reading = given(GossipOptions(largest_component=largest_component, read_as=read_as))
     if reading and any(map(str.isdecimal, networks)):
         raise ValueError("--read-as and --largest-component are for files; leave them out.")
-    sources = [it if it.isdecimal() else eg.topology(it, **reading) for it in networks]
+    sources = [eg.topology(it, **reading) if reading else it for it in networks]
     links = eg.read_links(sources, **given(link_options))
     options, flags = given(plan_options), given(data_options)
     if "algorithm" in options:

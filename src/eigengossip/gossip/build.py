@@ -14,6 +14,7 @@ from eigengossip.gossip import options as apply
 from eigengossip.gossip import spec
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats import reader
+from eigengossip.gossip.hosts import united
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.raw import READINGS, Matrices, Pairs, Reading, Understood, in_order
 from eigengossip.gossip.weights import metropolis
@@ -97,6 +98,15 @@ def topology(
     """
     arguments = locals()
     given = {key: arguments[key] for key in _SHAPING + _READING if arguments[key] is not None}
+    return _built(source, given, name, alone=True)
+
+
+def unjoined(source: Topology) -> Gossip:
+    """Build gossip, but leave a tool's hosts as it names them, for other files may tell more."""
+    return _built(source, {}, None, alone=False)
+
+
+def _built(source: Topology, given: dict[str, Any], name: str | None, alone: bool) -> Gossip:
     source, label, written = _split(source)
     own = spec.own_options(spec.family_of(source)) if isinstance(source, str) else _READING
     named = ("directed", *_SHAPING) if isinstance(source, str) and "directed" in own else _SHAPING
@@ -116,8 +126,8 @@ def topology(
     if isinstance(source, str) and options.get("directed") and "directed" not in own:
         raise ValueError(f"{spec.family_of(source)} has no directed form; leave directed out.")
 
-    gossip = _load(source, {key: options[key] for key in own if key in options}, name or label)
-    return _shape(gossip, options)
+    for_source = {key: options[key] for key in own if key in options}
+    return _shape(_load(source, for_source, name or label, alone), options)
 
 
 def _split(source: Topology) -> tuple[Any, str, dict[str, Any]]:
@@ -148,7 +158,7 @@ def _is_graph(source: Any) -> bool:
     return "networkx" in sys.modules and isinstance(source, sys.modules["networkx"].Graph)
 
 
-def _load(source: Any, own: dict[str, Any], name: str) -> Gossip:
+def _load(source: Any, own: dict[str, Any], name: str, alone: bool) -> Gossip:
     if isinstance(source, str):
         result, notes = Understood(spec.build(source, own))
     else:
@@ -157,6 +167,8 @@ def _load(source: Any, own: dict[str, Any], name: str) -> Gossip:
             reading = replace(reading, read_as=choice("read_as", reading.read_as, READINGS))
         if isinstance(source, Path):
             source = reader.read(source, reading.read_as)
+            if alone and isinstance(source, Pairs) and source.hosts:
+                (source,) = united([source], {})
         elif _is_graph(source):
             source = Pairs.of_graph(source)
         elif not isinstance(source, Gossip):

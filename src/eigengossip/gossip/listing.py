@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import compress
 from numbers import Real
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -27,6 +27,13 @@ _PROSE = re.compile(r"label|note|type|name|comment|description", re.IGNORECASE)
 _DECIMAL = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
 
 
+class Hosts(NamedTuple):
+    """The nodes on which a tool ran, each with its host name or "", and those at the far end."""
+
+    local: Mapping[str, str]
+    remote: frozenset[str]
+
+
 @dataclass(frozen=True, eq=False)
 class Listing:
     """Pairs of nodes as listed, repeats and self-loops included, with the numbers beside them.
@@ -38,7 +45,7 @@ class Listing:
     sites
         What is said of some of the nodes, by their number, such as their coordinates.
     hosts
-        Whether the names are those of hosts, which a tool may also have called by their address.
+        Given if a tool measured the links. It may have called one machine by several names.
     """
 
     names: Sequence[str]
@@ -46,7 +53,7 @@ class Listing:
     columns: Mapping[str, Column] = field(default_factory=dict)
     closed: Array | None = None
     sites: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
-    hosts: bool = False
+    hosts: Hosts | None = None
 
     @property
     def blocked(self) -> Array:

@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -49,6 +49,13 @@ class Row(NamedTuple):
     cells: list[str]
     braces: str = ""
 
+    def without(self, columns: frozenset[int]) -> "Row":
+        """Return the row without some columns."""
+        cells = [cell for column, cell in enumerate(self.cells) if column not in columns]
+        while len(cells) > 1 and not cells[-1]:
+            cells.pop()
+        return self._replace(cells=cells)
+
 
 def is_number(cell: str) -> bool:
     """Return whether a cell is a number in any spelling that `Table.number` may accept."""
@@ -85,6 +92,8 @@ class Table:
         The first rows of the body.
     width
         The usual number of cells in a row of the body.
+    left_out
+        The columns of the file that the body is read without.
     """
 
     path: Path
@@ -96,6 +105,7 @@ class Table:
     sample: list[Row]
     width: int
     decimal_mark: str | None
+    left_out: frozenset[int] = frozenset()
 
     @classmethod
     def open(cls, path: Path) -> "Table":
@@ -137,11 +147,21 @@ class Table:
 
     def body(self) -> Iterator[Row]:
         """Yield the rows below the head."""
-        return islice(_rows(self.path, self.separator, self.margin), len(self.head), None)
+        rows = islice(_rows(self.path, self.separator, self.margin), len(self.head), None)
+        return (row.without(self.left_out) for row in rows) if self.left_out else rows
+
+    def without(self, columns: frozenset[int]) -> "Table":
+        """Return the table without some columns."""
+        head, sample = ([row.without(columns) for row in rows] for rows in (self.head, self.sample))
+        width = self.width - sum(column < self.width for column in columns)
+        mark = _decimal_mark(sample)
+        return replace(
+            self, head=head, sample=sample, width=width, decimal_mark=mark, left_out=columns
+        )
 
     def grid(self, skip: int = 0) -> Array | None:
         """Read the body fast if, after ``skip`` rows, it is only full rows of finite numbers."""
-        if self.margin or self.decimal_mark == "," or skip >= len(self.sample):
+        if self.margin or self.left_out or self.decimal_mark == "," or skip >= len(self.sample):
             return None
         for dtype in (np.int32, float):  # Integers are read several times faster.
             lines = islice(lines_of(self.path), self.sample[skip].line - 1, None)

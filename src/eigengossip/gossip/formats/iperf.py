@@ -1,10 +1,12 @@
 """The output of ``iperf3 -J``, from the client or the server. Nothing here contacts a host."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from eigengossip.gossip.formats.records import Record, listed
+from eigengossip.gossip.listing import Hosts
 from eigengossip.gossip.raw import Pairs
 
 
@@ -24,16 +26,30 @@ def read(tests: list[Mapping[str, Any]]) -> Pairs:
     for start in (test["start"] for test in done):
         if host := start.get("connecting_to", {}).get("host"):
             names[start["connected"][0]["remote_host"]] = host
-    records = [record for test in done for record in _records(test, names)]
-    pairs = listed(records, addresses={name: address for address, name in names.items()})
+    ends = [_ends(test["start"], names) for test in done]
+    # Machines behind different NATs may have the same private address.
+    machines = Counter(local for local, _ in {end[:2] for end in ends if end[1]})
+    ends = [(host if host and machines[at] > 1 else at, host, far) for at, host, far in ends]
+    records = [
+        record
+        for test, (local, _, remote) in zip(done, ends, strict=True)
+        for record in _records(test, local, remote)
+    ]
+    hosts = Hosts({local: host for local, host, _ in ends}, frozenset(end[2] for end in ends))
+    pairs = listed(records, "", hosts, {name: address for address, name in names.items()})
     note = f"{len(failed)} of iperf3's {len(tests)} tests failed ({cause}) and were left out."
     return replace(pairs, notes=(note,)) if failed else pairs
 
 
-def _records(test: Mapping[str, Any], names: Mapping[str, str]) -> Iterator[Record]:
-    start, end = test["start"], test["end"]
+def _ends(start: Mapping[str, Any], names: Mapping[str, str]) -> tuple[str, str, str]:
+    """Return the end that wrote a test, its host name as ``uname`` has it, and the other end."""
     hosts = [start["connected"][0][key] for key in ("local_host", "remote_host")]
-    sender, receiver = (names.get(host, host).removeprefix("::ffff:") for host in hosts)
+    local, remote = (names.get(host, host).removeprefix("::ffff:") for host in hosts)
+    return local, "".join(start.get("system_info", "").split()[1:2]), remote
+
+
+def _records(test: Mapping[str, Any], sender: str, receiver: str) -> Iterator[Record]:
+    start, end = test["start"], test["end"]
     if ("accepted_connection" in start) != bool(start.get("test_start", {}).get("reverse")):
         sender, receiver = receiver, sender
     # The mean round trip is that of a full queue. A side that only receives reports none.

@@ -28,6 +28,7 @@ from eigengossip.io.tables import (
 
 _WIDEST_EDGE_LIST = 3  # Unlabelled squares up to this size might be lists of links.
 _SUMMARY = re.compile(r"|(grand )?total|sum|mean|average|avg|median|min|max", re.IGNORECASE)
+_REMARKS = re.compile(r"(note|remark|comment|description)s?", re.IGNORECASE)
 _NAMED_FOR_RATES = re.compile(r"(?<![a-z])(bandwidths?|throughputs?|bw)(?![a-z])", re.IGNORECASE)
 
 
@@ -36,6 +37,41 @@ def read(table: Table, certain: bool) -> Matrices | None:
 
     ``certain`` says that the user has called it a matrix, which settles the smallest squares.
     """
+    if (found := _without_remarks(table)) and (matrix := _read(found[0], certain)):
+        return replace(matrix, notes=(*matrix.notes, found[1]))
+    return _read(table, certain)
+
+
+def _without_remarks(table: Table) -> tuple[Table, str] | None:
+    """Leave out, with a note, the columns of text beside those that repeat the rows' labels."""
+    if not table.head:
+        if len(table.sample) < 2 or is_number(table.sample[0].cells[0]):
+            return None
+        table = replace(table, head=table.sample[:1], sample=table.sample[1:])
+    width = max(len(row.cells) for row in [*table.head, *table.sample])
+    rows = list(islice(table.body(), 2 * width + 1))
+    labels = {folded(row.cells[0]) for row in rows} - {""}
+    header = max(table.head, key=lambda row: len(labels.intersection(map(folded, row.cells))))
+    if folded(header.cells[0]) in labels:  # It has no corner.
+        header, width = header._replace(cells=["", *header.cells]), width + 1
+        table = replace(table, head=[header if it.line == header.line else it for it in table.head])
+    nodes = {column for column, cell in enumerate(header.cells) if folded(cell) in labels}
+    if len(nodes) < 2 or 2 * len(nodes) < len(rows) or end_columns(header.cells):
+        return None
+    remarks = {}
+    for column in sorted({*range(1, width)} - nodes):
+        name = "".join(header.cells[column : column + 1])
+        cells = [cell for row in rows for cell in row.cells[column : column + 1]]
+        filled = [cell for cell in cells if cell.lower() not in MISSING]
+        # An entry with a slip, such as "12?", is no remark.
+        prose = filled and not any(_is_entry(cell) or cell[0].isdigit() for cell in filled)
+        if prose or _REMARKS.fullmatch(name):
+            remarks[column] = repr(name) if name else f"column {column + 1}"
+    note = f"Left out, as remarks and not a node: {', '.join(remarks.values())}."
+    return (table.without(frozenset(remarks)), note) if remarks else None
+
+
+def _read(table: Table, certain: bool) -> Matrices | None:
     width = max(len(row.cells) for row in [*table.head[-1:], *table.sample])
     firsts = [row.cells[0] for row in islice(table.body(), 2 * width + 1)]
     seconds = [cell for row in table.sample[1:] for cell in row.cells[1:2]]

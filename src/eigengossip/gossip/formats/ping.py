@@ -1,16 +1,18 @@
-"""The output of ``ping`` on Linux, macOS and Windows. Nothing here contacts a host."""
+"""The output of ``ping`` and ``ping6`` on Linux, macOS and Windows. No host is contacted."""
 
 import re
 from pathlib import Path
 from statistics import fmean
 
 from eigengossip.gossip.formats.records import Record, listed
+from eigengossip.gossip.listing import Hosts
 from eigengossip.gossip.raw import Pairs
 
 #: Finds the line with which one run of ping starts.
 START = re.compile(
     r"^[ \t]*(?:PING (?P<name>[^\s(]+) ?\((?:\S+ \()?(?P<address>[\da-fA-F.:]+)\)+"
-    r"(?: from (?P<source>\S+))?|Pinging (?P<host>\S+)(?: \[(?P<at>\S+)\])? with )",
+    r"(?: from (?P<source>\S+))?|Pinging (?P<host>\S+)(?: \[(?P<at>\S+)\])? with "
+    r"|PING6?\([^)\n]*\) (?P<source6>\S+) --> (?P<address6>\S+))",
     re.MULTILINE,
 )
 _SOURCE = re.compile(
@@ -19,6 +21,7 @@ _SOURCE = re.compile(
     r"|(?:#+ *(?i:from|source):?|(?i:from|source):) *([\w.:-]*\w):?[ \t]*$)",
     re.MULTILINE,
 )
+_SUMMARY = re.compile(r"--- (\S+) ping6? statistics")
 _NUMBER = r"(\d+(?:[.,]\d+)?)"
 _MEAN = re.compile(rf"min/avg/max\S* = [\d.,]+/{_NUMBER}/|Average = {_NUMBER} ?ms")
 _REPLY = re.compile(rf"time[=<]{_NUMBER} ?ms")
@@ -29,9 +32,13 @@ def read(path: Path, text: str) -> Pairs:
     """Return the mean round trip of each run, from the host in the prompt above it."""
     starts, records, addresses = list(START.finditer(text)), [], {}
     for start, stop in zip(starts, [*(it.start() for it in starts[1:]), len(text)], strict=True):
-        target, output = start["name"] or start["host"], text[start.end() : stop]
+        output, address = text[start.end() : stop], start["address"] or start["at"]
+        if address6 := start["address6"]:  # Only its summary has the name.
+            target, address = [*_SUMMARY.findall(output), address6][0], address6
+        else:
+            target = start["name"] or start["host"]
         above = ["".join(groups) for groups in _SOURCE.findall(text, 0, start.start())]
-        if not (source := above[-1] if above else start["source"]):
+        if not (source := above[-1] if above else start["source"] or start["source6"]):
             raise ValueError(
                 f"{path} is output of ping that does not name its source; keep the prompt "
                 "(user@host:~$ ping ...), or put a line such as 'source: oslo' above it."
@@ -41,6 +48,7 @@ def read(path: Path, text: str) -> Pairs:
             raise ValueError(f"In {path}, the ping of {target} has no result; run it again.")
         mean = fmean(float(time.replace(",", ".")) for time in times) if times else "no route"
         records.append(Record(source, target, {"rtt_ms": mean}))
-        if address := start["address"] or start["at"]:
+        if address:
             addresses[target] = address
-    return listed(records, addresses=addresses)
+    hosts = Hosts({it.source: "" for it in records}, frozenset(it.target for it in records))
+    return listed(records, "", hosts, addresses)

@@ -21,6 +21,7 @@ from eigengossip.gossip.formats import (
     iperf,
     json_table,
     matrix_table,
+    other_tools,
     ping,
     site_table,
 )
@@ -33,6 +34,7 @@ _NOT_READ = (
     *(".pkl", ".pickle", ".gpickle", ".pt", ".xls", ".xlsx", ".mat", ".parquet", ".zip", ".tar"),
     *(".adjlist", ".net", ".gexf", ".dot", ".gv", ".gr", ".col", ".yaml", ".yml"),
 )
+_OPENING = 2**14  # characters in which a tool shows itself
 _STRING_OR_EXPONENT = re.compile(r'"[^"]*"|(?<![\w.])(\d+)([eE][-+]?\d+)\b')
 
 
@@ -56,7 +58,9 @@ def read(path: Path, read_as: str | None) -> Pairs | Matrices | Gossip:
             )
     start = "".join(islice(lines_of(path), 200))
     if ping.START.search(start):
-        return ping.read(path, text_of(path))
+        other_tools.refuse(path, text := text_of(path))
+        return ping.read(path, text)
+    other_tools.refuse(path, start[:_OPENING])
     if re.match(r'\s*\[?\s*\{\s*"', start):
         return _json(path, read_as)
     table = Table.open(path)
@@ -81,6 +85,8 @@ def _parsing(path: Path, kind: str) -> Iterator[None]:
 def _graphml(path: Path) -> Pairs:
     import networkx as nx
 
+    with reading(path) as file:
+        other_tools.refuse(path, file.read(_OPENING).decode("latin-1"))
     with reading(path) as file, _parsing(path, "GraphML"):
         graph = nx.read_graphml(file, force_multigraph=True)
     for kind, items in (("node", graph.nodes), ("edge", graph.edges)):
@@ -106,8 +112,9 @@ def _gml(path: Path) -> Pairs:
 
 
 def _json(path: Path, read_as: str | None) -> Pairs | Matrices | Gossip:
+    other_tools.refuse(path, (text := text_of(path))[:_OPENING])
     with _parsing(path, "JSON"):
-        documents = list(_documents(text_of(path)))
+        documents = list(_documents(text))
     document: Any = documents[0] if len(documents) == 1 else documents
     if (tests := document if isinstance(document, list) else [document]) and iperf.is_test(
         tests[0]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eigengossip.gossip.listing import columns_of
+from eigengossip.gossip.listing import Hosts, columns_of
 from eigengossip.gossip.raw import Pairs, in_order
 
 _PADDING = r"(?:node|vertex|id|name|region|host|site|rank|city|location|zone|[ _.-])*"
@@ -36,9 +36,12 @@ def end_columns(cells: list[str]) -> tuple[int, int] | None:
 
 
 def listed(
-    records: Sequence[Record], caption: str = "", addresses: Mapping[str, str] | None = None
+    records: Sequence[Record],
+    caption: str = "",
+    hosts: Hosts | None = None,
+    addresses: Mapping[str, str] | None = None,
 ) -> Pairs:
-    """List records. With ``addresses``, their ends are hosts."""
+    """List records, with the addresses to which a tool has resolved the names of hosts."""
     names = in_order(dict.fromkeys(name for record in records for name in record[:2]))
     number = {name: node for node, name in enumerate(names)}
     pairs = np.array([(number[record.source], number[record.target]) for record in records])
@@ -46,4 +49,4 @@ def listed(
         number[name]: {"address": it} for name, it in (addresses or {}).items() if name in number
     }
     columns, closed = columns_of((record.attributes for record in records), caption)
-    return Pairs(names, pairs, columns, closed, sites, hosts=addresses is not None)
+    return Pairs(names, pairs, columns, closed, sites, hosts)

@@ -70,6 +70,8 @@ def sites(table: Table) -> tuple[dict[str, dict[str, Any]], list[str]]:
                 )
             listed[name] = site
     listed = {name: site for name, site in listed.items() if folded(name) != "total"}
+    if not listed:
+        raise ValueError(f"{table.path} has a header but no sites; give each site a row.")
     return listed, [cell for i, cell in enumerate(header.cells) if cell and i not in fields]
 
 
@@ -90,8 +92,6 @@ def read(table: Table) -> Pairs | None:
 def all_pairs(names: list[str], described: Iterable[Mapping[str, Any]]) -> Pairs:
     """Return the network in which each of these sites is linked to every other."""
     n = len(names)
-    if not n:
-        raise ValueError("The table lists no sites; give each a row.")
     require_memory(100 * n * n, f"Linking all pairs of {n:,} sites", "list fewer sites")
     return Pairs(names, np.column_stack(np.triu_indices(n, 1)), sites=dict(enumerate(described)))
 

@@ -1,5 +1,7 @@
+import hashlib
 import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -120,6 +122,42 @@ def test_each_dask_worker_gets_the_problem_once(problem, expected, client, way):
         assert not any(client.run(lambda: len(worker.held)).values())
 
 
+@pytest.mark.parametrize("kind", ["client", "processes"])
+def test_two_sweeps_share_the_workers_and_keep_their_problems(expected, kind, request, tmp_path):
+    executor, inner = request.getfixturevalue(kind), []
+    first, second = (Watched(*astuple(eg.quadratic()), str(tmp_path / it)) for it in "ab")
+    many = GRID | {"seeds": 50}  # more than are submitted at once
+
+    def start_another(done, total):
+        if done and not inner:
+            inner.append(eg.simulate(TOPOLOGIES, second, executor=executor, **GRID))
+
+    assert eg.simulate(
+        TOPOLOGIES, first, executor=executor, progress=start_another, **many
+    ).complete
+    assert_same_numbers(inner[0], expected)
+    for problem in first, second:
+        assert len(problem.deliveries()) == len(set(problem.deliveries()))
+
+
+def test_a_worker_drops_only_the_problems_that_it_can_do_without(monkeypatch):
+    monkeypatch.setattr(worker, "held", {})
+    content = pickle.dumps([])
+    digest = hashlib.sha256(content).digest()
+    untold = [(name, None) for name in "abcde"]
+    for name, wanted in [("running", lambda: True), ("ended", lambda: False), *untold]:
+        worker.Parcel(name, digest, os.getpid(), content=content).open(wanted)
+    assert list(worker.held) == ["running", *"bcde"]
+
+
+def test_the_problem_of_a_killed_sweep_is_freed_by_the_next(client):
+    content = pickle.dumps([])
+    parcel = worker.Parcel("killed", hashlib.sha256(content).digest(), 0, content=content)
+    client.register_plugin(cluster._Delivery(parcel, "a client that has gone"))
+    eg.simulate("ring:4", eg.quadratic(), rounds=5, step_size=0.1, executor=client)
+    assert not any(client.run(lambda: "killed" in worker.held).values())
+
+
 def test_a_dask_worker_can_be_killed_midway(problem, client, tmp_path):
     settings = GRID | {"rounds": 1500, "seeds": 1}
     victim, out = next(iter(client.run(os.getpid).values())), tmp_path / "out"
@@ -148,6 +186,8 @@ def test_a_scheduler_that_does_not_answer_is_explained(monkeypatch):
         address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
         with pytest.raises(OSError, match="No Dask scheduler answers"):
             eg.simulate("ring:4", eg.quadratic(), executor=address)
+        with pytest.raises(OSError, match="needs a certificate"):
+            eg.simulate("ring:4", eg.quadratic(), executor=address.replace("tcp", "tls"))
 
 
 def test_a_scheduler_without_the_package_is_explained():

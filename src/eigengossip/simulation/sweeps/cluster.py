@@ -11,7 +11,7 @@ from typing import Any
 from eigengossip.simulation.sweeps import worker
 
 try:
-    from distributed import Client, KilledWorker, WorkerPlugin
+    from distributed import Client, KilledWorker, Security, WorkerPlugin
 except ImportError as error:
     raise ImportError(
         "A scheduler needs Dask; install the extra dask, as in pip install 'eigengossip[dask]'."
@@ -23,8 +23,8 @@ _CONNECT_SECONDS = 10
 class _Delivery(WorkerPlugin):
     """The scheduler hands this to each worker once, and to any that joins or restarts later."""
 
-    def __init__(self, parcel: worker.Parcel) -> None:
-        self.name, self._parcel = f"eigengossip-{parcel.sweep}", parcel
+    def __init__(self, parcel: worker.Parcel, client: str) -> None:
+        self.name, self._parcel = f"eigengossip-{parcel.sweep}@{client}", parcel
 
     def setup(self, worker: Any) -> None:
         ended = self._ended = threading.Event()
@@ -49,7 +49,8 @@ def serving(scheduler: Any, parcel: worker.Parcel) -> Iterator[Executor]:
         _require_package(client)
         if not client.nthreads():
             warnings.warn("The scheduler has no workers yet, so the sweep waits.", stacklevel=2)
-        delivery = _Delivery(parcel)
+        _drop_abandoned(client)
+        delivery = _Delivery(parcel, client.id)
         client.register_plugin(delivery)
         try:
             yield client.get_executor(pure=False)
@@ -62,6 +63,19 @@ def serving(scheduler: Any, parcel: worker.Parcel) -> Iterator[Executor]:
             if client.status == "running":
                 with suppress(OSError):  # A scheduler that is gone has dropped the plugin too.
                     client.unregister_worker_plugin(delivery.name)
+
+
+def _drop_abandoned(client: Any) -> None:
+    """Free the problems of sweeps that were killed before they could do so."""
+
+    def abandoned(dask_scheduler: Any) -> list[str]:
+        ours = (name for name in dask_scheduler.worker_plugins if name.startswith("eigengossip-"))
+        clients = {name: name.partition("@")[2] for name in ours}
+        return [name for name, it in clients.items() if it and it not in dask_scheduler.clients]
+
+    for name in client.run_on_scheduler(abandoned):
+        with suppress(ValueError):  # Another sweep has just dropped it.
+            client.unregister_worker_plugin(name)
 
 
 def _require_package(client: Any) -> None:
@@ -80,10 +94,19 @@ def _require_package(client: Any) -> None:
 
 
 def _connect(address: str) -> Any:
+    security, encrypted = Security(), address.startswith("tls://")
+    if security.require_encryption and not encrypted:
+        raise OSError(f"Dask is set to require encryption; give tls://HOST:PORT, not {address}.")
+    if encrypted and not security.get_connection_args("client")["ssl_context"]:
+        raise OSError(
+            f"{address} needs a certificate; set DASK_CONFIG to a file that gives Dask the "
+            "client's cert and the ca-file."
+        )
     try:
         return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise OSError(
             f"No Dask scheduler answers at {address}; check the address, which looks like "
-            "tcp://HOST:8786, or start one with 'dask scheduler'."
+            "tcp://127.0.0.1:8786 or tls://HOST:8786, and any certificate; or start one for this "
+            "machine with 'dask scheduler --host 127.0.0.1 --dashboard-address 127.0.0.1:8787'."
         ) from error

@@ -16,16 +16,20 @@ from eigengossip.simulation.sweeps.job import Job
 
 @dataclass
 class Held:
-    """The problems, whether their sweep is still waiting, and the algorithms that are warmed up."""
+    """The problems, whether their sweep is still waiting, and the algorithms that are warmed up.
+
+    ``wanted`` is None on a worker that has no way to learn that.
+    """
 
     problems: Sequence[Problem]
-    wanted: Callable[[], bool]
+    wanted: Callable[[], bool] | None
     warm: set[str] = field(default_factory=set)
 
 
 #: By sweep. A worker can keep something from one job to the next only in its module.
 held: dict[str, Held] = {}
 _lock = threading.Lock()
+_MOST_UNTOLD = 4  # sweeps held by a worker that does not learn when they end
 
 
 @dataclass(frozen=True)
@@ -38,22 +42,31 @@ class Parcel:
     path: Path | None = None
     content: bytes | None = None
 
-    def open(self, wanted: Callable[[], bool] = lambda: True) -> Held | None:
+    def open(self, wanted: Callable[[], bool] | None = None) -> Held | None:
         """Return the problem, or None if it has to be sent."""
         from threadpoolctl import threadpool_limits
 
-        if self.sweep not in held:
+        if (mine := held.get(self.sweep)) is None:
             content = self.content
             if content is None and self.path and self.path.exists():
                 content, wanted = self.path.read_bytes(), self.path.exists
             # Only the very bytes that the sweep wrote are unpickled, whoever else can write there.
             if content is None or hashlib.sha256(content).digest() != self.digest:
                 return None
-            held.clear()
-            held[self.sweep] = Held(pickle.loads(content), wanted)
+            _make_room()
+            mine = held[self.sweep] = Held(pickle.loads(content), wanted)
         if os.getpid() != self.origin:
             threadpool_limits(1, "blas")
-        return held[self.sweep]
+        return mine
+
+
+def _make_room() -> None:
+    """Drop the problems of sweeps that have ended, and the oldest of those that may have."""
+    sweeps = list(held.items())
+    ended = [sweep for sweep, it in sweeps if it.wanted and not it.wanted()]
+    untold = [sweep for sweep, it in sweeps if it.wanted is None]
+    for sweep in (*ended, *untold[: 1 - _MOST_UNTOLD]):
+        held.pop(sweep, None)
 
 
 def work(parcel: Parcel, order: bytes, threads: int) -> Run | None:
@@ -68,7 +81,7 @@ def work(parcel: Parcel, order: bytes, threads: int) -> Run | None:
             mine.warm.add(job.recipe.algorithm.name)
 
     def report(_: int) -> None:
-        if not mine.wanted():
+        if mine.wanted and not mine.wanted():
             raise CancelledError
 
     # A worker that does not see the sweep's folder has nowhere to save a checkpoint.

@@ -216,6 +216,7 @@ def problem(
         parameters = sum(p.numel() for p in module.parameters() if p.requires_grad)
         placed = module.to(device, torch.float32), _placed(loss, device, torch.float32)
         size = Size(parameters, trials.activations(*placed, examples.classes, *batch))
+        trials.refuse_hidden_state(*placed, examples.classes, *batch)
     return NeuralProblem(factory, examples, loss, l2, split, device, size, digest)
 
 

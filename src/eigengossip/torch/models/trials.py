@@ -60,6 +60,36 @@ def activations(
     return max(sum(kept.values()), inputs.numel()) // len(inputs)
 
 
+def refuse_hidden_state(
+    module: nn.Module, loss: Loss, classes: int | None, inputs: Tensor, targets: Tensor
+) -> None:
+    """Raise ValueError if training changes a number or a tensor in a plain attribute.
+
+    The two passes are alike, so an attribute that only caches or shows a value stays the same.
+    """
+    seen = []
+    for _ in range(2):
+        reseed(inputs.device, 0, Purpose.PROBE)
+        activations(module, loss, classes, inputs, targets)
+        seen.append(
+            {
+                (path, name): value.detach().clone() if isinstance(value, Tensor) else value
+                for path, part in module.named_modules()
+                for name, value in vars(part).items()
+                if isinstance(value, int | float | Tensor)
+            }
+        )
+    for (path, name), value in seen[0].items():
+        try:
+            torch.testing.assert_close(seen[1].get((path, name), value), value, equal_nan=True)
+        except (AssertionError, TypeError):
+            raise ValueError(
+                f"{type(module.get_submodule(path)).__name__}.{name} changes as the model trains, "
+                "but all nodes would share it, and no checkpoint would hold it; make it a buffer "
+                "with register_buffer."
+            ) from None
+
+
 def stacks(module: nn.Module, loss: Loss, nodes: int, inputs: Tensor, targets: Tensor) -> bool:
     """Return whether so many nodes are worth stacking, and give what a loop does when they are."""
     if nodes < 2:

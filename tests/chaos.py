@@ -215,7 +215,7 @@ def run(case, *, disturbed=True):
             for site in [k for k, it in enumerate(sites) if not (it.is_alive() or case.losses[k])]:
                 if site not in down:
                     status = sites[site].exitcode
-                    assert status in (0, -9, -15), f"site {site} failed, after {faults}"
+                    assert status in (0, -9, -15, 143), f"site {site} failed, after {faults}"
                     kept = [file.read(it) for it in (case.folder / str(site)).glob("*/*/round-*")]
                     assert kept or not case.saved[site], f"site {site} lost its checkpoint"
                     down[site] = now + chance.uniform(0, 1.5)

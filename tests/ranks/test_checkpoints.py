@@ -169,7 +169,7 @@ def test_ranks_in_step_say_what_is_missing_or_misplaced(unbroken, tmp_path):
     for rank in range(3):
         shutil.copytree(unbroken[0] / f"rank-{rank}", tmp_path / f"host-{rank}" / f"rank-{rank}")
     for error in outcomes(lambda rank: job(tmp_path / f"host-{(rank + 1) % 3}", rank), 3):
-        assert "has no checkpoint of its own, but finds" in str(error)
+        assert "has no checkpoint in" in str(error)
     (tmp_path / "host-2" / "rank-2" / "round-9.pt").unlink()
     for error in outcomes(lambda rank: job(tmp_path / f"host-{rank}", rank), 3):
         assert "Rank 2 lacks its part of the checkpoint of round 9" in str(error)

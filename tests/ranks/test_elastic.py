@@ -109,7 +109,7 @@ def test_a_restarted_site_brings_in_no_stale_model(how, tmp_path):
         return resumed, path
 
     gone, (_, path), _, (resumed, late) = on_sites(work, [1] * 4, outcomes)
-    assert gone is None if how == signal.SIGKILL else gone.code == 0
+    assert gone is None if how == signal.SIGKILL else gone.code == 143
     saved = max(it.name for it in tmp_path.glob("0/*/*/*.pt"))
     assert saved == ("round-5.pt" if how == signal.SIGKILL else "round-8.pt")
     assert resumed >= 100
@@ -225,7 +225,7 @@ def test_in_a_shared_folder_only_the_model_is_taken_from_another_site(algorithm,
             x = drift(model, optimizer, site + 1.0)
         if "every" in algorithm and not site:
             optimizer.peers.ask(lambda it: it.membership.move(work=1000))
-            optimizer.peers.stepped(5)
+            optimizer.peers.stepped(5, None)
         egt.save_checkpoint(tmp_path, optimizer, loader=Position(site))
         optimizer.close()
         wait_until(lambda: len(list(tmp_path.glob("*/*/*.pt"))) == 2)

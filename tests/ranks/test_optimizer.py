@@ -360,7 +360,7 @@ def test_nothing_is_applied_on_top_of_the_wrapped_optimiser():
         for local, name in (plain, "dsgd,optimizer=adam"), (adam, "momentum"):
             with pytest.warns(UserWarning, match="is the one that steps"):
                 assert path_of(local, name) == path_of(local, None)
-        with pytest.warns(UserWarning, match="momentum of its own"):
+        with pytest.raises(ValueError, match="momentum of its own"):
             path_of(heavy, "quasi-global")
         # Plain SGD only descends, so these two names bring their optimiser to it.
         assert path_of(plain, "adam") == pytest.approx(path_of(adam, None))
@@ -402,17 +402,25 @@ def test_a_delayed_exchange_does_not_wait_and_all_reduce_keeps_the_local_steps()
     assert results(work, N) == [2 * 24 * 4 / 3] * N
 
 
-def test_weights_that_are_loaded_after_wrapping_are_no_progress():
+@pytest.mark.parametrize("rule", ["diloco", "all-reduce,outer=mixed"])
+def test_weights_that_are_loaded_after_wrapping_are_no_progress(rule):
     def work(rank):
-        plain, coded = (
-            start(rank, algorithm=f"diloco,every=2{it}") for it in ("", ",compress=int4")
-        )
-        for optimizer in plain, coded:
-            optimizer.model.bias.data.fill_(5)
-        plain.step(), plain.step()
-        assert plain.model.bias.tolist() == [5, 5]
-        with pytest.warns(UserWarning, match="load them before"):
-            coded.step()
+        for codec in "none", "int4", "top-k:0.1":
+            optimizer = start(rank, algorithm=f"{rule},every=2,compress={codec}")
+            optimizer.model.bias.data.copy_(torch.tensor([5, 0.01]))
+            optimizer.step(), optimizer.step()
+            assert optimizer.model.bias.tolist() == pytest.approx([5, 0.01])
+            # The codec is free to send what has been learnt since.
+            optimizer.model.bias.data[1] += rank
+            optimizer.step(), optimizer.step()
+            assert optimizer.model.bias[1] > 0.1
+        optimizer = start(rank, algorithm=f"{rule},every=2,compress=int8")
+        optimizer.model.bias.data += rank == 1
+        if rank == 1 and rule != "diloco":
+            with pytest.raises(ValueError, match="load them before you wrap"):
+                optimizer.step()
+        else:
+            optimizer.step()
 
     results(work, N)
 

@@ -118,7 +118,8 @@ def test_a_diverged_run_fails_and_keeps_its_last_finite_checkpoint(flag, tmp_pat
     assert (json.loads(out)["status"], status, other) == ("diverged", 1, 1)
     assert not (tmp_path / "model.pt").exists()
     saved = [torch.load(path)["optimizer"]["gossip"] for path in tmp_path.glob("*/*/*.pt")]
-    assert [all(it.isfinite().all() for it in own["model"].values()) for own in saved] == [True] * 4
+    finite = [all(it.isfinite().all() for it in own["model"].values()) for own in saved]
+    assert finite == ([] if flag else [True] * 4)  # To survive, one that has blown up is not saved.
 
 
 @pytest.mark.parametrize("survive", [False, True])
@@ -137,8 +138,8 @@ def test_train_saves_and_leaves_on_sigterm(survive, tmp_path):
         return egt.train("ring:2", step_size=1, progress=progress, **options, **rounds)
 
     first, second = outcomes(work, 2)
-    assert first.code == 0
-    assert second.curve.rounds[-1] == 400 if survive else second.code == 0
+    assert first.code == 143
+    assert second.curve.rounds[-1] == 400 if survive else second.code == 143
     (saved,) = (tmp_path / "checkpoints" / "rank-0").glob("*.pt")
     assert int(saved.stem.removeprefix("round-")) >= 100
 

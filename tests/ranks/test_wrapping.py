@@ -128,15 +128,14 @@ def test_like_shards_gossip_in_a_group_and_a_model_may_be_sharded_after_wrapping
         np.testing.assert_allclose(found, -0.5, atol=1e-6)
 
 
-def test_an_unstable_pair_brings_a_warning_before_it_starts():
+def test_an_unstable_pair_is_refused():
     def work(rank):
         model = nn.Linear(1, 1)
         local, unstable = SGD(model.parameters(), 0.1), "dsgd,outer=mixed,outer-lr=2"
-        with pytest.warns(UserWarning, match="is unstable on ring:2") as said:
+        with pytest.raises(ValueError, match=r"is unstable on ring:2.*use outer=local"):
             egt.GossipOptimizer(model, local, "ring:2", algorithm=unstable)
-        return len(said)
 
-    assert results(work, 2) == [1, 1]
+    results(work, 2)
 
 
 def test_unequal_learning_rates_bring_a_warning():

@@ -75,7 +75,17 @@ class Composed(Algorithm):
     @cached_property
     def feeds_back(self) -> bool:
         """Whether its codec sends differences, and so keeps a state."""
-        return bool(self.codec and (self.reduces or not self.codec.precise))
+        return bool(self.codec and self.reduces) or self.codes_changes
+
+    @cached_property
+    def codes_changes(self) -> bool:
+        """Whether a model that is encoded as it is would hide the progress between two exchanges.
+
+        A message that is sent ahead has to be the model all the same.
+        """
+        rare = self.timing.every > 1 or self.timing.seconds or self.outer
+        ahead = type(self.rule).early_message is not Algorithm.early_message
+        return bool(self.codec and (not self.codec.precise or (rare and not ahead)))
 
     @cached_property
     def outlasts_round(self) -> bool:
@@ -105,7 +115,7 @@ class Composed(Algorithm):
             )
         if self.timing.delay:
             require_one_step(self, gossip, "send a later step's message ahead")
-        if self.feeds_back and gossip.period is None and not gossip.symmetric:
+        if self.codec and not self.codec.precise and not feedback.possible(gossip):
             raise ValueError(
                 f"On random gossip {self.codec} needs two-way links, whose ends share a model to "
                 f"code against, and {gossip.name} is directed; use its undirected form or bfloat16."
@@ -127,9 +137,8 @@ class Composed(Algorithm):
             )
 
     def split_codec(self) -> tuple["Composed", Codec | None]:
-        """Return the other parts and any coarse codec, which acts link by link if nodes may go."""
-        coarse = self.codec and not self.codec.precise
-        return (replace(self, codec=None), self.codec) if coarse else (self, None)
+        """Return the other parts, and a codec of changes, which acts by link if nodes may go."""
+        return (replace(self, codec=None), self.codec) if self.codes_changes else (self, None)
 
     def traffic(self, gossip: Gossip) -> Traffic:
         """Return what it sends on gossip that it has accepted."""

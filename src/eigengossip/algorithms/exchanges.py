@@ -4,9 +4,9 @@ from itertools import count
 from typing import TYPE_CHECKING, NoReturn
 
 from eigengossip.algorithms.parts import feedback
-from eigengossip.algorithms.parts.codecs import Codec, Encoded
+from eigengossip.algorithms.parts.codecs import Encoded
 from eigengossip.algorithms.round import Handle, Message, Round
-from eigengossip.algorithms.rows import Rows, State, cast, prefixed, slices, widened, within
+from eigengossip.algorithms.rows import Rows, State, cast, prefixed, slices, widened, within, zeros
 
 if TYPE_CHECKING:
     from eigengossip.algorithms.composed import Composed
@@ -23,13 +23,36 @@ def settled(state: State) -> State:
     return done
 
 
-def arrived(algorithm: "Composed", x: Rows, state: State) -> State:
+def arrived(fragments: int, x: Rows, state: State) -> State:
     """Let the model's delayed exchanges take effect on x now, and return the state without them."""
     state = settled(state)
-    for fragment, part in enumerate(slices(x.shape[1], algorithm.timing.fragments)):
+    for fragment, part in enumerate(slices(x.shape[1], fragments)):
         if (key := _prefix(0, fragment) + "gain") in state:
             x[:, part] += state.pop(key)
     return state
+
+
+def under_way(state: State) -> set[int]:
+    """Return the fragments that have a delayed exchange."""
+    return {
+        int(key.split(".")[2]) for key in state if key.startswith(PREFIX) and key.endswith(".gain")
+    }
+
+
+def by_fragment(algorithm: "Composed", x: Rows, name: str) -> State:
+    """Return the entries of a state that hold a copy of some rows, cut as the model is."""
+    parts = enumerate(slices(x.shape[1], algorithm.timing.fragments))
+    return {_prefix(0, fragment) + name: 1 * widened(x[:, part]) for fragment, part in parts}
+
+
+def joined(state: State, width: int, fragments: int, name: str) -> Rows | None:
+    """Undo `by_fragment`, with zeros for those that are missing, or return None if all are."""
+    rows = None
+    for fragment, part in enumerate(slices(width, fragments)):
+        if (own := state.get(_prefix(0, fragment) + name)) is not None:
+            rows = zeros((len(own), width), own) if rows is None else rows
+            rows[:, part] = own
+    return rows
 
 
 class Exchanges:
@@ -43,16 +66,16 @@ class Exchanges:
             raise ValueError(f"{algorithm.name} runs in simulate, train and GossipOptimizer only.")
         self._algorithm, self._state, self._now, self._traffic = algorithm, state, now, now.traffic
         self._shape, self._messages = x.shape, count()
+        if not now.overlaps:  # A real rank may hold a shard of any size.
+            algorithm.timing.require_width(x.shape[1])
         if algorithm.outer and now.index == 0:  # Weights may have been loaded since the start.
-            state |= _fragments(algorithm, x, "anchor")
+            state |= by_fragment(algorithm, x, "anchor")
 
     @staticmethod
     def start(algorithm: "Composed", x: Rows) -> State:
         """Return the state before the first round."""
-        if algorithm.timing.fragments > x.shape[1]:
-            raise ValueError(f"{x.shape[1]} parameters cannot be cut in more fragments; use fewer.")
         key = "anchor" if algorithm.reduces else "initial"
-        return _fragments(algorithm, x, key) if algorithm.feeds_back else {}
+        return by_fragment(algorithm, x, key) if algorithm.feeds_back else {}
 
     def mix(self, y: Message) -> Rows:
         """Return y after the exchanges that end in this round. One may start, and end later."""
@@ -86,8 +109,8 @@ class Exchanges:
 
     def add_correction(self, x: Rows, message: Rows) -> Rows:
         """Return x plus the coded `start_correction`."""
-        codec = self._require_codec_alone(message)
-        if codec.precise and message.shape == self._shape:
+        self._require_codec_alone(message)
+        if not self._algorithm.codes_changes and message.shape == self._shape:
             return self._precisely(x, message)
         return x + self.start_correction(message)()
 
@@ -139,7 +162,7 @@ class Exchanges:
         if not self._algorithm.timing.delay:  # A real rank does these two in place.
             if not (codec and coded):
                 return lambda: now.mix(y)
-            if codec.precise:
+            if not self._algorithm.codes_changes:
                 return lambda: now.add_correction(y, codec(y))
         correction = self._correction(y, own) if coded else now.start_correction(y)
         return lambda: y + correction()
@@ -147,17 +170,16 @@ class Exchanges:
     def _correction(self, y: Rows, own: State) -> Handle:
         algorithm, codec, now = self._algorithm, self._algorithm.codec, self._now
         assert codec
-        if codec.precise:
+        if not algorithm.codes_changes:
             return now.start_correction(codec(y))
         scheme, gamma = feedback.scheme(codec, self._traffic.gossip, algorithm.outer)
         return scheme(widened(y), codec, algorithm.gamma or gamma, own, now)
 
-    def _require_codec_alone(self, message: Message) -> Codec:
+    def _require_codec_alone(self, message: Message) -> None:
         if isinstance(message, Encoded):
             self.refuse("codes its own messages")
         if not self._algorithm.codec or self._algorithm.outlasts_round:
             self.refuse("uses correction or add_correction")
-        return self._algorithm.codec
 
     def _taken(self, prefix: str) -> State:
         """Remove a fragment's entries from the state, for as long as its exchange works on them."""
@@ -176,8 +198,3 @@ class Exchanges:
 
 def _prefix(message: int, fragment: int) -> str:
     return f"{PREFIX}{message}.{fragment}."
-
-
-def _fragments(algorithm: "Composed", x: Rows, key: str) -> State:
-    parts = enumerate(slices(x.shape[1], algorithm.timing.fragments))
-    return {_prefix(0, fragment) + key: 1 * widened(x[:, part]) for fragment, part in parts}

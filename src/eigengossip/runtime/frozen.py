@@ -1,12 +1,12 @@
 """Digests of tensors, by which nodes tell whether theirs are equal without sending them."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from torch import Tensor, nn
 
-from eigengossip.runtime.membership.admission import plain_name
-from eigengossip.runtime.row import is_sharded, local, whole
+from eigengossip.runtime.guards.sampling import checksum
+from eigengossip.runtime.row import is_sharded, local, plain_name, whole
 from eigengossip.runtime.transport.peers import as_bytes
 
 
@@ -20,7 +20,7 @@ def digest(tensors: Iterable[Tensor]) -> str:
 
 
 class Frozen:
-    """The parameters of a model that its optimiser does not train, with their digests at the start.
+    """The parameters of a model that are not gossiped, with their digests at the start.
 
     Attributes
     ----------
@@ -28,10 +28,13 @@ class Frozen:
         The names of those that differed between nodes, and which no rank could build again.
     """
 
-    def __init__(self, model: nn.Module, trained: Iterable[nn.Parameter]) -> None:
-        chosen, self._model = set(trained), model
+    def __init__(
+        self, model: nn.Module, trained: Iterable[nn.Parameter], local_names: Collection[str]
+    ) -> None:
+        chosen, self._model, self._local = set(trained), model, local_names
         self._names = {plain_name(k) for k, p in model.named_parameters() if p not in chosen}
-        self._first = self.digests()
+        self._first = {name: digest([local(tensor)]) for name, tensor in self.tensors.items()}
+        self._checksums = {name: _mark(tensor) for name, tensor in self.tensors.items()}
         self.copied: set[str] = set()
 
     @property
@@ -42,18 +45,32 @@ class Frozen:
 
     def digests(self) -> dict[str, str]:
         """Return the digest of this rank's part of each, as it is now."""
-        return {name: digest([local(tensor)]) for name, tensor in self.tensors.items()}
+        built = self._as_built()
+        return {name: built.get(name) or digest([local(p)]) for name, p in self.tensors.items()}
 
     def compared(self, shards: bool) -> dict[str, str]:
         """Return the digests for other nodes, which may not be sharded as this one is."""
-        gathered = {} if shards else {k: p for k, p in self.tensors.items() if is_sharded(p)}
-        return self._first | {name: digest([whole(p)]) for name, p in gathered.items()}
+        return {
+            name: digest([whole(p)]) if is_sharded(p) and not shards else self._first[name]
+            for name, p in self.tensors.items()
+            if name not in self._local
+        }
 
     def unchanged(self) -> dict[str, str]:
         """Return the digests of those that need not be saved, as they are still what was built."""
-        now = self.digests()
+        tensors = self.tensors
         return {
-            name: now[name]
-            for name, tensor in self.tensors.items()
-            if now[name] == self._first[name] and not (tensor.requires_grad or name in self.copied)
+            name: found
+            for name, found in self._as_built().items()
+            if not (tensors[name].requires_grad or name in self.copied)
         }
+
+    def _as_built(self) -> dict[str, str]:
+        """Return the first digests that still hold. A checksum tells that far sooner."""
+        same = (name for name, p in self.tensors.items() if _mark(p) == self._checksums[name])
+        return {name: self._first[name] for name in same}
+
+
+def _mark(tensor: Tensor) -> tuple[int, ...]:
+    """Return the checksums of its halves, which also show most reorderings."""
+    return tuple(int(checksum(half)) for half in local(tensor).flatten().chunk(2))

@@ -158,7 +158,7 @@ class Monitor:
         self._rates_due = messenger.round + max(_RATES_ROUNDS, messenger.traffic.timing.delay + 1)
 
     def _require_near(self, own: float, node: int, theirs: float) -> None:
-        if not math.isclose(own, theirs, rel_tol=_RATES_APART):
+        if abs(own - theirs) > _RATES_APART * max(own, theirs):  # NaN is near anything.
             self._warn("rates", partial(self._unequal, own, node, theirs))
 
     def _warn(self, subject: str, text: Callable[[], str]) -> None:

@@ -1,7 +1,5 @@
 """Gossip in place of ``DistributedDataParallel``, between ranks or between whole sites."""
 
-import traceback
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,34 +8,31 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from eigengossip.algorithms.base import Algorithm
-from eigengossip.algorithms.composed import Composed
-from eigengossip.algorithms.exchanges import arrived, settled
+from eigengossip.algorithms.exchanges import settled
 from eigengossip.core.limits import number, whole
 from eigengossip.gossip.build import Topology
 from eigengossip.runtime import averaging, snapshot
 from eigengossip.runtime.membership import admission
 from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.membership.launch import START_TIMEOUT
-from eigengossip.runtime.monitor import Monitor, Stats
+from eigengossip.runtime.membership.start import start_node
+from eigengossip.runtime.monitor import Stats
 from eigengossip.runtime.network.addresses import sites_of
-from eigengossip.runtime.node import start_node
 from eigengossip.runtime.protocol.facts import Facts
-from eigengossip.runtime.round import around, take_round
+from eigengossip.runtime.rounds import Rounds
 from eigengossip.runtime.sites.elastic import ElasticPeers
-from eigengossip.runtime.sites.exchange import ElasticExchange, TimedExchange
 from eigengossip.runtime.sites.peers import SitePeers
-from eigengossip.runtime.transport import collectives
-from eigengossip.runtime.transport.exchange import Exchange
-from eigengossip.runtime.transport.peers import Peers
-from eigengossip.runtime.uneven import Uneven
+from eigengossip.runtime.wrapped import state as wrapped
+from eigengossip.runtime.wrapped.combined import as_one, each_of
+from eigengossip.runtime.wrapped.wrapper import Wrapper
 
 
-class GossipOptimizer(Optimizer):
+class GossipOptimizer(Wrapper):
     """Wraps an optimiser so that each step is a round of gossip: by default, descend and average.
 
     A node is a rank, or with ``sites`` a whole job. All ranks build this, step it and call its
@@ -49,7 +44,8 @@ class GossipOptimizer(Optimizer):
     model
         On its device. DDP and FSDP2 may span the ranks of one node, and no more.
     optimizer
-        Any PyTorch optimiser. It makes the local update, and shares its groups with this one.
+        Any PyTorch optimiser, or a list of them, such as Muon and AdamW. It makes the local update,
+        and shares its groups with this one.
     gossip
         Anything that `eigengossip.topology` accepts, with a node for each rank or site.
     algorithm
@@ -79,6 +75,11 @@ class GossipOptimizer(Optimizer):
         A name that all sites must share, or ``EIGENGOSSIP_JOB``. It tells like jobs apart.
     offload
         Keep the algorithm's state and messages on the host, and compute with them there.
+    local
+        Parameters that each node trains for itself: those, their modules, or the names of either,
+        which may hold ``*``. To train any other without gossiping it is an error.
+    same_batches
+        Let nodes take the same batches, which is otherwise an error.
     settings
         Further values that must be the same on all nodes, by the names that an error would use.
 
@@ -95,13 +96,10 @@ class GossipOptimizer(Optimizer):
         From any call that waits, if another node is dead or late.
     """
 
-    # Unless it is handed its findings, a GradScaler skips the step on the one rank that overflowed.
-    _step_supports_amp_scaling = True
-
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         gossip: Topology,
         *,
         algorithm: Algorithm | str | None = None,
@@ -115,12 +113,15 @@ class GossipOptimizer(Optimizer):
         job: str | None = None,
         offload: bool = False,
         min_sites: int | None = None,
+        local: admission.Local = (),
+        same_batches: bool = False,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
-        if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
-            raise ValueError("GossipOptimizer takes a module, its optimiser, and then the gossip.")
-        self.model, self.optimizer = model, optimizer
-        self.__setstate__({})  # which sets up the hooks, and not a second list of groups
+        admission.require_supported(
+            model, *(optimizer if isinstance(optimizer, list) else [optimizer])
+        )
+        super().__init__(as_one(optimizer if isinstance(model, nn.Module) else None))
+        self.model = model
         places, inner = sites_of(site, sites, listen, job), getattr(model, "_orig_mod", model)
         if min_sites is not None and not (survive and places):
             raise ValueError("min_sites is for sites that survive; give sites and survive=True.")
@@ -129,7 +130,7 @@ class GossipOptimizer(Optimizer):
         self.node = node = start_node(
             # Sites must agree on the names of parameters, whether or not they use DDP.
             inner.module if places and isinstance(inner, DistributedDataParallel) else model,
-            optimizer,
+            self.optimizer,
             gossip,
             algorithm=algorithm,
             seed=seed,
@@ -140,24 +141,14 @@ class GossipOptimizer(Optimizer):
             group=group,
             sites=places,
             offload=offload,
+            local_parameters=local,
             settings=Facts.of(settings or {}),
         )
         self.gossip, self.algorithm, self.peers = node.gossip, node.algorithm, node.peers
-        self._row = node.row
-        self._parts = around(Composed.of(self.algorithm), optimizer)
         self._elastic = self.peers if isinstance(self.peers, ElasticPeers) else None
-        if self._elastic:
-            kind = TimedExchange if self._parts.timing.seconds else ElasticExchange
-            self._exchange: Exchange = kind(self._elastic, self._parts, self.gossip, seed)
-            self._parts = self._parts.split_codec()[0]
-        else:
-            self._exchange = Exchange(self.peers, self._parts.traffic(self.gossip), seed)
-        with torch.no_grad():
-            node.state = self._parts.start(self._row.clone())
-            self._first = node.sample() if self._parts.feeds_back else None
-        self._monitor = Monitor(self._exchange, self._parts)
-        self._uneven = Uneven(self._exchange)
-        self._averaging, self._started, self._next_round = False, False, 0
+        with self.peers.closing_on_error():
+            self._rounds = Rounds(node, seed, same_batches=same_batches)
+        self._exchange, self._averaging = self._rounds.exchange, False
         self._leave = weakref.finalize(self, self._exchange.leave)
         if self._elastic:
             self._elastic.replica = node
@@ -168,23 +159,8 @@ class GossipOptimizer(Optimizer):
                 self.peers.termination.listen(partial(_on_sigterm, weakref.ref(self)))
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        """Those of the wrapped optimiser, so a scheduler may be given either."""
-        return self.optimizer.param_groups
-
-    @property
-    def state(self) -> Any:  # type: ignore[override]
-        """That of the wrapped optimiser."""
-        return self.optimizer.state
-
-    @property
-    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
-        """Those of the wrapped optimiser."""
-        return self.optimizer.defaults
-
-    @property
     def rounds(self) -> int:
-        """How many steps have been taken. A node that joins takes over its neighbours' count."""
+        """How many steps the job has taken. A node that joins or lags takes over the count."""
         return self._exchange.round
 
     @property
@@ -205,20 +181,19 @@ class GossipOptimizer(Optimizer):
     @property
     def stats(self) -> Stats:
         """The time that this rank has computed and waited, its bytes, and its links."""
-        return self._monitor.stats
+        return self._rounds.monitor.stats
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one round: the wrapped optimiser's update, and the exchange with the neighbours."""
         self._require_own_model("step")
         self._require_open()
-        if not (self._rate or self.state) and _only_fills_state():
+        if self._only_fills_state():
             return self.optimizer.step()
-        return self._round(None if self._overflowed() else self.optimizer, closure)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Reset the gradients."""
-        self.optimizer.zero_grad(set_to_none)
+        loss = self._rounds.step(closure, descend=not self._overflowed())
+        if self._elastic and self._elastic.leaving:
+            self._elastic.termination.leave(self)
+        return loss
 
     @torch.no_grad()
     def close(self) -> None:
@@ -227,13 +202,7 @@ class GossipOptimizer(Optimizer):
             return
         with self.peers.closing_on_error():
             self._leave.detach()
-            try:
-                self._exchange.settle()
-                # Otherwise x is not what was mixed: it is the mean, or push-sum's quotient.
-                if self.gossip.doubly_stochastic and not (self._averaging or self._exchange.failed):
-                    self.node.state = arrived(self._parts, self._row, self.node.state)
-            finally:
-                self._exchange.restart(self.rounds, self.bytes_sent)
+            self._rounds.finish(own_model=not self._averaging)
         self.peers.close()
 
     @contextmanager
@@ -242,21 +211,23 @@ class GossipOptimizer(Optimizer):
 
         All ranks enter, though one alone may evaluate or save. Integer buffers stay as they are.
         """
-        with self._meeting() as present:
+        self._require_open()
+        with self._rounds.meeting() as present:
             undo = averaging.take_mean(self.node, present)
         outer, self._averaging = self._averaging, True
         try:
-            yield self.model
+            with self._undoing(undo):
+                yield self.model
         finally:
             self._averaging = outer
-            undo()
 
     def consensus_error(self) -> float:
         """Return ``(1/n) sum_i ||x_i - mean||^2``, exactly. It costs an all-reduce.
 
         Without sites, a sharded model gives that of this rank's shard.
         """
-        with self._meeting() as present:
+        self._require_open()
+        with self._rounds.meeting() as present:
             return averaging.consensus_error(self.node, present)
 
     @torch.no_grad()
@@ -268,36 +239,46 @@ class GossipOptimizer(Optimizer):
         and still takes effect when it is due.
         """
         self._require_own_model("take its state")
-        self.node.state = settled(self.node.state)
-        return snapshot.snapshot(
-            self.node, snapshot.Position(self.rounds, self.bytes_sent, self.node.state)
-        )
+        node, own = self.node, self._rounds
+        own.follow()
+        node.state = settled(node.state)
+        saved = snapshot.snapshot(node, snapshot.Position(self.rounds, self.bytes_sent, node.state))
+        plain = wrapped.state_dict(self.optimizer, self.peers.local)
+        return self._beside(plain, saved | {"schedule": own.schedule.state_dict()})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take up this node's own state. If any rank's does not fit, all raise and none changes.
 
         Sites load on their own, and compare their rounds before the next exchange ends. With
-        ``survive``, all go on from the state that has had the most work.
+        ``survive``, all go on from the state that has had the most work. If the job was built
+        with other rates, another timing, codec or outer step than the saved one, it keeps those.
         """
         self._require_own_model("load a state")
         self._exchange.settle()
-        node, elastic = self.node, self._elastic
+        self._rounds.follow()
+        node, elastic, (plain, own, beside) = self.node, self._elastic, self._apart(state_dict)
         if self.peers.local:
-            own = snapshot.checked(node, state_dict)
+            snapshot.check(node, own, plain["param_groups"])
         else:
             with agreeing(self.peers, "the loading of a state") as facts:
-                own = snapshot.checked(node, state_dict)
+                snapshot.check(node, own, plain["param_groups"])
                 if not elastic:
                     facts.state("the round of the saved state", own["rounds"])
         standing = snapshot.standing(own, self.gossip.n)
         outdated = elastic and elastic.outdates(standing)
-        snapshot.restore_optimizer(node, state_dict)
-        if not outdated:
-            rounds, sent, state = snapshot.restore_model(node, own)
-            node.state = self._parts.migrated(state) if own["version"] == 1 else state
+        schedule = beside.get("schedule", {"steps": beside["rounds"]})
+        groups = self._rounds.schedule.resumed(plain["param_groups"], schedule)
+        wrapped.load_state_dict(self.optimizer, plain | {"param_groups": groups})
+        if outdated:
+            node.row.restart()
+        else:
+            together = all(own[key] == beside[key] for key in ("rank", "rounds"))
+            rounds, sent, node.state = snapshot.restore(
+                node, own, self._rounds.parts, with_optimizer=together
+            )
             self._exchange.restart(rounds, sent)
-        self._monitor.restart()
-        self._started, self._next_round = False, 0
+            node.resumed = rounds > 0
+        self._rounds.restart()
         if elastic:
             elastic.resume(None if outdated else standing)
             elastic.keep_count(standing.rounds if own["rank"] == elastic.rank else 0)
@@ -305,83 +286,13 @@ class GossipOptimizer(Optimizer):
             self.peers.loaded(standing.lineage)
 
     def __repr__(self) -> str:
-        parts = type(self.optimizer).__name__, self.gossip.name, self.algorithm.name
+        kinds = " and ".join(type(each).__name__ for each in each_of(self.optimizer))
+        parts = kinds, self.gossip.name, self.algorithm.name
         return "GossipOptimizer({}, {!r}, algorithm={!r})".format(*parts)
 
     @property
-    def _rate(self) -> float:
-        rates = [float(group.get("lr") or 0) for group in self.param_groups]
-        return sum(rates) / len(rates)
-
-    def _round(self, optimizer: Optimizer | None, closure: Callable[[], Any] | None) -> Any:
-        """Take a round. One that is used to catch up with a running job changes nothing else."""
-        node, elastic, rounds = self.node, self._elastic, self.rounds
-        node.follow_parameters(started=self._started)
-        if not self._started or (elastic and not elastic.running):
-            self._start()
-        if self.rounds != rounds:
-            with torch.enable_grad():
-                return closure and closure()
-        if elastic and self._next_round > rounds:
-            elastic.skip_to(self._next_round)
-        self._next_round = 0
-        self._exchange.begin()
-        with self._monitor.step(self._rate):
-            node.state, loss = take_round(
-                self._parts, node.state, self._row, self._exchange, optimizer, closure
-            )
-        if elastic:
-            elastic.stepped(self.rounds)
-            if elastic.leaving:
-                elastic.termination.leave(self)
-        if self.rounds.bit_count() == 1:
-            node.require_equal_ranks()
-        return loss
-
-    def _start(self) -> None:
-        """Check what a framework, or a loaded state, may have changed since construction."""
-        peers, row = self.peers, self._row
-        admission.require_apart(row.parameters, self.node.nodes)
-        self.node.state = {
-            key: rows.to(row.device) if isinstance(rows, Tensor) else rows
-            for key, rows in self.node.state.items()
-        }
-        if self._elastic:
-            self._elastic.rendezvous(ready=True)
-        elif isinstance(peers, SitePeers):
-            peers.device = row.device
-            peers.begin_epoch()
-            self._monitor.announce_round(peers)
-        if self._first and not self.rounds and self._first != self.node.sample():
-            warnings.warn(
-                f"The weights have changed since they were wrapped, and {self._parts.codec} must "
-                "now send all of that change; load them before you build the GossipOptimizer.",
-                stacklevel=6,
-            )
-        self._started = True
-
-    def _overflowed(self) -> bool:
-        """Undo a GradScaler's factor, and return whether it found a gradient that is not finite."""
-        if (scale := getattr(self, "grad_scale", None)) is not None:
-            for parameter in self._row.parameters:
-                if parameter.grad is not None:
-                    parameter.grad.div_(scale.to(parameter.device))
-        return bool(getattr(self, "found_inf", False))
-
-    @contextmanager
-    def _meeting(self) -> Iterator[Peers]:
-        """Yield the nodes that take part in an average."""
-        self._require_open()
-        purpose = averaging.PURPOSE
-        with torch.no_grad():
-            if self._elastic:
-                self.node.finite()
-            else:
-                self._uneven.level(purpose, partial(self._round, None, None))
-        with self.peers.meeting(purpose) as present:
-            if self._elastic and not self._parts.timing.seconds:
-                self._next_round = max(collectives.share(present, purpose, self.rounds).values())
-            yield present
+    def _key(self) -> str:
+        return snapshot.key(self.node)
 
     def _require_open(self) -> None:
         if self.closed:
@@ -390,13 +301,6 @@ class GossipOptimizer(Optimizer):
     def _require_own_model(self, action: str) -> None:
         if self._averaging:
             raise ValueError(f"The optimiser cannot {action} inside averaged(); leave that first.")
-
-
-def _only_fills_state() -> bool:
-    """Return whether ``torch.distributed.checkpoint`` is stepping, to make the state appear."""
-    return any(
-        frame.f_code.co_name == "_init_optim_state" for frame, _ in traceback.walk_stack(None)
-    )
 
 
 def _on_giving_up(alive: Callable[[], GossipOptimizer | None]) -> None:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.exchanges import under_way
 from eigengossip.algorithms.parts import optimizers
 from eigengossip.algorithms.parts.codecs import Codec, Encoded, decoded
 from eigengossip.algorithms.round import Handle, Message, Round, one_or_all
@@ -21,8 +22,11 @@ from eigengossip.algorithms.rules.dsgd import DSGD, Overlap
 from eigengossip.algorithms.step_schedules import LEAST_STEP
 from eigengossip.algorithms.traffic import Edges
 from eigengossip.core.tensors import zeros
+from eigengossip.runtime.guards.effect import Effect
 from eigengossip.runtime.row import Row
 from eigengossip.runtime.transport.exchange import Exchange
+from eigengossip.runtime.wrapped.iterates import Iterates
+from eigengossip.runtime.wrapped.state import stepping
 
 
 class RankRound(Round):
@@ -115,24 +119,29 @@ def around(algorithm: Composed, optimizer: Optimizer) -> Composed:
 
     The names ``momentum`` and ``adam`` keep their own around plain SGD, which only descends.
     """
-    wrapped, named = _family(optimizer), algorithm.optimizer
-    if algorithm.named_for_optimizer and wrapped is optimizers.SGD:
+    wrapped, named = set(map(_family, each := stepping(optimizer))), algorithm.optimizer
+    plain = wrapped == {optimizers.SGD}
+    if algorithm.named_for_optimizer and plain:
         return algorithm
     asked = algorithm.named_for_optimizer or "optimizer" in dict(algorithm.options)
     families = optimizers.Adam, optimizers.Momentum, optimizers.SGD
-    if asked and wrapped is not next(kind for kind in families if isinstance(named, kind)):
+    if asked and next(kind for kind in families if isinstance(named, kind)) not in wrapped:
         warnings.warn(
-            f"{algorithm.name} names an optimiser, but the wrapped {type(optimizer).__name__} is "
+            f"{algorithm.name} names an optimiser, but the wrapped {type(each[0]).__name__} is "
             "the one that steps; wrap the kind that the learning rate was tuned for.",
             stacklevel=3,
         )
-    if algorithm.preset == "quasi-global" and wrapped is not optimizers.SGD:
-        warnings.warn(
-            "quasi-global has a momentum of its own, which the wrapped optimiser's multiplies; "
-            "wrap plain SGD, or use dsgd.",
-            stacklevel=3,
-        )
     return replace(algorithm, optimizer=optimizers.SGD())
+
+
+def require_fitting(algorithm: Composed, optimizer: Optimizer) -> None:
+    """Refuse an optimiser that the rule cannot work with."""
+    plain = set(map(_family, stepping(optimizer))) == {optimizers.SGD}
+    if algorithm.preset == "quasi-global" and not plain:
+        raise ValueError(
+            "quasi-global has a momentum of its own, which the wrapped optimiser's would multiply; "
+            "wrap plain SGD, or use dsgd."
+        )
 
 
 def _family(optimizer: Optimizer) -> type[optimizers.SGD] | None:
@@ -145,10 +154,11 @@ def _family(optimizer: Optimizer) -> type[optimizers.SGD] | None:
 def take_round(
     algorithm: Composed,
     state: State,
-    row: Row,
+    row: Iterates,
     exchange: Exchange,
     optimizer: Optimizer | None,
     closure: Callable[[], Any] | None,
+    effect: Effect,
 ) -> tuple[State, Any]:
     """Run a round on the parameters, and return the algorithm's state and the closure's loss.
 
@@ -165,11 +175,14 @@ def take_round(
         sends = (rule.early_message, rule.ahead) != (Algorithm.early_message, Algorithm.ahead)
         return algorithm.early_message(row if in_place else row.clone()) if sends else None
 
+    row.find_iterates()
     exchange.send_early(early)  # if the last round has not done so
 
     def update(*closures: Callable[[], Any]) -> None:
         if optimizer:
-            losses.append(optimizer.step(*closures))
+            with effect.update(watched=effect.due and _takes_effect(state, exchange)):
+                losses.append(optimizer.step(*closures))
+            row.find_iterates()
 
     if in_place:
         now = RankRound(row, exchange, partial(update, closure) if closure else update, True)
@@ -184,9 +197,17 @@ def take_round(
         x, state = algorithm.step(row.clone(), gradient, dict(state), now)
     if x is not row:
         row[:, :] = x
+    effect.round_ended()
     exchange.advance()
     exchange.send_early(early)
     return state, losses[0] if losses else None
+
+
+def _takes_effect(state: State, exchange: Exchange) -> bool:
+    """Return whether an exchange changes the model in this round."""
+    if exchange.traffic.timing.delay:
+        return any(map(exchange.arrived, under_way(state)))
+    return exchange.turn is not None
 
 
 def _step_size(row: Row, optimizer: Optimizer) -> float | Tensor:

@@ -1,7 +1,7 @@
 """A model's trainable parameters as one row, which is what algorithms step and ranks send."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from itertools import accumulate, groupby
@@ -30,15 +30,31 @@ def whole(tensor: Any) -> Tensor:
     return (tensor.full_tensor() if is_sharded(tensor) else tensor).detach()
 
 
-def assign(tensor: Any, values: Tensor) -> None:
-    """Set a tensor from all of its values, or from those of this rank's part."""
+def own_part(tensor: Any, values: Tensor) -> Tensor:
+    """Return values for this rank's part of a tensor, given those or the values for all of it."""
     if is_sharded(tensor) and values.numel() == tensor.numel():
         from torch.distributed.tensor import distribute_tensor
 
         layout = tensor.device_mesh, tensor.placements
         values = values.to(tensor.device).view(tensor.shape)
         values = distribute_tensor(values, *layout, src_data_rank=None).to_local()
-    local(tensor).copy_(values.view(local(tensor).shape))
+    return values.view(local(tensor).shape).to(tensor.device)
+
+
+def assign(tensor: Any, values: Tensor) -> None:
+    """Set a tensor from all of its values, or from those of this rank's part."""
+    local(tensor).copy_(own_part(tensor, values))
+
+
+def memory_of(tensor: Tensor) -> object:
+    """Return what is equal for parameters that are tied, even if only through ``.data``."""
+    place = 0 if is_sharded(tensor) else tensor.data_ptr()
+    return (tensor.device, place, tensor.nbytes) if place and tensor.numel() else id(tensor)
+
+
+def plain_name(name: str) -> str:
+    """Return a tensor's name without what ``torch.compile`` and checkpointing add to it."""
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
 class Row:
@@ -73,21 +89,21 @@ class Row:
         return CPU if self._offload else self.parameters[0].device
 
     def __getitem__(self, key: tuple[slice, slice]) -> Tensor:
-        return self._copied(self.parameters, key[1], self.dtype)
+        return self._copied(self._source, key[1], self.dtype)
 
     def __setitem__(self, key: tuple[slice, slice], values: Tensor) -> None:
         for k, own, part in self._overlaps(key[1]):
-            parameter, new = self.parameters[k], values[0, part]
+            new = values[0, part]
             if len(new) < self.sizes[k]:
                 if (view := self._view(k)) is not None:
                     view[0, own] = new
                     continue
-                (new := self._read(parameter).flatten().clone())[own] = values[0, part]
-            assign(parameter, new)
+                (new := self._read(self._source(k)).flatten().clone())[own] = values[0, part]
+            self._assign(k, new)
 
     def to(self, dtype: torch.dtype, copy: bool = True) -> Tensor:
         """Return a copy in another number type."""
-        return self._copied(self.parameters, slice(None), dtype)
+        return self._copied(self._source, slice(None), dtype)
 
     def clone(self) -> Tensor:
         """Return a copy."""
@@ -117,7 +133,7 @@ class Row:
             else p.grad
             for p in self.parameters
         ]
-        return self._copied(gradients, slice(None), self.dtype)
+        return self._copied(gradients.__getitem__, slice(None), self.dtype)
 
     @contextmanager
     def with_gradient(self, row: Tensor) -> Iterator[None]:
@@ -132,12 +148,28 @@ class Row:
             for p, gradient in zip(self.parameters, saved, strict=True):
                 p.grad = gradient
 
-    def _copied(self, tensors: Sequence[Tensor], columns: slice, dtype: torch.dtype) -> Tensor:
+    def columns_of(self, other: "Row") -> Tensor | slice:
+        """Return where in this row the parameters of another are."""
+        if other.shape == self.shape:
+            return slice(None)
+        chosen = set(other.parameters)
+        kept = torch.tensor([p in chosen for p in self.parameters])
+        return kept.repeat_interleave(torch.tensor(self.sizes))
+
+    def _source(self, k: int) -> Tensor:
+        return self.parameters[k]
+
+    def _assign(self, k: int, values: Tensor) -> None:
+        assign(self.parameters[k], values)
+
+    def _copied(
+        self, tensor: Callable[[int], Tensor], columns: slice, dtype: torch.dtype
+    ) -> Tensor:
         start, stop, _ = columns.indices(self.shape[1])
-        pinned = self._offload and tensors[0].is_cuda
+        pinned = self._offload and self.parameters[0].is_cuda
         row = torch.empty(1, stop - start, dtype=dtype, device=self.device, pin_memory=pinned)
         for k, own, part in self._overlaps(columns):
-            row[0, part] = self._read(tensors[k]).flatten()[own]
+            row[0, part] = self._read(tensor(k)).flatten()[own]
         return row
 
     def _overlaps(self, columns: slice) -> Iterator[tuple[int, slice, slice]]:

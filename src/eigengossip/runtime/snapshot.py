@@ -5,18 +5,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.rows import State
-from eigengossip.runtime.membership.admission import plain_name
+from eigengossip.algorithms.rules.dsgd import Baseline
+from eigengossip.runtime import conversion
+from eigengossip.runtime.network.thread import logger
 from eigengossip.runtime.node import Node
 from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.protocol.standing import Standing
-from eigengossip.runtime.row import is_sharded, local
+from eigengossip.runtime.row import is_sharded, local, plain_name
 from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.sites.peers import SitePeers
 
 FORMAT = "eigengossip.optimizer"
-VERSION = 3
+VERSION = 4
 _OF_THE_GOSSIP = "the topology", "the seed of the gossip"  # Any elastic node can use any state.
+_ALGORITHM, _OUTER, _ORDER = "the algorithm", "the outer rule", "the order of the tensors"
 
 
 class Position(NamedTuple):
@@ -28,11 +32,7 @@ class Position(NamedTuple):
 
 
 def snapshot(node: Node, position: Position) -> dict[str, Any]:
-    """Return the wrapped optimiser's ``state_dict`` with the node's own under ``gossip``.
-
-    ``torch.distributed.checkpoint`` keeps the groups and nothing beside them, so the first group
-    refers to the same. There it is in a tuple, which is stored whole, whatever its shapes.
-    """
+    """Return the node's own state."""
     unchanged, peers = node.frozen.unchanged(), node.peers
     own = {
         "format": FORMAT,
@@ -45,6 +45,7 @@ def snapshot(node: Node, position: Position) -> dict[str, Any]:
         "parameters": _others(node),
         "untrained": {k: local(p) for k, p in node.frozen.tensors.items() if k not in unchanged},
         "frozen": unchanged,
+        "remainder": node.row.remainder,
     }
     if isinstance(peers, ElasticPeers):
         it = peers.standing
@@ -56,15 +57,11 @@ def snapshot(node: Node, position: Position) -> dict[str, Any]:
         }
     elif isinstance(peers, SitePeers):
         own["lineage"] = peers.lineage
-    plain = node.optimizer.state_dict()
-    first, *groups = plain["param_groups"]
-    return plain | {"param_groups": [first | {_key(node): (own,)}, *groups], "gossip": own}
+    return own
 
 
-def checked(node: Node, state_dict: dict[str, Any]) -> dict[str, Any]:
-    """Return the node's own part of a state, or raise ValueError if that does not fit."""
-    first: dict[str, Any] = next(iter(state_dict.get("param_groups", ())), {})
-    own = state_dict.get("gossip") or first.get(_key(node), [{}])[0]
+def check(node: Node, own: dict[str, Any], groups: list[dict[str, Any]]) -> None:
+    """Raise ValueError unless a node's state fits, and the optimiser's groups beside it."""
     kind, rank = node.peers.kind, node.peers.rank
     if own.get("format") != FORMAT:
         raise ValueError(
@@ -82,12 +79,7 @@ def checked(node: Node, state_dict: dict[str, Any]) -> dict[str, Any]:
             "This state is of another shard of the model; shard it as it was on all nodes, and let "
             "each rank save its own state, as save_checkpoint and torch.distributed.checkpoint do."
         )
-    free = {"survive", *(_OF_THE_GOSSIP if node.peers.elastic else ())}
-    free |= {"the outer rule", "the job's name"} - own["facts"].keys()  # which older states lack
-    facts, saved = (
-        {k: v for k, v in it.items() if k not in free} for it in (node.facts, own["facts"])
-    )
-    if found := Facts(facts).difference(saved, "now", "in the saved state"):
+    if found := _difference(node, own):
         raise ValueError(f"The saved state is of another job: {found}.")
     digests = node.frozen.digests()
     for name, digest in own.get("frozen", {}).items():
@@ -97,15 +89,37 @@ def checked(node: Node, state_dict: dict[str, Any]) -> dict[str, Any]:
                 "which does not hold them; load the same weights first."
             )
     now, then = (
-        [len(group["params"]) for group in groups]
-        for groups in (node.optimizer.param_groups, state_dict["param_groups"])
+        [len(group["params"]) for group in each] for each in (node.optimizer.param_groups, groups)
     )
     if now != then:
         raise ValueError(
             f"The optimiser's groups hold {now} parameters, and the saved ones {then}; "
             "build it as it was."
         )
-    return own
+
+
+def _difference(node: Node, own: dict[str, Any]) -> str | None:
+    """Describe the first fact of a saved state that this job cannot go on from."""
+    now, saved = node.facts, own["facts"]
+    free = {"survive", _OUTER, _ORDER, *(_OF_THE_GOSSIP if node.peers.elastic else ())}
+    free |= {"the job's name"} - saved.keys()  # which older states lack
+    if own["version"] < 4:  # These also list the buffers that are not saved.
+        free |= {key for key in saved.keys() - now.keys() if key.startswith("the buffer ")}
+    if conversion.convertible(saved[_ALGORITHM][0], now[_ALGORITHM][0]):
+        free.add(_ALGORITHM)
+    if isinstance(Composed.of(node.algorithm).rule, Baseline) and _changed(node, own, _ALGORITHM):
+        free.add("the topology")  # which follows from the algorithm
+    here, there = ({k: v for k, v in it.items() if k not in free} for it in (now, saved))
+    orders = [[key for key in it if key.startswith("the parameter ")] for it in (here, there)]
+    reordered = (
+        "the model lists its parameters in another order" if orders[0] != orders[1] else None
+    )
+    return Facts(here).difference(there, "now", "in the saved state") or reordered
+
+
+def _changed(node: Node, own: dict[str, Any], subject: str) -> bool:
+    now, saved = node.facts.get(subject), own["facts"].get(subject)
+    return bool(now and saved and now[0] != saved[0])
 
 
 def standing(own: dict[str, Any], nodes: int) -> Standing:
@@ -117,38 +131,47 @@ def standing(own: dict[str, Any], nodes: int) -> Standing:
     )
 
 
-def restore_optimizer(node: Node, state_dict: dict[str, Any]) -> None:
-    """Load the wrapped optimiser from a `checked` state."""
-    groups = [
-        {key: value for key, value in group.items() if key.partition("-")[0] != "gossip"}
-        for group in state_dict["param_groups"]
-    ]
-    plain = {key: value for key, value in state_dict.items() if key != "gossip"}
-    node.optimizer.load_state_dict(plain | {"param_groups": groups})
-
-
 @torch.no_grad()
-def restore_model(node: Node, own: dict[str, Any]) -> Position:
-    """Load the model from the node's own part of a state."""
+def restore(node: Node, own: dict[str, Any], parts: Composed, *, with_optimizer: bool) -> Position:
+    """Load the model, and return a position from which some algorithm can go on.
+
+    The wrapped optimiser has been loaded, from the same file if it was saved ``with_optimizer``.
+    """
     names = {plain_name(name): name for name in node.model.state_dict()}
     model = {names[plain_name(name)]: values for name, values in own["model"].items()}
+    for name, buffer in node.buffers.items():  # It may have grown.
+        if names.get(name) in model:
+            buffer.resize_(model[names[name]].shape)
     node.model.load_state_dict(model, strict=False)
     for tensor, values in zip(_others(node), own["parameters"], strict=True):
         tensor.copy_(values)
     untrained = node.frozen.tensors
     for name, values in own.get("untrained", {}).items():
         local(untrained[name]).copy_(values)
-    state = {key: rows.to(node.row.device, copy=True) for key, rows in own["algorithm"].items()}
+    row, name = node.row, own["facts"][_ALGORITHM][0]
+    row.find_iterates() if with_optimizer else row.restart()
+    row.take_remainder(None if own.get("remainder") is None else own["remainder"].clone())
+    state = {key: rows.to(row.device, copy=True) for key, rows in own["algorithm"].items()}
+    state = parts.migrated(state) if own["version"] == 1 else state
+    # Before version 4, parameters that share their memory each had their columns.
+    then = node.view.weights if own["version"] < 4 and node.view.weights.shape != row.shape else row
+    other = _changed(node, own, _ALGORITHM) or _changed(node, own, _OUTER)
+    recoded = _changed(node, own, "survive") and Composed.of(node.algorithm).codec
+    if other or recoded or then is not row:
+        state = conversion.converted(state, name, parts, then, row)
+    if _changed(node, own, _ALGORITHM):
+        node.saved_with = name
+        logger.warning("The job goes on with %s, in place of %s.", node.algorithm.name, name)
     return Position(own["rounds"], own["bytes_sent"], state)
 
 
-def _key(node: Node) -> str:
+def key(node: Node) -> str:
     """Return a key of its own for each rank whose state is not that of its site's other ranks."""
     return f"gossip-{torch.distributed.get_rank()}" if _sharded(node) else "gossip"
 
 
 def _sharded(node: Node) -> list[Tensor]:
-    return [p for p in node.row.parameters if is_sharded(p)]
+    return [p for p in node.view.weights.parameters if is_sharded(p)]
 
 
 def _model_state(node: Node) -> dict[str, Any]:
@@ -164,4 +187,4 @@ def _model_state(node: Node) -> dict[str, Any]:
 def _others(node: Node) -> list[Tensor]:
     """Return this rank's part of the trained parameters that are sharded or outside the model."""
     known = set(node.model.parameters())
-    return [local(p) for p in node.row.parameters if is_sharded(p) or p not in known]
+    return [local(p) for p in node.view.weights.parameters if is_sharded(p) or p not in known]

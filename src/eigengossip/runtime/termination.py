@@ -47,7 +47,7 @@ class Termination:
         name = f"{optimizer.peers.kind.title()} {optimizer.peers.rank}"
         unsaved = "" if save else " It saved nothing, as it has been given no folder."
         print(f"{name} has left at round {optimizer.rounds}, on SIGTERM.{unsaved}", file=sys.stderr)
-        raise SystemExit(0)
+        raise SystemExit(128 + signal.SIGTERM)  # so that no supervisor takes the job for done
 
     def close(self) -> None:
         """Give the signal back."""

@@ -7,14 +7,13 @@ group's store, which is used only while a rank is held up.
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
-
-from torch.distributed.distributed_c10d import _get_process_group_store
+from concurrent.futures import wait
+from functools import partial
 
 from eigengossip.runtime.sites.peers import SitePeers
 from eigengossip.runtime.transport.collectives import share
 from eigengossip.runtime.transport.messenger import Messenger
+from eigengossip.runtime.transport.peers import in_thread
 
 _POLL_SECONDS = 0.1
 
@@ -27,7 +26,6 @@ class Uneven:
         self._closed, self._thread = threading.Event(), None
         self._held_up = peers.held_up if isinstance(peers, SitePeers) else self._held_up_in_store
         if peers.all_connected and peers.backend == "gloo" and peers.size > 1:
-            self._store = _get_process_group_store(peers.group)
             self._thread = threading.Thread(target=self._watch, daemon=True)
             self._thread.start()
             peers.on_close.append(self._closed.set)
@@ -47,8 +45,7 @@ class Uneven:
                     "as many batches, or let them differ by survive=True."
                 )
             return
-        sharing = (thread := ThreadPoolExecutor(1)).submit(share, peers, purpose, messenger.round)
-        thread.shutdown(wait=False)
+        sharing = in_thread(partial(share, peers, purpose, messenger.round))
 
         def news() -> int | None:
             return None if wait([sharing], _POLL_SECONDS).done else self._held_up()
@@ -57,20 +54,12 @@ class Uneven:
             reach(held_up + 1)
         reach(max(sharing.result().values()))
 
-    @property
-    def _key(self) -> str:
-        return f"eigengossip/{self._messenger.peers.salt}/held up"
-
     def _held_up_in_store(self) -> int:
-        with suppress(RuntimeError):  # If its host has died, the sharing fails too.
-            if self._store.check([self._key]):
-                return int(self._store.get(self._key))
-        return -1
+        return int(max(self._messenger.peers.published("held up"), default=-1))
 
     def _watch(self) -> None:
-        before = None
-        with suppress(RuntimeError):
-            while not self._closed.wait(_POLL_SECONDS):
-                if (now := self._messenger.peers.step_under_way) is not None and now == before:
-                    self._store.set(self._key, str(now))
-                before = now
+        before, peers = None, self._messenger.peers
+        while not self._closed.wait(_POLL_SECONDS):
+            if (now := peers.step_under_way) is not None and now == before:
+                peers.publish("held up", [now])
+            before = now

@@ -9,11 +9,11 @@ from time import monotonic
 from typing import Any
 
 import numpy as np
-import torch
 
 from eigengossip.core.tensors import all_finite
 from eigengossip.io.files import replacing, write_csv
 from eigengossip.problems.metrics import NAMES, Metrics
+from eigengossip.runtime.checkpoints import file
 from eigengossip.runtime.checkpoints.folder import RankFolder
 from eigengossip.runtime.checkpoints.job import load_checkpoint, save_checkpoint, surpassed
 from eigengossip.runtime.monitor import Stats
@@ -25,6 +25,7 @@ from eigengossip.simulation.recipe import Recipe
 from eigengossip.simulation.results import Run
 from eigengossip.torch.engine.rank import RankTrainer
 
+_RATE = "the step size"
 _MONITOR_SECONDS = 10.0
 _LOOK_SECONDS, _LOOK_SHARE = 2.0, 0.02  # between looks for SIGTERM, and the most that they cost
 
@@ -34,7 +35,9 @@ class Log:
     """What a job has measured, and the settings under which it may resume."""
 
     facts: Facts
+    rounds: int
     progress: loop.Progress = field(default_factory=loop.Progress)
+    ended: bool = False
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain values."""
@@ -47,8 +50,10 @@ class Log:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take them up, if they are of this job."""
-        if found := self.facts.difference(state["facts"], "now", "in the checkpoint"):
+        """Take them up, if they are of this job. One that has not ended may change its rate."""
+        self.ended = state["diverged"] or self.rounds in state["points"]
+        saved = state["facts"] | ({} if self.ended else {_RATE: self.facts[_RATE]})
+        if found := self.facts.difference(saved, "now", "in the checkpoint"):
             raise ValueError(f"The folder holds another job: {found}; choose a new folder.")
         done = self.progress
         done.points = {t: Metrics(*values) for t, values in state["points"].items()}
@@ -73,7 +78,10 @@ class RankJob:
         self._elastic = peers if isinstance(peers, ElasticPeers) else None
         if folder:
             load_checkpoint(folder / "checkpoints", self._optimizer, log=log)
+        if log.ended and (saved := self._optimizer.node.saved_with):
+            raise ValueError(f"The folder holds another job, of {saved}; choose a new folder.")
         log.progress.rounds = self._look_at = self._optimizer.rounds
+        self._saves = self._look_at // checkpoint_rounds
         self._looked = monotonic(), self._look_at, 0.0  # when, at which round, and for how long
         if self._elastic:  # Others may lack it, and all must come to the same evaluations.
             log.progress.points.pop(log.progress.rounds, None)
@@ -87,9 +95,6 @@ class RankJob:
         sound = partial(Metrics.sound, ceiling=rank.task.loss_ceiling())
 
         def between(_: int) -> None:
-            rounds, elastic = self._optimizer.rounds, self._elastic
-            if elastic and recipe.parts.timing.seconds and elastic.awaited():
-                elastic.skip_to(min(stop for stop in stops if stop >= rounds))
             progress.rounds = self._optimizer.rounds
             self._report(last=False)
 
@@ -108,7 +113,8 @@ class RankJob:
         return self._saved(progress.run(recipe, rank.name))
 
     def _report(self, *, last: bool) -> None:
-        if self._folder and (last or self._optimizer.rounds % self._every == 0):
+        due, self._saves = self._saves, self._optimizer.rounds // self._every
+        if self._folder and (last or self._saves != due):
             save_checkpoint(self._folder / "checkpoints", self._optimizer, log=self._log)
         if self._monitor and (last or monotonic() - self._told > _MONITOR_SECONDS):
             self._told = monotonic()
@@ -149,8 +155,8 @@ class RankJob:
                 rows = ([t, *metrics.named().values()] for t, metrics in run.curve.points().items())
                 write_csv(folder / "curve.csv", ["round", *NAMES], rows)
                 if finite:
-                    with replacing(folder / "model.pt") as scratch, scratch.open("wb") as file:
-                        torch.save(weights, file)
+                    with replacing(folder / "model.pt") as scratch:
+                        file.save(weights, scratch)
         return replace(
             run,
             nodes=len(shared),

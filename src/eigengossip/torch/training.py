@@ -67,8 +67,8 @@ def train(
         How often the lowest rank collects all the models and measures them.
     out
         A folder for ``model.pt``, the mean model's weights, ``curve.csv``, and the checkpoints from
-        which the same call resumes. SIGTERM saves one, and raises ``SystemExit(0)``. Nothing that
-        is not finite is saved.
+        which the same call resumes. SIGTERM saves one, and raises ``SystemExit(143)``. Nothing
+        that is not finite is saved.
     checkpoint_rounds
         The rounds between two checkpoints.
     timeout, survive, site, sites, min_sites, listen, job
@@ -110,7 +110,7 @@ def train(
     facts.state("the weight decay", recipe.weight_decay)
     facts.state("the number of rounds", rounds)
     facts.state("the number of evaluations", evaluations)
-    log = Log(Facts(facts))
+    log = Log(Facts(facts), rounds)
     facts.state("the gap between checkpoints", checkpoint_rounds if folder else "endless")
 
     if not sites_of(site, sites, listen, job):
@@ -121,7 +121,7 @@ def train(
             timeout=TIMEOUT if survive else timeout or TIMEOUT,
         )
     options = {"timeout": timeout, "survive": survive, "site": site, "sites": sites}
-    options |= {"listen": listen, "job": job}
+    options |= {"listen": listen, "job": job, "same_batches": True}  # The partition decides.
     rank = RankTrainer(problem, recipe, progress, **options, min_sites=min_sites, settings=facts)
     with borrowed(problem.device), rank.optimizer.peers.closing_on_error():
         work = RankJob(rank, log, folder, checkpoint_rounds, monitor)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from eigengossip.algorithms.options import value_of
 from eigengossip.algorithms.rows import Rows, cast, namespace, zeros
 from eigengossip.core.limits import choice, number
 
-_INDEX_BYTES = 4
+_MOST_SHORT = 2**31  # entries whose positions fit 32 bits
 _BLOCK = 64  # entries that share a scale
 
 
@@ -58,7 +58,7 @@ class Codec:
 
     @property
     def precise(self) -> bool:
-        """Whether it can send a model as it is. The others send what has changed."""
+        """Whether it can send a model as it is, if that is exchanged in every step."""
         return self.kind == "bfloat16"
 
     def __str__(self) -> str:
@@ -123,11 +123,12 @@ def integers(v: Rows, bits: int) -> Encoded:
 
 def top_k(v: Rows, share: float) -> Encoded:
     """Keep the largest entries, and send their positions with them."""
+    short = v.shape[1] <= _MOST_SHORT
     packing = Packing(
-        lambda values, positions: (values, positions.int()),
+        lambda values, positions: (values, positions.int() if short else positions),
         lambda _, values, positions: (values, positions.long()),
     )
-    return _sparse(v, abs(v), share, _INDEX_BYTES, packing)
+    return _sparse(v, abs(v), share, 4 if short else 8, packing)
 
 
 def random_k(v: Rows, share: float, uniform: Callable[[], Rows]) -> Encoded:
@@ -145,11 +146,17 @@ def bfloat16(v: Rows) -> Encoded:
     if hasattr(v, "rounded_to_bfloat16"):  # The simulator is tracing the step.
         return Encoded((v.rounded_to_bfloat16(),), size, lambda rounded: rounded.copy())
     if not isinstance(v, np.ndarray):
-        short = v.to(namespace(v).bfloat16, copy=True)  # A message must outlast changes to v.
-        return Encoded((short,), size, lambda short: short.to(dtype), Packing(narrowed=True))
+        return narrowed(v, namespace(v).bfloat16)
     bits = v.astype(np.float32).view(np.uint32)
     bits += 0x7FFF + (bits >> 16 & 1)
     return Encoded((bits & 0xFFFF0000,), size, lambda top: top.view(np.float32).astype(dtype))
+
+
+def narrowed(v: Rows, dtype: Any) -> Encoded:
+    """Send a tensor in a smaller number type."""
+    short, wide = v.to(dtype, copy=True), v.dtype  # A message must outlast changes to v.
+    size = dtype.itemsize * v.shape[1]
+    return Encoded((short,), size, lambda short: short.to(wide), Packing(narrowed=True))
 
 
 def sparse_delta(width: int, share: float) -> float:
@@ -158,7 +165,7 @@ def sparse_delta(width: int, share: float) -> float:
 
 
 def _count(width: int, share: float) -> int:
-    return max(1, round(share * width))
+    return min(width, max(1, round(share * width)))
 
 
 def _sparse(v: Rows, priority: Rows, share: float, index_bytes: int, packing: Packing) -> Encoded:

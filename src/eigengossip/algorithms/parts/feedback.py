@@ -15,6 +15,11 @@ from eigengossip.algorithms.rows import Rows, State
 from eigengossip.gossip.core import Gossip
 
 
+def possible(gossip: Gossip) -> bool:
+    """Return whether a sender and its receivers can keep something in common."""
+    return gossip.period is not None or gossip.symmetric
+
+
 def scheme(
     codec: Codec, gossip: Gossip, outer: Outer | None
 ) -> tuple[Callable[..., Handle], float]:
@@ -22,10 +27,18 @@ def scheme(
 
     Copies take the least memory. But top-k leaves them stale, and then needs a small gamma.
     """
+    if not possible(gossip):
+        return against_nothing, 1.0
     if gossip.symmetric and (gossip.period is None or codec.share):
         return against_links, 1.0
     gain = outer.gain if outer and outer.rule == "mixed" else 1
     return against_copies, min(1, 2 * codec.share / max(1, gain)) if codec.share else 1.0
+
+
+def against_nothing(y: Rows, codec: Codec, gamma: float, state: State, now: Round) -> Handle:
+    """Give ``gamma (W - I) y``, with y encoded as it is, which only a precise codec can do."""
+    correction = now.start_correction(codec(y))
+    return lambda: gamma * correction()
 
 
 def against_copies(y: Rows, codec: Codec, gamma: float, state: State, now: Round) -> Handle:
@@ -84,6 +97,8 @@ def against_mean(y: Rows, codec: Codec, state: State, now: Round) -> Handle:
 
 def copies(codec: Codec, gossip: Gossip, outer: Outer | None) -> int:
     """Return about how many models a node keeps for a coarse codec on some gossip."""
+    if not possible(gossip):
+        return 1
     if scheme(codec, gossip, outer)[0] is against_copies:
         return 2 * (gossip.schedule.period or 1)
     return -(-2 * gossip.network.link_count // gossip.n)

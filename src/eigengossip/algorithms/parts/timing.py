@@ -48,6 +48,11 @@ class Timing:
                 f"every={self.delay} or more, not {self.every}."
             )
 
+    def require_width(self, parameters: int) -> None:
+        """Refuse a model that is too small for the fragments."""
+        if self.fragments > parameters:
+            raise ValueError(f"{parameters} parameters cannot be cut in more fragments; use fewer.")
+
     def starting(self, t: int) -> int | None:
         """Return the fragment whose exchange starts at the end of round ``t``, if there is one."""
         if self.every == 1:

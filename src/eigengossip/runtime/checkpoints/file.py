@@ -39,13 +39,25 @@ def write(path: Path, optimizer: Stateful, others: Mapping[str, Stateful]) -> No
         "generators": _generators(),
     }
     with replacing(path) as scratch:
-        with scratch.open("wb") as file:
-            torch.save(_plain(document), file)
+        save(_plain(document), scratch)
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(scratch):
             raise ValueError(
                 f"A state holds {', '.join(sorted(unsafe))}, which could not be loaded safely; "
                 "keep tensors and plain values in it."
             )
+
+
+def save(value: Any, path: Path) -> None:
+    """Call ``torch.save``, which would hide an error of the disk behind an assertion of its own."""
+    try:
+        with path.open("wb") as file:
+            torch.save(value, file)
+    except (OSError, RuntimeError) as error:
+        if not isinstance(
+            cause := error if isinstance(error, OSError) else error.__context__, OSError
+        ):
+            raise
+        raise OSError(cause.errno, cause.strerror, str(path.parent)) from None
 
 
 def read(path: Path, *, whole: bool = True) -> dict[str, Any]:

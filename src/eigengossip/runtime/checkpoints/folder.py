@@ -21,6 +21,8 @@ class RankFolder:
     ----------
     top, own
         The job's folder, and that of this rank, which no other group or site would use.
+    continued
+        Whether this job has loaded from it or saved to it, and so may replace what it holds.
     """
 
     def __init__(self, top: Path, peers: Peers) -> None:
@@ -32,6 +34,7 @@ class RankFolder:
             self.own = top / f"group-{dist.get_global_rank(peers.group, 0)}" / f"rank-{peers.rank}"
         self.top, self._of_site, self._found = top, bool(peers.local), self._stamps()
         self._lock: FileLock | None = None
+        self.continued = False
 
     @classmethod
     def of(cls, folder: PathLike, peers: Peers) -> "RankFolder":
@@ -54,6 +57,13 @@ class RankFolder:
             (self.top, "site-*/rank-*/") if self._of_site else (self.own.parent, "rank-*/")
         )
         return [path for path in _files(top, pattern) if path.parent != self.own]
+
+    def of_any_job(self) -> list[Path]:
+        """Return the finished files of ranks and sites, also if the folder is given a level off."""
+        groups = () if self.own.parent.name.startswith("group-") else ("group-*/rank-*/",)
+        places = "", "rank-*/", "site-*/rank-*/", *groups
+        found = (_files(top, it) for top in (self.top, self.top / "checkpoints") for it in places)
+        return [path for paths in found for path in paths if path.suffix == ".pt"]
 
     def claim(self) -> None:
         """Become its writer, unless another job is, or has written since this one looked."""
@@ -85,6 +95,7 @@ class RankFolder:
                 old.unlink()
                 _WRITTEN.pop(old, None)
         _WRITTEN.update(self._stamps())
+        self.continued = True
 
     def release(self) -> None:
         """Let another job write."""

@@ -43,7 +43,9 @@ def save_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
     FloatingPointError
         If a model is not finite, and cannot be replaced by a neighbour's. Nothing is saved then.
     ValueError
-        If another job writes to the folder.
+        If another job writes to the folder, or it has checkpoints that this job does not continue.
+    OSError
+        If the disk is full. The earlier checkpoints stay.
     """
     peers = optimizer.peers
     if optimizer.closed and (peers.local or peers.elastic):
@@ -54,6 +56,7 @@ def save_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
     path = own.own / f"round-{optimizer.rounds}.partial"
     try:
         own.claim()
+        _require_continued(own, optimizer)
         if not finite:
             raise FloatingPointError(
                 f"The model of {peers.kind} {peers.rank} is not finite at round "
@@ -64,20 +67,22 @@ def save_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
     except (ValueError, OSError, FloatingPointError) as error:
         fault = error
     purpose = f"the checkpoint of round {optimizer.rounds}"
-    said = _among(peers, purpose, fault and [isinstance(fault, ArithmeticError), str(fault)])
-    for who, (spoilt, text) in ((who, it) for who, it in said.items() if it):
+    kinds = FloatingPointError, OSError, ValueError
+    report = fault and [[isinstance(fault, it) for it in kinds].index(True), str(fault)]
+    said = _among(peers, purpose, report)
+    for who, (kind, text) in ((who, it) for who, it in said.items() if it):
         if not fault:
             path.unlink()
-        raise fault or (FloatingPointError if spoilt else ValueError)(f"On {who}: {text}")
+        raise fault or kinds[kind](f"On {who}: {text}")
     own.keep(path.replace(path.with_suffix(".pt")))
 
 
 def load_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stateful) -> int:
     """Go on from the latest checkpoint, and return its number of rounds.
 
-    Without one, it changes nothing. All ranks call it, with the ``others`` that were saved. A
-    damaged checkpoint gives way to the one before it, and no code in a file is ever run. With
-    ``survive``, the latest is the model that prevails, on any node's disk or in a running job.
+    In a folder without any, it changes nothing. All ranks call it, with the ``others`` that were
+    saved. A damaged checkpoint gives way to the one before it, and no code in a file is ever run.
+    With ``survive``, the latest is the model that prevails, on any node's disk or in a running job.
     """
     peers = optimizer.peers
     (own := RankFolder.of(folder, peers)).looked()
@@ -109,6 +114,9 @@ def load_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
         peers.resume(None)
     if damage and not (found or optimizer.rounds):
         raise ValueError(f"{damage}; {_ADVICE}.")
+    if not (found or optimizer.rounds):
+        _require_empty(own, peers)
+    own.continued = True
     if damage:
         warnings.warn(f"{damage}; the job goes on from round {optimizer.rounds}.", stacklevel=2)
     return optimizer.rounds
@@ -123,6 +131,36 @@ def surpassed(folder: PathLike, optimizer: GossipOptimizer) -> bool:
     return any(
         it.prevails(own) and peers.rank not in it.members for it in found if it.site in peers.lost
     )
+
+
+def _require_continued(own: RankFolder, optimizer: GossipOptimizer) -> None:
+    """Refuse to replace checkpoints that the job's model does not descend from."""
+    saved = [path for path in own.saved().values() if path.suffix == ".pt"]
+    if own.continued or not saved:
+        return
+    latest, peers = max(map(rounds_of, saved)), optimizer.peers
+    related = not isinstance(peers, ElasticPeers) or all(
+        it.related(peers.standing) for it in _standings(saved, peers.size).values()
+    )
+    if not (optimizer.node.resumed and related and latest <= optimizer.rounds):
+        raise ValueError(
+            f"{own.top} has a checkpoint of round {latest}, which this job has not loaded and "
+            f"would delete by saving round {optimizer.rounds}; call load_checkpoint first to go on "
+            "from it, or choose another folder."
+        )
+
+
+def _require_empty(own: RankFolder, peers: Peers) -> None:
+    """Refuse to start afresh beside checkpoints that are not this rank's to load."""
+    seen = [str(path) for path in own.of_any_job()[-1:]]
+    for who, found in _among(peers, _LOADING, seen).items():
+        for path in found:
+            raise FileNotFoundError(
+                f"{who.capitalize()} has no checkpoint in {own.own}, but finds {path}. To resume, "
+                "give the folder that was saved to, and start each site or rank as it was; with "
+                "survive=True, one site may take another's. To read that model alone, use "
+                "torch.load(path)['optimizer']['gossip']['model']."
+            )
 
 
 def _save(
@@ -172,21 +210,14 @@ def _held_by_all(own: RankFolder, peers: Peers) -> list[Path]:
     """Return this rank's files of the rounds that all hold, from the latest."""
     paths = own.saved()
     whole = max((rounds for rounds, path in paths.items() if path.suffix == ".pt"), default=-1)
-    strays = [str(path) for path in own.of_others() if path.suffix == ".pt"]
-    held = share_by_name(peers, "the search for a checkpoint", [whole, list(paths), strays[-1:]])
-    common = set.intersection(*(set(rounds) for _, rounds, _ in held.values()))
+    held = share_by_name(peers, "the search for a checkpoint", [whole, list(paths)])
+    common = set.intersection(*(set(rounds) for _, rounds in held.values()))
     if (due := max(whole for whole, *_ in held.values())) > max(common, default=-1):
-        who = next(who for who, (_, rounds, _) in held.items() if due not in rounds)
+        who = next(who for who, (_, rounds) in held.items() if due not in rounds)
         raise FileNotFoundError(
             f"{who.capitalize()} lacks its part of the checkpoint of round {due} in {own.top}; "
             "bring back its subfolder, or let it take another's by survive=True."
         )
-    for who, (*_, seen) in () if common else held.items():
-        if seen:
-            raise FileNotFoundError(
-                f"{who.capitalize()} has no checkpoint of its own, but finds {seen[0]}; start each "
-                "rank where it was, or let it take another's by survive=True."
-            )
     return [paths[rounds] for rounds in sorted(common, reverse=True)]
 
 

@@ -1,12 +1,14 @@
 """What a rank checks of its own job at start-up, and what it states for the others to compare."""
 
 import gc
-from collections.abc import Iterable, Mapping
-from typing import Any
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -14,39 +16,107 @@ from eigengossip.algorithms.base import Algorithm
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.gossip_file import identity
 from eigengossip.runtime.protocol.facts import Facts
-from eigengossip.runtime.row import is_sharded
+from eigengossip.runtime.row import is_sharded, plain_name
+from eigengossip.runtime.wrapped.combined import parameters_of
 
+#: Parameters that stay on their node: those, their modules, or the names of either.
+Local: TypeAlias = str | nn.Module | nn.Parameter | Iterable[str | nn.Module | nn.Parameter]
 _SETTINGS = "lr", "momentum", "betas", "weight_decay"
 
 
-def trained_parameters(model: nn.Module, optimizer: Optimizer) -> dict[str, nn.Parameter]:
-    """Return the optimiser's trainable parameters by name, in the model's order."""
+def trained_parameters(
+    model: nn.Module, optimizer: Optimizer, local: Collection[str]
+) -> dict[str, nn.Parameter]:
+    """Return the optimiser's trainable parameters that are not local, in the model's order."""
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("The model has lazy layers; run one batch through it first.")
-    held = [p for each in optimizer.param_groups for p in each["params"] if p.requires_grad]
+    held = [p for p in parameters_of(optimizer) if p.requires_grad]
     chosen, known = set(held), set(model.parameters())
     if not chosen & known:
         raise ValueError("The optimiser trains no parameter of the model; build it on this one.")
-    named = {name: p for name, p in model.named_parameters() if p in chosen}
-    return named | {f"number {k} of the optimiser": p for k, p in enumerate(held) if p not in known}
+    named = {plain_name(name): p for name, p in model.named_parameters() if p in chosen}
+    named |= {f"number {k} of the optimiser": p for k, p in enumerate(held) if p not in known}
+    if named.keys() <= set(local):
+        raise ValueError("All that the optimiser trains is local, so nothing would be gossiped.")
+    return {name: p for name, p in named.items() if name not in local}
 
 
-def require_apart(parameters: Iterable[nn.Parameter], nodes: Mapping[int, int]) -> None:
+def local_names(model: nn.Module, given: Local) -> frozenset[str]:
+    """Return the names of some parameters, given as such, by their modules, or by their names."""
+    if isinstance(given, str | nn.Module | nn.Parameter):
+        given = [given]
+    chosen: set[Tensor] = set()
+    every = [(plain_name(name), p) for name, p in model.named_parameters(remove_duplicate=False)]
+    for it in given:
+        if isinstance(it, str):
+            patterns = it, f"{it}.*", f"module.{it}", f"module.{it}.*"
+            found = {p for name, p in every if any(fnmatchcase(name, own) for own in patterns)}
+        else:
+            found = set(it.parameters() if isinstance(it, nn.Module) else [it])
+        if found.isdisjoint(p for _, p in every):
+            what = repr(it) if isinstance(it, str) else f"a {type(it).__name__}"
+            raise ValueError(
+                f"local has {what}, which is no part of the model; give a name such as "
+                f"{every[-1][0]!r}, a pattern with *, or one of its modules."
+            )
+        chosen |= found
+    return frozenset(name for name, p in every if p in chosen)
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Return the buffers of the ``state_dict``. The others are caches, and stay on their rank."""
+    return {
+        plain_name(name): buffer
+        for name, buffer in model.named_buffers()
+        for owner, _, own in [name.rpartition(".")]
+        if own not in model.get_submodule(owner)._non_persistent_buffers_set
+    }
+
+
+def require_supported(*given: object) -> None:
+    """Refuse a module or an optimiser of a library that hides the parameters in flat shards."""
+    for library in filter(None, map(_flattening, map(type, given))):
+        raise ValueError(
+            f"{library} is not supported, as it steps flat shards of its own in place of the "
+            "parameters; use DDP, ZeroRedundancyOptimizer or FSDP2's fully_shard within a site."
+        )
+
+
+def _flattening(kind: type) -> str | None:
+    for base in kind.__mro__:
+        if str(base.__module__).startswith("deepspeed.runtime"):
+            return "DeepSpeed"
+        if base.__name__ in ("FullyShardedDataParallel", "FlatParameter"):
+            return "FSDP1"
+    return None
+
+
+def require_apart(
+    model: nn.Module, parameters: Iterable[nn.Parameter], nodes: Mapping[int, int]
+) -> None:
     """Refuse a model that DDP or FSDP2 spreads over several nodes, given the node of each rank.
 
-    A framework keeps its DDP to itself, so that is looked for among all objects.
+    A framework keeps its wrapper of the model to itself, so that is looked for among all objects.
     """
-    if len(set(nodes.values())) < 2:
-        return
     trained: set[Any] = set(parameters)
+    apart, flat = len(set(nodes.values())) > 1, any(hasattr(p, "_fsdp_flattened") for p in trained)
+    objects = gc.get_objects() if apart or flat or "deepspeed" in sys.modules else []
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module)}
+    kinds = {it for it in kinds if issubclass(it, DistributedDataParallel) or _flattening(it)}
+    wrappers = [
+        it
+        for it in objects
+        if type(it) in kinds and "_modules" in vars(it)
+        if model in it.children() or not trained.isdisjoint(it.parameters())
+    ]
+    require_supported(*wrappers, *model.modules(), *trained)
     spans = {
         "FSDP": [r for p in trained if is_sharded(p) for r in p.device_mesh.mesh.flatten().tolist()]
     }
-    if spans["FSDP"] and torch.__version__ < "2.7":
+    if apart and spans["FSDP"] and torch.__version__ < "2.7":
         raise ValueError(f"FSDP2 needs PyTorch 2.7 here, not {torch.__version__}; upgrade it.")
-    for wrapper in gc.get_objects():
-        is_ddp = issubclass(type(wrapper), DistributedDataParallel) and hasattr(wrapper, "reducer")
-        if is_ddp and trained & set(wrapper.parameters()):
+    for wrapper in wrappers:
+        if isinstance(wrapper, DistributedDataParallel) and hasattr(wrapper, "reducer"):
             spans["DistributedDataParallel"] = dist.get_process_group_ranks(wrapper.process_group)
     for name, ranks in spans.items():
         if len({nodes[rank] for rank in ranks if rank in nodes}) > 1:
@@ -55,11 +125,6 @@ def require_apart(parameters: Iterable[nn.Parameter], nodes: Mapping[int, int]) 
                 "Trainer, Accelerate and Lightning add it across all ranks of a job, so start each "
                 "node as a job of its own and give it site and sites; in your own loop, remove it."
             )
-
-
-def plain_name(name: str) -> str:
-    """Return a tensor's name without what ``torch.compile`` and checkpointing add to it."""
-    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
 def describe_job(
@@ -89,12 +154,11 @@ def hyperparameters(optimizer: Optimizer) -> str:
 
 def describe_model(facts: Facts, model: nn.Module, trained: dict[str, nn.Parameter]) -> None:
     """State each tensor's type and shape, and their order."""
-    parameters, chosen = dict(model.named_parameters()) | trained, set(trained.values())
-    for kind, tensors in ("parameter", parameters), ("buffer", dict(model.named_buffers())):
+    parameters = {plain_name(name): p for name, p in model.named_parameters()} | trained
+    chosen = set(trained.values())
+    for kind, tensors in ("parameter", parameters), ("buffer", saved_buffers(model)):
         for name, tensor in tensors.items():
-            name = plain_name(name)
             form = f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(tensor.shape)}"
             frozen = kind == "parameter" and tensor not in chosen
             facts.state(f"the {kind} {name}", f"frozen {form}" if frozen else form)
-    # Checkpoints hold this digest of all subjects so far, so a new fact must be stated after it.
     facts.state("the order of the tensors", "as the model lists them", list(facts))

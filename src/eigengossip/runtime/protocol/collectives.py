@@ -115,6 +115,7 @@ class Collectives:
     def meet(self, purpose: str) -> Call[tuple[int, tuple[tuple[int, int], ...]]]:
         """Wait for the sites that are present, and return the meeting's number and its tree."""
         state, wait = self._state, Wait(self._state, self._linking, start=False)
+        state.beat()  # By the clock, the others then skip to this round.
         yield from self._membership.attend(lambda: self._convened(purpose, wait))
         for site in range(state.n) if state.own.running else ():
             if site not in state.directory.view.present:
@@ -125,12 +126,6 @@ class Collectives:
         """Leave a meeting, and forget the parcels of those who were too late for it."""
         self._parcels.clear()
         self._state.publish(purpose="")
-
-    def awaited(self) -> bool:
-        """Return whether another site is waiting for this one to come to a meeting."""
-        view, own = self._state.directory.view, self._state.own
-        records = (view.records[site] for site in view.present)
-        return any(it.waits and it.meeting > own.meeting for it in records)
 
     def _convened(self, purpose: str, wait: Wait) -> bool:
         state, view, own = self._state, self._state.directory.view, self._state.own

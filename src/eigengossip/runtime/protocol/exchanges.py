@@ -47,10 +47,10 @@ class Exchanges:
         self.match()
         return begun
 
-    def send(self, exchange: Exchange, payload: Any, learning_rate: float) -> None:
-        """Send this site's offer."""
+    def send(self, exchange: Exchange, payload: Any, *about: Any) -> None:
+        """Send this site's offer, with the last fields of that."""
         between, work = exchange.pairing.between, self._membership.standing.work
-        offer = Offer(between, exchange.key, exchange.round, exchange.weight, work, learning_rate)
+        offer = Offer(between, exchange.key, exchange.round, exchange.weight, work, *about)
         self._state.send(exchange.link, offer, payload)
 
     def collect(self, key: Key, purpose: str) -> Call[list[Exchange]]:

@@ -116,6 +116,7 @@ class Protocol:
         state.leaving = True
         self.exchanges.match()
         yield from wait(lambda: state.job.elastic and relaying())
+        state.beat()
         for link in links:
             state.send(link, m.Leave(), (), Receipt.DELIVERED)
         yield from wait(lambda: any(link.unsent for link in links) or relaying())

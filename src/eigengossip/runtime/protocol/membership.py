@@ -18,12 +18,17 @@ from eigengossip.runtime.protocol.messages import (
     READY,
     Claim,
     Heartbeat,
+    Rates,
     StateRequest,
     StateTransfer,
     Verdict,
 )
 from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import GRACE, Link, Phase, Relation, State
+
+#: By the clock, a site that catches up stops at the multiples of these, where its loop may save.
+_STOPS, _FAR_BEHIND = (50, 64), 1000
+_SPOILED = "is not finite, or has blown up"
 
 
 class Membership:
@@ -48,6 +53,7 @@ class Membership:
         self._present: frozenset[int] = frozenset()  # incarnations, as are the keys below
         self._departed: dict[int, float] = {}
         self._behind = False  # Whether the round is still that of a model that was taken.
+        self._furthest = 0  # the latest round of any neighbour that it has been paired with
         self._spoiled = self._majority_until = -math.inf
 
     @property
@@ -67,6 +73,9 @@ class Membership:
         """Count a step's work. A term ends when a majority, and all present, have seen it."""
         state, present = self._state, self._state.directory.view.present
         work, seen = self.standing.work + len(present), state.heartbeat.seen
+        if state.job.by_clock and rounds < self._furthest:
+            scale = 10 if self._furthest - rounds > _FAR_BEHIND else 1
+            rounds = min(self._furthest, *(rounds + -rounds % (scale * it) for it in _STOPS))
         self.move(rounds=rounds, work=work, site=state.site, members=present, origin="")
         if seen >= present and 2 * len(seen) > state.n:
             self.move(term=self.standing.term + 1)
@@ -75,6 +84,8 @@ class Membership:
     def hear(self, link: Link, heartbeat: Heartbeat) -> None:
         """Take up a paired neighbour's term and lineage, if they are later."""
         own, theirs, state = self.standing, heartbeat.standing, self._state
+        if link.paired:
+            self._furthest = max(self._furthest, theirs.rounds)
         if not link.paired or (theirs.term, theirs.lineage) < (own.term, own.lineage):
             return
         if (theirs.term, theirs.lineage) == (own.term, own.lineage):
@@ -85,14 +96,19 @@ class Membership:
         if theirs.lineage != own.lineage:
             state.beat()
 
+    def rates(self) -> Rates | None:
+        """Return the learning rates of the neighbour whose schedule is nearest the job's."""
+        heard = [link.heartbeat.rates for link in self._state.paired.values()]
+        return min(filter(None, heard), key=lambda it: (it.lag, -it.round), default=None)
+
     def spoil(self) -> None:
-        """Note that the model is not finite, so that it is replaced at the next chance."""
+        """Note that the model is not finite or has blown up, so that it is soon replaced."""
         state = self._state
         if state.heartbeat.finite:
             self.say(finite=False)
             self._spoiled, state.changed = state.now, True
             state.beat()
-            state.log(f"has a model that is not finite in round {self.standing.rounds}", warns=True)
+            state.log(f"has, in round {self.standing.rounds}, a model that {_SPOILED}", warns=True)
 
     def renew(self, standing: Standing, parent: int = 0) -> None:
         """Begin with another model, which is paired with none."""
@@ -100,7 +116,7 @@ class Membership:
         self.say(standing=replace(standing, majority=False), finite=True)
         self.say(seen=frozenset([state.site]))
         self._present, self._departed, self._majority_until = frozenset(), {}, -math.inf
-        self.taken_at, state.stranded = None, False
+        self.taken_at, state.stranded, self._furthest = None, False, 0
         state.publish(incarnation=state.new_name(), parent=parent, paired=frozenset())
         for link in state.neighbours.values():
             link.reset()
@@ -216,7 +232,7 @@ class Membership:
         (message, payload), link.transfer, self.source = link.transfer, None, None
         if (theirs := message.standing).rounds and self.taken_at is None:
             why = "is not a majority's" if theirs.outvotes(own) else "has had no more work"
-            why = why if state.heartbeat.finite else "is not finite"
+            why = why if state.heartbeat.finite else _SPOILED
             why = f"as its own, of round {own.rounds}, {why}"
             why = why if own.rounds or not state.heartbeat.finite else "to join the job"
             taken = f"the model of {state.job.kind} {link.site} at round {theirs.rounds}"
@@ -310,7 +326,7 @@ class Membership:
             able = [it for it in sound if it.paired] or [it for it in sound if it.running]
             if not (able or (state.paired and state.now < self._spoiled + GRACE / 2)):
                 raise FloatingPointError(
-                    f"{state.name} has a model that is not finite, and no neighbour has a better "
+                    f"{state.name} has a model that {_SPOILED}, and no neighbour has a better "
                     "one; resume from the last checkpoint, with a smaller learning rate."
                 )
         elif state.own.stage < READY and self.taken_at is None:
@@ -332,7 +348,7 @@ class Membership:
         state = self._state
         if not state.heartbeat.finite:
             if state.now > state.deadline:
-                raise FloatingPointError(f"{state.name} has a model that is not finite.")
+                raise FloatingPointError(f"{state.name} has a model that {_SPOILED}.")
             return False
         if state.now > state.deadline:
             return True

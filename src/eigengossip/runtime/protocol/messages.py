@@ -15,6 +15,7 @@ READY = 2**30
 
 Text = Annotated[str, Meta(max_length=2**12)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Sample = Annotated[tuple[float, ...], Meta(max_length=2**10)]
 #: The incarnations of a message's sender and receiver. Once either has changed, it is dropped.
 Between: TypeAlias = tuple[Count, Count]
 #: Which of a round's exchanges it is: the fragment, and the number of the algorithm's message.
@@ -23,6 +24,17 @@ Key: TypeAlias = tuple[Count, Count]
 
 class Typed(Struct, frozen=True, array_like=True, tag=True):
     """Travels as a list that begins with the name of its class."""
+
+
+class Rates(Struct, frozen=True, array_like=True):
+    """A step's learning rates, as factors of those that its optimiser's groups were built with.
+
+    ``lag`` is by how many rounds the site's own schedule is off.
+    """
+
+    round: Count
+    lag: Count
+    factors: tuple[float, ...]
 
 
 class Record(Struct, frozen=True, array_like=True):
@@ -45,6 +57,8 @@ class Record(Struct, frozen=True, array_like=True):
     meeting, purpose, tree
         The number of its latest collective call, what that is for while it lasts, and the pairs of
         child and parent among those who take part, once they are known.
+    notes, unlike
+        What its training thread has published, and how far its data are unlike a neighbour's.
     """
 
     site: Count
@@ -63,6 +77,8 @@ class Record(Struct, frozen=True, array_like=True):
     meeting: Count = 0
     purpose: Text = ""
     tree: tuple[tuple[Count, Count], ...] | None = None
+    notes: dict[Text, Sample] = {}
+    unlike: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
     @property
     def waits(self) -> bool:
@@ -104,6 +120,8 @@ class Heartbeat(Typed, frozen=True):
         A Lamport clock of steps and arriving bytes, which stands still only if the whole job does.
     stepping
         The step that is under way, if one is: how often it has started from a state, and the round.
+    rates
+        Those of its latest step.
     """
 
     standing: Standing
@@ -112,6 +130,7 @@ class Heartbeat(Typed, frozen=True):
     finite: bool = True
     progress: Count = 0
     stepping: tuple[Count, Count] | None = None
+    rates: Rates | None = None
 
 
 class Records(Typed, frozen=True):
@@ -149,7 +168,10 @@ class StateTransfer(Typed, frozen=True):
 
 
 class Offer(Typed, frozen=True):
-    """One end of an exchange, which counts if, and only if, the other sends one for it."""
+    """One end of an exchange, which counts if, and only if, the other sends one for it.
+
+    By the clock, it tells the sender's steps a second, and a sample of its latest gradients.
+    """
 
     between: Between
     key: Key
@@ -157,6 +179,8 @@ class Offer(Typed, frozen=True):
     weight: Annotated[float, Meta(ge=-1e9, le=1e9)]
     work: Count
     learning_rate: float
+    speed: Annotated[float, Meta(ge=0)] = 0.0
+    gradient: Sample = ()
 
 
 class Decline(Typed, frozen=True):

@@ -9,10 +9,9 @@ import msgspec
 import torch
 from torch import Tensor
 
-from eigengossip.core.tensors import all_finite
 from eigengossip.runtime.protocol.events import Call, Task
 from eigengossip.runtime.protocol.machine import Protocol
-from eigengossip.runtime.protocol.messages import READY
+from eigengossip.runtime.protocol.messages import READY, Rates
 from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.sites.inboxes import payload_of, tensors_of
 from eigengossip.runtime.sites.peers import SitePeers
@@ -25,13 +24,13 @@ class Replica(typing.Protocol):
     """What a site that joins takes from a neighbour."""
 
     def export(self) -> dict[str, Tensor]:
-        """Return copies on the host. The first is the model."""
+        """Return copies on the host."""
 
-    def buffers_finite(self) -> bool:
-        """Return whether the model's buffers are."""
+    def sound(self) -> bool:
+        """Return whether the model is finite, and has not blown up."""
 
-    def adopt(self, tensors: dict[str, Tensor]) -> None:
-        """Take up another site's."""
+    def adopt(self, tensors: dict[str, Tensor], *, spoiled: bool) -> None:
+        """Take up another site's, in place of one that may be spoiled."""
 
 
 class ElasticPeers(SitePeers):
@@ -45,6 +44,8 @@ class ElasticPeers(SitePeers):
         Called with the round, and whether the model is another, when either has been replaced.
     giving_up
         Called before a model that has been trained here is replaced.
+    heard
+        The learning rates of the neighbour whose schedule is nearest the job's.
     running, leaving
         Whether the start is over, and whether the first rank has had SIGTERM.
     """
@@ -54,6 +55,7 @@ class ElasticPeers(SitePeers):
     replica: Replica
     moved: Callable[[int, bool], None]
     giving_up: Callable[[], None]
+    heard: Rates | None = None
     by_clock = running = leaving = _trained = False
     _stage = 0
 
@@ -84,10 +86,11 @@ class ElasticPeers(SitePeers):
             self.standing = loaded
         self.rendezvous()
 
-    def stepped(self, rounds: int) -> None:
+    def stepped(self, rounds: int, rates: Rates) -> None:
         """Count a step's work, and attend to the neighbours."""
 
         def call(protocol: Protocol) -> Call[None]:
+            protocol.membership.say(rates=rates)
             protocol.membership.stepped(rounds)
             yield from protocol.membership.attend()
 
@@ -104,12 +107,8 @@ class ElasticPeers(SitePeers):
         if self.by_clock and rounds > self.standing.rounds:
             self.skip_to(rounds)
 
-    def awaited(self) -> bool:
-        """Return whether another site is waiting for this one to come to a meeting."""
-        return self.ask(lambda it: it.collectives.awaited())
-
     def heal(self) -> None:
-        """Take a neighbour's model in place of one that is not finite."""
+        """Take a neighbour's model in place of one that is spoiled."""
         self.ask(lambda it: it.membership.spoil())
         self._call(lambda it: it.membership.attend())
 
@@ -138,12 +137,13 @@ class ElasticPeers(SitePeers):
             task, result = (found.value, None) if isinstance(found, Task) else (None, found)
             with self.network.using() as protocol:
                 own = protocol.membership
-                return [task, result, own.standing, sorted(own.lost), self.termination.requested]
+                leaving = self.termination.requested
+                return [task, result, own.standing, sorted(own.lost), own.rates(), leaving]
 
         while True:
-            task, result, standing, lost, self.leaving = self.decided(advance)
+            task, result, standing, lost, rates, self.leaving = self.decided(advance)
             self._stand(msgspec.convert(standing, Standing), replaced=False)
-            self.lost = set(lost)
+            self.lost, self.heard = set(lost), rates and msgspec.convert(rates, Rates)
             if task is None:
                 return result
             (self._give if Task(task) is Task.GIVE else self._take)()
@@ -154,11 +154,10 @@ class ElasticPeers(SitePeers):
             self.moved(standing.rounds, replaced)
 
     def _give(self) -> None:
-        named = self.replica.export()
-        finite = self.replica.buffers_finite() and all_finite([named["model"]])
+        named, sound = self.replica.export(), self.replica.sound()
 
         def give(protocol: Protocol) -> None:
-            if not finite:
+            if not sound:
                 protocol.membership.spoil()
             forms = (
                 (k, str(it.dtype).removeprefix("torch."), (*it.shape,)) for k, it in named.items()
@@ -168,7 +167,8 @@ class ElasticPeers(SitePeers):
         self.ask(give)
 
     def _take(self) -> None:
-        if self._trained and self.ask(lambda it: it.state.heartbeat.finite):
+        spoiled = not self.ask(lambda it: it.state.heartbeat.finite)
+        if self._trained and not spoiled:
             self.giving_up()
         payload: list[Any] = []
 
@@ -185,7 +185,8 @@ class ElasticPeers(SitePeers):
             tensors = [torch.empty(shape, dtype=dtype) for dtype, shape in forms]
         if self.local and self.several:
             collectives.broadcast(self.local, "the sharing of a model", tensors)
-        self.replica.adopt({name: it for (name, *_), it in zip(named, tensors, strict=True)})
+        by_name = {name: it for (name, *_), it in zip(named, tensors, strict=True)}
+        self.replica.adopt(by_name, spoiled=spoiled)
         self._trained, rounds = False, self.standing.rounds
         self._stand(msgspec.convert(standing, Standing), replaced=True)
         self.keep_count(rounds)

@@ -19,9 +19,11 @@ from eigengossip.algorithms.traffic import Traffic
 from eigengossip.core.tensors import all_finite
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.repair import Pair, bridged, pair, restricted
+from eigengossip.runtime.guards.growth import Growth
 from eigengossip.runtime.protocol import state
 from eigengossip.runtime.protocol.machine import Protocol
-from eigengossip.runtime.protocol.messages import Key
+from eigengossip.runtime.protocol.messages import Key, Offer
+from eigengossip.runtime.sites.balance import Balance
 from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.sites.inboxes import payload_of, tensors_of
 from eigengossip.runtime.transport.exchange import Adder, Exchange, cut_like, unpacked
@@ -29,11 +31,11 @@ from eigengossip.runtime.transport.peers import Parcels, Transfer
 
 
 class _Sent(NamedTuple):
-    """A message, the types and shapes in which it travels, and the learning rate at the time."""
+    """A message, the types and shapes in which it travels, and its offer's last fields."""
 
     message: Message
     forms: list[tuple[torch.dtype, torch.Size]]
-    rate: float
+    about: tuple[Any, ...]
 
 
 class ElasticExchange(Exchange):
@@ -50,8 +52,11 @@ class ElasticExchange(Exchange):
 
     peers: ElasticPeers
 
-    def __init__(self, peers: ElasticPeers, algorithm: Composed, gossip: Gossip, seed: int) -> None:
+    def __init__(
+        self, peers: ElasticPeers, algorithm: Composed, gossip: Gossip, seed: int, growth: Growth
+    ) -> None:
         super().__init__(peers, Traffic(gossip, algorithm.timing), seed)
+        self._growth = growth
         self._codec = algorithm.split_codec()[1]
         self._gamma = algorithm.gamma or 1.0
         self._repaired = lru_cache(2 * (gossip.schedule.period or 1))(self._weights_on)
@@ -116,22 +121,33 @@ class ElasticExchange(Exchange):
         return add, outboxes
 
     def _offer(self, message: Message, key: Key) -> dict[int, list[Tensor]]:
-        """Send a message to the neighbours of this round, unless it is not finite."""
-        network, outboxes = self.peers.network, {}
-        finite = all_finite(whole := self._packed(message))
+        """Send a message to the neighbours of this round, unless it is spoiled."""
+        network, outboxes, whole = self.peers.network, {}, self._packed(message)
+        sound = self._growth.allows(
+            [it for it in whole if it.is_floating_point() or it.is_complex()], key
+        )
         with network.using() as protocol:
-            if not finite:
+            if not sound:
                 protocol.membership.spoil()
             begun = protocol.exchanges.begin(key, self.round, self._weights(protocol))
         for exchange in begun:
             own, parts = message, whole
             if self._codec and (shared := exchange.pairing.shared.get(key)) is not None:
                 parts = self._packed(own := self._codec(decoded(message) - shared))
-            exchange.sent = _Sent(own, [(it.dtype, it.shape) for it in parts], self.rate)
+            exchange.sent = _Sent(own, [(it.dtype, it.shape) for it in parts], self._about)
             with network.using() as protocol:
-                protocol.exchanges.send(exchange, payload_of(parts), self.rate)
+                protocol.exchanges.send(exchange, payload_of(parts), *self._about)
             outboxes[exchange.link.site] = parts
         return outboxes
+
+    @property
+    def _about(self) -> tuple[Any, ...]:
+        return (self.rate,)
+
+    def _share(self, exchange: state.Exchange, answer: Offer) -> float:
+        """Hear what an offer says of its sender, and return how much of its pull to take."""
+        self.rates[exchange.link.site] = exchange.sent.about[0], answer.learning_rate
+        return 1.0
 
     def _weights(self, protocol: Protocol) -> dict[int, float]:
         """Return the weight that this site offers each neighbour of the round."""
@@ -160,6 +176,10 @@ class ElasticExchange(Exchange):
     def _pull(self, exchange: state.Exchange) -> tuple[float, Tensor] | None:
         sent, answer, shared = exchange.sent, exchange.answer, exchange.pairing.shared
         assert answer
+        if list(map(len, exchange.payload)) != [
+            it.numel() * kind.itemsize for kind, it in sent.forms
+        ]:
+            raise self.peers.other_sizes(f"round {self.round}", exchange.link.site)
         own, parts = decoded(sent.message), tensors_of(exchange.payload, sent.forms)
         if not all_finite(parts):
             with self.peers.network.using() as protocol:
@@ -168,9 +188,8 @@ class ElasticExchange(Exchange):
         theirs = unpacked(sent.message, [part.to(own.device) for part in parts])
         if self._codec:
             shared[exchange.key] = shared.get(exchange.key, 0) + (own + theirs) / 2
-        if not self.peers.by_clock:
-            self.rates[exchange.link.site] = sent.rate, answer.learning_rate
-        return self._gamma * min(exchange.weight, answer.weight), theirs.sub_(own)
+        weight = min(exchange.weight, answer.weight) * self._share(exchange, answer)
+        return self._gamma * weight, theirs.sub_(own)
 
     def _shared(
         self, pulls: list[tuple[float, Tensor]], like: Tensor, key: Key, serial: int
@@ -197,10 +216,13 @@ class TimedExchange(ElasticExchange):
     the next that comes back for the same fragment, however late, and until then that link rests.
     """
 
-    def __init__(self, peers: ElasticPeers, algorithm: Composed, gossip: Gossip, seed: int) -> None:
+    def __init__(
+        self, peers: ElasticPeers, algorithm: Composed, gossip: Gossip, seed: int, growth: Growth
+    ) -> None:
         self._index: int | None = None  # of this round's turn, counting those of all fragments
-        super().__init__(peers, algorithm, gossip, seed)
+        super().__init__(peers, algorithm, gossip, seed, growth)
         self._period = (algorithm.timing.seconds or 0) / algorithm.timing.fragments
+        self.balance, self._unlike = Balance(self._period), 0.0
         self._due: float | None = None
         self._begun: dict[int, int] = {}  # the round of each fragment's latest turn
         self._ready: list[int] = []
@@ -230,9 +252,21 @@ class TimedExchange(ElasticExchange):
         if not (due := exchanges.take_turns(timed_out=now >= self._due)):
             return None, ready
         self._due = now + self._period
+        self.balance.turn(now)
+        protocol.state.publish(unlike=self.balance.unlike)
+        view = protocol.state.directory.view
+        self._unlike = max(view.records[site].unlike for site in view.present)
         # A site that skips turns might otherwise never come to some fragment.
         latest = due[::-1][: timing.fragments]
         return min(latest, key=lambda k: self._begun.get(k % timing.fragments, -1)), ready
+
+    @property
+    def _about(self) -> tuple[Any, ...]:
+        return self.rate, self.balance.speed, self.balance.gradient
+
+    def _share(self, exchange: state.Exchange, answer: Offer) -> float:
+        self.balance.compare(exchange.link.site, exchange.sent.about[2], answer.gradient)
+        return self.balance.share(answer.speed, self._unlike)
 
     def _enter(self, t: int) -> None:
         self.round, self.turn, self._index, self._count = t, None, None, 0

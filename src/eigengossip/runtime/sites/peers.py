@@ -1,10 +1,8 @@
 """The neighbouring sites, as seen from one rank of a site."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import nullcontext
-from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -18,7 +16,14 @@ from eigengossip.runtime.protocol.machine import Protocol
 from eigengossip.runtime.protocol.state import Job
 from eigengossip.runtime.sites.inboxes import Inboxes, payload_of
 from eigengossip.runtime.transport.collectives import share
-from eigengossip.runtime.transport.peers import LinkStats, Parcels, Peers, Transfer, as_bytes
+from eigengossip.runtime.transport.peers import (
+    LinkStats,
+    Parcels,
+    Peers,
+    Transfer,
+    as_bytes,
+    in_thread,
+)
 from eigengossip.runtime.transport.tree import Tree
 
 T = TypeVar("T")
@@ -72,7 +77,7 @@ class SitePeers(Peers):
         self.group, self.lost, self.lineage = ranks.group, set(), ""
         self._ranks, self._network, self._inboxes = ranks, network, inboxes
         self._epoch, self._loaded = 0, True
-        self._threads, self._closed = list[threading.Thread](), False
+        self._carried, self._closed = list[Future[None]](), False
 
     @property
     def first(self) -> bool:
@@ -156,18 +161,13 @@ class SitePeers(Peers):
             next(steps)
             transfer.wait = lambda: list(steps)
             return transfer
-        outcome = Future[Any]()
 
         def carry() -> None:
-            try:
-                with torch.no_grad(), torch.cuda.stream(side) if side else nullcontext():
-                    outcome.set_result(list(steps))
-            except BaseException as error:
-                outcome.set_exception(error)
+            with torch.cuda.stream(side) if side else nullcontext():
+                list(steps)
 
-        transfer.wait, thread = outcome.result, threading.Thread(target=carry, daemon=True)
-        self._threads = [*(it for it in self._threads if it.is_alive()), thread]
-        thread.start()
+        self._carried = [*(it for it in self._carried if not it.done()), in_thread(carry)]
+        transfer.wait = self._carried[-1].result
         return transfer
 
     def finish(self, transfer: Transfer) -> set[int]:  # type: ignore[override]
@@ -185,6 +185,20 @@ class SitePeers(Peers):
         """Return what the first rank has measured of each link."""
         found = self.network.measured() if self.first else {}
         return {site: LinkStats(trip / 2, 8 * rate) for site, (trip, rate) in found.items()}
+
+    def publish(self, subject: str, note: Sequence[float]) -> None:
+        """Leave the first rank's numbers in this site's record."""
+        self.ask(lambda it: it.state.publish(notes=it.state.own.notes | {subject: tuple(note)}))
+
+    def published(self, subject: str) -> Sequence[float]:
+        """Return what a site that is there has left on a subject, or nothing."""
+
+        def find(protocol: Protocol) -> Sequence[float]:
+            view = protocol.state.directory.view
+            notes = (view.records[site].notes for site in view.reachable)
+            return next((it[subject] for it in notes if subject in it), ())
+
+        return self.ask(find)
 
     def stepping(self, t: int | None) -> None:
         """Note which round's step is under way, for neighbours that have run out of batches."""
@@ -209,15 +223,21 @@ class SitePeers(Peers):
         """Leave, once what was sent has arrived."""
         if self._closed:
             return
-        deadline = monotonic() + self.timeout
-        for thread in self._threads:
-            thread.join(max(0, deadline - monotonic()))
+        wait(self._carried, self.timeout)
         self._closed = True
         try:
             if self.first:
                 self.network.leave(self.timeout)
         finally:
             super().close()
+
+    def other_sizes(self, purpose: str, site: int) -> PeerError:
+        """Return the error for a message that does not fit."""
+        return PeerError(
+            f"In {purpose}, {self.kind} {site} has sent tensors of other sizes than this one "
+            "expects; check that both run the same program, and cast and tie their models alike.",
+            [site],
+        )
 
     def _require_open(self) -> None:
         if self._closed:
@@ -267,11 +287,7 @@ class SitePeers(Peers):
         for site, payload in arrived.items():
             self._inboxes.read(site, tag)
             if list(map(len, payload)) != part.expected[site]:
-                raise PeerError(
-                    f"In {transfer.purpose}, {self.kind} {site} has sent tensors of other sizes "
-                    "than this one expects; check that both run the same program.",
-                    [site],
-                )
+                raise self.other_sizes(transfer.purpose, site)
         return arrived
 
     def _gathered(self, purpose: str, own: _Part) -> list[_Part]:

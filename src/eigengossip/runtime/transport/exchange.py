@@ -1,7 +1,6 @@
 """One row of ``W @ x``, by messages to and from this rank's neighbours."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eigengossip.algorithms.parts.codecs import Codec, Encoded, decoded
+from eigengossip.algorithms.parts.codecs import Codec, Encoded, decoded, narrowed
 from eigengossip.algorithms.round import Handle, Message
 from eigengossip.algorithms.rows import Rows, slices
 from eigengossip.algorithms.traffic import Traffic
@@ -18,7 +17,7 @@ from eigengossip.core.draws import Purpose
 from eigengossip.core.tensors import uniform
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.messenger import Messenger
-from eigengossip.runtime.transport.peers import Parcels, Peers
+from eigengossip.runtime.transport.peers import Parcels, Peers, in_thread
 
 #: Waits for a pull, adds it to a row that is given in pieces, and returns those.
 Adder: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -27,7 +26,15 @@ _CACHED = 2**18
 
 
 class Exchange(Messenger):
-    """What a `Round` does with all rows, done with this rank's alone."""
+    """What a `Round` does with all rows, done with this rank's alone.
+
+    Attributes
+    ----------
+    narrow
+        The type of a 16-bit model. Its messages travel in that, and are mixed in float32.
+    """
+
+    narrow: torch.dtype | None = None
 
     def __init__(self, peers: Peers, traffic: Traffic, seed: int) -> None:
         super().__init__(peers, traffic)
@@ -41,7 +48,7 @@ class Exchange(Messenger):
             return
         if self.traffic.reduces:
             self._start_all_reduce(rows)()
-        elif self._steps.interval:
+        elif self._steps.interval or self.narrow:
             self._mix_joined(rows)
         else:
             for _ in range(self._steps.count):
@@ -72,7 +79,7 @@ class Exchange(Messenger):
         """Start to send a row to each neighbour."""
         if self.idle:
             return lambda: decoded(message)
-        parts = self._packed(message)
+        parts = self._packed(message := self._narrowed(message))
         outboxes = {
             rank: [part[k : k + 1] for part in parts] for k, rank in enumerate(self.route.senders)
         }
@@ -124,12 +131,17 @@ class Exchange(Messenger):
     def send_early(self, early: Callable[[], Message | None]) -> None:
         """Start the round's first `add_correction` now, if its message is known and unsent."""
         if not (self.idle or self._early) and (message := early()) is not None:
+            message = self._narrowed(message)
             self._early = self._launch(message if isinstance(message, Encoded) else message.clone())
 
     def restart(self, rounds: int, sent: int) -> None:
         """Take up a saved position."""
         super().restart(rounds, sent)
         self._early = None
+
+    def _narrowed(self, message: Message) -> Message:
+        plain = self.narrow and not isinstance(message, Encoded)
+        return narrowed(message, self.narrow) if plain else message
 
     def _mix_joined(self, rows: Sequence[Tensor]) -> None:
         joined = torch.cat([row.reshape(1, -1) for row in rows], 1)
@@ -158,7 +170,7 @@ class Exchange(Messenger):
         return lambda: add([torch.zeros_like(decoded(message))])[0]
 
     def _start_adding(self, message: Message) -> Adder:
-        (add, outboxes), self._early = self._early or self._launch(message), None
+        (add, outboxes), self._early = self._early or self._launch(self._narrowed(message)), None
         self.count(outboxes)
         return add
 
@@ -168,8 +180,8 @@ class Exchange(Messenger):
 
         def add(x: Sequence[Tensor]) -> Sequence[Tensor]:
             """Add up differences, whose rounding errors cancel across each symmetric link."""
-            narrowed = isinstance(message, Encoded) and message.packing.narrowed
-            own = message.parts[0] if narrowed else decoded(message)
+            short = isinstance(message, Encoded) and message.packing.narrowed
+            own = message.parts[0] if short else decoded(message)
             # On a CPU, parts that fit the cache save passes over the memory.
             totals = [
                 part for piece in x for part in piece.split(_CACHED if own.is_cpu else 2**62, 1)
@@ -177,7 +189,7 @@ class Exchange(Messenger):
             with self.opened(wait(), own.device) as received:
                 for rank, got in received.items():
                     draw = partial(self.uniform, own, rank)
-                    theirs = got[0] if narrowed else unpacked(message, got, draw)
+                    theirs = got[0] if short else unpacked(message, got, draw)
                     for total, plus, minus in zip(
                         totals, cut_like(theirs, totals), cut_like(own, totals), strict=True
                     ):
@@ -211,9 +223,7 @@ class Exchange(Messenger):
         NCCL needs all ranks' calls in one order, so there it runs when it is waited for.
         """
         if self.traffic.timing.delay and self.peers.backend != "nccl":
-            thread = ThreadPoolExecutor(1)
-            reduce = thread.submit(reduce).result
-            thread.shutdown(wait=False)
+            reduce = in_thread(reduce).result
         return self.awaited(reduce)
 
     def _packed(self, message: Message) -> list[Tensor]:

@@ -1,9 +1,12 @@
 """Tensors between ranks, with a limit on every wait and a name for every fault."""
 
+import json
+import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
 from time import monotonic
@@ -12,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.distributed_c10d import _get_process_group_store
 
 from eigengossip.core.tensors import CPU
 from eigengossip.runtime.errors import PeerError
@@ -152,6 +156,19 @@ class Peers:
         """Return what has been measured of the links to other nodes."""
         return {}
 
+    def publish(self, subject: str, note: Sequence[float]) -> None:
+        """Leave a few numbers for other nodes to read, without waiting for them."""
+        with suppress(RuntimeError):  # If the store's host has died, a transfer will say so.
+            store = _get_process_group_store(self.group)
+            store.set(f"eigengossip/{self.salt}/{subject}", json.dumps(note))
+
+    def published(self, subject: str) -> Sequence[float]:
+        """Return what a node has last left on a subject, or nothing."""
+        with suppress(RuntimeError):
+            store, key = _get_process_group_store(self.group), f"eigengossip/{self.salt}/{subject}"
+            return json.loads(store.get(key)) if store.check([key]) else ()
+        return ()
+
     def decided(self, decide: Callable[[], T], purpose: str = "") -> T:
         """Return what a function gives. Where a node has several ranks, its first decides."""
         return decide()
@@ -227,6 +244,24 @@ class Alone(Peers):
     def __init__(self) -> None:
         self.group, self.rank, self.size, self.tree = None, 0, 1, Tree({})
         self.backend, self.device, self.timeout, self.salt, self.lost = "gloo", CPU, 0.0, "", set()
+
+
+def in_thread(function: Callable[[], T]) -> Future[T]:
+    """Call a function in a new thread, on the caller's GPU. A thread would begin on the first."""
+    outcome = Future[T]()
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+    def run() -> None:
+        try:
+            if gpu is not None:
+                torch.cuda.set_device(gpu)
+            with torch.no_grad():
+                outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Checks that stop a job which would otherwise go wrong unnoticed."""

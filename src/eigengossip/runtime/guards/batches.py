@@ -1,0 +1,94 @@
+"""Nodes that take the same batches, and so do the work of one."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from eigengossip.core.arrays import Array
+from eigengossip.runtime.guards.sampling import checksum, gradient_sample
+from eigengossip.runtime.transport.peers import Peers
+
+_STEPS, _LOOKS = 12, {2**k for k in range(4, 11)}
+_NEAREST = 8  # nodes on either side, by number, with which it compares
+_SUMS = 8  # into which a gradient's sample is folded
+
+
+class Batches:
+    """Publishes a fingerprint of this node's first steps, and compares it with the others'.
+
+    The fingerprint has the gradients, and a checksum of the inputs if those include tokens, which
+    tell even where the nodes' dropout or arithmetic differs.
+    """
+
+    def __init__(self, model: nn.Module, peers: Peers) -> None:
+        self._peers, self._steps, self._rows = peers, 0, list[list[float]]()
+        self._inputs = _Inputs()
+        self._hook = model.register_forward_pre_hook(self._inputs, with_kwargs=True)
+        peers.on_close.append(self._hook.remove)
+
+    def stepped(self, parameters: Sequence[Tensor]) -> None:
+        """Note a step, while its gradients are still there."""
+        self._steps += 1
+        if self._steps <= _STEPS:
+            sums = gradient_sample(parameters).reshape(-1, _SUMS).sum(0)
+            self._rows.append([self._inputs.taken(), *sums.tolist()])
+        if self._steps == _STEPS:
+            self._hook.remove()
+            self._peers.publish(f"batches of {self._peers.rank}", np.ravel(self._rows).tolist())
+        elif self._steps in _LOOKS:
+            self._compare()
+
+    def _compare(self) -> None:
+        peers, own = self._peers, np.array(self._rows)
+        for node in range(
+            max(0, peers.rank - _NEAREST), min(peers.size, peers.rank + _NEAREST + 1)
+        ):
+            theirs = peers.published(f"batches of {node}") if node != peers.rank else ()
+            if len(theirs) == own.size and peers.decided(partial(_same, own, theirs)):
+                raise self._error(node)
+
+    def _error(self, other: int) -> ValueError:
+        kind, own, n = self._peers.kind, self._peers.rank, self._peers.size
+        return ValueError(
+            f"{kind.title()}s {min(own, other)} and {max(own, other)} take the same batches, so "
+            f"they do the work of one. Split the data: give {kind} {own} "
+            f"Subset(data, range({own}, len(data), {n})) or data.shard({n}, {own}), or seed its "
+            "draws by its number. If they are meant to be the same, say same_batches=True."
+        )
+
+
+class _Inputs:
+    """A hook that sums what the model is first given in each step. A copy of it does no harm."""
+
+    def __init__(self) -> None:
+        self._sums: list[Tensor] | None = None
+
+    def __call__(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or self._sums is not None:
+            return
+        given = [*args, *kwargs.values()]
+        given += [value for it in given if isinstance(it, Mapping) for value in it.values()]
+        tensors = [it for it in given if type(it) is Tensor and it.layout == torch.strided]
+        # Equal features may have other targets at each node, whereas tokens are their own.
+        tokens = any(it.dtype in (torch.int32, torch.int64) for it in tensors)
+        self._sums = [checksum(it) for it in tensors if not it.is_nested] if tokens else []
+
+    def taken(self) -> float:
+        sums, self._sums = self._sums or [], None
+        return float(sum(map(int, sums)) % (2**31 - 1))
+
+
+@np.errstate(all="ignore")
+def _same(own: Array, published: Sequence[float]) -> bool:
+    """Compare two fingerprints. What does not vary from step to step is no batch."""
+    theirs = np.reshape(published, own.shape)
+    if (own[:, 0] == theirs[:, 0]).all() and 2 * len(set(own[:, 0])) > len(own):
+        return True
+    gradients, others = own[:, 1:], theirs[:, 1:]
+    sizes = np.linalg.norm(gradients, axis=1)
+    varied = (gradients @ gradients[0] < 0.999 * sizes * sizes[0]).any()
+    return bool(varied and (np.linalg.norm(gradients - others, axis=1) <= 1e-4 * sizes).all())

@@ -1,0 +1,46 @@
+"""A few numbers that stand for a tensor, so that a check costs next to nothing."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eigengossip.core.arrays import Array
+from eigengossip.runtime.row import local
+from eigengossip.runtime.transport.peers import as_bytes
+
+#: How many entries of a tensor are read.
+ENTRIES = 16
+_TENSORS, _MOST_SHARDS = 16, 64
+
+
+def sample(parameters: Sequence[Tensor], *, gradients: bool = False) -> Array:
+    """Return a row of entries for each parameter or its gradient, with zeros where there are none.
+
+    They lie near the tensor's start, so a site's first rank holds them however it is sharded.
+    """
+    device = parameters[0].device
+    rows = torch.zeros(len(parameters), ENTRIES, dtype=torch.float64, device=device)
+    for row, parameter in zip(rows, parameters, strict=True):
+        tensor = parameter.grad if gradients else parameter
+        if tensor is not None and not tensor.is_sparse:
+            stride = parameter.numel() // (ENTRIES * _MOST_SHARDS) | 1
+            entries = local(tensor).flatten()[: ENTRIES * stride : stride].real
+            row[: len(entries)] = entries
+    return rows.cpu().numpy()
+
+
+def gradient_sample(parameters: Sequence[Tensor]) -> Array:
+    """Return entries of the gradients of a few parameters, from the first to the last."""
+    places = np.linspace(0, len(parameters) - 1, min(len(parameters), _TENSORS), dtype=int)
+    return np.nan_to_num(
+        sample([parameters[k] for k in places], gradients=True).ravel(), False, 0, 0, 0
+    )
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """Return the sum of a tensor's words, on its device. Any change but a reordering alters it."""
+    data = as_bytes(local(tensor).contiguous())
+    aligned = len(data) and not (len(data) % 8 or data.storage_offset() % 8)
+    return (data.view(torch.int64) if aligned else data).sum()

@@ -1,0 +1,195 @@
+"""Setting a rank up as a node of the gossip, or as a part of one."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.presets import one_algorithm
+from eigengossip.core.limits import MAX_SEED, whole
+from eigengossip.core.tensors import CPU
+from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.repair import weighted_pairs
+from eigengossip.runtime.frozen import Frozen, digest
+from eigengossip.runtime.membership import admission
+from eigengossip.runtime.membership.agreement import agreeing
+from eigengossip.runtime.membership.launch import START_TIMEOUT, TIMEOUT, join_as, require_nodes
+from eigengossip.runtime.network.addresses import Sites
+from eigengossip.runtime.node import Node
+from eigengossip.runtime.protocol.facts import Facts
+from eigengossip.runtime.round import require_fitting
+from eigengossip.runtime.row import Row, is_sharded, local
+from eigengossip.runtime.sites import start
+from eigengossip.runtime.transport import collectives
+from eigengossip.runtime.transport.peers import Peers
+from eigengossip.runtime.view import View
+from eigengossip.theory.stability import instability, resolved
+
+
+def start_node(
+    model: nn.Module,
+    optimizer: Optimizer,
+    gossip: Topology,
+    *,
+    algorithm: Algorithm | str | None,
+    seed: int,
+    timeout: float | None,
+    survive: bool,
+    group: dist.ProcessGroup | None,
+    sites: Sites | None,
+    offload: bool,
+    local_parameters: admission.Local,
+    settings: Facts,
+) -> Node:
+    """Connect, check that all mean the same job, and give all the model of node 0.
+
+    Sites of an elastic job do only the first of these here, and the rest as they meet.
+    """
+    device = CPU if offload and sites else next((p.device for p in model.parameters()), CPU)
+    facts = Facts()
+
+    def admit(nodes: dict[int, int], size: int, backend: str) -> tuple[Algorithm, Gossip, View]:
+        given = topology(gossip)
+        method = one_algorithm(algorithm or given.training.get("algorithm", "dsgd"), clock=True)
+        given = require_nodes(method.gossip(given), size, sites=bool(sites))
+        given = given.reseeded(given.seed + whole("seed", seed, 0, MAX_SEED))
+        admission.require_supported(*model.modules())
+        names = admission.local_names(model, local_parameters)
+        trained = (view := View(model, optimizer, names, offload=offload)).trained
+        admission.require_apart(model, trained.values(), nodes)
+        require_fitting(parts := Composed.of(method), optimizer)
+        parts.timing.require_width(sum(p.numel() for p in view.distinct.values()))
+        if is_elastic(method, survive):
+            parts.require_elastic(given)
+        if survive and backend == "nccl":
+            raise ValueError("NCCL cannot outlive a rank; to survive, start the group with gloo.")
+        method = resolved(method, given)
+        if unstable := instability(method, given):
+            raise ValueError(unstable)
+        admission.describe_job(facts, given, method, seed, survive)
+        admission.describe_model(facts, model, trained)
+        if outer := Composed.of(method).outer:
+            facts.state("the outer rule", outer.rule)
+        if sites and sites.job:
+            facts.state("the job's name", sites.job)
+        return method, given, view
+
+    def most_bytes() -> int:
+        """Return a bound on any message, such as a model with the algorithm's state."""
+        size = 8 * sum(p.numel() for p in {*model.parameters(), *view.trained.values()})
+        return (given.n + 16) * (size + sum(buffer.nbytes for buffer in model.buffers()))
+
+    def elastic(place: start.Place, stated: Facts, origin: str) -> Peers:
+        return start.elastic_peers(
+            *(place, weighted_pairs(given), stated),
+            origin=origin,
+            most_bytes=most_bytes(),
+            timeout=timeout,
+            survive=survive,
+            by_clock=bool(Composed.of(method).timing.seconds),
+            settings=admission.hyperparameters(optimizer),
+        )
+
+    peers: Peers
+    wait = TIMEOUT if survive else timeout or TIMEOUT  # To survive, the timeout is for heartbeats.
+    if sites:
+        place, nodes = start.roll_call(sites, group, wait)
+        method, given, view = admit(nodes, len(sites.addresses), "gloo")
+        stated = Facts(facts | settings)
+        if is_elastic(method, survive):
+            view.lay_out(shards=False)
+            frozen = Frozen(model, view.trained.values(), view.local)
+            with torch.no_grad(), view.weights.pieces() as pieces:
+                origin = digest([*pieces, *admission.saved_buffers(model).values()])
+                for name, found in frozen.compared(shards=False).items():
+                    stated.state(f"the digest of the frozen parameter {name}", found[:12])
+            peers = elastic(place, stated, origin)
+            return Node(model, optimizer, method, given, facts, peers, view, frozen, nodes)
+        limits = {"timeout": wait, "start_timeout": timeout or START_TIMEOUT}
+        pairs = [(a, b) for a, b in given.network.links.tolist()]  # One-way links count too.
+        peers = start.connected_peers(
+            place, pairs, stated, device, most_bytes=most_bytes(), **limits
+        )
+        peers.senders_change = given.schedule.period != 1
+    else:
+        if not dist.is_initialized():
+            join_as(gossip, device, survive=survive, timeout=wait)
+        peers = Peers(group, device, wait)
+        nodes = {rank: k for k, rank in enumerate(dist.get_process_group_ranks(peers.group))}
+    with peers.closing_on_error():
+        if not sites:
+            with agreeing(peers, "the start-up check") as stated:
+                method, given, view = admit(nodes, peers.size, peers.backend)
+                stated |= facts | settings
+        if peers.local and _sharded_alike(peers, list(view.trained.values())):
+            peers.replicas = None
+        view.lay_out(shards=peers.replicas is None)
+        frozen = Frozen(model, view.trained.values(), view.local)
+        buffers = list(admission.saved_buffers(model).values())
+        with torch.no_grad():
+            _copy_first_model(peers, view.weights, frozen, buffers)
+    peers.timeout = wait
+    if is_elastic(method, survive):
+        peers = elastic(start.as_site(peers), Facts(), "")
+    return Node(model, optimizer, method, given, facts, peers, view, frozen, nodes)
+
+
+def is_elastic(algorithm: Algorithm, survive: bool) -> bool:
+    """Return whether nodes may come, go or lag."""
+    return survive or bool(Composed.of(algorithm).timing.seconds)
+
+
+def _sharded_alike(peers: Peers, trained: list[Any]) -> bool:
+    """Return whether all sites cut every parameter over all their ranks, and in the same way."""
+    assert peers.local
+    layout = [
+        [p.device_mesh.size(), repr(p.placements)]
+        if is_sharded(p)
+        and p.device_mesh.size() == peers.local.size
+        and all(it.is_shard() for it in p.placements)
+        else None
+        for p in trained
+    ]
+    found = collectives.share(peers, "the start-up check", layout)
+    return all(layout) and all(theirs == layout for theirs in found.values())
+
+
+def _copy_first_model(peers: Peers, row: Row, frozen: Frozen, buffers: list[torch.Tensor]) -> None:
+    """Send what differs. Sites are refused instead if that is a frozen parameter."""
+    tensors = frozen.tensors
+    with row.pieces() as pieces:
+        own = {
+            "trained": digest(pieces),
+            "buffers": digest(buffers),
+            "frozen": frozen.compared(row.shards),
+        }
+        said = collectives.share_by_name(peers, "the comparison of the models", own)
+        lanes = peers.local.size if peers.local and not peers.replicas else 1
+        # Where each rank of a site has its own shard, it is compared with that of site 0.
+        pairs = [
+            (who, it, list(said.values())[k % lanes]) for k, (who, it) in enumerate(said.items())
+        ]
+        for who, theirs, first in pairs:
+            differing = [
+                name for name, it in first["frozen"].items() if theirs["frozen"][name] != it
+            ]
+            refused = [
+                name
+                for name in differing
+                if not tensors[name].requires_grad or is_sharded(tensors[name])
+            ]
+            if refused and peers.kind == "site":
+                raise ValueError(
+                    f"The sites disagree: the frozen parameter {refused[0]} has other values on "
+                    f"{who} than on site 0; load the same weights, or use the same seed, on all."
+                )
+            frozen.copied.update(differing)
+        sent = [local(tensors[name]) for name in sorted(frozen.copied)]
+        for key, part in ("trained", pieces), ("buffers", buffers):
+            sent += part if any(theirs[key] != first[key] for _, theirs, first in pairs) else []
+        collectives.broadcast(peers, f"the copy of {peers.kind} 0's model", sent)

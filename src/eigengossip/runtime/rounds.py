@@ -1,0 +1,215 @@
+"""A node's rounds: what is checked before the first, and all that goes with each."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from time import monotonic
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.exchanges import arrived
+from eigengossip.algorithms.parts.codecs import Codec
+from eigengossip.algorithms.rules.choco import Choco
+from eigengossip.runtime import averaging
+from eigengossip.runtime.conversion import first_state, with_reference
+from eigengossip.runtime.guards.batches import Batches
+from eigengossip.runtime.guards.bypass import Bypass
+from eigengossip.runtime.guards.effect import Effect
+from eigengossip.runtime.guards.sampling import checksum
+from eigengossip.runtime.membership import admission
+from eigengossip.runtime.monitor import Monitor
+from eigengossip.runtime.node import Node
+from eigengossip.runtime.round import around, take_round
+from eigengossip.runtime.row import local
+from eigengossip.runtime.sites.elastic import ElasticPeers
+from eigengossip.runtime.sites.exchange import ElasticExchange, TimedExchange
+from eigengossip.runtime.sites.peers import SitePeers
+from eigengossip.runtime.transport import collectives
+from eigengossip.runtime.transport.exchange import Exchange
+from eigengossip.runtime.transport.peers import Peers
+from eigengossip.runtime.uneven import Uneven
+from eigengossip.runtime.wrapped.schedule import Schedule
+
+_CHECK_STEPS = 1024  # between two checks of the model, which come at each power of two before that
+
+
+class Rounds:
+    """Takes a node's rounds.
+
+    Attributes
+    ----------
+    parts
+        Those of the algorithm that are applied here, and not by the optimiser or link by link.
+    """
+
+    def __init__(self, node: Node, seed: int, *, same_batches: bool) -> None:
+        self._node, peers = node, node.peers
+        self._elastic = peers if isinstance(peers, ElasticPeers) else None
+        self.parts = parts = around(Composed.of(node.algorithm), node.optimizer)
+        if self._elastic:
+            kind = TimedExchange if parts.timing.seconds else ElasticExchange
+            self.exchange: Exchange = kind(self._elastic, parts, node.gossip, seed, node.growth)
+            self.parts = parts.split_codec()[0]
+        else:
+            self.exchange = Exchange(peers, parts.traffic(node.gossip), seed)
+            if (
+                node.row.narrow
+                and parts.reduces
+                and not (parts.outer and node.gossip.local_steps > 1)
+            ):
+                # A mean that is handed out in 16 bits would be rounded, so its change is.
+                self.parts = replace(parts, codec=parts.codec or Codec("bfloat16"))
+        self.monitor, self.schedule = Monitor(self.exchange, parts), Schedule(node.optimizer)
+        self._uneven = Uneven(self.exchange)
+        self._bypass = Bypass(node.model, node.optimizer, node.view.local)
+        peers.on_close.append(self._bypass.close)
+        self._batches = None if same_batches or peers.size == 1 else Batches(node.model, peers)
+        self._started, self._next_round, self._steps = False, 0, 0
+        self._codes = not self._elastic and (self.parts.feeds_back or isinstance(parts.rule, Choco))
+        self._built = self._checksums()
+        self._start_state()
+
+    def restart(self) -> None:
+        """Forget what was under way before a state was loaded."""
+        self.monitor.restart()
+        self._started, self._next_round = False, 0
+
+    @torch.no_grad()
+    def follow(self) -> bool:
+        """Take up what has become of the model, and return whether it can be gossiped as before."""
+        node, before = self._node, self._node.row
+        fits = node.view.follow(started=self._started)
+        if (row := node.row) is before and self._started:
+            return fits
+        self.exchange.narrow = None if self.exchange.traffic.reduces else row.narrow
+        if row.shape != before.shape and not self.exchange.round:
+            self._start_state()
+        node.state = {
+            key: it.to(
+                row.device, row.dtype if it.dtype in (before.dtype, row.narrow) else it.dtype
+            )
+            if isinstance(it, Tensor)
+            else it
+            for key, it in node.state.items()
+        }
+        return fits
+
+    def step(self, closure: Callable[[], Any] | None, *, descend: bool) -> Any:
+        """Take the round of a user's step. One that catches up with a job changes nothing else."""
+        rounds, elastic = self.exchange.round, self._elastic
+        self._prepare()
+        if self.exchange.round != rounds:
+            self.schedule.steps += 1
+            with torch.enable_grad():
+                return closure and closure()
+        if elastic:
+            if self._next_round > rounds:
+                elastic.skip_to(self._next_round)
+            self._next_round = 0
+            with self.schedule.at(self.exchange.round, elastic.heard) as rates:
+                loss = self._round(closure, descend=descend)
+        else:
+            loss = self._round(closure, descend=descend)
+        self.schedule.steps, self._steps = self.schedule.steps + 1, self._steps + 1
+        if self._batches:
+            self._batches.stepped(self._node.row.parameters)
+        if isinstance(self.exchange, TimedExchange) and descend:
+            self.exchange.balance.stepped(self._node.row.parameters, monotonic())
+        if self._steps.bit_count() == 1 or self._steps % _CHECK_STEPS == 0:
+            self._node.require_equal_ranks()
+            self._bypass.check()
+        if elastic:
+            elastic.stepped(self.exchange.round, rates)
+        return loss
+
+    @contextmanager
+    def meeting(self) -> Iterator[Peers]:
+        """Yield the nodes that take part in an average."""
+        purpose = averaging.PURPOSE
+        self.follow()
+        with torch.no_grad():
+            if self._elastic:
+                self._node.finite()
+            else:
+                self._uneven.level(purpose, self._gossip)
+        with self._node.peers.meeting(purpose) as present:
+            if self._elastic and not self.parts.timing.seconds:
+                said = collectives.share(present, purpose, self.exchange.round)
+                self._next_round = max(said.values())
+            yield present
+
+    def finish(self, *, own_model: bool) -> None:
+        """Let what is under way arrive, and take effect if the node holds its own model."""
+        node, exchange = self._node, self.exchange
+        try:
+            exchange.settle()
+            # Otherwise x is not what was mixed, but push-sum's quotient.
+            if own_model and node.gossip.doubly_stochastic and not exchange.failed:
+                self.follow()
+                node.row.find_iterates()
+                node.state = arrived(self.parts.timing.fragments, node.row, node.state)
+        finally:
+            exchange.restart(exchange.round, exchange.sent)
+
+    def _gossip(self) -> None:
+        """Take a round with no gradient, for the nodes that still have batches."""
+        self._prepare()
+        self._round(None, descend=False)
+
+    def _prepare(self) -> None:
+        if not self.follow():
+            admission.require_apart(self._node.model, self._node.row.parameters, self._node.nodes)
+            raise ValueError(
+                "A parameter has become trainable since this GossipOptimizer was built, and "
+                "would not be gossiped; build a new one inside its averaged()."
+            )
+        if not self._started or (self._elastic and not self._elastic.running):
+            self._start()
+
+    def _start(self) -> None:
+        """Check what a framework, or a loaded state, may have changed since construction."""
+        node, peers, rounds = self._node, self._node.peers, self.exchange.round
+        admission.require_apart(node.model, node.row.parameters, node.nodes)
+        node.growth.start(list(map(local, node.row.parameters)))
+        if self._elastic:
+            self._elastic.rendezvous(ready=True)
+        elif isinstance(peers, SitePeers):
+            peers.device = node.row.device
+            peers.begin_epoch()
+            self.monitor.announce_round(peers)
+        if self._codes:
+            peers.stepping(rounds)  # A node that has no batches then comes too.
+            node.row.find_iterates()
+            own = peers, self.parts, node.row, node.state
+            if rounds:
+                node.state = with_reference(*own)
+            else:
+                node.state = first_state(*own, changed=self._built != self._checksums())
+        self.schedule.start()
+        self._effect = Effect(node.view.distinct, node.optimizer, self.parts.timing.fragments)
+        self._bypass.start(node.row.parameters)
+        self._started = True
+
+    def _round(self, closure: Callable[[], Any] | None, *, descend: bool) -> Any:
+        node, optimizer = self._node, self._node.optimizer
+        rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
+        self.exchange.begin()
+        with self.monitor.step(math.nan if self.schedule.following else sum(rates) / len(rates)):
+            node.state, loss = take_round(
+                *(self.parts, node.state, node.row, self.exchange),
+                optimizer if descend else None,
+                closure,
+                self._effect,
+            )
+        return loss
+
+    @torch.no_grad()
+    def _start_state(self) -> None:
+        self._node.state = self.parts.start(self._node.row.clone())
+
+    def _checksums(self) -> list[int]:
+        return [int(checksum(p)) for p in self._node.row.parameters if self._codes]

@@ -1,0 +1,101 @@
+"""Several optimisers as one, such as Muon for the matrices and AdamW for the rest."""
+
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+class Combined(Optimizer):
+    """Has the groups and the state of some optimisers, in their order, and steps them all."""
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self.optimizers = list(optimizers)
+        held = [p for each in optimizers for p in set(parameters_of(each))]
+        if len(set(held)) < len(held):
+            raise ValueError("Two of the optimisers hold the same parameter; give it to one.")
+        self.__setstate__({})  # which sets up the hooks, and not a second list of groups
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        """Those of all."""
+        return [group for each in self.optimizers for group in each.param_groups]
+
+    @property
+    def state(self) -> MutableMapping[Tensor, Any]:  # type: ignore[override]
+        """A view of the state of all."""
+        return _State(self.optimizers)
+
+    @property
+    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
+        """The settings that all have, as a scheduler may set those in every group."""
+        first, *rest = (each.defaults for each in self.optimizers)
+        return {key: value for key, value in first.items() if all(key in it for it in rest)}
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Evaluate the closure once, and step each."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for each in self.optimizers:
+            each.step()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset the gradients."""
+        for each in self.optimizers:
+            each.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Refuse, as it is not clear which would take it."""
+        raise ValueError("There are several optimisers here; add the group to one of them.")
+
+
+class _State(MutableMapping[Tensor, Any]):
+    def __init__(self, optimizers: list[Optimizer]) -> None:
+        self._optimizers = optimizers
+
+    def __getitem__(self, parameter: Tensor) -> Any:
+        return self._holder(parameter).state[parameter]
+
+    def __setitem__(self, parameter: Tensor, value: Any) -> None:
+        self._holder(parameter).state[parameter] = value
+
+    def __delitem__(self, parameter: Tensor) -> None:
+        del self._holder(parameter).state[parameter]
+
+    def __contains__(self, parameter: object) -> bool:
+        return any(parameter in each.state for each in self._optimizers)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (parameter for each in self._optimizers for parameter in each.state)
+
+    def __len__(self) -> int:
+        return sum(len(each.state) for each in self._optimizers)
+
+    def _holder(self, parameter: Tensor) -> Optimizer:
+        for each in self._optimizers:
+            if parameter in each.state:
+                return each
+        return {p: each for each in self._optimizers for p in parameters_of(each)}[parameter]
+
+
+def as_one(given: Any) -> Optimizer:
+    """Return an optimiser, or a list of them, as one."""
+    several = list(given) if isinstance(given, list | tuple) else [given]
+    if not (several and all(isinstance(each, Optimizer) for each in several)):
+        raise ValueError(
+            "GossipOptimizer takes a module, its optimiser or a list of them, and then the gossip."
+        )
+    return several[0] if len(several) == 1 else Combined(several)
+
+
+def each_of(optimizer: Optimizer) -> list[Optimizer]:
+    """Undo `as_one`."""
+    return optimizer.optimizers if isinstance(optimizer, Combined) else [optimizer]
+
+
+def parameters_of(optimizer: Optimizer) -> list[Any]:
+    """Return the parameters of all its groups."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

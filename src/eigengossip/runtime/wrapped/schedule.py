@@ -1,0 +1,166 @@
+"""The learning rates of a node whose round has jumped, or that resumes with other ones."""
+
+import gc
+import math
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from eigengossip.runtime.network.thread import logger
+from eigengossip.runtime.protocol.messages import Rates
+
+_SETTINGS = "momentum", "betas", "eps", "weight_decay"
+_RATES = "lr", "initial_lr", "max_lr", "min_lr"
+_APART, _HISTORY = 0.05, 2**12
+
+
+class Schedule:
+    """Keeps the user's schedule at the job's round.
+
+    A site that joins or lags skips rounds, which a schedule that counts its own steps does not.
+    PyTorch's schedulers are stepped on to the job's round. Under any other schedule, the site takes
+    the rates of the neighbour that has skipped fewest, for as long as its own differ from those.
+
+    Attributes
+    ----------
+    steps
+        The round that the user's schedule has come to.
+    built
+        The settings with which each group was built.
+    following
+        The neighbour's rates that are in use, as factors of those that it was built with.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self.steps, self._rescaled = optimizer, 0, False
+        self.built = [
+            {key: group[key] for key in _SETTINGS if key in group}
+            | {"lr": float(group.get("initial_lr", group.get("lr")) or 0)}
+            for group in optimizer.param_groups
+        ]
+        self.following: Sequence[float] | None = None
+        self._history = deque[tuple[int, list[float]]](maxlen=_HISTORY)
+        self._epochs = deque[list[int]](maxlen=3)
+
+    def resumed(self, groups: list[dict[str, Any]], saved: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return saved groups, with the settings that this optimiser was built with in their place.
+
+        A learning rate keeps its place in the schedule. ``saved`` is what `state_dict` gave.
+        """
+        self.steps, self.following = saved["steps"], None
+        self._history.clear()
+        self._epochs.clear()
+        groups = [dict(group) for group in groups]
+        built = saved.get("built") or [{}] * len(groups)
+        for group, then, now, live in zip(
+            groups, built, self.built, self._optimizer.param_groups, strict=False
+        ):
+            group |= {
+                key: now[key] for key in _SETTINGS if then.get(key, now.get(key)) != now.get(key)
+            }
+            new = now["lr"]
+            if "initial_lr" in group:
+                old, new = float(group["initial_lr"]), float(live.get("initial_lr", new))
+                old = old if "initial_lr" in live else then.get("lr", old)
+            else:  # Without a record, a lower saved rate may be the work of a plateau scheduler.
+                old = then.get("lr", max(new, float(group.get("lr") or 0)))
+            if old and new and old != new:
+                group |= {key: group[key] / old * new for key in _RATES if key in group}
+                self._rescaled = True
+                logger.warning("The job goes on with a learning rate of %g, not %g.", new, old)
+        return groups
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return plain values."""
+        return {"steps": self.steps, "built": self.built}
+
+    def start(self) -> None:
+        """Before the first step, tell the schedulers of new rates, as they have loaded the old."""
+        groups = self._optimizer.param_groups
+        for scheduler in self._found() if self._rescaled else ():
+            if hasattr(scheduler, "base_lrs"):
+                scheduler.base_lrs = [group["initial_lr"] for group in groups]
+        self._rescaled = False
+
+    @contextmanager
+    def at(self, rounds: int, heard: Rates | None) -> Iterator[Rates]:
+        """Set the job's rates for a step, given a neighbour's, and yield what others may follow."""
+        if rounds > self.steps or self._epochs:
+            self._step_schedulers(rounds)
+        groups, lag = self._optimizer.param_groups, abs(rounds - self.steps)
+        own = [group.get("lr") for group in groups]
+        bases = [it["lr"] or 1.0 for it in self.built]
+        factors = [float(rate or 0) / base for rate, base in zip(own, bases, strict=False)]
+        self._follow(rounds, lag, factors, heard)
+        if self.following is None:
+            yield Rates(rounds, lag, tuple(factors))
+            return
+        try:
+            for group, base, factor in zip(groups, bases, self.following, strict=False):
+                group["lr"] = base * factor
+            yield Rates(rounds, lag, tuple(self.following))
+        finally:
+            for group, rate in zip(groups, own, strict=True):
+                group["lr"] = rate
+
+    def _follow(self, rounds: int, lag: int, own: list[float], heard: Rates | None) -> None:
+        """Choose whose rates to use. A lost neighbour's stay until the own ones meet them."""
+        if self._history and self._history[-1][0] >= rounds:
+            self._history.clear()
+        self._history.append((rounds, own))
+        if heard and heard.lag < lag:
+            theirs = (
+                heard.factors if len(heard.factors) == len(own) else heard.factors[:1] * len(own)
+            )
+            k = bisect_left(self._history, heard.round, key=lambda it: it[0])
+            then = self._history[min(k, len(self._history) - 1)][1]
+            self.following = None if _near(then, theirs) else theirs
+        elif not lag or (self.following and _near(own, self.following)):
+            self.following = None
+
+    def _step_schedulers(self, rounds: int) -> None:
+        """Step those on that have been seen to advance evenly, unlike one that counts epochs."""
+        self._epochs.append(epochs := [it.last_epoch for it in self._schedulers])
+        if (lag := rounds - self.steps) <= 0 or len(self._epochs) < 3:
+            return
+        for scheduler, *(first, second, last) in zip(self._schedulers, *self._epochs, strict=True):
+            if (pace := last - second) == second - first > 0:
+                for _ in range(min(pace * lag, pace * rounds - last)):
+                    scheduler.step()
+                self.steps = rounds
+        skipped = [it.last_epoch - was for it, was in zip(self._schedulers, epochs, strict=True)]
+        for earlier in self._epochs:
+            earlier[:] = map(sum, zip(earlier, skipped, strict=True))
+
+    @cached_property
+    def _schedulers(self) -> list[Any]:
+        """Those that count steps, and are not stepped by another that does."""
+        found = [it for it in self._found() if hasattr(it, "last_epoch")]
+        inner = [it for each in found for it in _within(each)]
+        return [it for it in found if it not in inner and not isinstance(it, ReduceLROnPlateau)]
+
+    def _found(self) -> list[Any]:
+        """Look for the schedulers among all objects, as an optimiser does not know its own."""
+        first = self._optimizer.param_groups[0]
+        return [
+            it
+            for it in gc.get_objects()
+            if issubclass(type(it), LRScheduler) and hasattr(it, "optimizer")
+            if any(group is first for group in it.optimizer.param_groups)
+        ]
+
+
+def _within(scheduler: Any) -> Iterator[Any]:
+    for each in getattr(scheduler, "_schedulers", ()):
+        yield each
+        yield from _within(each)
+
+
+def _near(own: Sequence[float], theirs: Sequence[float]) -> bool:
+    return all(math.isclose(a, b, rel_tol=_APART) for a, b in zip(own, theirs, strict=True))

@@ -99,7 +99,7 @@ def results(work, size, **options):
     return found
 
 
-def on_sites(work, ranks, run=results):
+def on_sites(work, ranks, run=results, **options):
     """Return each process's ``work(site, rank, sites)``, where a site is a job of so many ranks."""
     places = [(site, rank) for site, count in enumerate(ranks) for rank in range(count)]
     ports = [free_port() for _ in 2 * ranks]
@@ -116,4 +116,4 @@ def on_sites(work, ranks, run=results):
             dist.init_process_group("gloo", place, rank=rank, world_size=ranks[site])
         return work(site, rank, sites)
 
-    return run(process, len(places))
+    return run(process, len(places), **options)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from eigengossip.algorithms.rows import widened
 from eigengossip.runtime.node import Node
+from eigengossip.runtime.row import refill
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.peers import Peers
 
@@ -29,7 +30,7 @@ def take_mean(node: Node, present: Peers) -> Callable[[], None]:
         node.set_parameters(own)
         for name, buffer in node.buffers.items():
             if name in kept:
-                buffer.resize_(kept[name].shape).copy_(kept[name])
+                refill(buffer, kept[name])
 
     return undo
 

@@ -10,7 +10,7 @@ from eigengossip.algorithms.exchanges import PREFIX, Exchanges, arrived, by_frag
 from eigengossip.algorithms.options import parsed
 from eigengossip.algorithms.presets import KEYS, PRESETS
 from eigengossip.algorithms.rows import State, within
-from eigengossip.algorithms.rules.dsgd import DSGD
+from eigengossip.algorithms.rules.dsgd import DSGD, Baseline
 from eigengossip.runtime.row import Row
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.peers import Peers, Transfer
@@ -18,9 +18,13 @@ from eigengossip.runtime.transport.peers import Peers, Transfer
 _POLL_SECONDS = 0.02
 
 
-def convertible(saved: str, now: str) -> bool:
-    """Return whether two algorithms, given by their names, keep the same state for their rule."""
-    return _rule(saved) == _rule(now)
+def free_facts(*names: str) -> set[str]:
+    """Return what may differ between the jobs of two algorithms, if their rules keep one state."""
+    if _rule(names[0]) != _rule(names[1]):
+        return set()
+    presets = filter(None, (PRESETS.get(parsed(name)[0]) for name in names))
+    own_gossip = any(issubclass(preset.rule, Baseline) for preset in presets)
+    return {"the algorithm", "the topology"} if own_gossip else {"the algorithm"}
 
 
 def converted(state: State, saved: str, parts: Composed, then: Row, row: Row) -> State:

@@ -16,7 +16,7 @@ from eigengossip.runtime.frozen import Frozen, digest
 from eigengossip.runtime.guards.growth import Growth
 from eigengossip.runtime.membership import admission
 from eigengossip.runtime.protocol.facts import Facts
-from eigengossip.runtime.row import is_sharded, local
+from eigengossip.runtime.row import is_sharded, local, refill
 from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.peers import Peers
@@ -127,7 +127,7 @@ class Node:
         self.row.restart()
         for name, buffer in self.buffers.items():
             if (values := tensors.get("buffer." + name)) is not None:
-                buffer.resize_(values.shape).copy_(values)
+                refill(buffer, values)
         self.state = {key: it.to(self.row.device) for key, it in within(tensors, "state.").items()}
         self.growth.start(list(map(local, self.row.parameters)))
         self.resumed = True

@@ -46,6 +46,14 @@ def assign(tensor: Any, values: Tensor) -> None:
     local(tensor).copy_(own_part(tensor, values))
 
 
+def refill(buffer: Tensor, values: Tensor) -> None:
+    """Set a buffer, which may have grown or shrunk."""
+    if buffer.shape == values.shape:
+        buffer.copy_(values)
+    else:
+        buffer.data = values.to(buffer, copy=True)
+
+
 def memory_of(tensor: Tensor) -> object:
     """Return what is equal for parameters that are tied, even if only through ``.data``."""
     place = 0 if is_sharded(tensor) else tensor.data_ptr()

@@ -7,13 +7,12 @@ from torch import Tensor
 
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.rows import State
-from eigengossip.algorithms.rules.dsgd import Baseline
 from eigengossip.runtime import conversion
 from eigengossip.runtime.network.thread import logger
 from eigengossip.runtime.node import Node
 from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.protocol.standing import Standing
-from eigengossip.runtime.row import is_sharded, local, plain_name
+from eigengossip.runtime.row import is_sharded, local, plain_name, refill
 from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.sites.peers import SitePeers
 
@@ -105,10 +104,8 @@ def _difference(node: Node, own: dict[str, Any]) -> str | None:
     free |= {"the job's name"} - saved.keys()  # which older states lack
     if own["version"] < 4:  # These also list the buffers that are not saved.
         free |= {key for key in saved.keys() - now.keys() if key.startswith("the buffer ")}
-    if conversion.convertible(saved[_ALGORITHM][0], now[_ALGORITHM][0]):
-        free.add(_ALGORITHM)
-    if isinstance(Composed.of(node.algorithm).rule, Baseline) and _changed(node, own, _ALGORITHM):
-        free.add("the topology")  # which follows from the algorithm
+    if _changed(node, own, _ALGORITHM):
+        free |= conversion.free_facts(saved[_ALGORITHM][0], now[_ALGORITHM][0])
     here, there = ({k: v for k, v in it.items() if k not in free} for it in (now, saved))
     orders = [[key for key in it if key.startswith("the parameter ")] for it in (here, there)]
     reordered = (
@@ -141,7 +138,7 @@ def restore(node: Node, own: dict[str, Any], parts: Composed, *, with_optimizer:
     model = {names[plain_name(name)]: values for name, values in own["model"].items()}
     for name, buffer in node.buffers.items():  # It may have grown.
         if names.get(name) in model:
-            buffer.resize_(model[names[name]].shape)
+            refill(buffer, model[names[name]])
     node.model.load_state_dict(model, strict=False)
     for tensor, values in zip(_others(node), own["parameters"], strict=True):
         tensor.copy_(values)

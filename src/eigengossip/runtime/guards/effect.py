@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from eigengossip.core.arrays import Array
-from eigengossip.runtime.guards.sampling import sample
+from eigengossip.runtime.guards.sampling import ENTRIES, sample
 from eigengossip.runtime.wrapped.state import stepping
 
 _FIRST_CHECKS, _MOST_ROUNDS = 4, 2048
@@ -16,7 +16,7 @@ _LEAST_VOTES, _MAJORITY = 8, 0.9
 
 
 class Effect:
-    """Samples the parameters around some exchanges, ever more rarely, and raises if one is undone.
+    """Samples the parameters around some exchanges, ever more rarely, and raises if two are undone.
 
     An entry counts as undone if it is next seen much nearer its value before the exchange than that
     after it. On non-IID data a sound update does the same. So within a step, only entries count
@@ -30,7 +30,10 @@ class Effect:
         self._steps = self._due = self._checks = 0
         self._update: tuple[Array, Array, Array] | None = None
         self._exchange: tuple[Array, Array, Array, Array] | None = None
-        self._votes = np.zeros(len(named), int)
+        self._votes, self._landed = (
+            np.zeros(len(named), int),
+            np.full((len(named), ENTRIES), np.nan),
+        )
 
     @property
     def due(self) -> bool:
@@ -64,9 +67,14 @@ class Effect:
         """Return a generous guess at how far a step at the present rate moves each tensor."""
         if self._trusted:
             return values[:, :1]
-        rate = max(float(group.get("lr") or np.inf) for group in self._optimizer.param_groups)
-        gradients = sample(self._parameters, gradients=True)
-        return rate * np.maximum(1, np.maximum(_size(values), 20 * _size(gradients)))
+        optimizers = stepping(self._optimizer)
+        rate = max(float(it.get("lr") or np.inf) for each in optimizers for it in each.param_groups)
+        sizes = np.maximum(_size(values), 20 * _size(sample(self._parameters, gradients=True)))
+        for size, parameter in zip(sizes, self._parameters, strict=True):
+            held = [it for each in optimizers for it in each.state.get(parameter, {}).values()]
+            if moments := [it for it in held if getattr(it, "shape", None) == parameter.shape]:
+                size[:] = max(size[0], _size(sample(moments)).max())
+        return rate * np.maximum(1, sizes)
 
     @np.errstate(all="ignore")
     def _judge(self, before: Array, after: Array) -> None:
@@ -74,13 +82,17 @@ class Effect:
         start, unmixed, largest, mixed = self._exchange
         moved, edited = abs(mixed - unmixed), (before != mixed).any(1, keepdims=True)
         update = np.minimum(_size(unmixed - start), largest)
-        telling = (moved > 8 * update) & (update > 0) & (after != unmixed) & (not self._trusted)
-        # An entry that a constraint holds at its bound comes back to the same value.
-        voting = (moved > 0) & (before != start) & (edited | telling)
-        undone = voting & (abs(np.where(edited, before, after) - unmixed) < moved / 4)
-        votes = voting.sum(1)
-        self._votes = np.where(undone.sum(1) >= _MAJORITY * votes, self._votes + votes, 0)
-        if (votes * self._votes).any():  # A suspicion is followed up at once.
+        voting = (moved > 0) & (
+            edited | ((moved > 8 * update) & (update > 0) & (not self._trusted))
+        )
+        landed = np.where(edited, before, after)
+        undone = voting & (abs(landed - unmixed) < moved / 4)
+        # A constraint undoes an exchange too, but it brings an entry to the same bound each time.
+        again, anew = undone & (abs(landed - self._landed) > 0), undone & (landed != self._landed)
+        self._landed = np.where(moved > 0, np.where(undone, landed, np.nan), self._landed)
+        least = np.maximum(_MAJORITY * voting.sum(1), (moved > 0).sum(1) / 2)
+        self._votes = np.where(again.sum(1) >= least, self._votes + again.sum(1), 0)
+        if (anew.sum(1) > least).any():  # A suspicion is followed up at once.
             self._due = 0
         for k in np.flatnonzero(self._votes >= _LEAST_VOTES):
             who = "the code between two steps" if edited[k] else "the optimiser's next step"

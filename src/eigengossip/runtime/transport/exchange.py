@@ -95,10 +95,10 @@ class Exchange(Messenger):
 
     def start_mean(self, v: Tensor, codec: Codec) -> Handle:
         """Start what `Round.start_mean` does. Each rank averages the slice of its own number."""
-        peers, parts = self.peers, slices(v.shape[1], self.peers.size)[: v.shape[1]]
+        peers, parts = self.peers, slices(v.shape[1], self.peers.size)
         coded = dict(enumerate(codec(v[:, part]) for part in parts))
         outboxes = {rank: self._packed(message) for rank, message in coded.items()}
-        own = outboxes.pop(peers.rank, [])
+        own, mine = outboxes.pop(peers.rank), coded[peers.rank]
         self.count(outboxes)
         self.count(dict.fromkeys(peers.others, own))
         first = self.expect(own)
@@ -106,17 +106,15 @@ class Exchange(Messenger):
         def reduce() -> tuple[Tensor, Tensor]:
             error = v - torch.cat([message.decoded() for message in coded.values()], 1)
             inboxes = {rank: list(map(torch.empty_like, it)) for rank, it in outboxes.items()}
-            second, means = peers.expect(first.purpose, inboxes, first.tag), {}
+            second = peers.expect(first.purpose, inboxes, first.tag)
             peers.finish(peers.send(first, outboxes))
             with self.opened(first, v.device) as received:
-                if mine := coded.get(peers.rank):
-                    rows = {rank: unpacked(mine, it) for rank, it in received.items()}
-                    rows[peers.rank] = mine.decoded()
-                    exact = torch.cat([rows[rank] for rank in sorted(rows)]).mean(0)[None]
-                    means[peers.rank] = (handed := codec(exact)).decoded()
-                    error[:, parts[peers.rank]] += peers.size * (exact - means[peers.rank])
-            handouts = dict.fromkeys(peers.others, self._packed(handed)) if mine else {}
-            peers.finish(peers.send(second, handouts))
+                rows = {rank: unpacked(mine, it) for rank, it in received.items()}
+                rows[peers.rank] = mine.decoded()
+                exact = torch.cat([rows[rank] for rank in sorted(rows)]).mean(0)[None]
+            means = {peers.rank: (handed := codec(exact)).decoded()}
+            error[:, parts[peers.rank]] += peers.size * (exact - means[peers.rank])
+            peers.finish(peers.send(second, dict.fromkeys(peers.others, self._packed(handed))))
             for rank, inbox in inboxes.items():
                 means[rank] = unpacked(coded[rank], [part.to(v.device) for part in inbox])
             return torch.cat([means[rank] for rank in coded], 1), error

@@ -82,6 +82,7 @@ nav:
       - reference/training.md
       - reference/sites.md
       - reference/faults.md
+      - reference/checks.md
       - reference/formats.md
   - API:
       - api/index.md

@@ -21,8 +21,8 @@ from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.peers import Peers
 from eigengossip.runtime.view import View
+from eigengossip.runtime.wrapped.combined import stepping
 from eigengossip.runtime.wrapped.iterates import Iterates
-from eigengossip.runtime.wrapped.state import state_tensors, stepping
 
 _SAMPLE = 4096
 
@@ -120,8 +120,9 @@ class Node:
     @torch.no_grad()
     def adopt(self, tensors: Tensors, *, spoiled: bool) -> None:
         """Take up another node's `export`. The wrapped optimiser's state stays, if it is sound."""
-        if spoiled or not all_finite(map(local, state_tensors(self.optimizer))):
-            for each in stepping(self.optimizer):
+        for each in stepping(self.optimizer):
+            held = (value for own in each.state.values() for value in own.values())
+            if spoiled or not all_finite(map(local, filter(torch.is_tensor, held))):
                 each.state.clear()
         self.set_parameters(tensors["model"].to(self.row.device))
         self.row.restart()

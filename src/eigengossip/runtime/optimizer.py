@@ -27,7 +27,7 @@ from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.rounds import Rounds
 from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.sites.peers import SitePeers
-from eigengossip.runtime.wrapped import state as wrapped
+from eigengossip.runtime.wrapped import zero
 from eigengossip.runtime.wrapped.combined import as_one, each_of
 from eigengossip.runtime.wrapped.wrapper import Wrapper
 
@@ -243,7 +243,10 @@ class GossipOptimizer(Wrapper):
         own.follow()
         node.state = settled(node.state)
         saved = snapshot.snapshot(node, snapshot.Position(self.rounds, self.bytes_sent, node.state))
-        plain = wrapped.state_dict(self.optimizer, self.peers.local)
+        ranks = self.peers.local
+        if ranks and ranks.size > 1 and any(map(zero.is_zero, each_of(self.optimizer))):
+            zero.require_all_ranks(ranks.group)
+        plain = zero.state_dict(self.optimizer)
         return self._beside(plain, saved | {"schedule": own.schedule.state_dict()})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -268,7 +271,8 @@ class GossipOptimizer(Wrapper):
         outdated = elastic and elastic.outdates(standing)
         schedule = beside.get("schedule", {"steps": beside["rounds"]})
         groups = self._rounds.schedule.resumed(plain["param_groups"], schedule)
-        wrapped.load_state_dict(self.optimizer, plain | {"param_groups": groups})
+        state = dict(plain["state"])  # which ZeRO changes
+        self.optimizer.load_state_dict(plain | {"state": state, "param_groups": groups})
         if outdated:
             node.row.restart()
         else:

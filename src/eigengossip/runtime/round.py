@@ -25,8 +25,8 @@ from eigengossip.core.tensors import zeros
 from eigengossip.runtime.guards.effect import Effect
 from eigengossip.runtime.row import Row
 from eigengossip.runtime.transport.exchange import Exchange
+from eigengossip.runtime.wrapped.combined import stepping
 from eigengossip.runtime.wrapped.iterates import Iterates
-from eigengossip.runtime.wrapped.state import stepping
 
 
 class RankRound(Round):

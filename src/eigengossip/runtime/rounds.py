@@ -76,6 +76,7 @@ class Rounds:
     def restart(self) -> None:
         """Forget what was under way before a state was loaded."""
         self.monitor.restart()
+        self._node.growth.start(list(map(local, self._node.row.parameters)))
         self._started, self._next_round = False, 0
 
     @torch.no_grad()

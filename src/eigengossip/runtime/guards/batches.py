@@ -27,7 +27,10 @@ class Batches:
     def __init__(self, model: nn.Module, peers: Peers) -> None:
         self._peers, self._steps, self._rows = peers, 0, list[list[float]]()
         self._inputs = _Inputs()
-        self._hook = model.register_forward_pre_hook(self._inputs, with_kwargs=True)
+        hooked = (
+            nn.Module() if isinstance(model, torch.jit.ScriptModule) else model
+        )  # It takes none.
+        self._hook = hooked.register_forward_pre_hook(self._inputs, with_kwargs=True)
         peers.on_close.append(self._hook.remove)
 
     def stepped(self, parameters: Sequence[Tensor]) -> None:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from eigengossip.core.arrays import Array
 from eigengossip.runtime.guards.sampling import ENTRIES, sample
-from eigengossip.runtime.wrapped.state import stepping
+from eigengossip.runtime.wrapped.combined import stepping
 
 _FIRST_CHECKS, _MOST_ROUNDS = 4, 2048
 _LEAST_VOTES, _MAJORITY = 8, 0.9

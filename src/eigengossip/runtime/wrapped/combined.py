@@ -1,11 +1,14 @@
 """Several optimisers as one, such as Muon for the matrices and AdamW for the rest."""
 
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+
+from eigengossip.runtime.wrapped import zero
 
 
 class Combined(Optimizer):
@@ -46,6 +49,31 @@ class Combined(Optimizer):
         """Reset the gradients."""
         for each in self.optimizers:
             each.zero_grad(set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what one optimiser with all the groups would."""
+        saved, start = list(map(zero.state_dict, self.optimizers)), 0
+        joined: dict[str, Any] = {"state": {}, "param_groups": []}
+        for own, each in zip(saved, self.optimizers, strict=True):
+            joined["state"] |= {start + k: value for k, value in own["state"].items()}
+            for group in own["param_groups"]:
+                joined["param_groups"].append(
+                    group | {"params": [start + k for k in group["params"]]}
+                )
+            start += len(parameters_of(each))
+        extras = [{key: value for key, value in own.items() if key not in joined} for own in saved]
+        return joined | {"extras": extras} if any(extras) else joined
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take that up. Its parameters may go by numbers or by names."""
+        groups, saved = iter(state_dict["param_groups"]), state_dict["state"]
+        extras = state_dict.get("extras", [{}] * len(self.optimizers))
+        for each, more in zip(self.optimizers, extras, strict=True):
+            own = list(islice(groups, len(each.param_groups)))
+            numbers = {key: k for k, key in enumerate(key for it in own for key in it["params"])}
+            own = [group | {"params": [numbers[key] for key in group["params"]]} for group in own]
+            state = {k: saved[key] for key, k in numbers.items() if key in saved}
+            each.load_state_dict(more | {"state": state, "param_groups": own})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Refuse, as it is not clear which would take it."""
@@ -94,6 +122,11 @@ def as_one(given: Any) -> Optimizer:
 def each_of(optimizer: Optimizer) -> list[Optimizer]:
     """Undo `as_one`."""
     return optimizer.optimizers if isinstance(optimizer, Combined) else [optimizer]
+
+
+def stepping(optimizer: Optimizer) -> list[Optimizer]:
+    """Return the optimisers that compute this rank's updates, and hold their state."""
+    return [getattr(it, "optim", it) if zero.is_zero(it) else it for it in each_of(optimizer)]
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:

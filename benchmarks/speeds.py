@@ -24,14 +24,24 @@ JOBS = {
     for rate in (0.05, 0.2)
     for partition in ("dirichlet:0.1", "dirichlet:3", "iid")
 } | {"gpt, iid": ("gpt", {"width": 48, "context": 32}, "dsgd,optimizer=adamw", 0.005, 1500, 0.012)}
+JOBS["Logistic, dirichlet:0.1"] = (
+    "logistic",
+    {"partition": "dirichlet:0.1", "l2": 0.01},
+    "dsgd",
+    0.05,
+    3000,
+    0.003,
+)
 
 
 def node(job, unlike, seed, rank):
-    """Return the final losses, and how far this node has balanced on average."""
+    """Return the final loss, in training for a convex job, and how far it has balanced."""
+    import eigengossip as eg
     import eigengossip.torch as egt
     from eigengossip.runtime.sites.balance import Balance
 
     model, options, algorithm, rate, rounds, seconds = job
+    convex = model == "logistic"
     stepped, share, used, last = Balance.stepped, Balance.share, [], [0.0]
 
     def paced(self, *arguments):
@@ -46,16 +56,18 @@ def node(job, unlike, seed, rank):
     Balance.stepped, Balance.share = paced, forced
     run = egt.train(
         "ring:3",
-        getattr(egt, model)(*[fashion_mnist()] if model == "mlp" else [], **options),
+        getattr(eg if convex else egt, model)(
+            *[] if model == "gpt" else [fashion_mnist()], **options
+        ),
         algorithm=f"{algorithm},every={1000 * PERIOD_STEPS * seconds:g}ms",
         step_size=rate,
         step_schedule="cosine,warmup=50",
-        batch_size=32 if model == "mlp" else 4,
+        batch_size=4 if model == "gpt" else 32,
         rounds=rounds,
         evaluations=1,
         seed=seed,
     )
-    return run.curve.test_loss[-1], np.mean(used)
+    return (run.curve.train_loss if convex else run.curve.test_loss)[-1], np.mean(used)
 
 
 def row(name, weighting):
@@ -68,4 +80,4 @@ def row(name, weighting):
 if __name__ == "__main__":
     names = [name for name in JOBS if all(word in name for word in sys.argv[1:])]
     rows = (row(name, weighting) for name in names for weighting in WEIGHTINGS)
-    print_table(["Job", "Data count", "Test loss", "Balanced"], rows)
+    print_table(["Job", "Data count", "Loss", "Balanced"], rows)

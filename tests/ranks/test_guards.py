@@ -255,11 +255,75 @@ def test_a_model_that_blows_up_reaches_no_neighbour_and_no_checkpoint(algorithm,
                 egt.save_checkpoint(tmp_path, wrapper) if wrapper.rounds > 99 else None
                 worst = max(worst, float(model.weight.detach().abs().max()))
         wrapper.close()
-        return worst, sum("has, in round" in str(it.message) for it in said)
+        return worst, sum("has blown up in round" in str(it.message) for it in said)
 
     worst, blown = zip(*on_sites(work, [1, 1, 1]), strict=True)
     assert max(worst) < 3
     assert blown == (0, 1, 0)  # Its momentum has gone too, or it would blow up again.
+
+
+def test_a_job_whose_sites_all_grow_at_once_goes_on():
+    def work(site, _, sites):
+        warnings.simplefilter("ignore")
+        model, target = nn.Linear(20, 1, bias=False), 1e5 * torch.linspace(-1, 1, 20) + site
+        options = {"site": site, "sites": sites, "survive": True}
+        wrapper = egt.GossipOptimizer(
+            model, optim.SGD(model.parameters(), 0.5), "ring:2", **options
+        )
+        while wrapper.rounds < 40:
+            model.weight.grad = model.weight.detach() - target
+            wrapper.step()
+        wrapper.close()
+        return float((model.weight.detach() - target).abs().max())
+
+    assert max(on_sites(work, [1, 1])) < 1.1
+
+
+class Timed(nn.Linear):
+    def forward(self, images, time):
+        return super().forward(sum(images.values() if hasattr(images, "values") else images)) * time
+
+
+def test_equal_integers_beside_other_data_are_no_same_batches_and_copies_get_no_hook():
+    def work(rank):
+        from collections import UserDict
+
+        for holder in list, lambda it: UserDict(enumerate(it)):
+            model = Timed(4, 1)
+            wrapper = egt.GossipOptimizer(model, optim.SGD(model.parameters(), 0.01), "ring:2")
+            assert not copy.deepcopy(model)._forward_pre_hooks
+            torch.manual_seed(rank)
+            for t in range(17):
+                time = torch.tensor([[t + 1, 0]])[:1, 0]
+                (
+                    model(holder([torch.randn(4) + 3]), time).backward(),
+                    wrapper.step(),
+                    wrapper.zero_grad(),
+                )
+        model = torch.jit.script(nn.Linear(4, 1))
+        wrapper = egt.GossipOptimizer(model, optim.SGD(model.parameters(), 0.01), "ring:2")
+        return [wrapper.step() for _ in range(17)] and wrapper.rounds
+
+    assert results(work, 2) == [17, 17]
+
+
+def test_what_cannot_be_gossiped_rightly_is_refused():
+    def work(_):
+        model = nn.ParameterList([torch.ones(3, dtype=torch.complex64)])
+        with pytest.raises(ValueError, match="would drop the imaginary part"):
+            egt.GossipOptimizer(model, optim.SGD(model, 0.1), "isolated:1", algorithm="bfloat16")
+        model = nn.ParameterList([torch.ones(3), torch.ones(3)])
+        with pytest.raises(ValueError, match="LBFGS evaluates the closure itself"):
+            egt.GossipOptimizer(
+                model, [optim.LBFGS(model[:1]), optim.Adam(model[1:])], "isolated:1"
+            )
+        model[1].data = model[0].data
+        (wrapper := egt.GossipOptimizer(model, optim.SGD(model, 0.1), "isolated:1")).step()
+        model.double()
+        with pytest.raises(ValueError, match="has lost its tie"):
+            wrapper.step()
+
+    results(work, 1)
 
 
 def test_fsdp1_and_deepspeed_are_refused_by_name():

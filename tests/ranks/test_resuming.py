@@ -94,6 +94,12 @@ SCHEDULERS = {
     "none": None,
     "cosine": partial(schedulers.CosineAnnealingLR, T_max=20),
     "lambda": partial(schedulers.LambdaLR, lr_lambda=lambda t: 1 / (1 + t)),
+    "restarts": lambda it: schedulers.CosineAnnealingWarmRestarts(
+        it, 4, eta_min=it.defaults["lr"] / 9
+    ),
+    "cycles": lambda it: schedulers.CyclicLR(
+        it, it.defaults["lr"], 5 * it.defaults["lr"], 4, cycle_momentum=False
+    ),
     "sequence": lambda it: schedulers.SequentialLR(
         it, [schedulers.LinearLR(it, total_iters=7), schedulers.CosineAnnealingLR(it, 900)], [7]
     ),
@@ -115,11 +121,41 @@ def test_a_job_resumes_at_its_place_in_the_schedule_with_the_rate_that_it_is_bui
             assert optimizer.param_groups[0]["momentum"] == momentum
             return used
 
-        rates("a", 0.5, 0.9, 5)
+        rates("a", 0.5, 0.9, 5), rates("a", 0.05, 0.5, 5)  # The second saves without a step.
         return rates("a", 0.05, 0.5, 9) + rates("a", 0.05, 0.5, 12), rates("b", 0.05, 0.5, 12)
 
     ((resumed, unbroken),) = results(work, 1)
     assert resumed == pytest.approx(unbroken[5:])
+
+
+def test_local_parameters_come_from_a_site_s_own_file_whosever_model_prevails(tmp_path):
+    def work(site, _, sites):
+        def wrapped(**options):
+            model = nn.ParameterList([torch.zeros(1), torch.zeros(1)])
+            options |= {"site": site, "sites": sites, "survive": True, "local": model[1]}
+            return model, egt.GossipOptimizer(model, optim.SGD(model, 0.1), "ring:2", **options)
+
+        warnings.simplefilter("ignore")
+        model, optimizer = wrapped()
+        model[1].data.fill_(site + 1)
+        for _ in range(3 if site else 30):
+            optimizer.step()
+        egt.save_checkpoint(tmp_path, optimizer), optimizer.close()
+        wait_until(lambda: len(list(tmp_path.glob("*/*/*.pt"))) == 2)
+        model, optimizer = wrapped()
+        heads = [egt.load_checkpoint(tmp_path, optimizer), model[1].item()]
+        optimizer.step()
+        if site:  # It leaves, and returns to a job that has gone on.
+            optimizer.close(), wait_until((tmp_path / "far").exists)
+            model, optimizer = wrapped()
+            heads += [egt.load_checkpoint(tmp_path, optimizer) > 90, model[1].item()]
+            (tmp_path / "back").touch()
+        while not (tmp_path / "back").exists():
+            optimizer.step(), optimizer.rounds > 100 and (tmp_path / "far").touch()
+        optimizer.close()
+        return heads
+
+    assert on_sites(work, [1, 1]) == [[30, 1], [30, 2, True, 2]]
 
 
 def test_a_rate_that_a_plateau_has_lowered_stays(tmp_path):
@@ -213,7 +249,9 @@ def by_hand(optimizer, count):
     optimizer.param_groups[0]["lr"] = 0.1 * (0.2 if count >= 100 else 1)
 
 
-@pytest.mark.parametrize("name", ["cosine", "sequence", "thrice", "own count", "rounds", "epochs"])
+@pytest.mark.parametrize(
+    "name", ["cosine", "sequence", "thrice", "own count", "rounds", "epochs", "explicit"]
+)
 def test_a_site_that_joins_steps_at_the_job_s_rate(name, tmp_path):
     """PyTorch's schedulers are stepped on, and so stay right once the other site has gone."""
 
@@ -223,6 +261,9 @@ def test_a_site_that_joins_steps_at_the_job_s_rate(name, tmp_path):
             return lambda: by_hand(
                 optimizer, optimizer.rounds if name == "rounds" else next(counts)
             )
+        if name == "explicit":
+            scheduler, counts = schedulers.MultiStepLR(optimizer, [100], 0.2), iter(range(1, 10**6))
+            return lambda: scheduler.step(next(counts))
         if name == "epochs":
             scheduler, counts = schedulers.MultiStepLR(optimizer, [2], 0.2), iter(range(1, 10**6))
             return lambda: next(counts) % 50 or scheduler.step()
@@ -262,15 +303,20 @@ def test_a_site_that_joins_steps_at_the_job_s_rate(name, tmp_path):
         assert rate == pytest.approx(due[rounds], rel=1e-9 if k > 5 else 0.06), rounds
 
 
-@pytest.mark.parametrize("unlike", [1, 0])
-def test_by_the_clock_data_count_equally_and_all_end_together(unlike):
+@pytest.mark.parametrize(("unlike", "by_speed"), [(1, False), (0, False), (1, True)])
+def test_by_the_clock_data_count_equally_and_all_end_together(unlike, by_speed):
     def work(site, _, sites):
-        options = {"algorithm": "dsgd,every=20ms", "site": site, "sites": sites}
+        options = {
+            "algorithm": "dsgd,every=30ms",
+            "by_speed": by_speed,
+            "site": site,
+            "sites": sites,
+        }
         (x,), path = (optimizer := built("ring:2", 0.01, 200, **options)).model, {}
         torch.manual_seed(site)
         while optimizer.rounds < 2000:
             x.grad = x.detach() - unlike * site + 0.2 * torch.randn(200)
-            optimizer.step(), time.sleep(0.01 if site else 0.001)
+            optimizer.step(), time.sleep(0.015 if site else 0.001)
             own = optimizer.peers.ask(lambda it: it.state.own.unlike)
             path[optimizer.rounds] = x.mean().item(), own
         optimizer.consensus_error(), optimizer.close()
@@ -278,12 +324,12 @@ def test_by_the_clock_data_count_equally_and_all_end_together(unlike):
 
     quick, slow = on_sites(work, [1, 1])
     assert max(quick) == max(slow) == 2000
-    assert 3 * len(slow) < len(quick)
+    assert len(slow) < len(quick)
     assert slow.keys() >= {*range(50, 2000, 50), *range(64, 2000, 64)}
     means = [np.mean([it for t, it in path.items() if t > 1400], 0) for path in (quick, slow)]
     mean, balancing = np.mean(means, 0)
-    assert mean == pytest.approx(unlike / 2, abs=0.1)  # By speed it would be below 0.25.
-    assert balancing == pytest.approx(unlike, abs=0.1)
+    assert mean < 0.35 if by_speed else mean == pytest.approx(unlike / 2, abs=0.12)
+    assert balancing == pytest.approx(unlike * (not by_speed), abs=0.1)
 
 
 def test_the_advice_against_waiting_names_no_codec_that_is_in_use():

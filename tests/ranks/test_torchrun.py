@@ -118,8 +118,7 @@ def test_a_diverged_run_fails_and_keeps_its_last_finite_checkpoint(flag, tmp_pat
     assert (json.loads(out)["status"], status, other) == ("diverged", 1, 1)
     assert not (tmp_path / "model.pt").exists()
     saved = [torch.load(path)["optimizer"]["gossip"] for path in tmp_path.glob("*/*/*.pt")]
-    finite = [all(it.isfinite().all() for it in own["model"].values()) for own in saved]
-    assert finite == ([] if flag else [True] * 4)  # To survive, one that has blown up is not saved.
+    assert [all(it.isfinite().all() for it in own["model"].values()) for own in saved] == [True] * 4
 
 
 @pytest.mark.parametrize("survive", [False, True])

@@ -62,7 +62,7 @@ class Frozen:
         return {
             name: found
             for name, found in self._as_built().items()
-            if not (tensors[name].requires_grad or name in self.copied)
+            if not (tensors[name].requires_grad or name in self.copied or name in self._local)
         }
 
     def _as_built(self) -> dict[str, str]:

@@ -88,26 +88,23 @@ class Node:
                 "FSDP2, or make each a site of its own."
             )
 
-    def set_parameters(self, x: torch.Tensor) -> None:
-        """Set the trained parameters to a row, even between two forward passes."""
-        self.view.reshard()
-        self.view.weights[:, :] = x
-
-    def sound(self) -> bool:
-        """Return whether this rank's part is finite, and if it could be replaced, not blown up."""
+    def health(self) -> tuple[bool, bool]:
+        """Return whether this rank's part is finite, and whether it has not blown up either."""
         parameters = list(map(local, self.row.parameters))
         buffers = (local(it) for name, it in self.buffers.items() if name in self._watched)
+        finite = all_finite([*parameters, *buffers])
         sends = isinstance(self.peers, ElasticPeers) and self.peers.first
-        return all_finite([*parameters, *buffers]) and (not sends or self.growth.allows(parameters))
+        return finite, finite and (not sends or self.growth.allows(parameters))
 
     def finite(self) -> bool:
-        """Return whether the model is `sound`, after an elastic node has replaced a bad one."""
-        own, ranks = self.sound(), self.peers.local
-        sound = all(collectives.share(ranks, "a check", own).values()) if ranks else own
+        """Return whether the model is, after an elastic node has replaced a spoiled one."""
+        own, ranks = self.health(), self.peers.local
+        said = collectives.share(ranks, "a check", own).values() if ranks else [own]
+        finite, sound = map(all, zip(*said, strict=True))
         if not sound and isinstance(self.peers, ElasticPeers):
-            self.peers.heal()
+            self.peers.heal(finite=finite)
             return True
-        return sound
+        return finite
 
     @torch.no_grad()
     def export(self) -> Tensors:
@@ -124,7 +121,8 @@ class Node:
             held = (value for own in each.state.values() for value in own.values())
             if spoiled or not all_finite(map(local, filter(torch.is_tensor, held))):
                 each.state.clear()
-        self.set_parameters(tensors["model"].to(self.row.device))
+        self.view.reshard()
+        self.view.weights[:, :] = tensors["model"]
         self.row.restart()
         for name, buffer in self.buffers.items():
             if (values := tensors.get("buffer." + name)) is not None:

@@ -80,6 +80,9 @@ class GossipOptimizer(Wrapper):
         which may hold ``*``. To train any other without gossiping it is an error.
     same_batches
         Let nodes take the same batches, which is otherwise an error.
+    by_speed
+        With a time for ``every``, let this site's data count by its speed, even if they are unlike
+        the others'. The job then advances sooner, to an optimum that leans towards quick sites.
     settings
         Further values that must be the same on all nodes, by the names that an error would use.
 
@@ -115,6 +118,7 @@ class GossipOptimizer(Wrapper):
         min_sites: int | None = None,
         local: admission.Local = (),
         same_batches: bool = False,
+        by_speed: bool = False,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         admission.require_supported(
@@ -147,7 +151,7 @@ class GossipOptimizer(Wrapper):
         self.gossip, self.algorithm, self.peers = node.gossip, node.algorithm, node.peers
         self._elastic = self.peers if isinstance(self.peers, ElasticPeers) else None
         with self.peers.closing_on_error():
-            self._rounds = Rounds(node, seed, same_batches=same_batches)
+            self._rounds = Rounds(node, seed, same_batches=same_batches, by_speed=by_speed)
         self._exchange, self._averaging = self._rounds.exchange, False
         self._leave = weakref.finalize(self, self._exchange.leave)
         if self._elastic:
@@ -273,6 +277,7 @@ class GossipOptimizer(Wrapper):
         groups = self._rounds.schedule.resumed(plain["param_groups"], schedule)
         state = dict(plain["state"])  # which ZeRO changes
         self.optimizer.load_state_dict(plain | {"state": state, "param_groups": groups})
+        snapshot.restore_untrained(node, beside, node.view.local)  # They belong with the optimiser.
         if outdated:
             node.row.restart()
         else:

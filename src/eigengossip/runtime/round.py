@@ -25,7 +25,7 @@ from eigengossip.core.tensors import zeros
 from eigengossip.runtime.guards.effect import Effect
 from eigengossip.runtime.row import Row
 from eigengossip.runtime.transport.exchange import Exchange
-from eigengossip.runtime.wrapped.combined import stepping
+from eigengossip.runtime.wrapped.combined import parameters_of, stepping
 from eigengossip.runtime.wrapped.iterates import Iterates
 
 
@@ -135,7 +135,15 @@ def around(algorithm: Composed, optimizer: Optimizer) -> Composed:
 
 
 def require_fitting(algorithm: Composed, optimizer: Optimizer) -> None:
-    """Refuse an optimiser that the rule cannot work with."""
+    """Refuse an optimiser that the algorithm cannot work with."""
+    rounds = (algorithm.codec and not algorithm.codec.share) or getattr(
+        algorithm.rule, "bits", None
+    )
+    if rounds and any(p.is_complex() and p.requires_grad for p in parameters_of(optimizer)):
+        raise ValueError(
+            f"{algorithm.name} would drop the imaginary part of a complex parameter; use top-k or "
+            "no codec, or hold the parameter as torch.view_as_real does."
+        )
     plain = set(map(_family, stepping(optimizer))) == {optimizers.SGD}
     if algorithm.preset == "quasi-global" and not plain:
         raise ValueError(

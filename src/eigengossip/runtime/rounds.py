@@ -46,8 +46,8 @@ class Rounds:
         Those of the algorithm that are applied here, and not by the optimiser or link by link.
     """
 
-    def __init__(self, node: Node, seed: int, *, same_batches: bool) -> None:
-        self._node, peers = node, node.peers
+    def __init__(self, node: Node, seed: int, *, same_batches: bool, by_speed: bool) -> None:
+        self._node, self._by_speed, peers = node, by_speed, node.peers
         self._elastic = peers if isinstance(peers, ElasticPeers) else None
         self.parts = parts = around(Composed.of(node.algorithm), node.optimizer)
         if self._elastic:
@@ -118,7 +118,7 @@ class Rounds:
         self.schedule.steps, self._steps = self.schedule.steps + 1, self._steps + 1
         if self._batches:
             self._batches.stepped(self._node.row.parameters)
-        if isinstance(self.exchange, TimedExchange) and descend:
+        if isinstance(self.exchange, TimedExchange) and not self._by_speed:
             self.exchange.balance.stepped(self._node.row.parameters, monotonic())
         if self._steps.bit_count() == 1 or self._steps % _CHECK_STEPS == 0:
             self._node.require_equal_ranks()
@@ -165,8 +165,8 @@ class Rounds:
         if not self.follow():
             admission.require_apart(self._node.model, self._node.row.parameters, self._node.nodes)
             raise ValueError(
-                "A parameter has become trainable since this GossipOptimizer was built, and "
-                "would not be gossiped; build a new one inside its averaged()."
+                "A parameter has become trainable since this GossipOptimizer was built, or has "
+                "lost its tie, and would not be gossiped; build a new one inside its averaged()."
             )
         if not self._started or (self._elastic and not self._elastic.running):
             self._start()

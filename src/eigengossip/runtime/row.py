@@ -10,8 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from eigengossip.algorithms.rows import slices
 from eigengossip.core.tensors import CPU
 
+#: The numbers in a chunk. A large model has larger ones, as each may cost a round trip.
+CHUNK, _MOST_CHUNKS = 2**21, 32
 _LARGE = 2**16  # numbers, from which a parameter is worth a message of its own
 
 
@@ -155,6 +158,11 @@ class Row:
         finally:
             for p, gradient in zip(self.parameters, saved, strict=True):
                 p.grad = gradient
+
+    def chunks(self) -> list[slice]:
+        """Cut the columns in runs that take little memory, equally many for each rank's shard."""
+        size = sum(p.numel() for p in self.parameters)
+        return slices(self.shape[1], min(-(-size // CHUNK), _MOST_CHUNKS))
 
     def columns_of(self, other: "Row") -> Tensor | slice:
         """Return where in this row the parameters of another are."""

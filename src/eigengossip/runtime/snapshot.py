@@ -1,5 +1,6 @@
 """What a node adds to its optimiser's ``state_dict``, and how it takes that up again."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -142,9 +143,7 @@ def restore(node: Node, own: dict[str, Any], parts: Composed, *, with_optimizer:
     node.model.load_state_dict(model, strict=False)
     for tensor, values in zip(_others(node), own["parameters"], strict=True):
         tensor.copy_(values)
-    untrained = node.frozen.tensors
-    for name, values in own.get("untrained", {}).items():
-        local(untrained[name]).copy_(values)
+    restore_untrained(node, own, node.frozen.tensors.keys() - node.view.local)
     row, name = node.row, own["facts"][_ALGORITHM][0]
     row.find_iterates() if with_optimizer else row.restart()
     row.take_remainder(None if own.get("remainder") is None else own["remainder"].clone())
@@ -160,6 +159,14 @@ def restore(node: Node, own: dict[str, Any], parts: Composed, *, with_optimizer:
         node.saved_with = name
         logger.warning("The job goes on with %s, in place of %s.", node.algorithm.name, name)
     return Position(own["rounds"], own["bytes_sent"], state)
+
+
+def restore_untrained(node: Node, own: dict[str, Any], names: Collection[str]) -> None:
+    """Load some of the parameters that are not gossiped, if they were saved."""
+    tensors = node.frozen.tensors
+    for name, values in own.get("untrained", {}).items():
+        if name in names:
+            local(tensors[name]).copy_(values)
 
 
 def key(node: Node) -> str:

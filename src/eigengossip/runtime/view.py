@@ -43,6 +43,10 @@ class View:
         self.row = Iterates(list(self.distinct.values()), self._optimizer, **options)
         self._types = [p.dtype for p in self.trained.values()]
 
+    def plain_row(self) -> Row:
+        """Return the row of the distinct parameters themselves."""
+        return Row(self.row.parameters, shards=self.row.shards, offload=self._offload)
+
     def reshard(self) -> None:
         """Drop what FSDP2 has gathered, which would hide the parameters and outlast a change."""
         for module in self._sharding:
@@ -67,6 +71,8 @@ class View:
             if started or row.shards or next(shapes) != next(shapes):
                 return False
             self.trained = found
+        if started and _distinct(self.trained).keys() - self.distinct.keys():
+            return False  # A cast has undone a tie.
         self.distinct = self.distinct if started else _distinct(self.trained)
         retyped = self._types != [p.dtype for p in self.trained.values()]
         if retyped or old != list(map(id, self.distinct.values())):

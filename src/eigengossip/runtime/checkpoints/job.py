@@ -7,8 +7,8 @@ on their own, and any one's checkpoint serves all.
 
 import shutil
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from eigengossip.runtime import snapshot
 from eigengossip.runtime.checkpoints import file
 from eigengossip.runtime.checkpoints.file import DamagedError, Stateful
 from eigengossip.runtime.checkpoints.folder import RankFolder, rounds_of
-from eigengossip.runtime.errors import PeerWarning
+from eigengossip.runtime.errors import PeerError, PeerWarning
 from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.network.thread import logger
 from eigengossip.runtime.optimizer import GossipOptimizer
@@ -28,6 +28,7 @@ from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.transport.collectives import share_by_name
 from eigengossip.runtime.transport.peers import Peers
 
+_FAULTS = FloatingPointError, OSError, ValueError
 _LOADING = "the loading of a checkpoint"
 _GIVEN_UP = 3  # how many such models are kept
 _ADVICE = "bring back a sound copy, or start afresh in another folder"
@@ -50,11 +51,12 @@ def save_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
     peers = optimizer.peers
     if optimizer.closed and (peers.local or peers.elastic):
         raise ValueError("The nodes agree on a checkpoint, so save it before close().")
-    own, fault = RankFolder.of(folder, peers), None
+    own = RankFolder.of(folder, peers)
     peers.termination.save = partial(_save, folder, others)
     finite = optimizer.node.finite()
     path = own.own / f"round-{optimizer.rounds}.partial"
-    try:
+    purpose = f"the checkpoint of round {optimizer.rounds}"
+    with _on_all(peers, purpose):
         own.claim()
         _require_continued(own, optimizer)
         if not finite:
@@ -63,17 +65,14 @@ def save_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
                 f"{optimizer.rounds}, so {own.top} keeps the checkpoint that it has; resume from "
                 "that, with a smaller learning rate or with survive."
             )
-        file.write(path, optimizer, others)
-    except (ValueError, OSError, FloatingPointError) as error:
-        fault = error
-    purpose = f"the checkpoint of round {optimizer.rounds}"
-    kinds = FloatingPointError, OSError, ValueError
-    report = fault and [[isinstance(fault, it) for it in kinds].index(True), str(fault)]
-    said = _among(peers, purpose, report)
-    for who, (kind, text) in ((who, it) for who, it in said.items() if it):
-        if not fault:
-            path.unlink()
-        raise fault or kinds[kind](f"On {who}: {text}")
+    try:
+        with _on_all(peers, purpose):
+            file.write(path, optimizer, others)
+    except PeerError:
+        raise  # The other ranks may have finished theirs, and then need this one.
+    except _FAULTS:
+        path.unlink(missing_ok=True)
+        raise
     own.keep(path.replace(path.with_suffix(".pt")))
 
 
@@ -197,6 +196,20 @@ def _trained_apart(own: dict[str, Any], peers: ElasticPeers) -> bool:
     """Return whether a saved model has work that the one which has prevailed over it lacks."""
     saved, now = snapshot.standing(own, peers.size), peers.standing
     return not now.fits(saved) and (saved.work > now.work or now.site not in saved.members)
+
+
+@contextmanager
+def _on_all(peers: Peers, purpose: str) -> Iterator[None]:
+    """If a block fails on one of the ranks that must agree on a checkpoint, raise on all."""
+    fault = None
+    try:
+        yield
+    except _FAULTS as error:
+        fault = error
+    report = fault and [[isinstance(fault, it) for it in _FAULTS].index(True), str(fault)]
+    for who, theirs in _among(peers, purpose, report).items():
+        if theirs:
+            raise fault or _FAULTS[theirs[0]](f"On {who}: {theirs[1]}")
 
 
 def _among(peers: Peers, purpose: str, value: Any) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """Nodes that take the same batches, and so do the work of one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from eigengossip.core.arrays import Array
 from eigengossip.runtime.guards.sampling import checksum, gradient_sample
@@ -14,6 +16,7 @@ from eigengossip.runtime.transport.peers import Peers
 
 _STEPS, _LOOKS = 12, {2**k for k in range(4, 11)}
 _NEAREST = 8  # nodes on either side, by number, with which it compares
+_ALIKE = 0.5  # the least cosine of gradients on the same tokens, with the same targets
 _SUMS = 8  # into which a gradient's sample is folded
 
 
@@ -26,17 +29,17 @@ class Batches:
 
     def __init__(self, model: nn.Module, peers: Peers) -> None:
         self._peers, self._steps, self._rows = peers, 0, list[list[float]]()
+        # A scripted module takes no hook.
+        self._model = nn.Module() if isinstance(model, torch.jit.ScriptModule) else model
         self._inputs = _Inputs()
-        hooked = (
-            nn.Module() if isinstance(model, torch.jit.ScriptModule) else model
-        )  # It takes none.
-        self._hook = hooked.register_forward_pre_hook(self._inputs, with_kwargs=True)
-        peers.on_close.append(self._hook.remove)
 
     def stepped(self, parameters: Sequence[Tensor]) -> None:
         """Note a step, while its gradients are still there."""
         self._steps += 1
-        if self._steps <= _STEPS:
+        if self._steps == 1:  # By now the model has been compiled and copied, without the hook.
+            self._hook = self._model.register_forward_pre_hook(self._inputs, with_kwargs=True)
+            self._peers.on_close.append(self._hook.remove)
+        elif self._steps <= _STEPS:
             sums = gradient_sample(parameters).reshape(-1, _SUMS).sum(0)
             self._rows.append([self._inputs.taken(), *sums.tolist()])
         if self._steps == _STEPS:
@@ -65,7 +68,7 @@ class Batches:
 
 
 class _Inputs:
-    """A hook that sums what the model is first given in each step. A copy of it does no harm."""
+    """A hook that sums what the model is first given in each step."""
 
     def __init__(self) -> None:
         self._sums: list[Tensor] | None = None
@@ -73,25 +76,28 @@ class _Inputs:
     def __call__(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled() or self._sums is not None:
             return
-        given = [*args, *kwargs.values()]
-        given += [value for it in given if isinstance(it, Mapping) for value in it.values()]
-        tensors = [it for it in given if type(it) is Tensor and it.layout == torch.strided]
+        given, self._sums = tree_leaves([args, kwargs]), []
+        tensors = [it for it in given if isinstance(it, Tensor)]
+        readable = all(it is None or isinstance(it, Tensor | int | float | str) for it in given)
         # Equal features may have other targets at each node, whereas tokens are their own.
-        tokens = any(it.dtype in (torch.int32, torch.int64) for it in tensors)
-        self._sums = [checksum(it) for it in tensors if not it.is_nested] if tokens else []
+        if readable and any(it.dtype in (torch.int32, torch.int64) for it in tensors):
+            with suppress(RuntimeError):  # A sparse or nested tensor has no plain bytes.
+                self._sums = list(map(checksum, tensors))
 
     def taken(self) -> float:
         sums, self._sums = self._sums or [], None
-        return float(sum(map(int, sums)) % (2**31 - 1))
+        with suppress(RuntimeError):  # Those that were made under vmap cannot be read.
+            return float(sum(map(int, sums)) % (2**31 - 1))
+        return 0.0
 
 
 @np.errstate(all="ignore")
 def _same(own: Array, published: Sequence[float]) -> bool:
     """Compare two fingerprints. What does not vary from step to step is no batch."""
-    theirs = np.reshape(published, own.shape)
-    if (own[:, 0] == theirs[:, 0]).all() and 2 * len(set(own[:, 0])) > len(own):
-        return True
+    theirs, norm = np.reshape(published, own.shape), np.linalg.norm
     gradients, others = own[:, 1:], theirs[:, 1:]
-    sizes = np.linalg.norm(gradients, axis=1)
+    if (own[:, 0] == theirs[:, 0]).all() and 2 * len(set(own[:, 0])) > len(own):
+        return bool(np.vdot(gradients, others) > _ALIKE * norm(gradients) * norm(others))
+    sizes = norm(gradients, axis=1)
     varied = (gradients @ gradients[0] < 0.999 * sizes * sizes[0]).any()
-    return bool(varied and (np.linalg.norm(gradients - others, axis=1) <= 1e-4 * sizes).all())
+    return bool(varied and (norm(gradients - others, axis=1) <= 1e-4 * sizes).all())

@@ -24,10 +24,12 @@ class Growth:
         """Return whether a model is finite and of a likely size, or else some kind of message."""
         sizes = self._sizes.values() if message is None else [self._sizes.get(message, 0)]
         most = _FACTOR * max(max(sizes, default=0) or self._first, _LEAST_SIZE)
-        if not (size := _size(tensors)) < _SHIFT_FACTOR * most:
+        if not math.isfinite(size := _size(tensors)):
             return False
         # A step that goes wrong scatters the entries. To shift them all alike may well be meant.
-        if size > most and _size([it - it.mean() for it in tensors]) > most:
+        scatter = _size([it - it.mean() for it in tensors]) if size > most else 0
+        if scatter > most or size > _SHIFT_FACTOR * most:
+            self.start(tensors)  # If no neighbour has a smaller model, this one stays.
             return False
         if message is not None:
             self._sizes[message] = size

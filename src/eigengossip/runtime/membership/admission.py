@@ -1,6 +1,5 @@
 """What a rank checks of its own job at start-up, and what it states for the others to compare."""
 
-import gc
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -15,6 +14,7 @@ from torch.optim import Optimizer
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.gossip_file import identity
+from eigengossip.runtime.instances import instances, subclasses
 from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.row import is_sharded, plain_name
 from eigengossip.runtime.wrapped.combined import parameters_of
@@ -99,14 +99,14 @@ def require_apart(
     A framework keeps its wrapper of the model to itself, so that is looked for among all objects.
     """
     trained: set[Any] = set(parameters)
-    apart, flat = len(set(nodes.values())) > 1, any(hasattr(p, "_fsdp_flattened") for p in trained)
-    objects = gc.get_objects() if apart or flat or "deepspeed" in sys.modules else []
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module)}
-    kinds = {it for it in kinds if issubclass(it, DistributedDataParallel) or _flattening(it)}
+    apart = len(set(nodes.values())) > 1
+    kinds = set(subclasses(DistributedDataParallel) if apart else ())
+    if "deepspeed" in sys.modules or any(hasattr(p, "_fsdp_flattened") for p in trained):
+        kinds.update(filter(_flattening, subclasses(nn.Module)))
     wrappers = [
         it
-        for it in objects
-        if type(it) in kinds and "_modules" in vars(it)
+        for it in (instances(kinds) if kinds else ())
+        if "_modules" in vars(it)
         if model in it.children() or not trained.isdisjoint(it.parameters())
     ]
     require_supported(*wrappers, *model.modules(), *trained)

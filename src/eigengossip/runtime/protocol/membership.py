@@ -28,7 +28,6 @@ from eigengossip.runtime.protocol.state import GRACE, Link, Phase, Relation, Sta
 
 #: By the clock, a site that catches up stops at the multiples of these, where its loop may save.
 _STOPS, _FAR_BEHIND = (50, 64), 1000
-_SPOILED = "is not finite, or has blown up"
 
 
 class Membership:
@@ -53,6 +52,7 @@ class Membership:
         self._present: frozenset[int] = frozenset()  # incarnations, as are the keys below
         self._departed: dict[int, float] = {}
         self._behind = False  # Whether the round is still that of a model that was taken.
+        self._blown_up = False
         self._furthest = 0  # the latest round of any neighbour that it has been paired with
         self._spoiled = self._majority_until = -math.inf
 
@@ -60,6 +60,10 @@ class Membership:
     def standing(self) -> Standing:
         """Where this site's model stands."""
         return self._state.heartbeat.standing
+
+    @property
+    def _harm(self) -> str:
+        return "has blown up" if self._blown_up else "is not finite"
 
     def say(self, **fields: Any) -> None:
         """Change what heartbeats say."""
@@ -101,14 +105,14 @@ class Membership:
         heard = [link.heartbeat.rates for link in self._state.paired.values()]
         return min(filter(None, heard), key=lambda it: (it.lag, -it.round), default=None)
 
-    def spoil(self) -> None:
-        """Note that the model is not finite or has blown up, so that it is soon replaced."""
-        state = self._state
+    def spoil(self, *, finite: bool = False) -> None:
+        """Have the model replaced. One that has only blown up stays if all neighbours' have too."""
+        state, self._blown_up = self._state, finite
         if state.heartbeat.finite:
             self.say(finite=False)
             self._spoiled, state.changed = state.now, True
             state.beat()
-            state.log(f"has, in round {self.standing.rounds}, a model that {_SPOILED}", warns=True)
+            state.log(f"has a model that {self._harm} in round {self.standing.rounds}", warns=True)
 
     def renew(self, standing: Standing, parent: int = 0) -> None:
         """Begin with another model, which is paired with none."""
@@ -232,7 +236,7 @@ class Membership:
         (message, payload), link.transfer, self.source = link.transfer, None, None
         if (theirs := message.standing).rounds and self.taken_at is None:
             why = "is not a majority's" if theirs.outvotes(own) else "has had no more work"
-            why = why if state.heartbeat.finite else _SPOILED
+            why = why if state.heartbeat.finite else self._harm
             why = f"as its own, of round {own.rounds}, {why}"
             why = why if own.rounds or not state.heartbeat.finite else "to join the job"
             taken = f"the model of {state.job.kind} {link.site} at round {theirs.rounds}"
@@ -324,9 +328,14 @@ class Membership:
         able = [it for it in sound if it.pairing.relation is Relation.AHEAD]
         if not state.heartbeat.finite:
             able = [it for it in sound if it.paired] or [it for it in sound if it.running]
-            if not (able or (state.paired and state.now < self._spoiled + GRACE / 2)):
+            hopeless = not (able or (state.paired and state.now < self._spoiled + GRACE / 2))
+            if hopeless and self._blown_up:
+                self.say(finite=True)
+                state.changed = True
+                state.beat()
+            elif hopeless:
                 raise FloatingPointError(
-                    f"{state.name} has a model that {_SPOILED}, and no neighbour has a better "
+                    f"{state.name} has a model that is not finite, and no neighbour has a better "
                     "one; resume from the last checkpoint, with a smaller learning rate."
                 )
         elif state.own.stage < READY and self.taken_at is None:
@@ -348,7 +357,7 @@ class Membership:
         state = self._state
         if not state.heartbeat.finite:
             if state.now > state.deadline:
-                raise FloatingPointError(f"{state.name} has a model that {_SPOILED}.")
+                raise FloatingPointError(f"{state.name} has a model that {self._harm}.")
             return False
         if state.now > state.deadline:
             return True

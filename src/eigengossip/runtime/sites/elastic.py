@@ -26,8 +26,8 @@ class Replica(typing.Protocol):
     def export(self) -> dict[str, Tensor]:
         """Return copies on the host."""
 
-    def sound(self) -> bool:
-        """Return whether the model is finite, and has not blown up."""
+    def health(self) -> tuple[bool, bool]:
+        """Return whether the model is finite, and whether it is sound too."""
 
     def adopt(self, tensors: dict[str, Tensor], *, spoiled: bool) -> None:
         """Take up another site's, in place of one that may be spoiled."""
@@ -107,9 +107,9 @@ class ElasticPeers(SitePeers):
         if self.by_clock and rounds > self.standing.rounds:
             self.skip_to(rounds)
 
-    def heal(self) -> None:
+    def heal(self, *, finite: bool) -> None:
         """Take a neighbour's model in place of one that is spoiled."""
-        self.ask(lambda it: it.membership.spoil())
+        self.ask(lambda it: it.membership.spoil(finite=finite))
         self._call(lambda it: it.membership.attend())
 
     def hurry(self) -> None:
@@ -154,11 +154,11 @@ class ElasticPeers(SitePeers):
             self.moved(standing.rounds, replaced)
 
     def _give(self) -> None:
-        named, sound = self.replica.export(), self.replica.sound()
+        named, (finite, sound) = self.replica.export(), self.replica.health()
 
         def give(protocol: Protocol) -> None:
             if not sound:
-                protocol.membership.spoil()
+                protocol.membership.spoil(finite=finite)
             forms = (
                 (k, str(it.dtype).removeprefix("torch."), (*it.shape,)) for k, it in named.items()
             )

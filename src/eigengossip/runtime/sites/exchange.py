@@ -126,9 +126,10 @@ class ElasticExchange(Exchange):
         sound = self._growth.allows(
             [it for it in whole if it.is_floating_point() or it.is_complex()], key
         )
+        finite = sound or all_finite(whole)
         with network.using() as protocol:
             if not sound:
-                protocol.membership.spoil()
+                protocol.membership.spoil(finite=finite)
             begun = protocol.exchanges.begin(key, self.round, self._weights(protocol))
         for exchange in begun:
             own, parts = message, whole

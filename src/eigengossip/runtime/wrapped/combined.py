@@ -19,6 +19,10 @@ class Combined(Optimizer):
         held = [p for each in optimizers for p in set(parameters_of(each))]
         if len(set(held)) < len(held):
             raise ValueError("Two of the optimisers hold the same parameter; give it to one.")
+        if any(isinstance(each, torch.optim.LBFGS) for each in optimizers):
+            raise ValueError(
+                "LBFGS evaluates the closure itself, so it must be the only optimiser."
+            )
         self.__setstate__({})  # which sets up the hooks, and not a second list of groups
 
     @property

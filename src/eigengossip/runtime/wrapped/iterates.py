@@ -89,7 +89,9 @@ class Iterates(Row):
             self.remainder = torch.zeros(self.shape, dtype=torch.bfloat16, device=self.device)
         for k, _, part in self._overlaps(key[1]):
             new = values[:, part]
-            self.remainder[key][:, part] = new - new.to(self._source(k).dtype)
+            self.remainder[key][:, part] = (new - new.to(self._source(k).dtype)).nan_to_num_(
+                0, 0, 0
+            )
 
     def to(self, dtype: torch.dtype, copy: bool = True) -> Tensor:
         """Return a copy in another number type."""

@@ -1,7 +1,7 @@
 """The learning rates of a node whose round has jumped, or that resumes with other ones."""
 
-import gc
 import math
+import operator
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from eigengossip.runtime.instances import instances, subclasses
 from eigengossip.runtime.network.thread import logger
 from eigengossip.runtime.protocol.messages import Rates
 
@@ -30,7 +31,7 @@ class Schedule:
     Attributes
     ----------
     steps
-        The round that the user's schedule has come to.
+        How many the user's loop has taken.
     built
         The settings with which each group was built.
     following
@@ -39,6 +40,7 @@ class Schedule:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self.steps, self._rescaled = optimizer, 0, False
+        self._skipped = 0  # the rounds by which the schedulers have been stepped on
         self.built = [
             {key: group[key] for key in _SETTINGS if key in group}
             | {"lr": float(group.get("initial_lr", group.get("lr")) or 0)}
@@ -54,6 +56,7 @@ class Schedule:
         A learning rate keeps its place in the schedule. ``saved`` is what `state_dict` gave.
         """
         self.steps, self.following = saved["steps"], None
+        self._skipped, self._rescaled = saved.get("skipped", 0), saved.get("rescaled", False)
         self._history.clear()
         self._epochs.clear()
         groups = [dict(group) for group in groups]
@@ -61,8 +64,10 @@ class Schedule:
         for group, then, now, live in zip(
             groups, built, self.built, self._optimizer.param_groups, strict=False
         ):
+            # Without a record, the saved settings are those of the start, unless they cycle.
+            before = then or (now if "max_momentum" in group else group)
             group |= {
-                key: now[key] for key in _SETTINGS if then.get(key, now.get(key)) != now.get(key)
+                key: now[key] for key in _SETTINGS if key in now and before.get(key) != now[key]
             }
             new = now["lr"]
             if "initial_lr" in group:
@@ -78,26 +83,42 @@ class Schedule:
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain values."""
-        return {"steps": self.steps, "built": self.built}
+        return {
+            "steps": self.steps,
+            "skipped": self._skipped,
+            "built": self.built,
+            "rescaled": self._rescaled,
+        }
 
     def start(self) -> None:
         """Before the first step, tell the schedulers of new rates, as they have loaded the old."""
         groups = self._optimizer.param_groups
         for scheduler in self._found() if self._rescaled else ():
-            if hasattr(scheduler, "base_lrs"):
-                scheduler.base_lrs = [group["initial_lr"] for group in groups]
+            if not all(old := getattr(scheduler, "base_lrs", [0])):
+                continue
+            scheduler.base_lrs = new = [group["initial_lr"] for group in groups]
+            ratios = [now / then for now, then in zip(new, old, strict=True)]
+            if hasattr(scheduler, "max_lrs"):
+                scheduler.max_lrs = list(map(operator.mul, scheduler.max_lrs, ratios))
+            if hasattr(scheduler, "eta_min"):
+                scheduler.eta_min *= min(ratios)
         self._rescaled = False
 
     @contextmanager
     def at(self, rounds: int, heard: Rates | None) -> Iterator[Rates]:
         """Set the job's rates for a step, given a neighbour's, and yield what others may follow."""
-        if rounds > self.steps or self._epochs:
+        skipped = self._skipped
+        if rounds > self.steps:
             self._step_schedulers(rounds)
         groups, lag = self._optimizer.param_groups, abs(rounds - self.steps)
         own = [group.get("lr") for group in groups]
         bases = [it["lr"] or 1.0 for it in self.built]
         factors = [float(rate or 0) / base for rate, base in zip(own, bases, strict=False)]
-        self._follow(rounds, lag, factors, heard)
+        if self._history and self._history[-1][0] >= rounds:
+            self._history.clear()
+        if skipped == self._skipped or not self._history:  # The user's next call may undo a skip.
+            self._history.append((rounds, factors))
+        self._follow(lag, factors, heard)
         if self.following is None:
             yield Rates(rounds, lag, tuple(factors))
             return
@@ -109,31 +130,28 @@ class Schedule:
             for group, rate in zip(groups, own, strict=True):
                 group["lr"] = rate
 
-    def _follow(self, rounds: int, lag: int, own: list[float], heard: Rates | None) -> None:
+    def _follow(self, lag: int, own: list[float], heard: Rates | None) -> None:
         """Choose whose rates to use. A lost neighbour's stay until the own ones meet them."""
-        if self._history and self._history[-1][0] >= rounds:
-            self._history.clear()
-        self._history.append((rounds, own))
         if heard and heard.lag < lag:
             theirs = (
                 heard.factors if len(heard.factors) == len(own) else heard.factors[:1] * len(own)
             )
             k = bisect_left(self._history, heard.round, key=lambda it: it[0])
             then = self._history[min(k, len(self._history) - 1)][1]
-            self.following = None if _near(then, theirs) else theirs
+            self.following = None if _near(then, theirs) or _near(own, theirs) else theirs
         elif not lag or (self.following and _near(own, self.following)):
             self.following = None
 
     def _step_schedulers(self, rounds: int) -> None:
         """Step those on that have been seen to advance evenly, unlike one that counts epochs."""
         self._epochs.append(epochs := [it.last_epoch for it in self._schedulers])
-        if (lag := rounds - self.steps) <= 0 or len(self._epochs) < 3:
+        if (lag := rounds - self.steps - self._skipped) <= 0 or len(self._epochs) < 3:
             return
         for scheduler, *(first, second, last) in zip(self._schedulers, *self._epochs, strict=True):
             if (pace := last - second) == second - first > 0:
                 for _ in range(min(pace * lag, pace * rounds - last)):
                     scheduler.step()
-                self.steps = rounds
+                self._skipped = rounds - self.steps
         skipped = [it.last_epoch - was for it, was in zip(self._schedulers, epochs, strict=True)]
         for earlier in self._epochs:
             earlier[:] = map(sum, zip(earlier, skipped, strict=True))
@@ -146,12 +164,12 @@ class Schedule:
         return [it for it in found if it not in inner and not isinstance(it, ReduceLROnPlateau)]
 
     def _found(self) -> list[Any]:
-        """Look for the schedulers among all objects, as an optimiser does not know its own."""
+        """Return the optimiser's schedulers."""
         first = self._optimizer.param_groups[0]
         return [
             it
-            for it in gc.get_objects()
-            if issubclass(type(it), LRScheduler) and hasattr(it, "optimizer")
+            for it in instances(set(subclasses(LRScheduler)))
+            if hasattr(it, "optimizer")
             if any(group is first for group in it.optimizer.param_groups)
         ]
 

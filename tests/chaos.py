@@ -118,8 +118,8 @@ def train(case, site):
     def trapped(owner, name):
         call = getattr(owner, name)
 
-        def struck(*arguments):
-            result, (kind, how) = call(*arguments), divmod(case.traps[site], 64)
+        def struck(*arguments, **options):
+            result, (kind, how) = call(*arguments, **options), divmod(case.traps[site], 64)
             if how and TRAPS[kind] == name:
                 case.traps[site] = 0
                 os.kill(os.getpid(), how)

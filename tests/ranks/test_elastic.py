@@ -152,11 +152,12 @@ def test_a_lone_site_gives_way_to_a_slower_majority_and_saves_its_model_first(tm
     assert [path.parts[-2] for path in tmp_path.glob("*/given-up")] == ["0"]
 
 
-def test_by_the_clock_data_count_in_proportion_to_their_steps():
+def test_by_speed_data_count_in_proportion_to_their_steps():
     """With losses (x - c)^2 / 2, the sites settle at the mean of c, weighted by their steps."""
 
     def work(site, _, sites):
-        model, optimizer = built("plain", "ring:3", "dsgd,every=50ms", site=site, sites=sites)
+        options = {"site": site, "sites": sites, "by_speed": True}
+        model, optimizer = built("plain", "ring:3", "dsgd,every=50ms", **options)
         optimizer.param_groups[0]["lr"], x, steps, sums = 0.004, 0.0, 0, np.zeros(2)
         end = time.monotonic() + 4
         while time.monotonic() < end:

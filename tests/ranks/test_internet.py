@@ -243,7 +243,8 @@ import torch
 from eigengossip.torch import GossipOptimizer
 model = torch.nn.Linear(100, 100)
 optimizer = GossipOptimizer(model, torch.optim.AdamW(model.parameters()), "plan/plan.json")
-for _ in range(200):
+# The period follows from what the probe has measured, which is slow on a busy machine.
+for _ in range(200 + optimizer.algorithm.timing.every * optimizer.gossip.local_steps):
     model(torch.randn(100)).sum().backward(), optimizer.step()
 assert optimizer.bytes_sent > 0
 optimizer.close()

@@ -68,10 +68,10 @@ def _meet(node: Node, present: Peers, wanted: str) -> float:
     if "mean" in asked and buffers:
         flat = widened(torch.cat([buffer.flatten().to(row.device) for buffer in buffers]))
         means = torch.where(flat.isfinite(), mean_of(flat), flat)  # Masks hold -inf.
-        for buffer, values in zip(
-            buffers, means.split([it.numel() for it in buffers]), strict=True
-        ):
-            buffer.copy_(values.view(buffer.shape) if wanted == "mean" else buffer)
+        if wanted == "mean":
+            sizes = [buffer.numel() for buffer in buffers]
+            for buffer, values in zip(buffers, means.split(sizes), strict=True):
+                buffer.copy_(values.view(buffer.shape))
     if "error" not in asked:
         return math.nan
     nodes = collectives.share(present, "the consensus error", own)

@@ -88,6 +88,11 @@ class Node:
                 "FSDP2, or make each a site of its own."
             )
 
+    def note_size(self) -> None:
+        """Judge the model's growth from here on, if it could be replaced by a neighbour's."""
+        if self.peers.elastic:
+            self.growth.start(list(map(local, self.row.parameters)))
+
     def health(self) -> tuple[bool, bool]:
         """Return whether this rank's part is finite, and whether it has not blown up either."""
         parameters = list(map(local, self.row.parameters))
@@ -128,5 +133,5 @@ class Node:
             if (values := tensors.get("buffer." + name)) is not None:
                 refill(buffer, values)
         self.state = {key: it.to(self.row.device) for key, it in within(tensors, "state.").items()}
-        self.growth.start(list(map(local, self.row.parameters)))
+        self.note_size()
         self.resumed = True

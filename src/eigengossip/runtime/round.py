@@ -119,15 +119,15 @@ def around(algorithm: Composed, optimizer: Optimizer) -> Composed:
 
     The names ``momentum`` and ``adam`` keep their own around plain SGD, which only descends.
     """
-    wrapped, named = set(map(_family, each := stepping(optimizer))), algorithm.optimizer
-    plain = wrapped == {optimizers.SGD}
-    if algorithm.named_for_optimizer and plain:
+    wrapped, named = _families(optimizer), algorithm.optimizer
+    if algorithm.named_for_optimizer and wrapped == {optimizers.SGD}:
         return algorithm
     asked = algorithm.named_for_optimizer or "optimizer" in dict(algorithm.options)
     families = optimizers.Adam, optimizers.Momentum, optimizers.SGD
     if asked and next(kind for kind in families if isinstance(named, kind)) not in wrapped:
+        first = type(stepping(optimizer)[0]).__name__
         warnings.warn(
-            f"{algorithm.name} names an optimiser, but the wrapped {type(each[0]).__name__} is "
+            f"{algorithm.name} names an optimiser, but the wrapped {first} is "
             "the one that steps; wrap the kind that the learning rate was tuned for.",
             stacklevel=3,
         )
@@ -144,12 +144,15 @@ def require_fitting(algorithm: Composed, optimizer: Optimizer) -> None:
             f"{algorithm.name} would drop the imaginary part of a complex parameter; use top-k or "
             "no codec, or hold the parameter as torch.view_as_real does."
         )
-    plain = set(map(_family, stepping(optimizer))) == {optimizers.SGD}
-    if algorithm.preset == "quasi-global" and not plain:
+    if algorithm.preset == "quasi-global" and _families(optimizer) != {optimizers.SGD}:
         raise ValueError(
             "quasi-global has a momentum of its own, which the wrapped optimiser's would multiply; "
             "wrap plain SGD, or use dsgd."
         )
+
+
+def _families(optimizer: Optimizer) -> set[type[optimizers.SGD] | None]:
+    return set(map(_family, stepping(optimizer)))
 
 
 def _family(optimizer: Optimizer) -> type[optimizers.SGD] | None:

@@ -24,7 +24,6 @@ from eigengossip.runtime.membership import admission
 from eigengossip.runtime.monitor import Monitor
 from eigengossip.runtime.node import Node
 from eigengossip.runtime.round import around, take_round
-from eigengossip.runtime.row import local
 from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.sites.exchange import ElasticExchange, TimedExchange
 from eigengossip.runtime.sites.peers import SitePeers
@@ -76,7 +75,7 @@ class Rounds:
     def restart(self) -> None:
         """Forget what was under way before a state was loaded."""
         self.monitor.restart()
-        self._node.growth.start(list(map(local, self._node.row.parameters)))
+        self._node.note_size()
         self._started, self._next_round = False, 0
 
     @torch.no_grad()
@@ -175,7 +174,7 @@ class Rounds:
         """Check what a framework, or a loaded state, may have changed since construction."""
         node, peers, rounds = self._node, self._node.peers, self.exchange.round
         admission.require_apart(node.model, node.row.parameters, node.nodes)
-        node.growth.start(list(map(local, node.row.parameters)))
+        node.note_size()
         if self._elastic:
             self._elastic.rendezvous(ready=True)
         elif isinstance(peers, SitePeers):

@@ -145,7 +145,10 @@ def restore(node: Node, own: dict[str, Any], parts: Composed, *, with_optimizer:
         tensor.copy_(values)
     restore_untrained(node, own, node.frozen.tensors.keys() - node.view.local)
     row, name = node.row, own["facts"][_ALGORITHM][0]
-    row.find_iterates() if with_optimizer else row.restart()
+    if with_optimizer:
+        row.find_iterates()
+    else:
+        row.restart()
     row.take_remainder(None if own.get("remainder") is None else own["remainder"].clone())
     state = {key: rows.to(row.device, copy=True) for key, rows in own["algorithm"].items()}
     state = parts.migrated(state) if own["version"] == 1 else state

@@ -134,8 +134,7 @@ def surpassed(folder: PathLike, optimizer: GossipOptimizer) -> bool:
 
 def _require_continued(own: RankFolder, optimizer: GossipOptimizer) -> None:
     """Refuse to replace checkpoints that the job's model does not descend from."""
-    saved = [path for path in own.saved().values() if path.suffix == ".pt"]
-    if own.continued or not saved:
+    if own.continued or not (saved := [it for it in own.saved().values() if it.suffix == ".pt"]):
         return
     latest, peers = max(map(rounds_of, saved)), optimizer.peers
     related = not isinstance(peers, ElasticPeers) or all(

@@ -40,7 +40,7 @@ def gradient_sample(parameters: Sequence[Tensor]) -> Array:
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """Return the sum of a tensor's words, on its device. Any change but a reordering alters it."""
+    """Return the sum of a tensor's words, on its device. Changes that cancel go unseen."""
     data = as_bytes(local(tensor).contiguous().as_strided([local(tensor).numel()], [1]))
     aligned = len(data) and not (len(data) % 8 or data.storage_offset() % 8)
     return (data.view(torch.int64) if aligned else data).sum()

@@ -18,7 +18,7 @@ from eigengossip.runtime.protocol.messages import READY
 from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import Job
 
-TIMEOUT, KEY = 2.0, (0, 0)
+TIMEOUT, KEY = 2.0, (0, 0, 0, 0)
 GRAPHS = {
     "ring": lambda n: {(k, k + 1) for k in range(n - 1)} | {(0, n - 1)},
     "line": lambda n: {(k, k + 1) for k in range(n - 1)},
@@ -63,6 +63,7 @@ class Site(Process):
         )
         super().__init__(case.network, job, Standing(0, 0, site, frozenset(range(case.n))), address)
         self.case, self.model, self.step_times = case, Model(0.0, 0), [0.0]
+        self.shared = defaultdict(int)
         self.start(self.train())
 
     def train(self):
@@ -109,8 +110,9 @@ class Site(Process):
         partners = sorted(bridged.union(case.layout.neighbours[self.site]))
         weights = dict.fromkeys(partners, 1 / (1 + len(partners)))
         t = self.protocol.membership.standing.rounds
+        self.protocol.exchanges.announce(KEY[:2], t)
         for it in self.protocol.exchanges.begin(KEY, t, weights):
-            it.sent = Message(next(case.names), self.model, it.pairing.shared.get(KEY, 0))
+            it.sent = Message(next(case.names), self.model, self.shared[it.pairing.number])
             self.protocol.exchanges.send(it, it.sent, 0.0)
 
     def collect(self):
@@ -118,11 +120,12 @@ class Site(Process):
             own, theirs = it.sent, it.payload
             assert own.earlier == theirs.earlier, "a codec's two ends differ"
             assert theirs.model.x == theirs.model.x, "a model that is not finite has spread"
-            it.pairing.shared[KEY] = own.earlier + 1
+            self.shared[it.pairing.number] = own.earlier + 1
             flow = min(it.weight, it.answer.weight) * (theirs.model.x - own.model.x)
             self.model = Model(self.model.x + flow, self.model.steps | theirs.model.steps)
             pairing = it.link.id, frozenset(it.pairing.between)
             self.case.counted[pairing][self].append(({own.name, theirs.name}, flow))
+        self.protocol.exchanges.conclude(KEY[:2])
         self.case.reached[self.site] |= self.model.steps
 
     def mean(self):
@@ -135,7 +138,7 @@ class Site(Process):
 
         def swap(phase, receivers, senders):
             posted = {site: dict(known) for site in receivers}
-            collectives.post({(tag := 2 * number + phase): posted})
+            collectives.post(tag := 2 * number + phase, posted)
             for theirs in (yield collectives.fetch(tag, posted, senders, "the mean", 100)).values():
                 known.update(theirs)
 

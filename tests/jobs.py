@@ -44,12 +44,24 @@ def environment(rank, size, port):
     return {key: str(value) for key, value in values.items()} | {"GLOO_SOCKET_IFNAME": "lo"}
 
 
+def in_chunks_of(size):
+    """Let a small model travel as a large one does, and be handed over through files."""
+    from eigengossip.algorithms import rows
+    from eigengossip.runtime import handover
+    from eigengossip.runtime.network import payloads
+
+    rows.CHUNK = size
+    handover.SPOOLED_BYTES = payloads.SPOOLED_BYTES = 0
+
+
 def _rank(work, settings, pipe):
     import torch
 
     gc.freeze()  # so that the search for DDP need not look at all of PyTorch again and again
     os.environ.update(settings)
     torch.set_num_threads(1)
+    if chunk := os.environ.get("EIGENGOSSIP_TEST_CHUNK"):
+        in_chunks_of(int(chunk))
     try:
         result = cloudpickle.loads(work)(int(settings["RANK"]))
     except BaseException as error:

@@ -64,7 +64,7 @@ def connect(*networks, limit=60):
 
 def post(network, site, data):
     with network.using() as protocol:
-        protocol.collectives.post({1: {site: [np.frombuffer(data, np.uint8)]}})
+        protocol.collectives.post(1, {site: [np.frombuffer(data, np.uint8)]})
 
 
 def fetched(network, site, limit=60):
@@ -131,7 +131,7 @@ def test_a_transfer_that_flows_outlasts_the_timeout(start):
 def test_a_parcel_that_is_held_leaves_when_its_receiver_is_ready(start):
     _, a, b = tapped(start)
     with b.using() as protocol:
-        protocol.collectives.post({1: {0: [np.frombuffer(b"held", np.uint8)]}}, hold_for=1)
+        protocol.collectives.post(1, {0: [np.frombuffer(b"held", np.uint8)]}, held=True)
     post(b, 0, b"sent later")
     assert fetched(a, 1) == b"sent later"
     with a.using() as protocol:

@@ -24,9 +24,9 @@ RECORD = m.Record(1, 2, 3, 4, "host:1", "lr=1", links={0: 0.1}, relayed={2: 0}, 
 MESSAGES = [
     *(m.Hello(1, 2, "job", "lr=1", STANDING), m.Welcome(), m.Refusal("no", {"a": ("b", "c")})),
     *(m.Heartbeat(STANDING, stepping=(1, 2)), m.Records((RECORD,)), m.Claim((1, 2), True)),
-    *(m.Verdict((1, 2), False), m.StateRequest(), m.Decline((1, 2), (0, 0), 3), m.Parcel(5)),
+    *(m.Verdict((1, 2), False), m.StateRequest(), m.Decline((1, 2), (0, 0, 0, 0), 3), m.Parcel(5)),
     m.StateTransfer((("model", "float32", (1, 2)),), STANDING, 1, frozenset({2}), 0),
-    *(m.Offer((1, 2), (0, 0), 3, 0.5, 9, 0.1), m.Leave(), m.Ready(5)),
+    *(m.Offer((1, 2), (0, 0, 0, 0), 3, 0.5, 9, 0.1), m.Leave(), m.Ready(5)),
 ]
 FRAMES = [
     *(f.Open(1, 7, 0, 0, 0.1, True), f.Relay(7, 1), f.Relayed(7, 1, 0.2), f.Ping(7, 1.5), f.End(7)),

@@ -63,7 +63,9 @@ def test_survivors_outlive_a_kill_at_a_random_moment(trial):
     assert found.pop(victim) is None
     means, lows, highs, lost, said = zip(*found, strict=True)
     assert set(lost) == {(victim,)}
-    np.testing.assert_allclose([means, lows, highs], means[0], atol=1e-3)
+    assert np.ptp([means, lows, highs], axis=1).max() < 1e-3
+    # The last slices of an all-reduce may have reached only some of their owners.
+    assert np.ptp([means, lows, highs]) < (0.1 if algorithm == "all-reduce" else 1e-3)
     assert f"without rank {victim}, which closed its connection" in "".join(said)
 
 

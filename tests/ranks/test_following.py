@@ -4,7 +4,6 @@ import copy
 import io
 from functools import partial
 
-import numpy as np
 import pytest
 from jobs import FSDP, on_sites, results
 
@@ -277,34 +276,6 @@ def test_a_rank_whose_shard_is_empty_trains():
 
     for ends in on_sites(work, [2, 2], seconds=60):
         assert ends == pytest.approx([0.5] * 16, abs=0.05)
-
-
-@pytest.mark.parametrize(
-    ("kinds", "survive"), [(["plain", "ddp", FSDP], True), ([FSDP] * 3, False)]
-)
-def test_the_mean_and_the_consensus_error_come_in_chunks(kinds, survive):
-    def work(site, _, sites):
-        from site_jobs import advance, built, flat
-
-        from eigengossip.runtime import row
-        from eigengossip.runtime.transport import collectives
-
-        row.CHUNK, sizes, usual = 47, [], collectives.mean
-        collectives.mean = lambda *given: sizes.append(given[-1].numel()) or usual(*given)
-        model, wrapper = built(kinds[site], site=site, sites=sites, survive=survive)
-        own, error = advance(model, wrapper, site, 3), wrapper.consensus_error()
-        with wrapper.averaged():
-            mean = flat(model)
-        assert (flat(model) == own).all()
-        wrapper.close()
-        return site, own, mean, error, max(sizes)
-
-    found = on_sites(work, [1 if kind == "plain" else 2 for kind in kinds])
-    x = np.array(list({site: own for site, own, *_ in found}.values()))
-    for _, _, mean, error, largest in found:
-        np.testing.assert_allclose(mean, x.mean(0), rtol=0, atol=1e-12)
-        assert error == pytest.approx(x.var(0).sum())
-        assert largest <= 47
 
 
 def pair(model):

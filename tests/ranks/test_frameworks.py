@@ -38,7 +38,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(script, needs, lengths, tmp_path)
         pytest.skip(f"{needs} is not installed")
 
     def work(site, rank, sites):
-        from eigengossip.runtime.row import whole
+        def whole(p):
+            return (p.full_tensor() if hasattr(p, "full_tensor") else p).detach()
 
         os.environ |= {"EIGENGOSSIP_SITE": str(site), "EIGENGOSSIP_SITES": ",".join(sites)}
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from jobs import outcomes, results
+from jobs import in_chunks_of, outcomes, results
 
 import eigengossip as eg
 
@@ -263,8 +263,9 @@ def test_groups_and_several_optimisers_keep_apart():
     assert results(work, 4) == [[1, 1.5], [2, 1.5]] * 2
 
 
-def test_plain_gossip_allocates_nothing_large_and_overlap_does_not_wait():
+def test_plain_gossip_allocates_nothing_but_chunks_and_overlap_does_not_wait():
     def work(rank):
+        in_chunks_of(2**12)
         optimizer = start(rank, width=200_000)
         optimizer.step()
         with torch.profiler.profile(profile_memory=True) as record:
@@ -284,8 +285,8 @@ def test_plain_gossip_allocates_nothing_large_and_overlap_does_not_wait():
         return max(event.cpu_memory_usage for event in record.events()), held
 
     largest, held = zip(*results(work, N), strict=True)
-    assert max(largest) < 1000
-    assert held == (1, 2, 1)
+    assert max(largest) <= 4 * 2**12
+    assert max(held) < 0.25
 
 
 def test_batches_as_nccl_takes_them_do_the_same():

@@ -24,6 +24,8 @@ class Algorithm(ABC):
     needs_every_node: ClassVar[bool] = False
     #: Whether it removes the pull of non-IID data, so that a plan need not mix more against that.
     corrects_drift: ClassVar[bool] = False
+    #: Whether it treats each parameter on its own, with messages and a state that have x's shape.
+    elementwise: ClassVar[bool] = False
     #: The keys that it cannot be composed with, such as ``delay``, each with the reason.
     refuses: ClassVar[Mapping[str, str]] = {}
 

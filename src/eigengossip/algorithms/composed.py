@@ -9,7 +9,7 @@ from eigengossip.algorithms.exchanges import PREFIX, Exchanges, settled
 from eigengossip.algorithms.options import written
 from eigengossip.algorithms.parts import feedback
 from eigengossip.algorithms.parts.codecs import Codec
-from eigengossip.algorithms.parts.optimizers import SGD
+from eigengossip.algorithms.parts.optimizers import SGD, Adam
 from eigengossip.algorithms.parts.outer import Outer
 from eigengossip.algorithms.parts.timing import Timing
 from eigengossip.algorithms.round import Handle, Message, Round, one_or_all
@@ -93,6 +93,16 @@ class Composed(Algorithm):
         return bool(self.outer or self.timing.delay or self.timing.fragments > 1)
 
     @cached_property
+    def depends_on_chunks(self) -> bool:
+        """Whether its codec gives another result chunk by chunk than on a whole fragment."""
+        return bool(self.codec and (self.codec.share or self.reduces))
+
+    @property
+    def elementwise(self) -> bool:  # type: ignore[override]
+        """Whether the rule is, and the optimiser keeps nothing for the model as a whole."""
+        return self.rule.elementwise and not isinstance(self.optimizer, Adam)
+
+    @cached_property
     def staged(self) -> bool:
         """Whether an exchange is more than a product with W."""
         return bool(self.codec or self.outlasts_round)
@@ -154,6 +164,13 @@ class Composed(Algorithm):
             return 2 * self.feeds_back
         return feedback.copies(self.codec, gossip, self.outer)
 
+    def copies_under_way(self, gossip: Gossip) -> float:
+        """Return about how many copies of a chunk a real rank holds while that is exchanged."""
+        if self.reduces:
+            return 4
+        senders = gossip.schedule.degrees().max_degree
+        return 1 + (1 + senders) / 4 if self.codec and not self.codec.precise else 1 + senders
+
     def step_sizes(self, for_sgd: list[float]) -> list[float]:
         """Return the optimiser's grid."""
         return self.optimizer.step_sizes(self.rule.step_sizes(for_sgd))
@@ -178,10 +195,11 @@ class Composed(Algorithm):
     def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
         """Advance one round. On a real rank, the state may hold exchanges that are under way."""
         if self._bare:
-            return _checked(self.rule, self.rule.step(x, gradient, state, now))
+            return _checked(self.rule, now.run(self.rule.step, x, gradient, state, now))
         parts = {key: v for key, v in state.items() if key.startswith((OPTIMIZER, PREFIX))}
         own = {key: v for key, v in state.items() if key not in parts}
-        x, own = _checked(self.rule, self.rule.step(x, gradient, own, _Parts(self, x, parts, now)))
+        seen = _Parts(self, x, parts, now)
+        x, own = _checked(self.rule, now.run(self.rule.step, x, gradient, own, seen))
         return x, own | (parts if now.overlaps else settled(parts))
 
     @cached_property
@@ -202,6 +220,10 @@ class _Parts(Round):
         vars(self).update(vars(now))
         self._optimizer, self._state, self._now = algorithm.optimizer, state, now
         self._exchanges = Exchanges(algorithm, x, state, now) if algorithm.staged else None
+
+    @property
+    def exchanges(self) -> bool:
+        return self._now.exchanges
 
     @property
     def edges(self) -> Edges:

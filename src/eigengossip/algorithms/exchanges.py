@@ -1,12 +1,13 @@
 """A rule's messages under a timing, a codec and an outer step."""
 
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, NoReturn
 
 from eigengossip.algorithms.parts import feedback
 from eigengossip.algorithms.parts.codecs import Encoded
 from eigengossip.algorithms.round import Handle, Message, Round
-from eigengossip.algorithms.rows import Rows, State, cast, prefixed, slices, widened, within, zeros
+from eigengossip.algorithms.rows import Rows, State, cast, prefixed, slices, widened, within
 
 if TYPE_CHECKING:
     from eigengossip.algorithms.composed import Composed
@@ -23,15 +24,6 @@ def settled(state: State) -> State:
     return done
 
 
-def arrived(fragments: int, x: Rows, state: State) -> State:
-    """Let the model's delayed exchanges take effect on x now, and return the state without them."""
-    state = settled(state)
-    for fragment, part in enumerate(slices(x.shape[1], fragments)):
-        if (key := _prefix(0, fragment) + "gain") in state:
-            x[:, part] += state.pop(key)
-    return state
-
-
 def under_way(state: State) -> set[int]:
     """Return the fragments that have a delayed exchange."""
     return {
@@ -39,20 +31,18 @@ def under_way(state: State) -> set[int]:
     }
 
 
+def key_of(message: int, fragment: int, name: str = "") -> str:
+    """Return the key of one of the entries of the state."""
+    return f"{PREFIX}{message}.{fragment}.{name}"
+
+
 def by_fragment(algorithm: "Composed", x: Rows, name: str) -> State:
     """Return the entries of a state that hold a copy of some rows, cut as the model is."""
-    parts = enumerate(slices(x.shape[1], algorithm.timing.fragments))
-    return {_prefix(0, fragment) + name: 1 * widened(x[:, part]) for fragment, part in parts}
-
-
-def joined(state: State, width: int, fragments: int, name: str) -> Rows | None:
-    """Undo `by_fragment`, with zeros for those that are missing, or return None if all are."""
-    rows = None
-    for fragment, part in enumerate(slices(width, fragments)):
-        if (own := state.get(_prefix(0, fragment) + name)) is not None:
-            rows = zeros((len(own), width), own) if rows is None else rows
-            rows[:, part] = own
-    return rows
+    if hasattr(x, "copies"):  # A real rank's parameters are no array.
+        copies = x.copies()
+    else:
+        copies = [1 * widened(x[:, it]) for it in slices(x.shape[1], algorithm.timing.fragments)]
+    return {key_of(0, fragment, name): copy for fragment, copy in enumerate(copies)}
 
 
 class Exchanges:
@@ -84,46 +74,45 @@ class Exchanges:
             self.refuse("codes its own messages")
         if timing.fragments > 1 and y.shape != self._shape:
             self.refuse("sends more than models")
-        stateless = not (self._algorithm.outlasts_round or self._algorithm.feeds_back)
-        if stateless and y.shape == self._shape:  # A real rank does this in place.
-            return self._precisely(y, y)
         for fragment in range(timing.fragments if timing.delay else 0):
-            gain = _prefix(message, fragment) + "gain"
+            gain = key_of(message, fragment, "gain")
             if gain in self._state and now.arrived(fragment):
                 self._state |= settled({gain: self._state[gain]})
-                part = self._part(y, fragment)
-                y = self._replaced(y, part, y[:, part] + self._state.pop(gain))
+                y = now.add_gain(y, fragment, self._state.pop(gain))
         starting = now.starting
         if starting is None or not (now.exchanges or self._algorithm.outer):
             return y
 
-        prefix, part = _prefix(message, starting), self._part(y, starting)
-        own, sent = self._taken(prefix), 1 * y[:, part] if timing.delay else y[:, part]
-        finish = self._start(sent, own, is_model=message == 0, coded=y.shape == self._shape)
+        prefix, coded = key_of(message, starting), y.shape == self._shape
+        own, start = self._taken(prefix), partial(self._start, is_model=message == 0, coded=coded)
+        cut = coded and self._algorithm.depends_on_chunks
         if timing.delay:
-            self._state[prefix + "gain"] = lambda: prefixed({"gain": finish() - sent} | own, prefix)
+            finish = now.start_exchange(y, starting, own, start, cut=cut)
+            self._state[prefix + "gain"] = lambda: prefixed({"gain": finish()} | own, prefix)
             return y
-        y = self._replaced(y, part, finish())
-        self._state |= prefixed(own, prefix)
-        return y
+        try:
+            return now.exchange(y, starting, own, start, cut=cut)
+        finally:
+            self._state |= prefixed(own, prefix)
 
     def add_correction(self, x: Rows, message: Rows) -> Rows:
         """Return x plus the coded `start_correction`."""
         self._require_codec_alone(message)
-        if not self._algorithm.codes_changes and message.shape == self._shape:
-            return self._precisely(x, message)
+        codec, now = self._algorithm.codec, self._now
+        if codec and not self._algorithm.codes_changes and message.shape == self._shape:
+            return now.add_correction(x, codec(message)) if now.exchanges else x
         return x + self.start_correction(message)()
 
     def start_correction(self, message: Rows) -> Handle:
         """Start ``W @ message - message``, coded."""
         self._require_codec_alone(message)
-        prefix = _prefix(next(self._messages), 0)
+        prefix = key_of(next(self._messages), 0)
         if not self._now.exchanges or message.shape != self._shape:
             return self._now.start_correction(message)
-        own = self._taken(prefix)
-        correction = cast(self._correction(message, own)(), message.dtype)
+        own, cut = self._taken(prefix), self._algorithm.depends_on_chunks
+        correction = self._now.exchange(message, 0, own, self._correction, cut=cut)
         self._state |= prefixed(own, prefix)
-        return lambda: correction
+        return lambda: cast(correction, message.dtype)
 
     def refuse(self, what: str) -> NoReturn:
         """Raise the error for a rule that does what its parts cannot follow."""
@@ -133,42 +122,37 @@ class Exchanges:
             "out."
         )
 
-    def _precisely(self, x: Rows, message: Rows) -> Rows:
-        assert self._algorithm.codec
-        now = self._now
-        return now.add_correction(x, self._algorithm.codec(message)) if now.exchanges else x
-
-    def _start(self, y: Rows, own: State, *, is_model: bool, coded: bool) -> Handle:
-        """Start one fragment's exchange, which gives its next value."""
+    def _start(self, y: Rows, own: State, now: Round, *, is_model: bool, coded: bool) -> Handle:
+        """Start the exchange of some of a fragment's columns, which gives their next values."""
         outer, dtype = self._algorithm.outer if is_model else None, y.dtype
         if outer and outer.rule != "mixed":
-            y = cast(outer.step(y, own), dtype)
-        mix = self._mix(y, own, coded=coded and self._algorithm.codec is not None)
+            y = cast(outer.step(y, own, now), dtype)
+        mix = self._mix(y, own, now, coded=coded)
 
         def finish() -> Rows:
-            x = cast(outer.step(mix(), own) if outer and outer.rule == "mixed" else mix(), dtype)
+            x = mix()
+            x = cast(outer.step(x, own, now) if outer and outer.rule == "mixed" else x, dtype)
             if "anchor" in own:
                 own["anchor"] = widened(x)
             return x
 
         return finish
 
-    def _mix(self, y: Rows, own: State, *, coded: bool) -> Handle:
-        now, codec = self._now, self._algorithm.codec
+    def _mix(self, y: Rows, own: State, now: Round, *, coded: bool) -> Handle:
+        algorithm, codec = self._algorithm, self._algorithm.codec
         if not now.exchanges:
             return lambda: y
-        if codec and coded and self._traffic.reduces:
+        if not (codec and coded):
+            return now.start_adding(y, y) if algorithm.timing.delay else now.start_mix(y)
+        if self._traffic.reduces:
             return feedback.against_mean(widened(y), codec, own, now)
-        if not self._algorithm.timing.delay:  # A real rank does these two in place.
-            if not (codec and coded):
-                return lambda: now.mix(y)
-            if not self._algorithm.codes_changes:
-                return lambda: now.add_correction(y, codec(y))
-        correction = self._correction(y, own) if coded else now.start_correction(y)
-        return lambda: y + correction()
+        if not algorithm.codes_changes:
+            return now.start_adding(y, codec(y))
+        correction = self._correction(y, own, now)
+        return lambda: now.plus(y, correction(), into=y)
 
-    def _correction(self, y: Rows, own: State) -> Handle:
-        algorithm, codec, now = self._algorithm, self._algorithm.codec, self._now
+    def _correction(self, y: Rows, own: State, now: Round) -> Handle:
+        algorithm, codec = self._algorithm, self._algorithm.codec
         assert codec
         if not algorithm.codes_changes:
             return now.start_correction(codec(y))
@@ -184,17 +168,3 @@ class Exchanges:
     def _taken(self, prefix: str) -> State:
         """Remove a fragment's entries from the state, for as long as its exchange works on them."""
         return {key: self._state.pop(prefix + key) for key in within(self._state, prefix)}
-
-    def _part(self, y: Rows, fragment: int) -> slice:
-        return slices(y.shape[1], self._algorithm.timing.fragments)[fragment]
-
-    def _replaced(self, y: Rows, part: slice, values: Rows) -> Rows:
-        if values.shape == y.shape:
-            return values
-        y = self._now.writable(y)
-        y[:, part] = values
-        return y
-
-
-def _prefix(message: int, fragment: int) -> str:
-    return f"{PREFIX}{message}.{fragment}."

@@ -7,12 +7,16 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from eigengossip.algorithms.parts.codecs import Codec, Encoded, decoded
-from eigengossip.algorithms.rows import Rows, slices, zeros
+from eigengossip.algorithms.rows import Rows, State, chunks, namespace, shifted, slices, zeros
 from eigengossip.algorithms.traffic import Edges, Traffic
 
 Message: TypeAlias = Rows | Encoded
 #: Finishes an exchange that has been started, and returns its result. It is called once.
 Handle: TypeAlias = Callable[[], Any]
+#: Starts the exchange of some columns, which gives their next values. It updates their state.
+Start: TypeAlias = Callable[[Rows, State, "Round"], Handle]
+#: A rule's `Algorithm.step`.
+Step: TypeAlias = Callable[[Rows, Rows, State, "Round"], Any]
 
 
 @dataclass
@@ -98,6 +102,15 @@ class Round:
         """Send a row along each of the `edges`, and return the row that came the other way."""
         return self.start_swap(message)()
 
+    def start_mix(self, message: Rows) -> Handle:
+        """Start a `mix`. A real rank overwrites the message."""
+        return lambda: self.mix(message)
+
+    def start_adding(self, x: Rows, message: Message) -> Handle:
+        """Start an `add_correction`. A real rank overwrites x."""
+        correction = self.start_correction(message)
+        return lambda: x + correction()
+
     def start_correction(self, message: Message) -> Handle:
         """Start a `correction`."""
         rows = self._send(message)
@@ -124,9 +137,47 @@ class Round:
             error[owner, part] += len(v) * (exact[0] - mean[0, part])
         return lambda: (mean, error)
 
-    def writable(self, x: Rows) -> Rows:
-        """Return the parameters in an array that may be changed."""
-        return 1 * x
+    def run(self, step: Step, x: Rows, gradient: Rows, state: State, now: "Round") -> Any:
+        """Return what a rule's step does, given the round that it is to see."""
+        return step(x, gradient, state, now)
+
+    def plus(self, a: Rows, b: Rows, factor: float = 1, *, into: Rows | None) -> Rows:
+        """Return ``a + factor b``. A real rank writes that ``into`` rows of no more use."""
+        return a + b if factor == 1 else a + factor * b
+
+    def exchange(self, y: Rows, fragment: int, state: State, start: Start, *, cut: bool) -> Rows:
+        """Return y after a fragment's exchange. Real ranks always ``cut`` that in chunks."""
+        return self._replaced(y, fragment, self._exchanged(y, fragment, state, start, cut))
+
+    def start_exchange(
+        self, y: Rows, fragment: int, state: State, start: Start, *, cut: bool
+    ) -> Handle:
+        """Start an `exchange` that takes effect later, and gives what the fragment gains by it."""
+        gain = self._exchanged(y, fragment, state, start, cut) - y[:, self._part(y, fragment)]
+        return lambda: gain
+
+    def add_gain(self, y: Rows, fragment: int, gain: Rows) -> Rows:
+        """Return y after an exchange that was started earlier."""
+        return self._replaced(y, fragment, y[:, self._part(y, fragment)] + gain)
+
+    def _exchanged(self, y: Rows, fragment: int, state: State, start: Start, cut: bool) -> Rows:
+        part = self._part(y, fragment)
+        if not cut or len(cuts := chunks(part, y.shape[1])) == 1:
+            return start(y[:, part], state, self)()
+        states = [{key: v[:, shifted(it, part.start)] for key, v in state.items()} for it in cuts]
+        values = [start(y[:, it], own, self)() for it, own in zip(cuts, states, strict=True)]
+        state.clear()
+        state |= {key: namespace(y).hstack([own[key] for own in states]) for key in states[0]}
+        return namespace(y).hstack(values)
+
+    def _replaced(self, y: Rows, fragment: int, values: Rows) -> Rows:
+        if values.shape == y.shape:
+            return values
+        (y := 1 * y)[:, self._part(y, fragment)] = values
+        return y
+
+    def _part(self, y: Rows, fragment: int) -> slice:
+        return slices(y.shape[1], self.traffic.timing.fragments if self.traffic else 1)[fragment]
 
     def _send(self, message: Message) -> Rows:
         rows = decoded(message)

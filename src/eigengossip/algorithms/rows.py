@@ -11,6 +11,12 @@ Rows: TypeAlias = Any
 #: What an algorithm keeps between rounds. It is saved in checkpoints, so it holds arrays alone.
 State: TypeAlias = dict[str, Rows]
 
+#: The most entries in a chunk. Beyond `_CHUNKS` of them, a model has up to 4 times as large ones.
+CHUNK = 2**20
+#: The entries that share a codec's scale.
+BLOCK = 64
+_CHUNKS, _WINDOW_BYTES = 512, 60 * 2**20
+
 
 def namespace(like: Rows) -> Any:
     """Return ``numpy`` or ``torch``."""
@@ -45,6 +51,36 @@ def slices(width: int, count: int) -> list[slice]:
     """
     lengths = (width // count + (k < width % count) for k in range(count))
     return [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
+
+
+def chunk_size(width: int) -> int:
+    """Return the most columns in a chunk of a model."""
+    return min(max(CHUNK, width // _CHUNKS), 4 * CHUNK)
+
+
+def window(width: int, bytes_each: float, ranks: int = 1) -> int:
+    """Return how many chunks each of a site's ranks has under way, given what a column takes."""
+    count = (_WINDOW_BYTES * CHUNK / 2**20 + width / 16) / (chunk_size(width) * bytes_each)
+    return max(1, int(max(2, count)) // ranks)
+
+
+def chunks(columns: slice, width: int) -> list[slice]:
+    """Cut some of a model's columns into the runs that are exchanged one by one.
+
+    >>> [it.stop for it in chunks(slice(0, 3_000_000), 3_000_000)]
+    [1000000, 2000000, 3000000]
+    """
+    start, stop = columns.start, columns.stop
+    count = -(-(stop - start) // chunk_size(width))
+    if count <= 1:
+        return [columns]
+    size = BLOCK * -(-(stop - start) // (BLOCK * count))
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+
+def shifted(columns: slice, origin: int) -> slice:
+    """Return some columns, as they are numbered from another."""
+    return slice(columns.start - origin, columns.stop - origin)
 
 
 def within(state: State, prefix: str) -> State:

@@ -1,7 +1,8 @@
 """Devices, number types, zeros and draws, for the layers that use PyTorch."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +14,7 @@ from eigengossip.core.arrays import aligned_zeros
 Tensors: TypeAlias = dict[str, Tensor]
 
 CPU = torch.device("cpu")
+_LARGE_BYTES, _PIECE = 2**24, 2**20
 # SplitMix64's constants, as the signed integers that PyTorch computes with.
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _SCRAMBLES = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)
@@ -56,6 +58,31 @@ def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     )
 
 
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return memory. On a CPU a large block is that of `zeros`, whose pages come far sooner."""
+    if device.type == "cpu" and math.prod(shape) * dtype.itemsize >= _LARGE_BYTES:
+        return zeros(shape, dtype, device)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def kept(shape: Sequence[int], dtype: torch.dtype, device: torch.device, offload: bool) -> Tensor:
+    """Return memory for a device's state: its own, or with ``offload`` pinned on the host."""
+    if offload and device.type == "cuda":
+        return torch.empty(shape, dtype=dtype, pin_memory=True)
+    return empty(shape, dtype, device)
+
+
+def on_host(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Return tensors on the host, where those of a GPU get pinned copies."""
+    found, devices = [], set()
+    for it in tensors:
+        found.append(it.to(CPU, non_blocking=it.is_cuda))
+        devices.add(it.device)
+    for device in devices - {CPU}:
+        torch.cuda.current_stream(device).synchronize()
+    return found
+
+
 def zeros_like(tensor: Tensor) -> Tensor:
     """Return `zeros` of a tensor's kind."""
     return zeros(tensor.shape, tensor.dtype, tensor.device)
@@ -80,3 +107,33 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
     """Return whether no number is NaN or infinite. It takes one pass, and no memory."""
     real = (torch.view_as_real(it) if it.is_complex() else it for it in tensors if it.numel())
     return all(math.isfinite(end) for it in real if it.is_floating_point() for end in it.aminmax())
+
+
+def pieces(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Yield some tensors in parts of which a copy takes little memory."""
+    for it in tensors:
+        yield from it.view(-1).split(_PIECE) if it.is_contiguous() else [it]
+
+
+def norm(tensors: Iterable[Tensor], *, exact: bool = False) -> float:
+    """Return the length of some tensors as one vector: in float32 at least, or float64."""
+    least = torch.float64 if exact else torch.float32
+    norms = [
+        torch.linalg.vector_norm(it, dtype=torch.promote_types(it.dtype, least))
+        for it in pieces(tensors)
+    ]
+    return math.hypot(*map(float, norms))
+
+
+def tree_map(function: Callable[[Any], Any], value: Any) -> Any:
+    """Return a function's result for a value, or for each in nested dicts, lists and tuples."""
+    if isinstance(value, dict):
+        found = copy(value)  # which keeps the attributes of a ``state_dict``
+        for key, each in value.items():
+            found[key] = tree_map(function, each)
+        return found
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*(tree_map(function, each) for each in value))
+    if type(value) in (list, tuple):
+        return type(value)(tree_map(function, each) for each in value)
+    return function(value)

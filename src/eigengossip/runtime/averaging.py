@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import torch
 
 from eigengossip.algorithms.rows import widened
-from eigengossip.core.tensors import CPU
+from eigengossip.core.tensors import CPU, norm
 from eigengossip.runtime.node import Node
-from eigengossip.runtime.row import refill
+from eigengossip.runtime.row import local, refill
+from eigengossip.runtime.shards.spread import Spread
 from eigengossip.runtime.transport import collectives
+from eigengossip.runtime.transport.means import Means
 from eigengossip.runtime.transport.peers import Peers
 
 PURPOSE = "the averaging of the model"
@@ -19,16 +20,14 @@ PURPOSE = "the averaging of the model"
 @torch.no_grad()
 def take_mean(node: Node, present: Peers) -> Callable[[], None]:
     """Give a node the mean parameters and floating-point buffers, and return what undoes that."""
-    weights, kept = node.view.weights, {k: it.to(CPU, copy=True) for k, it in node.buffers.items()}
-    own = torch.empty(weights.shape, dtype=weights.dtype)
-    for columns in weights.chunks():
-        own[:, columns] = weights[:, columns]
+    kept = {k: it.to(CPU, copy=True) for k, it in node.buffers.items()}
+    own = [(p, local(p).to(CPU, copy=True)) for p in node.row.parameters]
 
     @torch.no_grad()
     def undo() -> None:
         node.view.reshard()
-        for columns in weights.chunks():
-            weights[:, columns] = own[:, columns]
+        for parameter, values in own:
+            local(parameter).copy_(values)
         for name, buffer in node.buffers.items():
             if name in kept:
                 refill(buffer, kept[name])
@@ -47,8 +46,20 @@ def consensus_error(node: Node, present: Peers) -> float:
     return _meet(node, present, "error")
 
 
+def average(row: Spread, means: Means, *, keep: bool = True) -> float:
+    """Return a row's squared distance from the nodes' mean, which it takes if it is to ``keep``."""
+    squares = 0.0
+    for columns in means.batches(row.width, max(4, row.dtype.itemsize)):
+        mean = means(x := widened(row[columns]))
+        difference = x - mean if keep else torch.sub(x, mean, out=mean)
+        squares += norm([difference], exact=True) ** 2
+        if keep:
+            row[columns] = mean
+    return squares
+
+
 def _meet(node: Node, present: Peers, wanted: str) -> float:
-    """Take the mean or return the consensus error, a chunk at a time.
+    """Take the mean or return the consensus error, a part at a time.
 
     Nodes that lag may meet in different calls, and must then all take the same part. A buffer whose
     shape differs between the nodes has no mean.
@@ -56,25 +67,17 @@ def _meet(node: Node, present: Peers, wanted: str) -> float:
     floating = {name: it for name, it in node.buffers.items() if it.is_floating_point()}
     shapes = {name: list(it.shape) for name, it in floating.items()}
     said = collectives.share(present, PURPOSE, [wanted, shapes]).values()
-    asked, mean_of = {it for it, _ in said}, partial(collectives.mean, present, PURPOSE)
-    row, own = node.view.plain_row(), 0.0
-    for columns in row.chunks():
-        mean = mean_of(x := widened(row[:, columns]))
-        if "error" in asked:
-            own += float(x.sub_(mean).abs().double().square_().sum())
-        if wanted == "mean":
-            row[:, columns] = mean
+    asked, means = {it for it, _ in said}, Means(present, PURPOSE)
+    own = average(node.view.spread(node.view.distinct), means, keep=wanted == "mean")
     buffers = [floating[k] for k in shapes if all(it.get(k) == shapes[k] for _, it in said)]
     if "mean" in asked and buffers:
-        flat = widened(torch.cat([buffer.flatten().to(row.device) for buffer in buffers]))
-        means = torch.where(flat.isfinite(), mean_of(flat), flat)  # Masks hold -inf.
+        flat = widened(torch.cat([buffer.flatten().to(node.row.device) for buffer in buffers]))
+        found = torch.where(flat.isfinite(), means(flat), flat)  # Masks hold -inf.
         if wanted == "mean":
             sizes = [buffer.numel() for buffer in buffers]
-            for buffer, values in zip(buffers, means.split(sizes), strict=True):
+            for buffer, values in zip(buffers, found.split(sizes), strict=True):
                 buffer.copy_(values.view(buffer.shape))
     if "error" not in asked:
         return math.nan
     nodes = collectives.share(present, "the consensus error", own)
-    sharded = node.peers.local and row.shards
-    parts = collectives.share_by_name(node.peers, "its sum", own) if sharded else nodes
-    return sum(parts.values()) / len(nodes)
+    return sum(nodes.values()) / len(nodes)

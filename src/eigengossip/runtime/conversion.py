@@ -1,21 +1,27 @@
 """An algorithm's state, for a job that goes on with other weights, timing, codec or outer step."""
 
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import replace
 from time import monotonic, sleep
+from typing import Any
 
-from torch import Tensor
+import torch
 
 from eigengossip.algorithms.composed import Composed
-from eigengossip.algorithms.exchanges import PREFIX, Exchanges, arrived, by_fragment, joined
+from eigengossip.algorithms.exchanges import PREFIX, Exchanges, by_fragment, key_of
 from eigengossip.algorithms.options import parsed
 from eigengossip.algorithms.presets import KEYS, PRESETS
 from eigengossip.algorithms.rows import State, within
 from eigengossip.algorithms.rules.dsgd import DSGD, Baseline
-from eigengossip.runtime.row import Row
-from eigengossip.runtime.transport import collectives
-from eigengossip.runtime.transport.peers import Peers, Transfer
+from eigengossip.runtime.averaging import average
+from eigengossip.runtime.lazy import computed
+from eigengossip.runtime.node import Node
+from eigengossip.runtime.shards.placement import SpreadState
+from eigengossip.runtime.transport.means import Means
+from eigengossip.runtime.transport.peers import Transfer
+from eigengossip.runtime.view import View
 
-_POLL_SECONDS = 0.02
+_POLL_SECONDS, _PURPOSE = 0.02, "the choice of a model to code against"
 
 
 def free_facts(*names: str) -> set[str]:
@@ -27,81 +33,101 @@ def free_facts(*names: str) -> set[str]:
     return {"the algorithm", "the topology"} if own_gossip else {"the algorithm"}
 
 
-def converted(state: State, saved: str, parts: Composed, then: Row, row: Row) -> State:
-    """Return the state of one algorithm for another. ``then`` is the row that it was kept for.
+def converted(saved: SpreadState, name: str, parts: Composed, view: View) -> State:
+    """Return the state of the algorithm of some name, for another.
 
     Exchanges that were under way take effect, and so does what an all-reduce had yet to send. The
-    outer step goes on. A codec starts again, once `with_reference` has given it a model.
+    outer step goes on. A codec starts again, once `give_reference` has given it a model.
     """
-    head, options = parsed(saved)
-    keys = KEYS | (PRESETS[head].keys if head in PRESETS else {}) | options
-    state, cut = arrived(keys["fragments"], then, state), partial(joined, state, then.shape[1])
-    if (unsent := cut(keys["fragments"], "error")) is not None:
-        then[:, :] = then.clone() + unsent
-    kept = then.columns_of(row)
+    keys, held = keys_of(name), [it.held for it in view.placements]
+    for pending in "gain", "error":
+        for source in saved.rows(key_of(0, 0, pending)):
+            for span, values in source.dealt(held):
+                view.row.add(span, values)
+
+    def moved(key: str) -> State:
+        return saved.entries(key, view.placements, view.allocate, parts.timing.fragments)
+
     new = {
-        key: rows[:, kept] if rows.shape[1:] == then.shape[1:] else rows
-        for key, rows in state.items()
-        if not key.startswith(PREFIX)
+        k: it for key in saved.names if not key.startswith(PREFIX) for k, it in moved(key).items()
     }
     if parts.outer or (parts.reduces and parts.feeds_back):
-        anchor = cut(keys["fragments"], "anchor")
-        new |= by_fragment(parts, row.clone() if anchor is None else anchor[:, kept], "anchor")
-    if parts.outer and (momentum := cut(keys["fragments"], "momentum")) is not None:
+        new |= moved(key_of(0, 0, "anchor")) or by_fragment(parts, view.columns, "anchor")
+    if parts.outer:
         in_steps = isinstance(keys["every"], int) and not parts.timing.seconds
         longer = parts.timing.every / keys["every"] if in_steps else 1  # It sums whole periods.
-        new |= by_fragment(parts, longer * momentum[:, kept], "momentum")
+        new |= {key: it.mul_(longer) for key, it in moved(key_of(0, 0, "momentum")).items()}
     return new
 
 
-def with_reference(peers: Peers, parts: Composed, row: Row, state: State) -> State:
-    """Return a loaded state in which a codec that sends changes has a model that all nodes hold.
+def keys_of(name: str) -> dict[str, Any]:
+    """Return the timing and the other keys of the algorithm of some name."""
+    head, options = parsed(name)
+    return KEYS | (PRESETS[head].keys if head in PRESETS else {}) | options
+
+
+@torch.no_grad()
+def start_state(node: Node, parts: Composed) -> None:
+    """Give a node the state before the first round. The model is copied only if that needs it."""
+    node.state, x = {}, node.view.columns
+    own = replace(parts, codec=None).start(x.to(x.dtype))
+    node.state = computed(own) | Exchanges.start(parts, x)
+
+
+def give_reference(node: Node, parts: Composed) -> None:
+    """After a load, let a codec that sends changes have a model that all nodes hold.
 
     It has none after a conversion, and that is so on all nodes alike.
     """
-    names = {key.partition(".")[0] for key in within(state, PREFIX + "0.0.")}
+    names = {key.partition(".")[0] for key in within(node.state, key_of(0, 0))}
     if not parts.reduces:
-        lacking = parts.feeds_back and names.isdisjoint({"initial", "copy", "shared"})
-        return state | Exchanges.start(parts, _mean(peers, row.clone())) if lacking else state
-    if "error" in names:
-        return state
-    state = Exchanges.start(parts, row.clone()) | state
-    alike = sorted(key for key in within(state, PREFIX) if key.endswith(("anchor", "momentum")))
-    return state | {PREFIX + key: _mean(peers, state[PREFIX + key]) for key in alike}
+        if parts.feeds_back and names.isdisjoint({"initial", "copy", "shared"}):
+            node.state |= Exchanges.start(parts, node.view.columns)
+            _average(node, [key_of(0, 0, "initial")])
+    elif "error" not in names:
+        if "anchor" not in names:
+            node.state |= Exchanges.start(parts, node.view.columns)
+        _average(node, [key_of(0, 0, name) for name in ("anchor", "momentum")])
 
 
-def first_state(peers: Peers, parts: Composed, row: Row, state: State, *, changed: bool) -> State:
-    """Return the state for the first step, before which weights may have been loaded.
+def take_first_weights(node: Node, parts: Composed, *, changed: bool) -> None:
+    """Before the first step, let the state start from weights that may have been loaded.
 
     If they have on all nodes, a codec starts from their mean. Otherwise the nodes really differ,
     and it has that to send. A node whose weights have not ``changed`` waits for no other.
     """
+    peers = node.peers
     peers.publish(
         f"new weights of {peers.rank}", [float(changed := peers.decided(lambda: changed))]
     )
-    for node in range(peers.size) if changed else ():
+    for other in range(peers.size) if changed else ():
         deadline = monotonic() + peers.timeout
-        while not (theirs := peers.published(f"new weights of {node}")):
+        while not (theirs := peers.published(f"new weights of {other}")):
             if peers.decided(lambda until=deadline: monotonic() > until):  # type: ignore[misc]
-                raise peers.fault(Transfer("the first step", 0, {}), [node], late=True)
+                raise peers.fault(Transfer("the first step", 0, {}), [other], late=True)
             sleep(_POLL_SECONDS)
         if not theirs[0] and parts.reduces and parts.outer:
             raise ValueError(
                 f"The weights of {peers.kind} {peers.rank} have changed since they were wrapped, "
-                f"but not those of {peers.kind} {node}; load them before you wrap the optimiser."
+                f"but not those of {peers.kind} {other}; load them before you wrap the optimiser."
             )
         if not theirs[0]:
-            return state
+            return
     if not changed:
-        return state
-    shared = _mean(peers, row.clone())
+        return
     if parts.reduces and parts.outer:  # The outer step's anchor is each node's own model.
-        row[:, :] = shared
-    return parts.start(shared)
+        average(node.view.spread(node.view.distinct, node.row), Means(peers, _PURPOSE))
+    start_state(node, parts)
+    own = [key for key in node.state if not key.startswith(PREFIX)]
+    _average(node, [*own, *(key_of(0, 0, name) for name in ("initial", "anchor"))])
 
 
-def _mean(peers: Peers, x: Tensor) -> Tensor:
-    return collectives.mean(peers, "the choice of a model to code against", x)
+def _average(node: Node, keys: Iterable[str]) -> None:
+    """Give all nodes the mean of some entries, in all fragments."""
+    state, means = node.view.spread_state(node.state), Means(node.peers, _PURPOSE)
+    for key in keys:
+        for row in state.rows(key):
+            average(row, means)
 
 
 def _rule(name: str) -> object:

@@ -5,18 +5,27 @@ from collections.abc import Collection, Iterable
 
 from torch import Tensor, nn
 
+from eigengossip.algorithms.rows import chunks
+from eigengossip.core.tensors import pieces
 from eigengossip.runtime.guards.sampling import checksum
-from eigengossip.runtime.row import is_sharded, local, plain_name, whole
+from eigengossip.runtime.row import is_sharded, local, plain_name
+from eigengossip.runtime.shards.spread import Spread
 from eigengossip.runtime.transport.peers import as_bytes
+from eigengossip.runtime.view import View
 
 
 def digest(tensors: Iterable[Tensor]) -> str:
     """Return what changes with any bit of some tensors."""
     total = hashlib.sha256()
-    for tensor in tensors:
+    for tensor in pieces(tensors):
         if tensor.numel():
             total.update(as_bytes(tensor.detach().contiguous().cpu()).numpy().data)
     return total.hexdigest()[:32]
+
+
+def digest_of(row: Spread) -> str:
+    """Return the `digest` of a node's row, however that is sharded."""
+    return digest(row[columns] for columns in chunks(slice(0, row.width), row.width))
 
 
 class Frozen:
@@ -48,10 +57,10 @@ class Frozen:
         built = self._as_built()
         return {name: built.get(name) or digest([local(p)]) for name, p in self.tensors.items()}
 
-    def compared(self, shards: bool) -> dict[str, str]:
+    def compared(self, view: View) -> dict[str, str]:
         """Return the digests for other nodes, which may not be sharded as this one is."""
         return {
-            name: digest([whole(p)]) if is_sharded(p) and not shards else self._first[name]
+            name: digest_of(view.spread({name: p})) if is_sharded(p) else self._first[name]
             for name, p in self.tensors.items()
             if name not in self._local
         }

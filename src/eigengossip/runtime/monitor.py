@@ -138,8 +138,8 @@ class Monitor:
         """Now and then, send the learning rate to the neighbours, and read theirs of last time."""
         messenger, peers = self._messenger, self._messenger.peers
         if isinstance(messenger, ElasticExchange):  # Its messages carry them.
-            messenger.rate = rate
-            for node, (own, theirs) in messenger.rates.items():
+            messenger.offers.rate = rate
+            for node, (own, theirs) in messenger.offers.rates.items():
                 self._require_near(own, node, theirs)
             return
         if messenger.round < self._rates_due or messenger.turn is None:

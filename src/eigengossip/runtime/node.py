@@ -9,14 +9,15 @@ from torch.optim import Optimizer
 
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.exchanges import settled
-from eigengossip.algorithms.rows import State, prefixed, within
-from eigengossip.core.tensors import CPU, Tensors, all_finite
+from eigengossip.algorithms.rows import State
+from eigengossip.core.tensors import Tensors, all_finite
 from eigengossip.gossip.core import Gossip
+from eigengossip.runtime import handover
 from eigengossip.runtime.frozen import Frozen, digest
 from eigengossip.runtime.guards.growth import Growth
 from eigengossip.runtime.membership import admission
 from eigengossip.runtime.protocol.facts import Facts
-from eigengossip.runtime.row import is_sharded, local, refill
+from eigengossip.runtime.row import is_sharded, local
 from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.peers import Peers
@@ -73,16 +74,19 @@ class Node:
 
     @property
     def shard(self) -> int | None:
-        """Which shard of the model this rank gossips, or None if it gossips all of it."""
-        own = self.row.shards and any(map(is_sharded, self.row.parameters))
-        return dist.get_rank() if own else None
+        """Which shard of the model this rank keeps the state of, or None if it keeps all of it."""
+        view = self.view
+        own = view.by_shard or view.columns.dealt
+        return dist.get_rank() if own and any(map(is_sharded, view.row.parameters)) else None
 
     def require_equal_ranks(self) -> None:
         """Compare a sample within a site, since each of its ranks mixes its own copy."""
-        if (ranks := self.peers.replicas) is None or ranks.size == 1:
+        if (view := self.view).by_shard or view.ranks.size == 1:
             return
-        own = digest([self.view.weights[:, :_SAMPLE], self.view.weights[:, -_SAMPLE:]])
-        if len(set(collectives.share(ranks, "a comparison", own).values())) > 1:
+        row = view.spread(view.trained, view.weights)
+        ends = slice(0, min(_SAMPLE, row.width)), slice(max(0, row.width - _SAMPLE), row.width)
+        own = digest(row[columns] for columns in ends)
+        if len(set(collectives.share(view.ranks, "a comparison", own).values())) > 1:
             raise ValueError(
                 f"The ranks of site {self.peers.rank} hold different models; join them by DDP or "
                 "FSDP2, or make each a site of its own."
@@ -94,18 +98,18 @@ class Node:
             self.growth.start(list(map(local, self.row.parameters)))
 
     def health(self) -> tuple[bool, bool]:
-        """Return whether this rank's part is finite, and whether it has not blown up either."""
-        parameters = list(map(local, self.row.parameters))
+        """Return whether the node's model is finite, and whether it has not blown up either."""
+        parameters, view = list(map(local, self.row.parameters)), self.view
         buffers = (local(it) for name, it in self.buffers.items() if name in self._watched)
         finite = all_finite([*parameters, *buffers])
-        sends = isinstance(self.peers, ElasticPeers) and self.peers.first
-        return finite, finite and (not sends or self.growth.allows(parameters))
+        sends = self.peers.elastic and (self.peers.first or view.columns.own_messages)
+        own = finite, finite and (not sends or self.growth.allows(parameters))
+        said = collectives.share(view.ranks, "a check", own).values()
+        return all(it[0] for it in said), all(it[1] for it in said)
 
     def finite(self) -> bool:
         """Return whether the model is, after an elastic node has replaced a spoiled one."""
-        own, ranks = self.health(), self.peers.local
-        said = collectives.share(ranks, "a check", own).values() if ranks else [own]
-        finite, sound = map(all, zip(*said, strict=True))
+        finite, sound = self.health()
         if not sound and isinstance(self.peers, ElasticPeers):
             self.peers.heal(finite=finite)
             return True
@@ -115,9 +119,7 @@ class Node:
     def export(self) -> Tensors:
         """Return copies of all that a node takes over when it joins."""
         self.state = settled(self.state)
-        others = prefixed(self.buffers, "buffer.") | prefixed(self.state, "state.")
-        copies = {key: it.detach().to(CPU, copy=True).contiguous() for key, it in others.items()}
-        return {"model": self.view.weights.clone().cpu()} | copies
+        return handover.exported(self.view, self.buffers, self.state)
 
     @torch.no_grad()
     def adopt(self, tensors: Tensors, *, spoiled: bool) -> None:
@@ -127,11 +129,7 @@ class Node:
             if spoiled or not all_finite(map(local, filter(torch.is_tensor, held))):
                 each.state.clear()
         self.view.reshard()
-        self.view.weights[:, :] = tensors["model"]
-        self.row.restart()
-        for name, buffer in self.buffers.items():
-            if (values := tensors.get("buffer." + name)) is not None:
-                refill(buffer, values)
-        self.state = {key: it.to(self.row.device) for key, it in within(tensors, "state.").items()}
+        self.state.clear()
+        self.state = handover.adopted(self.view, self.buffers, tensors)
         self.note_size()
         self.resumed = True

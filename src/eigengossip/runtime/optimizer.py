@@ -25,10 +25,11 @@ from eigengossip.runtime.monitor import Stats
 from eigengossip.runtime.network.addresses import sites_of
 from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.rounds import Rounds
+from eigengossip.runtime.row import in_memory
 from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.sites.peers import SitePeers
 from eigengossip.runtime.wrapped import zero
-from eigengossip.runtime.wrapped.combined import as_one, each_of
+from eigengossip.runtime.wrapped.combined import as_one, each_of, stepping
 from eigengossip.runtime.wrapped.wrapper import Wrapper
 
 
@@ -74,7 +75,7 @@ class GossipOptimizer(Wrapper):
     job
         A name that all sites must share, or ``EIGENGOSSIP_JOB``. It tells like jobs apart.
     offload
-        Keep the algorithm's state and messages on the host, and compute with them there.
+        Keep the state of the outer step and of the codec in pinned memory on the host.
     local
         Parameters that each node trains for itself: those, their modules, or the names of either,
         which may hold ``*``. To train any other without gossiping it is an error.
@@ -144,7 +145,7 @@ class GossipOptimizer(Wrapper):
             survive=bool(survive),
             group=group,
             sites=places,
-            offload=offload,
+            offload=bool(offload),
             local_parameters=local,
             settings=Facts.of(settings or {}),
         )
@@ -274,13 +275,17 @@ class GossipOptimizer(Wrapper):
         standing = snapshot.standing(own, self.gossip.n)
         outdated = elastic and elastic.outdates(standing)
         schedule = beside.get("schedule", {"steps": beside["rounds"]})
-        groups = self._rounds.schedule.resumed(plain["param_groups"], schedule)
+        groups = self._rounds.schedule.resumed(in_memory(plain["param_groups"]), schedule)
         state = dict(plain["state"])  # which ZeRO changes
         self.optimizer.load_state_dict(plain | {"state": state, "param_groups": groups})
+        for each in stepping(self.optimizer):
+            for held in each.state.values():
+                held.update(in_memory(held))
         snapshot.restore_untrained(node, beside, node.view.local)  # They belong with the optimiser.
         if outdated:
             node.row.restart()
         else:
+            node.state = {}
             together = all(own[key] == beside[key] for key in ("rank", "rounds"))
             rounds, sent, node.state = snapshot.restore(
                 node, own, self._rounds.parts, with_optimizer=together

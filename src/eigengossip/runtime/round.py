@@ -1,49 +1,47 @@
 """An algorithm's round on one rank, with a PyTorch optimiser as its local update."""
 
-import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor
 from torch.optim import Optimizer
 
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.exchanges import under_way
-from eigengossip.algorithms.parts import optimizers
-from eigengossip.algorithms.parts.codecs import Codec, Encoded, decoded
-from eigengossip.algorithms.round import Handle, Message, Round, one_or_all
+from eigengossip.algorithms.parts.codecs import Encoded, decoded
+from eigengossip.algorithms.parts.optimizers import SGD
+from eigengossip.algorithms.round import Handle, Message, Round, Start, Step, one_or_all
 from eigengossip.algorithms.rows import Rows, State
 from eigengossip.algorithms.rules.dsgd import DSGD, Overlap
 from eigengossip.algorithms.step_schedules import LEAST_STEP
 from eigengossip.algorithms.traffic import Edges
-from eigengossip.core.tensors import zeros
+from eigengossip.runtime.deferral import deferring
 from eigengossip.runtime.guards.effect import Effect
+from eigengossip.runtime.lazy import Lazy, computed
 from eigengossip.runtime.row import Row
+from eigengossip.runtime.shards.columns import Access, Chunk, Columns
+from eigengossip.runtime.sweep import Sweep, Work
 from eigengossip.runtime.transport.exchange import Exchange
-from eigengossip.runtime.wrapped.combined import parameters_of, stepping
-from eigengossip.runtime.wrapped.iterates import Iterates
+from eigengossip.runtime.view import View
 
 
 class RankRound(Round):
     """A round whose `descend` is the wrapped optimiser, and whose messages really travel.
 
-    If ``in_place``, it works on the parameters themselves, and leaves the gradients to the
-    optimiser. Otherwise it leaves its arguments as they are, as any algorithm may expect.
+    It changes the parameters themselves, which are its ``x``, and leaves any tensor as it is.
     """
 
     overlaps = True
 
     def __init__(
-        self, row: Row, exchange: Exchange, update: Callable[[], Any], in_place: bool
+        self, x: Columns, exchange: Exchange, update: Callable[[], Any], *, in_place: bool
     ) -> None:
-        draw = partial(exchange.uniform, row, exchange.peers.rank)
+        draw = partial(exchange.uniform, x, exchange.round, exchange.peers.rank)
         super().__init__(None, 0.0, self.mix, draw, 0.0, exchange.round, exchange.traffic)
-        self._row, self._exchange, self._update, self._in_place = row, exchange, update, in_place
+        self._x, self._exchange, self._update, self._in_place = x, exchange, update, in_place
 
     @property
     def exchanges(self) -> bool:
@@ -64,108 +62,178 @@ class RankRound(Round):
         """Those of this rank."""
         return self._exchange.traffic.edges(self.index, self._exchange.peers.rank)
 
+    def run(self, step: Step, x: Rows, gradient: Rows, state: State, now: Round) -> Any:
+        """Return what a rule's step does, with no copy that it does not need."""
+        call = step if self._in_place else partial(deferring, step)
+        return call(x, gradient, state, now)
+
     def descend(self, x: Rows, direction: Rows) -> Rows:
-        """Return x after a step of the wrapped optimiser."""
-        if self._in_place:
+        """Return the parameters after the wrapped optimiser's step. A lazy direction is its own."""
+        if x is not self._x:
+            self._x.assign(x)
+        if direction is None or isinstance(direction, Lazy):
             self._update()
-            return self._row
-        self._row[:, :] = x
-        with self._row.with_gradient(direction):
-            self._update()
-        return self._row.clone()
+        else:
+            with self._x.with_gradient(direction):
+                self._update()
+        return self._x
 
     def mix(self, *messages: Message) -> Any:
         """Return this rank's row of each ``W @ message``."""
         if any(isinstance(message, Encoded) for message in messages):
-            return one_or_all(
-                [self.add_correction(decoded(message), message) for message in messages]
-            )
-        rows = list(map(self.writable, messages))
-        with self._pieces(rows) as pieces:
-            self._exchange.mix(pieces)
+            return one_or_all([decoded(it) + self.correction(it) for it in messages])
+        rows = list(map(self._writable, messages))
+        if not self._exchange.idle:
+            self._do(*(self._work(y, 0, lambda y, _, now: now.start_mix(y)) for y in rows))
         return one_or_all(rows)
+
+    def correction(self, message: Message) -> Rows:
+        """Return this rank's row of ``W @ message - message``."""
+        early, self._exchange.early = self._exchange.early, None
+        if early:
+            return early()
+        work, pull = self._pulling(message, delayed=False)
+        self._do(work)
+        return pull()
+
+    def start_correction(self, message: Message) -> Handle:
+        """Make a `correction`, and return what gives it."""
+        pull = self.correction(message)
+        return lambda: pull
 
     def add_correction(self, x: Rows, message: Message) -> Rows:
         """Return ``x + correction(message)``."""
-        with self._pieces([x := self.writable(x)]) as pieces:
-            self._exchange.add_correction(pieces, message)
+        if self._exchange.idle:
+            return x
+        if x is not self._x:
+            return x + self.correction(message)
+        x.transfer(Access.of(self.correction(message)), x.access(x.row), add=True)
         return x
 
-    def start_correction(self, message: Message) -> Handle:
-        """Start a `correction`."""
-        return self._exchange.start_correction(message)
+    def send_early(self, message: Message) -> None:
+        """Start this round's first `correction` before its gradient is there."""
+        (work, pull), exchange = self._pulling(message, delayed=True), self._exchange
+        work.slot.unpaid = unpaid = list[int]()
+        finish = self._begin(work)
+
+        def early() -> Tensor:
+            finish()
+            exchange.sent += sum(unpaid)
+            return pull()
+
+        exchange.early = early
 
     def start_swap(self, message: Message) -> Handle:
-        """Start a `swap`."""
-        return self._exchange.start_swap(message)
+        """Make a `swap`, and return what gives it."""
+        work, result = self._whole(message, lambda y, _, now: now.start_swap(y), delayed=False)
+        self._do(work)
+        return result
 
-    def start_mean(self, v: Rows, codec: Codec) -> Handle:
-        """Start a compressed all-reduce."""
-        return self._exchange.start_mean(v, codec)
+    def exchange(self, y: Rows, fragment: int, state: State, start: Start, *, cut: bool) -> Rows:
+        """Return y after a fragment's exchange."""
+        self._do(self._work(y := self._writable(y), fragment, start, state))
+        return y
 
-    def writable(self, x: Rows) -> Rows:
-        """Return x, or a copy if the rule may still need it."""
-        return x if self._in_place else x.clone()
+    def start_exchange(
+        self, y: Rows, fragment: int, state: State, start: Start, *, cut: bool
+    ) -> Handle:
+        """Copy a fragment, and start to replace that copy by what it gains."""
+        x = self._x
+        if y.shape != x.shape:
+            work = self._work(gain := y.clone(), 0, start, state, delayed=True)
+        else:
+            gain = x.buffer(fragment)
+            if y is x:
+                x.row.fill(gain, x.held[fragment])
+            else:
+                x.transfer(Access.of(y), x.access(x.around(gain, fragment)), fragment)
+            work = self._work(x, fragment, start, state, delayed=True)
+            work.access = x.access(x.around(gain, fragment), work.slot.name)
+        work.gains = True
+        finish = self._begin(work)
+        return lambda: (finish(), gain)[1]
 
-    def _pieces(self, rows: list[Rows]) -> AbstractContextManager[list[Tensor]]:
-        """Return the tensors that hold some rows. The parameters are not read in a local step."""
-        if rows[0] is self._row and not self._exchange.idle:
-            return self._row.pieces()
-        return nullcontext(rows)
+    def add_gain(self, y: Rows, fragment: int, gain: Rows) -> Rows:
+        """Return y after an exchange that was started earlier."""
+        x = self._x
+        if y.shape != x.shape:
+            return y + gain.to(y.device)
+        if y is x:
+            x.row.add(x.held[fragment], gain)
+        else:
+            x.transfer(
+                x.access(x.around(gain, fragment)), Access.of(y := y.clone()), fragment, add=True
+            )
+        x.recycle(gain)
+        return y
 
+    def _writable(self, y: Rows) -> Rows:
+        return y if y is self._x else y.clone()
 
-def around(algorithm: Composed, optimizer: Optimizer) -> Composed:
-    """Return the parts that are left to apply, as the wrapped optimiser is one of them.
+    def _work(
+        self,
+        y: Rows,
+        fragment: int,
+        start: Start,
+        state: State | None = None,
+        *,
+        delayed: bool = False,
+    ) -> Work:
+        """Return the next message, which is a fragment of y if that has the parameters' shape."""
+        x, like_model = self._x, y is self._x or getattr(y, "shape", None) == self._x.shape
+        access = x.access(x.row) if y is x else Access.of(y)
+        chunks = x.chunks[fragment] if like_model else [Chunk(0, slice(0, None))]
+        own, exchange = x.own_messages and (like_model or not x.dealt), self._exchange
+        long = len(chunks) > 1 or own or x.gathers or exchange.two_steps
+        # NCCL needs all ranks' calls in one order, so it gets no thread.
+        background = delayed and long and exchange.peers.backend != "nccl"
+        slot = exchange.next_message(own=own, background=background)
+        return Work(slot, chunks, access, start, State() if state is None else state)
 
-    The names ``momentum`` and ``adam`` keep their own around plain SGD, which only descends.
-    """
-    wrapped, named = _families(optimizer), algorithm.optimizer
-    if algorithm.named_for_optimizer and wrapped == {optimizers.SGD}:
-        return algorithm
-    asked = algorithm.named_for_optimizer or "optimizer" in dict(algorithm.options)
-    families = optimizers.Adam, optimizers.Momentum, optimizers.SGD
-    if asked and next(kind for kind in families if isinstance(named, kind)) not in wrapped:
-        first = type(stepping(optimizer)[0]).__name__
-        warnings.warn(
-            f"{algorithm.name} names an optimiser, but the wrapped {first} is "
-            "the one that steps; wrap the kind that the learning rate was tuned for.",
-            stacklevel=3,
+    def _pulling(self, message: Message, *, delayed: bool) -> tuple[Work, Handle]:
+        """Return the work of a correction, and what then gives that."""
+        message, x = computed(message), self._x
+
+        def start(y: Message, _: State, now: Round) -> Handle:
+            return now.start_correction(y)
+
+        if not isinstance(message, Encoded):
+            pull = message.clone()
+            return self._work(pull, 0, start, delayed=delayed), lambda: pull
+        if not (message.packing.narrowed and (short := message.parts[0]).shape == x.shape):
+            return self._whole(message, start, delayed=delayed)
+        pull = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+        work = self._work(pull, 0, start, delayed=delayed)
+        work.access = Access(
+            lambda it: message._replace(parts=(short[:, it.own],)), work.access.write
         )
-    return replace(algorithm, optimizer=optimizers.SGD())
+        return work, lambda: pull
 
+    def _whole(self, message: Message, start: Start, *, delayed: bool) -> tuple[Work, Handle]:
+        """Return the work of a message that cannot be cut, and what then gives its result."""
+        work, found = self._work(None, 0, start, delayed=delayed), list[Tensor]()
+        work.access = Access(lambda _: message, lambda _, result: found.append(result))
+        return work, found.pop
 
-def require_fitting(algorithm: Composed, optimizer: Optimizer) -> None:
-    """Refuse an optimiser that the algorithm cannot work with."""
-    rounds = (algorithm.codec and not algorithm.codec.share) or getattr(
-        algorithm.rule, "bits", None
-    )
-    if rounds and any(p.is_complex() and p.requires_grad for p in parameters_of(optimizer)):
-        raise ValueError(
-            f"{algorithm.name} would drop the imaginary part of a complex parameter; use top-k or "
-            "no codec, or hold the parameter as torch.view_as_real does."
-        )
-    if algorithm.preset == "quasi-global" and _families(optimizer) != {optimizers.SGD}:
-        raise ValueError(
-            "quasi-global has a momentum of its own, which the wrapped optimiser's would multiply; "
-            "wrap plain SGD, or use dsgd."
-        )
+    def _do(self, *works: Work) -> None:
+        for _ in Sweep(self._exchange, self._x, works).steps():
+            pass
 
-
-def _families(optimizer: Optimizer) -> set[type[optimizers.SGD] | None]:
-    return set(map(_family, stepping(optimizer)))
-
-
-def _family(optimizer: Optimizer) -> type[optimizers.SGD] | None:
-    if isinstance(optimizer, optim.SGD):
-        heavy = any(group["momentum"] for group in optimizer.param_groups)
-        return optimizers.Momentum if heavy else optimizers.SGD
-    return optimizers.Adam if isinstance(optimizer, optim.Adam | optim.AdamW) else None
+    def _begin(self, work: Work) -> Handle:
+        """Start a work that goes on during later steps, and return what waits for it."""
+        exchange = self._exchange
+        steps = Sweep(exchange, self._x, [work], at_once=not work.slot.background).steps()
+        if not work.slot.background or (len(work.chunks) == 1 and not self._x.gathers):
+            next(steps)
+        if work.slot.background:
+            return exchange.in_background(lambda: list(steps), self._x.device)
+        return exchange.awaited(lambda: list(steps))
 
 
 def take_round(
     algorithm: Composed,
     state: State,
-    row: Iterates,
+    view: View,
     exchange: Exchange,
     optimizer: Optimizer | None,
     closure: Callable[[], Any] | None,
@@ -175,42 +243,40 @@ def take_round(
 
     Without an optimiser the rank only gossips, with a gradient of zero.
     """
-    losses: list[Any] = []
+    x, rule, losses = view.columns, algorithm.rule, list[Any]()
     # These rules hand the gradient straight to `descend`, and need no value after passing it on.
-    in_place = (
-        isinstance(algorithm.rule, DSGD | Overlap) and type(algorithm.optimizer) is optimizers.SGD
-    )
+    in_place = isinstance(rule, DSGD | Overlap)
+    plain = in_place and type(algorithm.optimizer) is SGD
 
-    def early() -> Message | None:
-        rule = type(algorithm.rule)
-        sends = (rule.early_message, rule.ahead) != (Algorithm.early_message, Algorithm.ahead)
-        return algorithm.early_message(row if in_place else row.clone()) if sends else None
-
-    row.find_iterates()
-    exchange.send_early(early)  # if the last round has not done so
-
-    def update(*closures: Callable[[], Any]) -> None:
+    def update() -> None:
         if optimizer:
             with effect.update(watched=effect.due and _takes_effect(state, exchange)):
-                losses.append(optimizer.step(*closures))
-            row.find_iterates()
+                losses.append(optimizer.step(closure) if closure and plain else optimizer.step())
+            view.row.find_iterates()
 
-    if in_place:
-        now = RankRound(row, exchange, partial(update, closure) if closure else update, True)
-        x, state = algorithm.step(row, None, state, now)
-    else:
+    def send_early() -> None:
+        own = type(rule).early_message, type(rule).ahead
+        if exchange.idle or exchange.early or own == (Algorithm.early_message, Algorithm.ahead):
+            return
+        if (message := algorithm.early_message(x if in_place else x.clone())) is not None:
+            RankRound(x, exchange, update, in_place=in_place).send_early(message)
+
+    view.row.find_iterates()
+    send_early()  # if the last round has not done so
+    now, gradient = RankRound(x, exchange, update, in_place=in_place), None
+    if not plain:
         if closure:
             with torch.enable_grad():
                 losses.append(closure())
-        now = RankRound(row, exchange, update, False)
-        now.step_size = _step_size(row, optimizer) if optimizer else LEAST_STEP
-        gradient = row.gradient() if optimizer else zeros(row.shape, row.dtype, row.device)
-        x, state = algorithm.step(row.clone(), gradient, dict(state), now)
-    if x is not row:
-        row[:, :] = x
+        now.step_size = _step_size(x, optimizer) if optimizer else LEAST_STEP
+        zeros = partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
+        gradient = Lazy.of(x.shape, x.dtype, x.device, x.gradient if optimizer else zeros)
+    result, state = algorithm.step(x, gradient, dict(state), now)
+    if result is not x:
+        x.assign(result)
     effect.round_ended()
     exchange.advance()
-    exchange.send_early(early)
+    send_early()
     return state, losses[0] if losses else None
 
 
@@ -221,7 +287,7 @@ def _takes_effect(state: State, exchange: Exchange) -> bool:
     return exchange.turn is not None
 
 
-def _step_size(row: Row, optimizer: Optimizer) -> float | Tensor:
+def _step_size(x: Columns, optimizer: Optimizer) -> float | Tensor:
     """Return the learning rate, or a row of them if the optimiser's groups differ."""
     rates = {
         parameter: max(float(group.get("lr") or 0), LEAST_STEP)
@@ -229,6 +295,7 @@ def _step_size(row: Row, optimizer: Optimizer) -> float | Tensor:
         for parameter in group["params"]
     }
     if len(set(rates.values())) == 1:
-        return rates[row.parameters[0]]
-    each = torch.tensor([[rates[p] for p in row.parameters]], dtype=row.dtype, device=row.device)
-    return each.repeat_interleave(torch.tensor(row.sizes, device=row.device), 1)
+        return rates[x.row.parameters[0]]
+    each = torch.tensor([rates[p] for p in x.row.parameters], dtype=x.dtype, device=x.device)
+    row = Row(rate.expand(size) for rate, size in zip(each, x.row.sizes, strict=True))
+    return Lazy.of(x.shape, x.dtype, x.device, partial(x.clone, row))

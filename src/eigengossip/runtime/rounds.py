@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from eigengossip.algorithms.composed import Composed
-from eigengossip.algorithms.exchanges import arrived
+from eigengossip.algorithms.exchanges import key_of, settled
 from eigengossip.algorithms.parts.codecs import Codec
 from eigengossip.algorithms.rules.choco import Choco
+from eigengossip.core.arrays import keep_free_memory
 from eigengossip.runtime import averaging
-from eigengossip.runtime.conversion import first_state, with_reference
+from eigengossip.runtime.conversion import give_reference, start_state, take_first_weights
 from eigengossip.runtime.guards.batches import Batches
 from eigengossip.runtime.guards.bypass import Bypass
 from eigengossip.runtime.guards.effect import Effect
@@ -23,7 +24,7 @@ from eigengossip.runtime.guards.sampling import checksum
 from eigengossip.runtime.membership import admission
 from eigengossip.runtime.monitor import Monitor
 from eigengossip.runtime.node import Node
-from eigengossip.runtime.round import around, take_round
+from eigengossip.runtime.round import take_round
 from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.sites.exchange import ElasticExchange, TimedExchange
 from eigengossip.runtime.sites.peers import SitePeers
@@ -31,6 +32,7 @@ from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.exchange import Exchange
 from eigengossip.runtime.transport.peers import Peers
 from eigengossip.runtime.uneven import Uneven
+from eigengossip.runtime.wrapped.fitting import applied, warn_if_other
 from eigengossip.runtime.wrapped.schedule import Schedule
 
 _CHECK_STEPS = 1024  # between two checks of the model, which come at each power of two before that
@@ -48,13 +50,15 @@ class Rounds:
     def __init__(self, node: Node, seed: int, *, same_batches: bool, by_speed: bool) -> None:
         self._node, self._by_speed, peers = node, by_speed, node.peers
         self._elastic = peers if isinstance(peers, ElasticPeers) else None
-        self.parts = parts = around(Composed.of(node.algorithm), node.optimizer)
+        warn_if_other(Composed.of(node.algorithm), node.optimizer)
+        self.parts = parts = applied(Composed.of(node.algorithm), node.optimizer)
         if self._elastic:
             kind = TimedExchange if parts.timing.seconds else ElasticExchange
             self.exchange: Exchange = kind(self._elastic, parts, node.gossip, seed, node.growth)
             self.parts = parts.split_codec()[0]
         else:
-            self.exchange = Exchange(peers, parts.traffic(node.gossip), seed)
+            self.exchange = Exchange(peers, parts, node.gossip, seed)
+            self.exchange.shard = node.view.ranks.rank * node.view.by_shard
             if (
                 node.row.narrow
                 and parts.reduces
@@ -70,7 +74,8 @@ class Rounds:
         self._started, self._next_round, self._steps = False, 0, 0
         self._codes = not self._elastic and (self.parts.feeds_back or isinstance(parts.rule, Choco))
         self._built = self._checksums()
-        self._start_state()
+        keep_free_memory()
+        start_state(node, self.parts)
 
     def restart(self) -> None:
         """Forget what was under way before a state was loaded."""
@@ -81,21 +86,23 @@ class Rounds:
     @torch.no_grad()
     def follow(self) -> bool:
         """Take up what has become of the model, and return whether it can be gossiped as before."""
-        node, before = self._node, self._node.row
+        node, before = self._node, self._node.view.columns
+        kept = node.view.placements
         fits = node.view.follow(started=self._started)
-        if (row := node.row) is before and self._started:
+        if (x := node.view.columns) is before and self._started:
             return fits
-        self.exchange.narrow = None if self.exchange.traffic.reduces else row.narrow
-        if row.shape != before.shape and not self.exchange.round:
-            self._start_state()
-        node.state = {
-            key: it.to(
-                row.device, row.dtype if it.dtype in (before.dtype, row.narrow) else it.dtype
-            )
-            if isinstance(it, Tensor)
-            else it
-            for key, it in node.state.items()
-        }
+        self.exchange.narrow = None if self.exchange.traffic.reduces else node.row.narrow
+        if isinstance(self.exchange, ElasticExchange):
+            self.exchange.links.columns = x
+        if node.view.placements != kept and not self.exchange.round:
+            start_state(node, self.parts)
+        elif node.view.placements != kept and x.model_width == before.model_width:
+            state = node.view.spread_state(node.state, kept)  # It was sharded after a load.
+            node.state = state.moved(node.view.placements, node.view.allocate)
+        for key, it in node.state.items():
+            if isinstance(it, Tensor):
+                dtype = x.dtype if it.dtype in (before.dtype, node.row.narrow) else it.dtype
+                node.state[key] = it.to(node.view.device_of(key), dtype)
         return fits
 
     def step(self, closure: Callable[[], Any] | None, *, descend: bool) -> Any:
@@ -151,7 +158,10 @@ class Rounds:
             if own_model and node.gossip.doubly_stochastic and not exchange.failed:
                 self.follow()
                 node.row.find_iterates()
-                node.state = arrived(self.parts.timing.fragments, node.row, node.state)
+                node.state = settled(node.state)
+                for fragment, columns in enumerate(node.view.columns.held):
+                    if (gain := node.state.pop(key_of(0, fragment, "gain"), None)) is not None:
+                        node.row.add(columns, gain)
         finally:
             exchange.restart(exchange.round, exchange.sent)
 
@@ -184,11 +194,10 @@ class Rounds:
         if self._codes:
             peers.stepping(rounds)  # A node that has no batches then comes too.
             node.row.find_iterates()
-            own = peers, self.parts, node.row, node.state
             if rounds:
-                node.state = with_reference(*own)
+                give_reference(node, self.parts)
             else:
-                node.state = first_state(*own, changed=self._built != self._checksums())
+                take_first_weights(node, self.parts, changed=self._built != self._checksums())
         self.schedule.start()
         self._effect = Effect(node.view.distinct, node.optimizer, self.parts.timing.fragments)
         self._bypass.start(node.row.parameters)
@@ -200,16 +209,12 @@ class Rounds:
         self.exchange.begin()
         with self.monitor.step(math.nan if self.schedule.following else sum(rates) / len(rates)):
             node.state, loss = take_round(
-                *(self.parts, node.state, node.row, self.exchange),
+                *(self.parts, node.state, node.view, self.exchange),
                 optimizer if descend else None,
                 closure,
                 self._effect,
             )
         return loss
-
-    @torch.no_grad()
-    def _start_state(self) -> None:
-        self._node.state = self.parts.start(self._node.row.clone())
 
     def _checksums(self) -> list[int]:
         return [int(checksum(p)) for p in self._node.row.parameters if self._codes]

@@ -1,21 +1,18 @@
 """A model's trainable parameters as one row, which is what algorithms step and ranks send."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from eigengossip.algorithms.rows import slices
-from eigengossip.core.tensors import CPU
-
-#: The numbers in a chunk. A large model has larger ones, as each may cost a round trip.
-CHUNK, _MOST_CHUNKS = 2**21, 32
-_LARGE = 2**16  # numbers, from which a parameter is worth a message of its own
+from eigengossip.algorithms.rows import chunks, shifted
+from eigengossip.core.mapped import page_out
+from eigengossip.core.tensors import tree_map
+from eigengossip.runtime.shards.share import Box, blocks
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -28,25 +25,10 @@ def local(tensor: Any) -> Tensor:
     return (tensor.to_local() if is_sharded(tensor) else tensor).detach()
 
 
-def whole(tensor: Any) -> Tensor:
-    """Return all of a tensor. For a sharded one, all its ranks call this together."""
-    return (tensor.full_tensor() if is_sharded(tensor) else tensor).detach()
-
-
-def own_part(tensor: Any, values: Tensor) -> Tensor:
-    """Return values for this rank's part of a tensor, given those or the values for all of it."""
-    if is_sharded(tensor) and values.numel() == tensor.numel():
-        from torch.distributed.tensor import distribute_tensor
-
-        layout = tensor.device_mesh, tensor.placements
-        values = values.to(tensor.device).view(tensor.shape)
-        values = distribute_tensor(values, *layout, src_data_rank=None).to_local()
-    return values.view(local(tensor).shape).to(tensor.device)
-
-
-def assign(tensor: Any, values: Tensor) -> None:
-    """Set a tensor from all of its values, or from those of this rank's part."""
-    local(tensor).copy_(own_part(tensor, values))
+def box_of(tensor: Any) -> Box:
+    """Return where in a sharded tensor this rank's part lies."""
+    ((corner, sizes),) = ((it.offsets, it.sizes) for it in tensor.__create_chunk_list__())
+    return [[first, first + size] for first, size in zip(corner, sizes, strict=True)]
 
 
 def refill(buffer: Tensor, values: Tensor) -> None:
@@ -68,139 +50,130 @@ def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
+def mapped(value: Any) -> Any:
+    """Mark a tensor as a part of a file, whose pages a `Row` gives back once it has used them."""
+    if _is_dense(value):
+        local(value).untyped_storage().in_file = True  # type: ignore[attr-defined]
+    return value
+
+
+def is_mapped(value: Any) -> bool:
+    """Return whether something is a tensor that is `mapped`."""
+    return _is_dense(value) and hasattr(local(value).untyped_storage(), "in_file")
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided
+
+
+def copy(target: Tensor, source: Tensor) -> Tensor:
+    """Copy this rank's part of a tensor a chunk at a time, and return the target."""
+    into, row = Row([target]), Row([source])
+    if into.shape != row.shape:
+        raise ValueError(f"A saved tensor has {row.shape[1]} entries, and not {into.shape[1]}.")
+    for columns in row.chunks():
+        into[columns] = row.read(columns)
+    return target
+
+
+def in_memory(value: Any) -> Any:
+    """Return a value, or containers of such, with a copy in place of each `mapped` tensor."""
+    return tree_map(lambda it: copy(torch.empty_like(it), it) if is_mapped(it) else it, value)
+
+
+def absent(width: int, like: Any) -> Tensor:
+    """Return zeros that take no memory, to stand for some columns of a `Row`."""
+    return torch.zeros((), dtype=like.dtype, device=like.device).expand(width)
+
+
 class Row:
-    """Stands for a tensor of shape ``(1, d)``, with the parameters in order, as in the simulator.
+    """Stands for a tensor of shape ``(1, d)``: this rank's part of some tensors, in their order.
 
-    The parameters keep their own memory: ``row[:, a:b]`` copies some columns out, and assigning to
-    it copies them back. Parameters of several types are read in the widest.
-
-    Parameters
-    ----------
-    shards
-        Whether a sharded parameter counts with this rank's part alone.
-    offload
-        Whether copies are made on the host.
+    They keep their own memory: ``row[a:b]`` copies some columns out, and assigning to it copies
+    them back. Tensors of several types are read in the widest, and in ``least`` at least.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter], *, shards: bool, offload: bool) -> None:
-        self.parameters, self.shards, self._offload = list(parameters), shards, offload
-        self._read = local if shards else whole
-        self.sizes = [(local(p) if shards else p).numel() for p in parameters]
+    def __init__(self, tensors: Iterable[Any], least: torch.dtype = torch.bool) -> None:
+        self.parameters = list(tensors)
+        self.sizes = [local(p).numel() for p in self.parameters]
         self._starts = list(accumulate(self.sizes, initial=0))
-        self.dtype = reduce(torch.promote_types, (p.dtype for p in parameters))
+        self.dtype = reduce(torch.promote_types, {p.dtype for p in self.parameters}, least)
         self.shape = torch.Size((1, self._starts[-1]))
-        self._runs: list[range] = []  # of the parameters that travel together
-        for large, group in groupby(range(len(self.sizes)), lambda k: self.sizes[k] >= _LARGE):
-            run = list(group)
-            self._runs += [range(k, k + 1) for k in run] if large else [range(run[0], run[-1] + 1)]
+        self._mapped = any(map(is_mapped, self.parameters))
 
     @property
     def device(self) -> torch.device:
         """Where copies are made. It follows a model that is moved."""
-        return CPU if self._offload else self.parameters[0].device
+        return self.parameters[0].device
 
-    def __getitem__(self, key: tuple[slice, slice]) -> Tensor:
-        return self._copied(self._source, key[1], self.dtype)
+    def chunks(self, columns: slice | None = None) -> list[slice]:
+        """Cut some columns, or all, in runs that take little memory."""
+        return chunks(columns or slice(0, self.shape[1]), self.shape[1])
 
-    def __setitem__(self, key: tuple[slice, slice], values: Tensor) -> None:
-        for k, own, part in self._overlaps(key[1]):
-            new = values[0, part]
-            if len(new) < self.sizes[k]:
-                if (view := self._view(k)) is not None:
-                    view[0, own] = new
-                    continue
-                (new := self._read(self._source(k)).flatten().clone())[own] = values[0, part]
-            self._assign(k, new)
+    def __getitem__(self, columns: slice) -> Tensor:
+        values = torch.empty(1, columns.stop - columns.start, dtype=self.dtype, device=self.device)
+        self.fill(values, columns)
+        return values
 
-    def to(self, dtype: torch.dtype, copy: bool = True) -> Tensor:
-        """Return a copy in another number type."""
-        return self._copied(self._source, slice(None), dtype)
+    def fill(self, values: Tensor, columns: slice) -> None:
+        """Copy some columns into a row."""
+        for k, own, part in self._overlaps(columns):
+            for held, target in self._paired(self._source(k), own, values[0, part]):
+                target.copy_(held)
 
-    def clone(self) -> Tensor:
-        """Return a copy."""
-        return self[:, :]
+    def read(self, columns: slice) -> Tensor:
+        """Return some columns: their own memory if they lie in one tensor, or else a copy."""
+        k = bisect_right(self._starts, columns.start) - 1
+        within = k < len(self.sizes) and columns.stop <= self._starts[k + 1]
+        if within and (view := self._view(k)) is not None:
+            return view[:, shifted(columns, self._starts[k])]
+        return self[columns]
 
-    @contextmanager
-    def pieces(self) -> Iterator[list[Tensor]]:
-        """Yield the row in pieces to be changed. Large parameters are their own, without a copy."""
-        pieces, copies = [], []
-        for run in self._runs:
-            piece = self._view(run[0]) if len(run) == 1 else None
-            if piece is None:
-                columns = slice(self._starts[run[0]], self._starts[run[-1] + 1])
-                copies.append((columns, piece := self[:, columns]))
-            pieces.append(piece)
-        yield pieces
-        for columns, piece in copies:
-            self[:, columns] = piece
+    def __setitem__(self, columns: slice, values: Tensor) -> None:
+        for k, own, part in self._overlaps(columns):
+            self._assign(k, own, values[0, part])
 
-    def gradient(self) -> Tensor:
-        """Return the gradients as a new row, with zeros for those that are missing."""
-        gradients = [
-            torch.zeros_like(p)
-            if p.grad is None
-            else p.grad.to_dense()
-            if p.grad.is_sparse
-            else p.grad
-            for p in self.parameters
-        ]
-        return self._copied(gradients.__getitem__, slice(None), self.dtype)
-
-    @contextmanager
-    def with_gradient(self, row: Tensor) -> Iterator[None]:
-        """Put a copy of a row in place of the gradients for a while. Optimisers may change it."""
-        saved = [p.grad for p in self.parameters]
-        try:
-            for p, values in zip(self.parameters, row[0].split(self.sizes), strict=True):
-                p.grad = torch.empty_like(p)
-                assign(p.grad, values)
-            yield
-        finally:
-            for p, gradient in zip(self.parameters, saved, strict=True):
-                p.grad = gradient
-
-    def chunks(self) -> list[slice]:
-        """Cut the columns in runs that take little memory, equally many for each rank's shard."""
-        size = sum(p.numel() for p in self.parameters)
-        return slices(self.shape[1], min(-(-size // CHUNK), _MOST_CHUNKS))
-
-    def columns_of(self, other: "Row") -> Tensor | slice:
-        """Return where in this row the parameters of another are."""
-        if other.shape == self.shape:
-            return slice(None)
-        chosen = set(other.parameters)
-        kept = torch.tensor([p in chosen for p in self.parameters])
-        return kept.repeat_interleave(torch.tensor(self.sizes))
+    def add(self, columns: slice, values: Tensor) -> None:
+        """Add to some columns."""
+        for k, own, part in self._overlaps(columns):
+            if (view := self._view(k)) is not None:
+                view[:, own].add_(values[:, part].to(view.device))
+                continue
+            for chunk in self.chunks(shifted(own, -self._starts[k])):
+                self[chunk] = self[chunk].add_(
+                    values[:, shifted(chunk, columns.start)].to(self.device)
+                )
 
     def _source(self, k: int) -> Tensor:
         return self.parameters[k]
 
-    def _assign(self, k: int, values: Tensor) -> None:
-        assign(self.parameters[k], values)
+    def _assign(self, k: int, own: slice, values: Tensor) -> None:
+        if self.parameters[k].stride() == (0,):  # It is `absent`.
+            return
+        for held, new in self._paired(self._source(k), own, values):
+            held.copy_(new)
 
-    def _copied(
-        self, tensor: Callable[[int], Tensor], columns: slice, dtype: torch.dtype
-    ) -> Tensor:
-        start, stop, _ = columns.indices(self.shape[1])
-        pinned = self._offload and self.parameters[0].is_cuda
-        row = torch.empty(1, stop - start, dtype=dtype, device=self.device, pin_memory=pinned)
-        for k, own, part in self._overlaps(columns):
-            row[0, part] = self._read(tensor(k)).flatten()[own]
-        return row
+    def _paired(self, tensor: Tensor, own: slice, values: Tensor) -> Iterator[Sequence[Tensor]]:
+        """Yield matching views of a run of a tensor's entries, and of as many values."""
+        if not (tensor := local(tensor)).is_contiguous():
+            first = 0
+            for block in blocks(tensor.shape, own.start, own.stop):
+                held = tensor[tuple(slice(it.start, it.stop) for it in block)]
+                yield held, values[first : (first := first + held.numel())].view(held.shape)
+            return
+        yield (held := tensor.view(-1)[own]), values
+        if self._mapped and is_mapped(held):
+            page_out(held.data_ptr(), held.nbytes)
 
     def _overlaps(self, columns: slice) -> Iterator[tuple[int, slice, slice]]:
-        """Yield each parameter among some columns, with their place in it and its place in them."""
-        start, stop, _ = columns.indices(self.shape[1])
+        """Yield each tensor among some columns, with their place in it and its place in them."""
+        start, stop = columns.start, columns.stop
         for k in range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)):
-            first, last = max(start, self._starts[k]), min(stop, self._starts[k + 1])
-            own = slice(first - self._starts[k], last - self._starts[k])
-            yield k, own, slice(first - start, last - start)
+            both = slice(max(start, self._starts[k]), min(stop, self._starts[k + 1]))
+            yield k, shifted(both, self._starts[k]), shifted(both, start)
 
     def _view(self, k: int) -> Tensor | None:
-        """Return a parameter's memory as a part of the row, if it has that form."""
-        parameter = self.parameters[k]
-        if is_sharded(parameter) and not self.shards:
-            return None
-        own = local(parameter)
+        """Return a tensor's memory as a part of the row, if it has that form."""
+        own = local(self.parameters[k])
         fits = own.is_contiguous() and (own.dtype, own.device) == (self.dtype, self.device)
-        return own.view(1, -1) if fits else None
+        return own.view(1, -1) if fits and not self._mapped else None

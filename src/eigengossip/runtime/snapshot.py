@@ -5,20 +5,33 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.rows import State
+from eigengossip.core.tensors import Tensors
 from eigengossip.runtime import conversion
 from eigengossip.runtime.network.thread import logger
 from eigengossip.runtime.node import Node
 from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.protocol.standing import Standing
-from eigengossip.runtime.row import is_sharded, local, plain_name, refill
+from eigengossip.runtime.row import (
+    copy,
+    in_memory,
+    is_mapped,
+    is_sharded,
+    local,
+    plain_name,
+    refill,
+)
+from eigengossip.runtime.shards.placement import REMAINDER, Holding, Placement, SpreadState
+from eigengossip.runtime.shards.share import Share
 from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.sites.peers import SitePeers
+from eigengossip.runtime.transport.collectives import share
 
 FORMAT = "eigengossip.optimizer"
-VERSION = 4
+VERSION = 5
 _OF_THE_GOSSIP = "the topology", "the seed of the gossip"  # Any elastic node can use any state.
 _ALGORITHM, _OUTER, _ORDER = "the algorithm", "the outer rule", "the order of the tensors"
 
@@ -42,10 +55,11 @@ def snapshot(node: Node, position: Position) -> dict[str, Any]:
         "facts": dict(node.facts),
         **position._asdict(),
         "model": _model_state(node),
-        "parameters": _others(node),
+        "parameters": list(_others(node).values()),
         "untrained": {k: local(p) for k, p in node.frozen.tensors.items() if k not in unchanged},
         "frozen": unchanged,
         "remainder": node.row.remainder,
+        "layout": layout(node),
     }
     if isinstance(peers, ElasticPeers):
         it = peers.standing
@@ -58,6 +72,20 @@ def snapshot(node: Node, position: Position) -> dict[str, Any]:
     elif isinstance(peers, SitePeers):
         own["lineage"] = peers.lineage
     return own
+
+
+def layout(node: Node) -> dict[str, Any]:
+    """Return which part of the model and of the algorithm's state this rank has."""
+    view, rank = node.view, node.view.ranks.rank
+    owned = view.placements[rank].owned
+    shards = owned.shards if owned and view.columns.dealt else None
+    runs = None if shards is None else [[it.start, it.start + it.size] for it in shards]
+    return {
+        "ranks": view.ranks.size,
+        "boxes": view.boxes[rank],
+        "columns": runs,
+        "parameters": list(_others(node)),
+    }
 
 
 def check(node: Node, own: dict[str, Any], groups: list[dict[str, Any]]) -> None:
@@ -74,13 +102,14 @@ def check(node: Node, own: dict[str, Any], groups: list[dict[str, Any]]) -> None
             f"{kind.title()} {rank} was given the state of {kind} {own['rank']}; each {kind} has "
             "its own model, so each must save and load its own state."
         )
-    if own.get("shard") != node.shard:
+    view = node.view
+    boxes = own["layout"]["boxes"] if "layout" in own else view.boxes[view.ranks.rank]
+    if boxes != view.boxes[view.ranks.rank] or not _is_own_shard(node, own):
         raise ValueError(
-            "This state is of another shard of the model; shard it as it was on all nodes, and let "
-            "each rank save its own state, as save_checkpoint and torch.distributed.checkpoint do."
+            "This state is of another shard of the model; let each rank save and load its own. A "
+            "site that is now sharded otherwise can go on by load_checkpoint."
         )
-    if found := _difference(node, own):
-        raise ValueError(f"The saved state is of another job: {found}.")
+    require_same_job(node, own)
     digests = node.frozen.digests()
     for name, digest in own.get("frozen", {}).items():
         if digests.get(name) != digest:
@@ -96,6 +125,20 @@ def check(node: Node, own: dict[str, Any], groups: list[dict[str, Any]]) -> None
             f"The optimiser's groups hold {now} parameters, and the saved ones {then}; "
             "build it as it was."
         )
+
+
+def require_same_job(node: Node, own: dict[str, Any]) -> None:
+    """Raise ValueError if a state is of a job that this one cannot go on from."""
+    if found := _difference(node, own):
+        raise ValueError(f"The saved state is of another job: {found}.")
+
+
+def _is_own_shard(node: Node, own: dict[str, Any]) -> bool:
+    if own.get("shard") is None:  # It has the state of the whole model.
+        return bool(node.peers.local) or node.shard is None
+    return "shards" in own or (
+        bool(_sharded(node)) and own["shard"] == torch.distributed.get_rank()
+    )
 
 
 def _difference(node: Node, own: dict[str, Any]) -> str | None:
@@ -140,28 +183,72 @@ def restore(node: Node, own: dict[str, Any], parts: Composed, *, with_optimizer:
     for name, buffer in node.buffers.items():  # It may have grown.
         if names.get(name) in model:
             refill(buffer, model[names[name]])
-    node.model.load_state_dict(model, strict=False)
-    for tensor, values in zip(_others(node), own["parameters"], strict=True):
-        tensor.copy_(values)
+    for name, it in node.model.state_dict(keep_vars=True).items():
+        if (
+            isinstance(it, Parameter)
+            and is_mapped(model.get(name))
+            and it.shape == model[name].shape
+        ):
+            model[name] = copy(it, model[name])
+    node.model.load_state_dict(in_memory(model), strict=False)
+    for tensor, values in zip(_others(node).values(), own["parameters"], strict=True):
+        copy(tensor, values)
     restore_untrained(node, own, node.frozen.tensors.keys() - node.view.local)
-    row, name = node.row, own["facts"][_ALGORITHM][0]
+    view, name = node.view, own["facts"][_ALGORITHM][0]
     if with_optimizer:
-        row.find_iterates()
+        view.row.find_iterates()
     else:
-        row.restart()
-    row.take_remainder(None if own.get("remainder") is None else own["remainder"].clone())
-    state = {key: rows.to(row.device, copy=True) for key, rows in own["algorithm"].items()}
-    state = parts.migrated(state) if own["version"] == 1 else state
-    # Before version 4, parameters that share their memory each had their columns.
-    then = node.view.weights if own["version"] < 4 and node.view.weights.shape != row.shape else row
+        view.row.restart()
+    view.row.remainder = None
+    saved = _saved_state(node, own, parts)
+    remainder = saved.entries(REMAINDER, view.placements, view.allocate, 1).get(REMAINDER)
+    view.row.take_remainder(remainder)
+    saved = saved.without(REMAINDER)
     other = _changed(node, own, _ALGORITHM) or _changed(node, own, _OUTER)
     recoded = _changed(node, own, "survive") and Composed.of(node.algorithm).codec
-    if other or recoded or then is not row:
-        state = conversion.converted(state, name, parts, then, row)
+    if other or recoded or not saved.cut_as(view.placements):
+        state = conversion.converted(saved, name, parts, view)
+    else:
+        state = saved.moved(view.placements, view.allocate)
     if _changed(node, own, _ALGORITHM):
         node.saved_with = name
         logger.warning("The job goes on with %s, in place of %s.", node.algorithm.name, name)
     return Position(own["rounds"], own["bytes_sent"], state)
+
+
+def _saved_state(node: Node, own: dict[str, Any], parts: Composed) -> SpreadState:
+    """Return the algorithm's state of the whole site, as it was kept."""
+    view, fragments = node.view, conversion.keys_of(own["facts"][_ALGORITHM][0])["fragments"]
+
+    def state(saved: dict[str, Any]) -> State:
+        found = parts.migrated(saved["algorithm"]) if saved["version"] == 1 else saved["algorithm"]
+        return found | ({} if (it := saved.get("remainder")) is None else {REMAINDER: it})
+
+    def kept(saved: dict[str, Any], boxes: dict[str, Any]) -> list[Any]:
+        """Return the boxes, the state's columns if it was dealt, and whether it was by shard."""
+        found = saved.get("layout", {"boxes": boxes, "columns": None})
+        return [found["boxes"], found["columns"], saved.get("shard") is not None]
+
+    def placement(boxes: dict[str, Any], runs: Any, apart: bool) -> Placement:
+        (held,), whole = view.shares(view.distinct, [boxes]), Share.whole(view.width(view.distinct))
+        if own["version"] < 4 and view.weights.shape != view.row.shape:
+            return Placement(view.with_ties(), None)  # Tied parameters each had their columns.
+        if runs is not None:
+            return Placement(held, Share.of_runs(runs))
+        if apart or not node.peers.local:
+            return Placement(held, None)
+        return Placement(held if own["version"] > 4 else whole, whole)
+
+    if "shards" in own:  # Each rank has read the files of all that the site then had.
+        holdings = [
+            Holding(rank, placement(*kept(it, {})), state(it))
+            for it in own["shards"]
+            for rank in range(view.ranks.size)
+        ]
+        return SpreadState(view.ranks, holdings, view.width(view.distinct), fragments)
+    mine = kept(own, view.boxes[view.ranks.rank])
+    said = share(view.ranks, "the shards", mine).values() if mine[0] else [mine] * view.ranks.size
+    return view.spread_state(state(own), [placement(*it) for it in said], fragments)
 
 
 def restore_untrained(node: Node, own: dict[str, Any], names: Collection[str]) -> None:
@@ -169,7 +256,7 @@ def restore_untrained(node: Node, own: dict[str, Any], names: Collection[str]) -
     tensors = node.frozen.tensors
     for name, values in own.get("untrained", {}).items():
         if name in names:
-            local(tensors[name]).copy_(values)
+            copy(tensors[name], values)
 
 
 def key(node: Node) -> str:
@@ -191,7 +278,7 @@ def _model_state(node: Node) -> dict[str, Any]:
     }
 
 
-def _others(node: Node) -> list[Tensor]:
+def _others(node: Node) -> Tensors:
     """Return this rank's part of the trained parameters that are sharded or outside the model."""
     known = set(node.model.parameters())
-    return [local(p) for p in node.view.weights.parameters if is_sharded(p) or p not in known]
+    return {k: local(p) for k, p in node.view.trained.items() if is_sharded(p) or p not in known}

@@ -1,13 +1,25 @@
 """What is gossiped of a model, which a framework may cast, shard or tie after it is wrapped."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.exchanges import PREFIX
+from eigengossip.algorithms.rows import State
+from eigengossip.core.tensors import CPU, kept
 from eigengossip.runtime.membership.admission import trained_parameters
-from eigengossip.runtime.row import Row, memory_of, plain_name
+from eigengossip.runtime.row import Row, box_of, is_sharded, local, memory_of, plain_name
+from eigengossip.runtime.shards.columns import Columns, Gathered, dealt_share
+from eigengossip.runtime.shards.placement import REMAINDER, Holding, Placement, SpreadState
+from eigengossip.runtime.shards.share import Box, Shard, Share
+from eigengossip.runtime.shards.spread import Holder, Spread
+from eigengossip.runtime.transport import collectives
+from eigengossip.runtime.transport.peers import Alone, Peers
 from eigengossip.runtime.wrapped.combined import parameters_of
 from eigengossip.runtime.wrapped.iterates import Iterates
 
@@ -20,11 +32,20 @@ class View:
     trained, distinct
         The parameters by name, and the same with only one of those that share their memory.
     weights, row
-        The rows of those two. The first is for copying a model, and the second for the algorithm.
+        What this rank holds of those two: for copying a model, and for the algorithm.
+    columns
+        What it steps and exchanges.
+    ranks, boxes, placements
+        The ranks of the site, what each holds of each sharded parameter, and of the row and state.
+    by_shard
+        Whether it gossips its own shard, with the ranks that hold the same at the other nodes.
     """
 
     weights: Row
     row: Iterates
+    columns: Columns
+    boxes: list[dict[str, Box]]
+    placements: list[Placement]
 
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, local: Collection[str], *, offload: bool
@@ -36,16 +57,93 @@ class View:
         self.distinct = _distinct(self.trained)
         self._held: list[Any] = []
 
-    def lay_out(self, *, shards: bool) -> None:
-        """Make the rows, of this rank's ``shards`` or of the whole parameters."""
-        options = {"shards": shards, "offload": self._offload}
-        self.weights = Row(list(self.trained.values()), **options)
-        self.row = Iterates(list(self.distinct.values()), self._optimizer, **options)
-        self._types = [p.dtype for p in self.trained.values()]
+    @property
+    def named(self) -> dict[str, nn.Parameter]:
+        """All parameters, whether or not they are trained."""
+        return {plain_name(name): p for name, p in self._model.named_parameters()} | self.trained
 
-    def plain_row(self) -> Row:
-        """Return the row of the distinct parameters themselves."""
-        return Row(self.row.parameters, shards=self.row.shards, offload=self._offload)
+    def lay_out(self, ranks: Peers | None, parts: Composed, *, by_shard: bool) -> None:
+        """Make the rows. The ``ranks`` are those of a site, which do so together."""
+        self._site, self.ranks, self._parts, self.by_shard = (
+            ranks,
+            ranks or Alone(),
+            parts,
+            by_shard,
+        )
+        self.weights = Row(self.trained.values())
+        self.row = Iterates(self.distinct.values(), self._optimizer, offload=self._offload)
+        self._types, size = [p.dtype for p in self.trained.values()], self.ranks.size
+        own = {name: box_of(p) for name, p in self.named.items() if ranks and is_sharded(p)}
+        said = collectives.share(self.ranks, "the shards", own).values() if own else [own] * size
+        self.boxes, fragments = list(said), parts.timing.fragments
+        held, width = self.shares(self.distinct), self.width(self.distinct)
+        if by_shard or all(share.width == width for share in held):
+            self.placements = [Placement(it, None if by_shard else it) for it in held]
+            apart = by_shard and size > 1
+            self.columns = Columns(self.row, fragments, offload=self._offload, own_messages=apart)
+            return
+        dealt = parts.elementwise
+        self.placements = [
+            Placement(it, dealt_share(width, fragments, size, k) if dealt else Share.whole(width))
+            for k, it in enumerate(held)
+        ]
+        place = self.placements, self.ranks
+        self.columns = Gathered(
+            self.row, fragments, width, *place, offload=self._offload, dealt=dealt
+        )
+
+    def shares(
+        self, named: Mapping[str, Tensor], boxes: Sequence[Mapping[str, Box]] = ()
+    ) -> list[Share]:
+        """Return what each rank holds of the row of some parameters, or held with other boxes."""
+        shapes = [(p if self._site else local(p)).shape for p in named.values()]
+        return [Share.of(shapes, map(own.get, named)) for own in boxes or self.boxes]
+
+    def with_ties(self) -> Share:
+        """Return where the distinct parameters are in the row of all."""
+        starts = dict(zip(self.trained, accumulate(self.weights.sizes, initial=0), strict=False))
+        sizes = {name: local(p).numel() for name, p in self.distinct.items()}
+        columns = accumulate(sizes.values(), initial=0)
+        shards = (
+            Shard(start, starts[name], (size,), (range(size),))
+            for (name, size), start in zip(sizes.items(), columns, strict=False)
+        )
+        return Share(tuple(shards), self.weights.shape[1])
+
+    def width(self, named: Mapping[str, Tensor]) -> int:
+        """Return how many entries of some parameters the node has."""
+        return sum((p if self._site else local(p)).numel() for p in named.values())
+
+    def spread(self, named: Mapping[str, Tensor], row: Row | None = None) -> Spread:
+        """Return the node's row of some parameters, or a row that is sharded as they are."""
+        row = row or Row(named.values())
+        holders = (Holder(*it, row) for it in enumerate(self.shares(named)))
+        return Spread(self.ranks, holders, self.width(named), "the gathering of a chunk")
+
+    def spread_state(
+        self, state: State, placements: Sequence[Placement] = (), fragments: int = 0
+    ) -> SpreadState:
+        """Return the site's state, given this rank's. It may have been kept in another way."""
+        placements, ranks = placements or self.placements, self.ranks
+        holdings = [Holding(k, it, state) for k, it in enumerate(placements)]
+        if len(set(placements)) > 1:
+            forms = {key: list(it.shape) for key, it in state.items()}
+            for rank, theirs in collectives.share(ranks, "the shards", forms).items():
+                like = {key: state[key].new_empty(()).expand(it) for key, it in theirs.items()}
+                holdings[rank] = Holding(
+                    rank, placements[rank], state if rank == ranks.rank else like
+                )
+        count = fragments or len(self.columns.fragments)
+        return SpreadState(ranks, holdings, self.width(self.distinct), count)
+
+    def allocate(self, key: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Return memory for an entry of the state."""
+        return kept(shape, dtype, self.row.device, self.device_of(key) != self.row.device)
+
+    def device_of(self, key: str) -> torch.device:
+        """Return where an entry of the state is. A rule computes on all of its own at once."""
+        offload = self._offload and (key.startswith(PREFIX) or key == REMAINDER)
+        return CPU if offload else self.row.device
 
     def reshard(self) -> None:
         """Drop what FSDP2 has gathered, which would hide the parameters and outlast a change."""
@@ -68,7 +166,7 @@ class View:
         if set(held) - {*self.trained.values(), *local}:
             found = trained_parameters(self._model, self._optimizer, self.local)
             shapes = ([p.shape for p in it.values()] for it in (found, self.trained))
-            if started or row.shards or next(shapes) != next(shapes):
+            if started or self.by_shard or next(shapes) != next(shapes):
                 return False
             self.trained = found
         if started and _distinct(self.trained).keys() - self.distinct.keys():
@@ -76,7 +174,7 @@ class View:
         self.distinct = self.distinct if started else _distinct(self.trained)
         retyped = self._types != [p.dtype for p in self.trained.values()]
         if retyped or old != list(map(id, self.distinct.values())):
-            self.lay_out(shards=row.shards)
+            self.lay_out(self._site, self._parts, by_shard=self.by_shard)
         self.row.take_remainder(row.remainder)
         self._held = marks
         return True

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eigengossip.algorithms.options import value_of
-from eigengossip.algorithms.rows import Rows, cast, namespace, zeros
+from eigengossip.algorithms.rows import BLOCK, Rows, cast, namespace, zeros
 from eigengossip.core.limits import choice, number
 
 _MOST_SHORT = 2**31  # entries whose positions fit 32 bits
-_BLOCK = 64  # entries that share a scale
 
 
 class Packing(NamedTuple):
@@ -93,32 +92,35 @@ def decoded(message: Rows | Encoded) -> Rows:
 
 def integers(v: Rows, bits: int) -> Encoded:
     """Round to the nearest of ``2^bits - 1`` levels, which span each block of 64 entries."""
-    (rows, width), top, xp = v.shape, 2 ** (bits - 1) - 1, namespace(v)
-    count = -(-width // _BLOCK)
-    blocks = xp.zeros((rows, count, _BLOCK), dtype=xp.float32, device=v.device)
-    blocks.reshape(rows, count * _BLOCK)[:, :width] = v
-    scales = bfloat16(xp.amax(abs(blocks), 2) / top).decoded()
-    blocks /= (scales + (scales == 0))[:, :, None]
-    levels = cast(blocks.round().clip(-top, top), xp.int8).reshape(rows, count * _BLOCK)
-    dtype = v.dtype
+    (rows, width), top, xp, dtype = v.shape, 2 ** (bits - 1) - 1, namespace(v), v.dtype
+    count, size = -(-width // BLOCK), math.ceil(width * bits / 8)
+    if width % BLOCK:
+        padded = xp.zeros((rows, count * BLOCK), dtype=xp.float32, device=v.device)
+        padded[:, :width], v = v, padded
+    blocks = cast(v, xp.float32).reshape(rows, count, BLOCK)
+    levels = abs(blocks)
+    scales = bfloat16(xp.amax(levels, 2) / top).decoded()
+    xp.divide(blocks, (scales + (scales == 0))[:, :, None], out=levels)
+    xp.clip(xp.round(levels, out=levels), -top, top, out=levels)
 
     def decode(levels: Rows, scales: Rows) -> Rows:
-        values = levels.reshape(*scales.shape, _BLOCK) * scales[:, :, None]
+        values = cast(levels, xp.float32).reshape(*scales.shape, BLOCK)
+        values *= scales[:, :, None]
         return cast(values.reshape(levels.shape)[:, :width], dtype)
 
     def pack(levels: Rows, scales: Rows) -> tuple[Rows, Rows]:
+        """Put the second half of the levels in the high bits. Neighbours would be far slower."""
         if bits == 4:
-            levels = levels[:, ::2] << 4 | levels[:, 1::2] & 15
+            levels = (levels[:, :size] & 15).add_(levels[:, size : 2 * size], alpha=16)
         return levels[:, :size], scales.bfloat16()
 
     def unpack(_: object, packed: Rows, scales: Rows) -> tuple[Rows, Rows]:
-        if bits == 4:
-            packed = xp.stack([packed >> 4, packed << 4 >> 4], 2).flatten(1)
-        padding = 0, count * _BLOCK - packed.shape[1]
-        return xp.nn.functional.pad(packed, padding), scales.float()
+        halves = [16 * packed >> 4, packed >> 4] if bits == 4 else [packed]
+        padding = packed.new_zeros(len(packed), count * BLOCK - size * len(halves))
+        return xp.cat([*halves, padding], 1), scales.float()
 
-    size = math.ceil(width * bits / 8)
-    return Encoded((levels, scales), size + 2 * count, decode, Packing(pack, unpack))
+    parts = cast(levels, xp.int8).reshape(rows, count * BLOCK), scales
+    return Encoded(parts, size + 2 * count, decode, Packing(pack, unpack))
 
 
 def top_k(v: Rows, share: float) -> Encoded:

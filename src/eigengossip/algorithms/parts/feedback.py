@@ -51,14 +51,15 @@ def against_copies(y: Rows, codec: Codec, gamma: float, state: State, now: Round
     if (period := now.traffic.gossip.schedule.period) and "copy.0" not in state:
         initial = state.pop("initial", 0 * y)
         for turn in range(period):
-            state |= {f"copy.{turn}": initial, f"sum.{turn}": 0 * y}
+            state |= {f"copy.{turn}": 1 * initial, f"sum.{turn}": 0 * y}
     copy, total = (f"{key}.{now.traffic.turn(now.index)}" for key in ("copy", "sum"))
     message = codec(y - state[copy])
-    state[copy], correction = state[copy] + message.decoded(), now.start_correction(message)
+    state[copy] = now.plus(state[copy], message.decoded(), into=state[copy])
+    add = now.start_adding(state[total], message)
 
     def finish() -> Rows:
-        state[total] = state[total] + correction()
-        return gamma * state[total]
+        state[total] = add()
+        return state[total] if gamma == 1 else gamma * state[total]
 
     return finish
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from eigengossip.algorithms.parts.optimizers import require_decay
+from eigengossip.algorithms.round import Round
 from eigengossip.algorithms.rows import Rows, State
 from eigengossip.core.limits import number
 
@@ -25,11 +26,13 @@ class Outer:
         number("outer-lr", self.lr, positive=True)
         require_decay("outer-momentum", self.momentum)
 
-    def step(self, y: Rows, state: State) -> Rows:
+    def step(self, y: Rows, state: State, now: Round) -> Rows:
         """Return the step from the state's anchor, given the model now, and update the momentum."""
-        d = state["anchor"] - y
-        state["momentum"] = momentum = self.momentum * state.get("momentum", 0) + d
-        return state["anchor"] - self.lr * (d + self.momentum * momentum)
+        anchor, beta = state["anchor"], self.momentum
+        d = anchor - y
+        last = state["momentum"] if "momentum" in state else 0 * d
+        state["momentum"] = momentum = now.plus(d, last, beta, into=last)
+        return now.plus(anchor, now.plus(d, momentum, beta, into=d), -self.lr, into=y)
 
     @property
     def gain(self) -> float:

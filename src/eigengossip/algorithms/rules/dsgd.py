@@ -15,6 +15,7 @@ class DSGD(Algorithm):
     """The paper's Eq. 2, ``x <- W (x - eta g)``: descend, then average."""
 
     label = "dsgd"
+    elementwise = True
 
     def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
         """Advance one round."""
@@ -29,6 +30,7 @@ class Overlap(Algorithm):
     """
 
     label = "overlap"
+    elementwise = True
     refuses = dict.fromkeys(
         ("delay", "fragments", "outer"), "it sends the model from before its step (dsgd takes them)"
     )

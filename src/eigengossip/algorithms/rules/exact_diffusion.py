@@ -16,6 +16,7 @@ class ExactDiffusion(Algorithm):
     """
 
     label = "exact-diffusion"
+    elementwise = True
     needs_every_node = corrects_drift = True
     refuses = dict.fromkeys(
         ("every", "delay", "fragments", "outer"),

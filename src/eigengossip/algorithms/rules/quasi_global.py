@@ -18,6 +18,7 @@ class QuasiGlobal(Algorithm):
     """
 
     label = "quasi-global"
+    elementwise = True
     refuses = dict.fromkeys(("optimizer", "outer"), "its own momentum would gather theirs again")
     beta: float = 0.9
 

@@ -20,6 +20,7 @@ class Tracking(Algorithm):
     """
 
     label = "tracking"
+    elementwise = True
     needs_every_node = corrects_drift = True
     refuses: ClassVar = {"outer": "its estimate of the gradient knows nothing of an outer step"}
 

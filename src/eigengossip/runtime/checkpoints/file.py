@@ -9,7 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from eigengossip.core.tensors import tree_map
 from eigengossip.io.files import replacing
+from eigengossip.runtime.row import mapped
 
 FORMAT = "eigengossip.rank"
 VERSION = 1
@@ -39,7 +41,7 @@ def write(path: Path, optimizer: Stateful, others: Mapping[str, Stateful]) -> No
         "generators": _generators(),
     }
     with replacing(path) as scratch:
-        save(_plain(document), scratch)
+        save(tree_map(_plain, document), scratch)
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(scratch):
             raise ValueError(
                 f"A state holds {', '.join(sorted(unsafe))}, which could not be loaded safely; "
@@ -61,14 +63,14 @@ def save(value: Any, path: Path) -> None:
 
 
 def read(path: Path, *, whole: bool = True) -> dict[str, Any]:
-    """Return a file's content. Unless it is read ``whole``, its tensors are not checked."""
+    """Return a file's content, with its tensors `mapped`. Only if ``whole`` are they checked."""
     try:
         with zipfile.ZipFile(path) as archive:
             if any(member.compress_type for member in archive.infolist()):
                 raise zipfile.BadZipFile  # PyTorch compresses nothing, and would unpack any size.
             if whole and torch.serialization.get_crc32_options() and archive.testzip():
                 raise zipfile.BadZipFile  # PyTorch writes checksums, and does not read them.
-        document = torch.load(path, "cpu", weights_only=True, mmap=not whole)
+        document = tree_map(mapped, torch.load(path, "cpu", weights_only=True, mmap=True))
         later, _ = document["version"] > VERSION, document["others"]
     except Exception as error:  # A damaged archive can raise nearly anything.
         raise DamagedError(
@@ -91,11 +93,7 @@ def require_names(path: Path, document: dict[str, Any], others: Mapping[str, Sta
 
 def _plain(value: Any) -> Any:
     """Turn NumPy's scalars into Python's. A schedule with ``np.cos`` makes the step size one."""
-    if isinstance(value, np.generic):
-        return value.item()
-    if type(value) is dict:
-        return {key: _plain(each) for key, each in value.items()}
-    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _generators() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A rank's own subfolder of checkpoints, which has one writer."""
 
+import math
 import weakref
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import torch.distributed as dist
 from filelock import FileLock, Timeout
 
 from eigengossip.io.files import PathLike
+from eigengossip.runtime.checkpoints import file
+from eigengossip.runtime.checkpoints.resharding import saved_ranks
 from eigengossip.runtime.transport.peers import Peers
 
 _LOCK_SECONDS = 2.0  # for the children of a killed writer, which hold its lock, to end
@@ -33,6 +36,7 @@ class RankFolder:
         else:
             self.own = top / f"group-{dist.get_global_rank(peers.group, 0)}" / f"rank-{peers.rank}"
         self.top, self._of_site, self._found = top, bool(peers.local), self._stamps()
+        self._rank = peers.local.rank if peers.local else 0
         self._lock: FileLock | None = None
         self.continued = False
 
@@ -45,11 +49,16 @@ class RankFolder:
             peers.on_close.append(opened[top].release)
         return opened[top]
 
+    @property
+    def folder(self) -> Path:
+        """That of its files. A group's ranks may have saved without its subfolder."""
+        return self.own if self._of_site or self.own.exists() else self.top / self.own.name
+
     def saved(self) -> dict[int, Path]:
-        """Return its files by their rounds."""
-        # A group's ranks may have saved without its subfolder.
-        folder = self.own if self._of_site or self.own.exists() else self.top / self.own.name
-        return {rounds_of(path): path for path in _files(folder, "")}
+        """Return its files by their rounds, or the first rank's where the site had not this one."""
+        first = _files(self.own.with_name("rank-0"), "") if self._of_site and self._rank else []
+        borrowed = [path for path in first if _ranks_of(path) <= self._rank]
+        return {rounds_of(path): path for path in (*_files(self.folder, ""), *borrowed)}
 
     def of_others(self) -> list[Path]:
         """Return the files of the job's other ranks that are on this disk."""
@@ -116,6 +125,13 @@ class RankFolder:
 def rounds_of(path: Path) -> int:
     """Return the round that a file is named for."""
     return int(path.stem.removeprefix("round-"))
+
+
+def _ranks_of(path: Path) -> float:
+    try:
+        return saved_ranks(file.read(path, whole=False)) or math.inf
+    except (file.DamagedError, KeyError):  # Its writer may have just removed it.
+        return math.inf
 
 
 def _files(folder: Path, pattern: str) -> list[Path]:

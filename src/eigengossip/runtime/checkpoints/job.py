@@ -15,7 +15,7 @@ from typing import Any
 
 from eigengossip.io.files import PathLike, replacing
 from eigengossip.runtime import snapshot
-from eigengossip.runtime.checkpoints import file
+from eigengossip.runtime.checkpoints import file, resharding
 from eigengossip.runtime.checkpoints.file import DamagedError, Stateful
 from eigengossip.runtime.checkpoints.folder import RankFolder, rounds_of
 from eigengossip.runtime.errors import PeerError, PeerWarning
@@ -23,7 +23,7 @@ from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.network.thread import logger
 from eigengossip.runtime.optimizer import GossipOptimizer
 from eigengossip.runtime.protocol.standing import Standing
-from eigengossip.runtime.row import is_sharded
+from eigengossip.runtime.row import in_memory, is_sharded
 from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.transport.collectives import share_by_name
 from eigengossip.runtime.transport.peers import Peers
@@ -87,17 +87,17 @@ def load_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
     (own := RankFolder.of(folder, peers)).looked()
     peers.termination.save = partial(_save, folder, others)
     paths = _by_work(own, optimizer) if peers.elastic else _held_by_all(own, peers)
-    found, damage = _first_sound(paths, peers, others)
+    found, damage = _first_sound(paths, optimizer, others)
     if found:
         (best, latest), mine = found, list(own.saved().values())
         if peers.elastic and any(_among(peers, _LOADING, best not in mine).values()):
-            found = _first_sound([it for it in paths if it in mine], peers, others)[0] or found
+            found = _first_sound([it for it in paths if it in mine], optimizer, others)[0] or found
         # All but the model is this node's own, if it has any: another's would repeat its data.
         path, document = found
         optimizer.load_state_dict(document["optimizer"] | {"gossip": latest["optimizer"]["gossip"]})
         for name, other in others.items():
-            other.load_state_dict(document["others"][name])
-        if path in mine:
+            other.load_state_dict(in_memory(document["others"][name]))
+        if path.parent == own.folder:
             file.restore_generators(document["generators"])
         if best not in mine and optimizer.rounds == rounds_of(best):
             taken = "model" if path in mine else "whole state"
@@ -266,15 +266,16 @@ def _standings(paths: list[Path], nodes: int) -> dict[Path, Standing]:
 
 
 def _first_sound(
-    paths: list[Path], peers: Peers, others: Mapping[str, Stateful]
+    paths: list[Path], optimizer: GossipOptimizer, others: Mapping[str, Stateful]
 ) -> tuple[tuple[Path, dict[str, Any]] | None, str | None]:
     """Return the first file of a round that all ranks can read, and the first damage on the way."""
-    damage = None
+    damage, peers = None, optimizer.peers
     while True:
         document, harm, fault = None, None, None
         try:
             if paths:
-                file.require_names(paths[0], document := file.read(paths[0]), others)
+                file.require_names(paths[0], read := file.read(paths[0]), others)
+                document = resharding.fitted(paths[0], read, optimizer.node)
         except DamagedError as error:
             harm = str(error) if paths[0].exists() else None
         except ValueError as error:

@@ -11,23 +11,25 @@ from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.core.limits import MAX_SEED, whole
-from eigengossip.core.tensors import CPU
+from eigengossip.core.tensors import CPU, Tensors
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.repair import weighted_pairs
-from eigengossip.runtime.frozen import Frozen, digest
+from eigengossip.runtime.frozen import Frozen, digest, digest_of
 from eigengossip.runtime.membership import admission
 from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.membership.launch import START_TIMEOUT, TIMEOUT, join_as, require_nodes
 from eigengossip.runtime.network.addresses import Sites
 from eigengossip.runtime.node import Node
 from eigengossip.runtime.protocol.facts import Facts
-from eigengossip.runtime.round import require_fitting
-from eigengossip.runtime.row import Row, is_sharded, local
+from eigengossip.runtime.row import Row, is_sharded
+from eigengossip.runtime.shards.spread import Spread
 from eigengossip.runtime.sites import start
+from eigengossip.runtime.sites.peers import SitePeers
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.peers import Peers
 from eigengossip.runtime.view import View
+from eigengossip.runtime.wrapped.fitting import applied, require_fitting
 from eigengossip.theory.stability import instability, resolved
 
 
@@ -50,7 +52,7 @@ def start_node(
 
     Sites of an elastic job do only the first of these here, and the rest as they meet.
     """
-    device = CPU if offload and sites else next((p.device for p in model.parameters()), CPU)
+    device = next((p.device for p in model.parameters()), CPU)
     facts = Facts()
 
     def admit(nodes: dict[int, int], size: int, backend: str) -> tuple[Algorithm, Gossip, View]:
@@ -102,12 +104,12 @@ def start_node(
         method, given, view = admit(nodes, len(sites.addresses), "gloo")
         stated = Facts(facts | settings)
         if is_elastic(method, survive):
-            view.lay_out(shards=False)
+            view.lay_out(place.ranks, applied(Composed.of(method), optimizer), by_shard=False)
             frozen = Frozen(model, view.trained.values(), view.local)
-            with torch.no_grad(), view.weights.pieces() as pieces:
-                origin = digest([*pieces, *admission.saved_buffers(model).values()])
-                for name, found in frozen.compared(shards=False).items():
-                    stated.state(f"the digest of the frozen parameter {name}", found[:12])
+            buffers = admission.saved_buffers(model).values()
+            origin = digest_of(view.spread(view.trained)) + digest(buffers)[:8]
+            for name, found in frozen.compared(view).items():
+                stated.state(f"the digest of the frozen parameter {name}", found[:12])
             peers = elastic(place, stated, origin)
             return Node(model, optimizer, method, given, facts, peers, view, frozen, nodes)
         limits = {"timeout": wait, "start_timeout": timeout or START_TIMEOUT}
@@ -126,13 +128,12 @@ def start_node(
             with agreeing(peers, "the start-up check") as stated:
                 method, given, view = admit(nodes, peers.size, peers.backend)
                 stated |= facts | settings
-        if peers.local and _sharded_alike(peers, list(view.trained.values())):
-            peers.replicas = None
-        view.lay_out(shards=peers.replicas is None)
+        ranks = peers.patient if isinstance(peers, SitePeers) else None
+        by_shard = not ranks or _sharded_alike(peers, list(view.trained.values()))
+        view.lay_out(ranks, applied(Composed.of(method), optimizer), by_shard=by_shard)
         frozen = Frozen(model, view.trained.values(), view.local)
-        buffers = list(admission.saved_buffers(model).values())
         with torch.no_grad():
-            _copy_first_model(peers, view.weights, frozen, buffers)
+            _copy_first_model(peers, view, frozen, admission.saved_buffers(model))
     peers.timeout = wait
     if is_elastic(method, survive):
         peers = elastic(start.as_site(peers), Facts(), "")
@@ -159,37 +160,30 @@ def _sharded_alike(peers: Peers, trained: list[Any]) -> bool:
     return all(layout) and all(theirs == layout for theirs in found.values())
 
 
-def _copy_first_model(peers: Peers, row: Row, frozen: Frozen, buffers: list[torch.Tensor]) -> None:
+def _copy_first_model(peers: Peers, view: View, frozen: Frozen, buffers: Tensors) -> None:
     """Send what differs. Sites are refused instead if that is a frozen parameter."""
-    tensors = frozen.tensors
-    with row.pieces() as pieces:
-        own = {
-            "trained": digest(pieces),
-            "buffers": digest(buffers),
-            "frozen": frozen.compared(row.shards),
-        }
-        said = collectives.share_by_name(peers, "the comparison of the models", own)
-        lanes = peers.local.size if peers.local and not peers.replicas else 1
-        # Where each rank of a site has its own shard, it is compared with that of site 0.
-        pairs = [
-            (who, it, list(said.values())[k % lanes]) for k, (who, it) in enumerate(said.items())
-        ]
-        for who, theirs, first in pairs:
-            differing = [
-                name for name, it in first["frozen"].items() if theirs["frozen"][name] != it
-            ]
-            refused = [
-                name
-                for name in differing
-                if not tensors[name].requires_grad or is_sharded(tensors[name])
-            ]
-            if refused and peers.kind == "site":
-                raise ValueError(
-                    f"The sites disagree: the frozen parameter {refused[0]} has other values on "
-                    f"{who} than on site 0; load the same weights, or use the same seed, on all."
-                )
-            frozen.copied.update(differing)
-        sent = [local(tensors[name]) for name in sorted(frozen.copied)]
-        for key, part in ("trained", pieces), ("buffers", buffers):
-            sent += part if any(theirs[key] != first[key] for _, theirs, first in pairs) else []
-        collectives.broadcast(peers, f"the copy of {peers.kind} 0's model", sent)
+    tensors, purpose = frozen.tensors, f"the copy of {peers.kind} 0's model"
+    own = {
+        "trained": digest_of(weights := view.spread(view.trained)),
+        "buffers": digest(buffers.values()),
+        "frozen": frozen.compared(view),
+    }
+    said = collectives.share_by_name(peers, "the comparison of the models", own)
+    first = next(iter(said.values()))
+    for who, theirs in said.items():
+        differing = [name for name, it in first["frozen"].items() if theirs["frozen"][name] != it]
+        refused = [k for k in differing if not tensors[k].requires_grad or is_sharded(tensors[k])]
+        if refused and peers.kind == "site":
+            raise ValueError(
+                f"The sites disagree: the frozen parameter {refused[0]} has other values on "
+                f"{who} than on site 0; load the same weights, or use the same seed, on all."
+            )
+        frozen.copied.update(differing)
+    differ = {key for key in own for theirs in said.values() if theirs[key] != first[key]}
+    if "trained" in differ:
+        collectives.broadcast(peers, purpose, weights)
+    others: list[torch.Tensor] = [tensors[name] for name in sorted(frozen.copied)]
+    others += buffers.values() if "buffers" in differ else ()
+    for dtype in dict.fromkeys(it.dtype for it in others):
+        row = Row(it for it in others if it.dtype == dtype)
+        collectives.broadcast(peers, purpose, Spread.alone(view.ranks, row))

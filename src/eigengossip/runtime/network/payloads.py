@@ -8,17 +8,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from eigengossip.core.mapped import done_with, spooled
 from eigengossip.core.striping import NEAR
 from eigengossip.runtime.network.frames import MOST_CHUNK, Chunk, Credit, Head
 from eigengossip.runtime.network.gauge import MOST_WINDOW, Gauge
 from eigengossip.runtime.protocol.events import Receipt, Received, Send, Sent
-from eigengossip.runtime.protocol.messages import Message
+from eigengossip.runtime.protocol.messages import Message, StateTransfer
 
 #: Flat arrays of bytes.
 Payload: TypeAlias = Sequence[Any]
 #: Returns the memory for a site's payload of some sizes.
 Landing: TypeAlias = Callable[[int, Message, Sequence[int]], Payload]
 
+#: The bytes of a model that is handed over, beyond which it waits in a file at both ends.
+SPOOLED_BYTES = 2**24
 _SMALL = 2**14  # bytes of a payload that goes with the messages
 _PACED_CHUNK = 2**18
 _BURST_SECONDS = 0.02  # by which a sender that has fallen behind its pace may catch up
@@ -26,6 +29,8 @@ _BURST_SECONDS = 0.02  # by which a sender that has fallen behind its pace may c
 
 def new_memory(site: int, message: Message, sizes: Sequence[int]) -> Payload:
     """Return the `Landing` of a payload that nobody has expected."""
+    if isinstance(message, StateTransfer) and sum(sizes) > SPOOLED_BYTES:
+        return spooled(sizes)
     return [np.empty(size, np.uint8) for size in sizes]
 
 
@@ -79,7 +84,8 @@ class Sender:
                 self.due = self._next
                 return
             else:
-                yield self._chunk(own, lanes, now)
+                yield (chunk := self._chunk(own, lanes, now))
+                done_with(parts[chunk.part], chunk.offset, len(chunk.data))
 
     def _chunk(self, own: _Outgoing, lanes: int, now: float) -> Chunk:
         gauge = self.gauge
@@ -147,6 +153,7 @@ class Receiver:
         if not 0 < size <= min(own.missing, len(part) - chunk.offset):
             raise ValueError("a chunk outside its payload")
         memoryview(part)[chunk.offset : chunk.offset + size] = chunk.data
+        done_with(part, chunk.offset, size)
         own.missing -= size
         self._arrived[chunk.lane] += size
 

@@ -27,7 +27,7 @@ class Collectives:
         self._state, self._linking, self._membership = state, linking, membership
         self._parcels: dict[tuple[int, int], deque[Any]] = {}  # by site and tag
         self._ready: set[tuple[int, int]] = set()
-        self._held: dict[tuple[int, int], list[tuple[int, Any]]] = {}  # tags and payloads
+        self._held: dict[tuple[int, int], Any] = {}
 
     def arrived(self, link: Link, parcel: Parcel, payload: Any) -> None:
         """Keep a parcel until it is fetched."""
@@ -43,17 +43,16 @@ class Collectives:
         if (held := self._held.pop((link.site, ready.tag), None)) is None:
             self._ready.add((link.site, ready.tag))
         else:
-            self._send(link, held)
+            self._send(link, ready.tag, held)
 
-    def post(self, parcels: Mapping[int, Mapping[int, Any]], hold_for: int | None = None) -> None:
-        """Send payloads by their tags and sites: now, or when each site is ready for some tag."""
-        for site in self._state.neighbours.keys() & set().union(*parcels.values()):
-            own = [(tag, payloads[site]) for tag, payloads in parcels.items() if site in payloads]
-            if hold_for is None or (site, hold_for) in self._ready:
-                self._ready.discard((site, hold_for or 0))
-                self._send(self._state.neighbours[site], own)
+    def post(self, tag: int, payloads: Mapping[int, Any], *, held: bool = False) -> None:
+        """Send each site its payload: now, or once it expects that if it is ``held``."""
+        for site in self._state.neighbours.keys() & payloads.keys():
+            if not held or (site, tag) in self._ready:
+                self._ready.discard((site, tag))
+                self._send(self._state.neighbours[site], tag, payloads[site])
             else:
-                self._held[site, hold_for] = own
+                self._held[site, tag] = payloads[site]
         self.progress()
 
     def fetch(
@@ -187,11 +186,10 @@ class Collectives:
                 awaited[:1],
             )
 
-    def _send(self, link: Link, parcels: list[tuple[int, Any]]) -> None:
+    def _send(self, link: Link, tag: int, payload: Any) -> None:
         """In a meeting, parcels must arrive before their sender leaves it."""
         receipt = Receipt.DELIVERED if self._state.job.elastic else Receipt.COPIED
-        for tag, payload in parcels:
-            self._state.send(link, Parcel(tag), payload, receipt)
+        self._state.send(link, Parcel(tag), payload, receipt)
 
     def _stuck(self, began: float, limit: float) -> bool:
         return self._state.now - max(began, self._state.progressed) > limit

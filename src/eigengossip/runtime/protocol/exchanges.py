@@ -6,6 +6,7 @@ waited for stays open, and is collected with a later one, so it is late and not 
 """
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from eigengossip.runtime.protocol.events import Call
@@ -16,20 +17,48 @@ from eigengossip.runtime.protocol.starting import Wait
 from eigengossip.runtime.protocol.state import Exchange, Link, State
 
 
+@dataclass
+class _Announced:
+    """A message whose chunks are being offered, and the keys of those that have been."""
+
+    incarnation: int
+    round: int
+    patience: float
+    begun: set[Key] = field(default_factory=set)
+
+
 class Exchanges:
     """A site's exchanges. In step, offers meet by their round. By the clock, they have none."""
 
     def __init__(self, state: State, linking: Linking, membership: Membership) -> None:
         self._state, self._linking, self._membership = state, linking, membership
+        self._announced: dict[tuple[int, int], _Announced] = {}
         self._begun: dict[Key, list[Exchange]] = {}
         self._latest: dict[Key, list[Exchange]] = {}
         self._absent: dict[Key, set[int]] = {}
         self._passed: tuple[int, int, int] | None = None  # the incarnation, round and message
 
+    def announce(self, message: tuple[int, int], t: int, patience: float = 0.0) -> None:
+        """Keep the offers for a fragment's message until it has come to their chunks.
+
+        By the clock, each chunk waits for an answer until nothing has moved for some ``patience``.
+        """
+        state, incarnation = self._state, self._state.own.incarnation
+        self._announced[message] = _Announced(incarnation, 0 if state.job.by_clock else t, patience)
+        if not state.job.by_clock:
+            self._passed = incarnation, t, message[1]
+            self._membership.say(turns=state.heartbeat.turns + 1)
+
+    def conclude(self, message: tuple[int, int]) -> None:
+        """Note that a message has no more chunks."""
+        self._announced.pop(message, None)
+        self.match()
+
     def begin(self, key: Key, t: int, weights: Mapping[int, float]) -> list[Exchange]:
         """Open an exchange with each of some sites that can take part, for `send` to fill."""
         state, begun, paired = self._state, [], self._state.paired
-        incarnation, self._absent[key] = state.own.incarnation, weights.keys() - paired.keys()
+        self._announced[key[:2]].begun.add(key)
+        self._absent[key] = weights.keys() - paired.keys()
         if state.job.by_clock:
             t, weights = 0, self._with_waiting(key, weights)
         for site, weight in weights.items() if state.heartbeat.finite else ():
@@ -38,12 +67,9 @@ class Exchanges:
             if state.suspect(link):
                 self._absent[key].add(site)
             elif key not in link.pairing.exchanges:
-                begun.append(Exchange(link, link.pairing, key, t, weight))
+                begun.append(Exchange(link, link.pairing, key, t, weight, state.now))
                 link.pairing.exchanges[key] = begun[-1]
         self._begun[key], self._latest[key] = self._begun.get(key, []) + begun, begun
-        if not state.job.by_clock:
-            self._passed = incarnation, t, key[1]
-            self._membership.say(turns=state.heartbeat.turns + 1)
         self.match()
         return begun
 
@@ -58,12 +84,14 @@ class Exchanges:
         state, own = self._state, self._state.own.incarnation
         # What began under a model that has since been replaced is of no use to this one.
         begun = [it for it in self._begun.get(key, ()) if it.pairing.between[0] == own]
-        waiting, due = Wait(state, self._linking, start=False), () if state.job.by_clock else begun
-        while awaited := [it.link for it in due if it.open and not state.suspect(it.link)]:
+        waiting = Wait(state, self._linking, start=False)
+        while awaited := [it.link for it in begun if self._worth_waiting(it)]:
             waiting.check(link.site for link in awaited)
             state.wait(awaited)
             yield None
         self._begun[key], absent = [it for it in begun if it.open], self._absent.pop(key, set())
+        for it in self._begun[key]:
+            it.late = True
         ended = [it for it in begun if not it.open]
         self._latest.pop(key, None)
         for it in ended:
@@ -77,9 +105,13 @@ class Exchanges:
                 self._membership.miss(site, purpose)
         return [it for it in ended if it.answer]
 
+    def uncollected(self, key: Key) -> list[int]:
+        """Return the pairings that have an exchange of some key which may yet count."""
+        return [it.pairing.number for it in self._begun.get(key, ())]
+
     def awaited(self, fragments: Iterable[int]) -> set[int]:
         """Return those of some fragments whose latest exchanges have not all been answered."""
-        return {k for k in fragments if any(it.open for it in self._latest.get((k, 0), ()))}
+        return {k for k in fragments if any(it.open for it in self._latest.get((k, 0, 0, 0), ()))}
 
     def take_turns(self, *, timed_out: bool) -> range:
         """By the clock, return the turns that are due: this site's next, and its neighbours'."""
@@ -108,10 +140,19 @@ class Exchanges:
             if link.pairing.offers:
                 self._match(link)
 
+    def _worth_waiting(self, exchange: Exchange) -> bool:
+        state, link = self._state, exchange.link
+        if not exchange.open or state.suspect(link):
+            return False
+        if not state.job.by_clock:
+            return True
+        patience = 0 if exchange.late else self._announced[exchange.key[:2]].patience
+        return patience > 0 and state.now < max(exchange.began, link.flowed) + patience
+
     def _match(self, link: Link) -> None:
         state, pairing = self._state, link.pairing
-        idle = state.leaving or state.own.waits or self._membership.source is not None
-        idle = idle or not state.heartbeat.finite
+        unable = state.leaving or not state.heartbeat.finite
+        idle = state.own.waits or self._membership.source is not None
         for key, t in list(pairing.offers):
             exchange = pairing.exchanges.get(key)
             if exchange and exchange.open and exchange.round == t:
@@ -119,9 +160,13 @@ class Exchanges:
                     False,
                     pairing.offers.pop((key, t)),
                 )
-            elif idle or self._has_passed(t, key):
+            elif unable or (not self._is_coming(t, key) and (idle or self._has_passed(t, key))):
                 del pairing.offers[key, t]
                 state.send(link, Decline(pairing.between, key, t))
+
+    def _is_coming(self, t: int, key: Key) -> bool:
+        own, it = self._state.own.incarnation, self._announced.get(key[:2])
+        return bool(it and (it.incarnation, it.round) == (own, t) and key not in it.begun)
 
     def _has_passed(self, t: int, key: Key) -> bool:
         if not self._passed:
@@ -136,10 +181,18 @@ class Exchanges:
         free = {
             site: link
             for site, link in self._state.paired.items()
-            if key not in link.pairing.exchanges
+            if key not in link.pairing.exchanges and not self._rests(link, key)
         }
         weights = {site: weight for site, weight in planned.items() if site in free}
         for site, link in free.items():
             if site not in weights and (waiting := link.pairing.offers.get((key, 0))):
                 weights[site] = min(waiting[0].weight, max(0, 1 - sum(weights.values())))
         return weights
+
+    def _rests(self, link: Link, key: Key) -> bool:
+        """Return whether a chunk would wait in vain for a site that is busy with something else."""
+        pairing = link.pairing
+        if not self._announced[key[:2]].patience or (key, 0) in pairing.offers:
+            return False
+        elsewhere = any(other[:2] != key[:2] for other, _ in pairing.offers)
+        return elsewhere or any(it.late and it.open for it in pairing.exchanges.values())

@@ -141,6 +141,7 @@ class Protocol:
             return
         link.heard = self.state.now
         if isinstance(event, Flowing):
+            link.flowed = self.state.now
             self.collectives.progress()
         elif isinstance(event, Sent):
             link.unsent.remove(id(event.payload))

@@ -18,8 +18,9 @@ Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Sample = Annotated[tuple[float, ...], Meta(max_length=2**10)]
 #: The incarnations of a message's sender and receiver. Once either has changed, it is dropped.
 Between: TypeAlias = tuple[Count, Count]
-#: Which of a round's exchanges it is: the fragment, and the number of the algorithm's message.
-Key: TypeAlias = tuple[Count, Count]
+#: Which of a round's exchanges it is: the numbers of the fragment, of the algorithm's message, of
+#: the chunk, and of the step that this takes.
+Key: TypeAlias = tuple[Count, Count, Count, Count]
 
 
 class Typed(Struct, frozen=True, array_like=True, tag=True):
@@ -170,7 +171,8 @@ class StateTransfer(Typed, frozen=True):
 class Offer(Typed, frozen=True):
     """One end of an exchange, which counts if, and only if, the other sends one for it.
 
-    By the clock, it tells the sender's steps a second, and a sample of its latest gradients.
+    By the clock, it tells the sender's steps a second, and a sample of its latest gradients. In
+    an all-reduce it names the ``owners`` of the slices, and counts only if both name the same.
     """
 
     between: Between
@@ -181,6 +183,7 @@ class Offer(Typed, frozen=True):
     learning_rate: float
     speed: Annotated[float, Meta(ge=0)] = 0.0
     gradient: Sample = ()
+    owners: Count = 0
 
 
 class Decline(Typed, frozen=True):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
+from itertools import count
 from random import Random
 from typing import Any
 
@@ -115,6 +116,8 @@ class Exchange:
         That under which it began.
     open, answer, payload
         Whether the other site may still send its offer, and that offer if it has come.
+    began, late
+        When it was opened, and whether this site has stopped waiting for the answer.
     sent
         What the training thread wants to remember of its own message.
     """
@@ -124,6 +127,8 @@ class Exchange:
     key: Key
     round: int
     weight: float
+    began: float
+    late: bool = False
     open: bool = True
     answer: Offer | None = None
     payload: Any = None
@@ -142,8 +147,8 @@ class Pairing:
         What the lower of the two has last asked.
     exchanges, offers
         This site's exchanges that have not been collected, and the other's offers that met none.
-    shared
-        What the training thread keeps for a codec, which is the same at both ends.
+    number
+        What no other has in this process, and under which a codec's state is kept for it.
     """
 
     between: Between = (0, 0)
@@ -151,7 +156,7 @@ class Pairing:
     claim: Claim | None = None
     exchanges: dict[Key, Exchange] = field(default_factory=dict)
     offers: dict[tuple[Key, int], tuple[Offer, Any]] = field(default_factory=dict)
-    shared: dict[Key, Any] = field(default_factory=dict)
+    number: int = field(default_factory=count().__next__)
 
 
 @dataclass(eq=False)
@@ -162,8 +167,8 @@ class Link:
     ----------
     site
         At its other end. On a link that the other has called, it is -1 until its `Hello`.
-    heard, needed
-        When something last arrived, and when this site last had a use for it.
+    heard, flowed, needed
+        When something last arrived, when a payload last moved, and when it was last of use.
     unsent
         The ids of the payloads for which a receipt is awaited.
     requested, transfer
@@ -179,6 +184,7 @@ class Link:
     relay: int | None = None
     round_trip: float = 0.0
     process: int = 0
+    flowed: float = 0.0
     needed: float = 0.0
     record: Record | None = None
     unsent: list[int] = field(default_factory=list)

@@ -24,13 +24,13 @@ class Replica(typing.Protocol):
     """What a site that joins takes from a neighbour."""
 
     def export(self) -> dict[str, Tensor]:
-        """Return copies on the host."""
+        """Return copies on the host of the first rank."""
 
     def health(self) -> tuple[bool, bool]:
         """Return whether the model is finite, and whether it is sound too."""
 
     def adopt(self, tensors: dict[str, Tensor], *, spoiled: bool) -> None:
-        """Take up another site's, in place of one that may be spoiled."""
+        """Take up another site's, whose values the first rank has, in place of its own."""
 
 
 class ElasticPeers(SitePeers):
@@ -42,8 +42,8 @@ class ElasticPeers(SitePeers):
         Where the site's model stands.
     moved
         Called with the round, and whether the model is another, when either has been replaced.
-    giving_up
-        Called before a model that has been trained here is replaced.
+    settle, giving_up
+        Called before a model is replaced, and before one that has been trained here is.
     heard
         The learning rates of the neighbour whose schedule is nearest the job's.
     running, leaving
@@ -54,6 +54,7 @@ class ElasticPeers(SitePeers):
     standing: Standing
     replica: Replica
     moved: Callable[[int, bool], None]
+    settle: Callable[[], None]
     giving_up: Callable[[], None]
     heard: Rates | None = None
     by_clock = running = leaving = _trained = False
@@ -122,7 +123,8 @@ class ElasticPeers(SitePeers):
         """Yield the sites that are present, once all of them have made this call."""
         try:
             number, tree = self._call(lambda it: it.collectives.meet(purpose))
-            yield _Attendees(self, number, Tree(dict(tree)))
+            paired = self.ask(lambda it: list(it.state.paired))
+            yield _Attendees(self, number, Tree(dict(tree)), paired)
         finally:
             if self.first:
                 with self.network.using() as protocol:
@@ -167,6 +169,7 @@ class ElasticPeers(SitePeers):
         self.ask(give)
 
     def _take(self) -> None:
+        self.settle()
         spoiled = not self.ask(lambda it: it.state.heartbeat.finite)
         if self._trained and not spoiled:
             self.giving_up()
@@ -182,9 +185,7 @@ class ElasticPeers(SitePeers):
         if self.first:
             tensors = tensors_of(payload, forms)
         else:
-            tensors = [torch.empty(shape, dtype=dtype) for dtype, shape in forms]
-        if self.local and self.several:
-            collectives.broadcast(self.local, "the sharing of a model", tensors)
+            tensors = [torch.empty((), dtype=dtype).expand(shape) for dtype, shape in forms]
         by_name = {name: it for (name, *_), it in zip(named, tensors, strict=True)}
         self.replica.adopt(by_name, spoiled=spoiled)
         self._trained, rounds = False, self.standing.rounds
@@ -195,10 +196,11 @@ class ElasticPeers(SitePeers):
 class _Attendees(Peers):
     """The sites of one meeting. One that fails joins `lost`, and its inboxes stay unchanged."""
 
-    all_connected = False
+    all_connected, elastic = False, True
 
-    def __init__(self, peers: ElasticPeers, number: int, tree: Tree) -> None:
-        self.kind, self.local, self.replicas = peers.kind, peers.local, peers.replicas
+    def __init__(self, peers: ElasticPeers, number: int, tree: Tree, paired: list[int]) -> None:
+        self.kind, self.local = peers.kind, peers.local
+        self.neighbours = sorted({*paired, *tree.above(peers.rank), *tree.children(peers.rank)})
         self.rank, self.size, self.device = peers.rank, peers.size, peers.device
         self._peers, self.tree, self.lost = peers, tree, set()
         self._name = number, sorted(tree.parents.items())

@@ -5,12 +5,15 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from eigengossip.core.arrays import Array
 from eigengossip.runtime.network.payloads import Payload, new_memory
 from eigengossip.runtime.protocol.messages import Message, Parcel
-from eigengossip.runtime.transport.peers import Transfer, as_bytes
+from eigengossip.runtime.row import mapped
+from eigengossip.runtime.transport.peers import Parcels, Transfer, as_bytes
 
 
 def payload_of(tensors: Iterable[Tensor]) -> Payload:
@@ -18,16 +21,24 @@ def payload_of(tensors: Iterable[Tensor]) -> Payload:
     return [as_bytes(tensor.detach()).numpy() for tensor in tensors]
 
 
+def payloads_of(outboxes: Parcels) -> dict[int, Payload]:
+    """Return each site's payload. Sites that get the same tensors get the same arrays."""
+    distinct = {id(own): payload_of(own) for own in outboxes.values()}
+    return {site: distinct[id(own)] for site, own in outboxes.items()}
+
+
 def tensors_of(
     payload: Payload, forms: Iterable[tuple[torch.dtype, Sequence[int]]]
 ) -> list[Tensor]:
     """Return a payload as tensors of some types and shapes, without a copy."""
-    return [
-        torch.from_numpy(part).view(dtype).view(shape)
-        if len(part)
-        else torch.empty(shape, dtype=dtype)
-        for part, (dtype, shape) in zip(payload, forms, strict=True)
-    ]
+    return [_tensor(part, *form) for part, form in zip(payload, forms, strict=True)]
+
+
+def _tensor(part: Array, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    if not len(part):
+        return torch.empty(shape, dtype=dtype)
+    tensor = torch.from_numpy(part).view(dtype).view(shape)
+    return mapped(tensor) if isinstance(part, np.memmap) else tensor
 
 
 class Inboxes:

@@ -5,17 +5,19 @@ the parts that it leaves each end with a result of their own.
 """
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from eigengossip.algorithms.rows import chunk_size, slices
 from eigengossip.runtime.errors import PeerError
-from eigengossip.runtime.transport.peers import Peers, Transfer
+from eigengossip.runtime.transport.peers import Parcels, Peers
 from eigengossip.runtime.transport.tree import Tree
 
 _MOST_BYTES = 2**26  # of a value that is shared
+_BATCH_CHUNKS = 2
 
 
 def share(peers: Peers, purpose: str, value: Any = None) -> dict[int, Any]:
@@ -32,15 +34,32 @@ def share_by_name(peers: Peers, purpose: str, value: Any) -> dict[str, Any]:
     }
 
 
-def broadcast(peers: Peers, purpose: str, tensors: Iterable[Tensor]) -> None:
-    """Give all nodes the values of node 0."""
-    tensors = list(tensors)
-    travelling = [_travelling(peers, tensor) for tensor in tensors]
-    if peers.replicas:
-        broadcast(peers.replicas, purpose, travelling)
-    _down(peers, purpose, travelling)
-    for tensor, values in zip(tensors, travelling, strict=True):
-        tensor.copy_(values)
+def batches(width: int, bytes_each: int) -> list[slice]:
+    """Cut a row in the runs that a collective call takes at once."""
+    most = max(1, (_BATCH_CHUNKS * chunk_size(width) + width // 32) * 4 // bytes_each)
+    return slices(width, max(1, -(-width // most)))
+
+
+def broadcast(peers: Peers, purpose: str, row: Any) -> None:
+    """Give all nodes the values of node 0's `Spread`, which are those of its first rank."""
+    above, below = peers.tree.above(peers.rank), peers.tree.children(peers.rank)
+    for columns in batches(row.width, max(4, row.dtype.itemsize)):
+        values = [_travelling(peers, row[columns])]
+        if (ranks := peers.local) and not above:
+            on_host = [values[0].cpu()]
+            ranks.swap(purpose, *from_first(ranks, on_host))
+            values[0].copy_(on_host[0])
+        # Each asks for the next part, or a quick link would pile the model up before a slow one.
+        asked = {node: [values[0].new_empty(1)] for node in below}
+        peers.swap(purpose, {node: [values[0].new_zeros(1)] for node in above}, asked)
+        peers.swap(purpose, {}, dict.fromkeys(above, values))
+        peers.swap(purpose, dict.fromkeys(below, values), {})
+        row[columns] = values[0]
+
+
+def from_first(ranks: Peers, tensors: list[Tensor]) -> tuple[Parcels, Parcels]:
+    """Return the outboxes and inboxes by which the first rank gives some tensors to all."""
+    return ({}, {0: tensors}) if ranks.rank else (dict.fromkeys(ranks.others, tensors), {})
 
 
 def gather(peers: Peers, purpose: str, rows: Sequence[Tensor]) -> list[Tensor] | None:
@@ -60,53 +79,6 @@ def gather(peers: Peers, purpose: str, rows: Sequence[Tensor]) -> list[Tensor] |
     missing = {node for child in peers.lost & inboxes.keys() for node in tree.below(child)}
     stacks = zip(*(held[node] for node in sorted(held.keys() - missing)), strict=True)
     return [torch.cat(stack).to(row.device) for stack, row in zip(stacks, rows, strict=True)]
-
-
-def sliced(peers: Peers, tensors: Sequence[Tensor]) -> dict[int, list[Tensor]]:
-    """Return the parts of some tensors that each node averages in `all_reduce`."""
-    parts = [tensor.view(-1).tensor_split(peers.size) for tensor in tensors]
-    return {node: [each[node] for each in parts] for node in range(peers.size)}
-
-
-def all_reduce(peers: Peers, tensors: Sequence[Tensor], first: Transfer) -> None:
-    """Set tensors to their means over all nodes, with the same bits on each.
-
-    Each node averages one slice and hands it out. That is a ring all-reduce's bytes, in two steps
-    rather than ``2 (n - 1)``. ``first`` expects this node's part of `sliced` from every other.
-    """
-    theirs = sliced(peers, tensors)
-    own = theirs.pop(peers.rank)
-    # No rank can return a slice before it has received it whole, so these receives may wait.
-    second = peers.expect(first.purpose, theirs, first.tag)
-    peers.finish(peers.send(first, theirs))
-    for count, rank in enumerate(peers.others, start=2):
-        for part, received in zip(own, first.inboxes[rank], strict=True):
-            part.lerp_(received, 1 / count)
-    peers.finish(peers.send(second, dict.fromkeys(peers.others, own)))
-
-
-def mean(peers: Peers, purpose: str, x: Tensor) -> Tensor:
-    """Return the mean of a flat tensor over the living nodes."""
-    total = _travelling(peers, x).clone()
-    if peers.all_connected:
-        (part,) = sliced(peers, [total])[peers.rank]
-        inboxes = {rank: [torch.empty_like(part)] for rank in peers.others}
-        all_reduce(peers, [total], peers.expect(purpose, inboxes))
-        return total.to(x.device)
-    tree, count = peers.tree, 1
-    means = {child: [torch.empty_like(total)] for child in tree.children(peers.rank)}
-    peers.swap(purpose, {}, means)
-    for child in sorted(means.keys() - peers.lost):
-        count += (below := len(tree.below(child)))
-        total.lerp_(means[child][0], below / count)
-    peers.swap(purpose, dict.fromkeys(tree.above(peers.rank), (total,)), {})
-    _down(peers, purpose, [total])
-    return total.to(x.device)
-
-
-def _down(peers: Peers, purpose: str, tensors: list[Tensor]) -> None:
-    peers.swap(purpose, {}, dict.fromkeys(peers.tree.above(peers.rank), tensors))
-    peers.swap(purpose, dict.fromkeys(peers.tree.children(peers.rank), tensors), {})
 
 
 def _shared(peers: Peers, purpose: str, value: Any) -> dict[int, list[Any]]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.parts.codecs import Codec, Encoded, decoded, narrowed
 from eigengossip.algorithms.round import Handle, Message
 from eigengossip.algorithms.rows import Rows, slices
@@ -15,226 +16,212 @@ from eigengossip.algorithms.traffic import Traffic
 from eigengossip.core import draws
 from eigengossip.core.draws import Purpose
 from eigengossip.core.tensors import uniform
-from eigengossip.runtime.transport import collectives
-from eigengossip.runtime.transport.messenger import Messenger
-from eigengossip.runtime.transport.peers import Parcels, Peers, in_thread
+from eigengossip.gossip.core import Gossip
+from eigengossip.runtime.transport.messenger import Messenger, Slot
+from eigengossip.runtime.transport.peers import Peers
 
-#: Waits for a pull, adds it to a row that is given in pieces, and returns those.
-Adder: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-
-_CACHED = 2**18
+#: Waits for a correction, adds it to a row in place, and returns that.
+Adder: TypeAlias = Callable[[Tensor], Tensor]
 
 
 class Exchange(Messenger):
-    """What a `Round` does with all rows, done with this rank's alone.
+    """What a `Round` does with all rows, done with a chunk of this rank's.
+
+    A message must not change until its exchange has finished.
 
     Attributes
     ----------
     narrow
         The type of a 16-bit model. Its messages travel in that, and are mixed in float32.
+    copies
+        About how many copies of a chunk are held while it is under way.
+    two_steps
+        Whether an exchange has to send again once it has heard, which cannot wait for its end.
     """
 
     narrow: torch.dtype | None = None
 
-    def __init__(self, peers: Peers, traffic: Traffic, seed: int) -> None:
+    def __init__(self, peers: Peers, algorithm: Composed, gossip: Gossip, seed: int) -> None:
+        traffic = Traffic(gossip, algorithm.timing, algorithm.reduces and not peers.elastic)
         super().__init__(peers, traffic)
+        self.copies = algorithm.copies_under_way(gossip)
+        self.two_steps = algorithm.reduces and not algorithm.timing.seconds
         self._seed, self._steps = seed, traffic.gossip.steps
         self._stochastic = traffic.gossip.doubly_stochastic
-        self._early: tuple[Adder, Parcels] | None = None
 
-    def mix(self, rows: Sequence[Tensor]) -> None:
-        """Overwrite each row with this rank's row of ``W @ rows``."""
-        if self.idle:
-            return
+    def start_mix(self, slot: Slot, row: Tensor) -> Handle:
+        """Start to overwrite a row with this rank's row of ``W @ row``."""
+        if slot.idle:
+            return lambda: row
+        if self.peers.elastic or self.narrow or not self._steps.single:
+            return partial(self.start_adding(slot, row), row)
         if self.traffic.reduces:
-            self._start_all_reduce(rows)()
-        elif self._steps.interval or self.narrow:
-            self._mix_joined(rows)
-        else:
-            for _ in range(self._steps.count):
-                self._average(rows)
-
-    def add_correction(self, x: Sequence[Tensor], message: Message) -> None:
-        """Add this rank's row of ``W @ message - message`` to x, which is given in pieces."""
-        if self.idle:
-            return
-        if self._steps.single:
-            self._start_adding(message)(x)
-        else:
-            pull = self._steps.pull(decoded(message), lambda v: self._start_correction(v)())
-            for piece, part in zip(x, cut_like(pull, x), strict=True):
-                piece.add_(part)
-
-    def start_correction(self, message: Message) -> Handle:
-        """Start ``W @ message - message``. The message must not change until that is finished."""
-        if self.idle or not self._steps.single:
-            self.add_correction([pull := torch.zeros_like(decoded(message))], message)
-            return lambda: pull
-        if self.traffic.reduces:
-            reduce = self._start_all_reduce([decoded(message).clone()])
-            return lambda: reduce()[0].sub_(decoded(message))
-        return self._start_correction(message)
-
-    def start_swap(self, message: Message) -> Handle:
-        """Start to send a row to each neighbour."""
-        if self.idle:
-            return lambda: decoded(message)
-        parts = self._packed(message := self._narrowed(message))
-        outboxes = {
-            rank: [part[k : k + 1] for part in parts] for k, rank in enumerate(self.route.senders)
-        }
-        self.count(outboxes)
-        wait, device = self.start(outboxes, [part[:1] for part in parts]), _device(message)
+            return self._start_all_reduce(slot, row)
+        receive = self._post(slot, row)
 
         def finish() -> Tensor:
-            with self.opened(wait(), self.peers.device) as received:
+            own, senders, _ = slot.route
+            # A running mean takes one pass a neighbour, and cannot scale the row by rounding.
+            running = self._stochastic and min([own, *senders.values()]) >= 0
+            with self.opened(receive(), row.device) as received:
+                if not running:
+                    row.mul_(own)
+                for rank, (theirs,) in received.items():
+                    own += (weight := senders[rank])
+                    if running:
+                        row.lerp_(theirs, weight / own if weight else 0)
+                    else:
+                        row.add_(theirs, alpha=weight)
+            return row
+
+        return finish
+
+    def start_adding(self, slot: Slot, message: Message) -> Adder:
+        """Start this rank's row of ``W @ message - message``."""
+        if slot.idle:
+            return lambda x: x
+        if self._steps.single:
+            return self._launch(slot, self._narrowed(message))
+
+        def pull(v: Tensor) -> Tensor:
+            return self._launch(slot, self._narrowed(v))(torch.zeros_like(v))
+
+        return lambda x: x.add_(self._steps.pull(decoded(message), pull))
+
+    def start_swap(self, slot: Slot, message: Message) -> Handle:
+        """Start to send a row to each neighbour."""
+        if slot.idle:
+            return lambda: decoded(message)
+        parts, device = self.packed(message := self._narrowed(message)), device_of(message)
+        outboxes = {
+            rank: [part[k : k + 1] for part in parts] for k, rank in enumerate(slot.route.senders)
+        }
+        transfer = self.send(slot, self.expect(slot, [part[:1] for part in parts]), outboxes)
+
+        def finish() -> Tensor:
+            with self.opened(self.finish(slot, transfer), self.peers.device) as received:
                 rows = zip(*(received[rank] for rank in outboxes), strict=True)
                 return unpacked(message, [torch.cat(part).to(device) for part in rows])
 
         return finish
 
-    def start_mean(self, v: Tensor, codec: Codec) -> Handle:
-        """Start what `Round.start_mean` does. Each rank averages the slice of its own number."""
-        peers, parts = self.peers, slices(v.shape[1], self.peers.size)
-        coded = dict(enumerate(codec(v[:, part]) for part in parts))
-        outboxes = {rank: self._packed(message) for rank, message in coded.items()}
-        own, mine = outboxes.pop(peers.rank), coded[peers.rank]
-        self.count(outboxes)
-        self.count(dict.fromkeys(peers.others, own))
-        first = self.expect(own)
+    def start_mean(self, slot: Slot, v: Tensor, codec: Codec) -> Handle:
+        """Start what `Round.start_mean` does."""
+        if slot.idle:
+            return lambda: (v, torch.zeros_like(v))
+        parts, own = slices(v.shape[1], self.peers.size), self.peers.rank
+        coded = [codec(v[:, part]) for part in parts]
+        error = v.sub_(torch.cat([message.decoded() for message in coded], 1))
 
-        def reduce() -> tuple[Tensor, Tensor]:
-            error = v - torch.cat([message.decoded() for message in coded.values()], 1)
-            inboxes = {rank: list(map(torch.empty_like, it)) for rank, it in outboxes.items()}
-            second = peers.expect(first.purpose, inboxes, first.tag)
-            peers.finish(peers.send(first, outboxes))
-            with self.opened(first, v.device) as received:
-                rows = {rank: unpacked(mine, it) for rank, it in received.items()}
-                rows[peers.rank] = mine.decoded()
-                exact = torch.cat([rows[rank] for rank in sorted(rows)]).mean(0)[None]
-            means = {peers.rank: (handed := codec(exact)).decoded()}
-            error[:, parts[peers.rank]] += peers.size * (exact - means[peers.rank])
-            peers.finish(peers.send(second, dict.fromkeys(peers.others, self._packed(handed))))
-            for rank, inbox in inboxes.items():
-                means[rank] = unpacked(coded[rank], [part.to(v.device) for part in inbox])
-            return torch.cat([means[rank] for rank in coded], 1), error
+        def average(rows: list[Tensor]) -> Message:
+            handed = codec(exact := torch.cat(rows).mean(0)[None])
+            error[:, parts[own]] += len(rows) * (exact - handed.decoded())
+            return handed
 
-        return self._in_background(reduce)
+        finish = self._start_slices(slot, coded, average)
+        return lambda: (torch.cat(finish(), 1), error)
 
-    def uniform(self, like: Rows, rank: int) -> Tensor:
-        """Return the random numbers that the simulator gives a node in this round."""
-        key = draws.bits(self._seed, Purpose.ALGORITHM, self.round, [rank]).view(np.int64)
+    def uniform(self, like: Rows, t: int, rank: int) -> Tensor:
+        """Return the random numbers that the simulator gives a node in some round."""
+        key = draws.bits(self._seed, Purpose.ALGORITHM, t, [rank]).view(np.int64)
         return uniform(torch.from_numpy(key).to(like.device), like)
-
-    def send_early(self, early: Callable[[], Message | None]) -> None:
-        """Start the round's first `add_correction` now, if its message is known and unsent."""
-        if not (self.idle or self._early) and (message := early()) is not None:
-            message = self._narrowed(message)
-            self._early = self._launch(message if isinstance(message, Encoded) else message.clone())
-
-    def restart(self, rounds: int, sent: int) -> None:
-        """Take up a saved position."""
-        super().restart(rounds, sent)
-        self._early = None
 
     def _narrowed(self, message: Message) -> Message:
         plain = self.narrow and not isinstance(message, Encoded)
         return narrowed(message, self.narrow) if plain else message
 
-    def _mix_joined(self, rows: Sequence[Tensor]) -> None:
-        joined = torch.cat([row.reshape(1, -1) for row in rows], 1)
-        self.add_correction([row.view(1, -1) for row in rows], joined)
+    def _post(self, slot: Slot, message: Message) -> Handle:
+        """Send a message to all receivers, and return what waits for the senders'."""
+        parts = self.packed(message)
+        outboxes = dict.fromkeys(slot.route.receivers, parts)
+        return partial(self.finish, slot, self.send(slot, self.expect(slot, parts), outboxes))
 
-    def _average(self, rows: Sequence[Tensor]) -> None:
-        parts = [self._packed(row)[0] for row in rows]
-        wait = self.start(outboxes := dict.fromkeys(self.route.receivers, parts), parts)
-        with self.opened(wait(), rows[0].device) as received:
-            self.count(outboxes)
-            own, senders, _ = self.route
-            # A running mean takes one pass a neighbour, and cannot scale the row by rounding.
-            running = self._stochastic and min([own, *senders.values()]) >= 0
-            for row in () if running else rows:
-                row.mul_(own)
-            for rank, theirs in received.items():
-                own += (weight := senders[rank])
-                for row, part in zip(rows, theirs, strict=True):
-                    if running:
-                        row.lerp_(part, weight / own if weight else 0)
-                    else:
-                        row.add_(part, alpha=weight)
+    def _launch(self, slot: Slot, message: Message) -> Adder:
+        if self.traffic.reduces:
+            reduce = self._start_all_reduce(slot, decoded(message).clone())
+            return lambda x: x.add_(reduce().sub_(decoded(message)))
+        route, receive = slot.route, self._post(slot, message)
 
-    def _start_correction(self, message: Message) -> Handle:
-        add = self._start_adding(message)
-        return lambda: add([torch.zeros_like(decoded(message))])[0]
-
-    def _start_adding(self, message: Message) -> Adder:
-        (add, outboxes), self._early = self._early or self._launch(self._narrowed(message)), None
-        self.count(outboxes)
-        return add
-
-    def _launch(self, message: Message) -> tuple[Adder, Parcels]:
-        route, parts = self.route, self._packed(message)
-        wait = self.start(outboxes := dict.fromkeys(route.receivers, parts), parts)
-
-        def add(x: Sequence[Tensor]) -> Sequence[Tensor]:
+        def add(x: Tensor) -> Tensor:
             """Add up differences, whose rounding errors cancel across each symmetric link."""
-            short = isinstance(message, Encoded) and message.packing.narrowed
-            own = message.parts[0] if short else decoded(message)
-            # On a CPU, parts that fit the cache save passes over the memory.
-            totals = [
-                part for piece in x for part in piece.split(_CACHED if own.is_cpu else 2**62, 1)
-            ]
-            with self.opened(wait(), own.device) as received:
-                for rank, got in received.items():
-                    draw = partial(self.uniform, own, rank)
-                    theirs = got[0] if short else unpacked(message, got, draw)
-                    for total, plus, minus in zip(
-                        totals, cut_like(theirs, totals), cut_like(own, totals), strict=True
-                    ):
-                        total.add_(plus.to(total.dtype).sub_(minus), alpha=route.senders[rank])
-            for piece, part in () if self._stochastic else zip(x, cut_like(own, x), strict=True):
-                piece.add_(part, alpha=route.own + sum(route.senders.values()) - 1)
+            with self.opened(receive(), x.device) as received:
+                own, draw = decoded(message), partial(self.uniform, x, slot.round)
+                pulls = (
+                    (route.senders[rank], unpacked(message, got, partial(draw, rank)).sub_(own))
+                    for rank, got in received.items()
+                )
+                if not self._stochastic:
+                    own, rest = own.clone(), route.own + sum(route.senders.values()) - 1
+                    x.add_(own, alpha=rest)
+                for weight, pull in list(pulls) if own is x else pulls:
+                    x.add_(pull, alpha=weight)
             return x
 
-        return add, outboxes
+        return add
 
-    def _start_all_reduce(self, rows: Sequence[Tensor]) -> Handle:
-        peers, travelling = self.peers, [self._packed(row)[0] for row in rows]
-        theirs = collectives.sliced(peers, travelling)
-        own = theirs.pop(peers.rank)
-        self.count(theirs)
-        self.count(dict.fromkeys(theirs, own))
-        first = self.expect(own)
+    def _start_all_reduce(self, slot: Slot, row: Tensor) -> Handle:
+        parts = row.tensor_split(self.peers.size, 1)
 
-        def reduce() -> Sequence[Tensor]:
-            collectives.all_reduce(peers, travelling, first)
-            self.recycle(first)
-            for row, mean in zip(rows, travelling, strict=True):
-                row.copy_(mean)
-            return rows
+        def average(rows: list[Tensor]) -> Tensor:
+            mean = rows.pop(self.peers.rank)
+            for count, theirs in enumerate(rows, start=2):
+                mean.lerp_(theirs, 1 / count)
+            return mean
 
-        return self._in_background(reduce)
+        reduce = self._start_slices(slot, parts, average)
 
-    def _in_background(self, reduce: Handle) -> Handle:
-        """Give a delayed all-reduce a thread, as its second step must follow its first at once.
+        def finish() -> Tensor:
+            for part, mean in zip(parts, reduce(), strict=True):
+                part.copy_(mean)
+            return row
 
-        NCCL needs all ranks' calls in one order, so there it runs when it is waited for.
+        return finish
+
+    def _start_slices(
+        self, slot: Slot, parts: Sequence[Message], average: Callable[[list[Tensor]], Message]
+    ) -> Callable[[], list[Tensor]]:
+        """Send each rank the slice of its number, which averages those and hands out the result.
+
+        That is a ring all-reduce's bytes in two steps, and gives all the same bits.
         """
-        if self.traffic.timing.delay and self.peers.backend != "nccl":
-            reduce = in_thread(reduce).result
-        return self.awaited(reduce)
+        peers, device, found = self.peers, device_of(parts[0]), {}
+        outboxes = dict(enumerate(map(self.packed, parts)))
+        first = self.expect(slot, like := outboxes.pop(peers.rank))
+        self.count(slot, dict.fromkeys(outboxes, like))  # for the second step
+        # No rank can return a slice before it has received it, so a plain one lands where it was.
+        plain = not isinstance(parts[0], Encoded)
+        inboxes = {k: it if plain else [*map(torch.empty_like, it)] for k, it in outboxes.items()}
+        second = self.expect_in(slot, inboxes)
+        self.send(slot, first, outboxes)
 
-    def _packed(self, message: Message) -> list[Tensor]:
+        def hand_out() -> None:
+            own = parts[peers.rank]
+            with self.opened(self.finish(slot, first), device) as received:
+                rows = [
+                    unpacked(own, received[k]) if k in received else decoded(own)
+                    for k in range(peers.size)
+                ]
+                found[peers.rank] = decoded(mean := average(rows))
+            peers.send(second, dict.fromkeys(peers.others, self.packed(mean)))
+
+        def finish() -> list[Tensor]:
+            slot.pass_on()
+            self.finish(slot, second)
+            for rank, inbox in inboxes.items():
+                found[rank] = unpacked(parts[rank], [part.to(device) for part in inbox])
+            return [found[rank] for rank in range(peers.size)]
+
+        slot.halfway.append(hand_out)
+        return finish
+
+    def packed(self, message: Message) -> list[Tensor]:
+        """Return a message as it travels."""
         parts = message.packing.pack(*message.parts) if isinstance(message, Encoded) else [message]
         return [part.to(self.peers.device).contiguous() for part in parts]
 
 
-def cut_like(row: Tensor, pieces: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Return views of a row that are as wide as some pieces."""
-    return row.split([piece.shape[1] for piece in pieces], 1)
-
-
-def _device(message: Message) -> torch.device:
+def device_of(message: Message) -> torch.device:
+    """Return where a message is."""
     return (message.parts[0] if isinstance(message, Encoded) else message).device
 
 

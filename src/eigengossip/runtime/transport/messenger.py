@@ -2,22 +2,75 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from time import perf_counter
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
-from eigengossip.algorithms.traffic import Traffic
-from eigengossip.core.tensors import zeros
+from eigengossip.algorithms.traffic import Route, Traffic
+from eigengossip.core.tensors import empty
 from eigengossip.runtime.errors import PeerError
-from eigengossip.runtime.transport.peers import PARTING_SECONDS, Parcels, Peers, Transfer
+from eigengossip.runtime.transport.peers import PARTING_SECONDS, Parcels, Peers, Transfer, in_thread
 
 Forms: TypeAlias = tuple[tuple[torch.Size, torch.dtype], ...]
 T = TypeVar("T")
+
+
+@dataclass
+class Slot:
+    """One of a round's messages, or a chunk of it. It may be sent while later rounds run.
+
+    Attributes
+    ----------
+    turn, route
+        The round's matrix if it has one, and this rank's part in that.
+    idle, own, background
+        Whether nothing is sent, whether the site's other ranks have other messages, and whether the
+        training thread goes on meanwhile.
+    early
+        Whether its inbox is worth opening before its round.
+    courier
+        What the site's first rank does for this one.
+    unpaid
+        If it is sent ahead, the bytes that count once it is used.
+    halfway
+        What an all-reduce has to do between its start and its end.
+    """
+
+    round: int
+    turn: int | None
+    route: Route
+    fragment: int | None
+    message: int
+    idle: bool
+    own: bool = False
+    background: bool = False
+    chunk: int = 0
+    early: bool = False
+    transfers: int = 0
+    courier: Any = None
+    unpaid: list[int] | None = None
+    halfway: list[Callable[[], None]] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+        return f"round {self.round}" + (f", message {self.message}" if self.message else "")
+
+    def of_chunk(self, number: int | None, *, first: bool) -> "Slot":
+        """Return that of a chunk, which may be among the ``first`` to be under way."""
+        early, idle = first and not (self.own or self.background), self.idle or number is None
+        return replace(self, chunk=number or 0, idle=idle, early=early, halfway=[])
+
+    def pass_on(self) -> None:
+        """Do what is due `halfway`, once."""
+        while self.halfway:
+            self.halfway.pop()()
 
 
 class Messenger:
@@ -30,19 +83,26 @@ class Messenger:
         rank's part in that.
     sent, waited
         The bytes of all its messages, and the seconds for which it has waited for transfers.
+    early
+        Gives the correction that has been sent ahead for this round, if one has.
+    shard
+        If its chunks go to the rank of its own number at other sites, that number.
     """
+
+    shard = 0
 
     def __init__(self, peers: Peers, traffic: Traffic) -> None:
         self.peers, self.traffic, self.sent, self.waited = peers, traffic, 0, 0.0
         turns = (traffic.gossip.schedule.period or 2) + 1
         self._routes = lru_cache(turns)(partial(traffic.route, node=peers.rank))
         self._spare: dict[Forms, list[list[Tensor]]] = defaultdict(list)
-        self._usual: dict[int | None, Forms] = {}  # of the first transfer for each fragment
-        self._expected: dict[tuple[int, Forms], Transfer] = {}  # by round
+        self._usual: dict[int | None, dict[tuple[int, int], Forms]] = defaultdict(dict)
+        self._expected: dict[tuple[int, int, int, Forms], Transfer] = {}  # by round, message, chunk
         self._regular = True  # Whether every inbox that was opened early has been used.
+        self._under_way: set[Transfer] = set()  # the first of each exchange that holds inboxes
         self._waits: dict[int, Callable[[], object]] = {}
-        self._count = 0  # of this round's transfers
-        self._under_way = 0  # transfers that hold inboxes
+        self._latest: Future[Any] | None = None  # of those in the background
+        self.early: Callable[[], Tensor] | None = None
         self.failed = False  # Whether a wait has raised.
         self._enter(0)
 
@@ -50,6 +110,11 @@ class Messenger:
     def idle(self) -> bool:
         """Whether this rank has no neighbour in this round."""
         return not (self.route.senders or self.route.receivers)
+
+    @property
+    def busy(self) -> bool:
+        """Whether an exchange is under way in the background."""
+        return bool(self._latest and not self._latest.done())
 
     @property
     def starting(self) -> int | None:
@@ -63,44 +128,106 @@ class Messenger:
     def begin(self) -> None:
         """Decide what this round does. In step with the others, its number says so."""
 
-    def expect(self, like: Sequence[Tensor]) -> Transfer:
-        """Return the round's next transfer, which receives such tensors from each sender."""
-        forms, count = _forms(like), self._count
-        self._count, self._under_way = count + 1, self._under_way + 1
-        if count == 0:
-            self._usual[self.starting] = forms
-            if waiting := self._expected.pop((self.round, forms), None):
-                return waiting
-        return self._receive(self.round, count, forms)
+    def next_message(self, *, own: bool, background: bool) -> Slot:
+        """Return the slot of the round's next message."""
+        self._count += 1
+        place = self.round, self.turn, self.route, self.starting, self._count - 1
+        return Slot(*place, self.idle, own, background)
 
-    def start(self, outboxes: Parcels, like: Sequence[Tensor]) -> Callable[[], Transfer]:
-        """Start the round's next transfer, and return what waits for it."""
-        return self.tracked(self.expect(like), outboxes)
+    @contextmanager
+    def carrying(self, slot: Slot) -> Iterator[None]:
+        """Give a message its courier, for as long as it is under way."""
+        forwarding = self.peers.forwarding(slot.name) if slot.own else nullcontext()
+        with forwarding as slot.courier:
+            yield
+
+    def concluded(self, slot: Slot) -> None:
+        """Note that all chunks of a message have been exchanged."""
+
+    def expect(self, slot: Slot, like: Sequence[Tensor]) -> Transfer:
+        """Return a chunk's next transfer, which receives such tensors from each sender."""
+        forms, transfer = _forms(like), None
+        if first := slot.early and not slot.transfers:
+            self._usual[slot.fragment][slot.message, slot.chunk] = forms
+            transfer = self._expected.pop((slot.round, slot.message, slot.chunk, forms), None)
+        transfer = transfer or self._receive(slot, forms)
+        if first and not (slot.message or slot.chunk):
+            self._under_way.add(transfer)
+        slot.transfers += 1
+        return transfer
+
+    def expect_in(self, slot: Slot, inboxes: Parcels, forms: Forms | None = None) -> Transfer:
+        """Return a transfer of a chunk into given inboxes."""
+        key = slot.message, slot.chunk, slot.transfers, self.shard, forms
+        # Where no message comes back, nothing else keeps a sender from running far ahead.
+        held = bool(slot.chunk) and not self.traffic.gossip.symmetric
+        return self.peers.expect(f"round {slot.round}", inboxes, key, slot.courier, held=held)
+
+    def send(self, slot: Slot, transfer: Transfer, outboxes: Parcels) -> Transfer:
+        """Add the sends to a transfer, and count them."""
+        self.count(slot, outboxes)
+        return self.peers.send(transfer, outboxes)
+
+    def finish(self, slot: Slot, transfer: Transfer) -> Transfer:
+        """Wait for a transfer."""
+        with self.waiting(slot):
+            self.peers.finish(transfer)
+        return transfer
+
+    def waiting(self, slot: Slot) -> AbstractContextManager[None]:
+        """Count a block's time as a wait, if it holds the training up."""
+        return self._timed(counts=not slot.background)
 
     def tracked(self, transfer: Transfer, outboxes: Parcels) -> Callable[[], Transfer]:
-        """Add the sends to a transfer, and return what waits for it."""
+        """Add the sends to a transfer that is no part of an exchange, and return its wait."""
         self.peers.send(transfer, outboxes)
 
-        def wait() -> Transfer:
-            self.peers.finish(transfer)
+        def finish() -> Transfer:
+            with self._timed(counts=True):
+                self.peers.finish(transfer)
             return transfer
 
-        return self.awaited(wait)
+        return self.awaited(finish)
 
-    def awaited(self, wait: Callable[[], T]) -> Callable[[], T]:
+    def in_background(self, work: Callable[[], T], device: torch.device) -> Callable[[], T]:
+        """Do some work after any earlier, in a thread and on a stream, and return its wait."""
+        earlier, side = self._latest, None
+        if device.type == "cuda":
+            side = torch.cuda.Stream(device)
+            side.wait_stream(torch.cuda.current_stream(device))
+
+        def run() -> T:
+            nonlocal earlier
+            if earlier and (error := earlier.exception()):
+                raise error
+            earlier = None
+            with torch.cuda.stream(side):
+                result = work()
+            if side:
+                side.synchronize()
+            return result
+
+        self._latest = future = in_thread(run)
+
+        def finish() -> T:
+            with self._timed(counts=True):
+                return future.result()
+
+        return self.awaited(finish)
+
+    def awaited(self, finish: Callable[[], T]) -> Callable[[], T]:
         """Return a wait that happens once, even if it fails, and at the latest in `settle`."""
-        outcome = Future[T]()
+        outcome, calls = Future[T](), [finish]
 
         def once() -> T:
-            if not outcome.done():
-                start = perf_counter()
+            if calls:
                 try:
-                    outcome.set_result(wait())
+                    outcome.set_result(calls[0]())
                 except Exception as error:
                     outcome.set_exception(error)
                     self.failed = True
-                self.waited += perf_counter() - start
-                del self._waits[id(outcome)]
+                calls.clear()
+                self._waits.pop(id(outcome), None)
             return outcome.result()
 
         self._waits[id(outcome)] = once
@@ -110,17 +237,18 @@ class Messenger:
     def opened(self, transfer: Transfer, device: torch.device) -> Iterator[dict[int, list[Tensor]]]:
         """Yield what each sender has sent. Its inbox is reused afterwards."""
         yield {rank: [part.to(device) for part in own] for rank, own in transfer.inboxes.items()}
-        self.recycle(transfer)
-
-    def recycle(self, transfer: Transfer) -> None:
-        """Keep a finished transfer's inboxes."""
-        self._under_way -= 1
+        self._under_way.discard(transfer)
         for inbox in transfer.inboxes.values():
             self._spare[_forms(inbox)].append(list(inbox))
 
-    def count(self, outboxes: Parcels) -> None:
-        """Add messages to `sent`."""
-        self.sent += sum(map(self.peers.own_bytes, outboxes.values()))
+    def count(self, slot: Slot, outboxes: Parcels) -> None:
+        """Add a chunk's messages to `sent`, if they come from this rank."""
+        if slot.own or self.peers.first:
+            size = sum(part.nbytes for parts in outboxes.values() for part in parts)
+            if slot.unpaid is None:
+                self.sent += size
+            else:
+                slot.unpaid.append(size)
 
     def advance(self) -> None:
         """Enter the next round, and be ready for messages like those that have come before."""
@@ -129,25 +257,29 @@ class Messenger:
             self._regular &= not self._expected.pop(missed).inboxes
         timing, opened = self.traffic.timing, 0
         while self._regular and (
-            forms := self._usual.get(timing.starting(t := self.traffic.next_exchange(t)))
+            usual := self._usual.get(timing.starting(t := self.traffic.next_exchange(t)))
         ):
-            size = sum(shape.numel() * dtype.itemsize for shape, dtype in forms)
-            if opened >= self.traffic.inboxes(size, self._under_way):
+            size = sum(it.numel() * kind.itemsize for own in usual.values() for it, kind in own)
+            if opened >= self.traffic.inboxes(size, len(self._under_way)):
                 break
-            if (t, forms) not in self._expected:
-                self._expected[t, forms] = self._receive(t, 0, forms)
+            turn = self.traffic.turn(t)
+            for (message, chunk), forms in usual.items():
+                if (key := (t, message, chunk, forms)) not in self._expected:
+                    slot = Slot(t, turn, self._routes(turn), None, message, False, chunk=chunk)
+                    self._expected[key] = self._receive(slot, forms)
             t, opened = t + 1, opened + 1
 
     def restart(self, rounds: int, sent: int) -> None:
         """Take up a saved position."""
         self._enter(rounds)
-        self.sent, self._expected, self._under_way = sent, {}, 0
+        self.sent, self._expected, self.early, self._latest = sent, {}, None, None
+        self._under_way.clear()
         self._spare.clear()
 
     def settle(self) -> None:
         """Let all that is under way arrive. To abandon a message would block its connection."""
-        for wait in list(self._waits.values()):
-            wait()
+        for finish in list(self._waits.values()):
+            finish()
 
     def leave(self) -> None:
         """Disconnect, in a process that is ending or has dropped its optimiser."""
@@ -157,19 +289,34 @@ class Messenger:
         self.restart(self.round, self.sent)  # Open inboxes hold on to Gloo's connections.
         self.peers.close()
 
+    def _await_background(self) -> None:
+        wait(filter(None, [self._latest]), PARTING_SECONDS)
+
+    @contextmanager
+    def _timed(self, *, counts: bool) -> Iterator[None]:
+        start = perf_counter()
+        try:
+            yield
+        except Exception:
+            self.failed = True
+            raise
+        finally:
+            if counts:
+                self.waited += perf_counter() - start
+
     def _enter(self, t: int) -> None:
         self.round, self.turn, self._count = t, self.traffic.turn(t), 0
         self.route = self._routes(self.turn)
 
-    def _receive(self, t: int, count: int, forms: Forms) -> Transfer:
+    def _receive(self, slot: Slot, forms: Forms) -> Transfer:
         peers, spare = self.peers, self._spare[forms]
         inboxes = {
-            rank: spare.pop() if spare else [zeros(*form, peers.device) for form in forms]
-            for rank in self._routes(self.traffic.turn(t)).senders
+            rank: spare.pop() if spare else [empty(*form, peers.device) for form in forms]
+            for rank in slot.route.senders
         }
-        # Gloo needs another tag for another size. But slices, and a site's shards, differ by rank.
+        # Gloo needs another tag for another size. But the slices of an all-reduce differ by rank.
         sized = peers.all_connected and not self.traffic.reduces
-        return peers.expect(f"round {t}", inboxes, (count, forms if sized else None))
+        return self.expect_in(slot, inboxes, forms if sized else None)
 
 
 def _forms(tensors: Sequence[Tensor]) -> Forms:

@@ -6,7 +6,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cached_property
 from time import monotonic
@@ -77,9 +77,11 @@ class Peers:
     kind = "rank"
     #: Whether every node can send to every other, and whether nodes may come, go and lag.
     all_connected, elastic = True, False
-    #: Where a node has several ranks: those, and the same again if each holds the whole model.
+    #: The ranks of this node if it is a site, and whether this is the first of those.
     local: "Peers | None" = None
-    replicas: "Peers | None" = None
+    first = True
+    #: Those to which it can send, unless all are connected.
+    neighbours: Sequence[int] = ()
     step_under_way: int | None = None
 
     def __init__(self, group: Any, device: torch.device, timeout: float) -> None:
@@ -107,11 +109,20 @@ class Peers:
         """Return the tag for these keys. Gloo aborts if messages of unequal sizes share one."""
         return zlib.crc32(repr((self.salt, keys)).encode()) >> 1
 
-    def expect(self, purpose: str, inboxes: Parcels, key: Any = None) -> Transfer:
+    def expect(
+        self,
+        purpose: str,
+        inboxes: Parcels,
+        key: Any = None,
+        courier: Any = None,
+        *,
+        held: bool = False,
+    ) -> Transfer:
         """Start a transfer. Those on other ranks meet it if their purpose and key are the same.
 
         A Gloo sender holds its data until it hears of the receive. So receives go out before the
         sends that they would queue behind, and the earlier they do, the less latency is paid.
+        The last two arguments are for sites.
         """
         transfer = Transfer(purpose, self.tag(purpose, key), inboxes)
         if self.backend == "gloo":
@@ -148,9 +159,14 @@ class Peers:
                 suspects = [rank] if self.backend == "gloo" else batch
                 raise self.fault(transfer, suspects, late=monotonic() >= deadline) from error
 
-    def own_bytes(self, tensors: Sequence[Tensor]) -> int:
-        """Return how many bytes of a message this rank sends."""
-        return sum(tensor.nbytes for tensor in tensors)
+    def forwarding(self, purpose: str, service: Any = None) -> AbstractContextManager[Any]:
+        """Yield what a site's first rank does for each of its ranks."""
+        return nullcontext(service)
+
+    def raise_on_all(self, fault: Exception | None, purpose: str) -> None:
+        """Raise an error that any rank of this node has had."""
+        if fault:
+            raise fault
 
     def links(self) -> dict[int, LinkStats]:
         """Return what has been measured of the links to other nodes."""

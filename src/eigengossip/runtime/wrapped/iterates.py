@@ -1,13 +1,15 @@
 """The row that an algorithm steps, where that is more than the parameters hold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from eigengossip.runtime.row import Row, assign, local, own_part
+from eigengossip.algorithms.rows import shifted
+from eigengossip.core.tensors import kept
+from eigengossip.runtime.row import Row, local
 from eigengossip.runtime.wrapped.combined import each_of
 
 
@@ -37,18 +39,13 @@ class Iterates(Row):
     """
 
     def __init__(
-        self,
-        parameters: Sequence[nn.Parameter],
-        optimizer: Optimizer,
-        *,
-        shards: bool,
-        offload: bool,
+        self, parameters: Iterable[nn.Parameter], optimizer: Optimizer, *, offload: bool
     ) -> None:
-        super().__init__(parameters, shards=shards, offload=offload)
-        self._optimizer = optimizer
+        super().__init__(parameters)
+        self._optimizer, self._offload = optimizer, offload
         self.narrow = self.dtype if self.dtype.itemsize < 4 else None
         self.dtype = torch.promote_types(self.dtype, torch.float32)
-        self._lossy = any(p.itemsize < 4 for p in parameters)
+        self._lossy = any(p.itemsize < 4 for p in self.parameters)
         self.remainder: Tensor | None = None
         self._iterates: dict[Tensor, Iterate] = {}
 
@@ -76,46 +73,47 @@ class Iterates(Row):
         if remainder is None or remainder.shape != self.shape:
             return
         if self._lossy:
-            self.remainder = remainder.to(self.device)
+            self.remainder = remainder if self._offload else remainder.to(self.device)
         else:
             self.find_iterates()
-            self[:, :] = self.clone().add_(remainder.to(self.device))
+            self.add(slice(0, self.shape[1]), remainder)
 
-    def __setitem__(self, key: tuple[slice, slice], values: Tensor) -> None:
-        super().__setitem__(key, values)
-        if not self._lossy:
-            return
+    def fill(self, values: Tensor, columns: slice) -> None:
+        """Copy some columns into a row."""
         if self.remainder is None:
-            self.remainder = torch.zeros(self.shape, dtype=torch.bfloat16, device=self.device)
-        for k, _, part in self._overlaps(key[1]):
-            new = values[:, part]
-            self.remainder[key][:, part] = (new - new.to(self._source(k).dtype)).nan_to_num_(
-                0, 0, 0
-            )
-
-    def to(self, dtype: torch.dtype, copy: bool = True) -> Tensor:
-        """Return a copy in another number type."""
-        return super().to(dtype) if self.remainder is None else self.clone().to(dtype)
-
-    def __getitem__(self, key: tuple[slice, slice]) -> Tensor:
-        values = super().__getitem__(key)
-        return values if self.remainder is None else values.add_(self.remainder[key])
+            return super().fill(values, columns)
+        for chunk in self.chunks(columns):
+            super().fill(part := values[:, shifted(chunk, columns.start)], chunk)
+            part.add_(self.remainder[:, chunk].to(self.device, non_blocking=True))
+        return None
 
     def _source(self, k: int) -> Tensor:
         found = self._iterates.get(parameter := self.parameters[k])
         return found.tensor if found else parameter
 
-    def _assign(self, k: int, values: Tensor) -> None:
+    def _assign(self, k: int, own: slice, values: Tensor) -> None:
+        source, values = self._source(k), values.to(self.device)
         if found := self._iterates.get(parameter := self.parameters[k]):
-            values = own_part(parameter, values)
-            if found.share is None:
-                local(parameter).copy_(values)
-            else:
-                local(parameter).add_(values - local(found.tensor), alpha=found.share)
-        assign(self._source(k), values)
+            new = values
+            if found.share is not None:
+                change = values - Row([source])[own][0]
+                new = Row([parameter], self.dtype)[own][0].add_(change, alpha=found.share)
+            Row([parameter])[own] = new[None]
+        super()._assign(k, own, values)
+        if self._lossy:
+            if self.remainder is None:
+                self.remainder = kept(
+                    self.shape, torch.bfloat16, self.device, self._offload
+                ).zero_()
+            lost = values.to(source.dtype).to(values.dtype)
+            lost = torch.sub(values, lost, out=None if lost is values else lost).nan_to_num_(
+                0, 0, 0
+            )
+            self.remainder[0, shifted(own, -self._starts[k])] = lost
 
     def _view(self, k: int) -> Tensor | None:
-        return None if self.parameters[k] in self._iterates else super()._view(k)
+        plain = self.remainder is None and self.parameters[k] not in self._iterates
+        return super()._view(k) if plain else None
 
 
 def _iterate(parameter: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Iterate | None:

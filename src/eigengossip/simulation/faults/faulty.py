@@ -36,6 +36,11 @@ class Faulty(Composed):
         parts["optimizer"] = _Intermittent(rest.optimizer, churn)
         return cls(**parts, churn=churn, link_codec=codec)
 
+    @property
+    def depends_on_chunks(self) -> bool:
+        """Whether the codec of its links keeps the largest entries."""
+        return bool(self.link_codec and self.link_codec.share)
+
     def traffic(self, gossip: Gossip) -> Traffic:
         """Return what those who are present send, link by link."""
         return ChurnTraffic(gossip, self.timing, churn=self.churn)
@@ -66,7 +71,8 @@ class Faulty(Composed):
         planned = gossip.n * gossip.local_steps * self.rule.messages_per_round(gossip)
         if turn is None or not planned:
             return 0.0
-        return gossip.steps.count * self.churn.hop(now.index, turn).degrees()[0] / planned
+        share = 2 / self.churn.present(now.index).sum() if self.reduces else gossip.steps.count
+        return float(share * self.churn.hop(now.index, turn).degrees()[0] / planned)
 
 
 @dataclass(frozen=True)

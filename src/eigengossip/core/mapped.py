@@ -1,0 +1,46 @@
+"""Arrays in files, which take no more memory than the part that is being copied."""
+
+import ctypes
+import mmap
+import os
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from eigengossip.core.arrays import LINE_BYTES, Array
+
+
+def spooled(sizes: Sequence[int]) -> list[Array]:
+    """Return arrays of so many bytes in a temporary file, or in memory if no disk has room."""
+    starts = list(accumulate((size + -size % LINE_BYTES for size in sizes), initial=0))
+    try:
+        with tempfile.TemporaryFile() as file:
+            if hasattr(os, "posix_fallocate"):  # To write to a hole in a full disk would be fatal.
+                os.posix_fallocate(file.fileno(), 0, starts[-1] + 1)
+            room: Array = np.memmap(file, np.uint8, "w+", shape=starts[-1] + 1)
+    except OSError:
+        room = np.empty(starts[-1], np.uint8)
+    return [room[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+
+def page_out(address: int, size: int) -> None:
+    """Give back the memory of some bytes of a mapped file. Any other bytes would be erased."""
+    if size and hasattr(mmap, "MADV_DONTNEED"):
+        first = address - address % mmap.PAGESIZE
+        size += address - first
+        _libc().madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+def done_with(array: Any, offset: int, size: int) -> None:
+    """Give back the memory of some bytes of an array, if that is `spooled`."""
+    if isinstance(array, np.memmap):
+        page_out(array.ctypes.data + offset, size)
+
+
+@cache
+def _libc() -> Any:
+    return ctypes.CDLL(None)

@@ -1,0 +1,110 @@
+"""Any rule on the parameters themselves, for as long as it only descends and mixes.
+
+A rule gets lazy tensors, and its calls of ``descend`` and ``mix`` are put off. If it returns
+without having looked at a value, they are made in place, and nothing is copied. Otherwise they are
+made as the values are needed, and each earlier value is copied before it is overwritten.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from eigengossip.algorithms.round import Handle, Message, Round, Step
+from eigengossip.algorithms.rows import Rows, State
+from eigengossip.algorithms.traffic import Edges
+from eigengossip.runtime.lazy import Lazy, computed
+from eigengossip.runtime.shards.columns import Columns
+
+
+def deferring(step: Step, x: Columns, gradient: Lazy, state: State, now: Round) -> Any:
+    """Return what a rule's step does. Its x is the parameters themselves, if it can be."""
+    deferred = _Deferred(x, gradient, now)
+    try:
+        result = step(deferred.next_value(), gradient, state, deferred)
+        if isinstance(result, tuple):
+            state = computed(result[1])
+            result = x if deferred.is_latest(result[0]) else computed(result[0]), state
+        deferred.make_calls(keep=False)
+        return result
+    finally:
+        deferred.close()
+
+
+class _Deferred(Round):
+    def __init__(self, x: Columns, gradient: Lazy, now: Round) -> None:
+        vars(self).update(vars(now))
+        self._x, self._gradient, self._now = x, gradient, now
+        self._calls: list[Callable[[], object]] = []  # each of which makes the next of the values
+        self._values, self._done = list[weakref.ref[Lazy]](), 0
+
+    @property
+    def exchanges(self) -> bool:
+        return self._now.exchanges
+
+    @property
+    def edges(self) -> Edges:
+        return self._now.edges
+
+    def descend(self, x: Rows, direction: Rows) -> Rows:
+        own = self._gradient if direction is self._gradient and direction.compute else None
+        start = self._x if self.is_latest(x) else computed(x)
+        self._calls.append(
+            partial(self._now.descend, start, computed(direction) if own is None else own)
+        )
+        if start is not self._x or own is None:  # The rule may yet change what it has passed.
+            self.make_calls(keep=True)
+        return self.next_value()
+
+    def mix(self, *messages: Message) -> Any:
+        if len(messages) == 1 and self.is_latest(messages[0]):
+            self._calls.append(partial(self._now.mix, self._x))
+            return self.next_value()
+        return self._at_once(self._now.mix, *messages)
+
+    def add_correction(self, x: Rows, message: Message) -> Rows:
+        return self._at_once(self._now.add_correction, x, message) if self.exchanges else x
+
+    def start_correction(self, message: Message) -> Handle:
+        return self._at_once(self._now.start_correction, message)
+
+    def start_swap(self, message: Message) -> Handle:
+        return self._at_once(self._now.start_swap, message)
+
+    def next_value(self) -> Lazy:
+        """Return what the parameters will be after all calls so far."""
+        x, compute = self._x, partial(self._value, len(self._calls))
+        self._values.append(weakref.ref(value := Lazy.of(x.shape, x.dtype, x.device, compute)))
+        return value
+
+    def is_latest(self, value: Any) -> bool:
+        """Return whether something is the last `next_value`, and has not been used."""
+        return value is self._values[-1]() and isinstance(value, Lazy) and bool(value.compute)
+
+    def make_calls(self, stop: int | None = None, *, keep: bool) -> None:
+        """Make the calls up to some number, and ``keep`` all that the rule may still ask for."""
+        for call in self._calls[self._done : stop]:
+            if keep:
+                computed([self._values[self._done](), self._gradient])
+            call()
+            self._done += 1
+
+    def close(self) -> None:
+        """Let no value that the rule has held on to be taken from later parameters."""
+        for value in (it() for it in self._values):
+            if value is not None and value.compute:
+                value.compute = _stale
+
+    def _value(self, number: int) -> Tensor:
+        self.make_calls(number, keep=True)
+        return self._x.clone()
+
+    def _at_once(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        self.make_calls(keep=True)
+        return call(*computed(arguments))
+
+
+def _stale() -> NoReturn:
+    raise ValueError("An algorithm has kept x from an earlier round; keep it in the state.")

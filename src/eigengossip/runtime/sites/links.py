@@ -1,0 +1,161 @@
+"""The chunks that one rank of an elastic site exchanges, link by link.
+
+Each link adds ``w (theirs - own)`` at both ends, where w is the smaller of the weights that the
+two offer. So W is doubly stochastic even while they differ on who is there.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from eigengossip.algorithms.parts.codecs import Codec, Encoded, decoded
+from eigengossip.algorithms.round import Message
+from eigengossip.core.tensors import all_finite, on_host
+from eigengossip.runtime.guards.growth import Growth
+from eigengossip.runtime.protocol.messages import Key
+from eigengossip.runtime.shards.columns import Columns
+from eigengossip.runtime.sites.courier import other_sizes
+from eigengossip.runtime.sites.inboxes import payloads_of, tensors_of
+from eigengossip.runtime.transport.exchange import Exchange, device_of, unpacked
+from eigengossip.runtime.transport.messenger import Slot
+
+#: Waits for an exchange, and returns what is to be added to the chunk, each with its factor.
+Pulls: TypeAlias = Callable[[], list[tuple[float, Tensor]]]
+
+
+class Sent(NamedTuple):
+    """A message, the types and shapes in which it travels, and the owners of its slices."""
+
+    message: Message
+    forms: list[tuple[torch.dtype, torch.Size]]
+    owners: int
+
+
+class Answer(NamedTuple):
+    """An exchange that counts, with both messages as they were decoded."""
+
+    site: int
+    kept: "Kept"
+    round: int
+    weight: float
+    owners: int
+    own: Tensor
+    theirs: Tensor
+
+
+@dataclass
+class Kept:
+    """What a rank keeps for one pairing: its unanswered messages, and what a codec needs."""
+
+    sent: dict[Key, Sent] = field(default_factory=dict)
+    shared: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
+    owners: dict[tuple[int, ...], int] = field(default_factory=dict)
+
+
+class Links:
+    """A coarse codec is applied here, against a model that the two ends of a link share.
+
+    That begins with one message in full, so it does not matter who has come or gone.
+    """
+
+    def __init__(self, exchange: Exchange, codec: Codec | None, gamma: float, growth: Growth):
+        self._exchange, self._codec, self._gamma, self._growth = exchange, codec, gamma, growth
+        self._kept = defaultdict[int, Kept](Kept)
+        self.columns: Columns
+
+    def forget(self) -> None:
+        """Let go of all that was kept for a model that has been replaced."""
+        self._kept.clear()
+
+    def start(self, slot: Slot, message: Message) -> Pulls:
+        """Offer a chunk to the neighbours of its round, unless it is spoiled."""
+        key = self._next_key(slot)
+        # By the clock, a late answer would otherwise keep this chunk's link from its next exchange.
+        late = slot.background and self._exchange.traffic.timing.seconds and self._awaits(key)
+        earlier = self._pulls(slot, key) if late else []
+        messages, whole = {}, None
+        for site, pairing in self._begin(slot, key, message)[0].items():
+            if self._codec and (shared := self._kept[pairing].shared.get(key)) is not None:
+                messages[site, pairing] = self._codec(decoded(message) - self._fetched(shared))
+            else:
+                whole = private(message) if whole is None else whole
+                messages[site, pairing] = whole
+        self._send(slot, key, messages)
+        return lambda: earlier + self._pulls(slot, key)
+
+    def _pulls(self, slot: Slot, key: Key) -> list[tuple[float, Tensor]]:
+        found = []
+        for it in self._collect(slot, key):
+            pull = it.theirs.sub_(it.own)
+            found.append((self._gamma * it.weight, pull))
+            if self._codec:
+                self._share(it.kept, key, torch.add(it.own, pull, alpha=0.5))
+        return found
+
+    def _share(self, kept: Kept, key: tuple[int, ...], change: Tensor) -> None:
+        """Add to what the two ends of a link share."""
+        if (shared := kept.shared.get(key)) is None:
+            kept.shared[key] = self.columns.empty(change.shape, change.dtype).copy_(change)
+        else:
+            shared.copy_(self._fetched(shared).add_(change))
+
+    def _fetched(self, shared: Tensor) -> Tensor:
+        return self.columns.fetched(shared)
+
+    def _next_key(self, slot: Slot) -> Key:
+        slot.transfers += 1
+        return slot.fragment or 0, slot.message, slot.chunk, slot.transfers - 1
+
+    def _awaits(self, key: Key) -> bool:
+        return any(key in kept.sent for kept in self._kept.values())
+
+    def _begin(self, slot: Slot, key: Key, message: Message) -> tuple[dict[int, int], list[int]]:
+        parts = message.parts if isinstance(message, Encoded) else [message]
+        numbers = [it for it in parts if it.is_floating_point() or it.is_complex()]
+        if not self._growth.allows(numbers, key):
+            slot.courier.spoil(all_finite(numbers))
+        return slot.courier.begin(key, None)
+
+    def _send(
+        self, slot: Slot, key: Key, messages: Mapping[tuple[int, int], Message], owners: int = 0
+    ) -> None:
+        packed, outboxes = dict[int, list[Tensor]](), {}
+        for (site, pairing), message in messages.items():
+            if id(message) not in packed:
+                packed[id(message)] = on_host(self._exchange.packed(message))
+            outboxes[site] = parts = packed[id(message)]
+            forms = [(it.dtype, it.shape) for it in parts]
+            self._kept[pairing].sent[key] = Sent(message, forms, owners)
+        self._exchange.count(slot, outboxes)
+        slot.courier.send(key, payloads_of(outboxes), owners)
+
+    def _collect(self, slot: Slot, key: Key) -> list[Answer]:
+        """Wait for an exchange, and return each link on which it, or an earlier one, counts."""
+        with self._exchange.waiting(slot):
+            counted, uncollected, lasting = slot.courier.collect(key)
+        answers = []
+        for site, pairing, t, weight, payload in counted:
+            message, forms, owners = (kept := self._kept[pairing]).sent[key]
+            if list(map(len, payload)) != [it.numel() * kind.itemsize for kind, it in forms]:
+                raise other_sizes(slot.name, self._exchange.peers.kind, site)
+            parts = [it.to(device_of(message)) for it in tensors_of(payload, forms)]
+            if all_finite(parts):
+                both = decoded(message), unpacked(message, parts)
+                answers.append(Answer(site, kept, t, weight, owners, *both))
+            else:
+                slot.courier.refuse(site)
+        for pairing, kept in list(self._kept.items()):
+            if pairing not in uncollected:
+                kept.sent.pop(key, None)
+            if pairing not in lasting and not kept.sent:
+                del self._kept[pairing]
+        return answers
+
+
+def private(message: Message) -> Message:
+    """Return a message that outlasts changes to the model, as an answer may be late."""
+    return message if isinstance(message, Encoded) else message.clone()

@@ -1,0 +1,189 @@
+"""Exchanges chunk by chunk, with so few under way that they take little memory."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from eigengossip.algorithms.parts.codecs import Codec, decoded
+from eigengossip.algorithms.round import Handle, Message, Round, Start
+from eigengossip.algorithms.rows import Rows, State, shifted, window
+from eigengossip.algorithms.traffic import Edges
+from eigengossip.runtime.shards.columns import Access, Chunk, Columns
+from eigengossip.runtime.transport.exchange import Exchange
+from eigengossip.runtime.transport.messenger import Slot
+
+
+@dataclass
+class Work:
+    """One message of a round, with what is done to each of its chunks.
+
+    Attributes
+    ----------
+    state
+        That of its columns, which is updated in place.
+    gains
+        Whether a chunk is replaced by what it gains, and not by its next values.
+    """
+
+    slot: Slot
+    chunks: Sequence[Chunk]
+    access: Access
+    start: Start
+    state: State = field(default_factory=dict)
+    gains: bool = False
+
+
+class Sweep:
+    """Does some works, with a window of chunks under way. At a sharded site all ranks take part."""
+
+    def __init__(
+        self, exchange: Exchange, columns: Columns, works: Sequence[Work], *, at_once: bool = False
+    ) -> None:
+        self._exchange, self._columns, self._works = exchange, columns, works
+        self._window = sum(len(work.chunks) for work in works)
+        if self._window > 1 and not at_once:
+            ranks = exchange.peers.local.size if works[0].slot.own and exchange.peers.local else 1
+            width = columns.model_width
+            self._window = window(width, columns.dtype.itemsize * exchange.copies, ranks)
+        self._fault: Exception | None = None
+
+    def steps(self) -> Iterator[None]:
+        """Start the first window, yield, and finish all."""
+        exchange, columns = self._exchange, self._columns
+        with ExitStack() as stack:
+            for work in self._works:
+                stack.enter_context(exchange.carrying(work.slot))
+            stores = [_Store(work, columns) for work in self._works]
+            waiting = ((it, chunk) for it in stores for chunk in it.work.chunks)
+            under_way = deque(self._start(*it, True) for it in islice(waiting, self._window))
+            yield
+            while under_way:
+                # An all-reduce hands its slices out well before it waits for those of the others.
+                for slot, _ in islice(under_way, (self._window + 1) // 2):
+                    self._attempt(slot.pass_on)
+                under_way.popleft()[1]()
+                under_way.extend(self._start(*it, False) for it in islice(waiting, 1))
+        if columns.dealt:
+            exchange.peers.raise_on_all(self._fault, self._works[0].slot.name)
+        for store in stores:
+            store.close()
+            exchange.concluded(store.work.slot)
+        if columns.offload and columns.device.type == "cuda":
+            torch.cuda.current_stream(columns.device).synchronize()
+
+    def _start(self, store: "_Store", chunk: Chunk, first: bool) -> tuple[Slot, Handle]:
+        work = store.work
+        values, own = work.access.read(chunk), store.chunk(chunk)
+        slot = work.slot.of_chunk(chunk.number, first=first)
+        now = ChunkRound(self._exchange, slot, values if work.gains else None)
+        handle = self._attempt(lambda: work.start(values, own, now))
+
+        def finish() -> None:
+            if (result := self._attempt(handle)) is not None:
+                store.keep(chunk, own)
+                result = torch.sub(result, values, out=values) if work.gains else result
+            work.access.write(chunk, values if result is None else result)
+
+        return slot, finish
+
+    def _attempt(self, call: Callable[[], Any]) -> Any:
+        """Put a fault off while the site's other ranks need this one's part of their chunks."""
+        try:
+            return None if self._fault else call()
+        except Exception as fault:
+            if not self._columns.dealt:
+                raise
+            self._fault = fault
+            return None
+
+
+class _Store:
+    """Hands out a work's state chunk by chunk, and takes back what has become of it."""
+
+    def __init__(self, work: Work, columns: Columns) -> None:
+        self.work, self._columns, self._next = work, columns, State()
+        self._part = slice(work.chunks[0].own.start, work.chunks[-1].own.stop)
+
+    def chunk(self, chunk: Chunk) -> State:
+        fetched, origin = self._columns.fetched, self._part.start
+        return {k: fetched(it[:, shifted(chunk.own, origin)]) for k, it in self.work.state.items()}
+
+    def keep(self, chunk: Chunk, state: State) -> None:
+        for key, values in state.items():
+            if key not in self._next:
+                self._next[key] = self._memory(key, values, state)
+            self._next[key][:, shifted(chunk.own, self._part.start)].copy_(values, True)
+
+    def close(self) -> None:
+        self.work.state.clear()
+        self.work.state |= self._next
+
+    def _memory(self, key: str, like: Tensor, kept: State) -> Tensor:
+        """Return that of an entry. A new one takes over from one that is no longer kept."""
+        old, shape = self.work.state, (len(like), self._part.stop - self._part.start)
+        taken = set(map(id, self._next.values()))
+        free = (it for name, it in old.items() if name not in kept and id(it) not in taken)
+        for it in [old[key]] if key in old else free:
+            if (it.shape, it.dtype) == (shape, like.dtype):
+                return it
+        return self._columns.empty(shape, like.dtype)
+
+
+class ChunkRound(Round):
+    """The round of one chunk, which overwrites all that it may but what is to be ``kept``."""
+
+    overlaps = True
+
+    def __init__(self, exchange: Exchange, slot: Slot, kept: Tensor | None) -> None:
+        super().__init__(None, 0.0, _unknown, _unknown, 0.0, slot.round, exchange.traffic)
+        self._exchange, self._slot, self._kept = exchange, slot, kept
+
+    @property
+    def exchanges(self) -> bool:
+        """False in a local step."""
+        return self._slot.turn is not None
+
+    @property
+    def edges(self) -> Edges:
+        """Those of this rank."""
+        return self._exchange.traffic.edges(self.index, self._exchange.peers.rank)
+
+    def plus(self, a: Rows, b: Rows, factor: float = 1, *, into: Rows | None) -> Rows:
+        """Return ``a + factor b``, in one pass."""
+        fits = into is not self._kept and into is not None and into.dtype == a.dtype == b.dtype
+        return torch.add(a, b, alpha=factor, out=into if fits else None)
+
+    def start_mix(self, message: Rows) -> Handle:
+        """Start to overwrite a row with this rank's row of ``W @ message``."""
+        return self._exchange.start_mix(self._slot, self._writable(message))
+
+    def start_adding(self, x: Rows, message: Message) -> Handle:
+        """Start to add this rank's row of ``W @ message - message`` to x."""
+        add = self._exchange.start_adding(self._slot, message)
+        return lambda: add(self._writable(x))
+
+    def start_correction(self, message: Message) -> Handle:
+        """Start a `correction`."""
+        add = self._exchange.start_adding(self._slot, message)
+        return lambda: add(torch.zeros_like(decoded(message)))
+
+    def start_swap(self, message: Message) -> Handle:
+        """Start a `swap`."""
+        return self._exchange.start_swap(self._slot, message)
+
+    def start_mean(self, v: Rows, codec: Codec) -> Handle:
+        """Start a compressed all-reduce."""
+        return self._exchange.start_mean(self._slot, v, codec)
+
+    def _writable(self, x: Tensor) -> Tensor:
+        return x.clone() if x is self._kept else x
+
+
+def _unknown(*arguments: Any) -> NoReturn:
+    raise NotImplementedError

@@ -1,0 +1,67 @@
+"""How the wrapped optimiser and the algorithm's own go together."""
+
+import warnings
+from dataclasses import replace
+
+from torch import optim
+from torch.optim import Optimizer
+
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.parts import optimizers
+from eigengossip.runtime.wrapped.combined import parameters_of, stepping
+
+
+def applied(algorithm: Composed, optimizer: Optimizer) -> Composed:
+    """Return the parts that are left to apply, as the wrapped optimiser is one of them.
+
+    The names ``momentum`` and ``adam`` keep their own around plain SGD, which only descends.
+    """
+    if algorithm.named_for_optimizer and _families(optimizer) == {optimizers.SGD}:
+        return algorithm
+    return replace(algorithm, optimizer=optimizers.SGD())
+
+
+def warn_if_other(algorithm: Composed, optimizer: Optimizer) -> None:
+    """Tell the user if the algorithm names another kind of optimiser than the wrapped one."""
+    asked = algorithm.named_for_optimizer or "optimizer" in dict(algorithm.options)
+    families = optimizers.Adam, optimizers.Momentum, optimizers.SGD
+    named = next(kind for kind in families if isinstance(algorithm.optimizer, kind))
+    if (
+        asked
+        and applied(algorithm, optimizer) is not algorithm
+        and named not in _families(optimizer)
+    ):
+        first = type(stepping(optimizer)[0]).__name__
+        warnings.warn(
+            f"{algorithm.name} names an optimiser, but the wrapped {first} is "
+            "the one that steps; wrap the kind that the learning rate was tuned for.",
+            stacklevel=3,
+        )
+
+
+def require_fitting(algorithm: Composed, optimizer: Optimizer) -> None:
+    """Refuse an optimiser that the algorithm cannot work with."""
+    rounds = (algorithm.codec and not algorithm.codec.share) or getattr(
+        algorithm.rule, "bits", None
+    )
+    if rounds and any(p.is_complex() and p.requires_grad for p in parameters_of(optimizer)):
+        raise ValueError(
+            f"{algorithm.name} would drop the imaginary part of a complex parameter; use top-k or "
+            "no codec, or hold the parameter as torch.view_as_real does."
+        )
+    if algorithm.preset == "quasi-global" and _families(optimizer) != {optimizers.SGD}:
+        raise ValueError(
+            "quasi-global has a momentum of its own, which the wrapped optimiser's would multiply; "
+            "wrap plain SGD, or use dsgd."
+        )
+
+
+def _families(optimizer: Optimizer) -> set[type[optimizers.SGD] | None]:
+    return set(map(_family, stepping(optimizer)))
+
+
+def _family(optimizer: Optimizer) -> type[optimizers.SGD] | None:
+    if isinstance(optimizer, optim.SGD):
+        heavy = any(group["momentum"] for group in optimizer.param_groups)
+        return optimizers.Momentum if heavy else optimizers.SGD
+    return optimizers.Adam if isinstance(optimizer, optim.Adam | optim.AdamW) else None

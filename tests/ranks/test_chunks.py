@@ -1,0 +1,325 @@
+"""A small model that travels as a large one does: in chunks, and from shards of any kind."""
+
+import os
+import signal
+import time
+import warnings
+
+import numpy as np
+import pytest
+from jobs import FSDP, in_chunks_of, on_sites, outcomes, results
+from numpy.testing import assert_allclose
+from site_jobs import SHAPES, flat, simulated, task
+from sweeps import wait_until
+
+import eigengossip as eg
+from eigengossip.algorithms import rows
+from eigengossip.simulation.faults.settings import Faults
+
+torch = pytest.importorskip("torch")
+egt = pytest.importorskip("eigengossip.torch")
+nn, dist = torch.nn, torch.distributed
+pytestmark = pytest.mark.skipif(FSDP == "ddp", reason="this needs a later PyTorch")
+
+CHUNK, ROUNDS = 64, 7
+STREAMED = "dsgd,every=2,outer=auto,compress=int4,fragments=2,delay=2"
+#: For each kind of site, its mesh and the dimension of each parameter that this cuts, if any.
+KINDS = {
+    "plain": ((), ()),
+    "replicas": ((2,), ()),
+    "rows": ((2,), [(0,), (0,), (0,)]),
+    "thirds": ((3,), [(0,), (0,), (0,)]),
+    "columns": ((2,), [(1,), (None,), (1,)]),
+    "hybrid": ((2, 2), [(None, 0), (None, 0), (None, 1)]),
+    "grid": ((2, 2), [(0, 1), (None, 0), (1, None)]),
+}
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(rows, "CHUNK", CHUNK)
+
+
+def like(parameter, values):
+    from torch.distributed.tensor import distribute_tensor
+
+    if not hasattr(parameter, "to_local"):
+        return values
+    layout = parameter.device_mesh, parameter.placements
+    return distribute_tensor(values, *layout, src_data_rank=None)
+
+
+def built(kind, gossip, algorithm, dtype=torch.float64, momentum=0, **options):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    in_chunks_of(CHUNK)
+    warnings.simplefilter("ignore")
+    (shape, cuts), tensors = KINDS[kind], [torch.zeros(it, dtype=dtype) for it in SHAPES]
+    if cuts:
+        mesh = built.__dict__.setdefault(kind, None) or init_device_mesh("cpu", shape)
+        built.__dict__[kind] = mesh
+        tensors = [
+            distribute_tensor(it, mesh, [Replicate() if k is None else Shard(k) for k in own])
+            for it, own in zip(tensors, cuts, strict=True)
+        ]
+    model = nn.ParameterList(tensors)
+    local = torch.optim.SGD(model.parameters(), 0.1, momentum)
+    options = {"algorithm": algorithm, "timeout": 60, "same_batches": True} | options
+    return egt.GossipOptimizer(model, local, gossip, **options)
+
+
+def step(optimizer, gradient):
+    parts = torch.as_tensor(gradient).split([int(np.prod(it)) for it in SHAPES])
+    for p, part in zip(optimizer.model, parts, strict=True):
+        p.grad = like(p, part.view(p.shape).to(p.dtype))
+    optimizer.step()
+
+
+def advance(optimizer, node, rounds):
+    for _ in range(rounds):
+        x = np.tile(flat(optimizer.model), (3, 1))
+        step(optimizer, task().gradients(x, optimizer.rounds)[node])
+    return flat(optimizer.model)
+
+
+def on(kinds, work, **options):
+    return on_sites(work, [int(np.prod(KINDS[kind][0])) for kind in kinds], **options)
+
+
+class Sparing(eg.Algorithm):
+    """A user's own, which codes a whole message and scales by a norm."""
+
+    def step(self, x, gradient, state, now):
+        x = now.descend(x, gradient / (1 + (gradient * gradient).sum(1)[:, None] ** 0.5))
+        return now.add_correction(x, eg.codec("top-k:0.5")(x)), state
+
+
+CASES = [
+    ("line:3", "dsgd"),
+    ("line:3", STREAMED),
+    ("one-peer-exp:3", "dsgd,every=2,outer=local,compress=int8,delay=1"),
+    ("base:3", "dsgd,outer=auto,compress=top-k:0.2"),
+    ("line:3", "all-reduce,every=2,outer=local,compress=int4,fragments=2,delay=1"),
+    ("line:3", "all-reduce,delay=1"),
+    ("line:3,local-steps=2", "dsgd,outer=mixed"),
+    ("line:3,steps=3,chebyshev", "dsgd"),
+    ("base:3", "overlap-bfloat16"),
+    ("line:3", "overlap"),
+    ("line:3", "tracking,compress=int8,delay=1"),
+    ("line:3", "exact-diffusion,compress=int8"),
+    ("line:3", "quasi-global,every=2,fragments=2"),
+    ("line:3", "push-sum,delay=1"),
+    ("line:3", "adam,every=2,outer=local"),
+    ("line:3", "choco,bits=4"),
+    ("line:3", "relaysum"),
+    ("line:3", Sparing()),
+]
+SURVIVING = [CASES[k] for k in (0, 1, 3, 5, 7, 8, 12, 14, 17)]
+
+
+def trained(kind, node, cases, **options):
+    found = []
+    for number, case in enumerate(cases):
+        optimizer = built(kind, *case, offload=number % 2, **options)
+        x, error = advance(optimizer, node, ROUNDS), optimizer.consensus_error()
+        with optimizer.averaged():
+            mean = flat(optimizer.model)
+        assert (flat(optimizer.model) == x).all()
+        optimizer.state_dict()
+        found.append((node, x, mean, error, optimizer.bytes_sent))
+        optimizer.close()
+    return found
+
+
+def assert_simulated(cases, ranks, faults=None):
+    for case, *found in zip(cases, *ranks, strict=True):
+        size, due = simulated(*case, faults=faults)
+        for node, x, mean, error, _ in found:
+            assert_allclose([x, mean], [due[node], due.mean(0)], 0, 1e-9, err_msg=str(case))
+            assert error == pytest.approx(due.var(0).sum(), 1e-9, 1e-15), case
+        share = 6 / 7 if "local-steps" in case[0] else 1  # The last round sends nothing.
+        assert sum(each[-1] for each in found) == pytest.approx(3 * share * size, rel=0.06), case
+
+
+def test_the_ranks_of_a_group_follow_the_simulator():
+    assert_simulated(CASES, results(lambda rank: trained("plain", rank, CASES), 3))
+
+
+@pytest.mark.parametrize("survive", [False, True])
+@pytest.mark.parametrize("kinds", [("plain", "replicas", "thirds"), ("columns", "grid", "plain")])
+def test_sites_of_any_sharding_follow_the_simulator(kinds, survive):
+    cases = SURVIVING if survive else CASES
+
+    def work(site, _, sites):
+        return trained(kinds[site], site, cases, site=site, sites=sites, survive=survive)
+
+    assert_simulated(cases, on(kinds, work), Faults(uptime=1e12) if survive else None)
+
+
+@pytest.mark.parametrize(("kind", "survive"), [("thirds", True), ("hybrid", False)])
+def test_each_column_of_the_state_is_on_one_rank(kind, survive):
+    def work(site, rank, sites):
+        options = {"site": site, "sites": sites, "survive": survive}
+        optimizer = built([kind, "plain"][site], "ring:2", "diloco,every=2,fragments=2", **options)
+        advance(optimizer, site, 4)
+        optimizer.close()
+        return sum(it.numel() for it in optimizer.node.state.values())
+
+    *ranks, plain = on([kind, "plain"], work)
+    assert sum(ranks) == plain == 2 * 300
+    assert max(ranks) <= 2 * (300 / len(ranks) + CHUNK)
+
+
+def resumed(kinds, folder, stop, algorithm, **options):
+    def work(site, _, sites):
+        place = {"site": site, "sites": sites, "momentum": 0.5}
+        optimizer = built(kinds[site], "line:3", algorithm, **place | options)
+        first = egt.load_checkpoint(folder, optimizer)
+        x = advance(optimizer, site, stop - first)
+        egt.save_checkpoint(folder, optimizer)
+        with optimizer.averaged():
+            optimizer.close()
+        return site, x
+
+    return np.array(list(dict(on(kinds, work)).values()))
+
+
+PLAIN = ["plain"] * 3
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "survive"), [(STREAMED, False), ("dsgd,every=2,outer=local,delay=1", True)]
+)
+def test_a_site_resumes_on_other_ranks_as_if_it_had_not_stopped(algorithm, survive, tmp_path):
+    for stop, kind in enumerate(["rows", "thirds", "columns", "plain", "grid"], start=1):
+        found = resumed([kind, *PLAIN[1:]], tmp_path / "cut", 2 * stop, algorithm, survive=survive)
+    due = resumed(PLAIN, tmp_path / "whole", 2 * stop, algorithm, survive=survive)
+    assert_allclose(found, due, 0, 1e-12)
+
+
+def test_sites_that_were_sharded_alike_resume_with_other_shards_and_fragments(tmp_path):
+    stages = [
+        (["rows"] * 3, "dsgd,every=2,outer=local"),
+        (["thirds", "rows", "plain"], "dsgd,every=2,outer=local,fragments=2"),
+        (["thirds", "rows", "plain"], "dsgd,every=3,outer=local,fragments=3,compress=int8"),
+    ]
+    for stop, (kinds, algorithm) in enumerate(stages, start=1):
+        found = resumed(kinds, tmp_path / "cut", 4 * stop, algorithm)
+        assert_allclose(found, resumed(PLAIN, tmp_path / "whole", 4 * stop, algorithm), 0, 1e-12)
+
+
+def test_a_rank_that_lacks_the_files_of_the_others_is_told_so(tmp_path):
+    resumed(["rows", *PLAIN[1:]], tmp_path, 2, STREAMED)
+    (tmp_path / "site-0/rank-1/round-2.pt").unlink()
+    with pytest.raises(ValueError, match=r"saved by 2 ranks .* lacks its own"):
+        resumed(PLAIN, tmp_path, 4, STREAMED)
+
+
+def drift(optimizer, gradient, seconds=0.005):
+    time.sleep(seconds)
+    step(optimizer, gradient)
+    return flat(optimizer.model)
+
+
+@pytest.mark.parametrize("kinds", [("columns", "thirds"), ("plain", "rows"), ("rows", "replicas")])
+def test_a_late_site_takes_the_state_whatever_the_shards(kinds, tmp_path):
+    """On one gradient all sites move alike, so the late one must equal the other from then on."""
+
+    def work(site, rank, sites):
+        wait_until(lambda: not site or (tmp_path / "running").exists())
+        place = {"site": site, "sites": sites, "survive": True, "min_sites": 1}
+        algorithm = "dsgd,every=2,outer=local,outer-momentum=0.5,fragments=2,delay=2"
+        optimizer, path = built(kinds[site], "ring:2", algorithm, **place), {}
+        while optimizer.rounds < int(end.read_text() if end.exists() else 10**6):
+            x = drift(optimizer, np.linspace(-1, 1, 300) / 100)
+            path[optimizer.rounds] = x
+            if optimizer.rounds > 5:
+                (tmp_path / "running").touch()
+            if (site, rank, len(path)) == (1, 0, 3):
+                (tmp_path / "next").write_text(str(optimizer.rounds + 30))
+                (tmp_path / "next").replace(end)
+        optimizer.close()
+        return path
+
+    end = tmp_path / "end"
+    first, *_, last = on(kinds, work)
+    assert min(last) > 5
+    moves = [np.diff([path[t] for t in sorted(last)[-10:]], axis=0) for path in (first, last)]
+    assert_allclose(*moves, 0, 1e-3 * abs(moves[0]).max())
+
+
+@pytest.mark.parametrize("codec", ["none", "bfloat16", "int4", "top-k:0.3"])
+def test_a_surviving_all_reduce_sends_slices_keeps_the_mean_and_outlives_an_owner(codec):
+    kinds, start = (
+        ("rows", "plain", "plain", "plain"),
+        np.random.default_rng(0).normal(size=(4, 300)),
+    )
+
+    def work(site, _, sites):
+        place = {"site": site, "sites": sites, "survive": True}
+        optimizer = built(kinds[site], "ring:4", f"all-reduce,compress={codec}", **place)
+        step(optimizer, np.zeros(300))
+        first = optimizer.bytes_sent
+        ends = [[drift(optimizer, start[site] * (t == 0), 0) for t in range(40)][-1]]
+        if site == 3:
+            time.sleep(0.5), os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(1)
+        ends.append([drift(optimizer, start[site] * (t == 0), 0) for t in range(40)][-1])
+        with optimizer.averaged():
+            optimizer.close()
+        return first, *ends
+
+    sent, before, after = zip(*on(kinds, work, run=outcomes)[:-1], strict=True)
+    mean, tolerance = -0.1 * start.mean(0), 2e-3 if codec == "bfloat16" else 1e-5
+    assert_allclose(before, [mean] * 4, 0, tolerance)
+    assert_allclose(after, [mean - 0.1 * start[:3].mean(0)] * 4, 0, tolerance)
+    if codec == "none":
+        assert sum(sent) == 3 * 2 * (4 - 1) / 4 * 300 * 8
+
+
+def test_by_the_clock_every_chunk_mixes_although_one_site_is_slow():
+    kinds, start = ("rows", "plain", "plain"), np.random.default_rng(0).normal(size=(3, 300))
+
+    def work(site, _, sites):
+        place = {"site": site, "sites": sites, "survive": True, "by_speed": True}
+        optimizer = built(
+            kinds[site], "line:3", "dsgd,every=50ms,fragments=2,compress=int8", **place
+        )
+        step(optimizer, start[site])
+        while (error := optimizer.consensus_error()) > 1e-8 and optimizer.rounds < 10**4:
+            for _ in range(6 if site == 2 else 100):
+                drift(optimizer, np.zeros(300), 0.2 if site == 2 else 0.01)
+        optimizer.close()
+        return error, flat(optimizer.model)
+
+    for error, x in on(kinds, work):
+        assert error <= 1e-8
+        assert_allclose(x, -0.1 * start.mean(0), 0, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("gossip", "most"), [("ring:5", 1.7), ("complete:5", 1.7), ("line:5", 2.1)]
+)
+@pytest.mark.parametrize("survive", [False, True])
+def test_the_mean_costs_each_site_about_two_models(gossip, most, survive):
+    def work(site, _, sites):
+        from eigengossip.runtime.sites.courier import Courier
+
+        model, sizes, post = nn.ParameterList([torch.zeros(50_000)]), [], Courier.post
+        local = torch.optim.SGD(model.parameters())
+        place = {"site": site, "sites": sites, "survive": survive}
+        optimizer = egt.GossipOptimizer(model, local, gossip, **place)
+        model[0].data.fill_(site)
+
+        def counted(self, tag, payloads, held):
+            sizes.extend(len(part) for own in payloads.values() for part in own)
+            post(self, tag, payloads, held)
+
+        Courier.post = counted
+        with optimizer.averaged():
+            assert_allclose(model[0].detach(), 2, 1e-6)
+        optimizer.close()
+        return sum(sizes) / 200_000
+
+    assert max(on_sites(work, [1] * 5)) < most

@@ -20,7 +20,6 @@ from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.network import frames, sockets
 from eigengossip.runtime.network.addresses import Address, listening_at
 from eigengossip.runtime.network.key import Key
-from eigengossip.runtime.network.payloads import new_memory
 from eigengossip.runtime.network.thread import NetworkThread
 from eigengossip.runtime.protocol import messages
 from eigengossip.runtime.protocol.directory import Layout
@@ -39,7 +38,7 @@ def started(site, addresses, key=KEY, timeout=30, listen=None, pairs=((0, 1),)):
         else None
     )
     standing = Standing(0, 0, site, frozenset())
-    return NetworkThread(job, standing, key, listener, new_memory, 2**26)
+    return NetworkThread(job, standing, key, listener, 2**26)
 
 
 @pytest.fixture

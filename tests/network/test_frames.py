@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from eigengossip.runtime.network import frames as f
 from eigengossip.runtime.network.gauge import Gauge
-from eigengossip.runtime.network.payloads import Receiver, Sender, new_memory
+from eigengossip.runtime.network.payloads import Receiver, Sender
 from eigengossip.runtime.protocol import messages as m
 from eigengossip.runtime.protocol.events import Receipt, Send, Sent
 from eigengossip.runtime.protocol.standing import Standing
@@ -80,7 +80,7 @@ def test_a_length_that_the_bytes_do_not_bear_out_sets_no_memory_aside(claim):
 def test_payloads_arrive_whole_and_in_order_whatever_order_their_streams_take(sizes, lanes, seed):
     chance = random.Random(seed)
     payloads = [[np.frombuffer(chance.randbytes(size), np.uint8) for size in it] for it in sizes]
-    sender, receiver = Sender(7, 0.0), Receiver(7, new_memory, 2**21)
+    sender, receiver = Sender(7, 0.0), Receiver(7, 2**21)
     sends = (Send(7, m.Parcel(k), it, Receipt.DELIVERED) for k, it in enumerate(payloads))
     streams, arrived, confirmed = (
         [list(map(sender.add, sends)), *([] for _ in range(lanes))],
@@ -93,7 +93,7 @@ def test_payloads_arrive_whole_and_in_order_whatever_order_their_streams_take(si
         if not (busy := [it for it in streams if it]):
             break
         frame = chance.choice(busy).pop(0)
-        receiver.head(frame, 0) if isinstance(frame, f.Head) else receiver.chunk(frame)
+        receiver.head(frame) if isinstance(frame, f.Head) else receiver.chunk(frame)
         whole, credit = receiver.finished()
         arrived += whole
         confirmed += sender.credit(credit, now / 1000)
@@ -106,12 +106,11 @@ def test_payloads_arrive_whole_and_in_order_whatever_order_their_streams_take(si
 
 
 def test_sizes_are_checked_before_memory_is_set_aside():
-    asked = []
-    receiver = Receiver(7, lambda *given: asked.append(given) or new_memory(*given), 100)
-    with pytest.raises(ValueError, match="a payload of 101 bytes"):
-        receiver.head(f.Head(7, m.Parcel(0), 0, (50, 51)), 0)
-    assert not asked
-    receiver.head(f.Head(7, m.Parcel(0), 0, (4,)), 0)
+    receiver = Receiver(7, 100)
+    for size in 51, 2**60:
+        with pytest.raises(ValueError, match=f"a payload of {50 + size:,} bytes"):
+            receiver.head(f.Head(7, m.Parcel(0), 0, (50, size)))
+    receiver.head(f.Head(7, m.Parcel(0), 0, (4,)))
     for part, offset in (0, 2), (1, 0), (0, 2**40):
         with pytest.raises(ValueError, match="outside its payload"):
             receiver.chunk(f.Chunk(7, 0, part, offset, 1, memoryview(b"abc")))

@@ -169,7 +169,10 @@ class Composed(Algorithm):
         if self.reduces:
             return 4
         senders = gossip.schedule.degrees().max_degree
-        return 1 + (1 + senders) / 4 if self.codec and not self.codec.precise else 1 + senders
+        if not self.codec or self.codec.precise:
+            return 1 + senders
+        in_place = self.timing.delay and not (self.outer and self.outer.rule == "local")
+        return (not in_place) + (1 + senders) / 4
 
     def step_sizes(self, for_sgd: list[float]) -> list[float]:
         """Return the optimiser's grid."""

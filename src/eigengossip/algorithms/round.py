@@ -141,9 +141,10 @@ class Round:
         """Return what a rule's step does, given the round that it is to see."""
         return step(x, gradient, state, now)
 
-    def plus(self, a: Rows, b: Rows, factor: float = 1, *, into: Rows | None) -> Rows:
+    def plus(self, a: Rows, b: Message, factor: float = 1, *, into: Rows | None) -> Rows:
         """Return ``a + factor b``. A real rank writes that ``into`` rows of no more use."""
-        return a + b if factor == 1 else a + factor * b
+        b = decoded(b)
+        return a + b if factor == 1 else a - b if factor == -1 else a + factor * b
 
     def exchange(self, y: Rows, fragment: int, state: State, start: Start, *, cut: bool) -> Rows:
         """Return y after a fragment's exchange. Real ranks always ``cut`` that in chunks."""

@@ -11,11 +11,12 @@ Rows: TypeAlias = Any
 #: What an algorithm keeps between rounds. It is saved in checkpoints, so it holds arrays alone.
 State: TypeAlias = dict[str, Rows]
 
-#: The most entries in a chunk. Beyond `_CHUNKS` of them, a model has up to 4 times as large ones.
-CHUNK = 2**20
+#: The most entries in a chunk. A large model has larger ones, as each costs some Python.
+CHUNK = 2**19
 #: The entries that share a codec's scale.
 BLOCK = 64
-_CHUNKS, _WINDOW_BYTES = 512, 60 * 2**20
+_DOUBLINGS = 64, 2048, 4096  # the sizes of a model, in chunks, at which those grow
+_WINDOW = 64  # the bytes that are under way, for each entry of `CHUNK`
 
 
 def namespace(like: Rows) -> Any:
@@ -43,6 +44,16 @@ def zeros(shape: Sequence[int], like: Rows) -> Rows:
     return namespace(like).zeros(shape, dtype=like.dtype, device=like.device)
 
 
+def empty(like: Rows, dtype: Any) -> Rows:
+    """Return memory of another array's shape, on its device."""
+    if namespace(like) is np:
+        return np.empty(like.shape, dtype)
+
+    from eigengossip.core import tensors
+
+    return tensors.empty(like.shape, dtype, like.device)
+
+
 def slices(width: int, count: int) -> list[slice]:
     """Cut columns into runs of nearly equal length, the longer ones first.
 
@@ -55,20 +66,20 @@ def slices(width: int, count: int) -> list[slice]:
 
 def chunk_size(width: int) -> int:
     """Return the most columns in a chunk of a model."""
-    return min(max(CHUNK, width // _CHUNKS), 4 * CHUNK)
+    return CHUNK << sum(width >= count * CHUNK for count in _DOUBLINGS)
 
 
 def window(width: int, bytes_each: float, ranks: int = 1) -> int:
     """Return how many chunks each of a site's ranks has under way, given what a column takes."""
-    count = (_WINDOW_BYTES * CHUNK / 2**20 + width / 16) / (chunk_size(width) * bytes_each)
+    count = (_WINDOW * CHUNK + width / 8) / (chunk_size(width) * bytes_each)
     return max(1, int(max(2, count)) // ranks)
 
 
 def chunks(columns: slice, width: int) -> list[slice]:
     """Cut some of a model's columns into the runs that are exchanged one by one.
 
-    >>> [it.stop for it in chunks(slice(0, 3_000_000), 3_000_000)]
-    [1000000, 2000000, 3000000]
+    >>> [it.stop for it in chunks(slice(0, 1_200_000), 1_200_000)]
+    [400000, 800000, 1200000]
     """
     start, stop = columns.start, columns.stop
     count = -(-(stop - start) // chunk_size(width))

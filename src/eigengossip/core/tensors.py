@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eigengossip.core.arrays import aligned_zeros
+from eigengossip.core.arrays import LINE_BYTES, aligned_zeros
 
 Tensors: TypeAlias = dict[str, Tensor]
 
 CPU = torch.device("cpu")
-_LARGE_BYTES, _PIECE = 2**24, 2**20
+_LARGE_BYTES, _PIECE = 2**17, 2**18
 # SplitMix64's constants, as the signed integers that PyTorch computes with.
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _SCRAMBLES = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)
@@ -59,10 +59,15 @@ def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return memory. On a CPU a large block is that of `zeros`, whose pages come far sooner."""
-    if device.type == "cpu" and math.prod(shape) * dtype.itemsize >= _LARGE_BYTES:
-        return zeros(shape, dtype, device)
-    return torch.empty(shape, dtype=dtype, device=device)
+    """Return memory. On a CPU a large block is NumPy's, which glibc can use again once it is free.
+
+    PyTorch asks for aligned blocks, and the heap fills with those that are a few bytes too short.
+    """
+    if device.type != "cpu" or (size := math.prod(shape) * dtype.itemsize) < _LARGE_BYTES:
+        return torch.empty(shape, dtype=dtype, device=device)
+    raw = np.empty(size + LINE_BYTES, np.uint8)
+    start = -raw.ctypes.data % LINE_BYTES
+    return torch.from_numpy(raw[start : start + size]).view(dtype).view(shape)
 
 
 def kept(shape: Sequence[int], dtype: torch.dtype, device: torch.device, offload: bool) -> Tensor:
@@ -106,7 +111,11 @@ def _shifted(z: Tensor, places: int) -> Tensor:
 def all_finite(tensors: Iterable[Tensor]) -> bool:
     """Return whether no number is NaN or infinite. It takes one pass, and no memory."""
     real = (torch.view_as_real(it) if it.is_complex() else it for it in tensors if it.numel())
-    return all(math.isfinite(end) for it in real if it.is_floating_point() for end in it.aminmax())
+    return all(
+        math.isfinite(it.sum()) or all(map(math.isfinite, it.aminmax()))  # A sum may overflow.
+        for it in real
+        if it.is_floating_point()
+    )
 
 
 def pieces(tensors: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -17,7 +17,7 @@ from eigengossip.runtime.row import Row, copy, refill
 from eigengossip.runtime.shards.placement import Holding, Placement, SpreadState
 from eigengossip.runtime.shards.share import Share
 from eigengossip.runtime.shards.spread import Holder, Spread
-from eigengossip.runtime.sites.inboxes import tensors_of
+from eigengossip.runtime.sites.tensors import tensors_of
 from eigengossip.runtime.view import View
 
 _NOTHING = Share((), 0)

@@ -23,7 +23,7 @@ from eigengossip.runtime.guards.effect import Effect
 from eigengossip.runtime.lazy import Lazy, computed
 from eigengossip.runtime.row import Row
 from eigengossip.runtime.shards.columns import Access, Chunk, Columns
-from eigengossip.runtime.sweep import Sweep, Work
+from eigengossip.runtime.sweep import Sweep, Work, unavailable
 from eigengossip.runtime.transport.exchange import Exchange
 from eigengossip.runtime.view import View
 
@@ -40,7 +40,7 @@ class RankRound(Round):
         self, x: Columns, exchange: Exchange, update: Callable[[], Any], *, in_place: bool
     ) -> None:
         draw = partial(exchange.uniform, x, exchange.round, exchange.peers.rank)
-        super().__init__(None, 0.0, self.mix, draw, 0.0, exchange.round, exchange.traffic)
+        super().__init__(None, 0.0, unavailable, draw, 0.0, exchange.round, exchange.traffic)
         self._x, self._exchange, self._update, self._in_place = x, exchange, update, in_place
 
     @property

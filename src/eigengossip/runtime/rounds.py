@@ -35,6 +35,7 @@ from eigengossip.runtime.uneven import Uneven
 from eigengossip.runtime.wrapped.fitting import applied, warn_if_other
 from eigengossip.runtime.wrapped.schedule import Schedule
 
+_FREE_BYTES = 2**23  # so that one chunk's temporaries serve the next
 _CHECK_STEPS = 1024  # between two checks of the model, which come at each power of two before that
 
 
@@ -74,7 +75,7 @@ class Rounds:
         self._started, self._next_round, self._steps = False, 0, 0
         self._codes = not self._elastic and (self.parts.feeds_back or isinstance(parts.rule, Choco))
         self._built = self._checksums()
-        keep_free_memory()
+        keep_free_memory(_FREE_BYTES)
         start_state(node, self.parts)
 
     def restart(self) -> None:

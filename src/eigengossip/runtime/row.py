@@ -11,7 +11,7 @@ from torch import Tensor
 
 from eigengossip.algorithms.rows import chunks, shifted
 from eigengossip.core.mapped import page_out
-from eigengossip.core.tensors import tree_map
+from eigengossip.core.tensors import empty, tree_map
 from eigengossip.runtime.shards.share import Box, blocks
 
 
@@ -111,7 +111,7 @@ class Row:
         return chunks(columns or slice(0, self.shape[1]), self.shape[1])
 
     def __getitem__(self, columns: slice) -> Tensor:
-        values = torch.empty(1, columns.stop - columns.start, dtype=self.dtype, device=self.device)
+        values = empty((1, columns.stop - columns.start), self.dtype, self.device)
         self.fill(values, columns)
         return values
 

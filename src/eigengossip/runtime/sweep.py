@@ -12,10 +12,10 @@ from torch import Tensor
 
 from eigengossip.algorithms.parts.codecs import Codec, decoded
 from eigengossip.algorithms.round import Handle, Message, Round, Start
-from eigengossip.algorithms.rows import Rows, State, shifted, window
+from eigengossip.algorithms.rows import Rows, State, empty, shifted, window
 from eigengossip.algorithms.traffic import Edges
 from eigengossip.runtime.shards.columns import Access, Chunk, Columns
-from eigengossip.runtime.transport.exchange import Exchange
+from eigengossip.runtime.transport.exchange import Exchange, plus
 from eigengossip.runtime.transport.messenger import Slot
 
 
@@ -46,11 +46,7 @@ class Sweep:
         self, exchange: Exchange, columns: Columns, works: Sequence[Work], *, at_once: bool = False
     ) -> None:
         self._exchange, self._columns, self._works = exchange, columns, works
-        self._window = sum(len(work.chunks) for work in works)
-        if self._window > 1 and not at_once:
-            ranks = exchange.peers.local.size if works[0].slot.own and exchange.peers.local else 1
-            width = columns.model_width
-            self._window = window(width, columns.dtype.itemsize * exchange.copies, ranks)
+        self._at_once = at_once
         self._fault: Exception | None = None
 
     def steps(self) -> Iterator[None]:
@@ -61,11 +57,12 @@ class Sweep:
                 stack.enter_context(exchange.carrying(work.slot))
             stores = [_Store(work, columns) for work in self._works]
             waiting = ((it, chunk) for it in stores for chunk in it.work.chunks)
-            under_way = deque(self._start(*it, True) for it in islice(waiting, self._window))
+            most = self._window()
+            under_way = deque(self._start(*it, True) for it in islice(waiting, most))
             yield
             while under_way:
                 # An all-reduce hands its slices out well before it waits for those of the others.
-                for slot, _ in islice(under_way, (self._window + 1) // 2):
+                for slot, _ in islice(under_way, (most + 1) // 2):
                     self._attempt(slot.pass_on)
                 under_way.popleft()[1]()
                 under_way.extend(self._start(*it, False) for it in islice(waiting, 1))
@@ -76,6 +73,19 @@ class Sweep:
             exchange.concluded(store.work.slot)
         if columns.offload and columns.device.type == "cuda":
             torch.cuda.current_stream(columns.device).synchronize()
+
+    def _window(self) -> int:
+        count, slot, x = (
+            sum(len(it.chunks) for it in self._works),
+            self._works[0].slot,
+            self._columns,
+        )
+        if count == 1 or self._at_once or slot.idle:
+            return count if self._at_once else 1
+        site, copies = self._exchange.peers.local, self._exchange.copies(slot) + x.gathers
+        return window(
+            x.model_width, copies * x.dtype.itemsize, site.size if site and slot.own else 1
+        )
 
     def _start(self, store: "_Store", chunk: Chunk, first: bool) -> tuple[Slot, Handle]:
         work = store.work
@@ -141,7 +151,7 @@ class ChunkRound(Round):
     overlaps = True
 
     def __init__(self, exchange: Exchange, slot: Slot, kept: Tensor | None) -> None:
-        super().__init__(None, 0.0, _unknown, _unknown, 0.0, slot.round, exchange.traffic)
+        super().__init__(None, 0.0, unavailable, unavailable, 0.0, slot.round, exchange.traffic)
         self._exchange, self._slot, self._kept = exchange, slot, kept
 
     @property
@@ -154,10 +164,11 @@ class ChunkRound(Round):
         """Those of this rank."""
         return self._exchange.traffic.edges(self.index, self._exchange.peers.rank)
 
-    def plus(self, a: Rows, b: Rows, factor: float = 1, *, into: Rows | None) -> Rows:
+    def plus(self, a: Rows, b: Message, factor: float = 1, *, into: Rows | None) -> Rows:
         """Return ``a + factor b``, in one pass."""
-        fits = into is not self._kept and into is not None and into.dtype == a.dtype == b.dtype
-        return torch.add(a, b, alpha=factor, out=into if fits else None)
+        if into is None or into is self._kept or into.dtype != a.dtype:
+            into = empty(a, a.dtype)
+        return plus(a, b, factor, into)
 
     def start_mix(self, message: Rows) -> Handle:
         """Start to overwrite a row with this rank's row of ``W @ message``."""
@@ -182,8 +193,9 @@ class ChunkRound(Round):
         return self._exchange.start_mean(self._slot, v, codec)
 
     def _writable(self, x: Tensor) -> Tensor:
-        return x.clone() if x is self._kept else x
+        return empty(x, x.dtype).copy_(x) if x is self._kept else x
 
 
-def _unknown(*arguments: Any) -> NoReturn:
+def unavailable(*arguments: Any) -> NoReturn:
+    """Stand for what only the simulator's round can do."""
     raise NotImplementedError

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eigengossip.algorithms.options import value_of
-from eigengossip.algorithms.rows import BLOCK, Rows, cast, namespace, zeros
+from eigengossip.algorithms.rows import BLOCK, Rows, cast, empty, namespace, zeros
 from eigengossip.core.limits import choice, number
 
 _MOST_SHORT = 2**31  # entries whose positions fit 32 bits
@@ -20,11 +20,13 @@ class Packing(NamedTuple):
 
     ``pack(*parts)`` returns tensors. ``unpack(uniform, *tensors)`` returns the parts, given the
     sender's `Round.uniform`. If ``narrowed``, the one part is the message in a smaller number type.
+    If ``scaled``, the message is its first part in whole blocks, each times an entry of the second.
     """
 
     pack: Callable[..., tuple[Rows, ...]] = lambda *parts: parts
     unpack: Callable[..., tuple[Rows, ...]] = lambda uniform, *parts: parts
     narrowed: bool = False
+    scaled: bool = False
 
 
 class Encoded(NamedTuple):
@@ -98,15 +100,16 @@ def integers(v: Rows, bits: int) -> Encoded:
         padded = xp.zeros((rows, count * BLOCK), dtype=xp.float32, device=v.device)
         padded[:, :width], v = v, padded
     blocks = cast(v, xp.float32).reshape(rows, count, BLOCK)
-    levels = abs(blocks)
+    levels = xp.abs(blocks, out=empty(blocks, xp.float32))
     scales = bfloat16(xp.amax(levels, 2) / top).decoded()
     xp.divide(blocks, (scales + (scales == 0))[:, :, None], out=levels)
     xp.clip(xp.round(levels, out=levels), -top, top, out=levels)
 
     def decode(levels: Rows, scales: Rows) -> Rows:
-        values = cast(levels, xp.float32).reshape(*scales.shape, BLOCK)
-        values *= scales[:, :, None]
-        return cast(values.reshape(levels.shape)[:, :width], dtype)
+        (values := empty(levels, xp.float32))[:] = levels
+        blocks = values.reshape(*scales.shape, BLOCK)
+        blocks *= scales[:, :, None]
+        return cast(values[:, :width], dtype)
 
     def pack(levels: Rows, scales: Rows) -> tuple[Rows, Rows]:
         """Put the second half of the levels in the high bits. Neighbours would be far slower."""
@@ -115,12 +118,15 @@ def integers(v: Rows, bits: int) -> Encoded:
         return levels[:, :size], scales.bfloat16()
 
     def unpack(_: object, packed: Rows, scales: Rows) -> tuple[Rows, Rows]:
-        halves = [16 * packed >> 4, packed >> 4] if bits == 4 else [packed]
-        padding = packed.new_zeros(len(packed), count * BLOCK - size * len(halves))
-        return xp.cat([*halves, padding], 1), scales.float()
+        if bits == 8:
+            return xp.nn.functional.pad(packed, (0, count * BLOCK - size)), scales.float()
+        levels = packed.new_zeros(len(packed), count * BLOCK)
+        xp.mul(packed, 16, out=levels[:, :size]).bitwise_right_shift_(4)
+        xp.bitwise_right_shift(packed, 4, out=levels[:, size : 2 * size])
+        return levels, scales.float()
 
     parts = cast(levels, xp.int8).reshape(rows, count * BLOCK), scales
-    return Encoded(parts, size + 2 * count, decode, Packing(pack, unpack))
+    return Encoded(parts, size + 2 * count, decode, Packing(pack, unpack, scaled=not width % BLOCK))
 
 
 def top_k(v: Rows, share: float) -> Encoded:

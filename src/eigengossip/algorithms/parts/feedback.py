@@ -53,8 +53,8 @@ def against_copies(y: Rows, codec: Codec, gamma: float, state: State, now: Round
         for turn in range(period):
             state |= {f"copy.{turn}": 1 * initial, f"sum.{turn}": 0 * y}
     copy, total = (f"{key}.{now.traffic.turn(now.index)}" for key in ("copy", "sum"))
-    message = codec(y - state[copy])
-    state[copy] = now.plus(state[copy], message.decoded(), into=state[copy])
+    message = codec(now.plus(y, state[copy], -1, into=None))
+    state[copy] = now.plus(state[copy], message, into=state[copy])
     add = now.start_adding(state[total], message)
 
     def finish() -> Rows:

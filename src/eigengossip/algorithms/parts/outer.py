@@ -29,7 +29,7 @@ class Outer:
     def step(self, y: Rows, state: State, now: Round) -> Rows:
         """Return the step from the state's anchor, given the model now, and update the momentum."""
         anchor, beta = state["anchor"], self.momentum
-        d = anchor - y
+        d = now.plus(anchor, y, -1, into=None)
         last = state["momentum"] if "momentum" in state else 0 * d
         state["momentum"] = momentum = now.plus(d, last, beta, into=last)
         return now.plus(anchor, now.plus(d, momentum, beta, into=d), -self.lr, into=y)

@@ -6,7 +6,7 @@ from collections import deque
 from eigengossip.core.striping import NEAR, STRIPE
 
 MOST_WINDOW = 2**26
-_FIRST_WINDOW, _LEAST_WINDOW = 2**20, 2**17
+_FIRST_WINDOW, _LEAST_WINDOW, _NEAR_WINDOW = 2**20, 2**17, 2**23
 _WINDOW_SECONDS, _WINDOW_TRIPS = 0.25, 2.5  # for which the link's rate fills a window
 _LANE_BYTES = 2**19  # of the window, for which one more stream is used
 _RATED = 2**16  # bytes from which a burst tells of a rate
@@ -46,10 +46,11 @@ class Gauge:
         """The bytes that may be under way."""
         least = _LEAST_WINDOW if self._filled else max(_FIRST_WINDOW, 4 * self._arrived)
         seconds = max(_WINDOW_SECONDS, _WINDOW_TRIPS * self.round_trip)
-        return int(min(max(least, seconds * max(self._rates, default=0)), MOST_WINDOW))
+        most = MOST_WINDOW if self.round_trip > NEAR else _NEAR_WINDOW
+        return int(min(max(least, seconds * max(self._rates, default=0)), most))
 
     def streams(self, size: int) -> int:
-        """Return how many a payload is worth."""
+        """Return how many are worth using for so many bytes."""
         worth = math.ceil(size / STRIPE)
         return min(worth, math.ceil(self.window / _LANE_BYTES)) if self._filled else worth
 

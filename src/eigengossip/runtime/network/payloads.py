@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -17,21 +17,12 @@ from eigengossip.runtime.protocol.messages import Message, StateTransfer
 
 #: Flat arrays of bytes.
 Payload: TypeAlias = Sequence[Any]
-#: Returns the memory for a site's payload of some sizes.
-Landing: TypeAlias = Callable[[int, Message, Sequence[int]], Payload]
 
 #: The bytes of a model that is handed over, beyond which it waits in a file at both ends.
 SPOOLED_BYTES = 2**24
 _SMALL = 2**14  # bytes of a payload that goes with the messages
 _PACED_CHUNK = 2**18
 _BURST_SECONDS = 0.02  # by which a sender that has fallen behind its pace may catch up
-
-
-def new_memory(site: int, message: Message, sizes: Sequence[int]) -> Payload:
-    """Return the `Landing` of a payload that nobody has expected."""
-    if isinstance(message, StateTransfer) and sum(sizes) > SPOOLED_BYTES:
-        return spooled(sizes)
-    return [np.empty(size, np.uint8) for size in sizes]
 
 
 @dataclass
@@ -91,7 +82,9 @@ class Sender:
         gauge = self.gauge
         if not (own.part or own.offset or self._under_way.total()):
             gauge.begin(now)
-        usable = range(1, 1 + min(lanes, gauge.streams(own.size))) if own.size > _SMALL else [0]
+        backlog = self._under_way.total() + sum(it.size for it in self._queue) - own.offset
+        streams = min(lanes, gauge.streams(max(own.size, backlog)))
+        usable = range(1, 1 + streams) if own.size > _SMALL else [0]
         lane = min(usable, key=self._under_way.__getitem__)
         size = min(gauge.window // 16, MOST_CHUNK if gauge.round_trip < NEAR else _PACED_CHUNK)
         data = memoryview(own.send.payload[own.part])[own.offset : own.offset + size]
@@ -119,20 +112,23 @@ class _Incoming:
 class Receiver:
     """Puts payloads together, and delivers them in order. It raises ValueError for a wrong size."""
 
-    def __init__(self, link: int, landing: Landing, most_bytes: int) -> None:
-        self._link, self._landing, self._most_bytes = link, landing, most_bytes
+    def __init__(self, link: int, most_bytes: int) -> None:
+        self._link, self._most_bytes = link, most_bytes
         self._incoming: dict[int, _Incoming] = {}
         self._early: list[Chunk] = []  # which have overtaken their head
         self._complete, self._arrived = 0, Counter[int]()
 
-    def head(self, head: Head, site: int) -> None:
-        """Set memory aside for a site's payload."""
+    def head(self, head: Head) -> None:
+        """Set memory aside for a payload."""
         size = sum(head.sizes)
         if head.number != self._complete + len(self._incoming):
             raise ValueError("a payload out of its turn")
         if size > self._most_bytes:
             raise ValueError(f"a payload of {size:,} bytes")
-        parts = self._landing(site, head.message, head.sizes)
+        if isinstance(head.message, StateTransfer) and size > SPOOLED_BYTES:
+            parts = spooled(head.sizes)
+        else:
+            parts = [np.empty(it, np.uint8) for it in head.sizes]
         self._incoming[head.number] = _Incoming(head.message, parts, size)
         early, self._early = self._early, []
         for chunk in early:

@@ -7,7 +7,7 @@ from eigengossip.core import striping
 from eigengossip.runtime.network import frames as f
 from eigengossip.runtime.network.connections import Arrival, Connection, Connections
 from eigengossip.runtime.network.gauge import Gauge
-from eigengossip.runtime.network.payloads import Landing, Receiver, Sender
+from eigengossip.runtime.network.payloads import Receiver, Sender
 from eigengossip.runtime.protocol import events as e
 
 _PINGS = 5
@@ -38,11 +38,9 @@ class Channel:
 class Switch:
     """Carries out the protocol's actions, and turns frames into its events."""
 
-    def __init__(
-        self, site: int, connections: Connections, landing: Landing, most_bytes: int
-    ) -> None:
+    def __init__(self, site: int, connections: Connections, most_bytes: int) -> None:
         self._site, self._connections = site, connections
-        self._receiver = partial(Receiver, landing=landing, most_bytes=most_bytes)
+        self._receiver = partial(Receiver, most_bytes=most_bytes)
         self.channels: dict[int, Channel] = {}
         self.gauges: dict[int, Gauge] = {}  # of the latest link to each site
         self._calls: dict[int, Connection] = {}  # through relays, which have not answered yet
@@ -155,7 +153,7 @@ class Switch:
                 self._flush(receiving)
                 self._events.append(e.Received(link, frame.message))
             case f.Head():
-                channel.receiver.head(frame, channel.site)
+                channel.receiver.head(frame)
                 receiving[channel] = None
             case f.Chunk():
                 channel.receiver.chunk(frame)

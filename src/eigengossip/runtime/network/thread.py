@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 from eigengossip.runtime.errors import PeerError, PeerWarning
 from eigengossip.runtime.network.connections import Connections
 from eigengossip.runtime.network.key import Key
-from eigengossip.runtime.network.payloads import Landing
 from eigengossip.runtime.network.switch import Switch
 from eigengossip.runtime.protocol.events import Call, Close, Log, Task, Tick
 from eigengossip.runtime.protocol.machine import Protocol
@@ -29,7 +28,7 @@ _POLL_SECONDS = 0.05
 class NetworkThread:
     """Feeds the protocol with events and carries out its actions, whatever training is doing.
 
-    ``landing`` gives the memory for a site's payload, which may have up to ``most_bytes``.
+    A payload that arrives may have up to ``most_bytes``.
     """
 
     def __init__(
@@ -38,12 +37,11 @@ class NetworkThread:
         standing: Standing,
         key: Key,
         listener: socket.socket | None,
-        landing: Landing,
         most_bytes: int,
     ) -> None:
         self.protocol = Protocol(job, standing, SystemRandom(), monotonic())
         self._connections = Connections(key, listener, job.timeout)
-        self._switch = Switch(job.site, self._connections, landing, most_bytes)
+        self._switch = Switch(job.site, self._connections, most_bytes)
         self._changed, self._process = threading.Condition(), os.getpid()
         self._stopping, self._error = False, None
         self._thread = threading.Thread(target=self._run, name="eigengossip", daemon=True)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from eigengossip.algorithms.rows import chunks
+from eigengossip.core.tensors import CPU, empty
 from eigengossip.runtime.row import Row
 from eigengossip.runtime.shards.share import Share
 from eigengossip.runtime.transport.peers import Peers
@@ -32,7 +32,7 @@ class Spread:
         self._ranks, self._holders, self._purpose = ranks, list(holders), purpose
         self._own = [it for it in self._holders if it.rank == ranks.rank]
         self.width, like = width, (self._own or self._holders)[0].row
-        self.dtype, self.device = like.dtype, like.device if self._own else torch.device("cpu")
+        self.dtype, self.device = like.dtype, like.device if self._own else CPU
 
     @classmethod
     def alone(cls, ranks: Peers, row: Row) -> "Spread":
@@ -105,14 +105,14 @@ class Spread:
         width = columns.stop - columns.start
         if len(found) == 1 and found[0][1].shape[1] == width and found[0][0].width == self.width:
             return found[0][1].to(self.device)
-        whole = torch.empty(1, width, dtype=self.dtype, device=self.device)
+        whole = empty((1, width), self.dtype, self.device)
         for share, values in found:
             for target, part in share.pieces(columns, whole, values.to(self.device)):
                 target.copy_(part)
         return whole
 
     def _inbox(self, span: slice) -> Tensor:
-        return torch.empty(1, span.stop - span.start, dtype=self.dtype)
+        return empty((1, span.stop - span.start), self.dtype, CPU)
 
     def _sources(self, rank: int) -> list[Holder]:
         """Return a holder of each different share for a rank: itself, if it can be, and last."""

@@ -7,16 +7,13 @@ from typing import Any
 from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.network.payloads import Payload
 from eigengossip.runtime.network.thread import NetworkThread
-from eigengossip.runtime.sites.inboxes import Inboxes
 
 
 class Courier:
     """Takes and gives plain values and payloads alone, so that its calls can be forwarded."""
 
-    def __init__(
-        self, network: NetworkThread, inboxes: Inboxes, timeout: Callable[[], float]
-    ) -> None:
-        self._network, self._inboxes, self._timeout = network, inboxes, timeout
+    def __init__(self, network: NetworkThread, timeout: Callable[[], float]) -> None:
+        self._network, self._timeout = network, timeout
         self._posted = defaultdict[int, list[Mapping[int, Payload]]](list)
 
     def expect(self, tag: int, senders: Sequence[int]) -> None:
@@ -39,7 +36,6 @@ class Courier:
         call = protocol.collectives.fetch(tag, posted, sizes, purpose, self._timeout())
         arrived: Any = self._network.run(call)
         for site, payload in arrived.items():
-            self._inboxes.read(site, tag)
             if list(map(len, payload)) != sizes[site]:
                 raise other_sizes(purpose, protocol.state.job.kind, site)
         return arrived

@@ -13,8 +13,8 @@ from eigengossip.runtime.protocol.events import Call, Task
 from eigengossip.runtime.protocol.machine import Protocol
 from eigengossip.runtime.protocol.messages import READY, Rates
 from eigengossip.runtime.protocol.standing import Standing
-from eigengossip.runtime.sites.inboxes import payload_of, tensors_of
 from eigengossip.runtime.sites.peers import SitePeers
+from eigengossip.runtime.sites.tensors import payload_of, tensors_of
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.peers import Parcels, Peers
 from eigengossip.runtime.transport.tree import Tree

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from time import monotonic
 from typing import NoReturn
 
@@ -36,6 +37,7 @@ class ElasticExchange(Exchange):
         super().__init__(peers, algorithm, gossip, seed)
         kind = Slices if self.two_steps else Links
         self.links = kind(self, algorithm.split_codec()[1], algorithm.gamma or 1.0, growth)
+        self._in_full = replace(algorithm, codec=None).copies_under_way(gossip) + 1
         self.offers = Offers(peers, self.traffic)
         self._handouts: dict[tuple[int | None, int], Transfer] = {}  # to the site's other ranks
         peers.moved, peers.settle = self._moved, self.settle
@@ -59,6 +61,11 @@ class ElasticExchange(Exchange):
         own = nullcontext(self.offers if self.peers.first else None)
         with self.peers.forwarding(slot.name, self.offers) if slot.own else own as slot.courier:
             yield
+
+    def copies(self, slot: Slot) -> float:
+        """Return how many copies of a chunk are under way. On a new link it travels in full."""
+        anew = slot.courier and slot.courier.has_new_link(slot.fragment or 0, slot.message)
+        return self._in_full if anew else super().copies(slot)
 
     def concluded(self, slot: Slot) -> None:
         """Have any further offers for a message declined."""

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from eigengossip.algorithms.parts.codecs import Codec, Encoded, decoded
 from eigengossip.algorithms.round import Message
-from eigengossip.core.tensors import all_finite, on_host
+from eigengossip.core.tensors import all_finite, empty, on_host
 from eigengossip.runtime.guards.growth import Growth
 from eigengossip.runtime.protocol.messages import Key
 from eigengossip.runtime.shards.columns import Columns
 from eigengossip.runtime.sites.courier import other_sizes
-from eigengossip.runtime.sites.inboxes import payloads_of, tensors_of
+from eigengossip.runtime.sites.tensors import payloads_of, tensors_of
 from eigengossip.runtime.transport.exchange import Exchange, device_of, unpacked
 from eigengossip.runtime.transport.messenger import Slot
 
@@ -80,7 +80,7 @@ class Links:
         messages, whole = {}, None
         for site, pairing in self._begin(slot, key, message)[0].items():
             if self._codec and (shared := self._kept[pairing].shared.get(key)) is not None:
-                messages[site, pairing] = self._codec(decoded(message) - self._fetched(shared))
+                messages[site, pairing] = self._coded(decoded(message), shared)
             else:
                 whole = private(message) if whole is None else whole
                 messages[site, pairing] = whole
@@ -93,7 +93,7 @@ class Links:
             pull = it.theirs.sub_(it.own)
             found.append((self._gamma * it.weight, pull))
             if self._codec:
-                self._share(it.kept, key, torch.add(it.own, pull, alpha=0.5))
+                self._share(it.kept, key, torch.add(it.own, pull, alpha=0.5, out=_like(pull)))
         return found
 
     def _share(self, kept: Kept, key: tuple[int, ...], change: Tensor) -> None:
@@ -102,6 +102,10 @@ class Links:
             kept.shared[key] = self.columns.empty(change.shape, change.dtype).copy_(change)
         else:
             shared.copy_(self._fetched(shared).add_(change))
+
+    def _coded(self, values: Tensor, shared: Tensor) -> Message:
+        assert self._codec
+        return self._codec(torch.sub(values, self._fetched(shared), out=_like(values)))
 
     def _fetched(self, shared: Tensor) -> Tensor:
         return self.columns.fetched(shared)
@@ -158,4 +162,8 @@ class Links:
 
 def private(message: Message) -> Message:
     """Return a message that outlasts changes to the model, as an answer may be late."""
-    return message if isinstance(message, Encoded) else message.clone()
+    return message if isinstance(message, Encoded) else _like(message).copy_(message)
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return empty(tensor.shape, tensor.dtype, tensor.device)

@@ -1,6 +1,7 @@
 """What the first rank of an elastic site offers its neighbours, for itself or for another rank."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -33,6 +34,7 @@ class Offers:
         self._peers, self._traffic = peers, traffic
         self._repaired = lru_cache(2 * (traffic.gossip.schedule.period or 1))(self._weights_on)
         self._messages: dict[tuple[int, int], tuple[Slot, tuple[Any, ...]]] = {}
+        self._pairings = defaultdict[tuple[int, int], list[set[int]]](list)  # of the last two
         self._begun: dict[tuple[int, ...], list[Exchange]] = {}
         self.rate, self.rates = 0.0, dict[int, tuple[float, float]]()
         self.balance: Balance | None = None
@@ -44,6 +46,13 @@ class Offers:
         self._messages[message := _message(slot)] = slot, (self.rate, *about)
         with self._peers.network.using() as protocol:
             protocol.exchanges.announce(message, slot.round, patience)
+            pairings = {link.pairing.number for link in protocol.state.paired.values()}
+        self._pairings[message] = [*self._pairings[message][-1:], pairings]
+
+    def has_new_link(self, fragment: int, message: int) -> bool:
+        """Return whether a message goes along a link that its last did not."""
+        *earlier, latest = self._pairings[fragment, message]
+        return not (earlier and latest <= earlier[0])
 
     def conclude(self, slot: Slot) -> None:
         """Note that no more will follow."""

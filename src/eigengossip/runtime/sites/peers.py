@@ -11,14 +11,13 @@ import msgspec
 import torch
 from torch import Tensor
 
-from eigengossip.core.tensors import on_host
+from eigengossip.core.tensors import CPU, empty, on_host
 from eigengossip.runtime.errors import described, revived
-from eigengossip.runtime.network.payloads import Payload
 from eigengossip.runtime.network.thread import NetworkThread
 from eigengossip.runtime.protocol.machine import Protocol
 from eigengossip.runtime.protocol.state import Job
 from eigengossip.runtime.sites.courier import Courier
-from eigengossip.runtime.sites.inboxes import Inboxes, payloads_of
+from eigengossip.runtime.sites.tensors import payloads_of, tensors_of
 from eigengossip.runtime.transport.collectives import from_first, share
 from eigengossip.runtime.transport.forwarding import forwarded
 from eigengossip.runtime.transport.peers import (
@@ -26,7 +25,6 @@ from eigengossip.runtime.transport.peers import (
     Parcels,
     Peers,
     Transfer,
-    as_bytes,
     in_thread,
 )
 from eigengossip.runtime.transport.tree import Tree
@@ -35,14 +33,9 @@ T = TypeVar("T")
 
 
 class _Transfer(Transfer):
-    """Its inboxes are on the host, and ``targets`` are those that it was given.
+    """It has a ``courier`` where a message travels, and is ``shared`` if other ranks get that."""
 
-    It has a ``courier`` on the ranks whose messages travel, and is ``shared`` if that is one alone.
-    """
-
-    targets: Parcels
-    wait: Callable[[], Any]
-    absent: set[int]
+    wait: Callable[[], Parcels]
     held: bool
     courier: Any
     shared: bool
@@ -69,7 +62,6 @@ class SitePeers(Peers):
         job: Job,
         ranks: Peers,
         network: NetworkThread | None,
-        inboxes: Inboxes,
         device: torch.device,
     ) -> None:
         self.kind, self.rank, self.size = job.kind, job.site, job.layout.n
@@ -77,11 +69,11 @@ class SitePeers(Peers):
         self.backend, self.device, self.timeout, self.salt = "gloo", device, job.timeout, ""
         self.local = ranks if job.kind == "site" else None
         self.group, self.lost, self.lineage = ranks.group, set(), ""
-        self._ranks, self._network, self._inboxes = ranks, network, inboxes
+        self._ranks, self._network = ranks, network
         self._epoch, self._loaded = 0, True
-        self._carried, self._closed = list[Future[None]](), False
+        self._carried, self._closed = list[Future[Parcels]](), False
         self.first = network is not None
-        self._courier = network and Courier(network, inboxes, lambda: self.timeout)
+        self._courier = network and Courier(network, lambda: self.timeout)
 
     @property
     def several(self) -> bool:
@@ -155,13 +147,10 @@ class SitePeers(Peers):
     ) -> Transfer:
         """Start a transfer. If it is ``held``, its senders wait to hear of that."""
         self._require_open()
-        landings = {site: list(map(_landing, own)) for site, own in inboxes.items()}
         epoch = None if key is None else self._epoch  # Collectives have no key, and no epoch.
-        transfer = _Transfer(purpose, self.tag(purpose, key, epoch), landings)
-        transfer.targets, transfer.courier = inboxes, courier or self._courier
+        transfer = _Transfer(purpose, self.tag(purpose, key, epoch), inboxes)
+        transfer.courier = courier or self._courier
         transfer.shared = self.several and not courier
-        if self.first and not self.elastic:
-            self._inboxes.expect(transfer)
         transfer.held = held or (self.senders_change and key is not None)
         if transfer.courier and transfer.held:
             transfer.courier.expect(transfer.tag, list(inboxes))
@@ -184,12 +173,18 @@ class SitePeers(Peers):
     def finish(self, transfer: Transfer) -> set[int]:  # type: ignore[override]
         """Wait for a transfer. In a meeting, return the senders that have dropped out."""
         assert isinstance(transfer, _Transfer)
-        wait, transfer.wait = transfer.wait, lambda: None  # It refers to the transfer.
-        wait()
-        for site in transfer.inboxes.keys() - transfer.absent:
-            for target, landed in zip(transfer.targets[site], transfer.inboxes[site], strict=True):
-                target.copy_(landed, non_blocking=True)  # which is nothing on a CPU
-        return transfer.absent
+        arrived = transfer.wait()
+        del transfer.wait  # It refers to the transfer, which would outlive its use.
+        absent, filled = transfer.inboxes.keys() - arrived.keys(), dict(transfer.inboxes)
+        for site, parts in arrived.items():
+            pairs = zip(filled[site], parts, strict=True)
+            filled[site] = [part if it.is_meta else it.copy_(part) for it, part in pairs]
+        transfer.inboxes = filled
+        return absent
+
+    def inbox(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Return a tensor without memory, which gives way to the one that arrives."""
+        return torch.empty(shape, dtype=dtype, device="meta")
 
     def links(self) -> dict[int, LinkStats]:
         """Return what the first rank has measured of each link."""
@@ -247,25 +242,22 @@ class SitePeers(Peers):
                 f"{self.kind.title()} {self.rank} has been closed; do this before close()."
             )
 
-    def _receive(self, transfer: _Transfer) -> None:
-        """Fill a transfer's inboxes."""
-        purpose, arrived = f"{transfer.purpose} ({transfer.tag})", dict[int, Payload]()
+    def _receive(self, transfer: _Transfer) -> Parcels:
+        """Return what each sender that is still there has sent."""
+        purpose, arrived = f"{transfer.purpose} ({transfer.tag})", dict[int, list[Tensor]]()
+        forms = {k: [(it.dtype, it.shape) for it in own] for k, own in transfer.inboxes.items()}
 
         def fetch() -> list[int]:
             sizes = {site: [it.nbytes for it in own] for site, own in transfer.inboxes.items()}
-            arrived.update(transfer.courier.fetch(transfer.tag, sizes, transfer.purpose))
-            return sorted(sizes.keys() - arrived.keys())
+            payloads = transfer.courier.fetch(transfer.tag, sizes, transfer.purpose)
+            arrived.update({site: tensors_of(it, forms[site]) for site, it in payloads.items()})
+            return list(arrived)
 
-        transfer.absent = set(self.decided(fetch, purpose) if transfer.shared else fetch())
-        for site, payload in arrived.items():
-            for tensor, part in zip(transfer.inboxes[site], payload, strict=True):
-                if part.ctypes.data != tensor.data_ptr():  # It came before it was expected.
-                    as_bytes(tensor).copy_(torch.from_numpy(part))
-        if transfer.shared:
-            present = (it for site, it in transfer.inboxes.items() if site not in transfer.absent)
-            parts = [tensor for inbox in present for tensor in inbox]
-            self._ranks.swap(purpose, *from_first(self._ranks, parts))
-
-
-def _landing(tensor: Tensor) -> Tensor:
-    return tensor if tensor.is_cpu else torch.empty_like(tensor, device="cpu", pin_memory=True)
+        if not transfer.shared:
+            fetch()
+            return arrived
+        for site in [it for it in self.decided(fetch, purpose) if it not in arrived]:
+            arrived[site] = [empty(shape, dtype, CPU) for dtype, shape in forms[site]]
+        parts = [part for inbox in arrived.values() for part in inbox]
+        self._ranks.swap(purpose, *from_first(self._ranks, parts))
+        return arrived

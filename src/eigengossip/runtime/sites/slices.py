@@ -45,7 +45,7 @@ class Slices(Links):
         def offered(site: int, kept: Kept) -> Message:
             row = rows.get(site, rows[me])
             if self._codec and kept.owners.get(chunk) == name:
-                return self._codec(row - self._fetched(kept.shared[*chunk, _THEIRS]))
+                return self._coded(row, kept.shared[*chunk, _THEIRS])
             return plain(row)
 
         messages = {(site, it): offered(site, self._kept[it]) for site, it in pairings.items()}

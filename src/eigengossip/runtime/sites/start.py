@@ -20,14 +20,12 @@ from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.network.addresses import Address, Sites, listening_at
 from eigengossip.runtime.network.key import Key, key_in_use
-from eigengossip.runtime.network.payloads import new_memory
 from eigengossip.runtime.network.thread import NetworkThread
 from eigengossip.runtime.protocol.directory import Layout
 from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import PATIENCE, Job
 from eigengossip.runtime.sites.elastic import ElasticPeers
-from eigengossip.runtime.sites.inboxes import Inboxes
 from eigengossip.runtime.sites.peers import SitePeers
 from eigengossip.runtime.transport.collectives import share
 from eigengossip.runtime.transport.peers import Alone, Peers
@@ -142,17 +140,16 @@ def _started(
     kind: type[P], place: Place, job: Job, origin: str, most_bytes: int, device: torch.device
 ) -> P:
     """Start the first rank's network, if the site's ranks mean the same job."""
-    inboxes, network = Inboxes(), None
+    network = None
     ranks = place.ranks if job.kind == "site" else Alone()
     with agreeing(ranks, "the start-up check") as stated:
         stated |= job.facts
     with agreeing(ranks, "the start of the network"):
         if ranks.rank == 0:
             key, listener = place.key or key_in_use(), place.listener or place.sites.listener()
-            landing = new_memory if job.elastic else inboxes.landing
-            own = _fresh(job, origin), key, listener, landing, most_bytes + _SPARE_BYTES
+            own = _fresh(job, origin), key, listener, most_bytes + _SPARE_BYTES
             network = NetworkThread(job, *own)
-    peers = kind(job, place.ranks, network, inboxes, device)
+    peers = kind(job, place.ranks, network, device)
     if network:
         state = network.protocol.state
         peers.on_close.append(lambda: _EARLIER_JOBS.extend([job.digest] * state.own.running))

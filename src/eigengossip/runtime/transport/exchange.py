@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.parts.codecs import Codec, Encoded, decoded, narrowed
 from eigengossip.algorithms.round import Handle, Message
-from eigengossip.algorithms.rows import Rows, slices
+from eigengossip.algorithms.rows import BLOCK, Rows, empty, slices
 from eigengossip.algorithms.traffic import Traffic
 from eigengossip.core import draws
 from eigengossip.core.draws import Purpose
@@ -33,8 +33,6 @@ class Exchange(Messenger):
     ----------
     narrow
         The type of a 16-bit model. Its messages travel in that, and are mixed in float32.
-    copies
-        About how many copies of a chunk are held while it is under way.
     two_steps
         Whether an exchange has to send again once it has heard, which cannot wait for its end.
     """
@@ -44,10 +42,15 @@ class Exchange(Messenger):
     def __init__(self, peers: Peers, algorithm: Composed, gossip: Gossip, seed: int) -> None:
         traffic = Traffic(gossip, algorithm.timing, algorithm.reduces and not peers.elastic)
         super().__init__(peers, traffic)
-        self.copies = algorithm.copies_under_way(gossip)
+        self._codes_changes = algorithm.codes_changes
+        self._copies = algorithm.copies_under_way(gossip)
         self.two_steps = algorithm.reduces and not algorithm.timing.seconds
         self._seed, self._steps = seed, traffic.gossip.steps
         self._stochastic = traffic.gossip.doubly_stochastic
+
+    def copies(self, slot: Slot) -> float:
+        """Return about how many copies of a chunk are held while it is under way."""
+        return self._copies
 
     def start_mix(self, slot: Slot, row: Tensor) -> Handle:
         """Start to overwrite a row with this rank's row of ``W @ row``."""
@@ -145,6 +148,12 @@ class Exchange(Messenger):
         def add(x: Tensor) -> Tensor:
             """Add up differences, whose rounding errors cancel across each symmetric link."""
             with self.opened(receive(), x.device) as received:
+                if self._codes_changes and _is_scaled(message, x):  # Their errors are small.
+                    for rank, got in received.items():
+                        theirs = message._replace(parts=message.packing.unpack(None, *got))
+                        plus(x, theirs, route.senders[rank], x)
+                    weight = -sum(route.senders.values()) if self._stochastic else route.own - 1
+                    return plus(x, message, weight, x)
                 own, draw = decoded(message), partial(self.uniform, x, slot.round)
                 pulls = (
                     (route.senders[rank], unpacked(message, got, partial(draw, rank)).sub_(own))
@@ -218,6 +227,22 @@ class Exchange(Messenger):
         """Return a message as it travels."""
         parts = message.packing.pack(*message.parts) if isinstance(message, Encoded) else [message]
         return [part.to(self.peers.device).contiguous() for part in parts]
+
+
+def plus(a: Tensor, b: Message, factor: float, out: Tensor) -> Tensor:
+    """Set a tensor to ``a + factor b``. Scaled levels are decoded in the same pass."""
+    if not _is_scaled(b, a):
+        return torch.add(a, decoded(b), alpha=factor, out=out)
+    levels, scales = b.parts
+    shape, levels = (*scales.shape, BLOCK), empty(a, a.dtype).copy_(levels)
+    torch.addcmul(
+        a.view(shape), levels.view(shape), scales[..., None], value=factor, out=out.view(shape)
+    )
+    return out
+
+
+def _is_scaled(message: Message, x: Tensor) -> TypeGuard[Encoded]:
+    return isinstance(message, Encoded) and message.packing.scaled and x.dtype == torch.float32
 
 
 def device_of(message: Message) -> torch.device:

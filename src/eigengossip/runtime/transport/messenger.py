@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from eigengossip.algorithms.traffic import Route, Traffic
-from eigengossip.core.tensors import empty
 from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.transport.peers import PARTING_SECONDS, Parcels, Peers, Transfer, in_thread
 
@@ -238,7 +237,7 @@ class Messenger:
         """Yield what each sender has sent. Its inbox is reused afterwards."""
         yield {rank: [part.to(device) for part in own] for rank, own in transfer.inboxes.items()}
         self._under_way.discard(transfer)
-        for inbox in transfer.inboxes.values():
+        for inbox in transfer.inboxes.values() if self.peers.all_connected else ():
             self._spare[_forms(inbox)].append(list(inbox))
 
     def count(self, slot: Slot, outboxes: Parcels) -> None:
@@ -311,7 +310,7 @@ class Messenger:
     def _receive(self, slot: Slot, forms: Forms) -> Transfer:
         peers, spare = self.peers, self._spare[forms]
         inboxes = {
-            rank: spare.pop() if spare else [empty(*form, peers.device) for form in forms]
+            rank: spare.pop() if spare else [peers.inbox(*form) for form in forms]
             for rank in slot.route.senders
         }
         # Gloo needs another tag for another size. But the slices of an all-reduce differ by rank.

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _get_process_group_store
 
-from eigengossip.core.tensors import CPU
+from eigengossip.core.tensors import CPU, empty
 from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.termination import Termination
 from eigengossip.runtime.transport.tree import Tree
@@ -158,6 +158,10 @@ class Peers:
                 batch = sorted({*transfer.inboxes, *transfer.outboxes})
                 suspects = [rank] if self.backend == "gloo" else batch
                 raise self.fault(transfer, suspects, late=monotonic() >= deadline) from error
+
+    def inbox(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Return a tensor to `expect` a message in. The transfer's ``inboxes`` then hold that."""
+        return empty(shape, dtype, self.device)
 
     def forwarding(self, purpose: str, service: Any = None) -> AbstractContextManager[Any]:
         """Yield what a site's first rank does for each of its ranks."""

@@ -185,7 +185,7 @@ def test_a_codec_takes_time_in_proportion_to_the_memorys_rate():
     )
     coded = exchange(slow, 4e8, algorithm="dsgd,compress=int4")
     assert coded == pytest.approx(2 * exchange(quick, 4e8, algorithm="dsgd,compress=int4"), 1e-3)
-    assert coded > 5 * exchange(slow, 4e8)
+    assert coded > 3 * exchange(slow, 4e8)
 
 
 def test_ddp_sends_half_precision_twice_round_its_ring():
@@ -232,13 +232,14 @@ def test_the_bytes_that_are_priced_are_those_that_the_simulator_counts(gossip, a
 @pytest.mark.parametrize(
     ("algorithm", "models"),
     [
-        ("dsgd", 2 + 2),  # weights and gradients, and an inbox for each neighbour
-        ("dsgd,optimizer=adamw", 2 + 2 + 2),
-        ("diloco,outer=local", 2 + 2 + 2 + 2),
-        ("diloco,outer=local,compress=int4,fragments=5,delay=10", 6 + 2 + (2 * 17 / 128 + 1) / 5),
+        ("dsgd", 2),  # weights and gradients
+        ("dsgd,optimizer=adamw", 2 + 2),
+        ("diloco,outer=local", 2 + 2 + 2),
+        ("diloco,outer=local,compress=int4,fragments=5,delay=10", 6 + 2 + 1 / 5),
     ],
 )
-def test_memory_counts_each_copy_of_the_model(algorithm, models):
-    machines = Machines(eg.read_links(6), PARAMETERS, 1)
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_memory_counts_each_copy_of_a_gpus_shard(algorithm, models, ranks):
+    machines = Machines(uniform(6, {"ranks": ranks}, latency=1, bandwidth="1Gbit"), 7 * 10**9, 1)
     cost = cost_of(machines, eg.topology("ring:6"), eg.algorithm(algorithm))
-    assert cost.memory == pytest.approx(4 * PARAMETERS * models)
+    assert 0 < cost.memory / (28e9 / ranks) - models < 0.15

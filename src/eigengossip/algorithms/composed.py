@@ -14,7 +14,7 @@ from eigengossip.algorithms.parts.outer import Outer
 from eigengossip.algorithms.parts.timing import Timing
 from eigengossip.algorithms.round import Handle, Message, Round, one_or_all
 from eigengossip.algorithms.rows import Rows, State, prefixed, within
-from eigengossip.algorithms.rules.dsgd import DSGD, AllReduce, Baseline
+from eigengossip.algorithms.rules.dsgd import DSGD, AllReduce, Baseline, Overlap
 from eigengossip.algorithms.traffic import Edges, Traffic
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.repair import require_symmetric
@@ -106,6 +106,11 @@ class Composed(Algorithm):
     def staged(self) -> bool:
         """Whether an exchange is more than a product with W."""
         return bool(self.codec or self.outlasts_round)
+
+    @property
+    def in_place(self) -> bool:
+        """Whether its rule hands the gradient to `Round.descend`, and needs no earlier value."""
+        return isinstance(self.rule, DSGD | Overlap)
 
     @property
     def is_dsgd(self) -> bool:

@@ -40,7 +40,7 @@ class Candidate:
         would take long.
     compute_share, bytes_per_day, dollars_per_day, memory_bytes
         Estimates: the share of its time in which a site computes, what all sites send and cost,
-        and the float32 weights, gradients and state of the site that keeps the most.
+        and the peak on one GPU without activations, if a site's ranks shard a float32 model.
     baseline
         Which baseline it is, if any.
     runnable
@@ -132,7 +132,7 @@ class Candidate:
                 "sent a day": volume(self.bytes_per_day),
                 **({"a day": money(self.dollars_per_day)} if priced else {}),
                 **({"1,000 steps": money(1000 * self.dollars_per_round)} if priced else {}),
-                "memory": volume(self.memory_bytes),
+                "memory a GPU": volume(self.memory_bytes),
             }
         reached, whose = math.isfinite(self.rounds_to_target), "stand-in's " * stand_in
         stopped = f"over {self.trials[-1].rounds[-1]:,}" if self.trials else "-"

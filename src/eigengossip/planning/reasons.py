@@ -51,7 +51,8 @@ def method(plan: "Plan") -> str:
     """Say what kind of number each one is."""
     said = (
         f"A shortlist from {len(plan.considered)} options. Gains are exact unless they have an "
-        "error, and leave out the rounding of int4. Times, bytes and memory are estimates."
+        "error, and leave out the rounding of int4. Times, bytes and memory are estimates. "
+        "Memory is without activations, for a model that a site's ranks shard."
     )
     if plan.basis == "costs":
         return (

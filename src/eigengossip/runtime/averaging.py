@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from eigengossip.algorithms.rows import widened
-from eigengossip.core.tensors import CPU, norm
+from eigengossip.core.tensors import CPU, norm, pieces
 from eigengossip.runtime.node import Node
 from eigengossip.runtime.row import local, refill
 from eigengossip.runtime.shards.spread import Spread
@@ -51,8 +51,7 @@ def average(row: Spread, means: Means, *, keep: bool = True) -> float:
     squares = 0.0
     for columns in means.batches(row.width, max(4, row.dtype.itemsize)):
         mean = means(x := widened(row[columns]))
-        difference = x - mean if keep else torch.sub(x, mean, out=mean)
-        squares += norm([difference], exact=True) ** 2
+        squares += norm(map(torch.sub, pieces([x]), pieces([mean])), exact=True) ** 2
         if keep:
             row[columns] = mean
     return squares

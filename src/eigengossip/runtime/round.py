@@ -15,7 +15,6 @@ from eigengossip.algorithms.parts.codecs import Encoded, decoded
 from eigengossip.algorithms.parts.optimizers import SGD
 from eigengossip.algorithms.round import Handle, Message, Round, Start, Step, one_or_all
 from eigengossip.algorithms.rows import Rows, State
-from eigengossip.algorithms.rules.dsgd import DSGD, Overlap
 from eigengossip.algorithms.step_schedules import LEAST_STEP
 from eigengossip.algorithms.traffic import Edges
 from eigengossip.runtime.deferral import deferring
@@ -244,8 +243,7 @@ def take_round(
     Without an optimiser the rank only gossips, with a gradient of zero.
     """
     x, rule, losses = view.columns, algorithm.rule, list[Any]()
-    # These rules hand the gradient straight to `descend`, and need no value after passing it on.
-    in_place = isinstance(rule, DSGD | Overlap)
+    in_place = algorithm.in_place
     plain = in_place and type(algorithm.optimizer) is SGD
 
     def update() -> None:

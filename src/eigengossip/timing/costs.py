@@ -6,12 +6,15 @@ import numpy as np
 
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.rows import chunk_size, window
 from eigengossip.core.arrays import Indices
 from eigengossip.gossip.core import Gossip
 from eigengossip.timing.rounds import Machines
-from eigengossip.timing.sizes import message_sizes
+from eigengossip.timing.sizes import Sizes, message_sizes
 
 _WEIGHTS_AND_GRADIENTS = 2
+# The temporaries of a rule that computes on whole models, and of the work on one chunk.
+_RULE_COPIES, _CHUNK_COPIES = 6, 4
 
 
 class Cost(NamedTuple):
@@ -24,8 +27,8 @@ class Cost(NamedTuple):
     sent, dollars
         The bytes that all sites send, and the price of those and of the sites' time.
     memory
-        The bytes of the site that keeps the most: float32 weights, gradients, the optimiser's state
-        and that of the exchanges, without activations or temporaries.
+        The peak bytes on one GPU of the site with the fewest ranks, if those shard the model:
+        float32 weights and gradients, all state, and what is under way, but no activations.
     """
 
     seconds: float
@@ -46,20 +49,27 @@ def cost_of(machines: Machines, gossip: Gossip, algorithm: Algorithm) -> Cost:
     share = 2 / n if parts.reduces else gossip.steps.count  # of a message, on each pair
     size = share * float(np.mean(sizes.cycle)) * machines.parameters / period / traffic.gap
 
-    heard = max(int(np.bincount(it.receivers).max()) for it in steps)
-    fragment = max(sizes.cycle) / 4 / parts.timing.fragments
-    under_way = max(1, -(-parts.timing.delay * parts.timing.fragments // parts.timing.every))
-    inboxes = fragment * under_way * (2 if parts.reduces else heard)
-    delayed = under_way / parts.timing.fragments * bool(parts.timing.delay)
-    models = sizes.state + parts.codec_copies(gossip) + inboxes + delayed
-    return _cost(machines, seconds, size, *machines.links.hops(senders, receivers), models)
+    memory = _memory(machines, parts, gossip, sizes)
+    return _cost(machines, seconds, size, *machines.links.hops(senders, receivers), memory)
 
 
 def ddp_cost(machines: Machines, ring: Indices, algorithm: Algorithm) -> Cost:
     """Return the cost of DDP round a ring, with an algorithm's optimiser."""
     size = 2 * machines.parameters * 2 * (len(ring) - 1) / len(ring)
-    models = message_sizes(algorithm, 1).state + 1  # for its buckets
-    return _cost(machines, machines.ddp_seconds(ring), size, ring, np.roll(ring, -1), models)
+    models = _WEIGHTS_AND_GRADIENTS + message_sizes(algorithm, 1).state + 1  # for its buckets
+    seconds, memory = machines.ddp_seconds(ring), 4 * machines.parameters * models
+    return _cost(machines, seconds, size, ring, np.roll(ring, -1), memory)
+
+
+def _memory(machines: Machines, parts: Composed, gossip: Gossip, sizes: Sizes) -> float:
+    timing, width = parts.timing, machines.parameters
+    delayed = -(-timing.delay * timing.fragments // timing.every) / timing.fragments
+    models = _WEIGHTS_AND_GRADIENTS + sizes.state + parts.codec_copies(gossip)
+    models += max(delayed, sizes.early) + _RULE_COPIES * (not parts.in_place)
+    ranks, copies = min(site.ranks for site in machines.links.sites), parts.copies_under_way(gossip)
+    chunk = min(chunk_size(width), width / timing.fragments)
+    under_way = min(window(width, 4 * copies, ranks) * chunk, width / timing.fragments)
+    return 4 * (models * width / ranks + copies * under_way + _CHUNK_COPIES * chunk)
 
 
 def _cost(
@@ -68,7 +78,7 @@ def _cost(
     size: float,
     senders: Indices,
     receivers: Indices,
-    models: float,
+    memory: float,
 ) -> Cost:
     links = machines.links
     egress = float(links.prices[senders, receivers].sum()) * size / 1e9
@@ -77,5 +87,5 @@ def _cost(
         compute_share=float(machines.computing.mean()) / seconds,
         sent=size * len(senders),
         dollars=egress + seconds * links.hourly / 3600,
-        memory=4 * machines.parameters * (_WEIGHTS_AND_GRADIENTS + models),
+        memory=memory,
     )

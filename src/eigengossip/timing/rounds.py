@@ -13,6 +13,7 @@ import numpy as np
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.presets import one_algorithm
+from eigengossip.algorithms.rows import chunks, window
 from eigengossip.algorithms.traffic import Traffic
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import choice, whole
@@ -120,13 +121,18 @@ class Machines:
         n, timing = traffic.gossip.n, traffic.timing
         numbers = self.parameters / timing.fragments / (n if traffic.reduces else 1)
         before, each = (count * self.passing / timing.fragments for count in passes(parts))
+        copy = self.passing / timing.fragments * bool(timing.delay)  # to start it, and to add it
+        count = len(chunks(slice(0, self.parameters // timing.fragments), self.parameters))
+        most = window(self.parameters, 4 * parts.copies_under_way(traffic.gossip))
 
         @lru_cache(traffic.gossip.schedule.period or 1)
         def step_of(turn: int, size: float) -> tuple[Messages, Array, Array] | None:
             if not (size and (messages := self.messages(traffic, turn))):
                 return None
             heard = 1 if traffic.reduces else np.bincount(messages.receivers, minlength=n)
-            return messages, messages.durations(size, interval), each * heard
+            # A chunk waits for the one that is a window ahead of it, and perhaps for its inbox.
+            waits = (count / most - 1) * (messages.latencies if early else messages.round_trips)
+            return messages, np.maximum(messages.durations(size, interval), waits), each * heard
 
         clock = free = np.zeros(n)  # the time, and when each node's uplink has sent all
         now, t = -1, -1  # the last round that is done, and the last that had an exchange
@@ -151,14 +157,19 @@ class Machines:
                 if not (step := step_of(traffic.turn(t), numbers * size)):
                     due.append((t + timing.delay, clock, 0.0))
                     continue
-                (messages, durations, work), clock = step, clock + before
-                ready = np.maximum(clock, free)
+                (messages, durations, work), clock = step, clock + copy
+                ready = np.maximum(clock + before / count, free)
                 free, done = messages.finish(durations, ready, ends[0] - early)
                 if traffic.reduces:  # Each node hands out the slice that it has averaged.
                     free, done = messages.finish(durations, done, ready - early)
                 for _ in range(traffic.gossip.steps.count - 1):
                     free, done = messages.finish(durations, done + work, done + work - early)
-                due.append((t + timing.delay, done, work))
+                if count > 1:  # Chunks are worked on while others travel, and training goes on.
+                    done = np.maximum(done + work / count, clock + before + work)
+                    due.append((t + timing.delay, done, copy))
+                else:
+                    clock = clock + before
+                    due.append((t + timing.delay, done, work + copy))
             reach(t)
             yield clock
 

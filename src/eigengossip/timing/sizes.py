@@ -18,9 +18,9 @@ _PAIR = topology("complete:2")
 _WIDTH = 2**14  # of the model
 _ROUNDS = 1024  # for which a user's rule is watched
 # Elementwise passes, as timed on a CPU: before a fragment is sent, and for each that arrives.
-_CODEC_PASSES = {None: (1, 1), "bfloat16": (2, 2), "int8": (24, 6), "int4": (22, 11)}
-_SPARSE_PASSES, _OUTER_PASSES, _DELAY_PASSES = (20, 48), 10, 8
-_FEEDBACK_PASSES = 12  # which a precise codec needs only where it sends changes
+_CODEC_PASSES = {None: (1, 1), "bfloat16": (2, 2), "int8": (7, 2), "int4": (7, 2)}
+_SPARSE_PASSES, _OUTER_PASSES = (20, 48), 4
+_FEEDBACK_PASSES = 4  # which a precise codec needs only where it sends changes
 
 
 class Sizes(NamedTuple):
@@ -57,7 +57,7 @@ def passes(parts: Composed) -> tuple[float, float]:
         own, each = _SPARSE_PASSES
     if parts.feeds_back and parts.codec and parts.codec.precise:
         own += _FEEDBACK_PASSES
-    return own + _OUTER_PASSES * bool(parts.outer) + _DELAY_PASSES * bool(parts.timing.delay), each
+    return own + _OUTER_PASSES * bool(parts.outer), each
 
 
 @lru_cache(256)

@@ -36,7 +36,7 @@ def share_by_name(peers: Peers, purpose: str, value: Any) -> dict[str, Any]:
 
 def batches(width: int, bytes_each: int) -> list[slice]:
     """Cut a row in the runs that a collective call takes at once."""
-    most = max(1, (_BATCH_CHUNKS * chunk_size(width) + width // 32) * 4 // bytes_each)
+    most = max(1, (_BATCH_CHUNKS * chunk_size(width) + width // 128) * 4 // bytes_each)
     return slices(width, max(1, -(-width // most)))
 
 

@@ -9,9 +9,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-import torch
 from torch import Tensor
 
+from eigengossip.core.tensors import empty
 from eigengossip.runtime.protocol.directory import shortest_paths
 from eigengossip.runtime.transport.collectives import batches, share
 from eigengossip.runtime.transport.peers import Peers
@@ -46,7 +46,7 @@ class Means:
     def __call__(self, x: Tensor) -> Tensor:
         """Return the mean of a row over the living nodes, with the same bits on each."""
         peers, purpose = self._peers, self._purpose
-        total = x.to(peers.device, copy=True)
+        total = empty(x.shape, x.dtype, peers.device).copy_(x)
         parts, counts = total.view(-1).tensor_split(self._size), [1] * self._size
         for depth in range(self._depth, 0, -1):
             outboxes = {
@@ -54,7 +54,10 @@ class Means:
                 for node, own in self._parents[depth].items()
             }
             inboxes = {
-                node: [*(torch.empty_like(parts[k]) for k in own), total.new_empty(len(own))]
+                node: [
+                    *(empty(parts[k].shape, x.dtype, peers.device) for k in own),
+                    total.new_empty(len(own)),
+                ]
                 for node, own in self._children[depth].items()
             }
             peers.swap(purpose, outboxes, inboxes)

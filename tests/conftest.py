@@ -32,3 +32,10 @@ def fashion_mnist():
     if not folder.is_dir():
         pytest.skip("dataset-fashion-mnist is not installed")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _chunk_size(monkeypatch):
+    """Let the simulator cut as the ranks do, if their chunks are made small."""
+    if chunk := os.environ.get("EIGENGOSSIP_TEST_CHUNK"):
+        monkeypatch.setattr("eigengossip.algorithms.rows.CHUNK", int(chunk))

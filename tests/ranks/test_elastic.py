@@ -9,7 +9,7 @@ from functools import partial
 import chaos
 import numpy as np
 import pytest
-from jobs import FSDP, free_port, on_sites, outcomes
+from jobs import FSDP, free_port, in_chunks_of, on_sites, outcomes
 from numpy.testing import assert_allclose
 from site_jobs import ROUNDS, advance, built, flat, simulated
 from sweeps import wait_until
@@ -240,8 +240,10 @@ def test_in_a_shared_folder_only_the_model_is_taken_from_another_site(algorithm,
     assert positions == (0, 1)
 
 
-def test_by_the_clock_a_slow_site_exchanges_every_fragment_and_no_count_goes_back(tmp_path):
+@pytest.mark.parametrize("chunk", [64, 300])
+def test_by_the_clock_a_slow_site_exchanges_every_fragment_and_no_count_goes_back(chunk, tmp_path):
     def work(site, _, sites):
+        in_chunks_of(chunk)
         algorithm = "dsgd,every=0.1s,fragments=2"
         model, optimizer = surviving(site, sites, gossip="line:2", algorithm=algorithm)
         state, counts = optimizer.peers.network.protocol.state, [0]

@@ -5,6 +5,7 @@ offer that it will not answer. A link has one exchange at a time for each key. O
 waited for stays open, and is collected with a later one, so it is late and not lost.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,11 +20,15 @@ from eigengossip.runtime.protocol.state import Exchange, Link, State
 
 @dataclass
 class _Announced:
-    """A message whose chunks are being offered, and the keys of those that have been."""
+    """A message whose chunks are being offered, and the keys of those that have been.
+
+    By the clock, a site is offered no chunk before its ``first``, unless it has offered that.
+    """
 
     incarnation: int
     round: int
     patience: float
+    first: dict[int, float]
     begun: set[Key] = field(default_factory=set)
 
 
@@ -33,6 +38,7 @@ class Exchanges:
     def __init__(self, state: State, linking: Linking, membership: Membership) -> None:
         self._state, self._linking, self._membership = state, linking, membership
         self._announced: dict[tuple[int, int], _Announced] = {}
+        self._fragments: set[int] = set()
         self._begun: dict[Key, list[Exchange]] = {}
         self._latest: dict[Key, list[Exchange]] = {}
         self._absent: dict[Key, set[int]] = {}
@@ -44,7 +50,10 @@ class Exchanges:
         By the clock, each chunk waits for an answer until nothing has moved for some ``patience``.
         """
         state, incarnation = self._state, self._state.own.incarnation
-        self._announced[message] = _Announced(incarnation, 0 if state.job.by_clock else t, patience)
+        self._fragments.add(message[0])
+        first = {site: self._first_chunk(it, message) for site, it in state.paired.items()}
+        t = 0 if state.job.by_clock else t
+        self._announced[message] = _Announced(incarnation, t, patience, first)
         if not state.job.by_clock:
             self._passed = incarnation, t, message[1]
             self._membership.say(turns=state.heartbeat.turns + 1)
@@ -156,10 +165,10 @@ class Exchanges:
         for key, t in list(pairing.offers):
             exchange = pairing.exchanges.get(key)
             if exchange and exchange.open and exchange.round == t:
-                exchange.open, (exchange.answer, exchange.payload) = (
-                    False,
-                    pairing.offers.pop((key, t)),
-                )
+                exchange.open = False
+                exchange.answer, exchange.payload = pairing.offers.pop((key, t))
+                if not any(key[1:]):
+                    pairing.mixed = [*pairing.mixed[-2 * len(self._fragments) :], key[0]]
             elif unable or (not self._is_coming(t, key) and (idle or self._has_passed(t, key))):
                 del pairing.offers[key, t]
                 state.send(link, Decline(pairing.between, key, t))
@@ -191,8 +200,17 @@ class Exchanges:
 
     def _rests(self, link: Link, key: Key) -> bool:
         """Return whether a chunk would wait in vain for a site that is busy with something else."""
-        pairing = link.pairing
-        if not self._announced[key[:2]].patience or (key, 0) in pairing.offers:
+        pairing, message = link.pairing, self._announced[key[:2]]
+        if not message.patience or (key, 0) in pairing.offers:
             return False
         elsewhere = any(other[:2] != key[:2] for other, _ in pairing.offers)
-        return elsewhere or any(it.late and it.open for it in pairing.exchanges.values())
+        if elsewhere or key[2] < message.first.get(link.site, 0):
+            return True
+        return any(it.late and it.open for it in pairing.exchanges.values())
+
+    def _first_chunk(self, link: Link, message: tuple[int, int]) -> float:
+        """Return where a neighbour waits. A fragment passed over for two periods goes first."""
+        mixed, fragments = link.pairing.mixed, self._fragments
+        if len(mixed) > 2 * len(fragments) and message[0] in mixed and fragments - set(mixed):
+            return math.inf
+        return min((key[2] for key, _ in link.pairing.offers if key[:2] == message), default=0)

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from eigengossip.runtime.protocol.standing import Count, Standing
 
-VERSION = 1
+VERSION = 2
 #: The stage of a site that is about to step. Its construction is stage 1, and each load adds one.
 READY = 2**30
 

@@ -147,6 +147,8 @@ class Pairing:
         What the lower of the two has last asked.
     exchanges, offers
         This site's exchanges that have not been collected, and the other's offers that met none.
+    mixed
+        The fragments of the latest exchanges that were answered.
     number
         What no other has in this process, and under which a codec's state is kept for it.
     """
@@ -156,6 +158,7 @@ class Pairing:
     claim: Claim | None = None
     exchanges: dict[Key, Exchange] = field(default_factory=dict)
     offers: dict[tuple[Key, int], tuple[Offer, Any]] = field(default_factory=dict)
+    mixed: list[int] = field(default_factory=list)
     number: int = field(default_factory=count().__next__)
 
 

@@ -81,6 +81,7 @@ nav:
       - reference/planning.md
       - reference/training.md
       - reference/sites.md
+      - reference/memory.md
       - reference/faults.md
       - reference/checks.md
       - reference/formats.md

@@ -1,8 +1,8 @@
 """Models of real size: ``python benchmarks/memory.py [PART...]``, on Linux with 24 GB.
 
-The parts are ``torchft``, ``bounds`` and ``arithmetic``. Sites talk on loopback. A pause stands for
-the forward and backward pass, which on a GPU would leave the CPU free. Memory is the resident set,
-or what PyTorch has allocated if there is a GPU, which all ranks then share.
+The parts are ``torchft``, ``bounds``, ``plans`` and ``arithmetic``. Sites talk on loopback. A pause
+stands for the forward and backward pass, which on a GPU would leave the CPU free. Memory is the
+resident set, or what PyTorch has allocated if there is a GPU, which all ranks then share.
 """
 
 import itertools
@@ -28,7 +28,10 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+import eigengossip as eg
 from eigengossip.runtime.sites.courier import Courier
+from eigengossip.timing.costs import cost_of
+from eigengossip.timing.rounds import machines_of
 from eigengossip.torch import GossipOptimizer, load_checkpoint, save_checkpoint
 
 CONTEXT, PORTS = multiprocessing.get_context("forkserver"), itertools.count(23000, 20)
@@ -89,8 +92,9 @@ def in_rank(work, ranks, site, rank, port):
     return work(ranks, site, rank, port)
 
 
-def on_sites(work, ranks):
-    places, port = [(site, k) for site, n in enumerate(ranks) for k in range(n)], next(PORTS)
+def on_sites(work, ranks, sites=None, port=None):
+    places = [(site, k) for site in sites or range(len(ranks)) for k in range(ranks[site])]
+    port = port or next(PORTS)
     with ExitStack() as stack:
         pools = [stack.enter_context(ProcessPoolExecutor(1, CONTEXT)) for _ in places]
         started = [
@@ -248,6 +252,47 @@ def bounds(size=100_000_000):
     print_table(["", "Ranks", "State", "Bound", *names], itertools.starmap(row, cases))
 
 
+def planned_memory(size, gossip, algorithm, ranks):
+    """Return what a plan gives for one way to train."""
+    gossip = eg.topology(gossip)
+    sites = {str(site): {"ranks": ranks} for site in range(gossip.n)}
+    links = eg.read_links(gossip.n, latency="1ms", bandwidth="1Gbit", sites=sites)
+    machines = machines_of(links, size, 1.0)
+    return cost_of(machines, gossip, eg.algorithm(algorithm)).memory
+
+
+def whole_peak(algorithm, survive, size, ranks, site, rank, port):
+    """Return the peak of a rank that trains with AdamW, with its model."""
+    before = memory("VmRSS")
+    model, _, step = built(size, ranks[site])
+    local = torch.optim.AdamW(model.parameters())
+    optimizer = wrapped(model, local, ranks, site, port, algorithm, survive=survive)
+    for _ in range(18):
+        step(optimizer)
+    optimizer.close()
+    return memory() - before
+
+
+def plans(size=100_000_000):
+    int4 = "diloco,every=8,compress=int4,fragments=4,delay=2"
+    cases = [
+        ("dsgd,optimizer=adamw", False, [1, 1, 1]),
+        ("diloco,every=8", False, [1, 1, 1]),
+        (int4, False, [1, 1, 1]),
+        (int4, True, [1, 1, 1]),
+        (int4, True, [2, 2, 2]),
+        ("all-reduce,optimizer=adamw,every=8,outer=auto", False, [2, 2]),
+    ]
+
+    def row(algorithm, survive, ranks):
+        due = planned_memory(size, f"ring:{len(ranks)}", algorithm, ranks[0])
+        peak = max(on_sites(partial(whole_peak, algorithm, survive, size), ranks))
+        name, sites = f"`{algorithm}`" + ", `survive`" * survive, "+".join(map(str, ranks))
+        return name, sites, f"{peak / 1e9:.2f}", f"{due / peak - 1:+.0%}"
+
+    print_table(["", "Ranks", "Peak, GB", "Error of the plan"], itertools.starmap(row, cases))
+
+
 def passes(algorithm, survive, echo, size, ranks, site, rank, port):
     """Return the CPU time of the thread that makes an exchange, in copies of the model.
 
@@ -296,6 +341,6 @@ def arithmetic(size=50_000_000):
 
 if __name__ == "__main__":
     CONTEXT.set_forkserver_preload(["__main__", "torch._dynamo", "torchft"])
-    parts = {"torchft": torchft, "bounds": bounds, "arithmetic": arithmetic}
+    parts = {"torchft": torchft, "bounds": bounds, "plans": plans, "arithmetic": arithmetic}
     for part in sys.argv[1:] or parts:
         parts[part]()

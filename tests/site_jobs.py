@@ -31,7 +31,7 @@ class Pieces(nn.Module):
 
 def flat(model):
     parts = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
-    return torch.cat([part.detach().flatten() for part in parts]).numpy()
+    return torch.cat([part.detach().flatten() for part in parts]).double().numpy()
 
 
 def built(kind, gossip="line:3", algorithm="dsgd", **options):

@@ -84,7 +84,7 @@ def test_the_checkpoints_of_ranks_resume(release):
 
 @pytest.mark.skipif(FSDP != "fsdp", reason="this PyTorch has no FSDP2 on a CPU")
 @pytest.mark.parametrize("kinds", stored_sites.KINDS)
-@pytest.mark.parametrize("version", [2, 3, 4])
+@pytest.mark.parametrize("version", [2, 3, 4, 5])
 def test_the_checkpoints_of_sites_resume(version, kinds, tmp_path):
     unpack(f"sites-v{version}", tmp_path)
     found = stored_sites.resumed(tmp_path, kinds, stored_sites.ROUNDS)

@@ -180,7 +180,7 @@ def test_another_version_of_the_protocol_is_named_at_both_ends():
     addresses = [local(), ""]
 
     def work(site):
-        messages.VERSION += site
+        messages.VERSION = 1 + site
         network = started(site, addresses)
         with pytest.raises(ValueError, match=f"speaks version {2 - site} of the protocol"):
             connect(network)

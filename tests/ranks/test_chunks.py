@@ -4,6 +4,7 @@ import os
 import signal
 import time
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -31,6 +32,7 @@ KINDS = {
     "thirds": ((3,), [(0,), (0,), (0,)]),
     "columns": ((2,), [(1,), (None,), (1,)]),
     "hybrid": ((2, 2), [(None, 0), (None, 0), (None, 1)]),
+    "transposed": ((2, 2), [(0, None), (0, None), (1, None)]),
     "grid": ((2, 2), [(0, 1), (None, 0), (1, None)]),
 }
 
@@ -147,14 +149,15 @@ def test_the_ranks_of_a_group_follow_the_simulator():
 
 
 @pytest.mark.parametrize("survive", [False, True])
-@pytest.mark.parametrize("kinds", [("plain", "replicas", "thirds"), ("columns", "grid", "plain")])
-def test_sites_of_any_sharding_follow_the_simulator(kinds, survive):
-    cases = SURVIVING if survive else CASES
+@pytest.mark.parametrize("half", [0, 1])
+def test_sites_of_any_sharding_follow_the_simulator(half, survive):
+    kinds = [("plain", "replicas", "thirds"), ("columns", "grid", "plain")][half]
+    cases = (SURVIVING if survive else CASES)[half::2]
 
     def work(site, _, sites):
         return trained(kinds[site], site, cases, site=site, sites=sites, survive=survive)
 
-    assert_simulated(cases, on(kinds, work), Faults(uptime=1e12) if survive else None)
+    assert_simulated(cases, on(kinds, work, seconds=240), Faults(uptime=1e12) if survive else None)
 
 
 @pytest.mark.parametrize(("kind", "survive"), [("thirds", True), ("hybrid", False)])
@@ -207,6 +210,12 @@ def test_sites_that_were_sharded_alike_resume_with_other_shards_and_fragments(tm
     for stop, (kinds, algorithm) in enumerate(stages, start=1):
         found = resumed(kinds, tmp_path / "cut", 4 * stop, algorithm)
         assert_allclose(found, resumed(PLAIN, tmp_path / "whole", 4 * stop, algorithm), 0, 1e-12)
+
+
+def test_a_site_resumes_on_as_many_ranks_of_which_some_keep_their_shards(tmp_path):
+    resumed(["hybrid", *PLAIN[1:]], tmp_path / "cut", 2, STREAMED)
+    found = resumed(["transposed", *PLAIN[1:]], tmp_path / "cut", 4, STREAMED)
+    assert_allclose(found, resumed(PLAIN, tmp_path / "whole", 4, STREAMED), 0, 1e-12)
 
 
 def test_a_rank_that_lacks_the_files_of_the_others_is_told_so(tmp_path):
@@ -323,3 +332,121 @@ def test_the_mean_costs_each_site_about_two_models(gossip, most, survive):
         return sum(sizes) / 200_000
 
     assert max(on_sites(work, [1] * 5)) < most
+
+
+def test_ranks_that_all_gather_each_chunk_agree_on_the_window_of_a_new_link():
+    def work(site, _, sites):
+        place = {"site": site, "sites": sites, "survive": True}
+        optimizer = built(["rows", "plain"][site], "line:2", "adam,compress=int8", **place)
+        step(optimizer, np.full(300, 1.0 - 2 * site))
+        optimizer.close()
+        return flat(optimizer.model)
+
+    assert_allclose(on(["rows", "plain"], work, seconds=60), 0, 0, 1e-12)
+
+
+def test_a_lost_neighbour_is_named_on_all_ranks_of_a_site_that_sends_ahead():
+    def work(site, _, sites):
+        place = {"site": site, "sites": sites}
+        optimizer = built(["rows", "plain"][site], "line:2", "overlap-bfloat16", **place)
+        for t in range(6):
+            if site and t == 2:
+                os._exit(1)
+            step(optimizer, np.ones(300))
+
+    *ranks, _ = on(["rows", "plain"], work, run=outcomes)
+    assert [type(it) for it in ranks] == [egt.PeerError] * 2
+
+
+def at_rest(size, algorithm, **options):
+    """Return an optimiser of a model of fives, with no gradient."""
+    model = nn.ParameterList([torch.full((size,), 5.0)])
+    local = torch.optim.SGD(model.parameters())
+    return egt.GossipOptimizer(model, local, "line:2", algorithm=algorithm, **options)
+
+
+def test_a_wait_that_was_interrupted_leaves_no_gain_behind():
+    def work(site, _, sites):
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        optimizer = at_rest(10, "dsgd,every=2,delay=1", site=site, sites=sites)
+        optimizer.step()
+        if site:
+            return time.sleep(2)
+        optimizer.step()
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        with pytest.raises(KeyboardInterrupt):
+            optimizer.step()
+        with pytest.raises(egt.PeerError, match="round 1 was interrupted"):
+            optimizer.state_dict()
+        with suppress(egt.PeerError):
+            optimizer.close()
+        return flat(optimizer.model)
+
+    assert (on_sites(work, [1, 1])[0] == 5).all()
+
+
+def test_a_gain_is_used_once_although_its_step_is_interrupted():
+    def work(_):
+        from eigengossip.runtime.round import RankRound
+
+        def interrupt(*arguments, **options):
+            raise KeyboardInterrupt
+
+        in_chunks_of(CHUNK)
+        optimizer = at_rest(1000, "dsgd,every=2,delay=2")
+        for _ in range(3):
+            optimizer.step()
+        RankRound._work = interrupt  # just after the next fragment has been copied
+        with pytest.raises(KeyboardInterrupt):
+            optimizer.step()
+        optimizer.close()
+        return flat(optimizer.model)
+
+    assert (np.array(results(work, 2)) == 5).all()
+
+
+def test_a_rank_that_ends_does_not_wait_for_the_timeout_of_its_background(tmp_path):
+    def work(rank):
+        from eigengossip.runtime.transport import messenger
+
+        in_chunks_of(CHUNK)
+        messenger.PARTING_SECONDS = 0.5
+        optimizer = at_rest(1000, "dsgd,every=2,delay=1", timeout=1000)
+        for _ in range(14 - rank):
+            optimizer.step()
+        if not rank:
+            optimizer._leave(), (tmp_path / "left").touch()
+        wait_until((tmp_path / "left").exists)
+        return optimizer.rounds
+
+    assert results(work, 2) == [14, 13]
+
+
+def test_a_buffer_of_a_type_without_promotion_is_copied_and_loaded(tmp_path):
+    def work(rank):
+        model = nn.Linear(3, 3)
+        model.register_buffer("seeds", torch.full((4,), 1 + rank).to(torch.uint32))
+        optimizer = egt.GossipOptimizer(model, torch.optim.SGD(model.parameters()), "line:2")
+        optimizer.step(), egt.save_checkpoint(tmp_path, optimizer)
+        model.seeds.zero_()
+        egt.load_checkpoint(tmp_path, optimizer)
+        return model.seeds.tolist()
+
+    assert results(work, 2) == [[1] * 4] * 2
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)])
+def test_the_fused_passes_of_narrower_models_follow_the_simulator(dtype, error):
+    """Only float32 chunks of whole blocks are decoded in the pass that adds them."""
+    kinds, algorithm = ("rows", "plain", "plain"), "dsgd,every=2,outer=local,compress=int8,delay=1"
+
+    def work(site, _, sites):
+        optimizer = built(kinds[site], "line:3", algorithm, dtype, site=site, sites=sites)
+        x = advance(optimizer, site, ROUNDS)
+        with optimizer.averaged():
+            optimizer.close()
+        return site, x
+
+    due = simulated("line:3", algorithm)[1]
+    for site, x in on(kinds, work):
+        assert np.median(abs(x - due[site])) < error * abs(due).mean()

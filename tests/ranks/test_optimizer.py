@@ -285,7 +285,7 @@ def test_plain_gossip_allocates_nothing_but_chunks_and_overlap_does_not_wait():
         return max(event.cpu_memory_usage for event in record.events()), held
 
     largest, held = zip(*results(work, N), strict=True)
-    assert max(largest) <= 4 * 2**12
+    assert max(largest) <= 4 * 2**13  # A model of so many chunks has them twice as large.
     assert max(held) < 0.25
 
 

@@ -221,6 +221,21 @@ def test_a_job_passes_through_timings_and_codecs_without_a_jolt(survive, tmp_pat
         assert rounds == 200 + 25 * len(NAMES)
 
 
+def test_a_job_that_survives_again_goes_on_from_what_it_has_trained_meanwhile(tmp_path):
+    def work(site, _, sites):
+        firsts = []
+        for survive, pause in (True, 0.1), (False, 0), (True, 0):
+            optimizer = built("ring:2", site=site, sites=sites, survive=survive)
+            firsts.append(egt.load_checkpoint(tmp_path, optimizer))
+            for _ in range(25):
+                stepped(optimizer, 1, site), time.sleep(pause)
+            assert not pause or optimizer.peers.standing.term > 1
+            egt.save_checkpoint(tmp_path, optimizer), optimizer.close()
+        return firsts
+
+    assert on_sites(work, [1, 1]) == [[0, 25, 50]] * 2
+
+
 def test_train_resumes_with_another_rate_and_timing_unless_it_has_ended(tmp_path):
     def work(_):
         from eigengossip.torch.engine.rank import RankTrainer

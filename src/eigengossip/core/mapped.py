@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import shutil
 import tempfile
 from collections.abc import Sequence
 from functools import cache
@@ -14,13 +15,18 @@ import numpy as np
 from eigengossip.core.arrays import LINE_BYTES, Array
 
 
-def spooled(sizes: Sequence[int]) -> list[Array]:
-    """Return arrays of so many bytes in a temporary file, or in memory if no disk has room."""
+def spooled(sizes: Sequence[int], *, reserve: bool = True) -> list[Array]:
+    """Return arrays of so many bytes in a temporary file, or in memory if no disk has room.
+
+    To write to a full disk would be fatal. To ``reserve`` the room rules that out, but can be slow.
+    """
     starts = list(accumulate((size + -size % LINE_BYTES for size in sizes), initial=0))
     try:
         with tempfile.TemporaryFile() as file:
-            if hasattr(os, "posix_fallocate"):  # To write to a hole in a full disk would be fatal.
+            if reserve and hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(file.fileno(), 0, starts[-1] + 1)
+            elif shutil.disk_usage(tempfile.gettempdir()).free < 2 * starts[-1]:
+                raise OSError
             room: Array = np.memmap(file, np.uint8, "w+", shape=starts[-1] + 1)
     except OSError:
         room = np.empty(starts[-1], np.uint8)

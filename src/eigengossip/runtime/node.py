@@ -42,6 +42,9 @@ class Node:
         Whether it goes on from a model that was saved, or that another node has trained.
     saved_with
         The algorithm of the state that it has loaded, if that is not its own.
+    term
+        That of the state which it has loaded. A job that does not survive passes it on, or earlier
+        checkpoints would prevail over its own.
     """
 
     model: nn.Module
@@ -57,6 +60,7 @@ class Node:
     growth: Growth = field(default_factory=Growth)
     resumed: bool = False
     saved_with: str | None = None
+    term: int = 0
 
     def __post_init__(self) -> None:
         # Masks and the like hold infinities by design.

@@ -291,7 +291,7 @@ class GossipOptimizer(Wrapper):
                 node, own, self._rounds.parts, with_optimizer=together
             )
             self._exchange.restart(rounds, sent)
-            node.resumed = rounds > 0
+            node.resumed, node.term = rounds > 0, standing.term
         self._rounds.restart()
         if elastic:
             elastic.resume(None if outdated else standing)

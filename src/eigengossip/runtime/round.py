@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from inspect import GEN_CLOSED, getgeneratorstate
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
-from eigengossip.algorithms.exchanges import under_way
+from eigengossip.algorithms.exchanges import key_of, settled, under_way
 from eigengossip.algorithms.parts.codecs import Encoded, decoded
 from eigengossip.algorithms.parts.optimizers import SGD
 from eigengossip.algorithms.round import Handle, Message, Round, Start, Step, one_or_all
@@ -18,6 +19,7 @@ from eigengossip.algorithms.rows import Rows, State
 from eigengossip.algorithms.step_schedules import LEAST_STEP
 from eigengossip.algorithms.traffic import Edges
 from eigengossip.runtime.deferral import deferring
+from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.guards.effect import Effect
 from eigengossip.runtime.lazy import Lazy, computed
 from eigengossip.runtime.row import Row
@@ -31,6 +33,11 @@ class RankRound(Round):
     """A round whose `descend` is the wrapped optimiser, and whose messages really travel.
 
     It changes the parameters themselves, which are its ``x``, and leaves any tensor as it is.
+
+    Attributes
+    ----------
+    gained
+        The fragments to which a delayed exchange has been added.
     """
 
     overlaps = True
@@ -41,6 +48,7 @@ class RankRound(Round):
         draw = partial(exchange.uniform, x, exchange.round, exchange.peers.rank)
         super().__init__(None, 0.0, unavailable, draw, 0.0, exchange.round, exchange.traffic)
         self._x, self._exchange, self._update, self._in_place = x, exchange, update, in_place
+        self.gained: set[int] = set()
 
     @property
     def exchanges(self) -> bool:
@@ -155,6 +163,7 @@ class RankRound(Round):
     def add_gain(self, y: Rows, fragment: int, gain: Rows) -> Rows:
         """Return y after an exchange that was started earlier."""
         x = self._x
+        self.gained.add(fragment)
         if y.shape != x.shape:
             return y + gain.to(y.device)
         if y is x:
@@ -220,13 +229,21 @@ class RankRound(Round):
 
     def _begin(self, work: Work) -> Handle:
         """Start a work that goes on during later steps, and return what waits for it."""
-        exchange = self._exchange
-        steps = Sweep(exchange, self._x, [work], at_once=not work.slot.background).steps()
-        if not work.slot.background or (len(work.chunks) == 1 and not self._x.gathers):
+        exchange, x, background = self._exchange, self._x, work.slot.background
+        steps = Sweep(exchange, x, [work], at_once=not background).steps()
+        if not background or (len(work.chunks) == 1 and not x.gathers and x.device.type == "cpu"):
             next(steps)
-        if work.slot.background:
-            return exchange.in_background(lambda: list(steps), self._x.device)
-        return exchange.awaited(lambda: list(steps))
+
+        def finish() -> None:
+            if getgeneratorstate(steps) == GEN_CLOSED:
+                raise PeerError(
+                    f"The exchange of {work.slot.name} was interrupted; resume from a checkpoint."
+                )
+            list(steps)
+
+        if background:
+            return exchange.in_background(finish, x.device)
+        return exchange.awaited(finish)
 
 
 def take_round(
@@ -269,7 +286,13 @@ def take_round(
         now.step_size = _step_size(x, optimizer) if optimizer else LEAST_STEP
         zeros = partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
         gradient = Lazy.of(x.shape, x.dtype, x.device, x.gradient if optimizer else zeros)
-    result, state = algorithm.step(x, gradient, dict(state), now)
+    try:
+        result, state = algorithm.step(x, gradient, dict(state), now)
+    except BaseException:
+        for key in (key_of(0, fragment, "gain") for fragment in now.gained):  # These are used up.
+            state |= settled({key: state[key]})
+            del state[key]
+        raise
     if result is not x:
         x.assign(result)
     effect.round_ended()

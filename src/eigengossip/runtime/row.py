@@ -93,11 +93,12 @@ class Row:
     them back. Tensors of several types are read in the widest, and in ``least`` at least.
     """
 
-    def __init__(self, tensors: Iterable[Any], least: torch.dtype = torch.bool) -> None:
+    def __init__(self, tensors: Iterable[Any], least: torch.dtype | None = None) -> None:
         self.parameters = list(tensors)
         self.sizes = [local(p).numel() for p in self.parameters]
         self._starts = list(accumulate(self.sizes, initial=0))
-        self.dtype = reduce(torch.promote_types, {p.dtype for p in self.parameters}, least)
+        types = {p.dtype for p in self.parameters}.union(filter(None, [least]))
+        self.dtype = reduce(torch.promote_types, types or {torch.bool})
         self.shape = torch.Size((1, self._starts[-1]))
         self._mapped = any(map(is_mapped, self.parameters))
 

@@ -10,6 +10,7 @@ from torch.nn import Parameter
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.rows import State
 from eigengossip.core.tensors import Tensors
+from eigengossip.io.fingerprints import fingerprint
 from eigengossip.runtime import conversion
 from eigengossip.runtime.network.thread import logger
 from eigengossip.runtime.node import Node
@@ -60,6 +61,7 @@ def snapshot(node: Node, position: Position) -> dict[str, Any]:
         "frozen": unchanged,
         "remainder": node.row.remainder,
         "layout": layout(node),
+        "term": node.term,
     }
     if isinstance(peers, ElasticPeers):
         it = peers.standing
@@ -83,6 +85,7 @@ def layout(node: Node) -> dict[str, Any]:
     return {
         "ranks": view.ranks.size,
         "boxes": view.boxes[rank],
+        "sharding": fingerprint(view.boxes) if any(view.boxes) else "",
         "columns": runs,
         "parameters": list(_others(node)),
     }

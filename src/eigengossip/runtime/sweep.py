@@ -1,7 +1,7 @@
 """Exchanges chunk by chunk, with so few under way that they take little memory."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice
@@ -49,7 +49,7 @@ class Sweep:
         self._at_once = at_once
         self._fault: Exception | None = None
 
-    def steps(self) -> Iterator[None]:
+    def steps(self) -> Generator[None, None, None]:
         """Start the first window, yield, and finish all."""
         exchange, columns = self._exchange, self._columns
         with ExitStack() as stack:
@@ -71,7 +71,8 @@ class Sweep:
         for store in stores:
             store.close()
             exchange.concluded(store.work.slot)
-        if columns.offload and columns.device.type == "cuda":
+        # The host may read the state now, and the training may reuse the memory of the messages.
+        if columns.device.type == "cuda" and (columns.offload or self._works[0].slot.background):
             torch.cuda.current_stream(columns.device).synchronize()
 
     def _window(self) -> int:
@@ -98,7 +99,7 @@ class Sweep:
             if (result := self._attempt(handle)) is not None:
                 store.keep(chunk, own)
                 result = torch.sub(result, values, out=values) if work.gains else result
-            work.access.write(chunk, values if result is None else result)
+            work.access.write(chunk, decoded(values) if result is None else result)
 
         return slot, finish
 

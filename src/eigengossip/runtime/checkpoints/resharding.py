@@ -28,9 +28,9 @@ def fitted(path: Path, document: dict[str, Any], node: Node) -> dict[str, Any]:
     own, view = document["optimizer"]["gossip"], node.view
     if not (node.peers.local and (ranks := saved_ranks(document))):
         return document
-    boxes = view.boxes[view.ranks.rank]
-    spread = boxes or any(map(zero.is_zero, each_of(node.optimizer)))
-    if own["layout"]["boxes"] == boxes and not (spread and ranks != view.ranks.size):
+    boxes, layout = view.boxes[view.ranks.rank], snapshot.layout(node)
+    regrouped = ranks != view.ranks.size and any(map(zero.is_zero, each_of(node.optimizer)))
+    if own["layout"]["sharding"] == layout["sharding"] and not regrouped:
         return document
     snapshot.require_same_job(node, own)
     saved = [file.read(_of_rank(path, rank, ranks))["optimizer"] for rank in range(ranks)]
@@ -42,7 +42,6 @@ def fitted(path: Path, document: dict[str, Any], node: Node) -> dict[str, Any]:
 
     values = [_parameters(it) for it in shards]
     found = {name: local(assembled(name, [it[name] for it in values])) for name in values[0]}
-    layout = snapshot.layout(node)
     own = shards[0] | {
         "model": _model(node, shards[0]["model"], found),
         "parameters": [found[name] for name in layout["parameters"]],

@@ -126,7 +126,7 @@ class Receiver:
         if size > self._most_bytes:
             raise ValueError(f"a payload of {size:,} bytes")
         if isinstance(head.message, StateTransfer) and size > SPOOLED_BYTES:
-            parts = spooled(head.sizes)
+            parts = spooled(head.sizes, reserve=False)  # Heartbeats wait for this thread.
         else:
             parts = [np.empty(it, np.uint8) for it in head.sizes]
         self._incoming[head.number] = _Incoming(head.message, parts, size)

@@ -64,7 +64,8 @@ class ElasticExchange(Exchange):
 
     def copies(self, slot: Slot) -> float:
         """Return how many copies of a chunk are under way. On a new link it travels in full."""
-        anew = slot.courier and slot.courier.has_new_link(slot.fragment or 0, slot.message)
+        courier = (slot.own or not self.peers.several) and slot.courier  # All ranks must agree.
+        anew = courier and courier.has_new_link(slot.fragment or 0, slot.message)
         return self._in_full if anew else super().copies(slot)
 
     def concluded(self, slot: Slot) -> None:

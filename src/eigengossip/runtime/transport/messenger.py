@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from time import perf_counter
 from typing import Any, TypeAlias, TypeVar
 
@@ -192,7 +192,7 @@ class Messenger:
         """Do some work after any earlier, in a thread and on a stream, and return its wait."""
         earlier, side = self._latest, None
         if device.type == "cuda":
-            side = torch.cuda.Stream(device)
+            side = _side_stream(device)
             side.wait_stream(torch.cuda.current_stream(device))
 
         def run() -> T:
@@ -200,7 +200,7 @@ class Messenger:
             if earlier and (error := earlier.exception()):
                 raise error
             earlier = None
-            with torch.cuda.stream(side):
+            with torch.cuda.stream(side) if side else nullcontext():
                 result = work()
             if side:
                 side.synchronize()
@@ -283,8 +283,10 @@ class Messenger:
     def leave(self) -> None:
         """Disconnect, in a process that is ending or has dropped its optimiser."""
         self.peers.timeout = min(self.peers.timeout, PARTING_SECONDS)
-        with suppress(PeerError):
-            self.settle()
+        self._await_background()
+        if not self.busy:
+            with suppress(PeerError):
+                self.settle()
         self.restart(self.round, self.sent)  # Open inboxes hold on to Gloo's connections.
         self.peers.close()
 
@@ -316,6 +318,12 @@ class Messenger:
         # Gloo needs another tag for another size. But the slices of an all-reduce differ by rank.
         sized = peers.all_connected and not self.traffic.reduces
         return self.expect_in(slot, inboxes, forms if sized else None)
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return the same one each time, as PyTorch keeps free memory apart for each."""
+    return torch.cuda.Stream(device)
 
 
 def _forms(tensors: Sequence[Tensor]) -> Forms:

@@ -41,7 +41,7 @@ def test_finished_runs_are_reused(release, engine):
         out = folder / "finished" / engine / name
         (before,), (after,) = eg.load_sweep(out).runs, stored.simulate(engine, name, out=out).runs
         gains = {key: it for key, it in vars(after).items() if "algorithm_noise_gain" in key}
-        assert_equal(vars(after), vars(before) | gains, name)  # Those are filled in.
+        assert_equal(vars(after), vars(before) | gains | {"outer": after.outer}, name)  # filled in
         assert not (out / "earlier-1").exists()
 
 

@@ -1,6 +1,10 @@
 from . import design
 from .algorithms.base import Algorithm
-from .algorithms.parts.codecs import codec
+from .algorithms.layout import Layout, Parameter
+from .algorithms.parts.codecs import Codec
+from .algorithms.parts.names import codec
+from .algorithms.parts.optimizers import Optimizer
+from .algorithms.parts.outer import OuterStep
 from .algorithms.presets import algorithm
 from .algorithms.round import Round
 from .experiments.settings import load_experiment
@@ -48,6 +52,7 @@ __all__ = [
     "Analysis",
     "Bounds",
     "Candidate",
+    "Codec",
     "Constants",
     "Curve",
     "Dataset",
@@ -57,9 +62,13 @@ __all__ = [
     "Gossip",
     "Guarantee",
     "Interrupted",
+    "Layout",
     "Links",
     "Metrics",
+    "Optimizer",
     "Outage",
+    "OuterStep",
+    "Parameter",
     "Plan",
     "Problem",
     "Rate",

@@ -87,7 +87,7 @@ def test_integers_miss_by_half_a_level_of_their_block_at_most(v, short):
         assert (abs(found - block) <= 0.51 * level).all()
 
 
-@pytest.mark.parametrize("name", ["bfloat16", "int8", "int4", "top-k:0.1"])
+@pytest.mark.parametrize("name", ["bfloat16", "int8", "int4", "int2", "sign", "top-k:0.1"])
 @pytest.mark.parametrize("width", [1, 63, 64, 131])
 def test_what_travels_has_the_stated_size_and_unpacks_to_the_message(name, width):
     torch = pytest.importorskip("torch")

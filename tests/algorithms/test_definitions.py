@@ -182,9 +182,8 @@ def task():
 
 def test_every_algorithm_has_a_twin():
     assert {spec.partition(",")[0] for spec in TWINS} == set(PRESETS) - {
-        "diloco",
-        "relaysum",
-    }  # Those two have files of their own.
+        *("diloco", "relaysum", "ddp", "muloco"),
+    }  # Those have files of their own.
 
 
 @pytest.mark.parametrize("name", TRACES)

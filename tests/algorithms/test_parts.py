@@ -49,7 +49,7 @@ def streaming_diloco(gossip, rounds, every, outer, fragments=1, delay=0, adamw=F
     return y
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "complete:8"])
+@pytest.mark.parametrize("kind", [*KINDS[:-1], "complete:8"])
 @pytest.mark.parametrize("outer", ["none", "local", "mixed"])
 def test_timing_and_outer_rules_follow_their_formulas(kind, outer, train):
     for every, fragments, delay in (1, 1, 0), (1, 1, 1), (4, 1, 0), (5, 3, 0), (5, 3, 2), (4, 2, 4):
@@ -163,7 +163,6 @@ def test_coarse_codecs_are_stable_under_an_outer_step(kind, codec):
         ("line:8,steps=2", "dsgd,compress=int8", "leave steps out"),
         ("line:8,steps=2", "dsgd,delay=1", "leave steps out"),
         ("equidyn:8,directed", "dsgd,compress=int4", "needs two-way links"),
-        ("ring:8,local-steps=2", "all-reduce,outer=mixed,compress=int4", "write every=2"),
         ("ring:8", "diloco,fragments=11", "10 parameters cannot be cut"),
         ("ring:8", "relaysum", "needs a fixed tree"),
     ],

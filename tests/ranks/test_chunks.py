@@ -116,8 +116,10 @@ CASES = [
     ("line:3", "choco,bits=4"),
     ("line:3", "relaysum"),
     ("line:3", Sparing()),
+    ("line:3", "dsgd,every=2,outer=local,outer-anneal=true,compress=int2,fragments=2,delay=1"),
+    ("line:3", "ddp"),
 ]
-SURVIVING = [CASES[k] for k in (0, 1, 3, 5, 7, 8, 12, 14, 17)]
+SURVIVING = [CASES[k] for k in (0, 1, 3, 5, 7, 8, 12, 14, 17, 18)]
 
 
 def trained(kind, node, cases, **options):

@@ -5,6 +5,7 @@ import signal
 import time
 import warnings
 from functools import partial
+from unittest.mock import MagicMock
 
 import chaos
 import numpy as np
@@ -266,6 +267,24 @@ def test_by_the_clock_a_slow_site_exchanges_every_fragment_and_no_count_goes_bac
     (_, slow), (quick, x) = on_sites(work, [1, 1])
     assert_allclose(slow, x, atol=0.2)
     assert np.diff(quick).min() >= 0
+
+
+def test_by_the_clock_a_late_answer_is_part_of_the_next_message():
+    """A site at 0 meets one at 1, and hears of it only as the next exchange starts."""
+    from eigengossip.runtime.sites.links import Links
+    from eigengossip.runtime.sites.tensors import payload_of
+
+    def answer(value):
+        return [(1, 0, 0, 0.5, payload_of([torch.full((1, 2), value)]))], [], [0]
+
+    slot, exchange = MagicMock(fragment=0, message=0, chunk=0, transfers=0), MagicMock()
+    exchange.packed.side_effect = lambda message: [message]
+    slot.courier.begin.return_value = {1: 0}, [0, 1]
+    slot.courier.collect.side_effect = [([], [0], [0]), answer(1.0), answer(0.5)]
+    links, x = Links(exchange, None, 1.0, MagicMock()), torch.zeros(1, 2)
+    assert links.start(slot, x)() == []
+    slot.transfers = 0
+    assert sum(weight * pull for weight, pull in links.start(slot, x)()).tolist() == [[0.5, 0.5]]
 
 
 def test_buffers_that_are_not_finite_are_replaced_before_they_are_saved_or_averaged(tmp_path):

@@ -224,6 +224,19 @@ def sharded(model, *parts):
 
 
 @needs_fsdp
+def test_an_optimiser_of_what_fsdp2_has_gathered_is_refused():
+    def work(site, _, sites):
+        model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1))
+        sharded(model, model[0])
+        torch.no_grad()(model)(torch.ones(4))
+        inner = optim.SGD(model.parameters(), 0.05)
+        with pytest.raises(ValueError, match="what FSDP2 had gathered"):
+            egt.GossipOptimizer(model, inner, "isolated:1", site=site, sites=sites)
+
+    on_sites(work, [2])
+
+
+@needs_fsdp
 def test_a_forward_pass_that_leaves_fsdp2_gathered_changes_nothing():
     def work(site, _, sites):
         outputs = []

@@ -266,7 +266,7 @@ def test_groups_and_several_optimisers_keep_apart():
 def test_plain_gossip_allocates_nothing_but_chunks_and_overlap_does_not_wait():
     def work(rank):
         in_chunks_of(2**12)
-        optimizer = start(rank, width=200_000)
+        optimizer = start(rank, width=400_000)
         optimizer.step()
         with torch.profiler.profile(profile_memory=True) as record:
             optimizer.step()
@@ -274,7 +274,7 @@ def test_plain_gossip_allocates_nothing_but_chunks_and_overlap_does_not_wait():
         inboxes = [
             it for each in optimizer._exchange._expected.values() for it in each.inboxes.values()
         ]
-        held = sum(part.numel() for parts in spare + inboxes for part in parts) / 400_002
+        held = sum(part.numel() for parts in spare + inboxes for part in parts) / 800_002
         # The next round's messages are out already, so a step needs nothing from the others.
         early = start(rank, algorithm="overlap")
         early.step()

@@ -40,7 +40,8 @@ class Sometimes(eg.Algorithm):
 
 
 ALGORITHMS = [
-    *(name for name in PRESETS if name not in ("local-sgd", "diloco")),
+    *(name for name in PRESETS if name not in ("local-sgd", "diloco", "muloco")),
+    *("muloco,every=2", "muloco,every=2,compress=sign,fragments=2,delay=1", "ddp,optimizer=adamw"),
     Sometimes(),
     *("local-sgd,every=3", "choco,random-k=0.3", "choco,bits=3", "choco,bits=8", Anchored()),
 ]
@@ -86,13 +87,11 @@ def step_size(t):
 
 
 def on_ranks(rank, n, algorithm, gossip):
-    from eigengossip.torch.engine.rank import local_optimizer
+    from eigengossip.torch.engine.rank import local_optimizers
 
     # The parameters are cut in two, so that they pass through the flat row.
     model = torch.nn.ParameterList(torch.tensor(task(n).start()[0]).split([5, 16]))
-    local = local_optimizer(
-        model.parameters(), Recipe(gossip, 0.2, 1, algorithm, weight_decay=DECAY)
-    )
+    (local,) = local_optimizers(model, Recipe(gossip, 0.2, 1, algorithm, weight_decay=DECAY))
     optimizer = egt.GossipOptimizer(
         model, local, gossip, algorithm=algorithm, seed=SEED, timeout=30
     )
@@ -156,7 +155,7 @@ PARTS = [
     [f"optimizer={name}" for name in ("sgd", "nesterov", "adamw")],
     ["every=1", "every=1,delay=1", "every=2", "every=3,fragments=2", "every=2,fragments=2,delay=2"],
     [f"outer={rule}" for rule in ("none", "local", "mixed")],
-    [f"compress={name}" for name in ("none", "bfloat16", "int8", "int4", "top-k:0.3")],
+    [f"compress={name}" for name in ("none", "bfloat16", "int8", "int4", "int2", "top-k:0.3")],
 ]
 OTHER_RULES = [
     *("tracking,optimizer=adam,every=2,compress=int4,fragments=2,delay=1", "choco,every=2"),
@@ -181,6 +180,8 @@ def test_combinations_of_parts_follow_the_simulator():
     ways, chance = [("all-reduce", "line:3"), *product(["dsgd"], kinds)], random.Random(0)
     for keys in product(*PARTS[1:]):
         rule, kind = chance.choice(ways)
+        if keys[1:] == ("outer=mixed", "compress=int2"):  # Sparser gossip is refused as unstable.
+            rule, kind = ways[0]
         pairs.append((",".join([rule, chance.choice(PARTS[0]), *keys]), kind))
     found = []
     for spec, kind in pairs:

@@ -56,6 +56,12 @@ def test_a_folder_that_cannot_be_made_is_refused_before_training(tmp_path):
         run(tmp_path / "file", rounds=10**12)
 
 
+def test_version_3_opens():
+    (run,) = eg.load_sweep(FIXTURES / "sweep-v3.json").runs
+    assert (run.outer, run.curve.rounds.tolist()) == ("local", [0, 2, 4])
+    assert run.bytes_sent.tolist() == pytest.approx([0, 2 * 8, 5 * 8])  # 2 neighbours, then 3
+
+
 def test_version_1_opens():
     path = FIXTURES / "sweep-v1.json"
     sweep, stored = eg.load_sweep(path), json.loads(path.read_text())

@@ -5,6 +5,7 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import eigengossip as eg
 from eigengossip.algorithms.presets import PRESETS
 from eigengossip.simulation.engines.stepwise import StepwiseEngine
-from eigengossip.torch import lenet, on_device, problem
+from eigengossip.torch import gpt, lenet, on_device, problem
 from eigengossip.torch.engine import graphs, mixer
 from eigengossip.torch.models import trials
 
@@ -188,6 +189,12 @@ def record(monkeypatch):
         *(("line:4", a) for a in ("tracking", "adam", "diloco,every=3", "relaysum")),
         ("one-peer-exp:4", "dsgd"),
         ("ring:4,drop=0.4", "dsgd"),
+        ("ring:4,drop=0.4", "diloco,every=3"),
+        ("ring:4", "choco,bits=4,every=2"),
+        ("ring:4", "ddp,optimizer=adamw"),
+        ("ring:4", "muloco,every=4,compress=int2,fragments=2,delay=3"),
+        ("one-peer-exp:4", "muloco,every=2,compress=int4,delay=2"),
+        ("ring:4", "all-reduce,every=2,outer=local,compress=int4"),
     ],
 )
 @pytest.mark.parametrize("linear", [True, False])
@@ -197,13 +204,42 @@ def test_replayed_rounds_are_the_rounds(linear, how, images, start, record):
     tapes = record()
     replayed = start(made, *how, "linear", 0.01)
     for engine in (eager, replayed):
-        engine.advance(5)
+        engine.sent = engine.advance(5)
         engine.restore(engine.state(), 5)
-        engine.advance(7)
-    assert replayed.name == eager.name + "+graph"
-    assert len(tapes) == 1
+        engine.sent += engine.advance(7)
+    assert (replayed.name, replayed.sent) == (eager.name + "+graph", eager.sent)
+    assert replayed.state().keys() == eager.state().keys()
+    assert 1 + (how != ("ring:4,drop=0.4", "dsgd")) <= len(tapes) <= 7  # the gradient, and rounds
     for name, expected in eager.state().items():
         assert_allclose(replayed.state()[name], expected, atol=1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["linear", "gpt"])
+def test_compiled_rounds_are_the_rounds_and_resume_exactly(model, images, start):
+    def made(**options):
+        if model == "linear":
+            return start(on_device(eg.logistic(images), "cpu", **options), "line:4", batch_size=1)
+        text = gpt(layers=1, width=8, heads=2, context=4, **options)
+        return start(text, "ring:4", "diloco,every=3,outer-anneal=true", "linear")
+
+    eager, compiled = made(), made(compile=True)
+    eager.advance(8), compiled.advance(4)
+    halfway = {key: rows.copy() for key, rows in compiled.state().items()}
+    compiled.advance(4)
+    assert compiled.name == eager.name + "+compiled"
+    assert_allclose(end := compiled.parameters(), eager.parameters(), atol=1e-9)
+    compiled.restore(halfway, 4), compiled.advance(4)
+    assert_equal(compiled.parameters(), end)
+
+
+@pytest.mark.parametrize("model", [lenet, partial(gpt, layers=1, width=16, context=8)])
+def test_autocast_rounds_the_gradients_to_bfloat16_alone(model):
+    exact, mixed = (model(autocast=it).task(4, 0, 3, np.dtype("float32")) for it in (False, True))
+    due, found = (task.gradients(task.start(), 0) for task in (exact, mixed))
+    assert (mixed.method, found.dtype) == ("stacked", torch.float32)
+    assert 1e-4 < (found - due).norm() / due.norm() < 0.15
+    assert model(autocast=True).identity()[4:] != model().identity()[4:]
 
 
 class Hosted(nn.Linear):
@@ -217,7 +253,12 @@ class Hosted(nn.Linear):
 
 @pytest.mark.parametrize(
     "habit",
-    [lambda x: x.max().item(), lambda x: x[x > 0].mean(), lambda x: random.random()],
+    [
+        lambda x: x.max().item(),
+        lambda x: x[x > 0].mean(),
+        lambda x: random.random(),
+        lambda x: x.max().tolist(),
+    ],
 )
 def test_a_model_that_needs_the_host_is_not_replayed(habit, images, start, record):
     made = problem(Hosted(habit), images)
@@ -240,12 +281,12 @@ def test_python_draws_differ_between_nodes(images, start):
 )
 @pytest.mark.parametrize("linear", [True, False])
 def test_rounds_run_where_no_value_can_be_read(linear, algorithm, images, start, monkeypatch):
-    monkeypatch.setattr(trials, "stacks", lambda *arguments: True)
+    monkeypatch.setattr(trials, "stacks", lambda *arguments, **options: True)
     made = on_device(eg.logistic(images), "cpu") if linear else lenet(images)
     meta = torch.device("meta")
     engine = start(replace(made, device=meta), "ring:4", algorithm)
     engine.advance(2)
-    assert graphs.obstacles(engine._differentiate, meta) == []
+    assert graphs.obstacles(engine._next_round(), meta) == []
     assert graphs.obstacles(lambda: torch.ones(3).to(meta), meta) != []
 
 
@@ -258,6 +299,7 @@ def test_rounds_run_where_no_value_can_be_read(linear, algorithm, images, start,
         ("line:4", "relaysum"),
         ("ring:4,drop=0.3", "dsgd,every=2,outer=auto,compress=int8,delay=1"),
         ("ring:4", "all-reduce,compress=int8"),
+        ("ring:4", "diloco,every=2,outer-anneal=true,compress=int2,fragments=2,delay=1"),
     ],
 )
 @pytest.mark.parametrize("linear", [True, False])

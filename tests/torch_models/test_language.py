@@ -25,16 +25,20 @@ MODEL = "gpt,layers=1,width=16,heads=2,context=8"
 
 @pytest.fixture(scope="module")
 def bytes_file(tmp_path_factory):
-    """Every byte, in no valid encoding, each followed by one of two others."""
+    """Bytes in no valid encoding, each followed by one of two others."""
     steps = np.random.default_rng(0).choice([1, 7], 4000)
-    path = tmp_path_factory.mktemp("text") / "bytes.bin"
-    path.write_bytes((steps.cumsum() % 256).astype(np.uint8).tobytes())
+    path = tmp_path_factory.mktemp("text") / "bytes.txt"
+    path.write_bytes((steps.cumsum() % 255 + 1).astype(np.uint8).tobytes())
     return path
 
 
 @given(st.binary(min_size=17, max_size=200), st.integers(1, 8))
 def test_windows_cover_the_text_and_each_target_is_the_next_byte(content, context):
-    inputs, targets = text.windows("it", np.frombuffer(content, np.uint8), context)
+    from eigengossip.torch.data.windows import Windows
+
+    windows = Windows([np.frombuffer(content, np.uint8)], context)
+    inputs, targets = (windows.stacked(shift, np.uint8) for shift in (0, 1))
+    assert_allclose([windows[k] for k in range(len(windows))], np.stack([inputs, targets], 1))
     assert inputs.tobytes() == content[: inputs.size]
     assert targets.tobytes() == content[1 : inputs.size + 1]
     assert len(content) - inputs.size <= context
@@ -51,12 +55,12 @@ def test_a_folder_is_its_visible_files_in_order(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content)
     (tmp_path / "b.txt.gz").write_bytes(gzip.compress(b"3"))
-    assert text.read_text(tmp_path)[1].tobytes() == b"1234"
+    assert text.read_corpus(tmp_path).runs[0].tobytes() == b"1234"
 
 
-def test_text_that_is_missing_short_or_too_long_is_refused(tmp_path, monkeypatch):
+def test_text_that_is_missing_or_short_is_refused(tmp_path):
     path = tmp_path / "text"
-    with pytest.raises(FileNotFoundError, match="give a text file"):
+    with pytest.raises(FileNotFoundError, match="give a corpus"):
         egt.gpt(path)
     with pytest.raises(ValueError, match="is empty"):
         egt.gpt(tmp_path)
@@ -66,10 +70,6 @@ def test_text_that_is_missing_short_or_too_long_is_refused(tmp_path, monkeypatch
             egt.gpt(path, **SMALL)
     path.write_bytes(17 * b"\xff")
     assert eg.simulate("ring:3", egt.gpt(path, **SMALL), rounds=2, step_size=0.1).complete
-    (packed := tmp_path / "zeros.gz").write_bytes(gzip.compress(bytes(10**5)))
-    monkeypatch.setattr(text, "MAX_BYTES", 1000)
-    with pytest.raises(ValueError, match="more than 1,000 bytes"):
-        egt.gpt(packed)
 
 
 @pytest.mark.parametrize(

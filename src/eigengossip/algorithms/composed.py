@@ -1,20 +1,24 @@
 """A rule with its other parts, which act on what the rule asks of its round."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from eigengossip.algorithms.base import Algorithm, require_one_step
-from eigengossip.algorithms.exchanges import PREFIX, Exchanges, settled
+from eigengossip.algorithms.exchanges import PREFIX, RATES, Exchanges, settled
+from eigengossip.algorithms.on_tensors import OnEither
 from eigengossip.algorithms.options import written
 from eigengossip.algorithms.parts import feedback
 from eigengossip.algorithms.parts.codecs import Codec
-from eigengossip.algorithms.parts.optimizers import SGD, Adam
-from eigengossip.algorithms.parts.outer import Outer
+from eigengossip.algorithms.parts.optimizers import SGD, Optimizer
+from eigengossip.algorithms.parts.outer import OuterStep
 from eigengossip.algorithms.parts.timing import Timing
 from eigengossip.algorithms.round import Handle, Message, Round, one_or_all
 from eigengossip.algorithms.rows import Rows, State, prefixed, within
-from eigengossip.algorithms.rules.dsgd import DSGD, AllReduce, Baseline, Overlap
+from eigengossip.algorithms.rules.dsgd import DSGD, Baseline, Overlap, Reducing
 from eigengossip.algorithms.traffic import Edges, Traffic
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.repair import require_symmetric
@@ -39,10 +43,10 @@ class Composed(Algorithm):
     """
 
     rule: Algorithm
-    optimizer: SGD = field(default_factory=SGD)
+    optimizer: Optimizer = field(default_factory=SGD)
     timing: Timing = field(default_factory=Timing)
     codec: Codec | None = None
-    outer: Outer | None = None
+    outer: OuterStep | None = None
     gamma: float | None = None
     preset: str | None = None
     options: tuple[tuple[str, Any], ...] = ()
@@ -63,14 +67,20 @@ class Composed(Algorithm):
         return self.rule.needs_every_node or self.feeds_back
 
     @property
-    def named_for_optimizer(self) -> bool:
-        """Whether it is ``momentum`` or ``adam``, which even a real rank applies to plain SGD."""
-        return self.preset in ("momentum", "adam")
+    def brings_optimizer(self) -> bool:
+        """Whether even a real rank applies its optimiser, to plain SGD."""
+        return self.preset in ("momentum", "adam") or not self.optimizer.built_in
+
+    @cached_property
+    def built_in(self) -> bool:
+        """Whether it has no code of the user's."""
+        parts = filter(None, (self.optimizer, self.codec, self.outer))
+        return bool(self.preset) and all(it.built_in for it in parts)
 
     @cached_property
     def reduces(self) -> bool:
         """Whether its exchanges are all-reduces."""
-        return isinstance(self.rule, AllReduce)
+        return isinstance(self.rule, Reducing)
 
     @cached_property
     def feeds_back(self) -> bool:
@@ -94,13 +104,14 @@ class Composed(Algorithm):
 
     @cached_property
     def depends_on_chunks(self) -> bool:
-        """Whether its codec gives another result chunk by chunk than on a whole fragment."""
-        return bool(self.codec and (self.codec.share or self.reduces))
+        """Whether an exchange may give another result chunk by chunk than on a whole fragment."""
+        coded = self.codec and (self.reduces or not self.codec.by_entry)
+        return bool(coded or (self.outer and not self.outer.built_in))
 
     @property
     def elementwise(self) -> bool:  # type: ignore[override]
         """Whether the rule is, and the optimiser keeps nothing for the model as a whole."""
-        return self.rule.elementwise and not isinstance(self.optimizer, Adam)
+        return self.rule.elementwise and isinstance(self.optimizer, SGD)
 
     @cached_property
     def staged(self) -> bool:
@@ -134,11 +145,6 @@ class Composed(Algorithm):
             raise ValueError(
                 f"On random gossip {self.codec} needs two-way links, whose ends share a model to "
                 f"code against, and {gossip.name} is directed; use its undirected form or bfloat16."
-            )
-        if self.codec and self.outer and self.reduces and gossip.local_steps > 1:
-            raise ValueError(
-                f"{self.name} needs all nodes to share an anchor, which outer steps without an "
-                f"exchange would part; write every={gossip.local_steps} in place of local-steps."
             )
         return gossip
 
@@ -185,30 +191,44 @@ class Composed(Algorithm):
 
     def start(self, x: Rows) -> State:
         """Return the rule's state, beside those of the other parts under their prefixes."""
-        own = self.rule.start(x)
-        if self._bare:
-            return own
-        return own | prefixed(self.optimizer.start(x), OPTIMIZER) | Exchanges.start(self, x)
+        return self._called(self._start, x)
 
     def migrated(self, state: State) -> State:
         """Update a state of version 1, in which the optimiser's keys had no prefix."""
-        return prefixed(state, OPTIMIZER) if self.named_for_optimizer else state
+        return prefixed(state, OPTIMIZER) if self.brings_optimizer else state
 
     def early_message(self, x: Rows) -> Message | None:
         """Return the rule's message, as it will travel."""
-        message = None if self.feeds_back else self.rule.early_message(x)
+        message = None if self.feeds_back else self._called(self.rule.early_message, x)
         is_model = getattr(message, "shape", None) == x.shape
         return self.codec(message) if self.codec and is_model else message
 
     def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
         """Advance one round. On a real rank, the state may hold exchanges that are under way."""
+        return self._called(self._step, x, gradient, state, now)
+
+    def _start(self, x: Rows) -> State:
+        own = self.rule.start(x)
+        if self._bare:
+            return own
+        return own | prefixed(self.optimizer.start(x), OPTIMIZER) | Exchanges.start(self, x)
+
+    def _step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
         if self._bare:
             return _checked(self.rule, now.run(self.rule.step, x, gradient, state, now))
-        parts = {key: v for key, v in state.items() if key.startswith((OPTIMIZER, PREFIX))}
+        parts = {key: v for key, v in state.items() if key.startswith((OPTIMIZER, PREFIX, RATES))}
         own = {key: v for key, v in state.items() if key not in parts}
         seen = _Parts(self, x, parts, now)
         x, own = _checked(self.rule, now.run(self.rule.step, x, gradient, own, seen))
         return x, own | (parts if now.overlaps else settled(parts))
+
+    def _called(self, function: Callable[..., Any], x: Rows, *arguments: Any) -> Any:
+        plain = self.built_in or not isinstance(x, np.ndarray)
+        return function(x, *arguments) if plain else self._on_either(function, x, *arguments)
+
+    @cached_property
+    def _on_either(self) -> OnEither:
+        return OnEither()
 
     @cached_property
     def _bare(self) -> bool:

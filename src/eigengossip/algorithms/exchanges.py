@@ -1,19 +1,35 @@
 """A rule's messages under a timing, a codec and an outer step."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, NoReturn
 
 from eigengossip.algorithms.parts import feedback
 from eigengossip.algorithms.parts.codecs import Encoded
+from eigengossip.algorithms.parts.outer import Nesterov, OuterStep
 from eigengossip.algorithms.round import Handle, Message, Round
-from eigengossip.algorithms.rows import Rows, State, cast, prefixed, slices, widened, within
+from eigengossip.algorithms.rows import (
+    Rows,
+    State,
+    cast,
+    namespace,
+    prefixed,
+    slices,
+    widened,
+    within,
+    zeros,
+)
+from eigengossip.algorithms.step_schedules import LEAST_STEP
 
 if TYPE_CHECKING:
     from eigengossip.algorithms.composed import Composed
 
 #: A key of the state is ``exchange.M.F.NAME``, for fragment F of the M-th message of a round.
 PREFIX = "exchange."
+#: For each fragment: the sum and the count of the learning rates since its last exchange, and their
+#: mean in the period before.
+RATES = "learning rates of the fragments"
 
 
 def settled(state: State) -> State:
@@ -79,12 +95,12 @@ class Exchanges:
             if gain in self._state and now.arrived(fragment):
                 self._state |= settled({gain: self._state[gain]})
                 y = now.add_gain(y, fragment, self._state.pop(gain))
-        starting = now.starting
-        if starting is None or not (now.exchanges or self._algorithm.outer):
+        starting, outer = now.starting, None if message else self._outer(y)
+        if starting is None or not (now.exchanges or outer):
             return y
 
         prefix, coded = key_of(message, starting), y.shape == self._shape
-        own, start = self._taken(prefix), partial(self._start, is_model=message == 0, coded=coded)
+        own, start = self._taken(prefix), partial(self._start, outer=outer, coded=coded)
         cut = coded and self._algorithm.depends_on_chunks
         if timing.delay:
             finish = now.start_exchange(y, starting, own, start, cut=cut)
@@ -100,7 +116,7 @@ class Exchanges:
         self._require_codec_alone(message)
         codec, now = self._algorithm.codec, self._now
         if codec and not self._algorithm.codes_changes and message.shape == self._shape:
-            return now.add_correction(x, codec(message)) if now.exchanges else x
+            return now.add_correction(x, codec(message, now.layout)) if now.exchanges else x
         return x + self.start_correction(message)()
 
     def start_correction(self, message: Rows) -> Handle:
@@ -122,9 +138,29 @@ class Exchanges:
             "out."
         )
 
-    def _start(self, y: Rows, own: State, now: Round, *, is_model: bool, coded: bool) -> Handle:
+    def _outer(self, y: Rows) -> OuterStep | None:
+        """Return this round's outer step, whose momentum may shrink as the learning rate has."""
+        outer, now = self._algorithm.outer, self._now
+        if not (isinstance(outer, Nesterov) and outer.anneal):
+            return outer
+        shape, rates = (y.shape[0], 3, self._algorithm.timing.fragments), self._state.get(RATES)
+        rates = zeros(shape, y) if rates is None or rates.shape != shape else 1 * rates
+        rates[:, 0] += now.learning_rate
+        rates[:, 1] += 1
+        self._state[RATES] = rates
+        if (fragment := now.starting) is None:
+            return outer
+        mean = (rates[:, :1, fragment] / rates[:, 1:2, fragment]).clip(LEAST_STEP, None)
+        kept = mean / namespace(y).maximum(mean, rates[:, 2:, fragment])
+        rates[:, :2, fragment] *= 0
+        rates[:, 2:, fragment] = mean
+        return replace(outer, kept=kept)
+
+    def _start(
+        self, y: Rows, own: State, now: Round, *, outer: OuterStep | None, coded: bool
+    ) -> Handle:
         """Start the exchange of some of a fragment's columns, which gives their next values."""
-        outer, dtype = self._algorithm.outer if is_model else None, y.dtype
+        dtype = y.dtype
         if outer and outer.rule != "mixed":
             y = cast(outer.step(y, own, now), dtype)
         mix = self._mix(y, own, now, coded=coded)
@@ -147,7 +183,7 @@ class Exchanges:
         if self._traffic.reduces:
             return feedback.against_mean(widened(y), codec, own, now)
         if not algorithm.codes_changes:
-            return now.start_adding(y, codec(y))
+            return now.start_adding(y, codec(y, now.layout))
         correction = self._correction(y, own, now)
         return lambda: now.plus(y, correction(), into=y)
 
@@ -155,7 +191,7 @@ class Exchanges:
         algorithm, codec = self._algorithm, self._algorithm.codec
         assert codec
         if not algorithm.codes_changes:
-            return now.start_correction(codec(y))
+            return now.start_correction(codec(y, now.layout))
         scheme, gamma = feedback.scheme(codec, self._traffic.gossip, algorithm.outer)
         return scheme(widened(y), codec, algorithm.gamma or gamma, own, now)
 

@@ -8,11 +8,20 @@ from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.options import changed, keys_of, parsed, require_known, specs_in
 from eigengossip.algorithms.parts import optimizers, outer
-from eigengossip.algorithms.parts.codecs import codec
-from eigengossip.algorithms.parts.optimizers import OPTIMIZERS, SGD
+from eigengossip.algorithms.parts.names import OPTIMIZERS, codec, own_part
+from eigengossip.algorithms.parts.optimizers import Optimizer
+from eigengossip.algorithms.parts.outer import OuterStep
+from eigengossip.algorithms.parts.part import Part
 from eigengossip.algorithms.parts.timing import Timing, duration
 from eigengossip.algorithms.rules.choco import Choco
-from eigengossip.algorithms.rules.dsgd import DSGD, AllReduce, LocalSGD, NoCommunication, Overlap
+from eigengossip.algorithms.rules.dsgd import (
+    DDP,
+    DSGD,
+    AllReduce,
+    LocalSGD,
+    NoCommunication,
+    Overlap,
+)
 from eigengossip.algorithms.rules.exact_diffusion import ExactDiffusion
 from eigengossip.algorithms.rules.push_sum import PushSum
 from eigengossip.algorithms.rules.quasi_global import QuasiGlobal
@@ -30,11 +39,14 @@ KEYS: dict[str, Any] = {
     "outer": "none",
     "outer_lr": 0.7,
     "outer_momentum": 0.9,
+    "outer_anneal": "false",
     "compress": "none",
     "gamma": None,
     "fragments": 1,
     "delay": 0,
 }
+_OF_OUTER = {"outer_lr", "outer_momentum", "outer_anneal"}
+_MULOCO = {"outer": "local", "outer_lr": 1, "outer_momentum": 0.5, "outer_anneal": "true"}
 
 
 class Preset(NamedTuple):
@@ -52,12 +64,13 @@ class Preset(NamedTuple):
     rule: Any
     keys: dict[str, Any] = {}  # noqa: RUF012
     fixed: str | None = None
-    optimizer: type[SGD] | None = None
+    optimizer: type[Optimizer] | None = None
 
 
 PRESETS = {
     "dsgd": Preset("DSGD", DSGD),
     "diloco": Preset("DiLoCo", DSGD, {"optimizer": "adamw", "every": 50, "outer": "auto"}),
+    "muloco": Preset("MuLoCo", DSGD, {"optimizer": "muon", "every": 25} | _MULOCO),
     "momentum": Preset(
         "Momentum", DSGD, {"optimizer": "momentum"}, "optimizer", optimizers.DecoupledMomentum
     ),
@@ -71,6 +84,7 @@ PRESETS = {
     "push-sum": Preset("PushSum", PushSum),
     "choco": Preset("Choco", Choco),
     "relaysum": Preset("RelaySum", RelaySum),
+    "ddp": Preset("DDP", DDP),
     "all-reduce": Preset("AllReduce", AllReduce),
     "local-sgd": Preset("LocalSGD", AllReduce, {"every": LocalSGD.every}),
     "no-communication": Preset("NoCommunication", NoCommunication),
@@ -85,8 +99,10 @@ def algorithm(base: Algorithm | str, /, **keys: Any) -> Algorithm:
     base
         A name with any options, or an `Algorithm`.
     **keys
-        ``optimizer``, ``every``, ``outer``, ``outer_lr``, ``outer_momentum``, ``compress``,
-        ``gamma``, ``fragments`` and ``delay``, and the options of the rule and of the optimiser.
+        ``optimizer``, ``every``, ``outer``, ``outer_lr``, ``outer_momentum``, ``outer_anneal``,
+        ``compress``, ``gamma``, ``fragments`` and ``delay``, and the options of the rule and of the
+        optimiser. ``optimizer`` may be an `Optimizer`, ``compress`` a `Codec`, and ``outer`` an
+        `OuterStep`.
 
     Examples
     --------
@@ -111,7 +127,7 @@ def with_options(given: Algorithm, options: dict[str, Any]) -> tuple[Algorithm, 
     for keys in options.keys() & {"optimizer", "outer", "compress"}, options.keys():
         parts = Composed.of(given)
         absent = {*parts.rule.refuses, PRESETS[parts.preset].fixed if parts.preset else None}
-        absent |= set() if parts.outer else {"outer_lr", "outer_momentum"}
+        absent |= set() if parts.outer else _OF_OUTER
         absent |= set() if parts.feeds_back and not parts.reduces else {"gamma"}
         own = keys_of(parts.rule)
         known = {*own, *keys_of(parts.optimizer), *KEYS.keys() - absent}
@@ -131,22 +147,26 @@ def _composed(name: str, preset: Preset, given: dict[str, Any]) -> Composed:
     keys = _spelt(defaults | {key: given[key] for key in given.keys() & KEYS.keys() - set(of_rule)})
     options = {key: value for key, value in keys.items() if value != defaults[key]}
     _require_sense(name, preset, keys, options)
-    kind = preset.optimizer or OPTIMIZERS[keys["optimizer"]]
+    own = isinstance(named := keys["optimizer"], Part)
+    kind = named if own else preset.optimizer or OPTIMIZERS[named]
     require_known(name, given, dict.fromkeys([*of_rule, *keys_of(kind), *KEYS]))
 
     def built(factory: Any) -> Any:
-        return factory(**{key: given[key] for key in keys_of(factory) if key in given})
+        chosen = {key: given[key] for key in keys_of(factory) if key in given}
+        if isinstance(factory, type):
+            return factory(**chosen)
+        return replace(factory, **chosen) if chosen else factory
 
     rule, optimizer = built(preset.rule) if built_in else preset.rule, built(kind)
     first = {"optimizer": options.pop("optimizer")} if "optimizer" in options else {}
-    options = (changed(rule) if built_in else {}) | first | changed(optimizer) | options
-    steps = keys["outer"], keys["outer_lr"], keys["outer_momentum"]
+    first = {"optimizer": optimizer} if own else first | changed(optimizer)
+    options = (changed(rule) if built_in else {}) | first | options
     parts = Composed(
         rule=rule,
         optimizer=optimizer,
         timing=Timing.of(keys["every"], keys["fragments"], keys["delay"]),
         codec=None if keys["compress"] == "none" else codec(keys["compress"]),
-        outer=None if keys["outer"] == "none" else outer.Outer(*steps),
+        outer=_outer_step(keys, options),
         gamma=keys["gamma"],
         preset=name if built_in else None,
         options=tuple(options.items()),
@@ -156,24 +176,53 @@ def _composed(name: str, preset: Preset, given: dict[str, Any]) -> Composed:
             f"{name} cannot send {parts.codec} ahead, as that codes a change, not the model; "
             f"use dsgd,compress={parts.codec},delay=1."
         )
+    if parts.reduces and parts.outer and keys["compress"] == "sign":
+        raise ValueError(
+            f"{name} feeds back more of what sign leaves out than an outer step is stable under; "
+            "use int2, or muloco on a complete graph."
+        )
     if parts.gamma is not None and (parts.reduces or not parts.feeds_back):
-        raise ValueError("gamma is for gossip with compress=int8, int4 or top-k; leave it out.")
+        raise ValueError("gamma is for gossip with a coarse codec, such as int4; leave it out.")
     if parts.preset == "local-sgd" and not parts.staged:
         return replace(parts, rule=LocalSGD(keys["every"]), timing=Timing())
     return parts
 
 
+def _outer_step(keys: dict[str, Any], options: dict[str, Any]) -> OuterStep | None:
+    if not isinstance(step := keys["outer"], OuterStep):
+        numbers = keys["outer_lr"], keys["outer_momentum"], keys["outer_anneal"] == "true"
+        return None if step == "none" else outer.Nesterov(step, *numbers)
+    if stray := sorted(options.keys() & _OF_OUTER):
+        raise ValueError(f"{step} has its own options; set those, and leave {stray[0]} out.")
+    return step
+
+
 def _spelt(keys: dict[str, Any]) -> dict[str, Any]:
     """Return the keys with one spelling for each value."""
-    compress = str(keys["compress"]).strip().lower()
+    optimizer, step, compress = keys["optimizer"], keys["outer"], keys["compress"]
     if keys["gamma"] is not None:
         number("gamma", keys["gamma"], positive=True, most=1)
+    if getattr(optimizer, "__module__", "").startswith("torch.optim."):
+        optimizer = getattr(optimizer, "__name__", type(optimizer).__name__)
+    if isinstance(optimizer, Part) or callable(optimizer):
+        optimizer = own_part(optimizer, Optimizer)
+    else:
+        optimizer = choice("optimizer", optimizer, OPTIMIZERS)
+    if isinstance(step, Part) or callable(step):
+        step = own_part(step, OuterStep)
+    else:
+        step = choice("outer rule", step, outer.RULES)
+    if not callable(compress) and str(compress).strip().lower() == "none":
+        compress = "none"
+    elif (compress := codec(compress)).built_in:
+        compress = str(compress)
     seconds = duration(keys["every"])
     return keys | {
         "every": f"{seconds:.12g}s" if seconds else keys["every"],
-        "optimizer": choice("optimizer", keys["optimizer"], OPTIMIZERS),
-        "outer": choice("outer rule", keys["outer"], outer.RULES),
-        "compress": compress if compress == "none" else str(codec(compress)),
+        "optimizer": optimizer,
+        "outer": step,
+        "outer_anneal": choice("outer-anneal", str(keys["outer_anneal"]), ("false", "true")),
+        "compress": compress,
     }
 
 
@@ -190,7 +239,7 @@ def _require_sense(
     for key, reason in preset.rule.refuses.items():
         if key in options:
             raise ValueError(f"{name} does not go with {key}, as {reason}; leave {key} out.")
-    if keys["outer"] == "none" and options.keys() & {"outer_lr", "outer_momentum"}:
+    if keys["outer"] == "none" and options.keys() & _OF_OUTER:
         raise ValueError(f"{name} has no outer step to set; add outer=auto, or use diloco.")
 
 
@@ -198,7 +247,9 @@ def identity(given: Algorithm) -> Any:
     """Return what stands for an algorithm in the key of a stored run."""
     if not isinstance(given, Composed):
         return given
-    options = dict(given.options) | ({"outer": given.outer.rule} if given.outer else {})
+    options = dict(given.options)
+    if step := given.outer:
+        options["outer"] = step.rule if step.built_in else step
     return [PRESETS[given.preset].stored_as] if given.preset else given.rule, options
 
 

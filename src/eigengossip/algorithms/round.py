@@ -1,11 +1,12 @@
 """What an algorithm may ask of a round, and how that is done where all nodes are held."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
+from eigengossip.algorithms.layout import Layout
 from eigengossip.algorithms.parts.codecs import Codec, Encoded, decoded
 from eigengossip.algorithms.rows import Rows, State, chunks, namespace, shifted, slices, zeros
 from eigengossip.algorithms.traffic import Edges, Traffic
@@ -33,6 +34,8 @@ class Round:
         The bytes that one node has sent to one neighbour so far.
     index
         The number of the round, from 0.
+    layout
+        The model's tensors in the columns at hand.
     """
 
     step_size: Any
@@ -42,6 +45,7 @@ class Round:
     sent: float = 0.0
     index: int = 0
     traffic: Traffic | None = None
+    layout: Layout = field(default_factory=Layout)
 
     #: Whether a started exchange travels while later rounds run.
     overlaps: ClassVar[bool] = False
@@ -50,6 +54,11 @@ class Round:
     def exchanges(self) -> bool:
         """False in a local step, in which W is the identity and nothing is sent."""
         return self.traffic is None or self.traffic.turn(self.index) is not None
+
+    @property
+    def learning_rate(self) -> Any:
+        """The step size, or the largest if those of the parameters differ."""
+        return self.step_size
 
     @property
     def starting(self) -> int | None:
@@ -131,11 +140,15 @@ class Round:
         """
         mean, error = zeros(v.shape, v), zeros(v.shape, v)
         for owner, part in enumerate(slices(v.shape[1], len(v))[: v.shape[1]]):
-            received = self._send(codec(v[:, part]))
+            received = self._send(codec(v[:, part], layout := self.layout.cut(part)))
             exact = received.mean(0)[None]
-            mean[:, part], error[:, part] = codec(exact).decoded(), v[:, part] - received
+            mean[:, part], error[:, part] = codec(exact, layout).decoded(), v[:, part] - received
             error[owner, part] += len(v) * (exact[0] - mean[0, part])
         return lambda: (mean, error)
+
+    def code_change(self, y: Rows, codec: Codec, copy: Rows, total: Rows) -> bool:
+        """Let a kernel update the state of `feedback.choco` in place. Return whether one has."""
+        return False
 
     def run(self, step: Step, x: Rows, gradient: Rows, state: State, now: "Round") -> Any:
         """Return what a rule's step does, given the round that it is to see."""
@@ -162,11 +175,19 @@ class Round:
         return self._replaced(y, fragment, y[:, self._part(y, fragment)] + gain)
 
     def _exchanged(self, y: Rows, fragment: int, state: State, start: Start, cut: bool) -> Rows:
-        part = self._part(y, fragment)
+        part, whole = self._part(y, fragment), self.layout
+
+        def exchanged(columns: slice, own: State) -> Rows:
+            self.layout = whole.cut(columns)
+            try:
+                return start(y[:, columns], own, self)()
+            finally:
+                self.layout = whole
+
         if not cut or len(cuts := chunks(part, y.shape[1])) == 1:
-            return start(y[:, part], state, self)()
+            return exchanged(part, state)
         states = [{key: v[:, shifted(it, part.start)] for key, v in state.items()} for it in cuts]
-        values = [start(y[:, it], own, self)() for it, own in zip(cuts, states, strict=True)]
+        values = list(map(exchanged, cuts, states))
         state.clear()
         state |= {key: namespace(y).hstack([own[key] for own in states]) for key in states[0]}
         return namespace(y).hstack(values)

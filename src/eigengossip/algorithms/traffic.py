@@ -4,7 +4,7 @@ The simulator counts bytes by this, real ranks post their messages by it, and th
 The size of a message is for the algorithm to say, through its `Round`.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -74,46 +74,42 @@ class Traffic:
 
     Attributes
     ----------
+    given
+        The algorithm's timing. See `timing`.
     reduces
         Whether an exchange is an all-reduce: each node averages a slice, and then hands it out.
     """
 
     gossip: Gossip
-    timing: Timing = field(default_factory=Timing)
+    given: Timing = field(default_factory=Timing)
     reduces: bool = False
     _edges: dict[tuple[int, int | None], Edges] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def timing(self) -> Timing:
+        """The algorithm's, in which the gossip's local steps are a factor on ``every``."""
+        return replace(self.given, every=self.given.every * self.gossip.local_steps)
 
     @property
     def gap(self) -> int:
         """The rounds from one exchange of a fragment to its next."""
-        return self.timing.every * self.gossip.local_steps
+        return self.timing.every
 
     def turn(self, t: int) -> int | None:
         """Return which matrix of the schedule round ``t`` uses, or None if nothing is sent."""
-        turn, phase = divmod(t // self.timing.every, self.gossip.local_steps)
-        if phase < self.gossip.local_steps - 1 or self.timing.starting(t) is None:
+        if self.timing.starting(t) is None:
             return None
-        return turn % period if (period := self.gossip.schedule.period) else turn
-
-    def next_exchange(self, t: int) -> int:
-        """Return the first round from ``t`` on that has a turn."""
-        return self.timing.next_start(max(t, t - t % self.gap + self.gap - self.timing.every))
+        return t // self.gap % period if (period := self.gossip.schedule.period) else t // self.gap
 
     def mixing(self, t: int) -> Mixing:
         """Return W for round ``t``, which is the identity between exchanges."""
-        every = self.timing.every
-        if every > 1 and self.timing.starting(t) is None:
+        if self.timing.starting(t) is None:
             return self.gossip.identity
-        return self.gossip.mixing(t // every)
+        return self.gossip.mixing((t // self.gap + 1) * self.gossip.local_steps - 1)
 
     def hop(self, turn: int) -> Mixing:
         """Return the matrix of the physical links, which a turn applies once for each step."""
         return self.gossip.schedule.mixing(turn, self.gossip.seed)
-
-    def chances(self, rounds: int) -> int:
-        """Return how many of the first rounds are no local steps of the gossip itself."""
-        whole, rest = divmod(rounds, self.gap)
-        return whole * self.timing.every + max(0, rest - self.gap + self.timing.every)
 
     def inboxes(self, message_bytes: float, under_way: int = 0) -> int:
         """Return for how many coming exchanges a real rank keeps an inbox open to each sender.

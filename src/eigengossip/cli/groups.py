@@ -99,15 +99,15 @@ class DataOptions:
     model: Annotated[
         str | None,
         problem_option(
-            "logistic, ridge, quadratic, mlp, lenet, `gpt,layers=2,width=64,heads=4,context=64` or "
-            "`package.module:factory`."
+            "logistic, ridge, quadratic, mlp, lenet, `gpt,layers=2,width=64,heads=4,context=64`, "
+            "`hf:NAME,context=128` or `package.module:factory`."
         ),
     ] = None
     data: Annotated[
         str | None,
         problem_option(
-            "digits (the default), mnist, fashion-mnist, cifar10, a folder or a file. For gpt: a "
-            "text file, a folder of them, or stdlib (the default)."
+            "digits (the default), mnist, fashion-mnist, cifar10, a folder or a file. For a "
+            "language model: text, JSON Lines, Parquet, tokens, or stdlib (the default)."
         ),
     ] = None
     l2: Annotated[float | None, problem_option("Adds l2/2 times the squared norm. Default: 0.")] = (
@@ -123,6 +123,10 @@ class DataOptions:
         str | None, problem_option("The name or number of a CSV file's label column.")
     ] = None
     targets: Annotated[str | None, problem_option("Whether targets are classes or values.")] = None
+    autocast: Annotated[
+        bool | None, problem_option("Compute a network's gradients in bfloat16.", "--autocast")
+    ] = None
+    compile: Annotated[bool | None, problem_option("Use torch.compile.", "--compile")] = None
 
     def load(self, default: str, *constants: "ConstantOptions") -> Problem:
         """Build the problem, and say what was assumed."""

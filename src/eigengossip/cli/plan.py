@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import eigengossip as eg
+from eigengossip.algorithms.options import parsed
 from eigengossip.cli import groups
 from eigengossip.cli.groups import (
     ConstantOptions,
@@ -19,6 +20,7 @@ from eigengossip.cli.groups import (
 )
 from eigengossip.cli.output import notice, print_json, print_table, printable, status_line
 from eigengossip.experiments.building import build_problem, own_algorithms
+from eigengossip.problems.variants import is_named
 
 _WORST = 3  # of the sites, and of the links, whose loss is printed
 _model, _target, _search = map(panel, ("Your model", "Target", "Search"))
@@ -134,6 +136,8 @@ def plan(
                 "leave one kind out, and give a model's size as --parameters."
             )
         problem = eg.Constants(**given(constants))
+    elif layout := _large_model(flags, options):
+        options["parameters"] = layout
     elif flags or device:
         problem = build_problem(
             "logistic", flags | given(constants) | ({"device": device} if device else {})
@@ -179,3 +183,16 @@ def _print(result: eg.Plan, path: str) -> None:
     for site, line in lines:
         print(f"  # {printable(site)}\n  {printable(line)}")
     print(*result.preparations, sep="\n")
+
+
+def _large_model(flags: dict[str, Any], options: dict[str, Any]) -> "eg.Layout | None":
+    """Return the tensors of a model of Transformers that is only to be priced, and not loaded."""
+    name = parsed(flags.get("model", ""))[0]
+    trains = options.get("simulate") or options.keys() & {"target_loss", "target_accuracy"}
+    if not is_named(name) or trains or len(flags) > 1 or "parameters" in options:
+        return None
+    from eigengossip.planning.result import LARGE
+    from eigengossip.torch.models.hugging_face import Named
+
+    layout = Named.of(name).layout()
+    return layout if layout.width >= LARGE or options.get("simulate") is False else None

@@ -53,9 +53,9 @@ class SweepOptions:
     step_schedule: Annotated[
         str | None, _option("constant, linear, cosine, inverse or step, as in `cosine,warmup=100`.")
     ] = None
-    weight_decay: Annotated[float | None, _option("Default: 0.01 for adamw, and otherwise 0.")] = (
-        None
-    )
+    weight_decay: Annotated[
+        float | None, _option("Default: 0.01 for adamw, 0.1 for muon, else 0.")
+    ] = None
     faults: Annotated[
         list[str] | None,
         _option(
@@ -225,10 +225,12 @@ def _print(sweep: eg.Sweep) -> None:
     tuned_by_test = "test" in sweep.settings.get("tune_by", "")
     options = dict.fromkeys(key for row in rows for key in row.options if key != "step_size")
     extra = [key for key in rows[0].extra if not key.endswith("_stderr")]
+    chosen = "outer" not in options and any(row.outer for row in rows)
     table = [
         {
             "topology": row.trained_on,
             "algorithm": value_of(row, "algorithm"),
+            **({"outer": row.outer or "-"} if chosen else {}),
             **{key.replace("_", "-"): str(row.options.get(key, "-")) for key in options},
             "noise gain Q": figure(row.noise_gain, row.noise_gain_error),
             "algorithm's gain": figure(row.algorithm_noise_gain, row.algorithm_noise_gain_error),
@@ -254,7 +256,7 @@ def _print(sweep: eg.Sweep) -> None:
     idle |= {"accuracy %"} if all(line["accuracy %"] == "-" for line in table) else set()
     idle -= {"test loss"} if tuned_by_test else set()
     kept = [{key: cell for key, cell in line.items() if key not in idle} for line in table]
-    print_table(kept, labels=len({"topology", "algorithm"} - idle) + len(options))
+    print_table(kept, labels=len({"topology", "algorithm"} - idle) + chosen + len(options))
     counts = sorted({row.seeds for row in rows})
     spread = f"mean ± standard error of {' or '.join(map(str, counts))} seeds"
     print(f"\nFinal values at the best learning rate: {'one seed' if counts == [1] else spread}.")

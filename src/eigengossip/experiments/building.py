@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,13 @@ from eigengossip.problems.data.load import load_data
 from eigengossip.problems.linear import logistic, ridge
 from eigengossip.problems.quadratic import quadratic
 from eigengossip.problems.task import Problem
+from eigengossip.problems.variants import is_named
 
 MODELS = ("logistic", "ridge", "quadratic", "mlp", "lenet", "gpt")
+_TEXT = ["data", "l2", "partition", "device", "autocast", "compile"]
 #: The settings of a model on data, and those of a quadratic.
-DATA = ["data", "label", "targets", "l2", "partition", "device"]
-_TEXT = ["data", "l2", "partition", "device"]
+DATA = [*_TEXT, "label", "targets"]
+_OWN_PART = re.compile(r", *(optimizer|outer|compress) *= *[\w.]+ *: *[^\W\d]", re.I)
 CONSTANTS = list(inspect.signature(quadratic).parameters)
 
 
@@ -26,6 +29,8 @@ def build_problem(default: str, settings: dict[str, Any]) -> Problem:
     given = dict(settings)
     implied = "quadratic" if given and given.keys() <= set(CONSTANTS) else default
     model, options = parsed(str(given.pop("model", implied)))
+    if is_named(model):
+        return _language_model(model, options, given)
     model = model if names_code(model) else choice("model", model, MODELS)
     if options and model != "gpt":
         raise ValueError(f"The model {model} has no options; write just {model}.")
@@ -44,16 +49,28 @@ def build_problem(default: str, settings: dict[str, Any]) -> Problem:
     data = load_data(given.pop("data", "digits"), label=given.pop("label", None), targets=targets)
     device = str(given.pop("device", "cpu"))
     linear = {"logistic": logistic, "ridge": ridge}.get(model)
-    if linear and device.lower() == "cpu":
+    if linear and given.pop("autocast", False):
+        raise ValueError(f"autocast is for neural networks, not for {model}; leave it out.")
+    compiled = bool(linear and given.pop("compile", False))
+    if linear and device.lower() == "cpu" and not compiled:
         return linear(data, **given)
 
     from eigengossip import torch
 
     if linear:
-        return torch.on_device(linear(data, **given), device)
+        return torch.on_device(linear(data, **given), device, compile=compiled)
     if ":" in model:
         return torch.problem(imported(model), data, device=device, **given)
     return {"mlp": torch.mlp, "lenet": torch.lenet}[model](data, device=device, **given)
+
+
+def _language_model(model: str, options: dict[str, Any], given: dict[str, Any]) -> Problem:
+    from eigengossip import torch
+
+    require_known(model, options, ["context"])
+    if stray := given.keys() - set(_TEXT):
+        raise ValueError(f"{min(stray)} does not apply to the model {model}; leave it out.")
+    return torch.problem(model, **given, **options)
 
 
 def own_algorithms(given: Any) -> list[Any]:
@@ -77,13 +94,18 @@ def own_metrics(given: Any) -> list[Any]:
 
 
 def names_code(spec: str) -> bool:
-    """Return whether a model or an algorithm is ``package.module:name``, with any options."""
-    return any(":" in each.partition(",")[0] for each in specs_in(spec))
+    """Return whether a model, an algorithm or a part of that is ``package.module:name``."""
+    heads = (each.partition(",")[0] for each in specs_in(spec))
+    return any(":" in it and not is_named(it) for it in heads) or bool(_OWN_PART.search(spec))
 
 
 def _own_algorithm(spec: str) -> Any:
     """Give the factory the options that are its fields, and compose its result with the others."""
     reference, options = parsed(spec)
+    for key in (it[1].lower() for it in _OWN_PART.finditer(spec)):
+        options[key] = imported(options[key])
+    if ":" not in reference:
+        return algorithm(reference, **options)
     factory = imported(reference)
     own = {key: options.pop(key) for key in keys_of(factory) if key in options}
     try:

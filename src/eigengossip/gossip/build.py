@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,8 +16,10 @@ from eigengossip.gossip import spec
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats import reader
 from eigengossip.gossip.hosts import united
+from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.raw import READINGS, Matrices, Pairs, Reading, Understood, in_order
+from eigengossip.gossip.scripted import Scripted
 from eigengossip.gossip.weights import metropolis
 
 #: Whatever `topology` accepts: a spec, a path, a graph, a matrix or a `Gossip`.
@@ -45,6 +48,7 @@ def topology(
     steps: int | None = None,
     chebyshev: bool | None = None,
     local_steps: int | None = None,
+    period: int | None = None,
     seed: int | None = None,
     largest_component: bool | None = None,
     read_as: str | None = None,
@@ -62,7 +66,8 @@ def topology(
     ----------
     source
         ``"family:size[,key=value...]"``, a path, a NetworkX graph, a dense or sparse mixing matrix,
-        a list of such matrices to use in turn, or a `Gossip`.
+        a list of such matrices to use in turn, or a `Gossip`. Or a function from the round to any
+        of those that is static.
     weights
         ``"metropolis"`` (the default for a graph), ``"max-degree"``, ``"best-constant"`` or
         ``"lazy"``.
@@ -75,6 +80,9 @@ def topology(
         The number of gossip steps in a round, and whether they follow Chebyshev's recurrence.
     local_steps
         Gossip only in the last of every so many rounds.
+    period
+        The rounds after which a function repeats. Without one it is called for each round as that
+        comes, and cannot be analysed or saved.
     seed
         For random graphs and random schedules. The default is 0.
     largest_component
@@ -98,7 +106,27 @@ def topology(
     """
     arguments = locals()
     given = {key: arguments[key] for key in _SHAPING + _READING if arguments[key] is not None}
+    if callable(source):
+        reading = {key: given.pop(key) for key in ("weights", *_READING) if key in given}
+        source = _scripted(source, period, reading)
+    elif period is not None:
+        raise ValueError("period is for a function of the round; leave it out.")
     return _built(source, given, name, alone=True)
+
+
+def _scripted(function: Any, period: int | None, reading: dict[str, Any]) -> Gossip:
+    name, build = getattr(function, "__name__", "function").strip("<>"), partial(_static, reading)
+    if period is None:
+        return Gossip(name, Scripted.of(function, build))
+    steps = range(whole("period", period, 1, 10**6))
+    matrices = [build(function(t)).matrix() for t in steps]
+    return topology(matrices, signed=True, name=name)
+
+
+def _static(reading: dict[str, Any], source: Topology) -> Mixing:
+    if (gossip := topology(source, **reading)).period != 1:
+        raise ValueError(f"A round needs one matrix, and {gossip.name} changes; use its matrix(t).")
+    return gossip.mixing()
 
 
 def unjoined(source: Topology) -> Gossip:

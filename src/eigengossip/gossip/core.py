@@ -14,6 +14,7 @@ from eigengossip.gossip.bulk import Bulk
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.schedules import Schedule, Uniform
+from eigengossip.gossip.scripted import Scripted
 from eigengossip.gossip.steps import Steps
 
 
@@ -139,7 +140,10 @@ class Gossip:
         return Mixing.of(self.steps.matrix(self.schedule.mixing(0, self.seed).matrix()))
 
     def __repr__(self) -> str:
-        timing = {None: "random", 1: "static"}.get(self.period, f"period {self.period}")
+        scripted = isinstance(self.schedule, Scripted)
+        timing = {None: "no period" if scripted else "random", 1: "static"}.get(
+            self.period, f"period {self.period}"
+        )
         direction = "" if self.symmetric else ", directed"
         size = f"{self.n} nodes, {self.network.link_count} links"
         return f"Gossip({self.name!r}: {size}, {timing}{direction})"

@@ -29,7 +29,9 @@ PathLike: TypeAlias = str | os.PathLike[str]
 MAX_UNPACKED = 2**30
 #: The characters that XML cannot hold, even as references.
 NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".tgz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+#: What reading a damaged file may raise.
+DAMAGE = EOFError, OSError, lzma.LZMAError, zlib.error
+OPENERS: dict[str, Any] = {".gz": gzip.open, ".tgz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -101,20 +103,20 @@ def unguarded(cell: str) -> str:
 
 def suffix_of(path: Path) -> str:
     """Return the suffix that tells a file's format: in lower case, and before any compression."""
-    return (Path(path.stem) if path.suffix.lower() in _OPENERS else path).suffix.lower()
+    return (Path(path.stem) if path.suffix.lower() in OPENERS else path).suffix.lower()
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[IO[bytes]]:
     """Open a file, compressed if its name says so, and name it in any complaint about its bytes."""
-    with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
+    with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
         try:
-            if path.suffix.lower() in _OPENERS:
+            if path.suffix.lower() in OPENERS:
                 _check_compressed(path, path.stat().st_mtime_ns, path.stat().st_size)
             yield file
         except UnicodeDecodeError:
             raise ValueError(f"{path} is not UTF-8 text; save it again as UTF-8.") from None
-        except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+        except DAMAGE as error:
             raise ValueError(f"{path} is truncated or damaged ({error}); get it again.") from None
 
 
@@ -130,7 +132,7 @@ def require_unpackable(path: Path, size: int) -> None:
 @lru_cache(64)
 def _check_compressed(path: Path, *version: int) -> None:
     """Count its bytes without keeping them, before a parser makes more of each."""
-    with _OPENERS[path.suffix.lower()](path, "rb") as file:
+    with OPENERS[path.suffix.lower()](path, "rb") as file:
         while file.read(2**22):
             require_unpackable(path, file.tell())
 

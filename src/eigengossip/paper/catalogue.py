@@ -17,6 +17,7 @@ _TRAINED = {
     "figure2": (training.figure2, "mnist"),
     "figure3": (training.figure3, "fashion-mnist"),
     "figure4": (training.figure4, "cifar10"),
+    "figure4-stable": (training.figure4_stable, "cifar10"),
     "converse": (training.converse, "mnist"),
 }
 NAMES = (*_COMPUTED, *_TRAINED, "language")
@@ -41,8 +42,9 @@ def reproduce(
     Parameters
     ----------
     names
-        ``figure1`` to ``figure4``, ``table1``, ``table2``, ``converse``, ``language`` or ``all``,
-        or several. ``figure2-scaled`` and ``figure4-scaled`` are variants that ``all`` leaves out.
+        ``figure1`` to ``figure4``, ``figure4-stable``, ``table1``, ``table2``, ``converse``,
+        ``language`` or ``all``, or several. ``all`` leaves out the variants ``figure2-scaled`` and
+        ``figure4-scaled``.
     out
         A folder. Its subfolder ``sweeps`` keeps the runs, so a call that was stopped resumes.
     data

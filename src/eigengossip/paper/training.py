@@ -22,6 +22,8 @@ LINEAR: dict[str, Any] = {
 }
 #: Added to the paper's grid, on all of which ridge regression on pixels diverges once Q is large.
 RIDGE_STEPS = [0.005, 0.01, 0.02]
+#: In place of the paper's grid, at which most runs on CIFAR-10 end above their initial loss.
+STABLE_STEPS = [0.001, 0.002, 0.004]
 LINEAR_QUICK: dict[str, Any] = {"rounds": 150, "step_size": [0.1, 0.2], "seeds": 2}
 LENET: dict[str, Any] = {
     "rounds": 750,
@@ -50,13 +52,24 @@ def figure4(data: eg.Dataset, runner: Runner, *, scaled: bool = False) -> Reprod
     return _loss_against_gain("figure4", [eg.logistic], data, runner, scaled)
 
 
+def figure4_stable(data: eg.Dataset, runner: Runner) -> Reproduction:
+    """Repeat Figure 4 at step sizes that train."""
+    return _loss_against_gain("figure4-stable", [eg.logistic], data, runner, False, STABLE_STEPS)
+
+
 def _loss_against_gain(
-    name: str, models: list[Any], data: eg.Dataset, runner: Runner, scaled: bool
+    name: str,
+    models: list[Any],
+    data: eg.Dataset,
+    runner: Runner,
+    scaled: bool,
+    steps: list[float] | None = None,
 ) -> Reproduction:
     """Train on the data as they are, or ``scaled`` to unit length and with regularisation."""
     if scaled:
         name, data = f"{name}-scaled", unit_length(data)
     settings, points = (LINEAR_QUICK, 3) if runner.quick else (LINEAR, 5)
+    settings, points = (settings | {"step_size": steps}, 3) if steps else (settings, points)
     ladders = {label: ladder(base, points) for label, base in BASES.items()}
     rows: list[Row] = []
     for model in models:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,11 +35,12 @@ def along(topologies: list[eg.Gossip], sweeps: list[eg.Sweep], **labels: str) ->
     }
     rows = []
     for gossip in topologies:
-        sweep, summary, _ = best[gossip.name]
+        sweep, summary, runs = best[gossip.name]
         found = eg.analyze(gossip)
         row: Row = labels | {key: sweep.settings[key] for key in _SETTINGS}
         row |= {key: getattr(found, key) for key in ("topology", "spectral_gap", "noise_gain")}
         row |= {key: getattr(summary, key) for key in ("step_size", "grid_edge", "status", "seeds")}
+        row["initial_loss"] = float(runs[0].curve.train_loss[0])
         changes = finals[gossip.name] - finals[topologies[0].name]
         for metric, change in zip(eg.Metrics._fields, changes.T, strict=True):
             row |= {key: getattr(summary, key) for key in (metric, f"{metric}_stderr")}
@@ -71,17 +73,33 @@ def verdict(change: eg.Estimate, seeds: int) -> str:
     return "higher" if change.value > 0 else "lower"
 
 
+def _qualified(said: str, series: list[Row], metric: str) -> str:
+    """Add what the two ends hide: runs that do not train, or a stretch that goes the other way."""
+    if said not in ("higher", "lower"):
+        return said
+    if any(row["train_loss"] >= row["initial_loss"] for row in series):
+        return f"{said}, but does not train"
+    for a, b in pairwise(series):
+        error = math.hypot(a[f"{metric}_stderr"], b[f"{metric}_stderr"])
+        if verdict(eg.Estimate(b[metric] - a[metric], error), b["seeds"]) not in (
+            said,
+            "unresolved",
+        ):
+            return f"{said}, but not throughout"
+    return said
+
+
 def conclude(title: str, rows: list[Row], metrics: list[str], figure: "Figure") -> Reproduction:
     """Compare the two ends of every series."""
     findings = []
     for metric in metrics:
         for case, in_case in grouped(rows, "case").items():
-            for series, (first, *_, last) in grouped(in_case, "series").items():
+            for series, own in grouped(in_case, "series").items():
+                first, last = own[0], own[-1]
                 change = eg.Estimate(last[f"{metric}_change"], last[f"{metric}_change_stderr"])
                 finding = {"metric": metric, "case": case, "series": series, "first": first[metric]}
-                findings.append(
-                    finding | {"change": change, "verdict": verdict(change, last["seeds"])}
-                )
+                said = _qualified(verdict(change, last["seeds"]), own, metric)
+                findings.append(finding | {"change": change, "verdict": said})
     seeds = " or ".join(map(str, grouped(rows, "seeds")))
     notes = [
         "A change is from the first topology of a series to its last, on the same seeds: mean ± "

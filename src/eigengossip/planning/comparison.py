@@ -65,6 +65,7 @@ class Comparison:
     progress: Callable[[str], None] | None = None
     entries: list[Entry] = field(default_factory=list)
     tried: dict[Option, Entry] = field(default_factory=dict)
+    _ddp: Entry | None = None
 
     @property
     def leader(self) -> Entry:
@@ -103,17 +104,21 @@ class Comparison:
         self._baselines(waiting)
         self._screen([it for it in waiting if not it.baseline])
         self._finals(seeds)
+        for option in (it for it in options if it.baseline == DDP):
+            if not option.parts.optimizer.linear:
+                self._ddp = self._tuned(option, self.entries[0].index, self.most_rounds)[0]
+                self._final(self._ddp, seeds)
 
     def results(self, options: list[Option]) -> list[Entry]:
         """Return the best entry of each option that was tried, the cheapest first.
 
-        DDP is taken to need the rounds of all-reduce.
+        With a linear optimiser DDP is all-reduce, so it needs no runs of its own.
         """
         ranked = sorted(self.entries, key=_total)
         judged = [entry for entry in ranked if entry.finals and math.isfinite(entry.total)]
         best = {entry.option: entry for entry in reversed(judged + ranked)}
         exact = best[self.entries[0].option]
-        ddp = [replace(exact, option=it) for it in options if it.baseline == DDP]
+        ddp = [self._ddp or replace(exact, option=it) for it in options if it.baseline == DDP]
         return sorted([*(it for it in ranked if best[it.option] is it), *ddp], key=_rank)
 
     def _tuned(self, option: Option, index: int, most: float) -> list[Entry]:

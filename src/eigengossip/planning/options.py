@@ -70,7 +70,7 @@ class Option:
         """What is equal for options whose best step sizes tell of each other's."""
         parts = self.parts
         rule = DSGD if isinstance(parts.rule, DSGD) else type(parts.rule)
-        outer = parts.outer and (parts.outer.lr, parts.outer.momentum)
+        outer = parts.outer and replace(parts.outer, rule="local")
         return rule, parts.optimizer, parts.codec and parts.codec.share, outer
 
     @cached_property

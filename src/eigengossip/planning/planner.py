@@ -9,6 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.layout import Layout
 from eigengossip.algorithms.presets import Algorithms, algorithms, one_algorithm
 from eigengossip.algorithms.rules.dsgd import Baseline
 from eigengossip.core.limits import MAX_SEED, choice, number, require_memory, whole
@@ -43,7 +44,7 @@ def plan(
     rounds: int | None = None,
     max_rounds: int | None = None,
     batch_size: int | None = None,
-    parameters: int | None = None,
+    parameters: int | Layout | None = None,
     compute: float | str | None = None,
     algorithm: Algorithms | None = None,
     optimizer: str | Iterable[str] | None = None,
@@ -79,7 +80,7 @@ def plan(
     parameters, compute
         The size of the model to send, and a node's time for a minibatch, such as ``"25ms"``. By
         default they are the problem's own, timed on this machine. Give them to let a small problem
-        stand in for a large one.
+        stand in for a large one. A `Layout` also gives the shapes, which a codec may need.
     algorithm
         Those to try on each gossip, as they are. By default the plan composes its own.
     optimizer
@@ -112,6 +113,8 @@ def plan(
     ('costs', True)
     """
     links = links if isinstance(links, Links) else read_links(links)
+    layout = parameters if isinstance(parameters, Layout) else None
+    parameters = parameters.width if isinstance(parameters, Layout) else parameters
     parameters = None if parameters is None else whole("parameters", parameters, 1, 10**15)
     of_runs = max_rounds, batch_size, seeds
     asked = any(it is not None for it in (problem, target_loss, target_accuracy, rounds, *of_runs))
@@ -130,6 +133,9 @@ def plan(
     batch_size = whole("batch_size", 16 if batch_size is None else batch_size)
     seed, notes = whole("seed", seed, 0, MAX_SEED), [*links.notes, *(data.notes if data else ())]
     machines, own_size = _machines(links, data, batch_size, parameters, compute, transport, notes)
+    if data and not layout and machines.parameters == own_size:
+        layout = getattr(data, "layout", None)
+    machines = replace(machines, layout=layout or Layout())
     searches = _searches(machines, basis, data, algorithm, optimizer, local_steps, minimize, routed)
 
     with threadpool_limits(1, "blas"):
@@ -275,7 +281,7 @@ def _advice(best: Candidate, search: Search) -> Iterator[str]:
             "The best candidate takes the most local steps tried; "
             f"--local-steps {most},{4 * most} tries more."
         )
-    if not Composed.of(best.definition).preset:
+    if not Composed.of(best.definition).built_in:
         yield "A file names no code, so give GossipOptimizer your algorithm too, as algorithm=."
     if speeds.max() > 1.2 * speeds.min():
         lap = best.local_steps * best.seconds_per_round * speeds.min() / speeds.max()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.options import changed, keys_of
-from eigengossip.algorithms.parts.optimizers import OPTIMIZERS
+from eigengossip.algorithms.parts.names import OPTIMIZERS
 from eigengossip.algorithms.parts.timing import Timing
 from eigengossip.algorithms.presets import algorithm
 from eigengossip.design.networks import plain
@@ -77,7 +77,8 @@ class Search:
         """Yield all-reduce, DDP, DiLoCo and the rest. Algorithms may ``also`` join the parts."""
         yield (exact := self.all_reduce)
         cost = ddp_cost(self.machines, self.graphs.ring_order, exact.algorithm)
-        ddp = replace(exact, name=DDP, baseline=DDP, cost=cost, price=self._price(cost))
+        method, price = _named("ddp", **optimizer_of(exact.algorithm)), self._price(cost)
+        ddp = replace(exact, name=DDP, algorithm=method, baseline=DDP, cost=cost, price=price)
         hidden = any(site.dials_out for site in self.machines.links.sites)
         yield replace(ddp, runnable=False) if hidden else ddp
         for every in [it for it in self.gaps if it > 1] or [_DILOCO_EVERY]:
@@ -211,7 +212,8 @@ _WORDS = {"compress": "{}", "fragments": "{} fragments", "delay": "delay {}"}
 
 def optimizer_of(method: Algorithm) -> dict[str, Any]:
     """Return the keys that give another rule an algorithm's optimiser."""
-    own = Composed.of(method).optimizer
+    if not (own := Composed.of(method).optimizer).built_in:
+        return {"optimizer": own}
     name = next(key for key, kind in reversed(OPTIMIZERS.items()) if isinstance(own, kind))
     options = {key: it for key, it in changed(own).items() if key in keys_of(OPTIMIZERS[name])}
     return {"optimizer": name} | options

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from eigengossip.algorithms.layout import Layout
 from eigengossip.core import draws
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.draws import Purpose
@@ -45,6 +46,11 @@ class LinearProblem:
     def notes(self) -> tuple[str, ...]:
         """What was assumed about the data."""
         return self.dataset.notes
+
+    @property
+    def layout(self) -> Layout:
+        """That of a model, which is one matrix."""
+        return Layout.of({"weight": self.shape})
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -155,6 +161,11 @@ class LinearTask:
     def n(self) -> int:
         """The number of nodes."""
         return len(self.shares.sizes)
+
+    @cached_property
+    def layout(self) -> Layout:
+        """That of the problem."""
+        return self.problem.layout
 
     def start(self) -> Array:
         """Start at zero."""

@@ -11,6 +11,14 @@ from eigengossip.problems.task import Problem
 
 _OF_PARTITIONS = {"partition": "{}", "alpha": "dirichlet:{}", "shards": "shards:{}"}
 
+#: What the name of a model of Transformers starts with.
+PREFIX = "hf:"
+
+
+def is_named(model: str) -> bool:
+    """Return whether a model is written as ``hf:NAME``."""
+    return model.strip().lower().startswith(PREFIX)
+
 
 def options_of(problem: Problem) -> list[str]:
     """Return the settings that can be changed."""

@@ -14,7 +14,7 @@ from eigengossip.io.files import PathLike
 from eigengossip.problems.metrics import NAMES
 from eigengossip.report import canvas
 from eigengossip.report.series import PERCENTAGES, Names, Series, panels_of
-from eigengossip.simulation.results import Run, Summary, option_text
+from eigengossip.simulation.results import Run, option_text
 from eigengossip.simulation.sweep import Sweep
 from eigengossip.simulation.targets import name_among
 from eigengossip.theory.forecasts import Forecast
@@ -23,12 +23,12 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-#: What each axis is called, its unit for ticks, and how much of it a round of a run is.
-AXES: dict[str, tuple[str, str | None, Callable[[Summary, Run], float]]] = {
-    "rounds": ("Round", None, lambda row, run: 1),
-    "bytes": ("Bytes sent by each node", "B", lambda row, run: row.bytes_per_round),
-    "seconds": ("Modelled seconds", None, lambda row, run: run.modelled_seconds),
-    "epochs": ("Epoch", None, lambda row, run: 1 / run.rounds_per_epoch),
+#: What each axis is called, its unit for ticks, and where on it a run's points are.
+AXES: dict[str, tuple[str, str | None, Callable[[Run], Array]]] = {
+    "rounds": ("Round", None, lambda run: run.curve.rounds),
+    "bytes": ("Bytes sent by each node", "B", lambda run: run.bytes_sent),
+    "seconds": ("Modelled seconds", None, lambda run: run.seconds),
+    "epochs": ("Epoch", None, lambda run: run.curve.rounds / run.rounds_per_epoch),
 }
 _MODELS = {
     "logistic": "Logistic regression",
@@ -49,16 +49,21 @@ _MARKERS = 10
 class _Line(NamedTuple):
     series: Series
     style: dict[str, Any]
-    per_round: float  # units of the horizontal axis
+    axis: Callable[[Run], Array]
+
+    @property
+    def extent(self) -> float:
+        """Where its first run ends on the horizontal axis."""
+        return float(self.axis(self.series.runs[0])[-1])
 
     @property
     def places(self) -> Array:
         """Where all seeds have points, without round 0, which a logarithmic axis cannot show."""
-        return self.per_round * min((run.curve.rounds for run in self.series.runs), key=len)[1:]
+        return min(map(self.axis, self.series.runs), key=len)[1:]
 
     @property
     def drawn(self) -> bool:
-        return self.series.row.status == "ok" and self.per_round > 0 and len(self.places) > 0
+        return self.series.row.status == "ok" and self.extent > 0 and len(self.places) > 0
 
     def samples(self, metric: str) -> Array:
         values = [run.curve.named()[metric][1 : len(self.places) + 1] for run in self.series.runs]
@@ -68,7 +73,7 @@ class _Line(NamedTuple):
         row = self.series.row
         best = [option_text(key, row.options[key]) for key in tuned if key in row.options]
         fate = ", ".join([f"\N{GREEK SMALL LETTER ETA} = {row.step_size:g}", *best])
-        fate = "diverged" if row.status != "ok" else fate if self.per_round else "sends nothing"
+        fate = "diverged" if row.status != "ok" else fate if self.extent else "sends nothing"
         gains = canvas.gain_label(row.noise_gain)
         if (own := row.algorithm_noise_gain) is not None and own != row.noise_gain:
             gains += f", {canvas.gain_label(own, 'gain')}"
@@ -106,16 +111,16 @@ def plot_curves(
     title
         In place of a line on the setting. An empty one leaves that out.
     """
-    heading, unit, per_round = AXES[against := choice("axis", against, AXES)]
+    heading, unit, axis = AXES[against := choice("axis", against, AXES)]
     names = Names(sweep, labels)
     panels = panels and names.key(panels, "topology", "algorithm")
     series, shown = names.series(panels), _metrics(sweep, metrics, bool(panels))
     styles = {it: canvas.look(k) for k, it in enumerate(dict.fromkeys(s.label for s in series))}
 
     def lines(group: list[Series]) -> list[_Line]:
-        return [_Line(it, styles[it.label], per_round(it.row, it.runs[0])) for it in group]
+        return [_Line(it, styles[it.label], axis) for it in group]
 
-    if any(math.isnan(line.per_round) for line in lines(series)):
+    if any(math.isnan(line.extent) for line in lines(series)):
         needed = "links and compute" if against == "seconds" else against
         raise ValueError(f"The sweep has no {against}; simulate it with {needed}.")
     drawn = {
@@ -147,7 +152,8 @@ def plot_curves(
             # An exact forecast can fall far below where rounding stops a run.
             floor = max(0, panel.dataLim.y0 / 10) if predicted else 0
             for line, curve in predicted if metric in NAMES else ():
-                places, values = line.per_round * curve.rounds, getattr(curve, metric)
+                run, values = line.series.runs[0], getattr(curve, metric)
+                places = np.interp(curve.rounds, run.curve.rounds, axis(run), right=math.inf)
                 inside = (
                     (places >= line.places[0])
                     & (values > floor)

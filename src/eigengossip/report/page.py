@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.parts import optimizers
+from eigengossip.algorithms.parts.muon import Muon
 from eigengossip.gossip.formats import gossip_file
 from eigengossip.io.display import duration, figure, money, volume
 from eigengossip.io.files import PathLike, strict_json, write_text
@@ -19,12 +20,20 @@ from eigengossip.version import __version__
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_LOCAL = "local = torch.optim.{}(model.parameters(), lr={{0}}{})"
+_MUON = """hidden = hidden_matrices(model)
+others = [p for p in model.parameters() if p not in set(hidden)]
+local = [
+    torch.optim.Muon(hidden, lr={0}, adjust_lr_fn="match_rms_adamw"),
+    torch.optim.AdamW(others, lr={0}, weight_decay=0.1),
+]"""
 _CALLS = (
-    (optimizers.AdamW, "AdamW(model.parameters(), lr={})"),
-    (optimizers.Adam, "Adam(model.parameters(), lr={})"),
-    (optimizers.Nesterov, "SGD(model.parameters(), lr={}, momentum=0.9, nesterov=True)"),
-    (optimizers.Momentum, "SGD(model.parameters(), lr={}, momentum=0.9)"),
-    (optimizers.SGD, "SGD(model.parameters(), lr={})"),
+    (optimizers.AdamW, _LOCAL.format("AdamW", "")),
+    (optimizers.Adam, _LOCAL.format("Adam", "")),
+    (optimizers.Nesterov, _LOCAL.format("SGD", ", momentum=0.9, nesterov=True")),
+    (optimizers.Momentum, _LOCAL.format("SGD", ", momentum=0.9")),
+    (Muon, _MUON),
+    (optimizers.Optimizer, _LOCAL.format("SGD", "")),
 )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from eigengossip.algorithms.composed import Composed
-from eigengossip.algorithms.exchanges import PREFIX, Exchanges, by_fragment, key_of
+from eigengossip.algorithms.exchanges import PREFIX, RATES, Exchanges, by_fragment, key_of
 from eigengossip.algorithms.options import parsed
 from eigengossip.algorithms.presets import KEYS, PRESETS
 from eigengossip.algorithms.rows import State, within
@@ -49,11 +49,14 @@ def converted(saved: SpreadState, name: str, parts: Composed, view: View) -> Sta
         return saved.entries(key, view.placements, view.allocate, parts.timing.fragments)
 
     new = {
-        k: it for key in saved.names if not key.startswith(PREFIX) for k, it in moved(key).items()
+        k: it
+        for key in saved.names
+        if not key.startswith((PREFIX, RATES))
+        for k, it in moved(key).items()
     }
     if parts.outer or (parts.reduces and parts.feeds_back):
         new |= moved(key_of(0, 0, "anchor")) or by_fragment(parts, view.columns, "anchor")
-    if parts.outer:
+    if parts.outer and parts.outer.built_in:
         in_steps = isinstance(keys["every"], int) and not parts.timing.seconds
         longer = parts.timing.every / keys["every"] if in_steps else 1  # It sums whole periods.
         new |= {key: it.mul_(longer) for key, it in moved(key_of(0, 0, "momentum")).items()}

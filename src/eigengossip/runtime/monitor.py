@@ -120,7 +120,10 @@ class Monitor:
         if self._rounds is None:
             return
         messenger, (own, run, wait) = self._messenger, self._rounds
-        if messenger.round >= messenger.traffic.next_exchange(own) + messenger.traffic.timing.delay:
+        if (
+            messenger.round
+            >= messenger.traffic.timing.next_start(own) + messenger.traffic.timing.delay
+        ):
             for site, ((theirs, their_run),) in wait().inboxes.items():
                 if int(theirs) == own and int(their_run) != run:
                     raise ValueError(

@@ -16,6 +16,7 @@ from eigengossip.algorithms.parts.codecs import Encoded, decoded
 from eigengossip.algorithms.parts.optimizers import SGD
 from eigengossip.algorithms.round import Handle, Message, Round, Start, Step, one_or_all
 from eigengossip.algorithms.rows import Rows, State
+from eigengossip.algorithms.rules.dsgd import DDP
 from eigengossip.algorithms.step_schedules import LEAST_STEP
 from eigengossip.algorithms.traffic import Edges
 from eigengossip.runtime.deferral import deferring
@@ -41,12 +42,14 @@ class RankRound(Round):
     """
 
     overlaps = True
+    learning_rate = LEAST_STEP
 
     def __init__(
         self, x: Columns, exchange: Exchange, update: Callable[[], Any], *, in_place: bool
     ) -> None:
         draw = partial(exchange.uniform, x, exchange.round, exchange.peers.rank)
-        super().__init__(None, 0.0, unavailable, draw, 0.0, exchange.round, exchange.traffic)
+        place = exchange.round, exchange.traffic, x.layout
+        super().__init__(None, 0.0, unavailable, draw, 0.0, *place)
         self._x, self._exchange, self._update, self._in_place = x, exchange, update, in_place
         self.gained: set[int] = set()
 
@@ -251,20 +254,21 @@ def take_round(
     state: State,
     view: View,
     exchange: Exchange,
-    optimizer: Optimizer | None,
+    optimizer: Optimizer,
     closure: Callable[[], Any] | None,
     effect: Effect,
+    descend: bool,
 ) -> tuple[State, Any]:
     """Run a round on the parameters, and return the algorithm's state and the closure's loss.
 
-    Without an optimiser the rank only gossips, with a gradient of zero.
+    A rank that is not to ``descend`` only gossips, with a gradient of zero.
     """
     x, rule, losses = view.columns, algorithm.rule, list[Any]()
     in_place = algorithm.in_place
     plain = in_place and type(algorithm.optimizer) is SGD
 
     def update() -> None:
-        if optimizer:
+        if descend or isinstance(rule, DDP):  # whose nodes must all take the step of their mean
             with effect.update(watched=effect.due and _takes_effect(state, exchange)):
                 losses.append(optimizer.step(closure) if closure and plain else optimizer.step())
             view.row.find_iterates()
@@ -279,13 +283,15 @@ def take_round(
     view.row.find_iterates()
     send_early()  # if the last round has not done so
     now, gradient = RankRound(x, exchange, update, in_place=in_place), None
+    if descend and algorithm.outer:
+        now.learning_rate = max(float(it.get("lr") or 0) for it in optimizer.param_groups)
     if not plain:
         if closure:
             with torch.enable_grad():
                 losses.append(closure())
-        now.step_size = _step_size(x, optimizer) if optimizer else LEAST_STEP
+        now.step_size = _step_size(x, optimizer) if descend else LEAST_STEP
         zeros = partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
-        gradient = Lazy.of(x.shape, x.dtype, x.device, x.gradient if optimizer else zeros)
+        gradient = Lazy.of(x.shape, x.dtype, x.device, x.gradient if descend else zeros)
     try:
         result, state = algorithm.step(x, gradient, dict(state), now)
     except BaseException:

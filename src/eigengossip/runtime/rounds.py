@@ -12,8 +12,9 @@ from torch import Tensor
 
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.exchanges import key_of, settled
-from eigengossip.algorithms.parts.codecs import Codec
+from eigengossip.algorithms.parts.codecs import Bfloat16
 from eigengossip.algorithms.rules.choco import Choco
+from eigengossip.algorithms.rules.dsgd import AllReduce
 from eigengossip.core.arrays import keep_free_memory
 from eigengossip.runtime import averaging
 from eigengossip.runtime.conversion import give_reference, start_state, take_first_weights
@@ -60,13 +61,9 @@ class Rounds:
         else:
             self.exchange = Exchange(peers, parts, node.gossip, seed)
             self.exchange.shard = node.view.ranks.rank * node.view.by_shard
-            if (
-                node.row.narrow
-                and parts.reduces
-                and not (parts.outer and node.gossip.local_steps > 1)
-            ):
+            if node.row.narrow and isinstance(parts.rule, AllReduce):
                 # A mean that is handed out in 16 bits would be rounded, so its change is.
-                self.parts = replace(parts, codec=parts.codec or Codec("bfloat16"))
+                self.parts = replace(parts, codec=parts.codec or Bfloat16())
         self.monitor, self.schedule = Monitor(self.exchange, parts), Schedule(node.optimizer)
         self._uneven = Uneven(self.exchange)
         self._bypass = Bypass(node.model, node.optimizer, node.view.local)
@@ -211,9 +208,7 @@ class Rounds:
         with self.monitor.step(math.nan if self.schedule.following else sum(rates) / len(rates)):
             node.state, loss = take_round(
                 *(self.parts, node.state, node.view, self.exchange),
-                optimizer if descend else None,
-                closure,
-                self._effect,
+                *(optimizer, closure, self._effect, descend),
             )
         return loss
 

@@ -91,7 +91,7 @@ class Sweep:
     def _start(self, store: "_Store", chunk: Chunk, first: bool) -> tuple[Slot, Handle]:
         work = store.work
         values, own = work.access.read(chunk), store.chunk(chunk)
-        slot = work.slot.of_chunk(chunk.number, first=first)
+        slot = work.slot.of_chunk(chunk.number, self._columns.layout_of(chunk), first=first)
         now = ChunkRound(self._exchange, slot, values if work.gains else None)
         handle = self._attempt(lambda: work.start(values, own, now))
 
@@ -152,7 +152,8 @@ class ChunkRound(Round):
     overlaps = True
 
     def __init__(self, exchange: Exchange, slot: Slot, kept: Tensor | None) -> None:
-        super().__init__(None, 0.0, unavailable, unavailable, 0.0, slot.round, exchange.traffic)
+        place = slot.round, exchange.traffic, slot.layout
+        super().__init__(None, 0.0, unavailable, unavailable, 0.0, *place)
         self._exchange, self._slot, self._kept = exchange, slot, kept
 
     @property

@@ -12,6 +12,7 @@ from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.exchanges import PREFIX
 from eigengossip.algorithms.rows import State
 from eigengossip.core.tensors import CPU, kept
+from eigengossip.runtime.layout import layout_of
 from eigengossip.runtime.membership.admission import trained_parameters
 from eigengossip.runtime.row import Row, box_of, is_sharded, local, memory_of, plain_name
 from eigengossip.runtime.shards.columns import Columns, Gathered, dealt_share
@@ -81,6 +82,7 @@ class View:
             self.placements = [Placement(it, None if by_shard else it) for it in held]
             apart = by_shard and size > 1
             self.columns = Columns(self.row, fragments, offload=self._offload, own_messages=apart)
+            self.columns.layout = layout_of(self._model, self.distinct, lambda p: local(p).shape)
             return
         dealt = parts.elementwise
         self.placements = [
@@ -91,6 +93,7 @@ class View:
         self.columns = Gathered(
             self.row, fragments, width, *place, offload=self._offload, dealt=dealt
         )
+        self.columns.layout = layout_of(self._model, self.distinct)
 
     def shares(
         self, named: Mapping[str, Tensor], boxes: Sequence[Mapping[str, Box]] = ()

@@ -53,7 +53,7 @@ class Recipe:
     def bytes_per_round(self, sent: float, rounds: int) -> float:
         """Return a node's mean, given its bytes to one neighbour in all the rounds that count."""
         neighbours = self.parts.rule.messages_per_round(self.gossip)
-        return sent / (self.traffic.chances(rounds) or rounds or 1) * neighbours
+        return sent / (rounds // self.gossip.local_steps or rounds or 1) * neighbours
 
     def step_sizes(self, start: int, stop: int) -> Array:
         """Return the step size of each of these rounds."""

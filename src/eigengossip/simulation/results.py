@@ -5,11 +5,13 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from eigengossip.algorithms.rules.dsgd import AllReduce, LocalSGD, NoCommunication
+import numpy as np
+
+from eigengossip.algorithms.rules.dsgd import DDP, AllReduce, LocalSGD, NoCommunication
 from eigengossip.core.arrays import Array
 from eigengossip.problems.metrics import Curve
 
-BASELINES = (AllReduce.label, LocalSGD.label, NoCommunication.label)
+BASELINES = (DDP.label, AllReduce.label, LocalSGD.label, NoCommunication.label)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,11 @@ class Run:
         As in `Analysis`. None if it could not be estimated in as many rounds as the sweep took.
     parameters
         The final models, of shape ``(n, d)``, if they were kept.
+    outer
+        The rule of its outer step, which ``auto`` has chosen if none was given.
+    rounds_of_bytes, rounds_of_seconds
+        If the gossip's rounds differ in cost: for each evaluation, how many mean rounds cost as
+        much as those up to it.
     """
 
     topology: str
@@ -60,6 +67,22 @@ class Run:
     parameters: Array | None = field(default=None, repr=False)
     algorithm_noise_gain: float | None = None
     algorithm_noise_gain_error: float | None = None
+    outer: str | None = None
+    rounds_of_bytes: tuple[float, ...] = ()
+    rounds_of_seconds: tuple[float, ...] = ()
+
+    @property
+    def bytes_sent(self) -> Array:
+        """What a node has sent by each point of the curve."""
+        return self._counted(self.rounds_of_bytes) * self.bytes_per_round
+
+    @property
+    def seconds(self) -> Array:
+        """An estimate of the time on the sweep's ``links`` at each point of the curve, or NaN."""
+        return self._counted(self.rounds_of_seconds) * self.modelled_seconds
+
+    def _counted(self, rounds: tuple[float, ...]) -> Array:
+        return np.array(rounds[: len(self.curve.rounds)]) if rounds else self.curve.rounds
 
 
 @dataclass(frozen=True)
@@ -84,7 +107,7 @@ class Summary:
         The step sizes at which a seed diverged.
     grid_edge
         ``smallest`` or ``largest`` if the best step size is that of several tried, else None.
-    options, given
+    outer, options, given
         As for a `Run`.
     extra
         Further metrics and the costs of a target, each with its ``_stderr``. A cost is infinite if
@@ -118,6 +141,7 @@ class Summary:
     test_loss_stderr: float = math.nan
     algorithm_noise_gain: float | None = None
     algorithm_noise_gain_error: float | None = None
+    outer: str | None = None
     options: dict[str, Any] = field(default_factory=dict, hash=False)
     given: tuple[str, ...] = ()
     extra: dict[str, float] = field(default_factory=dict, hash=False)

@@ -76,13 +76,11 @@ class Sweep:
         keys = dict.fromkeys(key for run in self.runs for key in run.options)
         for run in self.runs:
             row = picked(run, "topology algorithm step_size seed status") | keys | run.options
-            units = {"epoch": 1 / run.rounds_per_epoch, "seconds": run.modelled_seconds}
-            units = {key: unit for key, unit in units.items() if not math.isnan(unit)}
-            for rounds, metrics in run.curve.points().items():
-                place = {"round": rounds, "bytes_sent": rounds * run.bytes_per_round}
-                yield (
-                    row | place | {key: rounds * it for key, it in units.items()} | metrics.named()
-                )
+            places = {"round": run.curve.rounds, "bytes_sent": run.bytes_sent}
+            more = {"epoch": run.curve.rounds / run.rounds_per_epoch, "seconds": run.seconds}
+            places |= {key: it for key, it in more.items() if not math.isnan(it[0])}
+            for k, metrics in enumerate(run.curve.points().values()):
+                yield row | {key: it[k].item() for key, it in places.items()} | metrics.named()
 
     def differences(self, versus: str, metric: str = "train_loss") -> list[Difference]:
         """Return each row's final metric, or cost of the target, less that of its counterpart.
@@ -134,6 +132,7 @@ class Sweep:
         keys = ["topology", "algorithm", *options, "noise_gain", "noise_gain_error"]
         if any(row["algorithm"] != "dsgd" for row in rows):
             keys += ["algorithm_noise_gain", "algorithm_noise_gain_error"]
+        keys += ["outer"] * any(row["outer"] for row in rows)
         keys += [
             "step_size",
             "status",

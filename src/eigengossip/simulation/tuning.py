@@ -109,11 +109,12 @@ class Row:
             status="diverged" if failed else "ok",
             seeds=len(runs),
             **usual,
-            bytes_per_round=statistics.mean(run.bytes_per_round for run in runs),
+            bytes_per_round=statistics.mean(map(_mean_bytes, runs)),
             seconds_per_round=sum(run.training_seconds for run in runs) / max(1, rounds),
             engine=first.engine,
             diverged_step_sizes=tuple(sorted(own[0].step_size for own in alike if _diverged(own))),
             grid_edge=None if failed else self._edges().get("step_size"),
+            outer=first.outer,
             options=first.options,
             given=first.given,
             extra=extra,
@@ -155,11 +156,10 @@ def final_values(run: Run, target: Target | None) -> dict[str, float]:
     named = run.curve.named()
     values = {name: float(curve[-1]) for name, curve in named.items()}
     if target:
-        met = run.curve.rounds[target.met(named[target.metric])]
-        each = 1, run.bytes_per_round, run.modelled_seconds
-        for name, cost in zip(COSTS, each, strict=True):
-            if not math.isnan(cost):
-                values[name] = float(met[0] * cost) if len(met) else math.inf
+        met = np.flatnonzero(target.met(named[target.metric]))
+        for name, costs in zip(COSTS, (run.curve.rounds, run.bytes_sent, run.seconds), strict=True):
+            if not np.isnan(costs).any():
+                values[name] = float(costs[met[0]]) if len(met) else math.inf
     return values
 
 
@@ -200,6 +200,11 @@ def differences(rows: list[Row], versus: str, metric: str) -> list[Difference]:
         half, labels = half_width(error, len(gaps)), (row.summary.label, other.summary.label)
         found.append(Difference(*labels, mean, error, mean - half, mean + half, len(gaps)))
     return found
+
+
+def _mean_bytes(run: Run) -> float:
+    uneven = run.rounds_of_bytes and run.curve.rounds[-1]
+    return float(run.bytes_sent[-1] / run.curve.rounds[-1]) if uneven else run.bytes_per_round
 
 
 def _diverged(runs: list[Run]) -> bool:

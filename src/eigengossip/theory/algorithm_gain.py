@@ -40,6 +40,8 @@ def algorithm_gain(
     parts, n = as_analysed(parts), gossip.n
     if n == 1 or not gossip.connected:
         return Estimate(0.0 if n == 1 else math.inf)
+    if parts.codec and not parts.codec.built_in:
+        raise ValueError(f"What {parts.codec} leaves out depends on the model; simulate that.")
     if not gossip.doubly_stochastic:
         return monte_carlo.estimate(parts, gossip, None, 1.0, seed, most_steps)
     chosen = gain.choose_method(gossip, method)

@@ -10,6 +10,7 @@ from scipy import sparse
 from eigengossip.core.limits import choice
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.random import EquiDyn
+from eigengossip.gossip.scripted import Scripted
 from eigengossip.spectral import fill, gains, lanczos
 from eigengossip.spectral.estimate import Estimate
 from eigengossip.spectral.extremes import SMALL, extreme_rates, oscillates
@@ -41,6 +42,8 @@ _NO_MIXING = Cost(Estimate(0.0), Estimate(math.inf))
 def choose_method(gossip: Gossip, wanted: str = "auto") -> str:
     """Return the quickest exact method if one is affordable, and ``stochastic`` if not."""
     wanted = choice("method", wanted, METHODS)
+    if isinstance(gossip.schedule, Scripted):
+        raise ValueError(f"{gossip.name} is not known to repeat; to analyse it, give its period.")
     if wanted == "closed-form" and not exact.has_closed_form(gossip):
         raise ValueError(f"{gossip.name} has no closed form; leave the method out.")
     if wanted == "factorisation" and not exact.is_plain(gossip):

@@ -15,10 +15,11 @@ import numpy as np
 
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.parts.codecs import Encoded
-from eigengossip.algorithms.parts.optimizers import SGD, Adam
+from eigengossip.algorithms.parts.optimizers import SGD
 from eigengossip.algorithms.parts.timing import Timing
 from eigengossip.algorithms.round import Message, Round
 from eigengossip.algorithms.rows import Rows, State
+from eigengossip.algorithms.rules.dsgd import DDP, AllReduce
 from eigengossip.algorithms.traffic import Traffic
 from eigengossip.core.arrays import Array
 from eigengossip.core.limits import whole
@@ -43,10 +44,14 @@ class _NotLinearError(Exception):
 
 
 def as_analysed(parts: Composed) -> Composed:
-    """Put SGD for Adam and no codec for bfloat16. Fragments differ by a shift, so are one."""
+    """Put SGD for an optimiser that is not linear, and no codec for bfloat16.
+
+    DDP is then all-reduce. Fragments differ by a shift, so are one.
+    """
     return replace(
         parts,
-        optimizer=SGD() if isinstance(parts.optimizer, Adam) else parts.optimizer,
+        rule=AllReduce() if isinstance(parts.rule, DDP) else parts.rule,
+        optimizer=parts.optimizer if parts.optimizer.linear else SGD(),
         codec=None if parts.codec and parts.codec.precise else parts.codec,
         timing=Timing(parts.timing.every, 1, min(parts.timing.delay, parts.timing.every)),
     )
@@ -68,7 +73,7 @@ class Response:
     @classmethod
     def of(cls, parts: Composed, gossip: Gossip, step_size: float = 1.0) -> "Response | None":
         """Probe an algorithm. Return None unless it is linear, repeats, and uses W as a whole."""
-        if parts.preset:  # Only its timing matters, so every gossip gives the same.
+        if parts.built_in:  # Only its timing matters, so every gossip gives the same.
             return _of_preset(replace(parts, options=()), gossip.local_steps, step_size)
         return cls._probed(parts, gossip, step_size)
 
@@ -78,14 +83,14 @@ class Response:
         gap = whole("For this analysis, the steps between exchanges", traffic.gap, 1, MAX_GAP)
         if parts.codec:
             return None
-        cycles = 2 if parts.preset else max(4, _STEPS_OF_OWN_RULES // gap)
+        cycles = 2 if parts.built_in else max(4, _STEPS_OF_OWN_RULES // gap)
         try:
             with np.errstate(all="ignore"):
                 maps = _Prober(parts, traffic, step_size).run(cycles * gap)
         except _NotLinearError:
             return None
         maps = maps.reshape(cycles, gap, *maps.shape[1:])
-        if parts.preset:
+        if parts.built_in:
             return cls(maps[1:])
         for period in range(1, cycles // 3 + 1):
             late = maps[(cycles // 2) // period * period :]

@@ -6,6 +6,7 @@ from typing import Any
 
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.parts.blocks import OddLevels
 from eigengossip.algorithms.rules.dsgd import DSGD
 from eigengossip.gossip.core import Gossip
 from eigengossip.spectral.estimate import Estimate
@@ -28,13 +29,16 @@ def resolved(algorithm: Algorithm, gossip: Gossip) -> Algorithm:
     """Replace ``outer=auto`` by the rule of the lower gain, leaving any codec aside.
 
     A tie goes to ``mixed``. If a gain is not known, the rule is ``local``, which never amplifies.
-    So it is for ``top-k`` on changing gossip, where what is left out can make ``mixed`` diverge.
+    So it is for ``top-k`` on changing gossip, and for ``int2`` and ``sign`` on any, where what is
+    left out can make ``mixed`` diverge.
     """
     parts = Composed.of(algorithm)
     if not parts.outer or parts.outer.rule != "auto":
         return algorithm
     local, mixed = (_with_outer(parts, rule=rule) for rule in ("local", "mixed"))
     if parts.codec and parts.codec.share and gossip.schedule.period != 1:
+        return local
+    if isinstance(parts.codec, OddLevels) and not parts.reduces:
         return local
     first, second = (_quick_gain(replace(it, codec=None), gossip) for it in (local, mixed))
     return mixed if second <= first * (1 + 1e-9) + 1e-12 else local
@@ -64,21 +68,23 @@ def max_outer_lr(parts: Composed, gossip: Gossip) -> float | None:
 def instability(algorithm: Algorithm, gossip: Gossip, gain: float | None = None) -> str | None:
     """Say so if an algorithm drives the nodes apart where plain gossip would not.
 
-    Unless the ``gain`` is given, this is kept quick, and misses what a codec alone causes.
+    Unless the ``gain`` is given, this is kept quick, and misses most of what a codec causes.
     """
     parts = as_analysed(Composed.of(algorithm))
     if parts.is_dsgd or not gossip.connected:
         return None
     if gain is None:
         gain = _quick_gain(replace(parts, codec=None), gossip, _QUICK_STEPS if parts.outer else 0)
-        gain = _quick_gain(parts, gossip) if parts.codec and gain == math.inf else gain
+        suspect = isinstance(parts.codec, OddLevels) and parts.outer and parts.outer.rule == "mixed"
+        gain = _quick_gain(parts, gossip) if parts.codec and (gain == math.inf or suspect) else gain
     if gain != math.inf or _quick_gain(Composed(DSGD()), gossip) == math.inf:
         return None
     cure = "use other gossip, or another algorithm"
     if parts.outer and parts.outer.rule == "mixed":
         limit = max_outer_lr(parts, gossip)
         lower = f"an outer-lr below {limit:.3g}" if limit else "a lower outer-lr"
-        cure = f"use outer=local, or {lower}"
+        other = "a finer codec" if isinstance(parts.codec, OddLevels) else lower
+        cure = f"use outer=local, or {other}"
     elif parts.gamma or getattr(parts.rule, "gamma", None):
         cure = "use a lower gamma"
     return (

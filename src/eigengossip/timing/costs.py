@@ -42,7 +42,8 @@ def cost_of(machines: Machines, gossip: Gossip, algorithm: Algorithm) -> Cost:
     """Return the cost of periodic gossip. Pairs with no route are given a detour."""
     seconds = machines.seconds_per_round(gossip, algorithm, detours=True)
     parts, gossip = Composed.of(algorithm), algorithm.gossip(gossip)
-    traffic, sizes = parts.traffic(gossip), message_sizes(algorithm, gossip.local_steps)
+    traffic = parts.traffic(gossip)
+    sizes = message_sizes(algorithm, gossip.local_steps, machines.layout)
     n, period = gossip.n, gossip.schedule.period or 1
     steps = [it for turn in range(period) if (it := machines.messages(traffic, turn))]
     senders, receivers = np.hstack([[it.senders, it.receivers] for it in steps])
@@ -54,9 +55,9 @@ def cost_of(machines: Machines, gossip: Gossip, algorithm: Algorithm) -> Cost:
 
 
 def ddp_cost(machines: Machines, ring: Indices, algorithm: Algorithm) -> Cost:
-    """Return the cost of DDP round a ring, with an algorithm's optimiser."""
+    """Return the cost of DDP round a ring, with an algorithm's optimiser, and its buckets."""
     size = 2 * machines.parameters * 2 * (len(ring) - 1) / len(ring)
-    models = _WEIGHTS_AND_GRADIENTS + message_sizes(algorithm, 1).state + 1  # for its buckets
+    models = _WEIGHTS_AND_GRADIENTS + message_sizes(algorithm, 1, machines.layout).state + 1
     seconds, memory = machines.ddp_seconds(ring), 4 * machines.parameters * models
     return _cost(machines, seconds, size, ring, np.roll(ring, -1), memory)
 
@@ -69,7 +70,9 @@ def _memory(machines: Machines, parts: Composed, gossip: Gossip, sizes: Sizes) -
     ranks, copies = min(site.ranks for site in machines.links.sites), parts.copies_under_way(gossip)
     chunk = min(chunk_size(width), width / timing.fragments)
     under_way = min(window(width, 4 * copies, ranks) * chunk, width / timing.fragments)
-    return 4 * (models * width / ranks + copies * under_way + _CHUNK_COPIES * chunk)
+    # FSDP2 holds a layer's gathered weights, their gradients, and the buffer that reduces those.
+    gathered = 3 * max((it.size for it in machines.layout.parameters), default=0) * (ranks > 1)
+    return 4 * (models * width / ranks + gathered + copies * under_way + _CHUNK_COPIES * chunk)
 
 
 def _cost(

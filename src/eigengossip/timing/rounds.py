@@ -12,6 +12,7 @@ import numpy as np
 
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.layout import Layout
 from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.algorithms.rows import chunks, window
 from eigengossip.algorithms.traffic import Traffic
@@ -40,6 +41,7 @@ class Machines:
     parameters: int
     compute: float
     transport: str = "sites"
+    layout: Layout = field(default_factory=Layout)
     _known: dict[Any, Messages | None] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
@@ -88,7 +90,8 @@ class Machines:
                 f"{algorithm.name} on {gossip.name} joins {' and '.join(pair)}, which have no "
                 "route; use gossip that keeps to the links, such as a plan's."
             )
-        traffic, sizes = parts.traffic(gossip), message_sizes(algorithm, gossip.local_steps)
+        traffic = parts.traffic(gossip)
+        sizes = message_sizes(algorithm, gossip.local_steps, self.layout)
         period = min(math.lcm(gossip.schedule.period or 4 * _TURNS, len(sizes.cycle)), _MOST_TURNS)
         turn = _steady(self._clocks(parts, traffic, sizes, 0.0), period)
         if self.transport == "group" or any(it.congestion == "cubic" for it in self.links.sites):
@@ -96,6 +99,13 @@ class Machines:
             interval = turn * (gossip.schedule.period or 2) / traffic.timing.fragments
             turn = _steady(self._clocks(parts, traffic, sizes, interval), period)
         return turn / traffic.gap
+
+    def seconds_of_turns(self, gossip: Gossip, algorithm: Algorithm, count: int) -> Array:
+        """Return when the slowest node is done with each of the first matrices of some gossip."""
+        parts = Composed.of(algorithm)
+        sizes = message_sizes(algorithm, gossip.local_steps, self.layout)
+        clocks = self._clocks(parts, parts.traffic(gossip), sizes, 0.0)
+        return np.array([clock.max() for clock in islice(clocks, count)])
 
     def ddp_seconds(self, ring: Indices) -> float:
         """Return the pace of DistributedDataParallel, in half precision round a ring of sites."""
@@ -152,7 +162,7 @@ class Machines:
 
         for size in cycle(sizes.cycle):
             for _ in range(timing.fragments):
-                t = traffic.next_exchange(t + 1)
+                t = timing.next_start(t + 1)
                 reach(t - sizes.early)
                 if not (step := step_of(traffic.turn(t), numbers * size)):
                     due.append((t + timing.delay, clock, 0.0))

@@ -9,17 +9,19 @@ import numpy as np
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.exchanges import PREFIX
+from eigengossip.algorithms.layout import Layout
+from eigengossip.algorithms.parts.codecs import TopK
+from eigengossip.algorithms.parts.muon import Muon
 from eigengossip.algorithms.parts.timing import Timing
 from eigengossip.algorithms.round import Round
+from eigengossip.algorithms.rows import chunks
 from eigengossip.algorithms.rules.choco import Choco
 from eigengossip.gossip.build import topology
 
 _PAIR = topology("complete:2")
-_WIDTH = 2**14  # of the model
+_WIDTH, _CHUNKS = 2**14, 8  # of a model of which nothing is known, and of a large one
 _ROUNDS = 1024  # for which a user's rule is watched
-# Elementwise passes, as timed on a CPU: before a fragment is sent, and for each that arrives.
-_CODEC_PASSES = {None: (1, 1), "bfloat16": (2, 2), "int8": (7, 2), "int4": (7, 2)}
-_SPARSE_PASSES, _OUTER_PASSES = (20, 48), 4
+_OUTER_PASSES = 4
 _FEEDBACK_PASSES = 4  # which a precise codec needs only where it sends changes
 
 
@@ -41,45 +43,63 @@ class Sizes(NamedTuple):
     state: float
 
 
-def message_sizes(algorithm: Algorithm, local_steps: int) -> Sizes:
+def message_sizes(algorithm: Algorithm, local_steps: int, layout: Layout | None = None) -> Sizes:
     """Return the sizes under gossip of so many local steps. A user's rule may skip exchanges."""
-    parts = Composed.of(algorithm)
+    parts, layout = Composed.of(algorithm), _sample(layout or Layout())
     if parts.preset:
-        return _of_preset(replace(parts, timing=Timing(), options=()))
+        return _of_preset(replace(parts, timing=Timing(), options=()), layout)
     gap = parts.timing.every * local_steps
-    return _watched(replace(parts, timing=Timing(parts.timing.every)), gap, max(2, _ROUNDS // gap))
+    parts = replace(parts, timing=Timing(parts.timing.every))
+    rounds = _ROUNDS * _WIDTH // max(_WIDTH, layout.width)
+    return _watched(parts, gap, max(2, rounds // gap), layout)
 
 
 def passes(parts: Composed) -> tuple[float, float]:
     """Return a node's work on an exchange, in elementwise passes: once, and for each message."""
-    own, each = _CODEC_PASSES.get(parts.codec.kind if parts.codec else None, _SPARSE_PASSES)
+    own, each = parts.codec.passes if parts.codec else (1, 1)
     if isinstance(parts.rule, Choco):
-        own, each = _SPARSE_PASSES
+        own, each = TopK.passes
     if parts.feeds_back and parts.codec and parts.codec.precise:
         own += _FEEDBACK_PASSES
     return own + _OUTER_PASSES * bool(parts.outer), each
 
 
 @lru_cache(256)
-def _of_preset(parts: Composed) -> Sizes:
+def _of_preset(parts: Composed, layout: Layout) -> Sizes:
     """Watch one exchange, as a built-in rule sends the same in each, whenever that is."""
-    return _watched(parts, 1, 1)
+    shaped = not parts.built_in or isinstance(parts.optimizer, Muon)
+    return _watched(parts, 1, 1, layout if shaped else Layout())
 
 
-def _watched(parts: Composed, gap: int, count: int) -> Sizes:
-    traffic = replace(
-        parts.traffic(_PAIR), gossip=replace(_PAIR, local_steps=gap // parts.timing.every)
+@lru_cache(8)
+def _sample(layout: Layout) -> Layout:
+    """Return a model's layout, or that of some chunks of a large one, at even distances."""
+    cuts = chunks(slice(0, layout.width), layout.width)
+    if len(cuts) == 1:
+        return layout
+    chosen = cuts[len(cuts) // (2 * _CHUNKS) :: -(-len(cuts) // _CHUNKS)]
+    return Layout.joined([it for cut in chosen for it in layout.cut(cut).parameters])
+
+
+def _watched(parts: Composed, gap: int, count: int, layout: Layout) -> Sizes:
+    traffic = parts.traffic(replace(_PAIR, local_steps=gap // parts.timing.every))
+    x = np.linspace(0.1, 0.9, 2 * (width := layout.width or _WIDTH), dtype=np.float32).reshape(
+        2, -1
     )
-    x = np.linspace(0.1, 0.9, 2 * _WIDTH, dtype=np.float32).reshape(2, -1)
     state, sizes = parts.start(x), []
     with np.errstate(all="ignore"):
         for t in range(count * gap):
-            now = Round(0.1, 0.0, lambda rows: rows, lambda: x, 0.0, t, traffic)
+            now = Round(0.1, 0.0, lambda rows: rows, lambda: x, 0.0, t, traffic, layout)
             state = parts.step(x, x, state, now)[1]
-            sizes.append(now.sent / _WIDTH)
-    kept = sum(np.size(value) for key, value in state.items() if not key.startswith(PREFIX))
-    state_size = round(kept / x.size, 2) + 2 * bool(parts.outer)
-    return Sizes(_cycle(sizes[gap - 1 :: gap]), parts.early_message(x) is not None, state_size)
+            sizes.append(now.sent / width)
+    outer = f"{PREFIX}0.0.anchor", f"{PREFIX}0.0.momentum", f"{PREFIX}0.0.outer."
+    kept = sum(
+        np.size(value)
+        for key, value in state.items()
+        if not key.startswith(PREFIX) or (parts.outer and key.startswith(outer))
+    )
+    early = parts.early_message(x) is not None
+    return Sizes(_cycle(sizes[gap - 1 :: gap]), early, round(kept / x.size, 2))
 
 
 def _cycle(sizes: list[float]) -> tuple[float, ...]:

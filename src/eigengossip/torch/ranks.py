@@ -2,6 +2,7 @@
 
 from eigengossip.runtime.checkpoints.job import load_checkpoint, save_checkpoint
 from eigengossip.runtime.errors import PeerError, PeerWarning
+from eigengossip.runtime.layout import hidden_matrices
 from eigengossip.runtime.membership.launch import join
 from eigengossip.runtime.monitor import Stats
 from eigengossip.runtime.optimizer import GossipOptimizer
@@ -12,6 +13,7 @@ __all__ = [
     "PeerError",
     "PeerWarning",
     "Stats",
+    "hidden_matrices",
     "join",
     "load_checkpoint",
     "probe",

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from eigengossip.algorithms.options import value_of
-from eigengossip.algorithms.rows import BLOCK, Rows, cast, empty, namespace, zeros
-from eigengossip.core.limits import choice, number
+from eigengossip.algorithms.layout import Layout, Parameter
+from eigengossip.algorithms.parts.part import Part
+from eigengossip.algorithms.rows import Rows, cast, namespace, zeros
 
 _MOST_SHORT = 2**31  # entries whose positions fit 32 bits
 
@@ -42,91 +43,85 @@ class Encoded(NamedTuple):
         return self.decode(*self.parts)
 
 
+class Codec(Part):
+    """What shrinks a message. Subclass it, and define `encode` and `decode`.
+
+    As the ``compress`` of an algorithm it is given differences, so what one message leaves out goes
+    with a later one. To use it in a rule of your own, call it with the rows and ``now.layout``.
+    """
+
+    #: About the share of a message's squared length that it keeps, or None if that is most of it.
+    share: float | None = 0.1
+    #: Its time, in elementwise passes over a message: to encode it, and for each that arrives.
+    passes: ClassVar[tuple[float, float]] = (20, 48)
+    #: Whether it can send a model as it is, if that is exchanged in every step.
+    precise: ClassVar[bool] = False
+    #: Whether it gives the same for whole blocks of 64 entries, however those are grouped.
+    by_entry: ClassVar[bool] = False
+
+    def encode(self, v: Rows, parameter: Parameter) -> tuple[Rows, ...]:
+        """Return the arrays that travel for one tensor, which comes as ``(rows, *shape)``.
+
+        Each has those rows too. Their shapes and types may depend on the parameter alone, and their
+        bytes are the size of the message.
+        """
+        raise NotImplementedError(f"{self} is a Codec, and must define encode.")
+
+    def decode(self, arrays: tuple[Rows, ...], parameter: Parameter) -> Rows:
+        """Return what some arrays from `encode` stand for."""
+        raise NotImplementedError(f"{self} is a Codec, and must define decode.")
+
+    def __call__(self, v: Rows, layout: Layout | None = None) -> Encoded:
+        """Return the message that stands for some rows."""
+        tensors, xp, dtype = (layout or Layout()).split(v), namespace(v), v.dtype
+        parameters, coded = [it for it, _ in tensors], [self.encode(a, it) for it, a in tensors]
+        if not all(isinstance(it, tuple) and {len(a) for a in it} == {len(v)} for it in coded):
+            raise ValueError(f"{self}.encode must return a tuple of arrays, each with v's rows.")
+        # A message must outlast changes to v, of which an array may be a view.
+        parts, counts = tuple(_copy(a) for own in coded for a in own), list(map(len, coded))
+
+        def decode(*parts: Rows) -> Rows:
+            arrays, rows = iter(parts), len(parts[0])
+            found = [
+                self.decode(tuple(islice(arrays, count)), it).reshape(rows, it.size)
+                for it, count in zip(parameters, counts, strict=True)
+            ]
+            return cast(xp.hstack(found), dtype)
+
+        return Encoded(parts, sum(math.prod(a.shape[1:]) * a.itemsize for a in parts), decode)
+
+
 @dataclass(frozen=True)
-class Codec:
-    """A compressor, from `codec`. Called with rows, it returns the message that stands for them."""
+class Bfloat16(Codec):
+    """Each entry, rounded to 8 significant bits."""
 
-    kind: str
-    share: float | None = None
+    share, passes, precise, by_entry = None, (2, 2), True, True
 
-    def __call__(self, v: Rows) -> Encoded:
+    def __call__(self, v: Rows, layout: Layout | None = None) -> Encoded:
         """Encode each row."""
-        if self.share is not None:
-            return top_k(v, self.share)
-        return (
-            bfloat16(v) if self.kind == "bfloat16" else integers(v, 4 if self.kind == "int4" else 8)
-        )
-
-    @property
-    def precise(self) -> bool:
-        """Whether it can send a model as it is, if that is exchanged in every step."""
-        return self.kind == "bfloat16"
+        return bfloat16(v)
 
     def __str__(self) -> str:
-        return self.kind if self.share is None else f"{self.kind}:{self.share}"
+        return "bfloat16"
 
 
-def codec(name: str | Codec) -> Codec:
-    """Return ``bfloat16``, ``int8``, ``int4`` or ``top-k:SHARE``, for an algorithm of your own.
+@dataclass(frozen=True)
+class TopK(Codec):
+    """A share of the entries, the largest."""
 
-    Pass its message to `Round.mix`, `Round.correction` or `Round.swap`, which count its bytes.
+    share: float
 
-    Examples
-    --------
-    >>> message = codec("top-k:0.5")(np.array([[1.0, -4.0, 2.0, 3.0]]))
-    >>> message.decoded(), message.bytes_each
-    (array([[ 0., -4.,  0.,  3.]]), 24)
-    """
-    word, _, given = str(name).partition(":")
-    kind = choice("codec", word, ("bfloat16", "int8", "int4", "top-k"))
-    if kind == "top-k":
-        share = value_of(given.strip() or "0.01")
-        return Codec(kind, number("The share of top-k", share, positive=True, most=1))
-    if given:
-        raise ValueError(f"The codec {kind} takes no number; write just {kind}.")
-    return Codec(kind)
+    def __call__(self, v: Rows, layout: Layout | None = None) -> Encoded:
+        """Encode each row."""
+        return top_k(v, self.share)
+
+    def __str__(self) -> str:
+        return f"top-k:{self.share}"
 
 
 def decoded(message: Rows | Encoded) -> Rows:
     """Return a message as its receivers see it."""
     return message.decoded() if isinstance(message, Encoded) else message
-
-
-def integers(v: Rows, bits: int) -> Encoded:
-    """Round to the nearest of ``2^bits - 1`` levels, which span each block of 64 entries."""
-    (rows, width), top, xp, dtype = v.shape, 2 ** (bits - 1) - 1, namespace(v), v.dtype
-    count, size = -(-width // BLOCK), math.ceil(width * bits / 8)
-    if width % BLOCK:
-        padded = xp.zeros((rows, count * BLOCK), dtype=xp.float32, device=v.device)
-        padded[:, :width], v = v, padded
-    blocks = cast(v, xp.float32).reshape(rows, count, BLOCK)
-    levels = xp.abs(blocks, out=empty(blocks, xp.float32))
-    scales = bfloat16(xp.amax(levels, 2) / top).decoded()
-    xp.divide(blocks, (scales + (scales == 0))[:, :, None], out=levels)
-    xp.clip(xp.round(levels, out=levels), -top, top, out=levels)
-
-    def decode(levels: Rows, scales: Rows) -> Rows:
-        (values := empty(levels, xp.float32))[:] = levels
-        blocks = values.reshape(*scales.shape, BLOCK)
-        blocks *= scales[:, :, None]
-        return cast(values[:, :width], dtype)
-
-    def pack(levels: Rows, scales: Rows) -> tuple[Rows, Rows]:
-        """Put the second half of the levels in the high bits. Neighbours would be far slower."""
-        if bits == 4:
-            levels = (levels[:, :size] & 15).add_(levels[:, size : 2 * size], alpha=16)
-        return levels[:, :size], scales.bfloat16()
-
-    def unpack(_: object, packed: Rows, scales: Rows) -> tuple[Rows, Rows]:
-        if bits == 8:
-            return xp.nn.functional.pad(packed, (0, count * BLOCK - size)), scales.float()
-        levels = packed.new_zeros(len(packed), count * BLOCK)
-        xp.mul(packed, 16, out=levels[:, :size]).bitwise_right_shift_(4)
-        xp.bitwise_right_shift(packed, 4, out=levels[:, size : 2 * size])
-        return levels, scales.float()
-
-    parts = cast(levels, xp.int8).reshape(rows, count * BLOCK), scales
-    return Encoded(parts, size + 2 * count, decode, Packing(pack, unpack, scaled=not width % BLOCK))
 
 
 def top_k(v: Rows, share: float) -> Encoded:
@@ -170,6 +165,10 @@ def narrowed(v: Rows, dtype: Any) -> Encoded:
 def sparse_delta(width: int, share: float) -> float:
     """Return delta for `top_k` and `random_k`: the share of whole entries that they keep."""
     return _count(width, share) / width
+
+
+def _copy(array: Rows) -> Rows:
+    return array.copy() if isinstance(array, np.ndarray) else array.clone()
 
 
 def _count(width: int, share: float) -> int:

@@ -7,12 +7,19 @@ all nodes share, until the first.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 
-from eigengossip.algorithms.parts.codecs import Codec
-from eigengossip.algorithms.parts.outer import Outer
+from eigengossip.algorithms.parts.blocks import OddLevels
+from eigengossip.algorithms.parts.codecs import Codec, Encoded
+from eigengossip.algorithms.parts.outer import OuterStep
 from eigengossip.algorithms.round import Handle, Round
 from eigengossip.algorithms.rows import Rows, State
 from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.schedules import Schedule
+
+#: By the bits of a codec: the weight that a node can give to its neighbours' copies, on symmetric
+#: and on directed gossip. Under more, nodes that keep little of their own can drift apart.
+_MOST_WEIGHT = {2: (1.0, 0.3), 1: (0.6, 0.15)}
 
 
 def possible(gossip: Gossip) -> bool:
@@ -21,23 +28,26 @@ def possible(gossip: Gossip) -> bool:
 
 
 def scheme(
-    codec: Codec, gossip: Gossip, outer: Outer | None
+    codec: Codec, gossip: Gossip, outer: OuterStep | None
 ) -> tuple[Callable[..., Handle], float]:
     """Return the way to use a coarse codec on some gossip, and the default for its gamma.
 
-    Copies take the least memory. But top-k leaves them stale, and then needs a small gamma.
+    Copies take the least memory. But coarse codecs leave them stale, and then need a small gamma.
     """
     if not possible(gossip):
         return against_nothing, 1.0
     if gossip.symmetric and (gossip.period is None or codec.share):
         return against_links, 1.0
-    gain = outer.gain if outer and outer.rule == "mixed" else 1
-    return against_copies, min(1, 2 * codec.share / max(1, gain)) if codec.share else 1.0
+    gain = max(1, outer.gain) if outer and outer.rule == "mixed" else 1
+    if isinstance(codec, OddLevels):
+        most = _MOST_WEIGHT[codec.bits][not gossip.symmetric]
+        return against_copies, most / max(most, _weight_of_others(gossip.schedule))
+    return against_copies, min(1, 2 * codec.share / gain) if codec.share else 1.0
 
 
 def against_nothing(y: Rows, codec: Codec, gamma: float, state: State, now: Round) -> Handle:
     """Give ``gamma (W - I) y``, with y encoded as it is, which only a precise codec can do."""
-    correction = now.start_correction(codec(y))
+    correction = now.start_correction(codec(y, now.layout))
     return lambda: gamma * correction()
 
 
@@ -52,8 +62,23 @@ def against_copies(y: Rows, codec: Codec, gamma: float, state: State, now: Round
         initial = state.pop("initial", 0 * y)
         for turn in range(period):
             state |= {f"copy.{turn}": 1 * initial, f"sum.{turn}": 0 * y}
-    copy, total = (f"{key}.{now.traffic.turn(now.index)}" for key in ("copy", "sum"))
-    message = codec(now.plus(y, state[copy], -1, into=None))
+    keys = [f"{key}.{now.traffic.turn(now.index)}" for key in ("copy", "sum")]
+    if now.code_change(y, codec, state[keys[0]], total := state[keys[1]]):
+        return lambda: total if gamma == 1 else gamma * total
+    return choco(y, lambda change: codec(change, now.layout), gamma, state, keys, now)
+
+
+def choco(
+    y: Rows,
+    encode: Callable[[Rows], Encoded],
+    gamma: float,
+    state: State,
+    keys: list[str],
+    now: Round,
+) -> Handle:
+    """Do that for one matrix, given the state's keys of the copy and of the sum."""
+    copy, total = keys
+    message = encode(now.plus(y, state[copy], -1, into=None))
     state[copy] = now.plus(state[copy], message, into=state[copy])
     add = now.start_adding(state[total], message)
 
@@ -73,7 +98,7 @@ def against_links(y: Rows, codec: Codec, gamma: float, state: State, now: Round)
     edges = now.edges
     if "shared" not in state:
         state["shared"] = state.pop("initial", 0 * y)[[0] * edges.capacity]
-    message = codec(edges.gather(y) - state["shared"][edges.places])
+    message = codec(edges.gather(y) - state["shared"][edges.places], now.layout)
     swap = now.start_swap(message)
 
     def finish() -> Rows:
@@ -96,7 +121,13 @@ def against_mean(y: Rows, codec: Codec, state: State, now: Round) -> Handle:
     return finish
 
 
-def copies(codec: Codec, gossip: Gossip, outer: Outer | None) -> int:
+@lru_cache(16)
+def _weight_of_others(schedule: Schedule) -> float:
+    mixings = (schedule.mixing(turn, 0) for turn in range(schedule.period or 1))
+    return 1 - min(float(min(it.direct.diagonal() + (it.left * it.right).sum(1))) for it in mixings)
+
+
+def copies(codec: Codec, gossip: Gossip, outer: OuterStep | None) -> int:
     """Return about how many models a node keeps for a coarse codec on some gossip."""
     if not possible(gossip):
         return 1

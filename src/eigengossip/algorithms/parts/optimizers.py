@@ -4,6 +4,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import ClassVar
 
+from eigengossip.algorithms.parts.part import Part
 from eigengossip.algorithms.round import Round
 from eigengossip.algorithms.rows import Rows, State
 from eigengossip.core.grids import grid_around
@@ -16,10 +17,14 @@ def require_decay(name: str, value: float) -> None:
         raise ValueError(f"{name} must be below 1, or nothing is ever forgotten; try 0.9.")
 
 
-@dataclass(frozen=True)
-class SGD:
-    """Descends along the gradient. The other optimisers differ from it in their `direction`."""
+class Optimizer(Part):
+    """A node's own update. Subclass it, and define `direction`.
 
+    Its state holds arrays with a row for each node, and must not be changed in place.
+    """
+
+    #: Whether its direction is linear in the gradients. If not, noise gains are those of SGD.
+    linear: ClassVar[bool] = False
     #: Whether weight decay shrinks the parameters directly, rather than joining the gradient.
     decoupled: ClassVar[bool] = True
     #: The weight decay where none is given.
@@ -29,8 +34,8 @@ class SGD:
         """Return the state before the first step."""
         return {}
 
-    def direction(self, gradient: Rows, state: State) -> tuple[Rows, State]:
-        """Return what to descend along, and the next state."""
+    def direction(self, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
+        """Return what to descend along, and the next state. ``now.layout`` has the tensors."""
         return gradient, state
 
     def descend(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
@@ -38,12 +43,19 @@ class SGD:
         if now.weight_decay and not self.decoupled:
             gradient, now = gradient + now.weight_decay * x, copy(now)
             now.weight_decay = 0.0
-        direction, state = self.direction(gradient, state)
+        direction, state = self.direction(gradient, state, now)
         return now.descend(x, direction), state
 
     def step_sizes(self, for_sgd: list[float]) -> list[float]:
         """Return the default grid of step sizes, given the one that suits plain SGD."""
         return for_sgd
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """Along the gradient."""
+
+    linear = True
 
 
 @dataclass(frozen=True)
@@ -60,7 +72,7 @@ class Momentum(SGD):
         """Start at rest."""
         return {"momentum": 0 * x}
 
-    def direction(self, gradient: Rows, state: State) -> tuple[Rows, State]:
+    def direction(self, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
         """Return the momentum."""
         momentum = self.beta * state["momentum"] + gradient
         return momentum, {"momentum": momentum}
@@ -73,14 +85,14 @@ class Momentum(SGD):
 class Nesterov(Momentum):
     """Nesterov's momentum: along ``g + beta m``."""
 
-    def direction(self, gradient: Rows, state: State) -> tuple[Rows, State]:
+    def direction(self, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
         """Look one step ahead."""
-        momentum, state = super().direction(gradient, state)
+        momentum, state = super().direction(gradient, state, now)
         return self.beta * momentum + gradient, state
 
 
 @dataclass(frozen=True)
-class Adam(SGD):
+class Adam(Optimizer):
     """Along the running mean of the gradients, over the root of that of their squares."""
 
     decoupled = False
@@ -98,7 +110,7 @@ class Adam(SGD):
         weights = {"mean_weight": 0 * x[:, :1], "square_weight": 0 * x[:, :1]}
         return {"mean": 0 * x, "square": 0 * x} | weights
 
-    def direction(self, gradient: Rows, state: State) -> tuple[Rows, State]:
+    def direction(self, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
         """Return the normalised mean."""
         news = {
             "mean": (self.beta1, gradient),
@@ -132,6 +144,3 @@ class DecoupledAdam(Adam):
     """That of the algorithm ``adam``."""
 
     decoupled = True
-
-
-OPTIMIZERS = {"sgd": SGD, "momentum": Momentum, "nesterov": Nesterov, "adam": Adam, "adamw": AdamW}

@@ -1,9 +1,10 @@
-"""CHOCO-SGD."""
+"""CHOCO-SGD as published: the error feedback of ``compress``, on the whole model at once."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from eigengossip.algorithms.base import Algorithm, require_one_step, require_static
-from eigengossip.algorithms.parts import codecs, qsgd
+from eigengossip.algorithms.parts import codecs, feedback, qsgd
 from eigengossip.algorithms.parts.codecs import Encoded
 from eigengossip.algorithms.round import Round
 from eigengossip.algorithms.rows import Rows, State
@@ -62,9 +63,9 @@ class Choco(Algorithm):
         x = now.descend(x, gradient)
         if not now.exchanges:
             return x, state
-        message = self._compress(x - state["public"], now)
-        public, pull = state["public"] + message.decoded(), state["pull"] + now.correction(message)
-        return x + self.consensus_step(x.shape[1]) * pull, {"public": public, "pull": pull}
+        encode, gamma = partial(self._compress, now), self.consensus_step(x.shape[1])
+        correction = feedback.choco(x, encode, gamma, state := dict(state), ["public", "pull"], now)
+        return x + correction(), state
 
     def consensus_step(self, width: int) -> float:
         """Return gamma for a model of so many parameters."""
@@ -73,7 +74,7 @@ class Choco(Algorithm):
         delta = codecs.sparse_delta(width, self.random_k or self.top_k or _DEFAULT_SHARE)
         return delta / 2 if self.random_k else min(1, 2 * delta)
 
-    def _compress(self, v: Rows, now: Round) -> Encoded:
+    def _compress(self, now: Round, v: Rows) -> Encoded:
         if self.bits:
             return qsgd.quantised(v, self.bits, now.uniform)
         if self.random_k:

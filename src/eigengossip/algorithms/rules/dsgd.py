@@ -1,4 +1,4 @@
-"""Decentralized SGD in both orders, and the baselines that are D-SGD on other gossip."""
+"""Decentralized SGD in both orders, and the baselines."""
 
 from dataclasses import dataclass
 
@@ -48,12 +48,40 @@ class Overlap(Algorithm):
         return now.add_correction(now.descend(x, gradient), x), state
 
 
-class Baseline(DSGD):
-    """D-SGD on gossip of its own, which takes only its size and its local steps from a topology."""
+class Baseline(Algorithm):
+    """A rule on gossip of its own, which takes only its size and local steps from a topology."""
+
+
+class Reducing(Baseline):
+    """A rule whose exchanges are all-reduces."""
+
+    def messages_per_round(self, gossip: Gossip) -> float:
+        """Count what a ring all-reduce sends, which is far less than a model to every node."""
+        return 2 * (gossip.n - 1) / gossip.n / gossip.local_steps
 
 
 @dataclass(frozen=True)
-class AllReduce(Baseline):
+class DDP(Reducing):
+    """Average the gradients exactly, and then descend. All nodes hold one model."""
+
+    label = "ddp"
+    needs_every_node = elementwise = True
+    refuses = dict.fromkeys(
+        ("every", "outer", "compress", "fragments", "delay"),
+        "it averages the gradients of each step (all-reduce averages models, and takes them all)",
+    )
+
+    def gossip(self, given: Gossip) -> Gossip:
+        """Return the complete graph."""
+        return topology(f"complete:{given.n}")
+
+    def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
+        """Advance one round."""
+        return now.descend(x, now.mix(gradient)), state
+
+
+@dataclass(frozen=True)
+class AllReduce(DSGD, Reducing):
     """Average all nodes exactly."""
 
     label = "all-reduce"
@@ -62,10 +90,6 @@ class AllReduce(Baseline):
         """Return the complete graph."""
         every = given.local_steps
         return topology(f"complete:{given.n}", local_steps=every if every > 1 else None)
-
-    def messages_per_round(self, gossip: Gossip) -> float:
-        """Count what a ring all-reduce sends, which is far less than a model to every node."""
-        return 2 * (gossip.n - 1) / gossip.n / gossip.local_steps
 
 
 @dataclass(frozen=True)
@@ -84,7 +108,7 @@ class LocalSGD(AllReduce):
 
 
 @dataclass(frozen=True)
-class NoCommunication(Baseline):
+class NoCommunication(DSGD, Baseline):
     """Let every node train alone."""
 
     label = "no-communication"

@@ -20,8 +20,10 @@ from eigengossip.gossip.mixing import TOLERANCE, Mixing
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.random import EquiDyn, RandomLinks, RandomMatching
 from eigengossip.gossip.schedules import Circulants, Cycle, Schedule, Shifts, Uniform
+from eigengossip.gossip.scripted import Scripted
 from eigengossip.gossip.spec import MAX_NODES
 from eigengossip.gossip.steps import MAX_STEPS, Steps
+from eigengossip.io.fingerprints import fingerprint
 
 FORMAT = "eigengossip.gossip"
 VERSION = 1
@@ -49,6 +51,8 @@ def encode(gossip: Gossip) -> dict[str, Any]:
 
 def identity(gossip: Gossip) -> str:
     """Return what decides the matrices, as the gossip file has it."""
+    if isinstance(own := gossip.schedule, Scripted):
+        return fingerprint(own.function, own.build, gossip.local_steps)
     document = encode(gossip)
     keys = ("nodes", "links", "schedule", "steps", "chebyshev", "local_steps", "seed")
     return json.dumps([document[key] for key in keys])
@@ -75,7 +79,7 @@ def _encode_schedule(schedule: Schedule) -> dict[str, Any]:
             return {"kind": "random-matching"}
         case EquiDyn():
             return {"kind": "equidyn", "weight": schedule.weight, "directed": schedule.directed}
-    raise ValueError(f"A gossip file cannot hold a schedule of type {type(schedule).__name__}.")
+    raise ValueError("A gossip file cannot hold a function of the round; give that a period.")
 
 
 def _encode_mixing(mixing: Mixing) -> dict[str, Any]:

@@ -34,6 +34,11 @@ def trained_parameters(
     chosen, known = set(held), set(model.parameters())
     if not chosen & known:
         raise ValueError("The optimiser trains no parameter of the model; build it on this one.")
+    if any(type(p) is nn.Parameter and p.numel() and not p.data_ptr() for p in chosen - known):
+        raise ValueError(
+            "The optimiser holds what FSDP2 had gathered for a forward pass, and would not train "
+            "it; build the optimiser before that pass, or call model.reshard() first."
+        )
     named = {plain_name(name): p for name, p in model.named_parameters() if p in chosen}
     named |= {f"number {k} of the optimiser": p for k, p in enumerate(held) if p not in known}
     if named.keys() <= set(local):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from eigengossip.algorithms.layout import Layout
 from eigengossip.algorithms.rows import chunks, shifted, slices
 from eigengossip.core.tensors import empty, kept
 from eigengossip.runtime.lazy import Lazy
@@ -57,6 +58,8 @@ class Columns:
     ----------
     fragments, held, chunks
         For each fragment: its place among these columns, that in the rank's row, and its chunks.
+    layout
+        That of the row, or of the whole model if that is gathered.
     own_messages
         Whether each rank of a site has other columns.
     gathers, dealt
@@ -64,6 +67,7 @@ class Columns:
     """
 
     gathers = dealt = False
+    layout = Layout()
 
     def __init__(
         self, row: Row, fragments: int, *, offload: bool, own_messages: bool = False
@@ -82,6 +86,10 @@ class Columns:
     def access(self, row: Row, purpose: str = "a step") -> Access:
         """Return the access to these columns of a row like the parameters'."""
         return Access(lambda it: row.read(it.own), lambda it, new: row.__setitem__(it.own, new))
+
+    def layout_of(self, chunk: Chunk) -> Layout:
+        """Return that of a chunk's columns."""
+        return self.layout.cut(chunk.own)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Return memory for the state of the exchanges."""
@@ -212,6 +220,10 @@ class Gathered(Columns):
                 spread[chunk.own] = values
 
         return Access(lambda chunk: spread.gather(chunk.wave), write)
+
+    def layout_of(self, chunk: Chunk) -> Layout:
+        """Return that of the model's columns that this rank takes."""
+        return self.layout.cut(chunk.wave.get(self._ranks.rank, slice(0, 0)))
 
 
 def waves(width: int, fragments: int, ranks: int, dealt: bool) -> list[list[dict[int, slice]]]:

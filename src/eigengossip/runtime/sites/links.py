@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from eigengossip.algorithms.layout import Layout
 from eigengossip.algorithms.parts.codecs import Codec, Encoded, decoded
 from eigengossip.algorithms.round import Message
 from eigengossip.core.tensors import all_finite, empty, on_host
@@ -77,10 +78,12 @@ class Links:
         # By the clock, a late answer would otherwise keep this chunk's link from its next exchange.
         late = slot.background and self._exchange.traffic.timing.seconds and self._awaits(key)
         earlier = self._pulls(slot, key) if late else []
+        for weight, pull in earlier if isinstance(message, Tensor) else ():
+            message = torch.add(decoded(message), pull, alpha=weight)  # or it would overshoot
         messages, whole = {}, None
         for site, pairing in self._begin(slot, key, message)[0].items():
             if self._codec and (shared := self._kept[pairing].shared.get(key)) is not None:
-                messages[site, pairing] = self._coded(decoded(message), shared)
+                messages[site, pairing] = self._coded(decoded(message), shared, slot.layout)
             else:
                 whole = private(message) if whole is None else whole
                 messages[site, pairing] = whole
@@ -103,9 +106,9 @@ class Links:
         else:
             shared.copy_(self._fetched(shared).add_(change))
 
-    def _coded(self, values: Tensor, shared: Tensor) -> Message:
+    def _coded(self, values: Tensor, shared: Tensor, layout: Layout | None = None) -> Message:
         assert self._codec
-        return self._codec(torch.sub(values, self._fetched(shared), out=_like(values)))
+        return self._codec(torch.sub(values, self._fetched(shared), out=_like(values)), layout)
 
     def _fetched(self, shared: Tensor) -> Tensor:
         return self.columns.fetched(shared)

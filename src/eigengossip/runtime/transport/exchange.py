@@ -113,11 +113,11 @@ class Exchange(Messenger):
         if slot.idle:
             return lambda: (v, torch.zeros_like(v))
         parts, own = slices(v.shape[1], self.peers.size), self.peers.rank
-        coded = [codec(v[:, part]) for part in parts]
+        coded = [codec(v[:, part], slot.layout.cut(part)) for part in parts]
         error = v.sub_(torch.cat([message.decoded() for message in coded], 1))
 
         def average(rows: list[Tensor]) -> Message:
-            handed = codec(exact := torch.cat(rows).mean(0)[None])
+            handed = codec(exact := torch.cat(rows).mean(0)[None], slot.layout.cut(parts[own]))
             error[:, parts[own]] += len(rows) * (exact - handed.decoded())
             return handed
 

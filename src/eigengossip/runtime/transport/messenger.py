@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from eigengossip.algorithms.layout import Layout
 from eigengossip.algorithms.traffic import Route, Traffic
 from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.transport.peers import PARTING_SECONDS, Parcels, Peers, Transfer, in_thread
@@ -39,6 +40,8 @@ class Slot:
         If it is sent ahead, the bytes that count once it is used.
     halfway
         What an all-reduce has to do between its start and its end.
+    layout
+        That of a chunk's columns.
     """
 
     round: int
@@ -55,16 +58,17 @@ class Slot:
     courier: Any = None
     unpaid: list[int] | None = None
     halfway: list[Callable[[], None]] = field(default_factory=list)
+    layout: Layout = field(default_factory=Layout)
 
     @property
     def name(self) -> str:
         """What messages call it."""
         return f"round {self.round}" + (f", message {self.message}" if self.message else "")
 
-    def of_chunk(self, number: int | None, *, first: bool) -> "Slot":
+    def of_chunk(self, number: int | None, layout: Layout, *, first: bool) -> "Slot":
         """Return that of a chunk, which may be among the ``first`` to be under way."""
         early, idle = first and not (self.own or self.background), self.idle or number is None
-        return replace(self, chunk=number or 0, idle=idle, early=early, halfway=[])
+        return replace(self, chunk=number or 0, idle=idle, early=early, halfway=[], layout=layout)
 
     def pass_on(self) -> None:
         """Do what is due `halfway`, once."""
@@ -256,7 +260,7 @@ class Messenger:
             self._regular &= not self._expected.pop(missed).inboxes
         timing, opened = self.traffic.timing, 0
         while self._regular and (
-            usual := self._usual.get(timing.starting(t := self.traffic.next_exchange(t)))
+            usual := self._usual.get(timing.starting(t := timing.next_start(t)))
         ):
             size = sum(it.numel() * kind.itemsize for own in usual.values() for it, kind in own)
             if opened >= self.traffic.inboxes(size, len(self._under_way)):

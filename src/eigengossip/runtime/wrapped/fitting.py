@@ -8,24 +8,26 @@ from torch.optim import Optimizer
 
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.parts import optimizers
+from eigengossip.algorithms.parts.muon import Muon
 from eigengossip.runtime.wrapped.combined import parameters_of, stepping
 
 
 def applied(algorithm: Composed, optimizer: Optimizer) -> Composed:
     """Return the parts that are left to apply, as the wrapped optimiser is one of them.
 
-    The names ``momentum`` and ``adam`` keep their own around plain SGD, which only descends.
+    The names ``momentum`` and ``adam`` keep theirs around plain SGD, and so does a user's own.
     """
-    if algorithm.named_for_optimizer and _families(optimizer) == {optimizers.SGD}:
+    if algorithm.brings_optimizer and _families(optimizer) == {optimizers.SGD}:
         return algorithm
     return replace(algorithm, optimizer=optimizers.SGD())
 
 
 def warn_if_other(algorithm: Composed, optimizer: Optimizer) -> None:
     """Tell the user if the algorithm names another kind of optimiser than the wrapped one."""
-    asked = algorithm.named_for_optimizer or "optimizer" in dict(algorithm.options)
-    families = optimizers.Adam, optimizers.Momentum, optimizers.SGD
-    named = next(kind for kind in families if isinstance(algorithm.optimizer, kind))
+    asked = algorithm.brings_optimizer or "optimizer" in dict(algorithm.options)
+    asked |= isinstance(algorithm.optimizer, Muon)
+    families = Muon, optimizers.Adam, optimizers.Momentum, optimizers.SGD
+    named = next((kind for kind in families if isinstance(algorithm.optimizer, kind)), None)
     if (
         asked
         and applied(algorithm, optimizer) is not algorithm
@@ -49,6 +51,11 @@ def require_fitting(algorithm: Composed, optimizer: Optimizer) -> None:
             f"{algorithm.name} would drop the imaginary part of a complex parameter; use top-k or "
             "no codec, or hold the parameter as torch.view_as_real does."
         )
+    if not algorithm.optimizer.built_in and _families(optimizer) != {optimizers.SGD}:
+        raise ValueError(
+            f"{algorithm.optimizer} gives the direction, along which the wrapped optimiser has "
+            "only to step; wrap plain SGD, with the learning rate and any weight decay."
+        )
     if algorithm.preset == "quasi-global" and _families(optimizer) != {optimizers.SGD}:
         raise ValueError(
             "quasi-global has a momentum of its own, which the wrapped optimiser's would multiply; "
@@ -56,11 +63,13 @@ def require_fitting(algorithm: Composed, optimizer: Optimizer) -> None:
         )
 
 
-def _families(optimizer: Optimizer) -> set[type[optimizers.SGD] | None]:
+def _families(optimizer: Optimizer) -> set[type[optimizers.Optimizer] | None]:
     return set(map(_family, stepping(optimizer)))
 
 
-def _family(optimizer: Optimizer) -> type[optimizers.SGD] | None:
+def _family(optimizer: Optimizer) -> type[optimizers.Optimizer] | None:
+    if "muon" in type(optimizer).__name__.lower():
+        return Muon
     if isinstance(optimizer, optim.SGD):
         heavy = any(group["momentum"] for group in optimizer.param_groups)
         return optimizers.Momentum if heavy else optimizers.SGD

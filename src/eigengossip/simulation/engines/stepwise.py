@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from eigengossip.algorithms.layout import Layout
 from eigengossip.algorithms.round import Round
 from eigengossip.algorithms.rows import prefixed, within
 from eigengossip.core import draws
@@ -12,6 +13,7 @@ from eigengossip.core.draws import Purpose
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.task import ArrayTask
+from eigengossip.simulation.engines.coded import HeldRound
 from eigengossip.simulation.recipe import Recipe
 
 _DRAWN_AT_ONCE = 2**15  # numbers whose temporaries fit the cache
@@ -25,7 +27,7 @@ class StepwiseEngine:
 
     def __init__(self, task: ArrayTask, recipe: Recipe) -> None:
         self._task, self._recipe, self._round = task, recipe, 0
-        self._x = task.start()
+        self._x, self._layout = task.start(), getattr(task, "layout", Layout())
         self._state, self._dtype = recipe.parts.start(self._x), self._x.dtype
         self._converted: dict[Mixing, Mixing] = {}
         keep_free_memory(8 * self._x.nbytes)
@@ -64,7 +66,8 @@ class StepwiseEngine:
     def _now(self, step_size: float, mixing: Mixing) -> Round:
         recipe, t = self._recipe, self._round
         multiply, uniform = partial(self._multiply, mixing), partial(self._uniform, t)
-        return Round(step_size, recipe.weight_decay, multiply, uniform, 0.0, t, recipe.traffic)
+        place = t, recipe.traffic, self._layout
+        return HeldRound(step_size, recipe.weight_decay, multiply, uniform, 0.0, *place)
 
     def _in_own_type(self, mixing: Mixing) -> Mixing:
         if mixing not in self._converted:

@@ -8,7 +8,7 @@ import numpy as np
 
 from eigengossip.algorithms.composed import OPTIMIZER, Composed
 from eigengossip.algorithms.parts.codecs import Codec
-from eigengossip.algorithms.parts.optimizers import SGD
+from eigengossip.algorithms.parts.optimizers import Optimizer
 from eigengossip.algorithms.round import Handle, Message, Round, one_or_all
 from eigengossip.algorithms.rows import Rows, State
 from eigengossip.algorithms.traffic import Traffic
@@ -26,6 +26,7 @@ class Faulty(Composed):
     """
 
     churn: Churn = field(kw_only=True)
+    plain: Composed = field(kw_only=True)
     link_codec: Codec | None = None
 
     @classmethod
@@ -34,22 +35,33 @@ class Faulty(Composed):
         rest, codec = algorithm.split_codec()
         parts = {it.name: getattr(rest, it.name) for it in fields(rest)}
         parts["optimizer"] = _Intermittent(rest.optimizer, churn)
-        return cls(**parts, churn=churn, link_codec=codec)
+        return cls(**parts, churn=churn, plain=algorithm, link_codec=codec)
 
     @property
     def depends_on_chunks(self) -> bool:
-        """Whether the codec of its links keeps the largest entries."""
-        return bool(self.link_codec and self.link_codec.share)
+        """Whether the codec of its links does, or its outer step."""
+        coded = self.link_codec and not self.link_codec.by_entry
+        return bool(coded or (self.outer and not self.outer.built_in))
+
+    @property
+    def brings_optimizer(self) -> bool:
+        """Whether a real site would hand the optimiser's state over with its model."""
+        return self.plain.brings_optimizer
+
+    @property
+    def built_in(self) -> bool:
+        """Whether it has no code of the user's."""
+        return self.plain.built_in
 
     def traffic(self, gossip: Gossip) -> Traffic:
         """Return what those who are present send, link by link."""
         return ChurnTraffic(gossip, self.timing, churn=self.churn)
 
-    def step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
+    def _step(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
         """Advance one round, and then let nodes leave and return."""
         links = {key: rows for key, rows in state.items() if key.startswith(_LINK)}
         own = {key: rows for key, rows in state.items() if key not in links}
-        x, own = super().step(x, gradient, own, linked := _Links(self, links, now))
+        x, own = super()._step(x, gradient, own, linked := _Links(self, links, now))
         now.sent = linked.sent * self._share_sent(now)
         before, after = self.churn.present(now.index), self.churn.present(now.index + 1)
         if (stayed := before & after).all():
@@ -57,7 +69,7 @@ class Faulty(Composed):
         sources = np.where(stayed, np.arange(len(x)), before.argmax())
         if (returned := after & ~before).any():
             sources[returned] = self.churn.nearest(before)[returned]
-        kept = () if self.named_for_optimizer else OPTIMIZER
+        kept = () if self.brings_optimizer else OPTIMIZER
         own = {key: rows if key.startswith(kept) else rows[sources] for key, rows in own.items()}
         x = x[sources]
         x[np.flatnonzero(~after)] = x[np.flatnonzero(after)].mean(0)
@@ -76,10 +88,10 @@ class Faulty(Composed):
 
 
 @dataclass(frozen=True)
-class _Intermittent(SGD):
+class _Intermittent(Optimizer):
     """An optimiser that leaves the nodes that take no step as they are."""
 
-    inner: SGD
+    inner: Optimizer
     churn: Churn
 
     def start(self, x: Rows) -> State:
@@ -88,8 +100,9 @@ class _Intermittent(SGD):
     def descend(self, x: Rows, gradient: Rows, state: State, now: Round) -> tuple[Rows, State]:
         y, changed = self.inner.descend(x, gradient, state, now)
         idle = self.churn.idle(now.index)
-        for new, old in (y, x), *((changed[key], rows) for key, rows in state.items()):
-            new[idle] = old[idle]
+        y[idle] = x[idle]
+        for key, rows in changed.items():
+            rows[idle] = state[key][idle] if key in state else 0
         return y, changed
 
 
@@ -113,7 +126,7 @@ class _Links(Round):
         for a, b, weight in zip(*self.traffic.mixing(self.index).entries(), strict=True):
             if a < b and weight:
                 ends, shared = message[[a, b]], self._shared.get(key := f"{_LINK}{a}.{b}.{slot}")
-                coded = None if shared is None else self._codec(ends - shared)
+                coded = None if shared is None else self._codec(ends - shared, self.layout)
                 sizes.append(coded.bytes_each if coded else ends[0].nbytes)
                 ends = coded.decoded() if coded else ends
                 self._shared[key] = (0 if shared is None else shared) + ends.mean(0)[None]

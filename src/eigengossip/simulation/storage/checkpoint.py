@@ -73,5 +73,5 @@ def _from_version_1(
     """Rename the algorithm's state, and take the size of the last message for that of all."""
     own = within(state, "algorithm.")
     others = {key: rows for key, rows in state.items() if not key.startswith("algorithm.")}
-    total = sent * (recipe.traffic.chances(rounds) or rounds * recipe.counts(0))
+    total = sent * (rounds // recipe.traffic.gap or rounds * recipe.counts(0))
     return others | prefixed(recipe.parts.migrated(own), "algorithm."), total

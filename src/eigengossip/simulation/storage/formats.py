@@ -57,7 +57,8 @@ class Format(NamedTuple):
         write_text(path, strict_json(stamp | document, indent=None))
 
 
-SWEEP = Format("eigengossip.sweep", 2, "run the same simulation again to rewrite it")
+SWEEP = Format("eigengossip.sweep", 3, "run the same simulation again to rewrite it")
+_OF_SWEEPS = "outer", "rounds_of_bytes", "rounds_of_seconds"  # which the file of a run lacks
 RUN = Format("eigengossip.run", 2, "delete it to have that run done again")
 CHECKPOINT = Format("eigengossip.checkpoint", 2, "delete it to start that run afresh")
 
@@ -89,6 +90,7 @@ def encode_run(run: Run) -> dict[str, Any]:
     columns = {"rounds": run.curve.rounds} | run.curve.named()
     curve = {name: list(map(spelt, values.tolist())) for name, values in columns.items()}
     fields = {key: spelt(value) for key, value in vars(run).items() if key != "parameters"}
+    fields = {key: it for key, it in fields.items() if it or key not in _OF_SWEEPS}
     return fields | {"curve": curve}
 
 
@@ -101,7 +103,7 @@ def decode_run(entry: dict[str, Any], parameters: Path | None) -> Run:
     points = (Metrics.of(dict(zip(names, row, strict=True))) for row in rows)
     decoded: dict[str, Any] = {
         "curve": Curve.of(dict(zip(rounds, points, strict=True))),
-        "given": tuple(entry.get("given", ())),
+        **{key: tuple(entry.get(key, ())) for key in ("given", *_OF_SWEEPS[1:])},
         "parameters": parameters and np.load(parameters),
     }
     decoded |= {key: entry.get(key) or math.nan for key in ("modelled_seconds", "rounds_per_epoch")}

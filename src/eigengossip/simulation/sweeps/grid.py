@@ -16,6 +16,7 @@ from eigengossip.io.fingerprints import fingerprint
 from eigengossip.problems import variants
 from eigengossip.problems.metrics import evaluation_rounds
 from eigengossip.problems.task import Problem
+from eigengossip.simulation.costs import costs_of
 from eigengossip.simulation.engines.choice import peak_memory
 from eigengossip.simulation.faults.settings import faults_of
 from eigengossip.simulation.measures import Measures
@@ -114,7 +115,7 @@ class Grid:
                 sizes = recipe.algorithm.step_sizes(usual(place))
             else:
                 sizes = _step_sizes(own.step_size)
-            cells.append(Cell(job, sizes, _labels(variant, problem, own, recipe, epoch)))
+            cells.append(Cell(job, sizes, _labels(variant, problem, own, job, epoch)))
             kept += len(sizes) * problem.footprint(n, 1)[0] * recipe.dtype.itemsize
         count = sum(len(cell.step_sizes) for cell in cells) * len(seed_list)
         whole("The number of runs", count, 1, MAX_RUNS)
@@ -184,21 +185,20 @@ def _identities(recipe: Recipe, own: Settings, stored: bool) -> list[Any]:
 
 
 def _labels(
-    variant: Variant, problem: Problem, own: Settings, recipe: Recipe, epoch: float
+    variant: Variant, problem: Problem, own: Settings, job: Job, epoch: float
 ) -> dict[str, Any]:
     """Return the fields of a `Run` that training has no part in."""
-    seconds = math.nan
-    if own.machines:
-        machines = own.machines(problem, recipe.gossip.n)
-        seconds = machines.seconds_per_round(variant.gossip, variant.algorithm)
+    recipe, outer = job.recipe, job.recipe.parts.outer
+    machines = own.machines and own.machines(problem, recipe.gossip.n)
     return {
         "topology": variant.gossip.name,
         "trained_on": recipe.gossip.name,
         "options": variant.options,
         "given": variant.given if variant.options else (),
-        "modelled_seconds": seconds,
+        "outer": outer and outer.rule,
+        "modelled_seconds": math.nan,
         "rounds_per_epoch": epoch,
-    }
+    } | costs_of(recipe, job.evaluated_at, machines)
 
 
 def _described(cells: list[Cell], problem: Problem, common: Settings) -> dict[str, Any]:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from eigengossip.algorithms.layout import Layout
 from eigengossip.algorithms.presets import Algorithms, algorithms
 from eigengossip.algorithms.step_schedules import Schedules
 from eigengossip.core.limits import number, whole
@@ -235,6 +237,7 @@ def _machines(
 
     def machines(problem: Problem, n: int) -> Machines:
         size = parameters or problem.task(n, 0, 1, np.dtype(np.float32)).start().shape[1]
-        return machines_of(links, size, compute)
+        layout = Layout() if parameters else getattr(problem, "layout", Layout())
+        return replace(machines_of(links, size, compute), layout=layout)
 
     return machines

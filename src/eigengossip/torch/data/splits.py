@@ -13,6 +13,8 @@ from eigengossip.problems.partitions import Partition
 from eigengossip.torch.data.reading import Reader, survey
 
 _CHANNELS = 1, 3, 4
+#: An evaluation reads as many tokens as give so many logits, within two limits.
+_LOGITS, _FEWEST_TOKENS, _MOST_TOKENS = 2**26, 2**12, 2**16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -87,8 +89,9 @@ class Splits:
         return targets.reshape(len(targets), -1)
 
     def identity(self) -> Any:
-        """Return the examples, or their digests."""
-        return [
+        """Return the examples, or their digests, and any limit on those that are evaluated."""
+        limit = [self.evaluated] if self.evaluated and not self.text else []
+        return limit + [
             (
                 split.digest or (split.held, split.targets),
                 len(split),
@@ -97,6 +100,11 @@ class Splits:
             )
             for split in (self.train, self.test)
         ]
+
+
+def evaluated_examples(labels: int, classes: int) -> int:
+    """Return how many examples an evaluation reads, if each has so many labels."""
+    return -(-min(max(_LOGITS // classes, _FEWEST_TOKENS), _MOST_TOKENS) // labels)
 
 
 def splits(data: Any, test_data: Any, partition: Partition) -> Splits:
@@ -164,7 +172,12 @@ def _from_torch(data: Any, test_data: Any, *, hold_out: bool) -> Splits:
         test = replace(test, reader=None)
     labels = train.targets.dtype.kind != "f"
     classes = max(int(train.targets.max()), int(test.targets.max()), 1) + 1 if labels else None
-    return Splits(type(data).__name__, train, test, classes, notes)
+    evaluated = None
+    if classes and train.targets.ndim == 2:
+        most = evaluated_examples(train.targets.shape[1], classes)
+        if evaluated := most if len(train) > most else None:
+            notes += (f"Losses are estimates, from fixed samples of up to {most:,} examples.",)
+    return Splits(type(data).__name__, train, test, classes, notes, evaluated=evaluated)
 
 
 def _surveyed(dataset: Any) -> tuple[Split, tuple[str, ...]]:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from eigengossip.algorithms.rows import widened
 from eigengossip.torch.engine import single
 from eigengossip.torch.models import losses
 
@@ -91,7 +92,9 @@ def _linear(
     sums: dict[Tensor, Tensor], inputs: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     rows = inputs.reshape(len(inputs), -1, inputs.shape[-1])
-    total = sums.get(weight)
+    total, kind = sums.get(weight), inputs.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind) and weight.dtype == torch.float32:
+        rows, weight = rows.bfloat16(), weight.bfloat16()  # for the backward pass too
     layer: Any = (
         single.Single if total is not None and single.suits(rows, weight, total) else _Dense
     )
@@ -133,6 +136,7 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
         labels = targets.reshape(len(targets), -1, 1).long()
+        logits = widened(logits)
         shares = (labels != losses.PADDING).to(logits.dtype)
         shares /= shares.sum(1, keepdim=True)
         labels = labels.masked_fill(labels == losses.PADDING, 0)

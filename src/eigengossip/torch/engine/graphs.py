@@ -1,48 +1,61 @@
-"""Recording work as a CUDA graph, and telling beforehand whether that would be faithful."""
+"""Compiling work, recording it as a CUDA graph, and telling whether those would be faithful."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from eigengossip.torch.generators import host_generators
 
-Work: TypeAlias = Callable[[], None]
+Work: TypeAlias = Callable[[], object]
 
 _WARM_UPS = 3
 _MASKS = torch.bool, torch.uint8
 _INDEXING = "aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"
 
 
-def recorded(work: Work, device: torch.device, written: list[Tensor]) -> Work | None:
-    """Return a replay of the work, if the device has such a thing and it would be faithful.
-
-    The work runs a few times for this, and what it has ``written`` is put back.
-    """
-    if (record := recorder(device)) is None:
-        return None
-    saved = [tensor.clone() for tensor in written]
-    replay = None if obstacles(work, device) else record(work)
-    for tensor, values in zip(written, saved, strict=True):
+@contextmanager
+def restoring(written: Iterable[Tensor]) -> Iterator[None]:
+    """Put the values of some tensors back, as work runs a few times while it is prepared."""
+    saved = [(tensor, tensor.clone()) for tensor in written]
+    yield
+    for tensor, values in saved:
         tensor.copy_(values)
-    return replay
+
+
+def compiled(work: Work) -> Work:
+    """Return the work's operations, backward passes among them, through `torch.compile`."""
+
+    def returning_nothing() -> None:
+        work()
+
+    traced = torch.compile(make_fx(returning_nothing)(), fullgraph=True, dynamic=False)
+    traced()
+    return traced
 
 
 def recorder(device: torch.device) -> Callable[[Work], Work] | None:
-    """Return what turns work into its replay, if the device has such a thing."""
-    return _cuda_graph if device.type == "cuda" else None
+    """Return what turns work into its replay, if the device has such a thing.
+
+    Its replays share their temporary memory, so they must not run at the same time.
+    """
+    return partial(_cuda_graph, torch.cuda.graph_pool_handle()) if device.type == "cuda" else None
 
 
-def _cuda_graph(work: Work) -> Work:
+def _cuda_graph(pool: Any, work: Work) -> Work:
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(_WARM_UPS):  # in which libraries set themselves up
             work()
     torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+    with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
         work()
     return graph.replay
 
@@ -50,9 +63,22 @@ def _cuda_graph(work: Work) -> Work:
 def obstacles(work: Work, device: torch.device) -> list[str]:
     """Run the work, and return what it leaves to the host, which a replay would skip."""
     before = host_generators()
-    with _Watch(device) as watch:
+    with _Watch(device) as watch, _Reads(watch.found):
         work()
     return sorted(watch.found) + ["random numbers on the host"] * (host_generators() != before)
+
+
+class _Reads(TorchFunctionMode):
+    """Notes the reads of a tensor that on a CPU are no operation."""
+
+    def __init__(self, found: set[str]) -> None:
+        super().__init__()
+        self._found = found
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
+            self._found.add(func.__name__)
+        return func(*args, **(kwargs or {}))
 
 
 class _Watch(TorchDispatchMode):

@@ -10,7 +10,7 @@ import numba
 import numpy as np
 from torch import Tensor
 
-from eigengossip.algorithms.parts.optimizers import SGD, Adam
+from eigengossip.algorithms.parts.optimizers import Adam, Optimizer
 from eigengossip.algorithms.round import Round
 from eigengossip.algorithms.rows import Rows, State
 from eigengossip.core.arrays import Array, Indices
@@ -29,7 +29,7 @@ def dsgd(
 
 
 @dataclass(frozen=True)
-class FusedAdam(SGD):
+class FusedAdam(Optimizer):
     """An `Adam` that overwrites x and its state, for a rule that needs the old ones no more."""
 
     plain: Adam

@@ -1,14 +1,17 @@
 """One node of a simulation's run, as a real rank."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn, optim
+from torch.overrides import TorchFunctionMode
 
+from eigengossip.algorithms.parts.muon import Muon
 from eigengossip.algorithms.parts.optimizers import Adam, Momentum, Nesterov
 from eigengossip.core.draws import Purpose
 from eigengossip.problems.metrics import Metrics
+from eigengossip.runtime.layout import hidden_matrices
 from eigengossip.runtime.optimizer import GossipOptimizer
 from eigengossip.runtime.transport import collectives
 from eigengossip.simulation.recipe import Recipe
@@ -35,7 +38,8 @@ class RankTrainer:
             recipe.gossip.n, recipe.seed, recipe.batch_size, recipe.dtype
         )
         model, self._backward = self.task.node()
-        local = local_optimizer(model.parameters(), recipe)
+        first, *more = local_optimizers(model, recipe)
+        local = [first, *more] if more else first
         self.optimizer = GossipOptimizer(
             model, local, recipe.gossip, algorithm=recipe.algorithm, seed=recipe.seed, **options
         )
@@ -52,7 +56,8 @@ class RankTrainer:
             }
             reseed(task.device, task.seed, Purpose.DROPOUT, t, rank)
             self._backward(upload(own, task.device)[0].opened())
-            optimizer.param_groups[0]["lr"] = float(step_size)
+            for group in optimizer.param_groups:
+                group["lr"] = float(step_size)
             optimizer.step()
             optimizer.zero_grad()
             self.after_step()
@@ -89,15 +94,41 @@ def _filled(rows: torch.Tensor, n: int) -> torch.Tensor:
     return torch.cat([rows, mean.expand(n - len(rows), *mean.shape)])
 
 
-def local_optimizer(parameters: Iterable[nn.Parameter], recipe: Recipe) -> optim.Optimizer:
+def local_optimizers(model: nn.Module, recipe: Recipe) -> list[optim.Optimizer]:
     """Return PyTorch's own form of the algorithm's optimiser, or plain SGD for it to act on."""
-    named = recipe.parts.optimizer
+    named, parameters, found = recipe.parts.optimizer, list(model.parameters()), []
     options: dict[str, Any] = {"lr": recipe.step_size, "weight_decay": recipe.weight_decay}
-    if recipe.parts.named_for_optimizer:
-        return optim.SGD(parameters, **options)
+    if recipe.parts.brings_optimizer:
+        return [optim.SGD(parameters, **options)]
+    if isinstance(named, Muon):
+        if not hasattr(optim, "Muon"):
+            raise ValueError(f"PyTorch {torch.__version__} has no Muon; install 2.9 or later.")
+        if hidden := hidden_matrices(model):
+            own: dict[str, Any] = {"momentum": named.beta, "adjust_lr_fn": "match_rms_adamw"}
+            found = [muon := optim.Muon(hidden, **own | options)]
+            if hidden[0].is_cpu:
+                _without_bfloat16(muon)
+        parameters, named = [p for p in parameters if p not in set(hidden)], named.adam
     if isinstance(named, Adam):
         kind = optim.AdamW if named.decoupled else optim.Adam
-        return kind(parameters, betas=(named.beta1, named.beta2), eps=named.epsilon, **options)
+        options |= {"betas": (named.beta1, named.beta2), "eps": named.epsilon}
+        return [*found, kind(parameters, **options)]
     if isinstance(named, Momentum) and named.beta:
         options |= {"momentum": named.beta, "nesterov": isinstance(named, Nesterov)}
-    return optim.SGD(parameters, **options)
+    return [optim.SGD(parameters, **options)]
+
+
+class _Unrounded(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (torch.clone if func is torch.Tensor.bfloat16 else func)(*args, **(kwargs or {}))
+
+
+def _without_bfloat16(muon: optim.Optimizer) -> None:
+    """Keep Newton-Schulz in the weights' type, as most CPUs emulate bfloat16 at a great cost."""
+    step = muon.step
+
+    def unrounded(closure: Any = None) -> Any:
+        with _Unrounded():
+            return step(closure)
+
+    muon.step = unrounded  # type: ignore[method-assign]

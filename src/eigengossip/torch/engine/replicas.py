@@ -2,13 +2,15 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from eigengossip.algorithms.layout import Layout
 from eigengossip.core.tensors import Tensors
+from eigengossip.runtime.layout import layout_of
 from eigengossip.torch.engine.batching import NodesAsChannels
 from eigengossip.torch.models.losses import Loss, averaged
 
@@ -31,10 +33,19 @@ class Replicas:
     ----------
     stack
         The most nodes that go through the module at once, or None for a plain loop over them.
+    autocast, compile
+        Whether gradients are computed in mixed precision, and whether a compiler will fuse them.
     """
 
-    def __init__(self, module: nn.Module, stack: int | None = None) -> None:
-        self.module, self.stack = module, stack
+    def __init__(
+        self,
+        module: nn.Module,
+        stack: int | None = None,
+        *,
+        autocast: bool = False,
+        compile: bool = False,
+    ) -> None:
+        self.module, self.stack, self.autocast, self.compile = module, stack, autocast, compile
         self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._sizes = [parameter.numel() for parameter in self._trained.values()]
         self._viewed: tuple[Tensor | None, Tensor | None, list[_Group]] = None, None, []
@@ -46,6 +57,11 @@ class Replicas:
             for key, tensor in holder.items()
             if id(tensor) in names
         ]
+
+    @property
+    def layout(self) -> Layout:
+        """That of a row."""
+        return layout_of(self.module, self._trained)
 
     def start(self, n: int) -> Tensor:
         """Return the module's parameters on each of ``n`` rows."""
@@ -72,17 +88,29 @@ class Replicas:
         """Add each node's gradient on its own examples to its row, and update its buffers."""
         for rows, leaves, sums in self._leaves(x, result):
             own = {name: buffer[rows].detach() for name, buffer in buffers.items()}
-            with torch.enable_grad():
+            direct = {} if self.autocast or self.compile else sums
+            with torch.enable_grad(), self.casting(x.device):
                 losses, replaced = self._run(
-                    averaged(loss), leaves, own, inputs[rows], targets[rows], sums
+                    averaged(loss), leaves, own, inputs[rows], targets[rows], direct
                 )
                 total = losses.sum()
-            parts = torch.autograd.grad(total, list(sums), allow_unused=True)
+            parts = torch.autograd.grad(
+                total, list(sums), allow_unused=True, materialize_grads=self.compile
+            )
+            if self.compile:  # which would make a pass over all of the result for each view of it
+                nodes = result[rows].shape[:-1]
+                result[rows].add_(torch.cat([part.reshape(*nodes, -1) for part in parts], -1))
             for place, part in zip(sums.values(), parts, strict=True):
-                if part is not None:
+                if part is not None and not self.compile:
                     place.add_(part)
             for name, value in replaced.items():
                 own[name].copy_(value)
+
+    def casting(self, device: torch.device) -> AbstractContextManager[Any]:
+        """Return the context of a forward pass in training."""
+        if not self.autocast:
+            return nullcontext()
+        return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
 
     def scores(
         self, score: Loss, x: Tensor, buffers: Tensors, inputs: Tensor, targets: Tensor

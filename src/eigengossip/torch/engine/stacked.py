@@ -1,5 +1,6 @@
 """Any algorithm on the stacked tensors of all nodes, which never leave their device."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -11,15 +12,16 @@ from torch import Tensor
 from eigengossip.algorithms.parts.optimizers import Adam
 from eigengossip.algorithms.round import Round
 from eigengossip.algorithms.rows import prefixed, within
-from eigengossip.algorithms.rules.dsgd import DSGD
+from eigengossip.algorithms.rules.dsgd import DDP, DSGD
 from eigengossip.core import draws
 from eigengossip.core.arrays import Array, keep_free_memory
 from eigengossip.core.draws import Purpose
 from eigengossip.core.tensors import Tensors, uniform, zeros_like
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.problems.metrics import Metrics
+from eigengossip.simulation.engines.coded import HeldRound
 from eigengossip.simulation.recipe import Recipe
-from eigengossip.torch.engine import graphs, kernel, mixer
+from eigengossip.torch.engine import kernel, mixer
 from eigengossip.torch.engine.packets import Packet, upload
 from eigengossip.torch.generators import borrowed, reseed
 
@@ -32,17 +34,20 @@ _AHEAD_BYTES, _AHEAD_ROUNDS = 2**24, 256  # the most that one upload holds
 class TorchEngine:
     """Runs an algorithm's own definition on tensors.
 
-    The gradients read their minibatch and the parameters from fixed places, so on CUDA they are
-    recorded once as a graph. On a CPU, kernels take the place of D-SGD's round and of Adam's step.
+    The gradients read their minibatch and the parameters from fixed places.
     """
+
+    #: Whether on a CPU, kernels take the place of D-SGD's round, Adam's step and block codecs.
+    kernels = True
 
     def __init__(self, task: "TorchTask", recipe: Recipe, threads: int) -> None:
         self._task, self._recipe, self._threads, self._round = task, recipe, threads, 0
-        self._parts, on_cpu = recipe.parts, task.device.type == "cpu"
-        self._fusable = recipe.parts.is_dsgd and recipe.gossip.doubly_stochastic
+        self._parts, on_cpu = recipe.parts, self.kernels and task.device.type == "cpu"
+        self._kind_of_round = HeldRound if on_cpu else Round
+        self._fusable = on_cpu and recipe.parts.is_dsgd and recipe.gossip.doubly_stochastic
         if (
             on_cpu
-            and isinstance(self._parts.rule, DSGD)
+            and isinstance(self._parts.rule, DSGD | DDP)
             and isinstance(self._parts.optimizer, Adam)
         ):
             self._parts = replace(self._parts, optimizer=kernel.FusedAdam(self._parts.optimizer))
@@ -55,10 +60,8 @@ class TorchEngine:
             self._ahead = min(max(1, _AHEAD_BYTES // len(self._inbox.content)), _AHEAD_ROUNDS)
             self._keep(start, recipe.parts.start(start))
             self._news = self._inbox.opened()
-            work = partial(task.differentiate, self._x, self._buffers, self._news, self._gradient)
-            replay = graphs.recorded(work, task.device, [self._gradient, *self._buffers.values()])
-        self._differentiate = replay or work
-        self.name = f"torch-{task.method}" + ("+graph" if replay else "")
+        self._differentiate = partial(task.differentiate, self._x, self._buffers, self._news)
+        self.name = f"torch-{task.method}"
 
     def advance(self, rounds: int) -> float:
         """Run some more rounds, and wait for the device once they are all under way."""
@@ -67,9 +70,9 @@ class TorchEngine:
             while self._round < stop:
                 for packet in self._upload(self._round, min(stop, self._round + self._ahead)):
                     self._inbox.content.copy_(packet.content)
+                    take = self._next_round()
                     reseed(device, self._task.seed, Purpose.DROPOUT, self._round)
-                    self._differentiate()
-                    sent += self._step() * self._recipe.counts(self._round)
+                    sent += take() * self._recipe.counts(self._round)
                     self._round += 1
             if device.type == "cuda":
                 torch.cuda.synchronize()
@@ -98,25 +101,36 @@ class TorchEngine:
             self._keep(saved["x"], within(saved, "algorithm."))
         self._round = rounds
 
-    def _step(self) -> float:
-        """Update the parameters, zero the gradient, and return the bytes sent to a neighbour."""
+    def _next_round(self) -> Callable[[], float]:
+        """Return what takes the next round, and gives the bytes that it sends to a neighbour."""
+        return self._take_round
+
+    def _take_round(self) -> float:
         recipe, x, gradient = self._recipe, self._x, self._gradient
-        matrix = self._matrix(mixing := recipe.traffic.mixing(self._round))
-        step_size = self._news["step_size"]
-        if self._fusable and matrix.keys() == {"entries", "weights"}:
-            kernel.dsgd(x, gradient, step_size, recipe.weight_decay, **matrix)
+        self._differentiate(gradient)
+        matrix = self._matrix(recipe.traffic.mixing(self._round)) if self._fusable else {}
+        if matrix.keys() == {"entries", "weights"}:
+            kernel.dsgd(x, gradient, self._news["step_size"], recipe.weight_decay, **matrix)
             return x[0].nbytes
+        sent = self._step(gradient)
+        gradient.zero_()
+        return sent
+
+    def _step(self, gradient: Tensor) -> float:
+        """Update the parameters and the state, and return the bytes sent to a neighbour."""
+        recipe, x = self._recipe, self._x
+        matrix = self._matrix(mixing := recipe.traffic.mixing(self._round))
         alone = mixing is recipe.gossip.identity and recipe.parts.preset  # Others get a copy.
         multiply = (lambda message: message) if alone else partial(mixer.multiply, matrix)
         draw = partial(uniform, self._news["keys"], x)
-        now = Round(
-            step_size, recipe.weight_decay, multiply, draw, 0.0, self._round, recipe.traffic
+        place = self._round, recipe.traffic, self._task.layout
+        now = self._kind_of_round(
+            self._news["step_size"], recipe.weight_decay, multiply, draw, 0.0, *place
         )
         self._keep(*self._parts.step(x, gradient, dict(self._state), now))
-        gradient.zero_()
         return now.sent
 
-    def _keep(self, x: Tensor, state: Tensors) -> None:
+    def _keep(self, x: Tensor, state: Tensors, places: Tensors | None = None) -> None:
         """Put an algorithm's results where the next round will look for them."""
         if not all(isinstance(value, Tensor) for value in (x, *state.values())):
             raise ValueError(
@@ -124,8 +138,8 @@ class TorchEngine:
                 "derive its state from x, as in 0 * x, and avoid NumPy's functions."
             )
         # A state may hold one of the fixed places, such as the last x, which will be overwritten.
-        places = self._x, self._gradient, self._inbox.content
-        taken = {place.untyped_storage().data_ptr() for place in places}
+        fixed = self._x, self._gradient, self._inbox.content, *(places or {}).values()
+        taken = {place.untyped_storage().data_ptr() for place in fixed}
         self._state = {
             name: value.clone() if value.untyped_storage().data_ptr() in taken else value
             for name, value in state.items()
@@ -144,9 +158,9 @@ class TorchEngine:
 
     def _matrix(self, mixing: Mixing) -> Tensors:
         if mixing not in self._matrices:
-            if len(self._matrices) > (self._recipe.gossip.period or 0):
+            if self._recipe.gossip.period is None:  # A replay reads those of a period.
                 self._matrices.clear()
-            pieces = mixer.pieces(mixing, self._x, self._task.dtype)
+            pieces = mixer.pieces(mixing, self._x, self._task.dtype, fused=self._task.compile)
             (packet,) = upload({key: v[None] for key, v in pieces.items()}, self._task.device)
             self._matrices[mixing] = packet.opened()
         return self._matrices[mixing]

@@ -8,13 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from eigengossip.algorithms.layout import Layout
 from eigengossip.core.arrays import Array
 from eigengossip.core.draws import Purpose
 from eigengossip.core.tensors import Tensors, zeros_like
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.partitions import Shares
 from eigengossip.simulation.recipe import Recipe
+from eigengossip.torch.engine import graphs
 from eigengossip.torch.engine.packets import upload
+from eigengossip.torch.engine.replaying import ReplayingEngine
 from eigengossip.torch.engine.stacked import TorchEngine
 from eigengossip.torch.generators import borrowed, reseed
 
@@ -27,6 +30,8 @@ class TorchTask(ABC):
     device: torch.device
     dtype: np.dtype[Any]
     seed: int
+    layout = Layout()
+    compile = False
 
     @abstractmethod
     def start(self) -> Tensor:
@@ -94,4 +99,5 @@ class TorchTask(ABC):
 
     def engine(self, recipe: Recipe, threads: int) -> TorchEngine:
         """Return an engine at round 0."""
-        return TorchEngine(self, recipe, threads)
+        replays = self.compile or graphs.recorder(self.device)
+        return (ReplayingEngine if replays else TorchEngine)(self, recipe, threads)

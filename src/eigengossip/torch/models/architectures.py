@@ -3,24 +3,15 @@
 import math
 from typing import Any
 
-import torch
 from torch import nn
 
-from eigengossip.problems.partitions import Partitions
 from eigengossip.torch.models.neural import NeuralProblem, problem
 
 _LENET_SIDE = 32
 _HIDDEN = 128
 
 
-def lenet(
-    data: Any = "digits",
-    *,
-    test_data: Any = None,
-    l2: float = 0.0,
-    partition: Partitions = "shared",
-    device: str | torch.device = "cpu",
-) -> NeuralProblem:
+def lenet(data: Any = "digits", **options: Any) -> NeuralProblem:
     """Return LeNet-5 with ReLU and max pooling, on images that are padded to 32 by 32.
 
     It has convolutions of 6 and 16 channels (5 by 5), each pooled, and dense layers of 120, 84 and
@@ -31,17 +22,10 @@ def lenet(
     >>> lenet("digits").settings()["parameters"]
     61706
     """
-    return problem(_lenet, data, test_data=test_data, l2=l2, partition=partition, device=device)
+    return problem(_lenet, data, **options)
 
 
-def mlp(
-    data: Any = "digits",
-    *,
-    test_data: Any = None,
-    l2: float = 0.0,
-    partition: Partitions = "shared",
-    device: str | torch.device = "cpu",
-) -> NeuralProblem:
+def mlp(data: Any = "digits", **options: Any) -> NeuralProblem:
     """Return an MLP with one hidden layer of 128 ReLUs. The arguments are those of `problem`.
 
     Examples
@@ -49,7 +33,7 @@ def mlp(
     >>> mlp("digits").settings()["parameters"]
     9610
     """
-    return problem(_mlp, data, test_data=test_data, l2=l2, partition=partition, device=device)
+    return problem(_mlp, data, **options)
 
 
 def _lenet(input_shape: tuple[int, ...], outputs: int) -> nn.Module:

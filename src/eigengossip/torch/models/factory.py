@@ -72,6 +72,8 @@ class Factory:
                 f"{self.name} must return a torch.nn.Module, not a {type(made).__name__}."
             )
         module = _copy(made).cpu()  # A factory may hand out a module that its owner still uses.
+        if hasattr(getattr(module, "config", None), "use_cache"):  # That is for generating text.
+            module.config.use_cache = False  # type: ignore[union-attr]
         if not module.training:  # If only parts are in evaluation mode, that is on purpose.
             module.train()
         if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):

@@ -1,23 +1,19 @@
-"""A decoder-only transformer on bytes."""
+"""A decoder-only transformer on bytes or tokens."""
 
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from eigengossip.core.limits import require_memory, whole
 from eigengossip.io.files import PathLike
-from eigengossip.problems.data.dataset import _split
-from eigengossip.problems.data.text import STDLIB, read_text, windows
+from eigengossip.problems.data.text import STDLIB, read_corpus
 from eigengossip.problems.partitions import Partitions
-from eigengossip.torch.data.splits import Split, Splits
+from eigengossip.torch.data.windows import windows
 from eigengossip.torch.models.neural import NeuralProblem, problem
 
-_TOKENS = 256
-_EVALUATED_TOKENS = 2**16
 _DEFAULTS = {"layers": 2, "width": 64, "heads": 4, "context": 64}
 
 
@@ -31,17 +27,19 @@ def gpt(
     l2: float = 0.0,
     partition: Partitions = "shared",
     device: str | torch.device = "cpu",
+    autocast: bool = False,
+    compile: bool = False,
 ) -> NeuralProblem:
-    """Return a language model that predicts the next byte of a text. Losses are in nats a byte.
+    """Return a language model that predicts the next byte of a text, or the next of its tokens.
 
     Parameters
     ----------
     data
-        A file, a folder of files, or ``stdlib``, the sources of Python's standard library. It is
-        cut into windows, of which a fixed fifth is held out. An example is one window.
+        A corpus: a file, a folder of files, or ``stdlib``, the sources of Python's standard
+        library. It is cut into windows, of which a fixed fifth is held out. An example is one.
     layers, width, heads, context
         The blocks, the size of an embedding, the attention heads, and the bytes of a window.
-    l2, partition, device
+    l2, partition, device, autocast, compile
         As for `problem`. A non-IID partition gives nodes different stretches of the text.
 
     Examples
@@ -56,15 +54,18 @@ def gpt(
     job = f"A gpt of {layers} layers of width {width:,} and context {context:,}"
     numbers = layers * (12 * width**2 + 16 * context * width + heads * context**2)
     require_memory(24 * numbers, job, "use a smaller one")
-    name, text = read_text(data)
-    everything = Split((context,), *windows(name, text, context), scale=None)
-    train, test = (everything.taken(np.sort(part)) for part in _split(len(everything)))
-    evaluated = -(-_EVALUATED_TOKENS // context)
-    notes = [f"A fixed {len(test):,} of the {len(everything):,} windows are held out for testing."]
-    if len(train) > evaluated:
-        notes.append(f"Losses are estimates, from fixed samples of up to {evaluated:,} windows.")
-    splits = Splits(name, train, test, _TOKENS, tuple(notes), text=True, evaluated=evaluated)
-    made = problem(partial(GPT, **shape), splits, l2=l2, partition=partition, device=device)
+    corpus = read_corpus(data)
+    splits = windows(corpus, context, tokens := max(2, corpus.vocabulary))
+    sizes = shape if corpus.of_bytes else shape | {"tokens": tokens}
+    made = problem(
+        partial(GPT, **sizes),
+        splits,
+        l2=l2,
+        partition=partition,
+        device=device,
+        autocast=autocast,
+        compile=compile,
+    )
     options = "".join(f",{key}={v}" for key, v in shape.items() if v != _DEFAULTS[key])
     return replace(made, factory=replace(made.factory, label=f"gpt{options}"))
 
@@ -72,18 +73,20 @@ def gpt(
 class GPT(nn.Module):
     """Learned positions, blocks that normalise first, no biases, and an output layer of its own."""
 
-    def __init__(self, *, layers: int, width: int, heads: int, context: int) -> None:
+    def __init__(
+        self, *, layers: int, width: int, heads: int, context: int, tokens: int = 256
+    ) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(_TOKENS, width)
+        self.tokens = nn.Embedding(tokens, width)
         self.positions = nn.Parameter(torch.empty(context, width))
         self.blocks = nn.Sequential(*(_Block(width, heads) for _ in range(layers)))
         self.norm = nn.LayerNorm(width, bias=False)
-        self.output = nn.Linear(width, _TOKENS, bias=False)
+        self.output = nn.Linear(width, tokens, bias=False)
         for embedding in self.tokens.weight, self.positions:  # GPT-2's 0.02 stalls narrow models.
             nn.init.normal_(embedding, std=0.1)
 
     def forward(self, text: Tensor) -> Tensor:
-        """Return the logits of each next byte, in the shape ``(batch, length, 256)``."""
+        """Return the logits of each next token, in the shape ``(batch, length, tokens)``."""
         x = self.tokens(text.long()) + self.positions[: text.shape[1]]
         return self.output(self.norm(self.blocks(x)))
 

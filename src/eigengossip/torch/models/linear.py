@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from eigengossip.algorithms.layout import Layout
 from eigengossip.core.arrays import Array
 from eigengossip.core.tensors import Tensors, precision, require_device
 from eigengossip.problems.linear import LinearProblem, LinearTask
@@ -22,6 +23,7 @@ class DeviceProblem:
 
     host: LinearProblem
     device: torch.device
+    compile: bool = False
     _tables: dict[np.dtype[Any], tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
 
     @property
@@ -34,13 +36,18 @@ class DeviceProblem:
         """PyTorch has one pool of threads."""
         return False
 
+    @property
+    def layout(self) -> Layout:
+        """That of a model."""
+        return self.host.layout
+
     def settings(self) -> dict[str, Any]:
         """Return the model, the data, the partition and the device."""
         return self.host.settings() | {"device": str(self.device)}
 
     def identity(self) -> Any:
         """Return the problem and the kind of device, whose rounding differs."""
-        return self.host.identity(), "torch", self.device.type
+        return self.host.identity(), "torch" + "+compiled" * self.compile, self.device.type
 
     def step_sizes(self) -> list[float]:
         """Return the problem's own grid."""
@@ -62,10 +69,10 @@ class DeviceProblem:
                 table = torch.from_numpy(task.train.table).to(self.device)
                 targets = torch.from_numpy(self.host.targets(slice(None), dtype)).to(self.device)
                 self._tables[dtype] = table[:, : task.train.features], targets
-        return DeviceTask(task, *self._tables[dtype])
+        return DeviceTask(task, *self._tables[dtype], compile=self.compile)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DeviceProblem, (self.host, self.device)
+        return DeviceProblem, (self.host, self.device, self.compile)
 
     def __repr__(self) -> str:
         return f"on_device({self.host!r}, '{self.device}')"
@@ -76,9 +83,10 @@ class DeviceTask(TorchTask):
 
     method = "linear"
 
-    def __init__(self, host: LinearTask, table: Tensor, targets: Tensor) -> None:
-        self._host, self._table, self._targets = host, table, targets
+    def __init__(self, host: LinearTask, table: Tensor, targets: Tensor, *, compile: bool) -> None:
+        self._host, self._table, self._targets, self.compile = host, table, targets, compile
         self.device, self.dtype, self.seed = table.device, host.train.dtype, host.seed
+        self.layout = host.layout
 
     def start(self) -> Tensor:
         """Start at zero."""
@@ -98,12 +106,15 @@ class DeviceTask(TorchTask):
             rows.to(precision(self.dtype)) * host.train.unit,
             x.view(-1, *problem.shape),
         )
-        outputs = features @ models.mT
+        single = host.batch_size == 1  # Then the products are elementwise, and can be fused.
+        fused = single and self.compile
+        outputs = (features * models).sum(-1)[:, None] if fused else features @ models.mT
         predictions = outputs if problem.model == "ridge" else outputs.softmax(-1)
         residuals = predictions - self._targets[examples]
         if "scales" in minibatch:
             residuals *= minibatch["scales"][:, None, None]
-        out.view_as(models).baddbmm_(residuals.mT, features, alpha=1 / host.batch_size)
+        add = out.view_as(models).addcmul_ if single else out.view_as(models).baddbmm_
+        add(residuals.mT / host.batch_size, features)
         if problem.l2:
             out.add_(x, alpha=problem.l2)
 
@@ -135,7 +146,9 @@ class DeviceTask(TorchTask):
         return self._host.loss_ceiling()
 
 
-def on_device(problem: LinearProblem, device: str | torch.device) -> DeviceProblem:
+def on_device(
+    problem: LinearProblem, device: str | torch.device, *, compile: bool = False
+) -> DeviceProblem:
     """Return a linear problem that trains in PyTorch, on the same minibatches.
 
     Its trajectory and metrics are those of ``problem``, but for rounding.
@@ -146,6 +159,8 @@ def on_device(problem: LinearProblem, device: str | torch.device) -> DeviceProbl
         From `eigengossip.logistic` or `eigengossip.ridge`.
     device
         ``cpu``, ``cuda``, or one GPU, such as ``cuda:1``.
+    compile
+        Put whole rounds through `torch.compile`.
 
     Examples
     --------
@@ -158,4 +173,4 @@ def on_device(problem: LinearProblem, device: str | torch.device) -> DeviceProbl
             f"on_device takes logistic(data) or ridge(data), not a {type(problem).__name__}; "
             "give a network its device where you make it, as in lenet(data, device='cuda')."
         )
-    return DeviceProblem(problem, require_device(device))
+    return DeviceProblem(problem, require_device(device), compile)

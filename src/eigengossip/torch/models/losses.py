@@ -19,8 +19,14 @@ def averaged(loss: Loss) -> Loss:
     return lambda outputs, targets: loss(outputs, targets).mean()
 
 
+def logits(outputs: Any) -> Any:
+    """Return a model's scores, which one of Transformers puts among other things."""
+    return getattr(outputs, "logits", outputs)
+
+
 def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
     """Return softmax cross-entropy, for one label to an example or for many."""
+    outputs = logits(outputs)
     if has_torch_function_variadic(outputs, targets):  # Stacked nodes have a rule for it.
         return handle_torch_function(cross_entropy, (outputs, targets), outputs, targets)
     if targets.ndim == 1:  # This is what follows, without the padding that costs vmap time.
@@ -30,12 +36,12 @@ def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
 
 def half_squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     """Return half the squared distance between an example's outputs and its targets."""
-    return (outputs.reshape(targets.shape) - targets).square().sum() / (2 * len(targets))
+    return (logits(outputs).reshape(targets.shape) - targets).square().sum() / (2 * len(targets))
 
 
 def accuracy(outputs: Any, targets: Tensor) -> Tensor:
     """Return the share of labels with the highest output, or NaN if outputs are not by class."""
-    if not class_count(outputs, targets):
+    if not class_count(outputs := logits(outputs), targets):
         return targets.double().mean() * math.nan
     labels = targets.flatten()
     hits = _by_label(outputs, targets).argmax(1) == labels
@@ -44,7 +50,7 @@ def accuracy(outputs: Any, targets: Tensor) -> Tensor:
 
 def class_count(outputs: Any, targets: Tensor) -> int:
     """Return how many classes the outputs score for each label, or 0 if they do not look so."""
-    axis = _class_axis(outputs, targets)
+    axis = _class_axis(outputs := logits(outputs), targets)
     return 0 if axis is None or outputs.shape[axis] < 2 else outputs.shape[axis]
 
 

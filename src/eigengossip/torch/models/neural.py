@@ -2,25 +2,30 @@
 
 import copy
 import math
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from eigengossip.algorithms.layout import Layout
 from eigengossip.core.limits import number
 from eigengossip.core.tensors import CPU, precision, require_device
 from eigengossip.io.fingerprints import fingerprint
 from eigengossip.problems import partitions
+from eigengossip.problems.data.text import STDLIB
 from eigengossip.problems.partitions import Partition, Partitions
 from eigengossip.theory.forecast_job import Job
 from eigengossip.theory.linearised import Survey
+from eigengossip.torch.data.records import as_pairs
 from eigengossip.torch.data.splits import Splits, splits
 from eigengossip.torch.data.tables import Table
 from eigengossip.torch.engine.replicas import Replicas
 from eigengossip.torch.generators import borrowed
-from eigengossip.torch.models import losses, trials
+from eigengossip.torch.models import hugging_face, losses, trials
 from eigengossip.torch.models.factory import Factory, Model, description
 from eigengossip.torch.models.losses import Loss
 from eigengossip.torch.models.nodes import NODE_LOSS_PAIRS, NeuralTask
@@ -50,6 +55,8 @@ class NeuralProblem:
     device: torch.device
     size: Size
     digest: str
+    autocast: bool = False
+    compile: bool = False
     _tables: dict[torch.dtype, tuple[Table, Table]] = field(default_factory=dict, init=False)
 
     @property
@@ -62,6 +69,11 @@ class NeuralProblem:
         """PyTorch has one pool of threads."""
         return False
 
+    @cached_property
+    def layout(self) -> Layout:
+        """That of its parameters."""
+        return self.task(1, 0, _TRIAL_BATCH, np.dtype(np.float32)).layout
+
     def settings(self) -> dict[str, Any]:
         """Return the model, the data, the partition and the device."""
         return {
@@ -73,11 +85,14 @@ class NeuralProblem:
             "l2": self.l2,
             "partition": str(self.partition),
             "device": str(self.device),
-        } | ({"context": self.data.train.shape[0]} if self.data.text else {})
+            **({"context": self.data.train.shape[0]} if self.data.text else {}),
+            **dict.fromkeys(self._speedups, True),
+        }
 
     def identity(self) -> Any:
-        """Return the model and the loss, the examples, the partition and the kind of device."""
-        return self.digest, self.data.identity(), self.l2, str(self.partition), self.device.type
+        """Return the model and the loss, the examples, the partition and the arithmetic."""
+        arithmetic = self.device.type, *self._speedups
+        return self.digest, self.data.identity(), self.l2, str(self.partition), *arithmetic
 
     def step_sizes(self) -> list[float]:
         """Return a grid that suits most networks at their usual initialisation."""
@@ -112,8 +127,9 @@ class NeuralProblem:
             loss = _placed(self.loss, device, kind)
             trials.activations(module, loss, data.classes, *batch)
             nodes = self._at_once(n, batch_size)
+            stacks = trials.stacks(module, loss, nodes, *batch, autocast=self.autocast)
             replicas = Replicas(
-                module, nodes if trials.stacks(module, loss, nodes, *batch) else None
+                module, nodes if stacks else None, autocast=self.autocast, compile=self.compile
             )
         return NeuralTask(
             replicas=replicas,
@@ -136,6 +152,10 @@ class NeuralProblem:
         """Measure it for a forecast, by products of its Hessian with vectors."""
         return survey(self, job, stops)
 
+    @property
+    def _speedups(self) -> list[str]:
+        return [key for key in ("autocast", "compile") if getattr(self, key)]
+
     def _at_once(self, n: int, batch_size: int) -> int:
         room = trials.capacity(self.device, batch_size * self.size.activations)
         return min(n, room) if room >= _LEAST_ROOM else 1
@@ -149,14 +169,17 @@ class NeuralProblem:
 
 
 def problem(
-    model: Model,
-    data: Any = "digits",
+    model: Model | str,
+    data: Any = None,
     *,
+    context: int | None = None,
     test_data: Any = None,
     loss: Loss | None = None,
     l2: float = 0.0,
     partition: Partitions = "shared",
     device: str | torch.device = "cpu",
+    autocast: bool = False,
+    compile: bool = False,
 ) -> NeuralProblem:
     """Return the training of a PyTorch model as a problem for `eigengossip.simulate`.
 
@@ -167,11 +190,15 @@ def problem(
     model
         A module, whose weights are the start for every seed; it is copied and never changed. Or a
         factory, which is run under each seed: with no arguments, or with ``(input_shape, outputs)``
-        if it requires two.
+        if it requires two. Or ``hf:NAME``, a causal language model of Transformers, from a name on
+        the hub, a folder or a ``config.json``.
     data
         Anything that `eigengossip.load_data` accepts, whose images reach the model as ``(batch,
         channels, H, W)``. Or a map-style ``Dataset`` of ``(input, target)``, whose integer inputs
-        stay integers, and whose integer targets are classes.
+        stay integers, and whose integer targets are classes. Or a data set of Transformers. For a
+        causal language model it may be a corpus. The default is ``digits``, or ``stdlib``.
+    context
+        The tokens in a window of a corpus. The default is 128.
     test_data
         A second ``Dataset``, or a second ``(x, y)``. By default a fixed fifth is held out.
     loss
@@ -183,6 +210,10 @@ def problem(
         As for `eigengossip.logistic`.
     device
         ``cpu``, ``cuda``, or one GPU, such as ``cuda:1``.
+    autocast
+        Compute gradients in bfloat16 where `torch.autocast` would. All else stays in float32.
+    compile
+        Put the gradients and the algorithm's step through `torch.compile`.
 
     Examples
     --------
@@ -196,18 +227,25 @@ def problem(
         raise ValueError(
             f"The loss must be a function of (outputs, targets), such as nn.L1Loss(), not {loss!r}."
         )
-    examples = splits(data, test_data, split)
+    label = model if isinstance(model, str) else None
+    model, examples = _with_examples(model, data, test_data, split, context)
     if loss is None:
         loss = losses.cross_entropy if examples.classes else losses.half_squared_error
         labels = examples.train.targets
         signed = examples.classes and labels.dtype.kind != "u"
-        if signed and labels[labels != losses.PADDING if labels.ndim > 1 else ...].min() < 0:
+        if (
+            signed
+            and labels.size
+            and labels[labels != losses.PADDING if labels.ndim > 1 else ...].min() < 0
+        ):
             raise ValueError(
                 f"Cross-entropy needs labels from 0 up, and one is {labels.min()}; renumber them, "
                 "make them floats if they are values, or pass a loss."
             )
     with borrowed(device):
         factory = Factory.of(model, examples.train.shape, examples.outputs)
+        if label:
+            factory = replace(factory, label=label + f",context={context}" * bool(context))
         few = examples.train.taken(np.arange(_TRIAL_BATCH) % len(examples.train))
         batch = _batch(Table(few, device, torch.float32), _TRIAL_BATCH)
         module, loss = factory.build(0, batch[0]), _placed(loss, CPU)
@@ -217,7 +255,28 @@ def problem(
         placed = module.to(device, torch.float32), _placed(loss, device, torch.float32)
         size = Size(parameters, trials.activations(*placed, examples.classes, *batch))
         trials.refuse_hidden_state(*placed, examples.classes, *batch)
-    return NeuralProblem(factory, examples, loss, l2, split, device, size, digest)
+    return NeuralProblem(
+        factory, examples, loss, l2, split, device, size, digest, autocast, compile
+    )
+
+
+def _with_examples(
+    model: Model | str, data: Any, test: Any, split: Partition, context: int | None
+) -> tuple[Model, Splits]:
+    if isinstance(data, Mapping) and "train" in data and test is None:  # a DatasetDict
+        data, test = data["train"], data.get("validation", data.get("test"))
+    named = None
+    if isinstance(model, str):
+        model = named = hugging_face.Named.of(model)
+    causal = bool(named) or hugging_face.is_causal(model)
+    data = data if data is not None else STDLIB if causal else "digits"
+    if causal and hugging_face.is_corpus(data):
+        config: Any = named.config() if named else model.config  # type: ignore[union-attr]
+        named = named or hugging_face.Named(config.name_or_path)
+        return model, hugging_face.corpus_splits(config, named, data, test, context)
+    if context is not None:
+        raise ValueError("context is for a causal language model on a corpus; leave it out.")
+    return model, splits(as_pairs(data, causal=causal), as_pairs(test, causal=causal), split)
 
 
 def _batch(table: Table, size: int) -> tuple[Tensor, Tensor]:

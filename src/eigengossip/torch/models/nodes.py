@@ -59,7 +59,8 @@ class NeuralTask(TorchTask):
     dtype: np.dtype[Any]
 
     def __post_init__(self) -> None:
-        self.n = len(self.shares.sizes)
+        self.n, self.layout = len(self.shares.sizes), self.replicas.layout
+        self.compile = self.replicas.compile
         self.method = "loop" if self.replicas.stack is None else "stacked"
 
     def start(self) -> Tensor:
@@ -86,11 +87,13 @@ class NeuralTask(TorchTask):
     def node(self) -> tuple[nn.Module, Callable[[Tensors], None]]:
         """Return the module itself."""
         module = self.replicas.module
+        forward = torch.compile(module) if self.compile else module
 
         @torch.enable_grad()
         def backward(minibatch: Tensors) -> None:
             inputs, targets = self.train.serve(minibatch)
-            loss = self.loss(module(inputs[0]), targets[0]).mean()
+            with self.replicas.casting(self.device):
+                loss = self.loss(forward(inputs[0]), targets[0]).mean()
             loss = loss * minibatch["scales"][0] if "scales" in minibatch else loss
             if self.l2:
                 loss = loss + self.l2 / 2 * sum(p.square().sum() for p in module.parameters())
@@ -126,7 +129,7 @@ class NeuralTask(TorchTask):
     def evaluate_quickly(self, state: dict[str, Array], metric: str) -> float:
         """Score each node on its part of the sample, one at a time."""
         table, score = (self.train, self.loss) if metric == "node_loss" else (self.test, accuracy)
-        count = min(_QUICK_SAMPLE, (self.evaluated or 4 * _QUICK_SAMPLE) // 4)
+        count = min(_QUICK_SAMPLE, max(self.n, (self.evaluated or 4 * _QUICK_SAMPLE) // 4))
         alone = replace(self, replicas=Replicas(self.replicas.module))
         with borrowed(self.device):
             x, buffers = self._opened(state)
@@ -172,7 +175,7 @@ class NeuralTask(TorchTask):
         """The examples on which the nodes are measured, the same for every seed and round."""
         order = draws.permutation(len(self.train), 0, Purpose.EVALUATION)
         pairs = min(NODE_LOSS_PAIRS, self.evaluated or NODE_LOSS_PAIRS)
-        count = max(_FEWEST_SAMPLED, pairs // self.n)
+        count = max(min(_FEWEST_SAMPLED, pairs // 4 + 1), pairs // self.n)
         return order[:count] if self.weights is None else sampled(self.weights, np.arange(count))
 
     @cached_property

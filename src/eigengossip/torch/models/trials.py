@@ -17,12 +17,14 @@ from eigengossip.torch.models.losses import Loss
 
 # The activations, in numbers, that pass through a model at once. More would fall out of a CPU's
 # cache, or crowd a GPU's memory.
-_CPU_NUMBERS, _GPU_NUMBERS = 3 * 2**20, 2**28
+_CPU_NUMBERS, _GPU_BYTES_EACH = 3 * 2**20, 64
 
 
 def capacity(device: torch.device, each: int) -> int:
     """Return how many things of so many activations should pass through a model at once."""
-    return max(1, (_CPU_NUMBERS if device.type == "cpu" else _GPU_NUMBERS) // each)
+    if device.type != "cuda":
+        return max(1, _CPU_NUMBERS // each)
+    return max(1, torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_EACH // each)
 
 
 def activations(
@@ -43,7 +45,7 @@ def activations(
         return tensor.detach()
 
     def checked(outputs: Any, targets: Tensor) -> Tensor:
-        _require_fit(loss, classes, outputs, targets)
+        _require_fit(loss, classes, losses.logits(outputs), targets)
         return loss(outputs, targets)
 
     try:
@@ -90,11 +92,19 @@ def refuse_hidden_state(
             ) from None
 
 
-def stacks(module: nn.Module, loss: Loss, nodes: int, inputs: Tensor, targets: Tensor) -> bool:
+def stacks(
+    module: nn.Module,
+    loss: Loss,
+    nodes: int,
+    inputs: Tensor,
+    targets: Tensor,
+    *,
+    autocast: bool = False,
+) -> bool:
     """Return whether so many nodes are worth stacking, and give what a loop does when they are."""
     if nodes < 2:
         return False
-    looped, stacked = Replicas(module), Replicas(module, 2)
+    looped, stacked = Replicas(module), Replicas(module, 2, autocast=autocast)
     x, buffers = looped.start(2), looped.buffers(2)
     reseed(x.device, 0, Purpose.PROBE)
     x += 0.01 * torch.randn_like(x)

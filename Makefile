@@ -51,10 +51,11 @@ newest: $(VENV)/.compatibility
 benchmarks: $(VENV)/.benchmarks
 	for name in kernel traced scaling analysis forecasts forecasts_linearised networks \
 		weights designs designs_trained \
-		plans ranks round_times language_speed sites sites_trained memory pretrained faults speeds checks chaos_cases protocol_cases; do \
+		plans ranks round_times language_speed compiled exchanges sites sites_trained memory pretrained faults speeds checks chaos_cases protocol_cases; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 	$(BIN)/python benchmarks/language.py out/language
+	$(BIN)/python benchmarks/outer_step.py out/outer-step
 	$(BIN)/python benchmarks/designs_language.py out/designs
 	$(BIN)/python benchmarks/plans_trained.py out/plans
 

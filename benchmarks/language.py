@@ -1,9 +1,11 @@
-"""Test loss against bytes for the ``gpt`` model: all-reduce, DiLoCo, and DiLoCo on gossip.
+"""Test loss against steps, bytes and seconds for ``gpt``: DDP, DiLoCo and ``muloco``.
 
-``python benchmarks/language.py FOLDER [DEVICE [PROCESSES]]`` resumes in the folder, and draws
-``language.png`` there. A run takes about a minute on one core.
+``python benchmarks/language.py FOLDER [PROCESSES]`` resumes in the folder, and draws
+``language.png`` there. Seed 0 tunes each contestant, and seeds 1 to 3 measure it, in 25 minutes of
+one core. The seconds are those of real sites in emulated regions, for which it needs root.
 """
 
+import json
 import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -16,73 +18,91 @@ from harness import print_table
 import eigengossip as eg
 from eigengossip.report import canvas
 
-SETTINGS = {"rounds": 2000, "batch_size": 4, "step_schedule": "cosine,warmup=100", "evaluations": 5}
-GOSSIP, CENTRAL = "diloco,every=25", "all-reduce,optimizer=adamw,every=25,outer=auto"
-STREAMED, CALM = ",compress=int4,fragments=4,delay=5", ",outer-lr=1,outer-momentum=0.7"
-GRAPHS = {"hypercube:8": "", "ring:8": "", "one-peer-exp:8": ",outer=local"}
-#: The topology, the algorithm, the step size and the number of seeds.
-ROWS = [
-    ("complete:8", "all-reduce,optimizer=adamw", 0.01, 3),
-    ("complete:8", CENTRAL, 0.003, 3),
-    *(
-        (graph, GOSSIP + GRAPHS[graph] + keys, 0.003, 3)
-        for graph in GRAPHS
-        for keys in ("", STREAMED)
+SHAPE, BATCH, STEPS = {"width": 48, "context": 32}, 4, 1600
+DILOCO = "all-reduce,optimizer=adamw,every=25,outer=mixed"
+STREAMED = "muloco,compress=int2,fragments=4,delay=5"
+OF_MUON, OF_DILOCO = [0.006, 0.012, 0.024], [0.0015, 0.003, 0.006]
+#: The topology, the algorithm, the steps, the step sizes, and what else is tuned.
+CONTESTANTS = {
+    "DDP, AdamW": ("complete:8", "ddp,optimizer=adamw", STEPS, [0.004, 0.008, 0.016], None),
+    "DDP, Muon": ("complete:8", "ddp,optimizer=muon", STEPS, OF_MUON, None),
+    "DiLoCo, published outer step": ("complete:8", DILOCO, STEPS, OF_DILOCO, None),
+    "DiLoCo, tuned": (
+        *("complete:8", f"{DILOCO},outer-lr=1", STEPS, [0.003, 0.006, 0.012]),
+        {"outer_momentum": [0.5, 0.7, 0.85]},
     ),
-    ("complete:8", CENTRAL + CALM, 0.006, 3),
-    *(("hypercube:8", GOSSIP + CALM + keys, 0.006, 3) for keys in ("", STREAMED)),
-    *(
-        ("hypercube:8", f"{GOSSIP},{keys}", 0.003, 1)
-        for keys in ("compress=int4", "fragments=4,delay=5", "outer=local", "compress=top-k:0.05")
-    ),
-]
-DRAWN = 8
+    "muloco, complete graph": ("complete:8", "muloco", STEPS, OF_MUON, None),
+    "muloco, streamed on a ring": ("ring:8", STREAMED, STEPS, OF_MUON, None),
+    "muloco, complete graph, half the steps": ("complete:8", "muloco", STEPS // 2, OF_MUON, None),
+    "muloco, streamed on a ring, half the steps": ("ring:8", STREAMED, STEPS // 2, OF_MUON, None),
+}
 
 
 @cache
-def problem(device):
+def problem():
     from eigengossip.torch import gpt
 
-    return gpt(width=48, context=32, device=device)
+    return gpt(**SHAPE)
 
 
-def measure(folder, device, number):
-    topology, algorithm, step_size, seeds = ROWS[number]
-    own = {"algorithm": algorithm, "step_size": step_size, "seeds": seeds, "threads": 1}
-    return eg.simulate(topology, problem(device), out=folder / str(number), **own, **SETTINGS)
+def measure(folder, name):
+    """Return the best row of the tuning, and the sweep of fresh seeds with its settings."""
+    gossip, algorithm, rounds, step_sizes, tune = CONTESTANTS[name]
+    settings = {"rounds": rounds, "step_schedule": f"cosine,warmup={rounds // 20}"}
+    run = partial(eg.simulate, gossip, problem(), batch_size=BATCH, threads=1, **settings)
+    options = {"algorithm": algorithm, "step_size": step_sizes, "tune": tune}
+    (best,) = run(**options, evaluations=1, out=folder / name / "tuning").summary()
+    chosen = eg.algorithm(algorithm, **{key: best.options[key] for key in tune or ()})
+    options = {"algorithm": chosen, "step_size": best.step_size, "seeds": [1, 2, 3]}
+    return best, run(**options, evaluations=8, out=folder / name / "seeds")
 
 
-def draw(sweeps, path):
-    with canvas.drawing(3.6, path) as figure:
-        panel, entries = figure.subplots(), []
-        for number, sweep in enumerate(sweeps):
-            (row,), style = sweep.summary(), canvas.look(number // 2 + (number > 0))
-            streamed = "int4" in row.algorithm
-            style |= {"linestyle": "--" if streamed else "-"}
-            losses = np.mean([run.curve.test_loss[1:] for run in sweep.runs], axis=0)
-            panel.plot(row.bytes_per_round * sweep.runs[0].curve.rounds[1:], losses, **style)
-            name = ("all-reduce, AdamW", "DiLoCo")[number > 0] if number < 2 else row.topology
-            entries.append((name + ", int4, 4 fragments, delay 5" * streamed, style))
-        panel.set(xscale="log", xlabel="Bytes sent by each node", ylabel="Test loss (nats a byte)")
-        canvas.counting_ticks(panel.xaxis, "B")
+def seconds_a_step(folder, name):
+    """Time the contestant on real sites, over its third to sixth exchange or ten steps of DDP."""
+    from sites_trained import latencies, ours, timed_steps
+
+    gossip, algorithm, *_ = CONTESTANTS[name]
+    if not (path := folder / f"{gossip[:4]}-{algorithm}.json").exists():
+        first, last = (4, 14) if algorithm.startswith("ddp") else (50, 150)
+        way = partial(ours, gossip=gossip.partition(":")[0], algorithm=algorithm)
+        optimizer = "muon" if "muon" in algorithm or "muloco" in algorithm else "adamw"
+        found = timed_steps(way, optimizer, SHAPE, latencies(8), first, last)
+        path.write_text(json.dumps(found))
+    return json.loads(path.read_text())
+
+
+def draw(sweeps, paces, path):
+    with canvas.drawing(3.8, path) as figure:
+        panels, entries = figure.subplots(1, 3, sharey=True), []
+        for number, (name, sweep) in enumerate(sweeps.items()):
+            half, run = "half" in name, sweep.runs[0]
+            style = canvas.look(number - 2 * half) | {"linestyle": "--" if half else "-"}
+            losses = np.mean([it.curve.test_loss[1:] for it in sweep.runs], axis=0)
+            places = run.curve.rounds, run.bytes_sent, run.curve.rounds * paces[name]
+            for panel, own in zip(panels, places, strict=True):
+                panel.plot(own[1:], losses, **style)
+            entries.append((name, style))
+        panels[0].set(xlabel="Steps", ylabel="Test loss (nats a byte)", xlim=0)
+        panels[1].set(xlabel="Bytes sent by each node", xscale="log")
+        panels[2].set(xlabel="Seconds on real sites", xscale="log")
+        canvas.counting_ticks(panels[1].xaxis, "B")
+        canvas.counting_ticks(panels[2].xaxis, None)
         canvas.add_legend(figure, entries)
 
 
+def row(name, best, sweep, pace):
+    (final,), run = sweep.summary(), sweep.runs[0]
+    tuned = [best.step_size, *(it for key, it in best.options.items() if key != "step_size")]
+    steps, loss = run.curve.rounds[-1], f"{final.test_loss:.3f} ± {final.test_loss_stderr:.3f}"
+    settings = ", ".join(map(str, tuned)) + " (an end of the grid)" * bool(best.grid_edge)
+    return name, settings, steps, loss, f"{run.bytes_sent[-1] / 1e6:.3g}", f"{steps * pace:.0f}"
+
+
 if __name__ == "__main__":
-    folder, device, processes = *sys.argv[1:], *["cpu", "2"][len(sys.argv) - 2 :]
-    with ProcessPoolExecutor(int(processes), multiprocessing.get_context("spawn")) as pool:
-        sweeps = list(pool.map(partial(measure, Path(folder), device), range(len(ROWS))))
-    rows = [sweep.summary()[0] for sweep in sweeps]
-    print_table(
-        ["Gossip", "Algorithm", "Step size", "Test loss", "By seed", "Of all-reduce's bytes"],
-        (
-            [
-                *(row.topology, row.algorithm, row.step_size),
-                f"{row.test_loss:.3f} ± {row.test_loss_stderr:.3f}",
-                ", ".join(f"{run.curve.final.test_loss:.3f}" for run in sweep.runs),
-                f"1/{rows[0].bytes_per_round / row.bytes_per_round:.0f}",
-            ]
-            for row, sweep in zip(rows, sweeps, strict=True)
-        ),
-    )
-    draw(sweeps[:DRAWN], Path(folder, "language.png"))
+    folder, processes = Path(sys.argv[1]), int(*sys.argv[2:] or [2])
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        found = dict(zip(CONTESTANTS, pool.map(partial(measure, folder), CONTESTANTS), strict=True))
+    paces = {name: seconds_a_step(folder, name) for name in found}
+    rows = (row(name, *it, paces[name]) for name, it in found.items())
+    print_table(["", "Tuned to", "Steps", "Test loss", "MB a node", "Seconds"], rows)
+    draw({name: sweep for name, (_, sweep) in found.items()}, paces, folder / "language.png")

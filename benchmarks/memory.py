@@ -13,9 +13,11 @@ import re
 import sys
 import tempfile
 import time
+import traceback
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -89,7 +91,11 @@ def in_rank(work, ranks, site, rank, port):
         place = f"tcp://127.0.0.1:{port + 5 + site}"
         backend = "cpu:gloo,cuda:nccl" if DEVICE.type == "cuda" else "gloo"
         dist.init_process_group(backend, place, rank=rank, world_size=ranks[site])
-    return work(ranks, site, rank, port)
+    try:
+        return work(ranks, site, rank, port)
+    except Exception:
+        traceback.print_exc()  # The others may wait for this rank for long.
+        raise
 
 
 def on_sites(work, ranks, sites=None, port=None):
@@ -252,12 +258,12 @@ def bounds(size=100_000_000):
     print_table(["", "Ranks", "State", "Bound", *names], itertools.starmap(row, cases))
 
 
-def planned_memory(size, gossip, algorithm, ranks):
+def planned_memory(size, gossip, algorithm, ranks, layout=None):
     """Return what a plan gives for one way to train."""
     gossip = eg.topology(gossip)
     sites = {str(site): {"ranks": ranks} for site in range(gossip.n)}
     links = eg.read_links(gossip.n, latency="1ms", bandwidth="1Gbit", sites=sites)
-    machines = machines_of(links, size, 1.0)
+    machines = replace(machines_of(links, size, "1s"), layout=layout or eg.Layout())
     return cost_of(machines, gossip, eg.algorithm(algorithm)).memory
 
 

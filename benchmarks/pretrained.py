@@ -1,7 +1,7 @@
 """A pretrained model trains in full through a kill: ``python benchmarks/pretrained.py [MODEL]``.
 
 Site 0 has two ranks under FSDP2, and site 1 is one process. The model is in bfloat16. Site 0 is
-killed after a third of the steps, and started again. It takes 15 minutes on two cores.
+killed after a third of the steps, and started again. It takes 20 minutes on two cores.
 """
 
 import json
@@ -24,9 +24,10 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
 
 from eigengossip.torch import load_checkpoint, save_checkpoint
+from eigengossip.torch.models.hugging_face import Named
 
 ALGORITHM = "diloco,every=8,outer-momentum=0.5,compress=int4,fragments=4,delay=2"
-RANKS, STEPS, CONTEXT_LENGTH = [2, 1], 96, 64
+RANKS, STEPS, CONTEXT_LENGTH = [2, 1], 72, 32
 
 
 def windows(tokenizer, package):
@@ -49,8 +50,7 @@ def train(name, folder, killed, ranks, site, rank, port):
     def loss():
         return torch.stack([model(it, labels=it).loss for it in held_out[::40]]).mean().item()
 
-    first = loss()
-    local = torch.optim.AdamW(model.parameters(), 5e-5)
+    local, first = torch.optim.AdamW(model.parameters(), 5e-5), loss()
     options = {"survive": True, "timeout": 60}
     optimizer = wrapped(model, local, ranks, site, port, ALGORITHM, **options)
     load_checkpoint(folder, optimizer)
@@ -87,7 +87,7 @@ def main(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
         found = run(0) + plain.result()
 
     def row(label, ranks, size, peak, start, first, last, error):
-        due = planned_memory(size, "ring:2", ALGORITHM, ranks)
+        due = planned_memory(size, "ring:2", ALGORITHM, ranks, Named(name).layout())
         losses = f"{first:.3f} to {last:.3f}"
         return label, f"{peak / 1e9:.2f}", f"{due / 1e9:.2f}", start, losses, f"{error:.3g}"
 

@@ -49,6 +49,10 @@ def torchft(site, n, model, local, port, *, every, delay, rate=0.7, momentum=0.9
     from torchft.checkpointing.pg_transport import PGTransport
     from torchft.local_sgd import DiLoCo
 
+    *others, local = local if isinstance(local, list) else [local]
+    for other in others:  # It watches one optimiser, with which the others then step.
+        local.register_step_pre_hook(lambda *_, other=other: other.step())
+
     def load(state):
         model.load_state_dict(state["model"])
         local.load_state_dict(state["local"])

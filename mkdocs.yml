@@ -56,6 +56,7 @@ nav:
       - how-to/connect-sites.md
       - how-to/survive.md
       - how-to/language-models.md
+      - how-to/own-parts.md
       - how-to/tune.md
       - how-to/sweeps.md
   - Background:

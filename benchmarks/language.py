@@ -1,7 +1,7 @@
 """Test loss against steps, bytes and seconds for ``gpt``: DDP, DiLoCo and ``muloco``.
 
 ``python benchmarks/language.py FOLDER [PROCESSES]`` resumes in the folder, and draws
-``language.png`` there. Seed 0 tunes each contestant, and seeds 1 to 3 measure it, in 25 minutes of
+``language.png`` there. Seed 0 tunes each contestant, and seeds 1 to 3 measure it, in 45 minutes of
 one core. The seconds are those of real sites in emulated regions, for which it needs root.
 """
 
@@ -22,19 +22,18 @@ SHAPE, BATCH, STEPS = {"width": 48, "context": 32}, 4, 1600
 DILOCO = "all-reduce,optimizer=adamw,every=25,outer=mixed"
 STREAMED = "muloco,compress=int2,fragments=4,delay=5"
 OF_MUON, OF_DILOCO = [0.006, 0.012, 0.024], [0.0015, 0.003, 0.006]
+COMPLETE, RING = ("complete:8", "muloco"), ("ring:8", STREAMED)
+OUTER = {"outer_momentum": [0.3, 0.5, 0.7]}
 #: The topology, the algorithm, the steps, the step sizes, and what else is tuned.
 CONTESTANTS = {
     "DDP, AdamW": ("complete:8", "ddp,optimizer=adamw", STEPS, [0.004, 0.008, 0.016], None),
     "DDP, Muon": ("complete:8", "ddp,optimizer=muon", STEPS, OF_MUON, None),
     "DiLoCo, published outer step": ("complete:8", DILOCO, STEPS, OF_DILOCO, None),
-    "DiLoCo, tuned": (
-        *("complete:8", f"{DILOCO},outer-lr=1", STEPS, [0.003, 0.006, 0.012]),
-        {"outer_momentum": [0.5, 0.7, 0.85]},
-    ),
-    "muloco, complete graph": ("complete:8", "muloco", STEPS, OF_MUON, None),
-    "muloco, streamed on a ring": ("ring:8", STREAMED, STEPS, OF_MUON, None),
-    "muloco, complete graph, half the steps": ("complete:8", "muloco", STEPS // 2, OF_MUON, None),
-    "muloco, streamed on a ring, half the steps": ("ring:8", STREAMED, STEPS // 2, OF_MUON, None),
+    "DiLoCo, tuned": ("complete:8", f"{DILOCO},outer-lr=1", STEPS, OF_DILOCO, OUTER),
+    "muloco, complete graph": (*COMPLETE, STEPS, OF_MUON, {"outer_momentum": [0.5, 0.7, 0.8]}),
+    "muloco, streamed on a ring": (*RING, STEPS, [0.003, 0.006, 0.012], OUTER),
+    "muloco, complete graph, half the steps": (*COMPLETE, STEPS // 2, OF_MUON, OUTER),
+    "muloco, streamed on a ring, half the steps": (*RING, STEPS // 2, OF_MUON, OUTER),
 }
 
 

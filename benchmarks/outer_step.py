@@ -14,15 +14,14 @@ from harness import print_table
 
 import eigengossip as eg
 
-#: The rule, the outer rate, the momentum, and whether that shrinks with the learning rate.
+#: The outer rate, the momentum, and whether that shrinks with the learning rate.
 STEPS = [
-    ("local", 1, 0, False),
-    ("local", 1, 0.3, True),
-    ("local", 1, 0.5, True),
-    ("local", 1, 0.5, False),
-    ("local", 1, 0.7, True),
-    ("local", 0.7, 0.9, True),
-    ("mixed", 1, 0.5, True),
+    (1, 0, False),
+    (1, 0.3, True),
+    (1, 0.5, True),
+    (1, 0.5, False),
+    (1, 0.7, True),
+    (0.7, 0.9, True),
 ]
 #: The gossip, and the rounds. Weights of max-degree give an even ring the eigenvalue -1.
 JOBS = [
@@ -40,8 +39,8 @@ def problem():
 
 
 def loss(folder, case):
-    (rule, rate, momentum, anneal), (gossip, rounds) = case
-    keys = {"outer": rule, "outer_lr": rate, "outer_momentum": momentum, "outer_anneal": anneal}
+    (rate, momentum, anneal), (gossip, rounds) = case
+    keys = {"outer_lr": rate, "outer_momentum": momentum, "outer_anneal": anneal}
     sweep = eg.simulate(
         gossip,
         problem(),
@@ -61,4 +60,4 @@ if __name__ == "__main__":
         losses = pool.map(partial(loss, folder), product(STEPS, JOBS))
         rows = ([*step, *(next(losses) for _ in JOBS)] for step in STEPS)
         jobs = (f"`{gossip}`, {rounds:,}" for gossip, rounds in JOBS)
-        print_table(["Rule", "Rate", "Momentum", "Annealed", *jobs], rows)
+        print_table(["Rate", "Momentum", "Annealed", *jobs], rows)

@@ -30,15 +30,15 @@ REGIONS = (
 )
 SHAPE, TARGET, BATCH, LOOK, MBIT, MTU = {"width": 96, "context": 32}, 2.1, 4, 12, 10, 1500
 #: The learning rate, the outer rate and momentum, and the steps of a run.
-TUNED = {"adamw": (0.003, 1, 0.5, 960), "muon": (0.008, 1, 0.5, 480)}
+TUNED = {"adamw": (0.0012, 1, 0.5, 960), "muon": (0.003, 1, 0.5, 672)}
 
 
 def contestants():
     """Yield the optimiser, the name and the way of each."""
     for optimizer, (_, rate, momentum, _) in TUNED.items():
-        for every in 24, 48, 96:
-            keys = f"every={every},delay={every // 4}"
-            theirs = partial(torchft, every=every, delay=every // 4, rate=rate, momentum=momentum)
+        for every, delay in (48, 24), (96, 24), (96, 48), (192, 48):
+            keys = f"every={every},delay={delay}"
+            theirs = partial(torchft, every=every, delay=delay, rate=rate, momentum=momentum)
             yield optimizer, f"torchft, `{keys}`", theirs
         for every in 24, 48:
             keys = f"every={every},delay={every // 4},fragments=4,compress=int2"

@@ -58,6 +58,7 @@ benchmarks: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/outer_step.py out/outer-step
 	$(BIN)/python benchmarks/designs_language.py out/designs
 	$(BIN)/python benchmarks/plans_trained.py out/plans
+	$(BIN)/python benchmarks/soak.py out/soak
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

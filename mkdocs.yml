@@ -84,6 +84,7 @@ nav:
       - reference/sites.md
       - reference/memory.md
       - reference/faults.md
+      - reference/operation.md
       - reference/checks.md
       - reference/formats.md
   - API:

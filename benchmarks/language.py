@@ -76,10 +76,10 @@ def draw(sweeps, paces, path):
         for number, (name, sweep) in enumerate(sweeps.items()):
             half, run = "half" in name, sweep.runs[0]
             style = canvas.look(number - 2 * half) | {"linestyle": "--" if half else "-"}
-            losses = np.mean([it.curve.test_loss[1:] for it in sweep.runs], axis=0)
+            losses = np.mean([it.curve.test_loss[2:] for it in sweep.runs], axis=0)
             places = run.curve.rounds, run.bytes_sent, run.curve.rounds * paces[name]
             for panel, own in zip(panels, places, strict=True):
-                panel.plot(own[1:], losses, **style)
+                panel.plot(own[2:], losses, **style)
             entries.append((name, style))
         panels[0].set(xlabel="Steps", ylabel="Test loss (nats a byte)", xlim=0)
         panels[1].set(xlabel="Bytes sent by each node", xscale="log")

@@ -36,11 +36,11 @@ TUNED = {"adamw": (0.0012, 1, 0.5, 960), "muon": (0.003, 1, 0.5, 672)}
 def contestants():
     """Yield the optimiser, the name and the way of each."""
     for optimizer, (_, rate, momentum, _) in TUNED.items():
-        for every, delay in (48, 24), (96, 24), (96, 48), (192, 48):
+        for every, delay in (48, 24), (96, 24), (96, 48), (192, 24), (192, 48), (384, 24):
             keys = f"every={every},delay={delay}"
             theirs = partial(torchft, every=every, delay=delay, rate=rate, momentum=momentum)
             yield optimizer, f"torchft, `{keys}`", theirs
-        for every in 24, 48:
+        for every in 24, 48, 96:
             keys = f"every={every},delay={every // 4},fragments=4,compress=int2"
             yield (
                 optimizer,

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from fake_network import Network, Process
 
-from eigengossip.runtime.protocol.directory import Layout
 from eigengossip.runtime.protocol.events import Task
 from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.protocol.messages import READY
+from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import Job
 
@@ -50,18 +50,12 @@ class Site(Process):
     """Uses the protocol as `GossipOptimizer` does."""
 
     def __init__(self, case, site, address):
-        addresses = [*case.addresses[:site], address, *case.addresses[site + 1 :]]
-        job = Job(
-            site,
-            tuple(addresses),
-            case.layout,
-            Facts(),
-            case.network.timeout,
-            True,
-            True,
-            case.by_clock,
-        )
-        super().__init__(case.network, job, Standing(0, 0, site, frozenset(range(case.n))), address)
+        n, graph = case.command(site)
+        addresses = [*case.addresses[:site], address, *case.addresses[site + 1 : n]]
+        roster = Roster(tuple(addresses), tuple(sorted(GRAPHS[graph](n))), f"{graph}:{n}")
+        facts, policy = Facts.of({"the topology": roster.digest}), (True, True, case.by_clock)
+        job = Job(site, roster, facts, case.network.timeout, *policy, core=Facts.of({"seed": 0}))
+        super().__init__(case.network, job, Standing(0, 0, site, frozenset(range(n))), address)
         self.case, self.model, self.step_times = case, Model(0.0, 0), [0.0]
         self.shared = defaultdict(int)
         self.start(self.train())
@@ -107,7 +101,7 @@ class Site(Process):
         case.steps.append(self.network.now)
         self.finite()
         bridged = {sum(it) - self.site for it in state.directory.view.bridges if self.site in it}
-        partners = sorted(bridged.union(case.layout.neighbours[self.site]))
+        partners = sorted(bridged.union(state.job.layout.neighbours[self.site]))
         weights = dict.fromkeys(partners, 1 / (1 + len(partners)))
         t = self.protocol.membership.standing.rounds
         self.protocol.exchanges.announce(KEY[:2], t)
@@ -177,7 +171,6 @@ class Case:
         large = {999: 64, 499: 32, 249: 16, 749: 16}.get(seed % 1000, 8 if seed % 40 == 0 else 0)
         self.n = n = n or large or random.choice([2, 2, 3, 3, 3, 3, 4, 4, 5])
         self.graph = graph or random.choice([it for it in GRAPHS if n < 9 or it != "complete"])
-        self.layout = Layout(n, GRAPHS[self.graph](n))
         drawn = {random.randrange(n), *(k for k in range(n) if random.random() < 0.75)}
         listening = listening or drawn
         self.addresses = [f"host-{k}" if k in listening else "" for k in range(n)]
@@ -208,6 +201,10 @@ class Case:
     @property
     def hasty(self):
         return self.calm > 4 and int(self.calm * 1000) % 4 == 0
+
+    def command(self, site):
+        """Return how many sites one lists, and its graph."""
+        return self.n, self.graph
 
     def start(self, site):
         old, address = self.network.processes.get(site), self.addresses[site]

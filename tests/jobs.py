@@ -21,6 +21,8 @@ CONTEXT.set_forkserver_preload(
     [
         "eigengossip.torch.ranks",
         "eigengossip.torch.training",
+        "eigengossip.torch.frameworks.trainer",
+        "eigengossip.torch.frameworks.lightning",
         "torch._dynamo",
         "sklearn.datasets",
         "pytest",

@@ -1,7 +1,7 @@
-"""Four sites in network namespaces of their own, behind the NATs that rented machines have.
+"""Sites in network namespaces of their own, behind the NATs that rented machines have.
 
 Site 0 has a public address that is on none of its interfaces. Site 1 has one port, mapped to
-another. Sites 2 and 3 can only dial out. No packet leaves these namespaces.
+another. Any others can only dial out. No packet leaves these namespaces.
 """
 
 import os
@@ -20,7 +20,8 @@ table ip nat {
   chain leaving {
     type nat hook postrouting priority 100
     snat to ip saddr map {
-      10.9.0.2 : 203.0.113.5, 10.9.1.2 : 203.0.113.6, 10.9.2.2 : 203.0.113.7, 10.9.3.2 : 203.0.113.8
+      10.9.0.2 : 203.0.113.5, 10.9.1.2 : 203.0.113.6, 10.9.2.2 : 203.0.113.7,
+      10.9.3.2 : 203.0.113.8, 10.9.4.2 : 203.0.113.9
     }
   }
   chain passing {
@@ -42,9 +43,9 @@ def _ip(words, **options):
 
 
 @contextmanager
-def sites():
-    """Yield the namespace of each site."""
-    router, *names = (f"eg{uuid4().hex[:8]}" for _ in range(5))
+def sites(count=4):
+    """Yield the namespace of each of up to five sites."""
+    router, *names = (f"eg{uuid4().hex[:8]}" for _ in range(count + 1))
     with ExitStack() as undo:
         for name in router, *names:
             _ip(f"netns add {name}")

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments
 
-from eigengossip.torch import GossipOptimizer
+from eigengossip.torch import GossipTrainer
 
 folder, steps, name = *sys.argv[1:], *["60", "distilbert/distilgpt2"][len(sys.argv) - 2 :]
 site, sites = int(os.environ["EIGENGOSSIP_SITE"]), os.environ["EIGENGOSSIP_SITES"].split(",")
-out, tokenizer = Path(folder, f"site-{site}"), AutoTokenizer.from_pretrained(name)
+out, tokenizer = Path(folder), AutoTokenizer.from_pretrained(name)
 
 
 def windows(package):
@@ -32,6 +32,7 @@ arguments = TrainingArguments(  # This starts the site's process group, if it ha
     out,
     max_steps=int(steps),
     per_device_train_batch_size=2,
+    learning_rate=0.002,
     lr_scheduler_type="constant",
     eval_on_start=True,
     save_steps=20,
@@ -42,19 +43,16 @@ arguments = TrainingArguments(  # This starts the site's process group, if it ha
 torch.manual_seed(0)
 lora = LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
 model = get_peft_model(AutoModelForCausalLM.from_pretrained(name), lora)
-local = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 0.002)
-optimizer = GossipOptimizer(
-    model, local, f"ring:{len(sites)}", algorithm="diloco,every=5,compress=int8,delay=2"
+trainer = GossipTrainer(
+    model,
+    arguments,
+    train_dataset=windows("asyncio") + windows("email") + windows("logging"),
+    eval_dataset=windows("unittest")[::50],
+    gossip=f"ring:{len(sites)}",
+    algorithm="diloco,every=5,compress=int8,delay=2",
 )
-
-own, held_out = windows(("asyncio", "email", "logging")[site % 3]), windows("unittest")[::50]
-trainer = Trainer(
-    model, arguments, train_dataset=own, eval_dataset=held_out, optimizers=(optimizer, None)
-)
-trainer.train(resume_from_checkpoint=any(out.glob("checkpoint-*")))
+trainer.train()  # Each site then holds the mean of all adapters.
+trainer.save_model(str(out / "adapter"))
 before = next(log["eval_loss"] for log in trainer.state.log_history if "eval_loss" in log)
-with optimizer.averaged():  # All sites enter, and each then holds the mean of their adapters.
-    after = trainer.evaluate()["eval_loss"]
-    trainer.save_model(str(out / "adapter"))
-optimizer.close()
+after, optimizer = trainer.evaluate()["eval_loss"], trainer.gossip_optimizer
 print(f"Site {site}: held-out loss {before:.2f} -> {after:.2f}; {optimizer.stats}")

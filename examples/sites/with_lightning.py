@@ -6,17 +6,16 @@ EIGENGOSSIP_SITE=0 EIGENGOSSIP_SITES=127.0.0.1:29400,127.0.0.1:29401 \\
 
 import os
 import sys
-from pathlib import Path
 
 import lightning
 import torch
 from torch import nn
 
-from eigengossip.torch import GossipOptimizer
+from eigengossip.torch import GossipCallback
 
 
 class Regression(lightning.LightningModule):
-    """An MLP whose optimiser gossips."""
+    """An MLP."""
 
     def __init__(self):
         super().__init__()
@@ -27,20 +26,19 @@ class Regression(lightning.LightningModule):
         return nn.functional.mse_loss(self.net(x), x.sum(1, keepdim=True).sin())
 
     def configure_optimizers(self):
-        """Wrap the usual one."""
-        local = torch.optim.AdamW(self.parameters(), 0.01)
-        return GossipOptimizer(self, local, "ring:2", algorithm="diloco,every=3,delay=2")
+        """Return the usual one."""
+        return torch.optim.AdamW(self.parameters(), 0.01)
 
 
-epochs, site = int(sys.argv[2]), int(os.environ["EIGENGOSSIP_SITE"])
-ranks, saved = int(os.environ.get("WORLD_SIZE", 1)), Path(sys.argv[1], f"site-{site}.ckpt")
-torch.manual_seed(site)
-# All sites must take equally many steps, whatever their number of ranks.
-data = torch.utils.data.DataLoader(torch.randn(32 * ranks, 8), batch_size=16)
-model = Regression()
-trainer = lightning.Trainer(devices=ranks, max_epochs=epochs, barebones=True)
-trainer.fit(model, data, ckpt_path=saved if saved.exists() else None)
-trainer.save_checkpoint(saved)
-(optimizer,) = trainer.optimizers
+torch.manual_seed(0)  # Every site has the whole data set.
+data = torch.utils.data.DataLoader(torch.randn(96, 8), batch_size=16, shuffle=True)
+site = GossipCallback("ring:2", algorithm="diloco,every=3,delay=2", folder=sys.argv[1])
+trainer = lightning.Trainer(
+    devices=int(os.environ.get("WORLD_SIZE", 1)),
+    max_epochs=int(sys.argv[2]),
+    callbacks=[site],
+    barebones=True,
+)
+trainer.fit(Regression(), data)  # Each site then holds the mean of all models.
+optimizer = site.optimizer
 print(optimizer.stats)
-optimizer.close()

@@ -31,6 +31,8 @@ from .report.finals import plot_final
 from .report.page import save_plan
 from .report.spectrum import plot_spectrum
 from .report.tables import Table, tabulate
+from .runtime.status.inquiry import status
+from .runtime.status.job import JobStatus
 from .simulation.forecasts import forecast_sweep
 from .simulation.results import Run, Summary
 from .simulation.storage.store import load_sweep
@@ -62,6 +64,7 @@ __all__ = [
     "Gossip",
     "Guarantee",
     "Interrupted",
+    "JobStatus",
     "Layout",
     "Links",
     "Metrics",
@@ -110,6 +113,7 @@ __all__ = [
     "save_topology",
     "seconds_per_round",
     "simulate",
+    "status",
     "tabulate",
     "topology",
     "tracking_noise_gain",

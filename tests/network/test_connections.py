@@ -22,8 +22,8 @@ from eigengossip.runtime.network.addresses import Address, listening_at
 from eigengossip.runtime.network.key import Key
 from eigengossip.runtime.network.thread import NetworkThread
 from eigengossip.runtime.protocol import messages
-from eigengossip.runtime.protocol.directory import Layout
 from eigengossip.runtime.protocol.facts import Facts
+from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import Job
 
@@ -31,7 +31,7 @@ KEY = Key.fresh()
 
 
 def started(site, addresses, key=KEY, timeout=30, listen=None, pairs=((0, 1),)):
-    job = Job(site, tuple(addresses), Layout(len(addresses), pairs), Facts(), timeout)
+    job = Job(site, Roster(tuple(addresses), tuple(pairs)), Facts(), timeout)
     listener = (
         listening_at(Address.parse(own, listening=True))
         if (own := listen or addresses[site])

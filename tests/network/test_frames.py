@@ -17,11 +17,15 @@ from eigengossip.runtime.network.gauge import Gauge
 from eigengossip.runtime.network.payloads import Receiver, Sender
 from eigengossip.runtime.protocol import messages as m
 from eigengossip.runtime.protocol.events import Receipt, Send, Sent
+from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.protocol.standing import Standing
 
 STANDING = Standing(3, 9, 1, frozenset({0, 1}), 2, True, "ab-cd")
 RECORD = m.Record(1, 2, 3, 4, "host:1", "lr=1", links={0: 0.1}, relayed={2: 0}, tree=((1, 0),))
+ROSTER = Roster(("a:1", ""), ((0, 1),), "digest", "{}", frozenset({"earlier"}))
 MESSAGES = [
+    *(m.Grown(ROSTER), m.Inquiry(), m.Report(0, 1, ROSTER, (RECORD,), "dsgd", True, False)),
+    m.Drawn("text", {3: 843}),
     *(m.Hello(1, 2, "job", "lr=1", STANDING), m.Welcome(), m.Refusal("no", {"a": ("b", "c")})),
     *(m.Heartbeat(STANDING, stepping=(1, 2)), m.Records((RECORD,)), m.Claim((1, 2), True)),
     *(m.Verdict((1, 2), False), m.StateRequest(), m.Decline((1, 2), (0, 0, 0, 0), 3), m.Parcel(5)),

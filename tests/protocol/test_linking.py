@@ -5,10 +5,10 @@ from random import Random
 import pytest
 
 from eigengossip.runtime.protocol import events as e
-from eigengossip.runtime.protocol.directory import Layout
 from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.protocol.machine import Protocol
 from eigengossip.runtime.protocol.messages import Hello, Welcome
+from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import Job
 
@@ -17,7 +17,7 @@ from eigengossip.runtime.protocol.state import Job
     ("elastic", "second_process", "kept"), [(False, 7, 1), (False, 8, 2), (True, 7, 2)]
 )
 def test_a_silent_link_gives_way_only_if_nothing_on_it_can_be_lost(elastic, second_process, kept):
-    job = Job(0, ("a:1", "b:1"), Layout(2, [(0, 1)]), Facts(), timeout=1, elastic=elastic)
+    job = Job(0, Roster(("a:1", "b:1"), ((0, 1),)), Facts(), timeout=1, elastic=elastic)
     standing = Standing(0, 0, 0, frozenset())
     protocol = Protocol(job, standing, Random(0), 0)
 

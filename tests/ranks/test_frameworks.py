@@ -67,5 +67,6 @@ def test_a_resumed_run_ends_as_an_unbroken_one(script, needs, lengths, tmp_path)
     for (stopped, resumed, unbroken), _ in found:
         assert stopped[0] < resumed[0]
         assert resumed == unbroken
-    assert first[0] == second[0] != other[0]
+    assert first[0] == second[0]
+    assert (first[0] == other[0]) == (needs in ("lightning", "peft"))  # These end with the mean.
     assert first[1] == other[1] > 0 == second[1]

@@ -18,8 +18,14 @@ PURPOSE = "the averaging of the model"
 
 
 @torch.no_grad()
-def take_mean(node: Node, present: Peers) -> Callable[[], None]:
-    """Give a node the mean parameters and floating-point buffers, and return what undoes that."""
+def take_mean(node: Node, present: Peers) -> None:
+    """Give a node the mean parameters and floating-point buffers."""
+    _meet(node, present, "mean")
+
+
+@torch.no_grad()
+def borrow_mean(node: Node, present: Peers) -> Callable[[], None]:
+    """Do `take_mean`, and return what undoes that."""
     kept = {k: it.to(CPU, copy=True) for k, it in node.buffers.items()}
     own = [(p, local(p).to(CPU, copy=True)) for p in node.row.parameters]
 
@@ -33,7 +39,7 @@ def take_mean(node: Node, present: Peers) -> Callable[[], None]:
                 refill(buffer, kept[name])
 
     try:
-        _meet(node, present, "mean")
+        take_mean(node, present)
     except BaseException:
         undo()
         raise

@@ -113,7 +113,7 @@ class Monitor:
             and judged
             and self._waited > _MOST_WAITING * self._seconds
         ):
-            self._warn("waiting", self._cure)
+            self._warn("waiting", self._waiting)
 
     def _require_same_round(self) -> None:
         """Read the neighbours' rounds, once this one is about to wait for them in any case."""
@@ -177,10 +177,10 @@ class Monitor:
             "schedule, and a plateau scheduler the same metric."
         )
 
-    def _cure(self) -> str:
+    def cure(self, waiting: float) -> str:
+        """Return the keys of an algorithm that would hide the links, at some share of waiting."""
         timing, algorithm = self._algorithm.timing, self._algorithm
-        step = (self._seconds - self._waited) / self._steps
-        lacking = self._waited / self._steps * self._messenger.traffic.gap / step  # steps a cycle
+        lacking = waiting / max(1 - waiting, 1e-3) * self._messenger.traffic.gap  # steps a cycle
         delay = timing.delay + math.ceil(1.2 * lacking / timing.fragments)
         every = max(timing.every, timing.fragments * delay)
         keys = f"every={every},delay={delay}" if every > timing.every else f"delay={delay}"
@@ -189,9 +189,11 @@ class Monitor:
         other = (
             "" if algorithm.codec else ", and compress=int4 would shorten it if the uplink is full"
         )
+        return f"{keys} in the algorithm would hide that{other}"
+
+    def _waiting(self) -> str:
         share, site = self._waited / self._seconds, self._messenger.peers.rank
         return (
-            f"Site {site} waits for {share:.0%} of its time. If its links are the cause, {keys} "
-            f"in the algorithm would hide that{other}. If a slower site is, make every a time, "
-            "such as 2s."
+            f"Site {site} waits for {share:.0%} of its time. If its links are the cause, "
+            f"{self.cure(share)}. If a slower site is, make every a time, such as 2s."
         )

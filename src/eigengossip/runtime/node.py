@@ -1,5 +1,6 @@
 """A rank as a node of the gossip, or as a part of one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -34,6 +35,10 @@ class Node:
 
     Attributes
     ----------
+    asked, algorithm
+        The algorithm as it was given, and with the outer rule that suits the gossip.
+    positions, followers
+        For each data set: the next position in each lane, and what its sampler does after a step.
     nodes
         The node of each rank of the process group, by its global rank.
     state
@@ -49,6 +54,7 @@ class Node:
 
     model: nn.Module
     optimizer: Optimizer
+    asked: Algorithm
     algorithm: Algorithm
     gossip: Gossip
     facts: Facts
@@ -58,6 +64,8 @@ class Node:
     nodes: dict[int, int]
     state: State = field(default_factory=dict)
     growth: Growth = field(default_factory=Growth)
+    positions: dict[str, list[int]] = field(default_factory=dict)
+    followers: dict[str, Callable[[], None]] = field(default_factory=dict)
     resumed: bool = False
     saved_with: str | None = None
     term: int = 0

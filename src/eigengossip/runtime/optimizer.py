@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.exchanges import settled
 from eigengossip.core.limits import number, whole
 from eigengossip.gossip.build import Topology
+from eigengossip.gossip.core import Gossip
 from eigengossip.runtime import averaging, snapshot
 from eigengossip.runtime.membership import admission
 from eigengossip.runtime.membership.agreement import agreeing
@@ -58,8 +59,8 @@ class GossipOptimizer(Wrapper):
         The seconds for which a node waits for another: by default 300, and an hour for sites to
         start. With ``survive``, or a time for ``every``, it is the wait for a heartbeat, and 15.
     survive
-        Go on without nodes that die, freeze or leave, and take in those that come back. It needs
-        symmetric gossip.
+        Go on without nodes that die, freeze or leave, and take in those that come back or are new.
+        It needs symmetric gossip.
     min_sites
         With ``survive``, how many sites must have come before a job starts. The default is all.
     group
@@ -86,11 +87,6 @@ class GossipOptimizer(Wrapper):
         the others'. The job then advances sooner, to an optimum that leans towards quick sites.
     settings
         Further values that must be the same on all nodes, by the names that an error would use.
-
-    Attributes
-    ----------
-    gossip, algorithm
-        What it trains on and with.
 
     Raises
     ------
@@ -149,19 +145,30 @@ class GossipOptimizer(Wrapper):
             local_parameters=local,
             settings=Facts.of(settings or {}),
         )
-        self.gossip, self.algorithm, self.peers = node.gossip, node.algorithm, node.peers
+        self.peers, listed = node.peers, node.gossip.n
         self._elastic = self.peers if isinstance(self.peers, ElasticPeers) else None
         with self.peers.closing_on_error():
             self._rounds = Rounds(node, seed, same_batches=same_batches, by_speed=by_speed)
         self._exchange, self._averaging = self._rounds.exchange, False
+        self.readings, self.schedule = self._rounds.readings, self._rounds.schedule
         self._leave = weakref.finalize(self, self._exchange.leave)
         if self._elastic:
             self._elastic.replica = node
             self._elastic.giving_up = partial(_on_giving_up, weakref.ref(self))
             with self.peers.closing_on_error():
-                self._elastic.rendezvous(min_sites or self.gossip.n, START_TIMEOUT)
+                self._elastic.rendezvous(min_sites or listed, START_TIMEOUT)
             if survive:
-                self.peers.termination.listen(partial(_on_sigterm, weakref.ref(self)))
+                leave_on_sigterm(self)
+
+    @property
+    def gossip(self) -> Gossip:
+        """What it trains on. A site that joins with a longer list of sites replaces it."""
+        return self.node.gossip
+
+    @property
+    def algorithm(self) -> Algorithm:
+        """What it trains with."""
+        return self.node.algorithm
 
     @property
     def rounds(self) -> int:
@@ -200,14 +207,24 @@ class GossipOptimizer(Wrapper):
             self._elastic.termination.leave(self)
         return loss
 
+    def log(self, **metrics: SupportsFloat) -> None:
+        """Keep some numbers for ``eigengossip status`` to show, as in ``log(loss=2.31)``."""
+        self.readings.log(metrics)
+
     @torch.no_grad()
-    def close(self) -> None:
-        """Let delayed exchanges take effect, and disconnect. No other node has to wait for this."""
+    def close(self, *, average: bool = False) -> None:
+        """Let delayed exchanges take effect, and disconnect. No other node has to wait for this.
+
+        With ``average``, all nodes call it, and each is left with the model of `averaged`.
+        """
         if self.closed:
             return
         with self.peers.closing_on_error():
             self._leave.detach()
-            self._rounds.finish(own_model=not self._averaging)
+            if average:
+                with self._rounds.meeting() as present:
+                    averaging.take_mean(self.node, present)
+            self._rounds.finish(own_model=not (average or self._averaging))
         self.peers.close()
 
     @contextmanager
@@ -218,7 +235,7 @@ class GossipOptimizer(Wrapper):
         """
         self._require_open()
         with self._rounds.meeting() as present:
-            undo = averaging.take_mean(self.node, present)
+            undo = averaging.borrow_mean(self.node, present)
         outer, self._averaging = self._averaging, True
         try:
             with self._undoing(undo):
@@ -274,8 +291,9 @@ class GossipOptimizer(Wrapper):
                     facts.state("the round of the saved state", own["rounds"])
         standing = snapshot.standing(own, self.gossip.n)
         outdated = elastic and elastic.outdates(standing)
+        snapshot.restore_shared(node, own, beside)
         schedule = beside.get("schedule", {"steps": beside["rounds"]})
-        groups = self._rounds.schedule.resumed(in_memory(plain["param_groups"]), schedule)
+        groups = self.schedule.resumed(in_memory(plain["param_groups"]), schedule)
         state = dict(plain["state"])  # which ZeRO changes
         self.optimizer.load_state_dict(plain | {"state": state, "param_groups": groups})
         for each in stepping(self.optimizer):
@@ -315,6 +333,11 @@ class GossipOptimizer(Wrapper):
     def _require_own_model(self, action: str) -> None:
         if self._averaging:
             raise ValueError(f"The optimiser cannot {action} inside averaged(); leave that first.")
+
+
+def leave_on_sigterm(optimizer: GossipOptimizer) -> None:
+    """Have a node that others can do without save and leave on SIGTERM."""
+    optimizer.peers.termination.listen(partial(_on_sigterm, weakref.ref(optimizer)))
 
 
 def _on_giving_up(alive: Callable[[], GossipOptimizer | None]) -> None:

@@ -16,6 +16,7 @@ from eigengossip.algorithms.parts.codecs import Bfloat16
 from eigengossip.algorithms.rules.choco import Choco
 from eigengossip.algorithms.rules.dsgd import AllReduce
 from eigengossip.core.arrays import keep_free_memory
+from eigengossip.gossip.core import Gossip
 from eigengossip.runtime import averaging
 from eigengossip.runtime.conversion import give_reference, start_state, take_first_weights
 from eigengossip.runtime.guards.batches import Batches
@@ -24,7 +25,9 @@ from eigengossip.runtime.guards.effect import Effect
 from eigengossip.runtime.guards.sampling import checksum
 from eigengossip.runtime.membership import admission
 from eigengossip.runtime.monitor import Monitor
+from eigengossip.runtime.network.thread import logger
 from eigengossip.runtime.node import Node
+from eigengossip.runtime.readings import Readings
 from eigengossip.runtime.round import take_round
 from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.sites.exchange import ElasticExchange, TimedExchange
@@ -35,6 +38,7 @@ from eigengossip.runtime.transport.peers import Peers
 from eigengossip.runtime.uneven import Uneven
 from eigengossip.runtime.wrapped.fitting import applied, warn_if_other
 from eigengossip.runtime.wrapped.schedule import Schedule
+from eigengossip.theory.stability import resolved
 
 _FREE_BYTES = 2**23  # so that one chunk's temporaries serve the next
 _CHECK_STEPS = 1024  # between two checks of the model, which come at each power of two before that
@@ -57,7 +61,7 @@ class Rounds:
         if self._elastic:
             kind = TimedExchange if parts.timing.seconds else ElasticExchange
             self.exchange: Exchange = kind(self._elastic, parts, node.gossip, seed, node.growth)
-            self.parts = parts.split_codec()[0]
+            self.parts, self._elastic.regroup = parts.split_codec()[0], self._regroup
         else:
             self.exchange = Exchange(peers, parts, node.gossip, seed)
             self.exchange.shard = node.view.ranks.rank * node.view.by_shard
@@ -65,6 +69,7 @@ class Rounds:
                 # A mean that is handed out in 16 bits would be rounded, so its change is.
                 self.parts = replace(parts, codec=parts.codec or Bfloat16())
         self.monitor, self.schedule = Monitor(self.exchange, parts), Schedule(node.optimizer)
+        self.readings = Readings(node, self.exchange, self.monitor.cure)
         self._uneven = Uneven(self.exchange)
         self._bypass = Bypass(node.model, node.optimizer, node.view.local)
         peers.on_close.append(self._bypass.close)
@@ -129,6 +134,9 @@ class Rounds:
             self._bypass.check()
         if elastic:
             elastic.stepped(self.exchange.round, rates)
+        self.readings.stepped()
+        for follow in self._node.followers.values():
+            follow()
         return loss
 
     @contextmanager
@@ -162,6 +170,18 @@ class Rounds:
                         node.row.add(columns, gain)
         finally:
             exchange.restart(exchange.round, exchange.sent)
+
+    def _regroup(self, gossip: Gossip) -> None:
+        """Take up the gossip of a job that has grown, and the outer rule that suits it."""
+        node = self._node
+        assert isinstance(self.exchange, ElasticExchange)
+        if node.peers.first:
+            said = f"goes on with {gossip.name} in place of {node.gossip.name}"
+            logger.warning("Site %d %s, as the job now lists %d.", node.peers.rank, said, gossip.n)
+        node.gossip, node.algorithm = gossip, resolved(node.asked, gossip)
+        admission.describe_gossip(node.facts, gossip, node.algorithm)
+        self.parts = replace(self.parts, outer=Composed.of(node.algorithm).outer)
+        self.exchange.regroup(gossip)
 
     def _gossip(self) -> None:
         """Take a round with no gradient, for the nodes that still have batches."""
@@ -204,8 +224,9 @@ class Rounds:
     def _round(self, closure: Callable[[], Any] | None, *, descend: bool) -> Any:
         node, optimizer = self._node, self._node.optimizer
         rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
+        self.readings.learning_rate = rate = sum(rates) / len(rates)
         self.exchange.begin()
-        with self.monitor.step(math.nan if self.schedule.following else sum(rates) / len(rates)):
+        with self.monitor.step(math.nan if self.schedule.following else rate):
             node.state, loss = take_round(
                 *(self.parts, node.state, node.view, self.exchange),
                 *(optimizer, closure, self._effect, descend),

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -14,7 +15,8 @@ from eigengossip.io.fingerprints import fingerprint
 from eigengossip.runtime import conversion
 from eigengossip.runtime.network.thread import logger
 from eigengossip.runtime.node import Node
-from eigengossip.runtime.protocol.facts import Facts
+from eigengossip.runtime.protocol.facts import OF_THE_GOSSIP, Facts
+from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.row import (
     copy,
@@ -33,7 +35,6 @@ from eigengossip.runtime.transport.collectives import share
 
 FORMAT = "eigengossip.optimizer"
 VERSION = 5
-_OF_THE_GOSSIP = "the topology", "the seed of the gossip"  # Any elastic node can use any state.
 _ALGORITHM, _OUTER, _ORDER = "the algorithm", "the outer rule", "the order of the tensors"
 
 
@@ -62,6 +63,9 @@ def snapshot(node: Node, position: Position) -> dict[str, Any]:
         "remainder": node.row.remainder,
         "layout": layout(node),
         "term": node.term,
+        "nodes": peers.size,
+        "ties": _ties(node),
+        "positions": {data: list(lanes) for data, lanes in node.positions.items()},
     }
     if isinstance(peers, ElasticPeers):
         it = peers.standing
@@ -70,6 +74,7 @@ def snapshot(node: Node, position: Position) -> dict[str, Any]:
             "company": sorted(it.members),
             "term": it.term,
             "lineage": it.lineage,
+            "roster": msgspec.to_builtins(peers.roster) if peers.roster.earlier else None,
         }
     elif isinstance(peers, SitePeers):
         own["lineage"] = peers.lineage
@@ -147,7 +152,7 @@ def _is_own_shard(node: Node, own: dict[str, Any]) -> bool:
 def _difference(node: Node, own: dict[str, Any]) -> str | None:
     """Describe the first fact of a saved state that this job cannot go on from."""
     now, saved = node.facts, own["facts"]
-    free = {"survive", _OUTER, _ORDER, *(_OF_THE_GOSSIP if node.peers.elastic else ())}
+    free = {"survive", _OUTER, _ORDER, *(OF_THE_GOSSIP if node.peers.elastic else ())}
     free |= {"the job's name"} - saved.keys()  # which older states lack
     if own["version"] < 4:  # These also list the buffers that are not saved.
         free |= {key for key in saved.keys() - now.keys() if key.startswith("the buffer ")}
@@ -254,6 +259,19 @@ def _saved_state(node: Node, own: dict[str, Any], parts: Composed) -> SpreadStat
     return view.spread_state(state(own), [placement(*it) for it in said], fragments)
 
 
+def restore_shared(node: Node, *saved: dict[str, Any]) -> None:
+    """Take up what a job has in common: who has joined it, and how far it has read its data."""
+    elastic = node.peers if isinstance(node.peers, ElasticPeers) else None
+    for own in saved:
+        if elastic and own.get("roster"):
+            elastic.recall(msgspec.convert(own["roster"], Roster))
+        for data, lanes in own.get("positions", {}).items():
+            known = node.positions.setdefault(data, list(lanes))
+            known[:] = map(max, known, lanes) if elastic else lanes
+            if elastic:
+                elastic.drawn(data, dict(enumerate(known)))
+
+
 def restore_untrained(node: Node, own: dict[str, Any], names: Collection[str]) -> None:
     """Load some of the parameters that are not gossiped, if they were saved."""
     tensors = node.frozen.tensors
@@ -279,6 +297,13 @@ def _model_state(node: Node) -> dict[str, Any]:
         for name, value in node.model.state_dict(keep_vars=True).items()
         if id(value) not in unsaved and not is_sharded(value)
     }
+
+
+def _ties(node: Node) -> dict[str, str]:
+    """Return each further name of a parameter, with its first."""
+    first: dict[Tensor, str] = {}
+    named = ((plain_name(k), p) for k, p in node.model.named_parameters(remove_duplicate=False))
+    return {name: first[p] for name, p in named if first.setdefault(p, name) != name}
 
 
 def _others(node: Node) -> Tensors:

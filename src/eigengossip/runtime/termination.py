@@ -20,11 +20,14 @@ class Termination:
     save
         Given the optimiser, saves a checkpoint where the last was saved or looked for. If the model
         is being ``given_up`` for another, it is saved apart.
+    after_save
+        Adds a framework's own kind of checkpoint to the last one.
     """
 
     def __init__(self) -> None:
         self.requested, self._process = False, os.getpid()
         self.save: Callable[..., None] | None = None
+        self.after_save: Callable[[], None] | None = None
         self._act: Callable[[bool], bool] = lambda busy: True
 
     def listen(self, act: Callable[[bool], bool] | None = None) -> None:
@@ -42,6 +45,8 @@ class Termination:
         try:
             if save := self.save:
                 save(optimizer)
+            if self.after_save:
+                self.after_save()
         finally:
             optimizer.close()
         name = f"{optimizer.peers.kind.title()} {optimizer.peers.rank}"
@@ -51,7 +56,7 @@ class Termination:
 
     def close(self) -> None:
         """Give the signal back."""
-        self._process, self.save = 0, None
+        self._process, self.save, self.after_save = 0, None, None
         if _is_main() and signal.getsignal(signal.SIGTERM) == self._handle:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 

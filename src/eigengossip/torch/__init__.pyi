@@ -1,22 +1,31 @@
+from .frameworks.lightning import GossipCallback
+from .frameworks.trainer import GossipTrainer
 from .models.architectures import lenet, mlp
 from .models.language import gpt
 from .models.linear import on_device
 from .models.neural import problem
 from .ranks import (
     GossipOptimizer,
+    GossipSampler,
+    Merged,
     PeerError,
     PeerWarning,
     Stats,
     hidden_matrices,
     join,
     load_checkpoint,
+    merge,
     probe,
     save_checkpoint,
 )
 from .training import train
 
 __all__ = [
+    "GossipCallback",
     "GossipOptimizer",
+    "GossipSampler",
+    "GossipTrainer",
+    "Merged",
     "PeerError",
     "PeerWarning",
     "Stats",
@@ -25,6 +34,7 @@ __all__ = [
     "join",
     "lenet",
     "load_checkpoint",
+    "merge",
     "mlp",
     "on_device",
     "probe",

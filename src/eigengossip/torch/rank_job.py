@@ -19,6 +19,7 @@ from eigengossip.runtime.checkpoints.job import load_checkpoint, save_checkpoint
 from eigengossip.runtime.monitor import Stats
 from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.sites.elastic import ElasticPeers
+from eigengossip.runtime.stopping import Stopping
 from eigengossip.runtime.transport import collectives
 from eigengossip.simulation import loop
 from eigengossip.simulation.recipe import Recipe
@@ -27,7 +28,6 @@ from eigengossip.torch.engine.rank import RankTrainer
 
 _RATE = "the step size"
 _MONITOR_SECONDS = 10.0
-_LOOK_SECONDS, _LOOK_SHARE = 2.0, 0.02  # between looks for SIGTERM, and the most that they cost
 
 
 @dataclass
@@ -80,14 +80,12 @@ class RankJob:
             load_checkpoint(folder / "checkpoints", self._optimizer, log=log)
         if log.ended and (saved := self._optimizer.node.saved_with):
             raise ValueError(f"The folder holds another job, of {saved}; choose a new folder.")
-        log.progress.rounds = self._look_at = self._optimizer.rounds
-        self._saves = self._look_at // checkpoint_rounds
-        self._looked = monotonic(), self._look_at, 0.0  # when, at which round, and for how long
+        log.progress.rounds = self._optimizer.rounds
+        self._saves = self._optimizer.rounds // checkpoint_rounds
         if self._elastic:  # Others may lack it, and all must come to the same evaluations.
             log.progress.points.pop(log.progress.rounds, None)
         elif folder:
-            peers.termination.listen()
-            rank.after_step = self._stop_on_sigterm
+            rank.after_step = Stopping(self._optimizer).look
 
     def run(self, recipe: Recipe, stops: list[int]) -> Run:
         """Train and evaluate up to the last of the stops, and save the results."""
@@ -119,27 +117,6 @@ class RankJob:
         if self._monitor and (last or monotonic() - self._told > _MONITOR_SECONDS):
             self._told = monotonic()
             self._monitor(self._optimizer.stats)
-
-    def _stop_on_sigterm(self) -> None:
-        """Ranks in step must stop at one round, so now and then they agree whether to."""
-        optimizer, began = self._optimizer, monotonic()
-        if optimizer.rounds < self._look_at:
-            return
-        then, rounds, cost = self._looked
-        steps = (
-            (optimizer.rounds - rounds)
-            * min(max(_LOOK_SECONDS, cost / _LOOK_SHARE), _MONITOR_SECONDS)
-            / (began - then)
-        )
-        own = (
-            (termination := optimizer.peers.termination).requested,
-            min(int(steps), 8 * (optimizer.rounds - rounds)),
-        )
-        said = collectives.share(optimizer.peers, "a look for SIGTERM", own).values()
-        if any(requested for requested, _ in said):
-            termination.leave(optimizer)
-        self._look_at = optimizer.rounds + min(steps for _, steps in said)
-        self._looked = monotonic(), optimizer.rounds, monotonic() - began
 
     def _saved(self, run: Run) -> Run:
         """Return the run with the living ranks' bytes and times, the same on each, and save it."""

@@ -62,24 +62,38 @@ def save(value: Any, path: Path) -> None:
         raise OSError(cause.errno, cause.strerror, str(path.parent)) from None
 
 
-def read(path: Path, *, whole: bool = True) -> dict[str, Any]:
+def load(path: Path, *, whole: bool) -> Any:
     """Return a file's content, with its tensors `mapped`. Only if ``whole`` are they checked."""
+    import torch.distributed.tensor  # which declares sharded tensors safe to load
+
     try:
         with zipfile.ZipFile(path) as archive:
             if any(member.compress_type for member in archive.infolist()):
                 raise zipfile.BadZipFile  # PyTorch compresses nothing, and would unpack any size.
             if whole and torch.serialization.get_crc32_options() and archive.testzip():
                 raise zipfile.BadZipFile  # PyTorch writes checksums, and does not read them.
-        document = tree_map(mapped, torch.load(path, "cpu", weights_only=True, mmap=True))
-        later, _ = document["version"] > VERSION, document["others"]
+        return tree_map(mapped, torch.load(path, "cpu", weights_only=True, mmap=True))
     except Exception as error:  # A damaged archive can raise nearly anything.
-        raise DamagedError(
-            f"{path} is damaged, or holds objects other than tensors and plain values, which are "
-            "not safe to load"
-        ) from error
-    if later:
+        raise _damaged(path) from error
+
+
+def read(path: Path, *, whole: bool = True) -> dict[str, Any]:
+    """Return the content of a rank's checkpoint, as `load` does."""
+    document = load(path, whole=whole)
+    if not (isinstance(document, dict) and isinstance(document.get("version"), int)):
+        raise _damaged(path)
+    if document["version"] > VERSION:
         raise ValueError(f"{path} is from a later release; upgrade eigengossip.")
+    if "others" not in document:
+        raise _damaged(path)
     return document
+
+
+def _damaged(path: Path) -> DamagedError:
+    return DamagedError(
+        f"{path} is damaged, or holds objects other than tensors and plain values, which are not "
+        "safe to load"
+    )
 
 
 def require_names(path: Path, document: dict[str, Any], others: Mapping[str, Stateful]) -> None:

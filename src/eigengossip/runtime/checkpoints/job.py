@@ -73,7 +73,8 @@ def save_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
     except _FAULTS:
         path.unlink(missing_ok=True)
         raise
-    own.keep(path.replace(path.with_suffix(".pt")))
+    own.keep(path := path.replace(path.with_suffix(".pt")))
+    optimizer.readings.saved(rounds_of(path), path.stat().st_mtime)
 
 
 def load_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stateful) -> int:
@@ -98,6 +99,7 @@ def load_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
         for name, other in others.items():
             other.load_state_dict(in_memory(document["others"][name]))
         if path.parent == own.folder:
+            optimizer.readings.saved(rounds_of(path), path.stat().st_mtime)
             file.restore_generators(document["generators"])
         if best not in mine and optimizer.rounds == rounds_of(best):
             taken = "model" if path in mine else "whole state"
@@ -156,8 +158,8 @@ def _require_empty(own: RankFolder, peers: Peers) -> None:
             raise FileNotFoundError(
                 f"{who.capitalize()} has no checkpoint in {own.own}, but finds {path}. To resume, "
                 "give the folder that was saved to, and start each site or rank as it was; with "
-                "survive=True, one site may take another's. To read that model alone, use "
-                "torch.load(path)['optimizer']['gossip']['model']."
+                "survive=True, one site may take another's. To get the model alone, use "
+                "eigengossip merge."
             )
 
 

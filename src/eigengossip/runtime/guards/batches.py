@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from eigengossip.core.arrays import Array
-from eigengossip.runtime.guards.sampling import checksum, gradient_sample
+from eigengossip.runtime.guards.sampling import checksum, model_sample
 from eigengossip.runtime.transport.peers import Peers
 
 _STEPS, _LOOKS = 12, {2**k for k in range(4, 11)}
@@ -40,7 +40,7 @@ class Batches:
             self._hook = self._model.register_forward_pre_hook(self._inputs, with_kwargs=True)
             self._peers.on_close.append(self._hook.remove)
         elif self._steps <= _STEPS:
-            sums = gradient_sample(parameters).reshape(-1, _SUMS).sum(0)
+            sums = model_sample(parameters, gradients=True).reshape(-1, _SUMS).sum(0)
             self._rows.append([self._inputs.taken(), *sums.tolist()])
         if self._steps == _STEPS:
             self._hook.remove()
@@ -58,12 +58,11 @@ class Batches:
                 raise self._error(node)
 
     def _error(self, other: int) -> ValueError:
-        kind, own, n = self._peers.kind, self._peers.rank, self._peers.size
+        kind, own = self._peers.kind, self._peers.rank
         return ValueError(
             f"{kind.title()}s {min(own, other)} and {max(own, other)} take the same batches, so "
-            f"they do the work of one. Split the data: give {kind} {own} "
-            f"Subset(data, range({own}, len(data), {n})) or data.shard({n}, {own}), or seed its "
-            "draws by its number. If they are meant to be the same, say same_batches=True."
+            "they do the work of one. Split the data by a GossipSampler, or seed the draws of each "
+            f"{kind} by its number. If they are meant to be the same, say same_batches=True."
         )
 
 

@@ -31,12 +31,11 @@ def sample(parameters: Sequence[Tensor], *, gradients: bool = False) -> Array:
     return rows.cpu().numpy()
 
 
-def gradient_sample(parameters: Sequence[Tensor]) -> Array:
-    """Return entries of the gradients of a few parameters, from the first to the last."""
+def model_sample(parameters: Sequence[Tensor], *, gradients: bool = False) -> Array:
+    """Return entries of a few parameters, or of their gradients, from the first to the last."""
     places = np.linspace(0, len(parameters) - 1, min(len(parameters), _TENSORS), dtype=int)
-    return np.nan_to_num(
-        sample([parameters[k] for k in places], gradients=True).ravel(), False, 0, 0, 0
-    )
+    found = sample([parameters[k] for k in places], gradients=gradients).ravel()
+    return np.nan_to_num(found, False, 0, 0, 0)
 
 
 def checksum(tensor: Tensor) -> Tensor:

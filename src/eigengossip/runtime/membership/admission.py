@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from eigengossip.algorithms.base import Algorithm
+from eigengossip.algorithms.composed import Composed
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.gossip_file import identity
 from eigengossip.runtime.instances import instances, subclasses
@@ -138,10 +139,17 @@ def describe_job(
     """State what decides who sends what to whom."""
     facts.state("the seed", seed)
     facts.state("the algorithm", algorithm.name)
+    describe_gossip(facts, gossip, algorithm)
+    facts.state("survive", survive)
+
+
+def describe_gossip(facts: Facts, gossip: Gossip, algorithm: Algorithm) -> None:
+    """State the topology, and what follows from it."""
     if gossip.period is None:
         facts.state("the seed of the gossip", gossip.seed)
     facts.state("the topology", gossip.name, identity(gossip))
-    facts.state("survive", survive)
+    if outer := Composed.of(algorithm).outer:
+        facts.state("the outer rule", outer.rule)
 
 
 def hyperparameters(optimizer: Optimizer) -> str:

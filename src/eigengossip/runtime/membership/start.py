@@ -14,7 +14,6 @@ from eigengossip.core.limits import MAX_SEED, whole
 from eigengossip.core.tensors import CPU, Tensors
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.repair import weighted_pairs
 from eigengossip.runtime.frozen import Frozen, digest, digest_of
 from eigengossip.runtime.membership import admission
 from eigengossip.runtime.membership.agreement import agreeing
@@ -55,7 +54,9 @@ def start_node(
     device = next((p.device for p in model.parameters()), CPU)
     facts = Facts()
 
-    def admit(nodes: dict[int, int], size: int, backend: str) -> tuple[Algorithm, Gossip, View]:
+    def admit(
+        nodes: dict[int, int], size: int, backend: str
+    ) -> tuple[Algorithm, Algorithm, Gossip, View]:
         given = topology(gossip)
         method = one_algorithm(algorithm or given.training.get("algorithm", "dsgd"), clock=True)
         given = require_nodes(method.gossip(given), size, sites=bool(sites))
@@ -70,16 +71,13 @@ def start_node(
             parts.require_elastic(given)
         if survive and backend == "nccl":
             raise ValueError("NCCL cannot outlive a rank; to survive, start the group with gloo.")
-        method = resolved(method, given)
-        if unstable := instability(method, given):
+        if unstable := instability(chosen := resolved(method, given), given):
             raise ValueError(unstable)
-        admission.describe_job(facts, given, method, seed, survive)
+        admission.describe_job(facts, given, chosen, seed, survive)
         admission.describe_model(facts, model, trained)
-        if outer := Composed.of(method).outer:
-            facts.state("the outer rule", outer.rule)
         if sites and sites.job:
             facts.state("the job's name", sites.job)
-        return method, given, view
+        return method, chosen, given, view
 
     def most_bytes() -> int:
         """Return a bound on any message, such as a model with the algorithm's state."""
@@ -88,7 +86,7 @@ def start_node(
 
     def elastic(place: start.Place, stated: Facts, origin: str) -> Peers:
         return start.elastic_peers(
-            *(place, weighted_pairs(given), stated),
+            *(place, given, stated),
             origin=origin,
             most_bytes=most_bytes(),
             timeout=timeout,
@@ -101,7 +99,7 @@ def start_node(
     wait = TIMEOUT if survive else timeout or TIMEOUT  # To survive, the timeout is for heartbeats.
     if sites:
         place, nodes = start.roll_call(sites, group, wait)
-        method, given, view = admit(nodes, len(sites.addresses), "gloo")
+        asked, method, given, view = admit(nodes, len(sites.addresses), "gloo")
         stated = Facts(facts | settings)
         if is_elastic(method, survive):
             view.lay_out(place.ranks, applied(Composed.of(method), optimizer), by_shard=False)
@@ -111,11 +109,11 @@ def start_node(
             for name, found in frozen.compared(view).items():
                 stated.state(f"the digest of the frozen parameter {name}", found[:12])
             peers = elastic(place, stated, origin)
-            return Node(model, optimizer, method, given, facts, peers, view, frozen, nodes)
+            return Node(model, optimizer, asked, method, given, facts, peers, view, frozen, nodes)
         limits = {"timeout": wait, "start_timeout": timeout or START_TIMEOUT}
         pairs = [(a, b) for a, b in given.network.links.tolist()]  # One-way links count too.
         peers = start.connected_peers(
-            place, pairs, stated, device, most_bytes=most_bytes(), **limits
+            place, pairs, stated, device, most_bytes=most_bytes(), gossip=given, **limits
         )
         peers.senders_change = given.schedule.period != 1
     else:
@@ -126,7 +124,7 @@ def start_node(
     with peers.closing_on_error():
         if not sites:
             with agreeing(peers, "the start-up check") as stated:
-                method, given, view = admit(nodes, peers.size, peers.backend)
+                asked, method, given, view = admit(nodes, peers.size, peers.backend)
                 stated |= facts | settings
         ranks = peers.patient if isinstance(peers, SitePeers) else None
         by_shard = not ranks or _sharded_alike(peers, list(view.trained.values()))
@@ -137,7 +135,7 @@ def start_node(
     peers.timeout = wait
     if is_elastic(method, survive):
         peers = elastic(start.as_site(peers), Facts(), "")
-    return Node(model, optimizer, method, given, facts, peers, view, frozen, nodes)
+    return Node(model, optimizer, asked, method, given, facts, peers, view, frozen, nodes)
 
 
 def is_elastic(algorithm: Algorithm, survive: bool) -> bool:

@@ -42,7 +42,7 @@ class View:
     """What some records say, to one site."""
 
     def __init__(self, records: dict[int, Record], own: int, layout: Layout) -> None:
-        self.records, self._own, self._layout = records, own, layout
+        self.records, self._own, self.layout = records, own, layout
 
     @cached_property
     def reachable(self) -> frozenset[int]:
@@ -57,18 +57,18 @@ class View:
     @cached_property
     def links(self) -> frozenset[Pair]:
         """Those of the layout that are in use."""
-        return self._layout.links & self._pairs
+        return self.layout.links & self._pairs
 
     @cached_property
     def bridges(self) -> list[Pair]:
         """The further links without which the sites would split."""
         if not (spare := self._pairs - self.links):
             return []
-        return repair.bridges(self._layout.n, repair.as_links(self.links), spare)
+        return repair.bridges(self.layout.n, repair.as_links(self.links), spare)
 
     def tree(self, sites: Collection[int]) -> dict[int, int]:
         """Return the parent of each of some sites, on the shortest paths to this one."""
-        adjacent = _adjacent(self._layout.n, [*self.links, *self.bridges])
+        adjacent = _adjacent(self.layout.n, [*self.links, *self.bridges])
         return shortest_paths(self._own, lambda a: [b for b in adjacent[a] if b in sites])
 
     @cached_property
@@ -101,12 +101,19 @@ class Directory:
     ----------
     news
         The records that are yet to be passed on, each with the site that it came from.
+    rival
+        The record of a living process that has this site's number, and the better claim to it.
     """
 
     def __init__(self, own: Record, layout: Layout) -> None:
-        self.own, self.layout, self.records = own, layout, {own.site: own}
+        self.own, self.records = own, {own.site: own}
         self.news: dict[int, int] = {}
-        self.view = View(self.records, own.site, layout)
+        self.rival: Record | None = None
+        self.lay_out(layout)
+
+    def lay_out(self, layout: Layout) -> None:
+        """Go by other links."""
+        self.layout, self.view = layout, View(self.records, self.own.site, layout)
 
     def change(self, **fields: Any) -> None:
         """Change this site's record."""
@@ -114,13 +121,21 @@ class Directory:
             self._keep(replace(changed, version=changed.version + 1), self.own.site)
 
     def learn(self, record: Record, source: int) -> None:
-        """Take another's record. One that an earlier process of this site has left is outdone."""
-        known = self.records.get(record.site)
-        if record.site == self.own.site:
-            if record.version >= self.own.version and record.process != self.own.process:
-                self._keep(replace(self.own, version=record.version + 1), record.site)
-        elif not known or (record.version, record.process) > (known.version, known.process):
-            self._keep(record, source)
+        """Take another's record. One that another process of this site has left is outdone.
+
+        If that process outdoes this one's in turn, it is alive. The one that runs already stays.
+        """
+        own, known = self.own, self.records.get(record.site)
+        if record.site != own.site:
+            if not known or (record.version, record.process) > (known.version, known.process):
+                self._keep(record, source)
+        elif record.process != own.process and not self.rival:
+            stronger = (record.running, record.process) > (own.running, own.process)
+            if stronger and record.replaces == own.process:
+                self.rival = record
+            elif record.version >= own.version or record.replaces == own.process:
+                version = max(record.version, own.version) + 1
+                self._keep(replace(own, version=version, replaces=record.process), own.site)
 
     def _keep(self, record: Record, source: int) -> None:
         old = self.records.get(record.site)

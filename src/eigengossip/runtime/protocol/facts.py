@@ -1,9 +1,12 @@
 """All that must be the same on every node of a job."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from eigengossip.io.fingerprints import fingerprint
+
+#: The subjects that change when a site joins with another topology.
+OF_THE_GOSSIP = "the topology", "the seed of the gossip", "the outer rule"
 
 
 class Facts(dict[str, tuple[str, str]]):
@@ -27,6 +30,10 @@ class Facts(dict[str, tuple[str, str]]):
     def state(self, subject: str, description: Any, *content: Any) -> None:
         """Add a fact. If there is ``content``, that is compared rather than the description."""
         self[subject] = str(description), fingerprint(*content or [str(description)])
+
+    def without(self, subjects: Collection[str]) -> "Facts":
+        """Return the facts on all other subjects."""
+        return Facts({subject: it for subject, it in self.items() if subject not in subjects})
 
     def difference(self, other: dict[str, Any], here: str, there: str) -> str | None:
         """Describe the first subject on which other facts differ, if there is one."""

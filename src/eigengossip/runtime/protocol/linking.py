@@ -5,6 +5,7 @@ that cannot reach each other go through a third, which both have a connection to
 """
 
 import logging
+import math
 from collections import Counter
 
 from eigengossip.core.striping import RELAYS
@@ -19,7 +20,10 @@ from eigengossip.runtime.protocol.events import (
     Establish,
     Opened,
 )
+from eigengossip.runtime.protocol.facts import OF_THE_GOSSIP
 from eigengossip.runtime.protocol.messages import (
+    Drawn,
+    Grown,
     Heartbeat,
     Hello,
     Leave,
@@ -27,6 +31,7 @@ from eigengossip.runtime.protocol.messages import (
     Refusal,
     Welcome,
 )
+from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import GRACE, Link, Phase, State
 
@@ -34,6 +39,7 @@ _FIRST_RETRY, _LAST_RETRY, _UPGRADE_RETRY = 0.1, 1.5, 30.0
 _RELAY_WAIT, _DIRECT_WAIT = 1.0, 5.0  # the seconds for relays, and for a direct call, to connect
 _GREETING_SECONDS = 30.0
 _MOST_FACTS = 8000  # that fit a message
+_TAKEN = "is connected to another process that says it is site"
 
 
 class Linking:
@@ -44,6 +50,12 @@ class Linking:
         self._retry: dict[tuple[int, bool], float] = {}  # by site, and whether it is by a relay
         self._missed: dict[int, float] = {}  # since when each site that is wanted has had no link
         self._told: set[str] = set()
+        self._first_refused = self._refused = -math.inf  # for another process with its number
+
+    @property
+    def contested(self) -> bool:
+        """Whether the job has just said that another process is this site."""
+        return not self._state.neighbours and self._state.now < self._refused + GRACE
 
     def opened(self, event: Opened) -> None:
         """Greet the other end of a new link."""
@@ -51,8 +63,8 @@ class Linking:
         link = state.links.get(event.link) or self._new(event.link, -1)
         link.phase, link.heard = Phase.GREETING, state.now
         link.round_trip, link.relay = event.round_trip, event.relay
-        standing = state.heartbeat.standing
-        state.send(link, Hello(job.site, state.own.process, job.digest, job.settings, standing))
+        own = job.site, state.own.process, job.digest, job.settings, state.heartbeat.standing
+        state.send(link, Hello(*own, job.core.digest if job.core else "", job.roster.outline))
 
     def ended(self, link: Link, event: Ended) -> None:
         """Note the end of a link or of a call."""
@@ -70,13 +82,15 @@ class Linking:
     def hello(self, link: Link, hello: Hello) -> None:
         """Check the other end, and say if this one is willing."""
         state, job = self._state, self._state.job
-        dialled, link.process = link.site, hello.process
+        dialled, link.hello = link.site, hello
+        listed = hello.outline.sites if hello.outline and self._joins(hello) else state.n
         link.site = dialled if link.called else hello.site
         if hello.job in job.earlier and hello.job != job.digest:
             self._refuse(link, "is still in the job before this one", "has gone on to another job")
-        elif hello.job != job.digest:  # The link ends when the other's facts have come.
+        elif hello.job != job.digest and not self._joins(hello):
+            # The link ends when the other's facts have come.
             state.send(link, Refusal("runs another job", dict([*job.facts.items()][:_MOST_FACTS])))
-        elif hello.site != link.site or hello.site == job.site or hello.site >= state.n:
+        elif hello.site != link.site or hello.site == job.site or hello.site >= listed:
             self._refuse(link, f"answers as site {hello.site}", "has another list of sites")
         elif not hello.standing.related(state.heartbeat.standing):
             self.stranger(link, hello.standing)
@@ -85,9 +99,9 @@ class Linking:
         else:
             link.phase = Phase.WILLING
             if job.site > link.site:
-                state.send(link, Welcome())
+                state.send(link, Welcome(self._roster_for(hello)))
 
-    def welcome(self, link: Link) -> None:
+    def welcome(self, link: Link, welcome: Welcome) -> None:
         """Open a link, unless this is the lower site and has a better one."""
         state, old = self._state, self._state.neighbours.get(link.site)
         if state.site < link.site:
@@ -101,6 +115,10 @@ class Linking:
             state.send(link, Welcome())
         if old:
             state.close(old)
+        if welcome.roster:
+            state.grow(welcome.roster)
+        if link.hello and (roster := self._roster_for(link.hello)):
+            state.send(link, Grown(roster))
         link.phase, link.needed, state.neighbours[link.site] = Phase.OPEN, state.now, link
         own, theirs = (state.job.layout.neighbours[it] for it in (state.site, link.site))
         crowd = max(len(own), len(theirs), state.job.addresses.count(""))
@@ -115,6 +133,8 @@ class Linking:
         state.log(f"has a link to {state.job.kind} {link.site}{way}")
         state.beat([link])
         state.send(link, Records(tuple(state.directory.records.values())))
+        for data, lanes in state.positions.items():
+            state.send(link, Drawn(data, dict(lanes)))
 
     def refusal(self, link: Link, refusal: Refusal) -> None:
         """Hear why the other end will not have this site."""
@@ -122,9 +142,26 @@ class Linking:
         if refusal.facts is not None:
             here, there = (f"on site {site}" for site in (state.site, link.site))
             found = state.job.facts.difference(refusal.facts, here, there) or "the tensors differ"
+            if (core := state.job.core) and link.hello and link.hello.core:
+                theirs = {key: it for key, it in refusal.facts.items() if key not in OF_THE_GOSSIP}
+                found = core.without(OF_THE_GOSSIP).difference(theirs, here, there) or found
             self.disagree(f"The sites disagree: {found}; make it the same on all.")
+        if refusal.reason.startswith(_TAKEN) and not (state.neighbours or state.own.running):
+            self._first_refused = self._first_refused if self.contested else state.now
+            self._refused = state.now
+            if state.now > self._first_refused + state.job.timeout + GRACE:  # That one is not dead.
+                self.oust()
         self._saw(link, refusal.reason)
         state.close(link)
+
+    def oust(self) -> None:
+        """Have the training thread stop, as another process is this site."""
+        state = self._state
+        state.ousted = (
+            f"Another process is site {state.site} of this job already, and goes on. To join "
+            f"beside it, take the next free number, {state.n} or more, with the job's list of "
+            "sites and this one's address after it, and a topology for that many."
+        )
 
     def stranger(self, link: Link, theirs: Standing) -> None:
         """Refuse a site whose model descends from another run."""
@@ -181,6 +218,16 @@ class Linking:
             usual += ", unless it was the one with a wrong key"
         return f"{who}, which {state.seen.get(site, usual)}"
 
+    def _joins(self, hello: Hello) -> bool:
+        """Return whether two sites' topologies may differ, as one of them has a later roster."""
+        job, own, theirs = self._state.job, self._state.job.roster.outline, hello.outline
+        if not (job.core and theirs and hello.core == job.core.digest):
+            return False
+        return own.sites != theirs.sites or own.grown or theirs.grown
+
+    def _roster_for(self, hello: Hello) -> Roster | None:
+        return self._state.job.roster if self._joins(hello) else None
+
     def _objection(self, hello: Hello) -> str | None:
         """Return why a site of the same job cannot be taken in just now."""
         state = self._state
@@ -188,8 +235,13 @@ class Linking:
         over = not state.job.elastic and state.own.running and hello.site in state.endings
         if state.leaving or over:
             return "is still in the job before this one"
-        if old and old.process != hello.process and not state.suspect(old):
-            return f"is connected to another process that says it is site {hello.site}"
+        if old:
+            taken = old.process != hello.process and not state.suspect(old)
+        else:
+            elsewhere = state.job.elastic and hello.site in state.directory.view.reachable
+            taken = elsewhere and records[hello.site].process != hello.process
+        if taken:
+            return f"{_TAKEN} {hello.site}"
         known = state.job.elastic and state.own.running and records.get(hello.site)
         settings = {it.settings for it in records.values()}
         if known and known.settings and hello.settings not in {"", *settings}:

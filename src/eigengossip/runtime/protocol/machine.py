@@ -23,8 +23,10 @@ from eigengossip.runtime.protocol.events import (
     Tick,
 )
 from eigengossip.runtime.protocol.exchanges import Exchanges
+from eigengossip.runtime.protocol.inquiries import Inquiries
 from eigengossip.runtime.protocol.linking import Linking
 from eigengossip.runtime.protocol.membership import Membership
+from eigengossip.runtime.protocol.positions import Positions
 from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import Job, Link, Phase, State
 
@@ -47,6 +49,7 @@ class Protocol:
         self.membership = Membership(state, self.linking)
         self.exchanges = Exchanges(state, self.linking, self.membership)
         self.collectives = Collectives(state, self.linking, self.membership)
+        self.inquiries, self.positions = Inquiries(state), Positions(state)
         self._beaten = self._maintained = now
 
     @property
@@ -116,6 +119,9 @@ class Protocol:
         state.leaving = True
         self.exchanges.match()
         yield from wait(lambda: state.job.elastic and relaying())
+        self.inquiries.refresh()
+        state.publish(left=True)
+        state.flood()
         state.beat()
         for link in links:
             state.send(link, m.Leave(), (), Receipt.DELIVERED)
@@ -150,7 +156,9 @@ class Protocol:
         elif isinstance(event.message, m.Hello) and link.phase is Phase.GREETING:
             self.linking.hello(link, event.message)
         elif isinstance(event.message, m.Welcome) and link.phase is Phase.WILLING:
-            self.linking.welcome(link)
+            self.linking.welcome(link, event.message)
+        elif isinstance(event.message, m.Inquiry) and link.phase is Phase.GREETING:
+            self.inquiries.asked(link)
         elif isinstance(event.message, m.Refusal):
             self.linking.refusal(link, event.message)
 
@@ -179,7 +187,15 @@ class Protocol:
                 for record in message.records:
                     if record.site < state.n:
                         state.directory.learn(record, link.site)
+                    if record.poll > state.own.poll:
+                        self.inquiries.refresh(record.poll)
+                if state.directory.rival:
+                    self.linking.oust()
                 state.changed |= bool(state.directory.news)
+            case m.Grown():
+                state.grow(message.roster)
+            case m.Drawn():
+                self.positions.advance(message.data, message.lanes, link)
             case m.Claim():
                 link.pairing.claim, state.changed = message, True
             case m.Verdict():
@@ -207,6 +223,7 @@ class Protocol:
         if state.changed or state.now >= self._maintained + _MAINTENANCE_SECONDS:
             self._maintained, state.changed = state.now, False
             self.linking.maintain()
+            self.inquiries.review()
         state.flood()
 
     def _review(self) -> None:

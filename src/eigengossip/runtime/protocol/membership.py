@@ -293,6 +293,8 @@ class Membership:
     def _report(self) -> None:
         """Tell of sites that were refused, and of those that are back."""
         state = self._state
+        if state.ousted:
+            raise ValueError(state.ousted)
         while state.disagreements:
             found = state.disagreements.pop(0)
             if not (state.own.running or state.paired or self.taken_at is not None):

@@ -7,13 +7,13 @@ from typing import Annotated, TypeAlias
 
 from msgspec import Meta, Struct
 
+from eigengossip.runtime.protocol.roster import Outline, Roster, Text
 from eigengossip.runtime.protocol.standing import Count, Standing
 
-VERSION = 2
+VERSION = 3
 #: The stage of a site that is about to step. Its construction is stage 1, and each load adds one.
 READY = 2**30
 
-Text = Annotated[str, Meta(max_length=2**12)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Sample = Annotated[tuple[float, ...], Meta(max_length=2**10)]
 #: The incarnations of a message's sender and receiver. Once either has changed, it is dropped.
@@ -38,6 +38,39 @@ class Rates(Struct, frozen=True, array_like=True):
     factors: tuple[float, ...]
 
 
+class Vitals(Struct, frozen=True, array_like=True):
+    """How a site's training is going, for `status`.
+
+    Attributes
+    ----------
+    time, stepped
+        When this was taken, and when its latest step ended, both by the site's calendar clock.
+    speed, waiting
+        Lately: its own steps a second, and the share of its time in which it waited for messages.
+    checkpoint
+        The round and the time of the latest.
+    rates
+        The bits a second to each neighbour.
+    weights
+        A sample of its model.
+    cure
+        The keys of an algorithm that would hide its waiting, if the links are the cause.
+    """
+
+    time: float
+    stepped: float | None
+    rounds: Count
+    speed: float
+    waiting: float
+    learning_rate: float
+    bytes_sent: Count
+    metrics: dict[Text, float]
+    checkpoint: tuple[Count, float] | None
+    rates: dict[Count, float]
+    weights: Sample
+    cure: Text
+
+
 class Record(Struct, frozen=True, array_like=True):
     """What a site tells all others of itself.
 
@@ -60,6 +93,10 @@ class Record(Struct, frozen=True, array_like=True):
         child and parent among those who take part, once they are known.
     notes, unlike
         What its training thread has published, and how far its data are unlike a neighbour's.
+    replaces, left
+        The other process with its number that it has last heard of, and whether it has gone.
+    poll, vitals
+        The latest poll that it has answered, and its answer.
     """
 
     site: Count
@@ -80,6 +117,10 @@ class Record(Struct, frozen=True, array_like=True):
     tree: tuple[tuple[Count, Count], ...] | None = None
     notes: dict[Text, Sample] = {}
     unlike: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    replaces: Count = 0
+    left: bool = False
+    poll: Count = 0
+    vitals: Vitals | None = None
 
     @property
     def waits(self) -> bool:
@@ -88,17 +129,57 @@ class Record(Struct, frozen=True, array_like=True):
 
 
 class Hello(Typed, frozen=True):
-    """Each end's first message. ``job`` is a digest of all that must be the same on both."""
+    """Each end's first message.
+
+    ``job`` is a digest of all that must be the same on both. If the job can grow, ``core`` is one
+    of all but the topology.
+    """
 
     site: Count
     process: Count
     job: Text
     settings: Text
     standing: Standing
+    core: Text = ""
+    outline: Outline | None = None
 
 
 class Welcome(Typed, frozen=True):
-    """The higher site is willing to use this link, or the lower one has chosen it."""
+    """The higher site is willing to use this link, or the lower one has chosen it.
+
+    It brings the sender's roster, if the receiver may lack that.
+    """
+
+    roster: Roster | None = None
+
+
+class Grown(Typed, frozen=True):
+    """The sender has taken up another roster."""
+
+    roster: Roster
+
+
+class Inquiry(Typed, frozen=True):
+    """In place of `Hello`: the caller is no site, and wants a `Report`."""
+
+
+class Report(Typed, frozen=True):
+    """All that a site knows of its job. Records of an earlier ``poll`` are of silent sites."""
+
+    site: Count
+    poll: Count
+    roster: Roster
+    records: tuple[Record, ...]
+    algorithm: Text
+    elastic: bool
+    by_clock: bool
+
+
+class Drawn(Typed, frozen=True):
+    """The next position in some lanes of a data set."""
+
+    data: Text
+    lanes: dict[Count, Count]
 
 
 class Refusal(Typed, frozen=True):
@@ -213,6 +294,10 @@ class Leave(Typed, frozen=True):
 Message: TypeAlias = (
     Hello
     | Welcome
+    | Grown
+    | Inquiry
+    | Report
+    | Drawn
     | Refusal
     | Heartbeat
     | Records

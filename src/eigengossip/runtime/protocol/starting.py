@@ -62,24 +62,26 @@ def agree(
     job is running already, it is over once this site has what that has.
     """
     membership.enter(stage)
-    over = _stage(state, Wait(state, linking, start=True), stage, least, limit)
+    over = _stage(state, linking, stage, least, limit)
     yield from membership.attend(lambda: state.now > state.deadline or over())
     if stage == READY:
         membership.taken_at = None
         state.publish(running=True)
 
 
-def _stage(state: State, wait: Wait, stage: int, least: int, limit: float) -> Callable[[], bool]:
-    enough_since, neighbours = None, set(state.job.layout.neighbours[state.site])
+def _stage(
+    state: State, linking: Linking, stage: int, least: int, limit: float
+) -> Callable[[], bool]:
+    enough_since, wait = None, Wait(state, linking, start=True)
 
     def over() -> bool:
         nonlocal enough_since
-        view = state.directory.view
+        view, neighbours = state.directory.view, set(state.job.layout.neighbours[state.site])
         records = [view.records[site] for site in view.reachable]
         running = {it.site for it in records if it.running}
         missing = set(range(state.n)) - view.reachable
         ahead = any(it.stage > stage for it in records)
-        if not (running or ahead) and len(records) < least:
+        if not (running or ahead) and (len(records) < least or linking.contested):
             wait.check(neighbours & missing or missing, limit)
             enough_since = None
             return False

@@ -3,8 +3,9 @@
 import logging
 import math
 import zlib
+from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from itertools import count
@@ -17,7 +18,9 @@ from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.protocol.messages import (
     Between,
     Claim,
+    Grown,
     Heartbeat,
+    Hello,
     Key,
     Message,
     Offer,
@@ -25,6 +28,7 @@ from eigengossip.runtime.protocol.messages import (
     Records,
     StateTransfer,
 )
+from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.protocol.standing import Standing
 
 #: For how many timeouts a site that is alive may keep another waiting.
@@ -39,8 +43,8 @@ class Job:
 
     Attributes
     ----------
-    addresses
-        Where each site is reached, or nothing for one that only dials out.
+    core
+        If sites that were not listed may join, the facts that they must share.
     settings
         This site's starting hyperparameters, in words.
     timeout
@@ -55,8 +59,7 @@ class Job:
     """
 
     site: int
-    addresses: tuple[str, ...]
-    layout: Layout
+    roster: Roster
     facts: Facts
     timeout: float
     elastic: bool = False
@@ -65,6 +68,17 @@ class Job:
     settings: str = ""
     earlier: Collection[str] = ()
     kind: str = "site"
+    core: Facts | None = None
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        """Where each site is reached, or nothing for one that only dials out."""
+        return self.roster.addresses
+
+    @cached_property
+    def layout(self) -> Layout:
+        """The links that it wants."""
+        return Layout(len(self.addresses), self.roster.links)
 
     @cached_property
     def digest(self) -> str:
@@ -186,7 +200,7 @@ class Link:
     called: bool = False
     relay: int | None = None
     round_trip: float = 0.0
-    process: int = 0
+    hello: Hello | None = None
     flowed: float = 0.0
     needed: float = 0.0
     record: Record | None = None
@@ -194,6 +208,11 @@ class Link:
     pairing: Pairing = field(default_factory=Pairing)
     requested: bool = False
     transfer: tuple[StateTransfer, Any] | None = None
+
+    @property
+    def process(self) -> int:
+        """That at its other end."""
+        return self.hello.process if self.hello else 0
 
     @property
     def paired(self) -> bool:
@@ -227,6 +246,10 @@ class State:
         Why the last open link to each site ended, and what became of the last call to it.
     disagreements, warnings
         What the training thread is yet to tell: how the jobs of refused sites differ, and the rest.
+    ousted
+        Why this process must stop, if another has its number.
+    positions
+        For each data set, how far the job has read in each lane.
     deadline
         When a site that has been told to stop will wait for no other any more.
     resumed, woke
@@ -236,7 +259,7 @@ class State:
     """
 
     def __init__(self, job: Job, standing: Standing, random: Random, now: float) -> None:
-        self.job, self.site, self.n, self.random = job, job.site, job.layout.n, random
+        self.job, self.site, self.random = job, job.site, random
         self.name = f"{job.kind.title()} {job.site}"
         self.now = self.began = self.active = self.progressed = now
         names = self.new_name(), self.new_name()
@@ -249,10 +272,17 @@ class State:
         self.seen: dict[int, str] = {}
         self.disagreements: list[str] = []
         self.warnings: list[str] = []
+        self.ousted = ""
+        self.positions = defaultdict[str, dict[int, int]](dict)
         self.actions: list[Action] = []
         self.deadline = math.inf
         self.resumed = self.woke = self.intruded = -math.inf
         self.changed, self.leaving, self.stranded = True, False, False
+
+    @property
+    def n(self) -> int:
+        """How many sites are listed."""
+        return len(self.job.addresses)
 
     @property
     def own(self) -> Record:
@@ -301,6 +331,16 @@ class State:
         before = self.own
         self.directory.change(**fields)
         self.changed |= self.own is not before
+
+    def grow(self, roster: Roster) -> None:
+        """Hear of a roster, and tell the neighbours if this site's changes by it."""
+        own = self.job.roster
+        if not self.job.core or (merged := own.merged(roster)) == own:
+            return
+        self.job, self.changed = replace(self.job, roster=merged), True
+        self.directory.lay_out(self.job.layout)
+        for link in self.neighbours.values():
+            self.send(link, Grown(merged))
 
     def flood(self) -> None:
         """Pass news on to the neighbours that do not get it from its own site."""

@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from eigengossip.core.arrays import Array
-from eigengossip.runtime.guards.sampling import gradient_sample
+from eigengossip.runtime.guards.sampling import model_sample
 
 _SAMPLES, _SPEEDS = 8, 9  # gradients that are read in a period, and periods that give a speed
 _DECAY, _LEAST_EXCHANGES = 1 - 1 / 32, 4
@@ -75,7 +75,7 @@ class Balance:
         self._steps += 1
         if now >= self._due:
             self._due = now + self._gap
-            self._samples.append(gradient_sample(parameters))
+            self._samples.append(model_sample(parameters, gradients=True))
 
     def turn(self, now: float) -> None:
         """End a period. The median leaves out one in which the site has evaluated or saved."""

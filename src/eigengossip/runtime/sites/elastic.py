@@ -9,9 +9,11 @@ import msgspec
 import torch
 from torch import Tensor
 
+from eigengossip.gossip.core import Gossip
 from eigengossip.runtime.protocol.events import Call, Task
 from eigengossip.runtime.protocol.machine import Protocol
 from eigengossip.runtime.protocol.messages import READY, Rates
+from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.sites.peers import SitePeers
 from eigengossip.runtime.sites.tensors import payload_of, tensors_of
@@ -42,6 +44,8 @@ class ElasticPeers(SitePeers):
         Where the site's model stands.
     moved
         Called with the round, and whether the model is another, when either has been replaced.
+    regroup
+        Called with the gossip that a site which joins has brought.
     settle, giving_up
         Called before a model is replaced, and before one that has been trained here is.
     heard
@@ -54,6 +58,7 @@ class ElasticPeers(SitePeers):
     standing: Standing
     replica: Replica
     moved: Callable[[int, bool], None]
+    regroup: Callable[[Gossip], None]
     settle: Callable[[], None]
     giving_up: Callable[[], None]
     heard: Rates | None = None
@@ -63,12 +68,18 @@ class ElasticPeers(SitePeers):
     def rendezvous(self, least: int = 1, timeout: float = 0.0, *, ready: bool = False) -> None:
         """Agree with the others on the model to start from, after one more stage of the start."""
         self._stage = READY if ready else self._stage % READY + 1
-        self._call(lambda it: it.agree(self._stage, least, timeout))
+        self.call(lambda it: it.agree(self._stage, least, timeout))
         self.running = ready
 
     def outdates(self, saved: Standing) -> bool:
         """Return whether a model that was taken at this start prevails over a saved one."""
         return self.ask(lambda it: it.membership.outdates(saved))
+
+    def recall(self, saved: Roster) -> None:
+        """Take up a saved roster, if the job that this site was started for has grown into it."""
+        if self.roster.digest in {saved.digest, *saved.earlier}:
+            self.ask(lambda it: it.state.grow(saved))
+            self._grow(self.ask(self._later_roster))
 
     def resume(self, loaded: Standing | None) -> None:
         """Go on after all have had the chance to load a state, as this site may have done.
@@ -96,7 +107,7 @@ class ElasticPeers(SitePeers):
             yield from protocol.membership.attend()
 
         self.standing, self._trained = msgspec.structs.replace(self.standing, rounds=rounds), True
-        self._call(call)
+        self.call(call)
 
     def skip_to(self, rounds: int) -> None:
         """Go on at a later round, with the same model."""
@@ -111,7 +122,13 @@ class ElasticPeers(SitePeers):
     def heal(self, *, finite: bool) -> None:
         """Take a neighbour's model in place of one that is spoiled."""
         self.ask(lambda it: it.membership.spoil(finite=finite))
-        self._call(lambda it: it.membership.attend())
+        self.call(lambda it: it.membership.attend())
+
+    def drawn(self, data: str, lanes: dict[int, int]) -> None:
+        """Tell the other sites how far this one has read in some lanes of a data set."""
+        if self.first:
+            with self.network.using() as protocol:
+                protocol.positions.advance(data, lanes)
 
     def hurry(self) -> None:
         """Soon wait for no neighbour any more."""
@@ -122,7 +139,7 @@ class ElasticPeers(SitePeers):
     def meeting(self, purpose: str) -> Iterator[Peers]:
         """Yield the sites that are present, once all of them have made this call."""
         try:
-            number, tree = self._call(lambda it: it.collectives.meet(purpose))
+            number, tree = self.call(lambda it: it.collectives.meet(purpose))
             paired = self.ask(lambda it: list(it.state.paired))
             yield _Attendees(self, number, Tree(dict(tree)), paired)
         finally:
@@ -130,7 +147,7 @@ class ElasticPeers(SitePeers):
                 with self.network.using() as protocol:
                     protocol.collectives.adjourn()
 
-    def _call(self, start: Callable[[Protocol], Call[Any]]) -> Any:
+    def call(self, start: Callable[[Protocol], Call[Any]]) -> Any:
         """Make a call of the protocol, and hand over and take models on the way."""
         call: Any = self.first and start(self.network.protocol)
 
@@ -140,15 +157,31 @@ class ElasticPeers(SitePeers):
             with self.network.using() as protocol:
                 own = protocol.membership
                 leaving = self.termination.requested
-                return [task, result, own.standing, sorted(own.lost), own.rates(), leaving]
+                news = own.standing, sorted(own.lost), own.rates(), self._later_roster(protocol)
+                return [task, result, *news, leaving]
 
         while True:
-            task, result, standing, lost, rates, self.leaving = self.decided(advance)
+            task, result, standing, lost, rates, roster, self.leaving = self.decided(advance)
+            self._grow(roster)
             self._stand(msgspec.convert(standing, Standing), replaced=False)
             self.lost, self.heard = set(lost), rates and msgspec.convert(rates, Rates)
             if task is None:
                 return result
             (self._give if Task(task) is Task.GIVE else self._take)()
+
+    def _later_roster(self, protocol: Protocol) -> Roster | None:
+        roster = protocol.state.job.roster
+        return None if roster is self.roster or roster == self.roster else roster
+
+    def _grow(self, later: Any) -> None:
+        if later is None:
+            return
+        roster = msgspec.convert(later, Roster)
+        if other := roster.digest != self.roster.digest:
+            self.settle()
+        self._enrol(roster)
+        if other:
+            self.regroup(roster.gossip())
 
     def _stand(self, standing: Standing, *, replaced: bool) -> None:
         moved, self.standing = standing.rounds != self.standing.rounds, standing

@@ -37,8 +37,8 @@ class ElasticExchange(Exchange):
         super().__init__(peers, algorithm, gossip, seed)
         kind = Slices if self.two_steps else Links
         self.links = kind(self, algorithm.split_codec()[1], algorithm.gamma or 1.0, growth)
-        self._in_full = replace(algorithm, codec=None).copies_under_way(gossip) + 1
-        self.offers = Offers(peers, self.traffic)
+        self._algorithm, self.offers = algorithm, Offers(peers)
+        self.regroup(gossip)
         self._handouts: dict[tuple[int | None, int], Transfer] = {}  # to the site's other ranks
         peers.moved, peers.settle = self._moved, self.settle
 
@@ -46,6 +46,13 @@ class ElasticExchange(Exchange):
     def idle(self) -> bool:
         """Whether this round is a local step."""
         return self.turn is None
+
+    def regroup(self, gossip: Gossip) -> None:
+        """Go on with some gossip. Nothing may be under way."""
+        self._route(replace(self.traffic, gossip=gossip))
+        self._copies = self._algorithm.copies_under_way(gossip)
+        self._in_full = replace(self._algorithm, codec=None).copies_under_way(gossip) + 1
+        self.offers.regroup(self.traffic)
 
     def next_message(self, *, own: bool, background: bool) -> Slot:
         """Return the slot of the round's next message, whose chunks the protocol then expects."""

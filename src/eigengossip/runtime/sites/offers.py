@@ -30,15 +30,19 @@ class Offers:
         By the clock: this site's speed and gradients, and how far the job balances.
     """
 
-    def __init__(self, peers: ElasticPeers, traffic: Traffic) -> None:
-        self._peers, self._traffic = peers, traffic
-        self._repaired = lru_cache(2 * (traffic.gossip.schedule.period or 1))(self._weights_on)
+    def __init__(self, peers: ElasticPeers) -> None:
+        self._peers = peers
         self._messages: dict[tuple[int, int], tuple[Slot, tuple[Any, ...]]] = {}
         self._pairings = defaultdict[tuple[int, int], list[set[int]]](list)  # of the last two
         self._begun: dict[tuple[int, ...], list[Exchange]] = {}
         self.rate, self.rates = 0.0, dict[int, tuple[float, float]]()
         self.balance: Balance | None = None
         self.unlike = 0.0
+
+    def regroup(self, traffic: Traffic) -> None:
+        """Weigh the links as some traffic does."""
+        self._traffic = traffic
+        self._repaired = lru_cache(2 * (traffic.gossip.schedule.period or 1))(self._weights_on)
 
     def announce(self, slot: Slot, patience: float) -> None:
         """Note a message whose chunks are to follow. By the clock, each may wait for some time."""
@@ -118,7 +122,7 @@ class Offers:
         """Return the weight that this site offers each neighbour of a round."""
         directory, planned = protocol.state.directory, slot.route.senders
         view, layout = directory.view, directory.layout
-        if not view.bridges:
+        if not view.bridges or layout.n != self._traffic.gossip.n:  # The job has just grown.
             return planned
         added = tuple((a, b) for a, b in view.bridges if layout.parts[a] == layout.parts[b])
         direct = layout.links & {pair(self._peers.rank, site) for site in protocol.state.paired}

@@ -14,7 +14,9 @@ from torch import Tensor
 from eigengossip.core.tensors import CPU, empty, on_host
 from eigengossip.runtime.errors import described, revived
 from eigengossip.runtime.network.thread import NetworkThread
+from eigengossip.runtime.protocol.directory import Layout
 from eigengossip.runtime.protocol.machine import Protocol
+from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.protocol.state import Job
 from eigengossip.runtime.sites.courier import Courier
 from eigengossip.runtime.sites.tensors import payloads_of, tensors_of
@@ -64,8 +66,8 @@ class SitePeers(Peers):
         network: NetworkThread | None,
         device: torch.device,
     ) -> None:
-        self.kind, self.rank, self.size = job.kind, job.site, job.layout.n
-        self.tree, self.neighbours = Tree(job.layout.tree), job.layout.neighbours[job.site]
+        self.kind, self.rank = job.kind, job.site
+        self._enrol(job.roster)
         self.backend, self.device, self.timeout, self.salt = "gloo", device, job.timeout, ""
         self.local = ranks if job.kind == "site" else None
         self.group, self.lost, self.lineage = ranks.group, set(), ""
@@ -235,6 +237,11 @@ class SitePeers(Peers):
                 self.network.leave(self.timeout)
         finally:
             super().close()
+
+    def _enrol(self, roster: Roster) -> None:
+        layout = Layout(len(roster.addresses), roster.links)
+        self.roster, self.size = roster, layout.n
+        self.tree, self.neighbours = Tree(layout.tree), layout.neighbours[self.rank]
 
     def _require_open(self) -> None:
         if self._closed:

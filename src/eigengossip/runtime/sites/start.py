@@ -15,14 +15,15 @@ import torch
 import torch.distributed as dist
 
 from eigengossip.core.tensors import CPU
-from eigengossip.gossip.repair import Pair
+from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.repair import Pair, pair, weighted_pairs
 from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.network.addresses import Address, Sites, listening_at
 from eigengossip.runtime.network.key import Key, key_in_use
 from eigengossip.runtime.network.thread import NetworkThread
-from eigengossip.runtime.protocol.directory import Layout
-from eigengossip.runtime.protocol.facts import Facts
+from eigengossip.runtime.protocol.facts import OF_THE_GOSSIP, Facts
+from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import PATIENCE, Job
 from eigengossip.runtime.sites.elastic import ElasticPeers
@@ -86,9 +87,10 @@ def connected_peers(
     most_bytes: int,
     timeout: float,
     start_timeout: float,
+    gossip: Gossip | None = None,
 ) -> SitePeers:
     """Return the peers of a job that needs every site, once the neighbours have come."""
-    job = _job(place, pairs, facts, timeout)
+    job = _job(place, pairs, gossip, facts, timeout)
     peers = _started(SitePeers, place, job, "", most_bytes, device)
     # The first rank knows better who is late, and the others hear from it.
     place.ranks.timeout = _FOREVER if place.ranks.rank else timeout
@@ -103,7 +105,7 @@ def connected_peers(
 
 def elastic_peers(
     place: Place,
-    pairs: Iterable[Pair],
+    gossip: Gossip,
     facts: Facts,
     *,
     origin: str,
@@ -112,19 +114,25 @@ def elastic_peers(
     **policy: Any,
 ) -> ElasticPeers:
     """Return the peers of a site whose model has some digest, and start to look for them."""
-    job = replace(_job(place, pairs, facts, timeout or HEARTBEAT_TIMEOUT), elastic=True, **policy)
+    job = _job(place, weighted_pairs(gossip), gossip, facts, timeout or HEARTBEAT_TIMEOUT)
+    job = replace(job, elastic=True, **policy)
+    if job.survive and job.kind == "site" and job.roster.document:
+        job = replace(job, core=(core := facts.without(OF_THE_GOSSIP)))
+        core.state("the topology", gossip.name, gossip.steps.count, gossip.local_steps)
     peers = _started(ElasticPeers, place, job, origin, most_bytes, CPU)
     peers.standing, peers.by_clock = _fresh(job, origin), job.by_clock
     place.ranks.timeout, peers.timeout = _FOREVER, PATIENCE * job.timeout
     return peers
 
 
-def _job(place: Place, pairs: Iterable[Pair], facts: Facts, timeout: float) -> Job:
-    sites = place.sites
+def _job(
+    place: Place, pairs: Iterable[Pair], gossip: Gossip | None, facts: Facts, timeout: float
+) -> Job:
+    addresses = tuple(str(it or "") for it in place.sites.addresses)
+    links = tuple(sorted({pair(a, b) for a, b in pairs}))
     return Job(
-        site=sites.own,
-        addresses=tuple(str(it or "") for it in sites.addresses),
-        layout=Layout(len(sites.addresses), pairs),
+        site=place.sites.own,
+        roster=Roster.of(addresses, links, gossip) if gossip else Roster(addresses, links),
         facts=facts,
         timeout=timeout,
         earlier=tuple(_EARLIER_JOBS),

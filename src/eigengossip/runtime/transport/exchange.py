@@ -17,6 +17,7 @@ from eigengossip.core import draws
 from eigengossip.core.draws import Purpose
 from eigengossip.core.tensors import uniform
 from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.steps import Steps
 from eigengossip.runtime.transport.messenger import Messenger, Slot
 from eigengossip.runtime.transport.peers import Peers
 
@@ -45,8 +46,12 @@ class Exchange(Messenger):
         self._codes_changes = algorithm.codes_changes
         self._copies = algorithm.copies_under_way(gossip)
         self.two_steps = algorithm.reduces and not algorithm.timing.seconds
-        self._seed, self._steps = seed, traffic.gossip.steps
+        self._seed = seed
         self._stochastic = traffic.gossip.doubly_stochastic
+
+    @property
+    def _steps(self) -> Steps:
+        return self.traffic.gossip.steps
 
     def copies(self, slot: Slot) -> float:
         """Return about how many copies of a chunk are held while it is under way."""

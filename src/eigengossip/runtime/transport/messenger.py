@@ -95,9 +95,7 @@ class Messenger:
     shard = 0
 
     def __init__(self, peers: Peers, traffic: Traffic) -> None:
-        self.peers, self.traffic, self.sent, self.waited = peers, traffic, 0, 0.0
-        turns = (traffic.gossip.schedule.period or 2) + 1
-        self._routes = lru_cache(turns)(partial(traffic.route, node=peers.rank))
+        self.peers, self.sent, self.waited, self.round = peers, 0, 0.0, 0
         self._spare: dict[Forms, list[list[Tensor]]] = defaultdict(list)
         self._usual: dict[int | None, dict[tuple[int, int], Forms]] = defaultdict(dict)
         self._expected: dict[tuple[int, int, int, Forms], Transfer] = {}  # by round, message, chunk
@@ -107,7 +105,7 @@ class Messenger:
         self._latest: Future[Any] | None = None  # of those in the background
         self.early: Callable[[], Tensor] | None = None
         self.failed = False  # Whether a wait has raised.
-        self._enter(0)
+        self._route(traffic)
 
     @property
     def idle(self) -> bool:
@@ -308,6 +306,11 @@ class Messenger:
         finally:
             if counts:
                 self.waited += perf_counter() - start
+
+    def _route(self, traffic: Traffic) -> None:
+        self.traffic, turns = traffic, (traffic.gossip.schedule.period or 2) + 1
+        self._routes = lru_cache(turns)(partial(traffic.route, node=self.peers.rank))
+        self._enter(self.round)
 
     def _enter(self, t: int) -> None:
         self.round, self.turn, self._count = t, self.traffic.turn(t), 0

@@ -90,6 +90,10 @@ class Schedule:
             "rescaled": self._rescaled,
         }
 
+    def caught_up(self, rounds: int) -> None:
+        """Note that the user's own schedule has been brought to the job's round."""
+        self.steps, self._skipped = rounds, 0
+
     def start(self) -> None:
         """Before the first step, tell the schedulers of new rates, as they have loaded the old."""
         groups = self._optimizer.param_groups

@@ -1,6 +1,7 @@
 """One node of a simulation's run, as a real rank."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -34,10 +35,10 @@ class RankTrainer:
         **options: Any,
     ) -> None:
         self._recipe, self._report = recipe, report
-        self.task: TorchTask = problem.task(
-            recipe.gossip.n, recipe.seed, recipe.batch_size, recipe.dtype
+        self._tasks = lru_cache(1)(
+            lambda n: problem.task(n, recipe.seed, recipe.batch_size, recipe.dtype)
         )
-        model, self._backward = self.task.node()
+        model, self._backward = self._tasks(recipe.gossip.n).node()
         first, *more = local_optimizers(model, recipe)
         local = [first, *more] if more else first
         self.optimizer = GossipOptimizer(
@@ -46,11 +47,16 @@ class RankTrainer:
         self.after_step: Callable[[], None] = lambda: None
         self.name = self.optimizer.peers.backend
 
+    @property
+    def task(self) -> TorchTask:
+        """The problem, with its data split among the nodes that the job now lists."""
+        return self._tasks(self.optimizer.gossip.n)
+
     def advance(self, rounds: int) -> float:
         """Run some more rounds, unless the job moves this node to another. It counts no bytes."""
-        task, optimizer, rank = self.task, self.optimizer, self.optimizer.peers.rank
+        optimizer, rank = self.optimizer, self.optimizer.peers.rank
         for step_size in self._recipe.step_sizes(optimizer.rounds, optimizer.rounds + rounds):
-            t = optimizer.rounds
+            task, t = self.task, optimizer.rounds
             own = {
                 key: rows[:, rank : rank + 1] for key, rows in task.minibatches(t, t + 1).items()
             }
@@ -77,7 +83,7 @@ class RankTrainer:
             while True:  # If that rank dies at it, those below it take over.
                 named = None
                 if stacked := collectives.gather(present, "an evaluation", rows):
-                    everyone, *kept = (_filled(rows, self._recipe.gossip.n) for rows in stacked)
+                    everyone, *kept = (_filled(rows, optimizer.gossip.n) for rows in stacked)
                     metrics = self.task.measure(everyone, dict(zip(buffers, kept, strict=True)))
                     metrics = metrics.among(len(stacked[0]) / len(everyone))
                     named = metrics.named()
@@ -85,6 +91,7 @@ class RankTrainer:
                         self._report(optimizer.rounds, metrics)
                 for found in collectives.share(present, "an evaluation", named).values():
                     if found:
+                        optimizer.log(loss=found["train_loss"])
                         return Metrics(**found)
 
 

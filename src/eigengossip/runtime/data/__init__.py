@@ -1,0 +1,1 @@
+"""Splitting one data set among the sites of a job, and among their ranks."""

@@ -1,0 +1,1 @@
+"""One model from the checkpoints of a job's sites, with none of them running."""

@@ -1,0 +1,173 @@
+"""Finding each site's latest checkpoint, whichever release or framework has written it."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eigengossip.runtime import snapshot
+from eigengossip.runtime.checkpoints import file
+from eigengossip.runtime.checkpoints.file import DamagedError
+from eigengossip.runtime.merging.tensors import Stored, read_safetensors
+from eigengossip.runtime.protocol.standing import Standing
+from eigengossip.runtime.row import plain_name
+from eigengossip.runtime.shards.share import Box
+
+TRAINER_STATE = "trainer_state.json"
+_FILES = re.compile(r"round-\d+\.(pt|partial)|optimizer\.(pt|bin)|.*\.ckpt")
+_PARAMETER = "the parameter "
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One site's model.
+
+    Attributes
+    ----------
+    nodes
+        How many sites its job had, as far as it says.
+    trained, frozen, private
+        The names of the parameters that are gossiped, of those that the checkpoint leaves out, and
+        of those that stay on their site.
+    ties
+        Each further name of a parameter, with its first.
+    """
+
+    path: Path
+    standing: Standing
+    nodes: int
+    tensors: dict[str, Stored]
+    trained: frozenset[str]
+    frozen: frozenset[str] = frozenset()
+    private: frozenset[str] = frozenset()
+    ties: tuple[tuple[str, str], ...] = ()
+
+
+def latest(folders: Sequence[Path], notes: list[str]) -> dict[int, Saved]:
+    """Return each site's latest sound checkpoint, and add a note on each that is passed over."""
+    parts = defaultdict[tuple[int, int], list[Path]](list)  # by site and round
+    readers: dict[tuple[int, int], Callable[[], Saved]] = {}
+    for number, folder in enumerate(folders):
+        states = list(_states(folder, notes))
+        for path, own in states:
+            parts[key := (own["rank"], own["rounds"])].append(path)
+            readers[key] = partial(_from_states, parts[key])
+        if states:
+            continue
+        if not (weights := dict(trainer_checkpoints(folder))):
+            raise FileNotFoundError(
+                f"{folder} has no checkpoint that can be read. Give each site's folder of "
+                "save_checkpoint or of train, or its Trainer's output_dir. " + " ".join(notes)
+            )
+        for rounds, path in weights.items():
+            readers[number, rounds] = partial(_from_weights, path, number, rounds, len(folders))
+    found: dict[int, Saved] = {}
+    for site, rounds in sorted(readers, reverse=True):
+        try:
+            found[site] = found.get(site) or readers[site, rounds]()
+        except DamagedError as error:
+            notes.append(
+                f"The checkpoint of site {site} at round {rounds} is passed over: {error}."
+            )
+    return dict(sorted(found.items()))
+
+
+def trainer_checkpoints(folder: Path) -> Iterator[tuple[int, Path]]:
+    """Yield the step and the folder of each that Trainer has finished writing."""
+    for path in folder.rglob(TRAINER_STATE):
+        with suppress(ValueError, KeyError, TypeError):
+            yield int(json.loads(path.read_bytes())["global_step"]), path.parent
+
+
+def _states(folder: Path, notes: list[str]) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Yield the files that hold a `GossipOptimizer`'s state, in the order of their ranks."""
+    within = (it for it in folder.rglob("*") if "given-up" not in it.relative_to(folder).parts)
+    paths = [folder] if folder.is_file() else [it for it in within if _FILES.fullmatch(it.name)]
+    for path in sorted(paths, key=lambda it: list(map(int, re.findall(r"\d+", str(it))))):
+        try:
+            if path.is_file() and (own := _state(path, whole=False)):
+                yield path, own
+        except DamagedError as error:
+            notes.append(f"{error}.")
+
+
+def _state(path: Path, *, whole: bool) -> dict[str, Any] | None:
+    found = file.load(path, whole=whole)
+    for key in "optimizer", "optimizer_states", 0, "gossip":  # Ours, Lightning's and any other's
+        with suppress(LookupError, TypeError):
+            found = found[key]
+    if not isinstance(found, dict) or found.get("format") != snapshot.FORMAT:
+        return None
+    if found["version"] > snapshot.VERSION:
+        raise ValueError(f"{path} is from a later release; upgrade eigengossip.")
+    return found
+
+
+def _from_weights(folder: Path, site: int, rounds: int, nodes: int) -> Saved:
+    if not (tensors := read_safetensors(folder)):
+        raise DamagedError(f"{folder} has no safetensors file")
+    standing = Standing(rounds, rounds * nodes, site, frozenset(range(nodes)))
+    return Saved(folder, standing, nodes, tensors, frozenset(tensors))
+
+
+def _from_states(paths: Sequence[Path]) -> Saved:
+    """Put a site's model together from its ranks' files. If it is not sharded, one will do."""
+    own = _state(paths[0], whole=True)
+    assert own
+    forms = {
+        plain_name(key.removeprefix(_PARAMETER)): form
+        for key, (form, _) in own["facts"].items()
+        if key.startswith(_PARAMETER)
+    }
+    whole = {plain_name(k): it for k, it in own["model"].items() if torch.is_tensor(it)}
+    trained = [name for name, form in forms.items() if not form.startswith("frozen")]
+    tensors = {name: Stored.of(it.shape, [it], [None]) for name, it in whole.items()}
+
+    def held(state: dict[str, Any]) -> dict[str, Tensor]:
+        names = (name for name in trained if name not in whole)
+        return dict(zip(names, state["parameters"], strict=True)) | state.get("untrained", {})
+
+    shapes = {
+        k: tuple(map(int, re.findall(r"\d+", it.partition("(")[2]))) for k, it in forms.items()
+    }
+    sharded = any(it.shape != shapes[name] for name, it in held(own).items())
+    states = [own, *filter(None, (_state(it, whole=True) for it in paths[1:] if sharded))]
+    for name, parts in ((k, [held(it)[k] for it in states]) for k in held(own)):
+        boxes = [it.get("layout", {}).get("boxes", {}).get(name) for it in states]
+        boxes = boxes if all(boxes) else _stacked(shapes[name], parts)
+        tensors[name] = Stored.of(shapes[name], parts[: len(boxes)], boxes)
+    nodes = own.get("nodes") or _nodes(own)
+    names = trained, own.get("frozen", ()), own.get("untrained", ())
+    ties = tuple(own.get("ties", {}).items())
+    standing = snapshot.standing(own, nodes)
+    return Saved(paths[0], standing, nodes, tensors, *map(frozenset, names), ties)  # type: ignore[arg-type, call-arg]
+
+
+def _stacked(shape: Sequence[int], parts: Sequence[Tensor]) -> list[Box | None]:
+    """Return the boxes of shards that do not say where they lie: in turn, along one dimension."""
+    cut = [k for k, size in enumerate(shape) if parts[0].shape[k] != size]
+    if not cut:
+        return [None]
+    ends = list(accumulate((it.shape[cut[0]] for it in parts), initial=0))
+    return [
+        [(start, stop) if k == cut[0] else (0, size) for k, size in enumerate(parts[0].shape)]
+        for start, stop in pairwise(ends)
+        if start < shape[cut[0]]
+    ]
+
+
+def _nodes(own: dict[str, Any]) -> int:
+    """Return the size of a job whose checkpoints give it only by a topology, such as torus:4x4."""
+    spec = re.match(r"[\w-]+:(\d+(?:x\d+)*)(,|$)", own["facts"]["the topology"][0])
+    named = math.prod(map(int, spec[1].split("x"))) if spec else 0
+    return max(named, 1 + max([own["rank"], *own.get("company", ())]))

@@ -1,0 +1,55 @@
+"""Telling a caller that has the key, and is no site, how the job is doing.
+
+The site that is asked raises the number of the poll in its record. Each site that sees a higher
+number puts fresh vitals in its own. So a job that nobody watches sends next to nothing for this.
+"""
+
+from collections.abc import Callable
+
+from eigengossip.runtime.protocol.messages import Report, Vitals
+from eigengossip.runtime.protocol.state import Link, Phase, State
+
+_ANSWER_SECONDS = 3.0  # for all sites to answer a poll
+_REFRESH_SECONDS = 30.0  # so that something is known of a site that has been lost
+
+
+class Inquiries:
+    """Polls the sites, and reports.
+
+    Attributes
+    ----------
+    vitals
+        Gives those of this site, without waiting for the training thread.
+    """
+
+    def __init__(self, state: State) -> None:
+        self._state, self._refreshed = state, state.now
+        self._waiting: dict[Link, tuple[int, float]] = {}  # with the poll, and its deadline
+        self.vitals: Callable[[], Vitals | None] = lambda: None
+
+    def asked(self, link: Link) -> None:
+        """Start a poll for a caller."""
+        self.refresh(poll := self._state.own.poll + 1)
+        self._waiting[link] = poll, self._state.now + _ANSWER_SECONDS
+
+    def refresh(self, poll: int = 0) -> None:
+        """Publish this site's vitals, which answers a poll."""
+        self._refreshed = self._state.now
+        self._state.publish(vitals=self.vitals(), poll=max(poll, self._state.own.poll))
+
+    def review(self) -> None:
+        """Answer the callers whose polls are complete, or out of time."""
+        state, job, view = self._state, self._state.job, self._state.directory.view
+        if state.now > self._refreshed + _REFRESH_SECONDS:
+            self.refresh()
+        for link, (poll, deadline) in list(self._waiting.items()):
+            complete = all(view.records[site].poll >= poll for site in view.reachable)
+            if complete or state.now > deadline or link.phase is Phase.ENDED:
+                del self._waiting[link]
+                records, (algorithm, _) = (
+                    view.records.values(),
+                    job.facts.get("the algorithm", "??"),
+                )
+                about = algorithm, job.elastic, job.by_clock
+                state.send(link, Report(job.site, poll, job.roster, tuple(records), *about))
+                state.close(link)

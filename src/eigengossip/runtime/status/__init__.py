@@ -1,0 +1,1 @@
+"""Asking a running job how it is doing. None of this needs PyTorch."""

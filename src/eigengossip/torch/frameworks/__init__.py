@@ -1,0 +1,1 @@
+"""Sites that train with Transformers or with Lightning."""

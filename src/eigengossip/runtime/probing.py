@@ -98,7 +98,13 @@ def probe(
         pairs, place = _routes(len(places.addresses), missing), require_device(device)
         limits = {"timeout": timeout or TIMEOUT, "start_timeout": timeout or START_TIMEOUT}
         peers = connected_peers(
-            Place(places, Alone()), pairs, facts, place, most_bytes=_MOST_BYTES, **limits
+            Place(places, Alone()),
+            pairs,
+            facts,
+            place,
+            most_bytes=_MOST_BYTES,
+            gossip=None,
+            **limits,
         )
         peers.timeout = limits["timeout"]
     elif missing:

@@ -8,6 +8,7 @@ own. Nodes tell each other how far they have come, so a lane that changes hands 
 import heapq
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -100,7 +101,7 @@ class Lanes:
             owners, self._weights = dealt(weights, len(self._next)), weights
             self._own = [lane for lane, node in enumerate(owners) if node == self._node]
 
-    def _look(self, protocol: Protocol) -> list[list[object]]:
+    def _look(self, protocol: Protocol) -> list[list[Any]]:
         state, (examples, told), speed = protocol.state, self._note, self._readings.speed
         if state.job.by_clock and abs(speed - told) > _OTHER_SPEED * told:
             self._note = examples, speed
@@ -108,9 +109,7 @@ class Lanes:
         view = state.directory.view
         others = (view.records[site] for site in sorted(view.reachable))
         there = (it for it in others if it is state.own or not (it.stalled or it.left))
-        notes: list[object] = [
-            (it.site, it.notes[self._name]) for it in there if self._name in it.notes
-        ]
+        notes = [(it.site, it.notes[self._name]) for it in there if self._name in it.notes]
         return [list(protocol.positions.news(self._name).items()), notes]
 
     def _all_have_published(self, protocol: Protocol) -> Call[None]:

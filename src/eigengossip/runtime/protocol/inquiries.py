@@ -48,7 +48,7 @@ class Inquiries:
                 del self._waiting[link]
                 records, (algorithm, _) = (
                     view.records.values(),
-                    job.facts.get("the algorithm", "??"),
+                    job.facts.get("the algorithm", ("", "")),
                 )
                 about = algorithm, job.elastic, job.by_clock
                 state.send(link, Report(job.site, poll, job.roster, tuple(records), *about))

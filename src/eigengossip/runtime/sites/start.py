@@ -87,7 +87,7 @@ def connected_peers(
     most_bytes: int,
     timeout: float,
     start_timeout: float,
-    gossip: Gossip | None = None,
+    gossip: Gossip | None,
 ) -> SitePeers:
     """Return the peers of a job that needs every site, once the neighbours have come."""
     job = _job(place, pairs, gossip, facts, timeout)

@@ -61,7 +61,7 @@ def _pace(
             f"for {other}. Give it a smaller batch, or make every a time, such as every=30s."
         )
     elif busiest.waiting <= _MUCH_WAITING:
-        yield f"Each site computes for at least {1 - idlest.waiting:.0%} of its time."
+        yield f"No site waits for more than {math.ceil(100 * idlest.waiting) or 1}% of its time."
     if busiest.waiting > _MUCH_WAITING:
         rated = (it for it in links if math.isfinite(it.rate))
         slowest = min(rated, key=lambda it: it.rate, default=None)

@@ -69,7 +69,9 @@ class GossipCallback(Callback):
         settings["max_epochs"] = trainer.max_epochs
         if not self._options.get("survive"):  # Such sites save together.
             settings["save_steps"] = self._save_steps
-        options = self._options | {"settings": settings | dict(self._options.get("settings") or {})}
+        options: dict[str, Any] = self._options | {
+            "settings": settings | dict(self._options.get("settings") or {})
+        }
         timetables = [
             Timetable(it.scheduler, it.frequency, by_epoch=it.interval == "epoch")
             for it in trainer.lr_scheduler_configs
@@ -92,7 +94,7 @@ class GossipCallback(Callback):
             ranks=place["num_replicas"],
         )
         count = (driver.steps_per_epoch or 0) * trainer.accumulate_grad_batches
-        source.instance, source.name = _Epoch(batches, count), ""  # type: ignore[assignment]
+        source.instance, source.name = _Epoch(batches, count), ""
         driver.start(timetables)
         self._catch_up(trainer)
 
@@ -115,7 +117,7 @@ class GossipCallback(Callback):
             return
         driver.follow()
         self._catch_up(trainer, stepped=True)
-        if crossed(before, rounds, trainer.log_every_n_steps):  # type: ignore[attr-defined]
+        if crossed(before, rounds, trainer.log_every_n_steps):
             metrics = {k: it for k, it in trainer.callback_metrics.items() if it.numel() == 1}
             if isinstance(outputs, Mapping) and torch.is_tensor(loss := outputs.get("loss")):
                 metrics = {"loss": loss * trainer.accumulate_grad_batches} | metrics

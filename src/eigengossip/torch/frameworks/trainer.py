@@ -109,8 +109,8 @@ class GossipTrainer(Trainer):
         if self.args.should_save and not any(Path(output_dir).glob("*.safetensors")):
             config = getattr(model, "active_peft_config", getattr(model, "config", None))
             for each in config, self.processing_class:
-                if hasattr(each, "save_pretrained"):
-                    each.save_pretrained(output_dir)
+                if save := getattr(each, "save_pretrained", None):
+                    save(output_dir)
 
     def _export(self) -> None:
         self._site.catch_up()
@@ -187,7 +187,7 @@ class _Site(TrainerCallback):
                 timetable = Timetable(trainer.lr_scheduler)
         driver.start([timetable])
         state.num_train_epochs = math.ceil(state.max_steps / (driver.steps_per_epoch or math.inf))
-        self._steps, self._before = 0, optimizer.rounds
+        self._before = optimizer.rounds
         self.catch_up()
         control.should_training_stop = optimizer.rounds >= state.max_steps
         driver.listen()
@@ -233,7 +233,8 @@ class _Site(TrainerCallback):
     def load_state_dict(self, state: str) -> None:
         """Take that up."""
         own = self._trainer.state
-        vars(own).update(json.loads(state))
+        for key, value in json.loads(state).items():
+            setattr(own, key, value)
         best = Path(self._trainer.args.output_dir, f"checkpoint-{own.best_global_step}")
         own.best_model_checkpoint = str(best) if best.is_dir() else None
 

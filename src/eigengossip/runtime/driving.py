@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from eigengossip.runtime.checkpoints.file import Stateful
+from eigengossip.runtime.checkpoints.file import Stateful, generators, restore_generators
 from eigengossip.runtime.checkpoints.job import load_checkpoint, save_checkpoint
 from eigengossip.runtime.data.sampler import GossipSampler
 from eigengossip.runtime.optimizer import GossipOptimizer, leave_on_sigterm
@@ -103,9 +103,11 @@ class Driver:
         if split and sampler.length:
             self.steps_per_epoch = math.ceil(sampler.length / found[0])
         seed = hash((peers.rank, sampling.get("rank") or 0, optimizer.rounds)) % 2**63
+        resumed = optimizer.rounds and generators()
 
         def endless() -> Iterator[Any]:
-            # Its own generator keeps the loader from drawing on the one that has been restored.
+            if resumed:  # An evaluation at the start has drawn on them, as would any loader.
+                restore_generators(resumed)
             yield from sampler.loader(**loading, generator=torch.Generator().manual_seed(seed))
 
         return endless()

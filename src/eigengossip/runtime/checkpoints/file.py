@@ -38,7 +38,7 @@ def write(path: Path, optimizer: Stateful, others: Mapping[str, Stateful]) -> No
         "version": VERSION,
         "optimizer": optimizer.state_dict(),
         "others": {name: other.state_dict() for name, other in others.items()},
-        "generators": _generators(),
+        "generators": generators(),
     }
     with replacing(path) as scratch:
         save(tree_map(_plain, document), scratch)
@@ -110,7 +110,8 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _generators() -> dict[str, Any]:
+def generators() -> dict[str, Any]:
+    """Return the state of the global random generators."""
     kind, keys, *rest = np.random.get_state()  # noqa: NPY002
     return {
         "python": random.getstate(),

@@ -82,7 +82,7 @@ def _stage(
         missing = set(range(state.n)) - view.reachable
         ahead = any(it.stage > stage for it in records)
         if not (running or ahead) and (len(records) < least or linking.contested):
-            wait.check(neighbours & missing or missing, limit)
+            wait.check(neighbours & missing or missing, limit or None)
             enough_since = None
             return False
         enough_since = state.now if enough_since is None else enough_since

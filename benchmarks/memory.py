@@ -201,16 +201,12 @@ def phases(algorithm, survive, size, folder, ranks, site, rank, port):
     with phase("Starting"):
         optimizer = wrapped(model, local, ranks, site, port, algorithm, **options)
     with phase("Steps"):
-        steps = 0
-        while steps < 20 or optimizer.lost or optimizer.rounds % 32:
+        if site == 0:  # It may have joined, so it says when all stop.
+            Path(folder, f"end-{optimizer.rounds // 16 * 16 + 32 + 16 * survive}").touch()
+        while not any(optimizer.rounds >= int(it.name[4:]) for it in Path(folder).glob("end-*")):
             step(optimizer), time.sleep(0.05)
-            steps += 1
             if optimizer.rounds == 16:
                 Path(folder, "running").touch()
-            if survive and site and not Path(folder, "joined").exists():
-                steps = 0
-            elif site == 0:
-                Path(folder, "joined").touch()
     with phase("Saving"):
         save_checkpoint(folder, optimizer)
     with phase("Loading"):

@@ -68,14 +68,20 @@ def test_real_ranks_train_it_as_the_simulator_does(folder):
         assert_allclose(run.curve.test_loss, due.curve.test_loss, atol=1e-4)
 
 
-def test_a_plan_takes_a_large_models_size_from_its_configuration(tmp_path, capsys):
-    transformers.LlamaConfig().save_pretrained(tmp_path)
+@pytest.mark.parametrize(
+    ("kind", "sizes", "due"),  # as Llama 7B and distilgpt2 have
+    [("LlamaConfig", {}, 6_738_415_616), ("GPT2Config", {"n_layer": 6}, 81_912_576)],
+)
+def test_a_plan_takes_a_large_models_size_from_its_configuration(
+    kind, sizes, due, tmp_path, capsys
+):
+    getattr(transformers, kind)(**sizes).save_pretrained(tmp_path)
     with pytest.raises(SystemExit) as stop:
         main(
             ["plan", "2", "--model", f"hf:{tmp_path / 'config.json'}", "--compute", "2s", "--json"]
         )
     assert stop.value.code == 0
-    assert json.loads(capsys.readouterr().out)["parameters"] == 6_738_415_616  # as Llama 7B has
+    assert json.loads(capsys.readouterr().out)["parameters"] == due
 
 
 def test_what_cannot_be_loaded_or_fed_is_refused(folder, tmp_path):

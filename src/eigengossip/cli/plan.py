@@ -22,6 +22,7 @@ from eigengossip.cli.output import notice, print_json, print_table, printable, s
 from eigengossip.experiments.building import build_problem, own_algorithms
 from eigengossip.problems.variants import is_named
 
+_ONLY_PRICED = 10**7  # parameters, from which a plan's many runs of a model would take days
 _WORST = 3  # of the sites, and of the links, whose loss is printed
 _model, _target, _search = map(panel, ("Your model", "Target", "Search"))
 
@@ -137,7 +138,7 @@ def plan(
             )
         problem = eg.Constants(**given(constants))
     elif layout := _large_model(flags, options):
-        options["parameters"] = layout
+        options |= {"parameters": layout, "simulate": False}
     elif flags or device:
         problem = build_problem(
             "logistic", flags | given(constants) | ({"device": device} if device else {})
@@ -191,8 +192,7 @@ def _large_model(flags: dict[str, Any], options: dict[str, Any]) -> "eg.Layout |
     trains = options.get("simulate") or options.keys() & {"target_loss", "target_accuracy"}
     if not is_named(name) or trains or len(flags) > 1 or "parameters" in options:
         return None
-    from eigengossip.planning.result import LARGE
     from eigengossip.torch.models.hugging_face import Named
 
     layout = Named.of(name).layout()
-    return layout if layout.width >= LARGE or options.get("simulate") is False else None
+    return layout if layout.width >= _ONLY_PRICED or options.get("simulate") is False else None

@@ -127,6 +127,6 @@ def test_help_opens_with_an_example_that_runs(name, clone, capsys):
     (example,) = re.findall(r"^Example: `(.*)`$", COMMANDS[name].help.split("\n\n")[1])
     assert f"eigengossip {name}" in example
     assert example in " ".join(printed(f"eigengossip {name} --help", capsys).split())
-    if not example.startswith("torchrun"):  # The tests of ranks start those.
+    if not example.startswith("torchrun") and name not in ("status", "merge"):  # See tests/ranks.
         Path("latencies.csv").write_text("from,to,ms\na,b,5\nb,c,9\na,c,20\n")
         printed(example, capsys)

@@ -16,7 +16,11 @@ from jobs import on_sites, outcomes
 from site_jobs import egt, torch
 
 import eigengossip as eg
+from eigengossip.gossip.repair import weighted_pairs
 from eigengossip.runtime.data.lanes import dealt
+from eigengossip.runtime.protocol.messages import Record, Report
+from eigengossip.runtime.protocol.roster import Roster
+from eigengossip.runtime.status.job import job_status
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -192,6 +196,24 @@ def test_status_of_a_job_that_needs_every_site_measures_drift_and_needs_the_key(
     assert job.links[0].drift == pytest.approx(1 / 1.5)
     assert not job.healthy
     assert "logs a loss that is not finite" in job.findings[0]
+
+
+@pytest.mark.parametrize(
+    ("spec", "exact"), [("base:4", True), ("ring:4,steps=2", True), ("random-matching:4", False)]
+)
+def test_any_gossip_has_a_noise_gain_once_a_site_is_lost(spec, exact):
+    gossip = eg.topology(spec)
+    roster = Roster.of([""] * 4, sorted(weighted_pairs(gossip)), gossip)
+    near = [{sum(it) - k for it in roster.links if k in it} - {3} for k in range(3)]
+    records = tuple(
+        Record(k, 0, k, k, "", "", links=dict.fromkeys(it, 0.1), paired=frozenset(it), running=True)
+        for k, it in enumerate(near)
+    )
+    job = job_status(Report(0, 0, roster, records, "dsgd", True, False))
+    assert (job.exact, job.sites[3].state) == (exact, "absent")
+    assert 0 < job.noise_gain < 1
+    if "steps" in spec:  # A line of three has the eigenvalues 2/3 and 0.
+        assert job.noise_gain == pytest.approx((2 / 3) ** 4 / (1 - (2 / 3) ** 4) / 3)
 
 
 @given(st.dictionaries(st.integers(0, 99), st.floats(1e-3, 1e3), min_size=1, max_size=12))

@@ -2,7 +2,10 @@
 
 import math
 import os
+import shutil
 import signal
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -256,6 +259,63 @@ def test_a_plain_trainers_checkpoints_merge_and_resume(tmp_path):
     from safetensors.torch import load_file
 
     assert on_sites(work, [1, 1]) == [(9, 16)] * 2
-    egt.merge(sorted(tmp_path.glob("?/checkpoint-6")), tmp_path / "from weights")
+    for site in "01":
+        shutil.copytree(
+            tmp_path / site / "checkpoint-6", tmp_path / "copies" / site / "checkpoint-6"
+        )
+    assert egt.merge(tmp_path / "copies", tmp_path / "from weights").merged == (0, 1)
+    with pytest.raises(ValueError, match="has weights alone"):
+        egt.merge([tmp_path / "1", tmp_path / "0" / "checkpoint-6"], tmp_path / "mixed")
     paths = "from states/model.safetensors", "own.safetensors", "from weights/model.safetensors"
     assert [load_file(tmp_path / it)["w"].item() for it in paths] == [6, 6, 9]
+
+
+def test_checkpoints_that_it_cannot_go_on_from_are_not_overwritten(tmp_path):
+    def work(site, rank, sites):
+        launched(rank, 1)
+        data, given = [{"x": k} for k in range(64)], arguments(tmp_path, max_steps=4, save_steps=2)
+        transformers.Trainer(Walk(), given, train_dataset=data).train()
+        trainer = egt.GossipTrainer(Walk(), given, train_dataset=data, gossip="isolated:1")
+        for resumed in None, True, str(tmp_path / "checkpoint-4"), tmp_path / "checkpoint-2":
+            with pytest.raises(ValueError, match="load that by from_pretrained"):
+                trainer.train(resumed)
+
+    on_sites(work, [1])
+
+
+def test_sites_with_data_of_their_own_read_all_of_it_in_each_epoch(tmp_path):
+    def work(site, rank, sites):
+        launched(rank, 1)
+        options = {"site": site, "sites": sites, "survive": True, "same_batches": True}
+        callback = egt.GossipCallback("ring:2", folder=tmp_path, split=False, **options)
+        trainer = lightning.Trainer(
+            max_steps=12, limit_train_batches=5, callbacks=[callback], barebones=True
+        )
+        trainer.fit(model := Lit(id), torch.utils.data.DataLoader(range(8 + 8 * site), 2))
+        return trainer.current_epoch, model.net.seen
+
+    assert on_sites(work, [1, 1], seconds=60) == [
+        (3, [*range(8)] * 3),
+        (3, [*range(16), *range(8)]),  # Its third epoch of five steps is cut short.
+    ]
+
+
+def test_sigterm_to_the_loaders_workers_too_still_saves(tmp_path):
+    def work(site, rank, sites):
+        def after_step(step):
+            if step == 3:
+                outsider = [sys.executable, "-c", f"import os; os.killpg({os.getpgid(0)}, 15)"]
+                subprocess.run(outsider, start_new_session=True, check=True)
+
+        launched(rank, 1), os.setpgid(0, 0)
+        given = arguments(tmp_path, max_steps=999, gradient_accumulation_steps=4)
+        given.dataloader_num_workers, given.dataloader_multiprocessing_context = 1, "fork"
+        options = {"train_dataset": [{"x": 0}] * 9, "site": site, "sites": sites}
+        trainer = egt.GossipTrainer(
+            Walk(), given, callbacks=[Noting(after_step)], gossip="isolated:1", **options
+        )
+        with pytest.raises(SystemExit, match="143"):
+            trainer.train()
+
+    on_sites(work, [1])
+    assert list(tmp_path.glob("checkpoint-*/model.safetensors"))

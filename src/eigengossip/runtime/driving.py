@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from eigengossip.runtime.checkpoints.file import Stateful, generators, restore_generators
 from eigengossip.runtime.checkpoints.job import load_checkpoint, save_checkpoint
 from eigengossip.runtime.data.sampler import GossipSampler
+from eigengossip.runtime.network.thread import logger
 from eigengossip.runtime.optimizer import GossipOptimizer, leave_on_sigterm
 from eigengossip.runtime.stopping import Stopping
 
@@ -65,7 +66,7 @@ class Driver:
     Attributes
     ----------
     steps_per_epoch
-        Those in which the sites that started the job read all of the data, if that has an end.
+        How many the sites that started the job need for all the data, unless that is a stream.
     """
 
     def __init__(
@@ -81,7 +82,8 @@ class Driver:
         self._saved: dict[str, Any] = {"examples": 0, "schedulers": {}}
         self._stopping: Stopping | None = None
         self.steps_per_epoch: int | None = None
-        load_checkpoint(folder, optimizer, framework=self)
+        if (rounds := load_checkpoint(folder, optimizer, framework=self)) and optimizer.peers.first:
+            logger.warning("Site %d goes on from step %d.", optimizer.peers.rank, rounds)
 
     @property
     def epoch(self) -> float:
@@ -100,8 +102,8 @@ class Driver:
         found = peers.published(_EXAMPLES) or [sum(own) / len(own) * peers.size]
         peers.publish(_EXAMPLES, found)
         self._saved["examples"] = found[0]
-        if split and sampler.length:
-            self.steps_per_epoch = math.ceil(sampler.length / found[0])
+        if sampler.length:
+            self.steps_per_epoch = math.ceil(sampler.length / (found[0] if split else sum(own)))
         seed = hash((peers.rank, sampling.get("rank") or 0, optimizer.rounds)) % 2**63
         resumed = optimizer.rounds and generators()
 

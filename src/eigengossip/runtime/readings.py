@@ -88,7 +88,7 @@ class Readings:
         return Vitals(
             *(time(), self._stepped, own.round, self.speed, self.waiting, self.learning_rate),
             *(own.sent, self._metrics, self._checkpoint),
-            rates={site: it.rate for site, it in links.items()},
+            links={site: (it.latency, it.rate) for site, it in links.items()},
             weights=self._weights,
             cure=self._cure(self.waiting) if self.waiting > 0 else "",
         )

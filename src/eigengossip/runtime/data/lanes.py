@@ -15,12 +15,13 @@ import numpy as np
 from eigengossip.runtime.node import Node
 from eigengossip.runtime.protocol.events import Call
 from eigengossip.runtime.protocol.machine import Protocol
-from eigengossip.runtime.protocol.messages import READY
+from eigengossip.runtime.protocol.messages import READY, Record
 from eigengossip.runtime.readings import Readings
 from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.transport.collectives import share
 
 _LANES, _NODES = 840, 420  # Up to eight nodes, and many larger counts, get equally many.
+_PREFIX = "the sampler of "
 _OTHER_SPEED = 0.15  # by which a site's speed must change before the lanes are dealt again
 
 
@@ -52,7 +53,7 @@ class Lanes:
         peers, self._readings, self._note = node.peers, readings, (examples, 0.0)
         self._elastic = peers if isinstance(peers, ElasticPeers) else None
         count = _LANES * math.ceil(peers.size / _NODES)
-        self._name, self._node = f"{name} in {count} lanes", peers.rank
+        self._name, self._node = f"{_PREFIX}{name} in {count} lanes", peers.rank
         self._next = node.positions.setdefault(self._name, list(range(count)))
         self._weights: Mapping[int, float] = {}
         if not self._elastic:
@@ -116,13 +117,16 @@ class Lanes:
         """Wait for the sites that start with this one, unless they go on without a sampler."""
         state, began = protocol.state, protocol.state.now
 
+        def samplers(record: Record) -> int:
+            return sum(subject.startswith(_PREFIX) for subject in record.notes)
+
         def done() -> bool:
-            view = state.directory.view
+            view, own = state.directory.view, state.own
             others = [view.records[site] for site in view.reachable]
             early = (it for it in others if not it.running and it.stage < READY)
             return (
                 any(it.running for it in others)
-                or all(self._name in it.notes or it.stage > state.own.stage for it in early)
+                or all(samplers(it) >= samplers(own) or it.stage > own.stage for it in early)
                 or state.now > min(began + state.patience, state.deadline)
             )
 

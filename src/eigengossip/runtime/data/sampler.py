@@ -1,6 +1,10 @@
 """Batches for one rank, from a data set that every site has whole."""
 
-from collections.abc import Iterable, Iterator
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
@@ -96,6 +100,9 @@ class GossipSampler(Sampler[list[Any]]):
 
         Its workers only collate a stream, which is read in this process.
         """
+        if hasattr(signal, "sigwaitinfo"):
+            then = options.get("worker_init_fn")
+            options["worker_init_fn"] = partial(_outlast_sigterm, os.getpid(), then)
         return DataLoader(_Itself() if self._stream else self._data, batch_sampler=self, **options)
 
     def __iter__(self) -> Iterator[list[Any]]:
@@ -148,6 +155,20 @@ class _Stream:
 class _Itself(Dataset[Any]):
     def __getitem__(self, example: Any) -> Any:
         return example
+
+
+def _outlast_sigterm(owner: int, then: Callable[[int], None] | None, worker: int) -> None:
+    """Let only its owner end a worker. Slurm signals all, and the owner needs batches to save."""
+
+    def wait() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != owner:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=wait, daemon=True).start()
+    if then:
+        then(worker)
 
 
 def _part(optimizer: GossipOptimizer, rank: int | None, ranks: int | None) -> tuple[int, int]:

@@ -45,7 +45,7 @@ class Merged:
 
 
 def merge(folders: files.PathLike | Iterable[files.PathLike], out: files.PathLike) -> Merged:
-    """Write the mean of the sites' latest checkpoints, in a few megabytes of memory.
+    """Write the mean of the sites' latest checkpoints, a chunk at a time.
 
     If their rounds agree, it is the model of `GossipOptimizer.averaged`. A site is left out if it
     is over a tenth of the rounds behind, or has trained apart from the model that prevails.
@@ -89,7 +89,7 @@ def merge(folders: files.PathLike | Iterable[files.PathLike], out: files.PathLik
 def _belongs(saved: Saved, best: Saved, notes: list[str]) -> bool:
     """Return whether a site's model goes into the mean, and say so unless it is level."""
     own, theirs = saved.standing, best.standing
-    if not own.related(theirs) or _forms(saved) != _forms(best):
+    if _forms(saved) != _forms(best):
         raise ValueError(f"{saved.path} and {best.path} are of different jobs; give those of one.")
     behind, site = theirs.rounds - own.rounds, f"Site {own.site}"
     if _apart(own, theirs):
@@ -141,9 +141,9 @@ def _template(folders: Iterable[Path], target: Path) -> Path:
         raise ValueError(
             f"Only Trainer's checkpoints make a folder; write to a file, as {target}.safetensors."
         )
-    if target.is_file() or (target / TRAINER_STATE).exists():
-        raise ValueError(f"{target} is a file or a checkpoint; give a new folder for the model.")
-    return max(found, key=lambda it: (any(it[1].glob("*.json")), it[0]))[1]
+    if target.is_file() or _OF_TRAINING.fullmatch(target.name) or (target / TRAINER_STATE).exists():
+        raise ValueError(f"Cannot write to {target}; give a new folder, or a .safetensors file.")
+    return max(found)[1]
 
 
 def _write_folder(target: Path, template: Path, tensors: dict[str, Stored], first: Saved) -> None:

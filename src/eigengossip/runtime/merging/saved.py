@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, combinations, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -56,21 +56,34 @@ class Saved:
 def latest(folders: Sequence[Path], notes: list[str]) -> dict[int, Saved]:
     """Return each site's latest sound checkpoint, and add a note on each that is passed over."""
     parts = defaultdict[tuple[int, int], list[Path]](list)  # by site and round
-    readers: dict[tuple[int, int], Callable[[], Saved]] = {}
-    for number, folder in enumerate(folders):
+    runs: dict[str, tuple[Path, Standing]] = {}
+    weights = defaultdict[Path, dict[int, Path]](dict)  # of sites with no other checkpoints
+    for folder in folders:
         states = list(_states(folder, notes))
         for path, own in states:
-            parts[key := (own["rank"], own["rounds"])].append(path)
-            readers[key] = partial(_from_states, parts[key])
-        if states:
-            continue
-        if not (weights := dict(trainer_checkpoints(folder))):
+            parts[own["rank"], own["rounds"]].append(path)
+            runs[own.get("lineage", "")] = path, snapshot.standing(own, 0)
+        exports = [] if states else sorted(trainer_checkpoints(folder), key=lambda it: it[1])
+        for rounds, path in exports:
+            weights[path if path == folder else path.parent][rounds] = path
+        if not (states or exports):
             raise FileNotFoundError(
                 f"{folder} has no checkpoint that can be read. Give each site's folder of "
                 "save_checkpoint or of train, or its Trainer's output_dir. " + " ".join(notes)
             )
-        for rounds, path in weights.items():
-            readers[number, rounds] = partial(_from_weights, path, number, rounds, len(folders))
+    for (path, own), (other, theirs) in combinations(runs.values(), 2):
+        if not own.related(theirs):
+            raise ValueError(f"{path} and {other} are of different jobs; give those of one.")
+    if parts and weights:
+        raise ValueError(
+            f"{next(iter(weights))} has weights alone, which do not say whose they are; give that "
+            "site's whole output_dir, as for the others."
+        )
+    readers: dict[tuple[int, int], Callable[[], Saved]]
+    readers = {key: partial(_from_states, paths) for key, paths in parts.items()}
+    for site, saved in enumerate(weights.values()):
+        for rounds, path in saved.items():
+            readers[site, rounds] = partial(_from_weights, path, site, rounds, len(weights))
     found: dict[int, Saved] = {}
     for site, rounds in sorted(readers, reverse=True):
         try:

@@ -49,8 +49,8 @@ class Vitals(Struct, frozen=True, array_like=True):
         Lately: its own steps a second, and the share of its time in which it waited for messages.
     checkpoint
         The round and the time of the latest.
-    rates
-        The bits a second to each neighbour.
+    links
+        The latency to each neighbour, and the bits a second.
     weights
         A sample of its model.
     cure
@@ -66,7 +66,7 @@ class Vitals(Struct, frozen=True, array_like=True):
     bytes_sent: Count
     metrics: dict[Text, float]
     checkpoint: tuple[Count, float] | None
-    rates: dict[Count, float]
+    links: dict[Count, tuple[float, float]]
     weights: Sample
     cure: Text
 

@@ -65,10 +65,10 @@ def _pace(
     if busiest.waiting > _MUCH_WAITING:
         rated = (it for it in links if math.isfinite(it.rate))
         slowest = min(rated, key=lambda it: it.rate, default=None)
-        which = slowest and "; the slowest joins sites {} and {}".format(*slowest.sites)
+        which = slowest and " The slowest joins sites {} and {}.".format(*slowest.sites)
         yield (
-            f"The links hold the job back, as each site waits for {busiest.waiting:.0%} of its "
-            f"time or more{which or ''}. Setting {cures[busiest.site]}."
+            f"Each site waits for {busiest.waiting:.0%} of its time or more, so the links are the "
+            f"likely cause.{which or ''} If so, {cures[busiest.site]}."
         )
 
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -145,9 +145,10 @@ def _link(first: Record, second: Record) -> LinkStatus:
     drift = math.nan
     if len(a.weights) == len(b.weights) and (size := np.linalg.norm(np.add(a.weights, b.weights))):
         drift = float(2 * np.linalg.norm(np.subtract(a.weights, b.weights)) / size)
-    rates = a.rates.get(second.site, math.nan), b.rates.get(first.site, math.nan)
-    latency, relay = first.links.get(second.site, math.nan) / 2, first.relayed.get(second.site)
-    return LinkStatus((first.site, second.site), latency, float(np.fmin(*rates)), drift, relay)
+    ends = (it.links.get(k, (math.nan, math.nan)) for it, k in ((a, second.site), (b, first.site)))
+    latency, rate = np.fmin(*ends).tolist()
+    relay = first.relayed.get(second.site)
+    return LinkStatus((first.site, second.site), latency, rate, drift, relay)
 
 
 def _as_it_stands(gossip: Gossip, view: View) -> Gossip:
@@ -162,4 +163,4 @@ def _as_it_stands(gossip: Gossip, view: View) -> Gossip:
     matrices = [
         bridged(restricted(it, view.links), added).matrix().toarray()[kept][:, kept] for it in turns
     ]
-    return topology(matrices, steps=gossip.steps.count, local_steps=gossip.local_steps)
+    return replace(topology(matrices), steps=gossip.steps, local_steps=gossip.local_steps)

@@ -1,5 +1,6 @@
 """Lightning's ``Trainer``, as one site of a job."""
 
+import math
 import signal
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -62,6 +63,10 @@ class GossipCallback(Callback):
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         """Join the job, resume, and take this site's share of the data."""
+        if trainer.fast_dev_run:
+            raise ValueError(
+                "Leave GossipCallback out of a fast_dev_run, or the job resumes from that."
+            )
         source = trainer.fit_loop._data_source
         loader = _checked(trainer, module, source.dataloader(), split=self._split)
         length = len(loader.dataset) if self._split and not _streamed(loader) else None
@@ -95,6 +100,10 @@ class GossipCallback(Callback):
         )
         count = (driver.steps_per_epoch or 0) * trainer.accumulate_grad_batches
         source.instance, source.name = _Epoch(batches, count), ""
+        if count:
+            limit = trainer.limit_train_batches
+            limit = min(limit, count) if isinstance(limit, int) else int(limit * count)
+            driver.steps_per_epoch = math.ceil(limit / trainer.accumulate_grad_batches)
         driver.start(timetables)
         self._catch_up(trainer)
 

@@ -77,12 +77,11 @@ class GossipTrainer(Trainer):
         """Return this rank's batches, which have no end."""
         return _Batches(lambda: self._site.batches)
 
-    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
-        """Return the batches of a step. A job that had ended before it resumed takes none."""
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the batches of a step, unless the sites stop before it."""
         assert self._site.driver
         self._site.driver.look()
-        count = 0 if self.control.should_training_stop else num_batches
-        return super().get_batch_samples(epoch_iterator, count, device)
+        return super().get_batch_samples(*args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """Pass Trainer's numbers on to ``eigengossip status``, and add the gossip's to them."""
@@ -98,6 +97,10 @@ class GossipTrainer(Trainer):
         """Save the model. Sites that share the folder take turns."""
         with self._writing():
             super().save_model(*args, **kwargs)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if not self.control.should_training_stop:  # The job may have ended before it resumed.
+            super()._run_epoch(*args, **kwargs)
 
     def _save_checkpoint(self, *_: Any, **__: Any) -> None:
         assert self._site.driver
@@ -149,24 +152,24 @@ class _Site(TrainerCallback):
         args, data = self._trainer.args, self._trainer.train_dataset
         if data is None:
             raise ValueError("Training needs a train_dataset.")
-        self._length = len(data) if self._split and hasattr(data, "__len__") else None
-        streamed = isinstance(data, torch.utils.data.IterableDataset) or not self._length
+        streamed = isinstance(data, torch.utils.data.IterableDataset) or not hasattr(
+            data, "__len__"
+        )
+        self._length = len(data) if self._split and not streamed else None
+        together = not self._options.get("survive")
         refused = {
             "auto_find_batch_size": args.auto_find_batch_size,
+            "load_best_model_at_end": args.load_best_model_at_end,
             "sampling by length": args.train_sampling_strategy not in ("random", "sequential"),
-            "load_best_model_at_end under FSDP": args.load_best_model_at_end and args.fsdp,
+            "evaluating a stream by epoch": streamed and args.eval_strategy == "epoch",
+            "saving by epoch, with a stream or with split=False": args.save_strategy == "epoch"
+            and (streamed or (together and not self._split)),
         }
         for name in filter(refused.get, refused):
             raise ValueError(f"GossipTrainer does not support {name}; leave it out.")
-        if streamed and args.max_steps <= 0:
+        if self._length is None and args.max_steps <= 0:
             raise ValueError("With a stream, or with split=False, give the job's max_steps.")
-        if isinstance(resumed, str | Path) and not Path(resumed).resolve().is_relative_to(
-            Path(args.output_dir).resolve()
-        ):
-            raise ValueError(
-                f"GossipTrainer resumes from {args.output_dir} by itself. To start from {resumed}, "
-                "load that by from_pretrained."
-            )
+        self._earlier = _earlier_state(Path(args.output_dir), resumed)
         self._max_steps, args.max_steps = args.max_steps, max(args.max_steps, 0) or _ENDLESS
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -174,7 +177,9 @@ class _Site(TrainerCallback):
         trainer.gossip_optimizer = optimizer = self._wrap(args)
         others = {"history": self} | ({"scaler": it} if (it := trainer.accelerator.scaler) else {})
         timetable = Timetable(trainer.lr_scheduler)
-        self._resume_from_trainer(args, optimizer)
+        if self._earlier:
+            optimizer.load_state_dict(self._earlier)
+            self._earlier = None
         self.driver = driver = Driver(optimizer, args.output_dir, others, trainer._export)
         self.batches = self._load(args, driver)
         if args.max_steps <= 0:
@@ -263,15 +268,6 @@ class _Site(TrainerCallback):
         wrapper = self._trainer.optimizer
         type(wrapper).__init__(wrapper, optimizer, device_placement=False, scaler=wrapper.scaler)
 
-    def _resume_from_trainer(self, args: Any, optimizer: GossipOptimizer) -> None:
-        """Go on from a plain Trainer's checkpoint of a `GossipOptimizer`, if there is no other."""
-        folder = Path(args.output_dir)
-        last = folder.is_dir() and not any(folder.glob("site-*")) and get_last_checkpoint(folder)
-        if not (last and (path := Path(last, "optimizer.pt")).exists()):
-            return
-        if "gossip" in (saved := file.load(path, whole=True)):
-            optimizer.load_state_dict(saved)
-
     def _load(self, args: Any, driver: Driver) -> Iterator[Any]:
         trainer = self._trainer
         size, accumulation = args.train_batch_size, args.gradient_accumulation_steps
@@ -279,6 +275,7 @@ class _Site(TrainerCallback):
         loading = {
             "collate_fn": trainer._get_collator_with_removed_columns(trainer.data_collator),
             "num_workers": args.dataloader_num_workers,
+            "multiprocessing_context": args.dataloader_multiprocessing_context,
             "prefetch_factor": args.dataloader_prefetch_factor,
             "pin_memory": args.dataloader_pin_memory and args.device.type != "cpu",
         }
@@ -292,3 +289,27 @@ class _Site(TrainerCallback):
             rank=args.process_index // (args.world_size // ranks),
             ranks=ranks,
         )
+
+
+def _earlier_state(folder: Path, resumed: Any) -> Any:
+    """Return the state that a plain Trainer has saved of a `GossipOptimizer`, if there is no later.
+
+    Checkpoints that the job could not go on from are refused, as it would overwrite them.
+    """
+    last = folder.is_dir() and get_last_checkpoint(folder)
+    if isinstance(resumed, str | Path) and not (
+        last and Path(resumed).resolve() == Path(last).resolve()
+    ):
+        raise ValueError(
+            f"GossipTrainer resumes from the latest checkpoint in {folder}. To start from "
+            f"{resumed}, load that by from_pretrained, and give a new output_dir."
+        )
+    if not last or any(folder.glob("site-*")):
+        return None
+    path = Path(last, "optimizer.pt")
+    if not (path.exists() and "gossip" in (saved := file.load(path, whole=True))):
+        raise ValueError(
+            f"{last} is no checkpoint of a job of sites, and would be overwritten. To start from "
+            "its model, load that by from_pretrained, and give a new output_dir."
+        )
+    return saved

@@ -76,10 +76,10 @@ def draw(sweeps, paces, path):
         for number, (name, sweep) in enumerate(sweeps.items()):
             half, run = "half" in name, sweep.runs[0]
             style = canvas.look(number - 2 * half) | {"linestyle": "--" if half else "-"}
-            losses = np.mean([it.curve.test_loss[2:] for it in sweep.runs], axis=0)
+            losses = np.mean([it.curve.test_loss[1:] for it in sweep.runs], axis=0)
             places = run.curve.rounds, run.bytes_sent, run.curve.rounds * paces[name]
             for panel, own in zip(panels, places, strict=True):
-                panel.plot(own[2:], losses, **style)
+                panel.plot(own[1:], losses, **style)
             entries.append((name, style))
         panels[0].set(xlabel="Steps", ylabel="Test loss (nats a byte)", xlim=0)
         panels[1].set(xlabel="Bytes sent by each node", xscale="log")
@@ -98,7 +98,7 @@ def row(name, best, sweep, pace):
 
 
 if __name__ == "__main__":
-    folder, processes = Path(sys.argv[1]), int(*sys.argv[2:] or [2])
+    folder, processes = Path(sys.argv[1]), int(*sys.argv[1:] or [2])
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
         found = dict(zip(CONTESTANTS, pool.map(partial(measure, folder), CONTESTANTS), strict=True))
     paces = {name: seconds_a_step(folder, name) for name in found}

@@ -71,8 +71,8 @@ def latest(folders: Sequence[Path], notes: list[str]) -> dict[int, Saved]:
                 f"{folder} has no checkpoint that can be read. Give each site's folder of "
                 "save_checkpoint or of train, or its Trainer's output_dir. " + " ".join(notes)
             )
-    for (path, own), (other, theirs) in combinations(runs.values(), 2):
-        if not own.related(theirs):
+    for (path, ours), (other, theirs) in combinations(runs.values(), 2):
+        if not ours.related(theirs):
             raise ValueError(f"{path} and {other} are of different jobs; give those of one.")
     if parts and weights:
         raise ValueError(

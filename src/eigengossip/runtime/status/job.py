@@ -145,7 +145,8 @@ def _link(first: Record, second: Record) -> LinkStatus:
     drift = math.nan
     if len(a.weights) == len(b.weights) and (size := np.linalg.norm(np.add(a.weights, b.weights))):
         drift = float(2 * np.linalg.norm(np.subtract(a.weights, b.weights)) / size)
-    ends = (it.links.get(k, (math.nan, math.nan)) for it, k in ((a, second.site), (b, first.site)))
+    unmeasured = math.nan, math.nan
+    ends = a.links.get(second.site, unmeasured), b.links.get(first.site, unmeasured)
     latency, rate = np.fmin(*ends).tolist()
     relay = first.relayed.get(second.site)
     return LinkStatus((first.site, second.site), latency, rate, drift, relay)

@@ -160,7 +160,7 @@ def await_site_0(optimizer, folder):
     """Hand the model over without a step, so that the result does not depend on the clock."""
 
     def joined():
-        optimizer.peers._call(lambda it: it.membership.attend())
+        optimizer.peers.call(lambda it: it.membership.attend())
         return optimizer.peers.ask(lambda it: any(it.running for it in it.state.paired.values()))
 
     optimizer.peers.ask(lambda it: it.state.beat())

@@ -27,6 +27,7 @@ trainer = GossipTrainer(
     AutoModelForCausalLM.from_pretrained(given.model),
     arguments,
     train_dataset=torch.utils.data.StackDataset(input_ids=rows, labels=rows),
+    data_collator=torch.utils.data.default_collate,  # Rows of one length need no padding.
     processing_class=tokenizer,
     gossip=f"ring:{len(sites)}",
     algorithm="diloco,every=25,outer-lr=1,outer-momentum=0.5,compress=int4,delay=5",

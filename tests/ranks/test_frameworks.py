@@ -70,3 +70,25 @@ def test_a_resumed_run_ends_as_an_unbroken_one(script, needs, lengths, tmp_path)
     assert first[0] == second[0]
     assert (first[0] == other[0]) == (needs in ("lightning", "peft"))  # These end with the mean.
     assert first[1] == other[1] > 0 == second[1]
+
+
+def test_the_tutorials_script_trains_with_a_tokenizer_that_cannot_pad(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    small_model(model := tmp_path / "model")
+    letters = {letter: k for k, letter in enumerate("abcdefgh")}
+    tokenizer = transformers.GPT2Tokenizer(vocab=letters, merges=[])
+    assert tokenizer.pad_token is None
+    tokenizer.save_pretrained(model)
+    (text := tmp_path / "text.txt").write_text(200 * "abcdefgh")
+
+    def work(site, _, sites):
+        os.environ |= {"EIGENGOSSIP_SITE": str(site), "EIGENGOSSIP_SITES": ",".join(sites)}
+        flags = f"--output_dir={tmp_path / str(site)}", "--max_steps=40", "--learning_rate=0.03"
+        sys.argv = ["pretrain", str(model), str(text), *flags, "--context=12", "--use_cpu"]
+        runpy.run_path(str(EXAMPLES / "pretrain.py"))
+
+    on_sites(work, [1, 1])
+    row = torch.arange(12)[None] % 8
+    ends = [transformers.GPT2LMHeadModel.from_pretrained(tmp_path / site) for site in "01"]
+    first, second = (it(row, labels=row).loss.item() for it in ends)
+    assert first == second < 1

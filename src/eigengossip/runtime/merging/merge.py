@@ -98,7 +98,8 @@ def _belongs(saved: Saved, best: Saved, notes: list[str]) -> bool:
     near = behind <= MOST_BEHIND * theirs.rounds
     if behind > 0:
         fate = "is merged all the same" if near else "is left out"
-        notes.append(f"{site} is {behind:,} rounds behind site {theirs.site}, and {fate}.")
+        lag = "a round" if behind == 1 else f"{behind:,} rounds"
+        notes.append(f"{site} is {lag} behind site {theirs.site}, and {fate}.")
     return near
 
 

@@ -1,8 +1,8 @@
 """An hour of kills, a split, SIGTERM and two joins: ``python benchmarks/soak.py FOLDER [MINUTES]``.
 
 Each site runs ``examples/sites/pretrain.py`` behind a NAT, so it needs root. A site that ends early
-gets its own command again. A step is padded to half a second. An undisturbed job of three sites
-then trains on as many examples, and the models that ``merge`` makes of the two are compared.
+gets its own command again. A step is padded to half a second. Undisturbed jobs of three and of four
+sites then train on as many examples, and the models that ``merge`` makes of all are compared.
 """
 
 import json
@@ -30,6 +30,8 @@ import nat  # noqa: E402
 
 SITES = "203.0.113.5:29400", "203.0.113.6:41022", "-", "-", "-"
 STEP_SECONDS, CONTEXT, BATCH, AWAY_SECONDS = 0.5, 64, 4, 20
+#: The same for all jobs, as another warm-up alone moves this model's loss by several percent
+WARMUP = 144
 #: The share of the time at which something happens to a site. Site 0 lives throughout.
 EVENTS = [
     *((0.08, "kill", 1), (0.16, "join", 3), (0.25, "kill", 2), (0.33, "cut", 1), (0.37, "heal", 1)),
@@ -69,15 +71,15 @@ def run_site(count, seconds, *arguments):
 
 
 class Job:
-    def __init__(self, folder, out, names, steps, seconds):
+    def __init__(self, folder, out, names, steps, seconds, first=3):
         self.out, self.names, self.running, self.due = folder / out, names, {}, {}
-        flags = {"max_steps": steps, "learning_rate": 0.003, "warmup_steps": steps // 50}
+        flags = {"max_steps": steps, "learning_rate": 0.003, "warmup_steps": WARMUP}
         flags |= {"per_device_train_batch_size": BATCH, "context": CONTEXT, "logging_steps": 50}
         flags |= {"save_steps": 200, "save_total_limit": 2, "disable_tqdm": True, "use_cpu": True}
         self.arguments = [self.out / "steps", seconds, folder / "model", folder / "text"]
         self.arguments += [f"--{name}={value}" for name, value in flags.items()]
         self.out.mkdir()
-        self.due = dict.fromkeys(range(3), 0)
+        self.first, self.due = first, dict.fromkeys(range(first), 0)
 
     def within(self, site, *command):
         return ["ip", "netns", "exec", self.names[site], *map(str, command)]
@@ -89,7 +91,7 @@ class Job:
                 print(f"Site {site} has ended with status {process.returncode}.", flush=True)
                 self.due[site] = time.monotonic() + AWAY_SECONDS
         for site in [k for k, when in self.due.items() if when < time.monotonic()]:
-            own = {"SITE": site, "SITES": ",".join(SITES[: max(3, site + 1)])}
+            own = {"SITE": site, "SITES": ",".join(SITES[: max(self.first, site + 1)])}
             own |= {"LISTEN": ":29400"} if site == 1 else {}
             variables = os.environ | {f"EIGENGOSSIP_{key}": str(it) for key, it in own.items()}
             command = sys.executable, __file__, "site", *self.arguments
@@ -158,9 +160,11 @@ elif __name__ == "__main__":
         disturbed = Job(folder, "disturbed", names, round(seconds / STEP_SECONDS), STEP_SECONDS)
         held = disturbed.run(EVENTS, seconds)
         print(f"Examples: {disturbed.examples:,}", flush=True)
-        calm = Job(folder, "calm", names, round(disturbed.examples / (3 * BATCH)), 0)
-        calm.run()
-    jobs = ("Disturbed", *disturbed.loss(rows)), ("Undisturbed", *calm.loss(rows))
+        jobs = [("Disturbed", *disturbed.loss(rows))]
+        for n in 3, 4:
+            calm = Job(folder, f"calm-{n}", names, round(disturbed.examples / (n * BATCH)), 0, n)
+            calm.run()
+            jobs.append(("Undisturbed", *calm.loss(rows)))
     print_table(["", "Sites merged", "Examples", "Held-out loss"], jobs)
     parts = enumerate(np.array_split(held, 6), 1)
     print_table(

@@ -98,7 +98,7 @@ def row(name, best, sweep, pace):
 
 
 if __name__ == "__main__":
-    folder, processes = Path(sys.argv[1]), int(*sys.argv[1:] or [2])
+    folder, processes = Path(sys.argv[1]), int(*sys.argv[2:] or [2])
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
         found = dict(zip(CONTESTANTS, pool.map(partial(measure, folder), CONTESTANTS), strict=True))
     paces = {name: seconds_a_step(folder, name) for name in found}

@@ -66,6 +66,12 @@ class View:
             return []
         return repair.bridges(self.layout.n, repair.as_links(self.links), spare)
 
+    @property
+    def weighted_bridges(self) -> tuple[Pair, ...]:
+        """The bridges that gossip uses, as they join sites that the layout had joined."""
+        parts = self.layout.parts
+        return tuple((a, b) for a, b in self.bridges if parts[a] == parts[b])
+
     def tree(self, sites: Collection[int]) -> dict[int, int]:
         """Return the parent of each of some sites, on the shortest paths to this one."""
         adjacent = _adjacent(self.layout.n, [*self.links, *self.bridges])

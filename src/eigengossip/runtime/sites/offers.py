@@ -124,7 +124,7 @@ class Offers:
         view, layout = directory.view, directory.layout
         if not view.bridges or layout.n != self._traffic.gossip.n:  # The job has just grown.
             return planned
-        added = tuple((a, b) for a, b in view.bridges if layout.parts[a] == layout.parts[b])
+        added = view.weighted_bridges
         direct = layout.links & {pair(self._peers.rank, site) for site in protocol.state.paired}
         return dict.fromkeys(planned, 0.0) | self._repaired(slot.turn, view.links | direct, added)
 

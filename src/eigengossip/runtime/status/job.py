@@ -10,7 +10,7 @@ import numpy as np
 
 from eigengossip.gossip.build import topology
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.repair import Pair, bridged, restricted
+from eigengossip.gossip.repair import bridged, restricted
 from eigengossip.io.display import html_table
 from eigengossip.runtime.protocol.directory import Layout, View
 from eigengossip.runtime.protocol.messages import Record, Report, Vitals
@@ -156,8 +156,7 @@ def _as_it_stands(gossip: Gossip, view: View) -> Gossip:
     """Return the gossip among those present, repaired as the sites repair it."""
     if len(view.present) == gossip.n and view.links == view.layout.links:
         return gossip
-    parts, kept = view.layout.parts, sorted(view.present)
-    added: list[Pair] = [(a, b) for a, b in view.bridges if parts[a] == parts[b]]
+    added, kept = view.weighted_bridges, sorted(view.present)
     turns = (
         gossip.schedule.mixing(k, gossip.seed) for k in range(gossip.schedule.period or _DRAWS)
     )

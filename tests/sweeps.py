@@ -24,9 +24,10 @@ def assert_same_numbers(left, right):
 
 def wait_until(condition):
     deadline = time.monotonic() + 120
-    while not condition():
+    while not (found := condition()):
         assert time.monotonic() < deadline, "the sweep made no progress"
         time.sleep(0.005)
+    return found
 
 
 @dataclass(frozen=True)

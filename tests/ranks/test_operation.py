@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jobs import on_sites, outcomes
 from site_jobs import egt, torch
+from sweeps import wait_until
 
 import eigengossip as eg
 from eigengossip.gossip.repair import weighted_pairs
@@ -39,12 +40,6 @@ def step_until(optimizer, done, pause=0.01):
         time.sleep(pause)
 
 
-def wait_for(done):
-    while not (found := done()):
-        time.sleep(0.02)
-    return found
-
-
 def meet(folder, name, site, count):
     """Return what tells whether so many sites have come to some point."""
     (folder / f"{name}-{site}").touch()
@@ -68,7 +63,7 @@ def test_an_unlisted_site_joins_and_checkpoints_remember_it(algorithm, ranks, tm
             return model, optimizer, egt.load_checkpoint(tmp_path / str(site), optimizer)
 
         if site == 3:
-            wait_for((tmp_path / "running").exists)
+            wait_until((tmp_path / "running").exists)
         model, optimizer, _ = start()
         end, joined = tmp_path / "end", optimizer.rounds
         step_until(optimizer, lambda: optimizer.rounds >= 8)
@@ -106,7 +101,7 @@ def test_a_site_that_does_not_fit_is_told_why_and_the_job_stays_as_it_was(tmp_pa
             (tmp_path / "running").touch()
             step_until(optimizer, lambda: len(list(tmp_path.glob("refused-*"))) == 2)
             return optimizer.gossip.n
-        wait_for((tmp_path / "running").exists)
+        wait_until((tmp_path / "running").exists)
         try:
             if site == 2:
                 walker("ring:3", 2, sites[:3], job="another")
@@ -135,7 +130,7 @@ def test_status_tells_of_each_site_and_of_the_gossip_that_is_left(tmp_path):
                 )
                 return paced and [it.state for it in job.sites] == states and job
 
-            return wait_for(asked)
+            return wait_until(asked)
 
         if site == 5:
             whole = when(["training"] * 5)
@@ -175,7 +170,7 @@ def test_status_tells_of_each_site_and_of_the_gossip_that_is_left(tmp_path):
 def test_status_of_a_job_that_needs_every_site_measures_drift_and_needs_the_key(tmp_path):
     def work(site, _, sites):
         if site == 2:
-            wait_for(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
+            wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
             job = eg.status(sites[0])
             os.environ["EIGENGOSSIP_KEY"] = "0" * 64
             with pytest.raises(ConnectionError, match="has another key; set EIGENGOSSIP_KEY"):
@@ -189,7 +184,7 @@ def test_status_of_a_job_that_needs_every_site_measures_drift_and_needs_the_key(
         optimizer.step()
         optimizer.log(loss=float("nan"))
         meet(tmp_path, "ready", site, 2)
-        return wait_for((tmp_path / "end").exists)
+        return wait_until((tmp_path / "end").exists)
 
     job = on_sites(work, [1] * 3)[2]
     assert [(it.state, it.rounds) for it in job.sites] == [("training", 1)] * 2
@@ -271,7 +266,7 @@ def test_little_is_repeated_or_lost_as_sites_go_return_and_join(streamed, tmp_pa
             train(40)
             data = iter(range(10**6)) if streamed else data
         if site >= 2:
-            wait_for((tmp_path / str(80 * (site - 1))).exists)
+            wait_until((tmp_path / str(80 * (site - 1))).exists)
         train(400)
         return seen
 

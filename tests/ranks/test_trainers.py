@@ -122,10 +122,6 @@ def cosine(step):
 @pytest.mark.parametrize("train", [under_trainer, under_lightning])
 def test_a_site_that_returns_and_one_that_joins_go_by_the_jobs_step(train, tmp_path):
     def work(site, rank, sites):
-        def wait_for(step):
-            while not (tmp_path / f"at-{step}").exists():
-                time.sleep(0.02)
-
         def after_step(step):
             (tmp_path / f"at-{step}").touch()
             (tmp_path / f"back-{site}").touch() if step > 90 else None
@@ -142,7 +138,7 @@ def test_a_site_that_returns_and_one_that_joins_go_by_the_jobs_step(train, tmp_p
                 train(tmp_path / "out", after_step, **options)
             assert list(tmp_path.glob("out/site-1/rank-0/round-5[01].pt"))
         if site:
-            wait_for(90)
+            wait_until((tmp_path / "at-90").exists)
         return train(tmp_path / "out", after_step, **options)
 
     found = on_sites(work, [1, 1, 1])
@@ -318,6 +314,17 @@ def test_checkpoints_that_it_cannot_go_on_from_are_not_overwritten(tmp_path):
         for resumed in None, True, str(tmp_path / "checkpoint-4"), tmp_path / "checkpoint-2":
             with pytest.raises(ValueError, match="load that by from_pretrained"):
                 trainer.train(resumed)
+
+    on_sites(work, [1])
+
+
+def test_data_with_a_length_and_no_index_need_max_steps(tmp_path):
+    def work(site, rank, sites):
+        launched(rank, 1)
+        options = {"train_dataset": {0: {"x": 0}}.values(), "gossip": "isolated:1"}
+        trainer = egt.GossipTrainer(Walk(), arguments(tmp_path), site=site, sites=sites, **options)
+        with pytest.raises(ValueError, match="give the job's max_steps"):
+            trainer.train()
 
     on_sites(work, [1])
 

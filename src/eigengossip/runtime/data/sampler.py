@@ -71,11 +71,10 @@ class GossipSampler(Sampler[list[Any]]):
     ) -> None:
         if not isinstance(optimizer, GossipOptimizer):
             raise ValueError("GossipSampler takes the data, and then the GossipOptimizer.")
-        indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
-        if not (indexed or isinstance(data, Iterable)):
+        if is_stream(data) and not isinstance(data, Iterable):
             raise ValueError(f"A {type(data).__name__} has no length and is no stream of examples.")
         self._data, self._seed = data, whole("seed", seed, 0, MAX_SEED) if shuffle else None
-        self._stream = None if indexed and not isinstance(data, IterableDataset) else _Stream(data)
+        self._stream = _Stream(data) if is_stream(data) else None
         self.length = 0 if self._stream else whole("the length of the data", len(data), most=2**60)
         self._rank, self._ranks = _part(optimizer, rank, ranks)
         self._count = whole("batch_size", batch_size) * self._ranks
@@ -123,6 +122,12 @@ class GossipSampler(Sampler[list[Any]]):
                 places, self.length, self._seed, draws.Purpose.MINIBATCH, epochs
             )
         return places.tolist()
+
+
+def is_stream(data: Any) -> bool:
+    """Return whether data can only be read in order."""
+    indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    return isinstance(data, IterableDataset) or not indexed
 
 
 class _Stream:

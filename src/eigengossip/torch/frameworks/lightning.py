@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 from eigengossip.core.limits import whole
 from eigengossip.gossip.build import Topology
 from eigengossip.io.files import PathLike
+from eigengossip.runtime.data.sampler import is_stream
 from eigengossip.runtime.driving import Driver, Timetable, crossed
 from eigengossip.runtime.optimizer import GossipOptimizer
 
@@ -69,7 +70,7 @@ class GossipCallback(Callback):
             )
         source = trainer.fit_loop._data_source
         loader = _checked(trainer, module, source.dataloader(), split=self._split)
-        length = len(loader.dataset) if self._split and not _streamed(loader) else None
+        length = len(loader.dataset) if self._split and not is_stream(loader.dataset) else None
         settings = {"the length of the data": length, "max_steps": trainer.max_steps}
         settings["max_epochs"] = trainer.max_epochs
         if not self._options.get("survive"):  # Such sites save together.
@@ -110,9 +111,9 @@ class GossipCallback(Callback):
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         """Take SIGTERM over. Lightning's own handler would end the program without saving."""
         if handlers := trainer._signal_connector._original_handlers:
-            own = getattr(handlers[signal.SIGTERM], "__self__", None)
-            usual = signal.SIG_DFL if own is self.optimizer.peers.termination else None
-            signal.signal(signal.SIGTERM, handlers[signal.SIGTERM] if usual is None else usual)
+            earlier = handlers[signal.SIGTERM]
+            ours = getattr(earlier, "__self__", None) is self.optimizer.peers.termination
+            signal.signal(signal.SIGTERM, signal.SIG_DFL if ours else earlier)
         self._driver.listen()
         self._driver.follow(anew=True)
         self._catch_up(trainer)
@@ -180,10 +181,6 @@ class _Epoch:
         return self._count
 
 
-def _streamed(loader: Any) -> bool:
-    return isinstance(loader.dataset, torch.utils.data.IterableDataset)
-
-
 def _checked(trainer: Trainer, module: LightningModule, loader: Any, *, split: bool) -> Any:
     """Return the loader, unless the job could not be driven."""
     if not (module.automatic_optimization and len(trainer.optimizers) == 1):
@@ -193,12 +190,12 @@ def _checked(trainer: Trainer, module: LightningModule, loader: Any, *, split: b
         )
     plain = isinstance(loader, DataLoader) and loader.batch_size
     if not plain or not (
-        _streamed(loader) or isinstance(loader.sampler, RandomSampler | SequentialSampler)
+        is_stream(loader.dataset) or isinstance(loader.sampler, RandomSampler | SequentialSampler)
     ):
         raise ValueError(
             "GossipCallback draws the batches; give fit one DataLoader with a batch_size, and no "
             "sampler of your own."
         )
-    if (_streamed(loader) or not split) and trainer.max_steps < 0:
+    if (is_stream(loader.dataset) or not split) and trainer.max_steps < 0:
         raise ValueError("With a stream, or with split=False, give the job's max_steps.")
     return loader

@@ -16,6 +16,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from eigengossip.gossip.build import Topology
 from eigengossip.runtime.checkpoints import file
+from eigengossip.runtime.data.sampler import is_stream
 from eigengossip.runtime.driving import Driver, Timetable, crossed
 from eigengossip.runtime.optimizer import GossipOptimizer
 
@@ -152,9 +153,7 @@ class _Site(TrainerCallback):
         args, data = self._trainer.args, self._trainer.train_dataset
         if data is None:
             raise ValueError("Training needs a train_dataset.")
-        streamed = isinstance(data, torch.utils.data.IterableDataset) or not hasattr(
-            data, "__len__"
-        )
+        streamed = is_stream(data)
         self._length = len(data) if self._split and not streamed else None
         together = not self._options.get("survive")
         refused = {

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -234,43 +233,6 @@ def test_the_merged_checkpoints_load_as_the_model_that_training_left(kind, tmp_p
     logits = model(torch.tensor(tokens[:2])).logits.detach().numpy()
     np.testing.assert_allclose(logits, found[0][1][1], atol=1e-5)
     assert np.abs(logits - found[0][0][1]).max() > 1e-3
-
-
-@pytest.mark.parametrize("restarts", [False, True])
-def test_a_plain_trainer_that_joins_late_ends_with_the_job(restarts, tmp_path):
-    def work(site, rank, sites):
-        def train(after_step, resumes=False):
-            model, noting = Walk(), Noting(after_step)
-            options = {"site": site, "sites": sites, "survive": True, "min_sites": 1}
-            options |= {"algorithm": "dsgd,every=5", "same_batches": True}
-            local = torch.optim.SGD(model.parameters(), 1.0)
-            optimizer = egt.GossipOptimizer(model, local, "ring:2", **options)
-            more = {"max_steps": 200, "lr_scheduler_type": "cosine", "save_steps": 10}
-            given, data = arguments(tmp_path / str(site), **more), [{"x": k} for k in range(64)]
-            both = {"optimizers": (optimizer, None), "callbacks": [noting]}
-            with closing(optimizer):
-                transformers.Trainer(model, given, train_dataset=data, **both).train(resumes)
-            return optimizer.rounds, noting.steps[-1][0] + 1, noting.saves[-1]
-
-        def fail(step):
-            if step == 11:
-                raise InterruptedError
-
-        def pause(step):
-            (tmp_path / f"{site}-at-{step}").touch()
-            time.sleep(0.3 if step >= 90 and not any(tmp_path.glob("1-at-*")) else 0.01)
-
-        launched(rank, 1)
-        wait_until(lambda: not site or (tmp_path / "0-at-90").exists())
-        if resumes := bool(site and restarts):
-            with pytest.raises(InterruptedError):
-                train(fail)
-        return train(pause, resumes)
-
-    first, (rounds, steps, saved) = on_sites(work, [1, 1])
-    assert first == (200, 200, 200)
-    assert rounds == 200
-    assert steps == saved <= 110
 
 
 def test_a_plain_trainers_checkpoints_merge_and_resume(tmp_path):

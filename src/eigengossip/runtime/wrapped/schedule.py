@@ -2,7 +2,6 @@
 
 import math
 import operator
-import sys
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -115,8 +114,6 @@ class Schedule:
         skipped = self._skipped
         if rounds > self.steps:
             self._step_schedulers(rounds)
-        if self._skipped:
-            self._end_trainers()
         groups, lag = self._optimizer.param_groups, abs(rounds - self.steps)
         own = [group.get("lr") for group in groups]
         bases = [it["lr"] or 1.0 for it in self.built]
@@ -162,21 +159,6 @@ class Schedule:
         skipped = [it.last_epoch - was for it, was in zip(self._schedulers, epochs, strict=True)]
         for earlier in self._epochs:
             earlier[:] = map(sum, zip(earlier, skipped, strict=True))
-
-    def _end_trainers(self) -> None:
-        """End a Trainer with its schedule, although it has not counted the skipped rounds."""
-        for trainer in self._trainers:
-            state = trainer.state
-            done = min(state.global_step + self._skipped, trainer.lr_scheduler.last_epoch)
-            if done + 1 >= state.max_steps:
-                state.max_steps = state.global_step + 1
-
-    @cached_property
-    def _trainers(self) -> list[Any]:
-        """Those of Transformers that step one of the schedulers."""
-        module = sys.modules.get("transformers.trainer")
-        found = instances(set(subclasses(module.Trainer))) if module else []
-        return [it for it in found if getattr(it, "lr_scheduler", None) in self._schedulers]
 
     @cached_property
     def _schedulers(self) -> list[Any]:

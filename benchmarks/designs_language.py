@@ -1,4 +1,8 @@
-"""What designing for DiLoCo's noise gain does for ``gpt``: designs_language.py FOLDER."""
+"""What designed weights do for ``gpt``: ``python benchmarks/designs_language.py FOLDER``.
+
+It resumes in the folder, and takes 15 minutes of one core. Seed 0 tunes the learning rate under
+Metropolis weights, and five other seeds judge each weighting at that rate.
+"""
 
 import sys
 from pathlib import Path
@@ -6,28 +10,39 @@ from pathlib import Path
 from harness import print_table
 
 import eigengossip as eg
-from eigengossip.paper.language import ALGORITHM, MODEL, SETTINGS
 from eigengossip.torch import gpt
+
+ALGORITHM, ROUNDS = "muloco,every=10", 400
+NETWORKS = "ring:16", "geometric:16,radius=0.4,seed=1", "tree:16"
 
 
 def study(network, out):
-    """Pair the weightings seed by seed, in the setting of ``reproduce language``."""
+    """Pair the weightings seed by seed."""
+    problem = gpt(layers=1, width=32, context=16)
+    job = {"algorithm": ALGORITHM, "rounds": ROUNDS}
+    size = {"parameters": problem.settings()["parameters"]}
     contenders = {
         "Metropolis": eg.topology(network),
-        "Optimal for Q": eg.design.weights(network).gossip,
-        "Optimal for the algorithm": eg.design.weights(network, algorithm=ALGORITHM).gossip,
+        "For Q": eg.design.weights(network).gossip,
+        "For the algorithm's gain": eg.design.weights(network, algorithm=ALGORITHM).gossip,
+        "For the loss": eg.design.weights(network, objective="loss", **job, **size).gossip,
     }
-    settings = SETTINGS | {"evaluations": 1, "algorithm": ALGORITHM}
-    sweep = eg.simulate(contenders, gpt(**MODEL), out=out / network.partition(":")[0], **settings)
-    for row in sweep.summary():
-        cells = [f"{row.algorithm_noise_gain:.1f}", f"{row.test_loss:.3f}"]
-        for versus in list(contenders)[:2]:
-            found = [it for it in sweep.differences(versus, "test_loss") if it.label == row.label]
-            cells += [f"{it.mean:+.4f} ± {it.high - it.mean:.4f}" for it in found] or [""]
-        yield f"`{network}`", row.topology, *cells
+    settings = job | {"step_schedule": f"cosine,warmup={ROUNDS // 20}", "batch_size": 4}
+    settings |= {"evaluations": 1, "threads": 1}
+    out /= network.partition(":")[0]
+    rates = [0.008, 0.016, 0.032]
+    (best,) = eg.simulate(network, problem, step_size=rates, out=out / "tuning", **settings).summary()
+    settings |= {"step_size": best.step_size, "seeds": range(1, 6)}
+    sweep = eg.simulate(contenders, problem, out=out / "seeds", **settings)
+    usual = sweep.summary()[0].test_loss
+    gaps = {name: eg.loss_gap(it, **job, **size).value for name, it in contenders.items()}
+    for it in sweep.differences("Metropolis", "test_loss"):
+        promised = (1 + gaps[it.topology]) / (1 + gaps["Metropolis"]) - 1
+        real = f"{100 * it.mean / usual:+.2f} ± {100 * (it.high - it.mean) / usual:.2f}"
+        yield f"`{network}`", f"{usual:.3f}", it.topology, f"{100 * promised:+.2f}", real
 
 
 if __name__ == "__main__":
-    header = ["Network", "Weights", "Gain", "Test loss", "Less Metropolis", "Less optimal for Q"]
-    networks = "ring:16", "geometric:16,radius=0.4,seed=1"
+    header = ["Network", "Metropolis's loss", "Weights", "Estimated change (%)", "Real change (%)"]
+    networks = sys.argv[2:] or NETWORKS
     print_table(header, (row for network in networks for row in study(network, Path(sys.argv[1]))))

@@ -1,17 +1,25 @@
 """Probe, plan, then train ``gpt`` on emulated networks: plans_trained.py FOLDER [STAGE], as root.
 
-It resumes from the folder, and ends after a stage if one is named: ``probe`` or ``plan``. A step is
-padded to a fixed time, as on an accelerator. Each site keeps copies of its model, whose losses are
-measured afterwards, as the plan measures them.
+It resumes from the folder, and ends after a stage if one is named: ``plan`` or ``simulate``. A plan
+takes the model's size alone. The simulator, which real sites follow, tunes each way's learning rate
+and finds the steps that it needs. Real sites then run the script that the plan prints: all of it
+for the recommendation, and enough to time each baseline. A gradient is padded to a fixed time, as on
+an accelerator.
 """
 
 import math
+import multiprocessing
+import os
 import pickle
+import re
 import sys
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from hashlib import sha1
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,17 +27,19 @@ import cloudpickle
 import numpy as np
 import torch
 from harness import print_table
-from systems import ddp
-from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from loss.train import final_loss, problem, tuned
+from torch.nn.functional import cross_entropy
 from wan import addresses, on_sites
 
 import eigengossip as eg
-from eigengossip.torch import gpt, probe, train
+from eigengossip.planning.options import ALIKE, ALONE, DDP, DILOCO
+from eigengossip.torch import layout, probe
 
-N, COMPUTE, BATCH, ROUNDS, SEEDS, TIMED_DDP_STEPS = 4, 0.025, 4, 150, (11, 12), 16
-MTU = 1500
+N, PAD, MTU, SEED = 4, 0.05, 1500, 11
+MODEL = 1, 48, 32, 4  # layers, width, context and batch, of which no run went into `loss_gap`
+JOBS = {"short": 240, "long": 1200}
 ACROSS = np.arange(N)[:, None] // 2 != np.arange(N) // 2
+_TIMED, _TIMED_DDP = 128, 12  # steps, after half as many
 
 
 class Network(NamedTuple):
@@ -55,138 +65,155 @@ NETWORKS = {
 }
 
 
-def problem():
-    return gpt(layers=1, width=48, context=32)
-
-
-def kept(path, make):
-    if not path.exists():
+def kept(folder, make, *key):
+    if not (path := folder / sha1(repr(key).encode()).hexdigest()[:12]).exists():
         path.write_bytes(cloudpickle.dumps(make()))
     return pickle.loads(path.read_bytes())
+
+
+def new_model():
+    return problem(*MODEL[:3]).factory.build(SEED, torch.empty(0))
 
 
 def probed(network, table, site):
     probe(None if site else table, site=site, sites=addresses(N), no_route=network.no_route)
 
 
-def planned(network, table):
-    sites = {str(site): {"speed": speed} for site, speed in enumerate(network.speeds)}
-    links, start = eg.read_links(table, sites=sites), time.process_time()
-    plan = eg.plan(links, problem(), rounds=ROUNDS, batch_size=BATCH, compute=f"{COMPUTE}s")
-    eg.save_plan(plan, table.parent)
-    print(f"Planned in {time.process_time() - start:.0f} s of CPU time.", file=sys.stderr)
-    return plan
-
-
-def watched(seconds, every):
-    """Pad each local step of this process, and return the list of their ends and models."""
-    looks, start = [], None
-
-    def before_forward(*_):
-        nonlocal start
-        start = start or time.perf_counter()
-
-    def after_step(optimizer, *_):
-        nonlocal start
-        if isinstance(optimizer, torch.optim.AdamW):
-            time.sleep(max(0, start + seconds - time.perf_counter()))
-        else:  # The gossip is done too, and the next step begins.
-            start = time.perf_counter()
-            weights = nn.utils.parameters_to_vector(optimizer.param_groups[0]["params"])
-            looks.append((start, None if (len(looks) + 1) % every else weights.detach().numpy()))
-
-    nn.modules.module.register_module_forward_pre_hook(before_forward)
-    register_optimizer_step_post_hook(after_step)
-    return looks
-
-
-def trained(network, plan, every, seed, site):
-    warnings.simplefilter("ignore")
-    model, rounds = problem(), every * math.ceil(1.4 * plan.best.rounds_to_target / every + 1)
-    looks = watched(pad := COMPUTE / network.speeds[site], every)
-    place = {"site": site, "sites": addresses(N)}
-    train(plan.gossip, model, rounds=rounds, seed=seed, evaluations=1, **place)
-    return [(moment - looks[0][0] + pad, weights) for moment, weights in looks[every - 1 :: every]]
-
-
-def loss_of(seed):
-    task = problem().task(N, seed, BATCH, np.dtype(np.float32))
-    return lambda x: task.evaluate_quickly(
-        {"x": np.broadcast_to(x, (N, x.shape[1])).copy()}, "node_loss"
-    )
-
-
-def crossing(losses, target):
-    """Return the first of two looks in a row that are at the target."""
-    there = np.array(losses) <= target
-    return next(iter(np.flatnonzero(there[:-1] & there[1:])), None)
-
-
-def real(network, plan, candidate, seed):
-    """Return the steps and the seconds to the target."""
-    every = candidate.local_steps * math.ceil(8 / candidate.local_steps)
-    work = partial(trained, network, replace(plan, candidates=(candidate,)), every, seed)
-    looks = list(zip(*network.run(work, detours=not candidate.runnable), strict=True))
-    loss = loss_of(seed)
-    k = crossing([loss(np.array([x for _, x in look])) for look in looks], plan.target.value)
-    return (math.inf, math.inf) if k is None else ((k + 1) * every, max(t for t, _ in looks[k]))
-
-
-def ddp_pace(network, ring, site):
-    own = problem()
-    model, inputs = own.factory.build(0, torch.empty(0)), torch.tensor(own.data.train.held[:BATCH])
-    local, starts = torch.optim.AdamW(model.parameters()), []
-    with ddp(ring.index(site), N, model, local, 29400) as (module, _):
-        for _ in range(TIMED_DDP_STEPS + 5):
-            starts.append(time.perf_counter())
-            module(inputs).square().mean().backward()
-            time.sleep(COMPUTE / network.speeds[site])  # which the one bucket could not hide
-            local.step()
-    return (starts[-1] - starts[4]) / TIMED_DDP_STEPS
-
-
-def real_ddp(network, plan):
-    """Time real steps. Their number is that of one node with all sites' batches, tuned afresh."""
-    pace = max(network.run(partial(ddp_pace, network, list(plan.ring)), detours=True))
-    settings = {"algorithm": "dsgd,optimizer=adamw", "batch_size": N * BATCH, "rounds": 2 * ROUNDS}
-
-    def steps(rate, seed):
-        own = {"step_size": rate, "seeds": [seed], "metrics": {"look": loss_of(seed)}}
-        (run,) = eg.simulate("complete:1", problem(), evaluations=40, **settings, **own).runs
-        k = crossing(run.curve.named()["look"], plan.target.value)
-        return math.inf if k is None else run.curve.rounds[k]
-
-    found = min(([steps(rate, seed) for seed in SEEDS] for rate in (0.005, 0.01, 0.02)), key=sum)
-    return [(count, count * pace) for count in found]
-
-
-def rows(name, folder, stage):
-    folder.mkdir(parents=True, exist_ok=True)
-    network, table = NETWORKS[name], folder / "links.csv"
-    if not table.exists():
+def planned(folder, name, rounds):
+    network = NETWORKS[name]
+    if not (table := folder / f"{name}.csv").exists():
         network.run(partial(probed, network, table))
-    if stage == "probe":
-        return
-    plan, ours = kept(folder / "plan.pickle", partial(planned, network, table)), None
-    contestants = [plan.best, plan.baselines["DiLoCo"], plan.baselines["DDP"]]
-    for number, each in enumerate([] if stage == "plan" else contestants):
-        if each.baseline == "DDP":
-            runs = kept(folder / "ddp.pickle", partial(real_ddp, network, plan))
-        else:
-            run = partial(real, network, plan, each)
-            runs = [kept(folder / f"{number}-{it}.pickle", partial(run, it)) for it in SEEDS]
-        (steps, seconds), ours = np.mean(runs, axis=0), ours or np.mean(runs, axis=0)[1]
+    sites = {str(site): {"speed": speed} for site, speed in enumerate(network.speeds)}
+    size = {"parameters": layout(new_model()), "compute": f"{PAD + 0.001}s"}  # with AdamW's step
+    return eg.plan(eg.read_links(table, sites=sites), rounds=rounds, simulate=False, **size)
+
+
+def contestants(plan):
+    return list(dict.fromkeys([plan.best, *map(plan.baselines.get, (DILOCO, ALIKE, DDP, ALONE))]))
+
+
+def simulated(folder, gossip, algorithm, steps, target=None):
+    """Return the best learning rate, the loss after some steps, and the steps to a target."""
+
+    @cache
+    def loss(steps, rate):
+        key = [gossip.matrix(t).toarray().round(6).tolist() for t in range(gossip.period)]
+        run = partial(final_loss, MODEL, gossip, algorithm, steps, rate, SEED)
+        return kept(folder, run, key, algorithm.name, steps, rate)
+
+    losses = tuned(partial(loss, steps), 0.024 if "muon" in algorithm.name else 0.012)
+    rate, period = min(losses, key=losses.get), algorithm.timing.every
+    found = {steps: losses[rate]}
+    while target:  # The loss is nearly a power of the steps.
+        near = sorted(found, key=lambda it: abs(found[it] - target))[:2]
+        slope = np.diff(np.log([[it, found[it]] for it in near]), axis=0) if near[1:] else [[1, -0.1]]
+        needed = near[0] * (target / found[near[0]]) ** (1 / np.clip(slope[0][1] / slope[0][0], -0.2, -0.05))
+        if abs(needed / near[0] - 1) < 0.06 or len(found) > 3:
+            return rate, losses[rate], needed
+        found[next_ := period * math.ceil(needed / period)] = loss(next_, rate)
+        if len(near) == len(found):  # A whole number of periods comes no closer.
+            return rate, losses[rate], needed
+    return rate, losses[rate], steps
+
+
+def trained(network, jobs, site):
+    """Run some scripts, and return each one's seconds for a step, and its final mean model."""
+    warnings.simplefilter("ignore")
+    windows, found = torch.tensor(problem(*MODEL[:3]).data.train.held).long(), []
+    draws = torch.Generator().manual_seed(site)
+    for port, (script, ring, first, last) in enumerate(jobs, 29401):
+        host, _ = addresses(N)[ring[0]].split(":")
+        own = {"RANK": ring.index(site), "WORLD_SIZE": N, "MASTER_ADDR": host, "MASTER_PORT": port}
+        if "GossipOptimizer" in script:
+            own = {"EIGENGOSSIP_SITE": site, "EIGENGOSSIP_SITES": ",".join(addresses(N, port))}
+        os.environ.update({key: str(it) for key, it in own.items()})
+        exec(script, scope := {"model": new_model()})
+        model, gossips, step, began = scope["model"], scope.get("optimizer"), 0, None
+        optimizers = [gossips] if gossips else scope["local"]
+        while step < last:
+            start, batch = time.perf_counter(), windows[torch.randint(len(windows), MODEL[3:], generator=draws)]
+            began = began or (step >= first and (start, step))
+            loss = cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+            waits = "DistributedDataParallel" in script  # Its one bucket leaves at the end.
+            if not waits:
+                loss.backward()
+            time.sleep(max(0, start + PAD / network.speeds[site] - 0.002 * waits - time.perf_counter()))
+            if waits:
+                loss.backward()
+            for each in *optimizers, *scope.get("schedules", [scope.get("schedule")]):
+                each.step()
+            model.zero_grad()
+            step = gossips.rounds if gossips else step + 1
+        pace = (time.perf_counter() - began[0]) / (step - began[1])
+        if gossips:
+            gossips.close(average=True)
+        elif waits:
+            torch.distributed.destroy_process_group()
+        found.append((pace, torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy()))
+        for key in own:
+            del os.environ[key]
+    return found
+
+
+def real(folder, network, plan, rates):
+    """Return each way's seconds for a step, and its test loss at the end."""
+    jobs, found = {}, {}
+    for number, (each, rate) in enumerate(rates.items()):
+        own, path = replace(plan, candidates=(each,)), folder / f"plan-{number}.json"
+        eg.save_topology(own.gossip, path)
+        script = re.sub(r"(?m)^lr = .*", f"lr = {rate}", own.script(str(path)))
+        timed = _TIMED_DDP if each.baseline == DDP else max(_TIMED, 2 * each.local_steps)
+        span = (0, each.rounds_to_target) if each is plan.best else (timed // 2, timed // 2 + timed)
+        jobs[each] = script, list(plan.ring), *span
+    task = problem(*MODEL[:3]).task(1, SEED, MODEL[3], np.dtype(np.float32))
+    for detours in {not each.runnable for each in jobs}:
+        ways = [each for each in jobs if each.runnable != detours]
+        sites = network.run(partial(trained, network, [jobs[it] for it in ways]), detours=detours)
+        for each, own in zip(ways, zip(*sites, strict=True), strict=True):
+            pace = (min if each.baseline == ALONE else max)(it for it, _ in own)
+            found[each.name] = pace, task.evaluate(own[0][1][None]).test_loss
+    return found
+
+
+def rows(folder, name, job, plan, target, runs):
+    rates = {each: rate for each, (rate, *_) in runs.items()}
+    ways = [(it.name, it.rounds_to_target, rate) for it, rate in rates.items()]
+    timed, ours = kept(folder, partial(real, folder, NETWORKS[name], plan, rates), name, ways), None
+    for each, (_, loss, steps) in runs.items():
+        pace, ended = timed[each.name]
+        seconds = steps * (each.option.haste or 1) * pace
         yield [
-            "" if number else name,
-            each.name,
-            f"{each.rounds_to_target:.0f}, {steps:.0f}",
-            f"{1000 * each.seconds_per_round:.0f}, {1000 * seconds / steps:.0f}",
-            f"{each.seconds_to_target:.1f}, {seconds:.1f}",
-            f"{seconds / ours:.2f}x",
+            f"{name}, {job}" * (ours is None),
+            each.name + f" ({each.obstacle})" * (not each.runnable),
+            f"{target:.3f}, {ended if each is plan.best else loss:.3f}",
+            f"{each.seconds_to_target:.1f}, {each.rounds_to_target * pace:.1f}",
+            f"{seconds:.1f}",
+            f"{seconds / (ours := ours or seconds):.2f}",
         ]
 
 
+def main(folder, stage=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    plans = {(name, job): planned(folder, name, JOBS[job]) for name, job in product(NETWORKS, JOBS)}
+    if stage == "plan":
+        for key, plan in plans.items():
+            print(key, *(f"{it.name}: {it.seconds_to_target:.1f}" for it in contestants(plan)), sep="\n  ")
+        return
+    ddp = eg.topology(f"complete:{N}"), eg.algorithm("ddp,optimizer=adamw")
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        run = partial(pool.submit, simulated, folder)
+        targets = {job: run(*ddp, rounds) for job, rounds in JOBS.items()}
+        targets, runs = {job: it.result()[1] for job, it in targets.items()}, {}
+        for (name, job), plan in plans.items():
+            for each in contestants(plan):
+                option, steps = each.option, round(each.rounds_to_target / (each.option.haste or 1))
+                gossip = eg.topology(option.gossip.matrix()) if option.gossip.period == 1 else option.gossip
+                runs.setdefault((name, job), {})[each] = run(gossip, option.algorithm, steps, targets[job])
+        runs = {key: {each: it.result() for each, it in own.items()} for key, own in runs.items()}
+    if stage != "simulate":
+        header = ["Job", "Way", "Loss: promised, real", "Seconds: promised, real", "To the target", "Against the plan"]
+        print_table(header, (row for key, plan in plans.items() for row in rows(folder, *key, plan, targets[key[1]], runs[key])))
+
+
 if __name__ == "__main__":
-    out, stage, *_ = *sys.argv[1:], None
-    header = ["Network", "Promised, real", "Steps", "ms a step", "Seconds", "Against the plan"]
-    print_table(header, (row for name in NETWORKS for row in rows(name, Path(out, name), stage)))
+    main(Path(sys.argv[1]).resolve(), *sys.argv[2:])

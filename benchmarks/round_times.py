@@ -1,22 +1,24 @@
-"""`seconds_per_round` beside sites on emulated links: round_times.py [fitted] [other] [ddp].
+"""`seconds_per_round` beside sites on emulated links: round_times.py FOLDER [fitted] [other] [ddp].
 
-It needs root. The model reads the links that `probe` has measured. A gradient is a sleep, as on an
-accelerator.
+It needs root, and keeps what it measures in the folder. The model reads the links that `probe` has
+measured. A gradient is a sleep, as on an accelerator.
 """
 
+import math
+import pickle
 import sys
-import tempfile
 import time
 import warnings
 from functools import partial
 from itertools import combinations
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from harness import print_table, seconds
+from scipy.spatial.distance import squareform
 from systems import ddp
 from torch import nn
 from wan import addresses, on_sites
@@ -27,7 +29,7 @@ from eigengossip.runtime.network import descriptors
 from eigengossip.timing.rounds import Machines
 from eigengossip.torch import GossipOptimizer, probe
 
-COMPUTE, WARM_UP, TIMED = 0.05, 24, 10  # The last two count exchanges, or half as many rare ones.
+COMPUTE, WARM_UP, TIMED = 0.05, 16, 12  # The last two count exchanges, or half as many rare ones.
 WAYS = {
     "Ring": ("ring", "dsgd"),
     "One-peer": ("one-peer-exp", "dsgd"),
@@ -38,36 +40,47 @@ WAYS = {
 
 
 class Setting(NamedTuple):
+    """The one-way latency is one for all, or those of the pairs. The rate may be each site's own."""
+
     sites: int
-    milliseconds: int
-    mbit: int
+    milliseconds: Any
+    mbit: Any
     parameters: int
     transport: str = "sites"
     bbr: bool = True
+    mtu: int = 9000
+
+    @property
+    def latencies(self):
+        return squareform(np.broadcast_to(self.milliseconds, math.comb(self.sites, 2)))
 
     @property
     def name(self):
-        return f"{self.sites}, {self.milliseconds} ms, {self.mbit:,} Mbit/s"
+        spans = (" to ".join(f"{v:,}" for v in sorted({np.min(it), np.max(it)})) for it in self[1:3])
+        return "{}, {} ms, {} Mbit/s".format(self.sites, *spans)
 
 
 #: The model's constants were fitted on the first kind, and on bare transfers.
 SETTINGS = {
     "fitted": [
-        Setting(3, 5, 100, 600_000),
-        Setting(3, 60, 20, 100_000),
-        Setting(3, 75, 1000, 4_000_000),
-        Setting(3, 40, 200, 1_000_000, bbr=False),
-        Setting(3, 75, 1000, 8_000_000, "group"),
-    ],
-    "other": [
-        Setting(4, 1, 1000, 2_000_000),
-        Setting(4, 1, 20, 100_000),
-        Setting(4, 25, 300, 1_500_000),
-        Setting(3, 100, 50, 250_000),
+        Setting(4, (10, 70, 90, 60, 100, 30), 100, 400_000),
         Setting(3, 150, 20, 60_000),
         Setting(3, 150, 1000, 3_000_000),
-        Setting(4, 30, 100, 500_000, bbr=False),
-        Setting(4, 50, 500, 3_000_000, "group"),
+        Setting(4, 25, 300, 1_500_000),
+        Setting(4, 1, 20, 100_000),
+        Setting(4, 30, (50, 50, 50, 10), 54_000, mtu=1500),
+        Setting(3, (20, 80, 90), (200, 50, 100), 400_000, mtu=1500),
+        Setting(4, 50, 500, 2_000_000, "group"),
+    ],
+    "other": [
+        Setting(4, 2, 1000, 2_000_000),
+        Setting(4, (5, 40, 75, 45, 70, 110), 200, 800_000),
+        Setting(3, 100, 50, 250_000),
+        Setting(3, (40, 120, 140), 10, 40_000, mtu=1500),
+        Setting(4, 20, (100, 100, 30, 300), 200_000, mtu=1500),
+        Setting(3, (60, 90, 130), (1000, 500, 1000), 2_000_000),
+        Setting(4, (15, 30, 50, 25, 40, 20), 100, 400_000, bbr=False),
+        Setting(3, (20, 40, 50), 300, 1_500_000, "group"),
     ],
 }
 
@@ -116,26 +129,27 @@ def measure_ddp(setting, table, site):
         return seconds(partial(train, module, TIMED)) / TIMED
 
 
-def measured(setting, how):
+def measured(folder, setting, how):
     """Return the probed links, and what each site has timed."""
-    n = setting.sites
-    with tempfile.TemporaryDirectory() as folder:
-        work = partial(how, setting, table := Path(folder, "0.csv"))
-        paces = on_sites(work, np.full((n, n), setting.milliseconds), setting.mbit)
-        print(setting, table.read_text(), paces, file=sys.stderr)
-        return eg.read_links(table), paces
+    folder /= f"{how.__name__} {setting.name} {setting.parameters}".replace("/s", "")
+    table, path = folder / "0.csv", folder / "paces.pickle"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        work = partial(how, setting, table)
+        path.write_bytes(pickle.dumps(on_sites(work, setting.latencies, setting.mbit, 1e6, setting.mtu)))
+    return eg.read_links(table), pickle.loads(path.read_bytes())
 
 
-def ddp_row(setting):
-    links, paces = measured(setting, measure_ddp)
+def ddp_row(folder, setting):
+    links, paces = measured(folder, setting, measure_ddp)
     real = np.mean(paces)
     model = Machines(links, setting.parameters, COMPUTE).ddp_seconds(np.arange(links.n))
     return [setting.name, f"{setting.parameters:,}", f"{real:.3f}, {model / real - 1:+.0%}"]
 
 
-def compare(setting):
+def compare(folder, setting):
     """Return the real and the modelled seconds of each way, and the real ones while warming up."""
-    n, (links, paces) = setting.sites, measured(setting, measure)
+    n, (links, paces) = setting.sites, measured(folder, setting, measure)
     size = {"parameters": setting.parameters, "transport": setting.transport}
     size["compute"] = f"{np.mean([site[None] for site in paces])}s"
     return [
@@ -148,8 +162,8 @@ def compare(setting):
     ]
 
 
-def report(settings):
-    found = [compare(setting) for setting in settings]
+def report(folder, settings):
+    found = [compare(folder, setting) for setting in settings]
     rows = (
         [
             it.name,
@@ -172,8 +186,10 @@ def report(settings):
 
 
 if __name__ == "__main__":
-    for kind in sys.argv[1:] or [*SETTINGS, "ddp"]:
+    out = Path(sys.argv[1])
+    for kind in sys.argv[2:] or [*SETTINGS, "ddp"]:
         if kind == "ddp":
-            print_table(["Sites and links", "Parameters", "DDP"], map(ddp_row, SETTINGS["other"]))
+            rows = (ddp_row(out, setting) for setting in SETTINGS["other"])
+            print_table(["Sites and links", "Parameters", "DDP"], rows)
         else:
-            report(SETTINGS[kind])
+            report(out, SETTINGS[kind])

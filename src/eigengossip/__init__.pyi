@@ -43,6 +43,7 @@ from .spectral.estimate import Estimate
 from .theory.analysis import Analysis, analyze, eigenvalues
 from .theory.forecasts import Forecast, forecast
 from .theory.guarantees import Bounds, Guarantee, bounds
+from .theory.loss.model import loss_gap
 from .theory.measures import effective_neighbours, neglia_alpha, tracking_noise_gain
 from .theory.rates import Rate
 from .timing.links import Links, Site, read_links
@@ -95,6 +96,7 @@ __all__ = [
     "load_experiment",
     "load_sweep",
     "logistic",
+    "loss_gap",
     "measure_constants",
     "neglia_alpha",
     "objective",

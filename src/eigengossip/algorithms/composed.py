@@ -175,6 +175,12 @@ class Composed(Algorithm):
             return 2 * self.feeds_back
         return feedback.copies(self.codec, gossip, self.outer)
 
+    def consensus_step(self, gossip: Gossip) -> float:
+        """Return the share of an exchange's correction that its codec lets through."""
+        if self.codec and self.feeds_back and not self.reduces:
+            return self.gamma or feedback.scheme(self.codec, gossip, self.outer)[1]
+        return 1.0
+
     def copies_under_way(self, gossip: Gossip) -> float:
         """Return about how many copies of a chunk a real rank holds while that is exchanged."""
         if self.reduces:

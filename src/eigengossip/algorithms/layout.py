@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -36,6 +36,11 @@ class Parameter(NamedTuple):
 class Layout:
     """The tensors in a row, in their order. Rows of which nothing is known are one vector.
 
+    Attributes
+    ----------
+    itemsize
+        The bytes of a parameter, which a plan prices.
+
     Examples
     --------
     >>> layout = Layout.of({"weight": (4, 3), "bias": (4,)})
@@ -46,6 +51,7 @@ class Layout:
     _model: tuple[Parameter, ...] = ()
     _start: int = 0
     _stop: int | None = None
+    itemsize: int = field(default=4, repr=False, compare=False)
 
     @classmethod
     def of(cls, shapes: Mapping[str, Sequence[int]], hidden: Collection[str] = ()) -> "Layout":

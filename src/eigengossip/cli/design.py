@@ -27,8 +27,10 @@ Out = Annotated[Path | None, groups.output("A .json file that every command take
 Nodes = Annotated[int | None, _design("Instead of a network: any pair may talk.")]
 Degree = Annotated[int | None, _design("The most links at a node.")]
 Algorithm = Annotated[
-    str | None, _design("Design for this algorithm's noise gain, such as `diloco`.")
+    str | None, _design("Design for this algorithm's noise gain or loss, such as `diloco`.")
 ]
+Rounds = Annotated[int, _design("The job's steps, for the loss.", **groups.COUNT)]
+Parameters = Annotated[int, _design("The model's size, for the loss.", **groups.COUNT)]
 Seed = Annotated[int, _search("For random choices, and for the partition of data.")]
 
 
@@ -39,11 +41,13 @@ def weights(
     objective: Annotated[
         str | None,
         _design(
-            "noise (Q, the default), gap (fastest mixing), or blend: "
+            "noise (Q, the default), gap (fastest mixing), loss (of a language model), or blend: "
             "sigma^2 Q + zeta^2 (1-p)/p^2, from `--noise` and `--heterogeneity` or from `--data`."
         ),
     ] = None,
     algorithm: Algorithm = None,
+    rounds: Rounds = 2000,
+    parameters: Parameters = 3_300_000,
     signed: Annotated[bool, _design("Allow negative weights.", "--signed")] = False,
     damping: Annotated[
         float, _design("gamma: below 1, slow modes count less, as at a finite step size.")
@@ -75,6 +79,8 @@ def weights(
         gossip,
         objective=objective,
         algorithm=groups.algorithm(algorithm),
+        rounds=rounds,
+        parameters=parameters,
         problem=problem,
         batch_size=batch_size,
         damping=damping,
@@ -94,6 +100,9 @@ def graph(
     degree: Degree = None,
     edges: Annotated[int | None, _design("The most links in all.")] = None,
     algorithm: Algorithm = None,
+    objective: Annotated[str | None, _design("noise (the default), or loss of a language model.")] = None,
+    rounds: Rounds = 2000,
+    parameters: Parameters = 3_300_000,
     directed: Annotated[
         bool, _design("Let messages go one way, if all pairs may talk.", "--directed")
     ] = False,
@@ -132,7 +141,10 @@ def graph(
         nodes=nodes,
         degree=degree,
         edges=edges,
+        objective=objective,
         algorithm=groups.algorithm(algorithm),
+        rounds=rounds,
+        parameters=parameters,
         directed=directed,
         required=[pair for text in require or [] for pair in _pairs(text)],
         labels=shares,

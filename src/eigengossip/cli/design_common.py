@@ -29,6 +29,7 @@ _HEADINGS = {
     "noise_gain": "noise gain Q",
     "optimal_noise_gain": "Q, optimal weights",
     "algorithm_noise_gain": "algorithm's gain",
+    "loss_gap": "loss gap",
     "links_per_round": "links a round",
 }
 

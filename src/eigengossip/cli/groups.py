@@ -185,6 +185,7 @@ class LinkOptions:
         ),
     ] = None
     egress: Annotated[float | None, link_option("Dollars for each GB that a site sends.")] = None
+    gpu_memory: Annotated[str | None, link_option("That of each GPU, as in `80GB`.")] = None
     no_route: Annotated[
         list[str] | None, link_option("Two sites that cannot talk. May be repeated.", metavar="A,B")
     ] = None

@@ -22,7 +22,6 @@ from eigengossip.cli.output import notice, print_json, print_table, printable, s
 from eigengossip.experiments.building import build_problem, own_algorithms
 from eigengossip.problems.variants import is_named
 
-_ONLY_PRICED = 10**7  # parameters, from which a plan's many runs of a model would take days
 _WORST = 3  # of the sites, and of the links, whose loss is printed
 _model, _target, _search = map(panel, ("Your model", "Target", "Search"))
 
@@ -36,7 +35,7 @@ class PlanOptions:
     rounds: Annotated[
         int | None,
         _target(
-            "Or the loss of all-reduce after so many. Default: 300; 100 for neural networks.",
+            "Or the job's length: the target is the loss of DDP after so many steps.",
             **groups.COUNT,
         ),
     ] = None
@@ -57,16 +56,19 @@ class PlanOptions:
         _search("Try these as they are, in place of composing one.", metavar="A[,A...]"),
     ] = None
     optimizer: Annotated[
-        str | None, _search("Those to try. Default: adamw for text, sgd for linear models.")
+        str | None, _search("Those to try. Default: adamw and muon for a large model.")
     ] = None
     minimize: Annotated[str | None, _search("time (the default) or dollars.")] = None
     transport: Annotated[
         str | None, _search("sites (the default), or group for the ranks of one torchrun.")
     ] = None
+    survive: Annotated[
+        bool | None, _search("Plan a job that goes on when sites are lost.", "--survive")
+    ] = None
     simulate: Annotated[
         bool | None,
         _search(
-            "Whether to train candidates. Default: below 100M parameters.",
+            "Whether to train candidates. Default: below 100M parameters, and not for hf:NAME.",
             "--simulate/--no-simulate",
         ),
     ] = None
@@ -112,8 +114,8 @@ def plan(
 
     Example: `eigengossip plan 4 --latency 50ms --parameters 1.3B --compute 2s -o plan`
 
-    For a large model it gives costs and noise gains. With data, candidates are trained in the
-    simulator. With `--noise` or `--heterogeneity` instead, they are ranked by theory.
+    For a large language model it estimates the time to the loss of DDP. With data, candidates are
+    trained in the simulator. With `--noise` or `--heterogeneity` instead, they are ranked by theory.
     """
     if out and out.is_file():
         raise ValueError(f"{out} is a file; give -o a folder, for plan.json and report.html.")
@@ -175,10 +177,10 @@ def _print(result: eg.Plan, path: str) -> None:
         print_table(sites[: 1 + _WORST] + links[:_WORST])
         if max(len(sites) - 1, len(links)) > _WORST:
             print("Those are the worst. The report and --json have all.")
-    if best.baseline == "DDP":
-        print("\nWith DistributedDataParallel and fp16_compress_hook in train.py, run:")
-    elif lines[-1][1].endswith("train.py"):
-        print(f"\nWith GossipOptimizer(model, optimizer, {path!r}) in train.py, run:")
+    if lines[-1][1].endswith("train.py"):
+        print(
+            f"\nPut this in train.py, after the model is made:\n\n{result.script(path)}\n\nThen run:"
+        )
     else:
         print(f"\nWith a copy of {printable(path)} at each site, run:")
     for site, line in lines:
@@ -189,10 +191,10 @@ def _print(result: eg.Plan, path: str) -> None:
 def _large_model(flags: dict[str, Any], options: dict[str, Any]) -> "eg.Layout | None":
     """Return the tensors of a model of Transformers that is only to be priced, and not loaded."""
     name = parsed(flags.get("model", ""))[0]
-    trains = options.get("simulate") or options.keys() & {"target_loss", "target_accuracy"}
-    if not is_named(name) or trains or len(flags) > 1 or "parameters" in options:
+    of_runs = {"target_loss", "target_accuracy", "max_rounds", "seeds", "parameters"}
+    if not is_named(name) or options.get("simulate") or options.keys() & of_runs or len(flags) > 1:
         return None
-    from eigengossip.torch.models.hugging_face import Named
+    from eigengossip.torch import layout
 
-    layout = Named.of(name).layout()
-    return layout if layout.width >= _ONLY_PRICED or options.get("simulate") is False else None
+    options.pop("batch_size", None)  # which --compute has allowed for
+    return layout(name)

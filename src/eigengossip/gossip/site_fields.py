@@ -24,6 +24,7 @@ FIELDS = {
     "congestion": r"congestion( control)?",
     "mtu": r"mtu",
     "memory_rate": r"memory rate",
+    "gpu_memory": r"(gpu |device )?(memory|mem)( (per|of|a|of a|of each) gpu)?|vram|gpu ram",
 }
 TEXTS = ("name", "address", "listen", "congestion")
 COORDINATES = frozenset(("latitude", "longitude"))

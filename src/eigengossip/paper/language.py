@@ -1,5 +1,6 @@
 """The paper's claim on a language model: how each number of a topology ranks the final loss."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -12,11 +13,12 @@ from eigengossip.paper.result import Reproduction, Row
 from eigengossip.paper.runner import Runner
 
 ALGORITHM = "diloco,every=10"
+STAR, RING = "star:16", "ring:16"
 #: The last six have one gap, and two of those one Q.
 TOPOLOGIES = [
-    *("complete:16", "hypercube:16", "regular:16,degree=3", "tree:16", "line:16", "star:16"),
+    *("complete:16", "hypercube:16", "regular:16,degree=3", "tree:16", "line:16", STAR),
     *("exponential:16", "one-peer-exp:16", "base:16"),
-    *("ring:16", *(f"ring:16,bulk={bulk}" for bulk in (0, 0.5, 0.7, -0.7, 0.9))),
+    *(RING, *(f"ring:16,bulk={bulk}" for bulk in (0, 0.5, 0.7, -0.7, 0.9))),
 ]
 MODEL: dict[str, Any] = {"layers": 2, "width": 32, "context": 32}
 SETTINGS: dict[str, Any] = {"rounds": 600, "batch_size": 4, "step_size": 0.005, "seeds": 5}
@@ -46,11 +48,27 @@ def language(runner: Runner) -> Reproduction:
     notes = (
         f"Spearman's correlation over {len(rows)} topologies, with the mean loss of "
         f"{settings['seeds']} seeds. The 95% intervals resample both topologies and seeds.",
+        *_star_against_ring(rows, sweep),
     )
     title = runner.title(f"gpt with {ALGORITHM} on 16 nodes, after {settings['rounds']:,} rounds")
     return Reproduction(
         title, rows, findings, notes, figures.against_measures(title, rows, findings)
     )
+
+
+def _star_against_ring(rows: list[Row], sweep: eg.Sweep) -> Iterator[str]:
+    """Compare the two topologies on which the gap and Q disagree most plainly."""
+    named = {row["topology"]: row for row in rows}
+    if not named.keys() >= {STAR, RING}:
+        return
+    star, ring = named[STAR], named[RING]
+    for it in sweep.differences(RING, "test_loss"):
+        if it.topology == STAR:
+            yield (
+                f"The star has {ring['inverse_gap'] / star['inverse_gap']:.2g} times the ring's gap, "
+                f"and {star['noise_gain'] / ring['noise_gain']:.2g} times its Q. Paired by seed, its "
+                f"test loss less the ring's is {it.mean:+.3f} ({it.low:+.3f} to {it.high:+.3f})."
+            )
 
 
 def rank_correlations(measures: dict[str, Array], losses: Array) -> list[Row]:

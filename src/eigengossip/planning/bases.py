@@ -1,20 +1,23 @@
-"""The three ways to rank what a search lists: by costs, by theory and by simulation."""
+"""The three ways to rank what a search lists: by the models of cost and loss, by theory and by simulation."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from eigengossip.algorithms.presets import algorithms
 from eigengossip.core.limits import number
 from eigengossip.design.time_limit import TimeLimit
-from eigengossip.planning import front, rates
+from eigengossip.io.display import volume
+from eigengossip.planning import rates
+from eigengossip.planning.by_loss import LossSearch
 from eigengossip.planning.candidate import Candidate
 from eigengossip.planning.comparison import Comparison
-from eigengossip.planning.options import Option
+from eigengossip.planning.options import NO_MEMORY, Option
 from eigengossip.planning.search import Search
 from eigengossip.planning.trials import Target, step_size
 from eigengossip.problems.constants import Constants
 
 _NON_IID = 0.3  # the zeta, as a share of sigma, from which tracking may pay
+_UNEVEN = 1.05  # the ratio of two speeds from which exchanges by the clock may pay
 
 
 @dataclass
@@ -25,23 +28,34 @@ class Ranking:
     constants: Constants | None = None
     target: Target | None = None
     options: list[Option] = field(default_factory=list)
+    needed: dict[Option, float] = field(default_factory=dict)
     candidates: list[Candidate] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     timer: TimeLimit = field(default_factory=TimeLimit)
 
-    def __post_init__(self) -> None:
-        """List the options, up to Ctrl-C."""
+    def list_options(self) -> "Ranking":
+        """List them up to Ctrl-C, and return itself."""
         known = self.constants
         drifts = known and known.heterogeneity > _NON_IID * known.noise
         tracks = drifts and self.search.optimizer == {"optimizer": "sgd"}
         with self.timer.stoppable():
             for option in self.search.options(algorithms("tracking") if tracks else []):
                 self.options.append(option)
+        return self
 
     def require_any(self, options: list[Option]) -> None:
-        """Pass Ctrl-C on if it has left nothing to recommend."""
-        if self.timer.status == "interrupted" and not any(it.runnable for it in options):
+        """Raise if nothing can be recommended. If Ctrl-C is the cause, pass that on."""
+        if any(it.runnable for it in options):
+            return
+        if self.timer.status == "interrupted":
             raise KeyboardInterrupt
+        if sizes := [it.cost.memory for it in options if it.obstacle == NO_MEMORY]:
+            raise ValueError(
+                f"Nothing fits the GPUs: the least is {volume(min(sizes))} on each, without "
+                "activations; give the sites more ranks (--site-table), or train a smaller model."
+            )
+        if options:
+            raise ValueError("No algorithm suits gossip on these links; name another, or none.")
 
     def set_target(self, target: Target, *, picked_at: int | None) -> None:
         """Note the target, and the rounds of all-reduce that gave it if the user did not."""
@@ -53,19 +67,30 @@ class Ranking:
             )
 
 
-def by_costs(search: Search) -> Ranking:
-    """Trade the price of a step against the noise gain."""
-    found = Ranking(search)
+def by_costs(searches: list[Search], rounds: int) -> Ranking:
+    """Rank by the price of the loss that DDP has after so many rounds of the first optimiser."""
+    found = Ranking(usual := searches[0], target=Target("rounds_of_ddp", rounds))
+    speeds = [site.speed for site in usual.machines.links.sites]
+    if max(speeds) > _UNEVEN * min(speeds) and not usual.algorithms:
+        searches = [*searches, *(it.with_clock() for it in searches)]
+    if any(site.gpu_memory for site in usual.machines.links.sites):
+        searches = [
+            *searches,
+            *(replace(it, machines=replace(it.machines, offload=True)) for it in searches),
+        ]
+    search = LossSearch(usual.ddp, rounds)
+    with found.timer.stoppable():
+        search.run(searches)
+    found.options, found.needed = list(search.needed), search.needed
     found.require_any(found.options)
-    found.candidates = front.shortlist(found.options)
-    found.notes.append("Nothing was trained; --simulate lets a small model stand in for this one.")
+    found.candidates = search.shortlist()
     return found
 
 
 def by_theory(search: Search, constants: Constants, target: Target, rounds: int) -> Ranking:
     """Rank by the paper's rate. A target of NaN is all-reduce's loss after so many rounds."""
     number("squared_distance", constants.squared_distance, positive=True)
-    found = Ranking(search, constants)
+    found = Ranking(search, constants).list_options()
     found.require_any(found.options)
     if picked := math.isnan(target.value):
         loss = rates.loss_after(search.all_reduce, constants, rounds)
@@ -84,7 +109,9 @@ def by_simulation(searches: list[Search], comparison: Comparison, seeds: int) ->
     runner = comparison.runner
     picked_at = runner.rounds if math.isnan(runner.target.value) else None
     winner = comparison.start([it.all_reduce for it in searches])
-    found = Ranking(next(it for it in searches if it.all_reduce is winner), comparison.constants)
+    search = next(it for it in searches if it.all_reduce is winner)
+    found = Ranking(search, comparison.constants).list_options()
+    found.require_any(found.options if found.timer.status == "finished" else [winner])
     found.set_target(runner.target, picked_at=picked_at)
     if found.timer.status == "finished":
         with found.timer.stoppable():
@@ -100,7 +127,8 @@ def by_simulation(searches: list[Search], comparison: Comparison, seeds: int) ->
             f"Some candidates were stopped after {comparison.most_rounds:,.0f} rounds, with time "
             "in hand; --max-rounds gives them more."
         )
+    rounds = picked_at or runner.rounds if "context" in runner.problem.settings() else None
     found.candidates = [
-        Candidate.of(it.option, step_size(it.index), it.rounds, it.trials) for it in entries
+        Candidate.of(it.option, step_size(it.index), it.rounds, it.trials, rounds) for it in entries
     ]
     return found

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from eigengossip.algorithms.base import Algorithm
+from eigengossip.core.arrays import Array
 from eigengossip.gossip.core import Gossip
 from eigengossip.io.display import duration, figure, money, volume
 from eigengossip.planning.options import Option
@@ -14,6 +15,14 @@ from eigengossip.spectral.estimate import Estimate
 
 _DAY = 86400
 _UNKNOWN = Estimate(math.nan, math.nan)
+
+
+class Outlook(NamedTuple):
+    """Estimates for jobs of several lengths: the final loss over the target less 1, and its error."""
+
+    seconds: Array
+    excess: Array
+    error: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +38,15 @@ class Candidate:
     seconds_per_round
         An estimate by `seconds_per_round`.
     rounds_to_target, seconds_to_target, dollars_to_target
-        The mean over ``seeds`` simulated runs, or theory's order of magnitude if there are none.
-        They are infinite if a run was stopped short of the target.
+        The mean over ``seeds`` simulated runs. With none, they are an estimate by `loss_gap`, or
+        theory's order of magnitude. They are infinite if the target was not reached.
     seconds_to_target_stderr
-        The standard error over those runs, or NaN if there are fewer than two.
+        The standard error over those runs, or that which follows from `loss_gap`.
+    loss_gap, loss_gap_error
+        For a language model, `loss_gap` after the plan's rounds. A site that trains alone takes as
+        many steps as DDP, and so sees fewer tokens.
+    outlook
+        Without a simulation, its loss against its time.
     gossip, definition, trials
         The gossip and the `Algorithm` themselves, and the runs' curves.
     algorithm_noise_gain, algorithm_noise_gain_error
@@ -40,11 +54,12 @@ class Candidate:
         would take long.
     compute_share, bytes_per_day, dollars_per_day, memory_bytes
         Estimates: the share of its time in which a site computes, what all sites send and cost,
-        and the peak on one GPU without activations, if a site's ranks shard a float32 model.
+        and the peak on the fullest GPU without activations, if a site's ranks shard the model.
     baseline
         Which baseline it is, if any.
-    runnable
-        False for a baseline that needs a route which is missing. It is timed with a detour.
+    runnable, obstacle
+        Whether it can be run, and if not, why: ``by a detour`` for one that needs a missing route,
+        ``does not fit`` or ``cannot survive``.
     """
 
     name: str
@@ -62,6 +77,10 @@ class Candidate:
     gossip: Gossip = field(repr=False)
     definition: Algorithm = field(repr=False)
     trials: tuple[Trial, ...] = field(repr=False)
+    option: Option = field(repr=False)
+    outlook: Outlook | None = field(default=None, repr=False)
+    loss_gap: float = math.nan
+    loss_gap_error: float = math.nan
     algorithm_noise_gain: float | None = None
     algorithm_noise_gain_error: float | None = None
     compute_share: float = math.nan
@@ -71,6 +90,7 @@ class Candidate:
     memory_bytes: float = math.nan
     baseline: str | None = None
     runnable: bool = True
+    obstacle: str | None = None
 
     @classmethod
     def of(
@@ -79,24 +99,32 @@ class Candidate:
         size: float = math.nan,
         rounds: Estimate = _UNKNOWN,
         trials: Sequence[Trial] = (),
+        gap_at: int | None = None,
     ) -> "Candidate":
-        """Join an option with its step size and the rounds that it needs."""
+        """Join an option with its step size and the rounds that it needs.
+
+        For a language model, ``gap_at`` is the rounds after which to estimate its loss.
+        """
+        gap, haste = option.loss_gap(gap_at) if gap_at else _UNKNOWN, option.haste or 1
         cost, gain, reached = option.cost, option.algorithm_gain, math.isfinite(rounds.value)
         return cls(
             name=option.name,
             topology=option.topology,
             weights=option.weights,
-            algorithm=option.algorithm.name,
+            algorithm=option.definition.name,
             local_steps=option.gap,
             step_size=size,
             noise_gain=option.noise_gain,
-            seconds_per_round=cost.seconds,
-            rounds_to_target=rounds.value,
+            seconds_per_round=cost.seconds / haste,
+            rounds_to_target=rounds.value * haste,
             seconds_to_target=rounds.value * cost.seconds,
             seconds_to_target_stderr=rounds.error * cost.seconds if reached else math.nan,
             seeds=len(trials),
             gossip=option.gossip,
-            definition=option.algorithm,
+            definition=option.definition,
+            option=option,
+            loss_gap=gap.value,
+            loss_gap_error=gap.error,
             trials=tuple(trials),
             algorithm_noise_gain=gain and gain.value,
             algorithm_noise_gain_error=gain and gain.error,
@@ -107,6 +135,7 @@ class Candidate:
             memory_bytes=cost.memory,
             baseline=option.baseline,
             runnable=option.runnable,
+            obstacle=option.obstacle,
         )
 
     @property
@@ -120,30 +149,28 @@ class Candidate:
 
     def cells(self, *, priced: bool = False, stand_in: bool = False) -> dict[str, str]:
         """Return its row of a table."""
-        gain = self.algorithm_noise_gain and round(self.algorithm_noise_gain, 12)
-        gains = {"algorithm's gain": figure(gain, self.algorithm_noise_gain_error, 3)}
-        name = {"candidate": self.name + ("" if self.runnable else " (by a detour)")}
-        if math.isnan(self.rounds_to_target):
-            return {
-                **name,
-                "a step": duration(self.seconds_per_round),
-                **gains,
-                "computing": f"{self.compute_share:.0%}",
-                "sent a day": volume(self.bytes_per_day),
-                **({"a day": money(self.dollars_per_day)} if priced else {}),
-                **({"1,000 steps": money(1000 * self.dollars_per_round)} if priced else {}),
-                "memory a GPU": volume(self.memory_bytes),
-            }
-        reached, whose = math.isfinite(self.rounds_to_target), "stand-in's " * stand_in
-        stopped = f"over {self.trials[-1].rounds[-1]:,}" if self.trials else "-"
-        return {
-            **name,
+        first = {
+            "candidate": self.name + (f" ({self.obstacle})" if self.obstacle else ""),
             "time to target": duration(self.seconds_to_target, self.seconds_to_target_stderr),
             **({"dollars": money(self.dollars_to_target)} if priced else {}),
+        }
+        reached, whose = math.isfinite(self.rounds_to_target), "stand-in's " * stand_in
+        if self.outlook:
+            known = math.isfinite(self.loss_gap)
+            return first | {
+                "loss gap": f"{self.loss_gap:.1%} ± {self.loss_gap_error:.1%}" if known else "-",
+                "a step": duration(self.seconds_per_round),
+                "steps": f"{self.rounds_to_target:,.0f}" if reached else "-",
+                "sent a day": volume(self.bytes_per_day),
+                "a GPU": volume(self.memory_bytes),
+            }
+        gain = self.algorithm_noise_gain and round(self.algorithm_noise_gain, 12)
+        stopped = f"over {self.trials[-1].rounds[-1]:,}" if self.trials else "-"
+        return first | {
             "a step": duration(self.seconds_per_round),
             f"{whose}steps": figure(self.rounds_to_target, digits=3) if reached else stopped,
             "Q": figure(round(self.noise_gain, 12), digits=3),
-            **gains,
+            "algorithm's gain": figure(gain, self.algorithm_noise_gain_error, 3),
             f"{whose}lr": figure(self.step_size) if reached else "-",
             "seeds": str(self.seeds),
         }

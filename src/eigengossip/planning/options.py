@@ -3,11 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
-from eigengossip.algorithms.parts import feedback
+from eigengossip.algorithms.options import changed, keys_of
+from eigengossip.algorithms.parts.names import OPTIMIZERS
 from eigengossip.algorithms.parts.optimizers import Momentum
+from eigengossip.algorithms.presets import algorithm
 from eigengossip.algorithms.rules.choco import Choco
 from eigengossip.algorithms.rules.dsgd import DSGD
 from eigengossip.gossip.core import Gossip
@@ -16,12 +19,18 @@ from eigengossip.problems.constants import Constants
 from eigengossip.spectral.estimate import Estimate
 from eigengossip.spectral.gains import with_local_steps
 from eigengossip.theory.analysis import Analysis
+from eigengossip.theory.loss.model import LossModel
 from eigengossip.theory.stability import affordable_gain
 from eigengossip.timing.costs import Cost
+from eigengossip.timing.rounds import Machines
 
 ALL_REDUCE, DDP, DILOCO, ALL_LINKS = "all-reduce", "DDP", "DiLoCo", "all links"
-#: What people use without a plan.
-BASELINES = DILOCO, DDP, ALL_REDUCE, RING, TREE, METROPOLIS
+#: DiLoCo with the optimiser, the codec and the delay of a plan, and the best site on its own.
+ALIKE, ALONE = "DiLoCo with the same parts", "one site"
+#: What people use without a plan. The last four average the models at every step.
+BASELINES = DILOCO, DDP, ALIKE, ALONE, ALL_REDUCE, RING, TREE, METROPOLIS
+#: Why an option cannot be run.
+NO_ROUTE, NO_MEMORY, NO_SURVIVAL = "by a detour", "does not fit", "cannot survive"
 _WIDTH = 10**6  # of a model, for a compressor's share
 
 
@@ -40,8 +49,15 @@ class Option:
         Of a step, in what the plan minimises: seconds or dollars.
     baseline
         Which of the `BASELINES` it is, if any.
-    runnable
-        False if it joins sites that have no route. It is then priced with a detour, to compare.
+    machines
+        Those that it was priced on.
+    obstacle
+        Why it cannot be run, if so. Sites that have no route are priced with a detour, to compare.
+    site
+        The one that trains alone, if any.
+    haste
+        If the sites exchange by the clock, how many times their mean speed the quickest has. All
+        else is then said of sites of that mean speed.
     """
 
     name: str
@@ -53,7 +69,38 @@ class Option:
     cost: Cost
     price: float
     baseline: str | None
-    runnable: bool
+    machines: Machines
+    obstacle: str | None = None
+    site: int | None = None
+    haste: float | None = None
+
+    @property
+    def runnable(self) -> bool:
+        """Whether it has no obstacle."""
+        return self.obstacle is None
+
+    @property
+    def definition(self) -> Algorithm:
+        """The algorithm as real sites take it."""
+        if self.haste is None:
+            return self.algorithm
+        return algorithm(self.algorithm, every=f"{self.gap * self.cost.seconds:.3g}s", delay=0)
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        """Those of its optimiser."""
+        return optimizer_of(self.algorithm)
+
+    @cached_property
+    def loss(self) -> LossModel:
+        """What it would do to a language model."""
+        return LossModel.of(
+            self.algorithm.gossip(self.gossip), self.parts, self.machines.parameters
+        )
+
+    def loss_gap(self, rounds: int) -> Estimate:
+        """Return its gap to DDP on all sites, after so many steps of each."""
+        return self.loss.gap(rounds, self.machines.links.n)
 
     @property
     def parts(self) -> Composed:
@@ -105,15 +152,24 @@ class Option:
     @property
     def _consensus_step(self) -> float:
         """The share of an exchange's correction that compression lets through."""
-        parts = self.parts
-        if isinstance(parts.rule, Choco):
-            return parts.rule.consensus_step(_WIDTH)
-        if parts.codec and parts.feeds_back and not parts.reduces:
-            return parts.gamma or feedback.scheme(parts.codec, self.gossip, parts.outer)[1]
-        return 1.0
+        rule = self.parts.rule
+        return (
+            rule.consensus_step(_WIDTH)
+            if isinstance(rule, Choco)
+            else self.parts.consensus_step(self.gossip)
+        )
 
 
 def lossless_gain(parts: Composed, gossip: Gossip) -> Estimate | None:
     """Return an algorithm's gain, counting a codec only if it leaves entries out."""
     sparse = parts.codec and parts.codec.share
     return affordable_gain(parts if sparse else replace(parts, codec=None), gossip)
+
+
+def optimizer_of(method: Algorithm) -> dict[str, Any]:
+    """Return the keys that give another rule an algorithm's optimiser."""
+    if not (own := Composed.of(method).optimizer).built_in:
+        return {"optimizer": own}
+    name = next(key for key, kind in reversed(OPTIMIZERS.items()) if isinstance(own, kind))
+    options = {key: it for key, it in changed(own).items() if key in keys_of(OPTIMIZERS[name])}
+    return {"optimizer": name} | options

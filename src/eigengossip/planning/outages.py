@@ -9,7 +9,6 @@ import numpy as np
 
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
-from eigengossip.algorithms.rules.dsgd import DSGD
 from eigengossip.core.arrays import Array
 from eigengossip.gossip import repair
 from eigengossip.gossip.core import Gossip
@@ -48,7 +47,6 @@ def outages(machines: Machines, gossip: Gossip, algorithm: Algorithm) -> Iterato
     planned = gossip.n / machines.seconds_per_round(gossip, algorithm)
     parts, gossip = Composed.of(algorithm), algorithm.gossip(gossip)
     parts.require_elastic(gossip)
-    parts = replace(parts, rule=DSGD()) if parts.reduces else parts  # Each sends to all.
     links, n, pairs = machines.links, gossip.n, repair.weighted_pairs(gossip)
     used = repair.as_links(pairs)
 
@@ -58,7 +56,7 @@ def outages(machines: Machines, gossip: Gossip, algorithm: Algorithm) -> Iterato
         possible = {it for it in detours if links.reachable[it]} - {lost}
         left = _repaired(gossip, kept, repair.bridges(n, repair.as_links(kept), possible), present)
         if left.n == 1:
-            seconds = float(machines.computing[present][0])
+            seconds = float(machines.computing(parts)[present][0])
             return Outage(names, seconds, 0.0, 1 / seconds / planned if seconds else math.inf)
         try:
             rest = _without(links, names)
@@ -66,8 +64,9 @@ def outages(machines: Machines, gossip: Gossip, algorithm: Algorithm) -> Iterato
             rest = None
         if not (rest and left.connected):
             return Outage(names, math.inf, math.inf, 0.0)
-        seconds = replace(machines, links=rest, transport="sites").seconds_per_round(left, parts)
-        gain = lossless_gain(parts, left)
+        others = replace(machines, links=rest, transport="sites")
+        seconds = others.seconds_per_round(left, parts, detours=parts.reduces)
+        gain = lossless_gain(parts, parts.gossip(left))
         return Outage(names, seconds, gain and gain.value, left.n / seconds / planned)
 
     yield priced((), everyone := np.ones(n, bool), set())

@@ -14,25 +14,27 @@ from eigengossip.algorithms.presets import Algorithms, algorithms, one_algorithm
 from eigengossip.algorithms.rules.dsgd import Baseline
 from eigengossip.core.limits import MAX_SEED, choice, number, require_memory, whole
 from eigengossip.gossip.build import Topology
-from eigengossip.io.display import duration
+from eigengossip.io.display import duration, volume
 from eigengossip.planning import bases, sampling
 from eigengossip.planning.candidate import Candidate
 from eigengossip.planning.comparison import Comparison
-from eigengossip.planning.options import Option
+from eigengossip.planning.options import optimizer_of
 from eigengossip.planning.result import LARGE, Plan
-from eigengossip.planning.search import Search, optimizer_of
+from eigengossip.planning.search import Search
 from eigengossip.planning.trials import Target, TrialRunner
 from eigengossip.problems.constants import Constants
 from eigengossip.problems.linear import logistic
 from eigengossip.problems.task import Problem, require_problem
 from eigengossip.timing.links import Links, read_links
-from eigengossip.timing.rounds import GPU_PARAMETERS, Machines, machines_of
+from eigengossip.timing.rounds import Machines, machines_of
 
 #: For each basis of a plan, the steps between exchanges and the outer momenta that it tries.
-LOCAL_STEPS = {"costs": (1, 8, 16, 32, 64, 128, 256, 512), "simulation": (1, 4, 16, 64)}
+LOCAL_STEPS = {"costs": (1, 4, 8, 16, 32, 64, 128, 256, 512), "simulation": (1, 4, 16, 64)}
 LOCAL_STEPS["theory"] = LOCAL_STEPS["simulation"]
-MOMENTA = {"costs": (0.9,), "simulation": (None, 0.9, 0.5), "theory": (None,)}
+MOMENTA = {"costs": (0.7,), "simulation": (None, 0.9, 0.5), "theory": (None,)}
 _USUAL_PARAMETERS, _USUAL_COMPUTE, _LARGE_COMPUTE = 10**6, 0.01, 1.0
+_USUAL_ROUNDS, _TOKENS_A_STEP = 2000, 2**20
+_CPU_RATE = 5e10  # bytes a second, which every GPU exceeds
 
 
 def plan(
@@ -51,6 +53,7 @@ def plan(
     local_steps: int | Iterable[int] | None = None,
     minimize: str = "time",
     transport: str = "sites",
+    survive: bool = False,
     simulate: bool | None = None,
     routed: bool = False,
     seeds: int | None = None,
@@ -72,7 +75,8 @@ def plan(
         What the nodes' own models must reach, on average; for theory, an excess loss.
     rounds
         Without a target, it is the loss that all-reduce reaches in so many rounds. The default is
-        300, or 100 for a problem in PyTorch.
+        300, or 100 for a problem in PyTorch. Where nothing is trained, this is the length of the
+        job under DDP, and a note says what the default is.
     max_rounds
         After how many a simulated run is stopped. The default is ten times all-reduce's.
     batch_size
@@ -80,22 +84,25 @@ def plan(
     parameters, compute
         The size of the model to send, and a node's time for a minibatch, such as ``"25ms"``. By
         default they are the problem's own, timed on this machine. Give them to let a small problem
-        stand in for a large one. A `Layout` also gives the shapes, which a codec may need.
+        stand in for a large one. A `Layout`, as from `eigengossip.torch.layout`, also gives the
+        shapes and the type.
     algorithm
         Those to try on each gossip, as they are. By default the plan composes its own.
     optimizer
         Those to try under all-reduce, whose best all candidates then use. The default is ``adamw``
-        for text and without a simulation, ``sgd`` and ``adamw`` for other networks,
-        and else ``sgd``.
+        for text, ``sgd`` and ``adamw`` for other networks, and else ``sgd``. Where nothing is
+        trained, it is ``adamw`` and ``muon``, and DDP with the first sets the target.
     local_steps
         The numbers of rounds between two exchanges to try.
     minimize
         ``time``, or ``dollars`` for the sites' egress and hourly prices.
     transport
         As for `seconds_per_round`.
+    survive
+        Recommend only what runs with ``survive=True``, and count the memory that this takes.
     simulate
-        False gives only costs and noise gains, and trains nothing. That is the default from 100M
-        ``parameters`` on, if there is no problem and no target.
+        False trains nothing, and takes the steps to the target from `loss_gap`. That is the default
+        from 100M ``parameters`` on, if there is no problem and no target.
     routed
         Let nodes gossip that have no link of their own. All-reduce may always use such paths.
     seeds, seed
@@ -117,7 +124,7 @@ def plan(
     parameters = parameters.width if isinstance(parameters, Layout) else parameters
     parameters = None if parameters is None else whole("parameters", parameters, 1, 10**15)
     of_runs = max_rounds, batch_size, seeds
-    asked = any(it is not None for it in (problem, target_loss, target_accuracy, rounds, *of_runs))
+    asked = any(it is not None for it in (problem, target_loss, target_accuracy, *of_runs))
     basis, data = _basis(problem, simulate, asked, parameters), None
     if basis == "simulation":
         data = require_problem(logistic() if problem is None else problem)
@@ -127,15 +134,21 @@ def plan(
             "size, the seeds and the most rounds."
         )
     target, cheap = _target(target_loss, target_accuracy, data), not data or data.side_by_side
-    rounds = whole("rounds", (300 if cheap else 100) if rounds is None else rounds, 1, 10**9)
+    notes = [*links.notes, *(data.notes if data else ())]
+    if rounds is None:
+        rounds = (
+            _usual_rounds(parameters or 0, notes) if basis == "costs" else 300 if cheap else 100
+        )
+    rounds = whole("rounds", rounds, 1, 10**9)
     most = None if max_rounds is None else whole("max_rounds", max_rounds, 1, 10**9)
     seeds = whole("seeds", (8 if cheap else 3) if seeds is None else seeds, 1, 1000)
     batch_size = whole("batch_size", 16 if batch_size is None else batch_size)
-    seed, notes = whole("seed", seed, 0, MAX_SEED), [*links.notes, *(data.notes if data else ())]
-    machines, own_size = _machines(links, data, batch_size, parameters, compute, transport, notes)
+    seed, itemsize = whole("seed", seed, 0, MAX_SEED), layout.itemsize if layout else 4
+    size = parameters, itemsize
+    machines, own_size = _machines(links, data, batch_size, *size, compute, transport, notes)
     if data and not layout and machines.parameters == own_size:
         layout = getattr(data, "layout", None)
-    machines = replace(machines, layout=layout or Layout())
+    machines = replace(machines, layout=layout or Layout(), itemsize=itemsize, survive=survive)
     searches = _searches(machines, basis, data, algorithm, optimizer, local_steps, minimize, routed)
 
     with threadpool_limits(1, "blas"):
@@ -147,10 +160,15 @@ def plan(
         elif isinstance(problem, Constants):
             found = bases.by_theory(searches[0], problem, target, rounds)
         else:
-            found = bases.by_costs(searches[0])
+            found = bases.by_costs(searches, rounds)
+            notes += _on_losses(found, searches, rounds)
+    assert found.target
     return Plan(
         candidates=tuple(found.candidates),
-        considered=tuple((it.name, it.cost.seconds, _gain(it, basis)) for it in found.options),
+        considered=tuple(
+            (it.name, it.cost.seconds, found.needed.get(it) or it.noise_gain)
+            for it in found.options
+        ),
         basis=basis,
         target=found.target,
         noise=found.constants.noise if found.constants else math.nan,
@@ -205,8 +223,8 @@ def _searches(
         )
     search = Search(machines, {}, gaps, MOMENTA[basis], methods, routed, dollars)
     keys = list(map(optimizer_of, _optimizers(optimizer, methods, basis, problem)))
-    if optimizer is not None and len(keys) > 1 and basis != "simulation":
-        raise ValueError("Only a simulation can choose between optimisers; name one.")
+    if optimizer is not None and len(keys) > 1 and basis == "theory":
+        raise ValueError("Theory cannot choose between optimisers; name one.")
     return [replace(search, optimizer=it) for k, it in enumerate(keys) if it not in keys[:k]]
 
 
@@ -216,16 +234,13 @@ def _optimizers(
     """Return an algorithm with each optimiser."""
     if given is not None and methods:
         raise ValueError("An algorithm has its own optimiser; write it as in dsgd,optimizer=adamw.")
-    if given is None:
-        text = basis == "costs" or (problem and "context" in problem.settings())
+    if given is None and basis == "costs":
+        given = "adamw,muon"
+    elif given is None:
+        text = problem and "context" in problem.settings()
         given = "adamw" if text else "sgd,adamw" if problem and not problem.side_by_side else "sgd"
     names = given.split(",") if isinstance(given, str) else list(given) or ["sgd"]
     return methods or [one_algorithm(f"dsgd,optimizer={name}") for name in names]
-
-
-def _gain(option: Option, basis: str) -> float:
-    own = basis == "costs" and option.algorithm_gain
-    return own.value if own else option.noise_gain
 
 
 def _target(loss: float | None, accuracy: float | None, problem: Problem | None) -> Target:
@@ -245,6 +260,7 @@ def _machines(
     problem: Problem | None,
     batch_size: int,
     parameters: int | None,
+    itemsize: int,
     compute: float | str | None,
     transport: str,
     notes: list[str],
@@ -263,17 +279,51 @@ def _machines(
     of_size = "" if parameters else f" ({how[0]}; --parameters)"
     of_time = "" if compute is not None else f" ({how[1]}; --compute)"
     notes.append(
-        f"A model is {machines.parameters:,} float32 numbers{of_size}, and a minibatch takes a "
-        f"node {duration(machines.compute)}{of_time}."
+        f"A model is {machines.parameters:,} numbers of {8 * itemsize} bits{of_size}, and a minibatch "
+        f"takes a node {duration(machines.compute)}{of_time}."
     )
     if machines.transport == "sites" and not all(site.congestion for site in links.sites):
-        device = "a GPU" if machines.parameters >= GPU_PARAMETERS else "one CPU core"
+        device = "a GPU" if machines.has_gpus else "one CPU core"
         notes.append(f"Sites are taken to use TCP BBR and to compress on {device}; probe tells.")
     return machines, size
 
 
+def _usual_rounds(parameters: int, notes: list[str]) -> int:
+    """Return the length of a job that was given none, and say so."""
+    rounds = round(float(f"{20 * parameters / _TOKENS_A_STEP:.2g}"))
+    why = ": 20 tokens for each parameter, at a million a step" * (rounds > _USUAL_ROUNDS)
+    rounds = max(rounds, _USUAL_ROUNDS)
+    notes.append(f"The job is assumed to take DDP {rounds:,} steps{why}; --rounds sets its length.")
+    return rounds
+
+
+def _on_losses(found: bases.Ranking, searches: list[Search], rounds: int) -> Iterator[str]:
+    """Say what a plan that has trained nothing rests on."""
+    best, machines = found.candidates[0], found.search.machines
+    yield "Nothing was trained: losses are estimates for a language model that starts from scratch."
+    if beyond := best.option.loss.extrapolated(rounds):
+        yield f"They are an extrapolation, as no run with {' or '.join(beyond)} was measured here."
+    if not machines.has_gpus:
+        return
+    if not any(site.gpu_memory for site in machines.links.sites):
+        yield f"Each GPU is assumed to hold {volume(best.memory_bytes)} and the activations; --gpu-memory checks that."
+    sites = machines.links.sites
+    if slow := [it.name for it in sites if (it.memory_rate or math.inf) < _CPU_RATE]:
+        gpus = tuple(replace(it, memory_rate=None) if it.name in slow else it for it in sites)
+        quick = replace(machines, links=replace(machines.links, sites=gpus))
+        other = bases.by_costs([replace(it, machines=quick) for it in searches], rounds).candidates[
+            0
+        ]
+        if other.name != best.name or best.seconds_to_target > 1.05 * other.seconds_to_target:
+            yield (
+                f"The memory_rate of {slow[0]} is that of a CPU, and decides this plan. At a GPU's "
+                f"rate, it would be {other.name}, in {duration(other.seconds_to_target)}; "
+                "probe with --device cuda."
+            )
+
+
 def _advice(best: Candidate, search: Search) -> Iterator[str]:
-    links, speeds = search.machines.links, search.machines.computing
+    links, speeds = search.machines.links, search.machines.computing()
     if not search.routed and search.graphs.reachable.link_count > links.network.link_count:
         yield "All-reduce may join nodes that have no link; --routed lets gossip do so too."
     if best.local_steps == (most := search.gaps[-1]) > 1:
@@ -283,7 +333,7 @@ def _advice(best: Candidate, search: Search) -> Iterator[str]:
         )
     if not Composed.of(best.definition).built_in:
         yield "A file names no code, so give GossipOptimizer your algorithm too, as algorithm=."
-    if speeds.max() > 1.2 * speeds.min():
+    if speeds.max() > 1.2 * speeds.min() and not best.outlook:
         lap = best.local_steps * best.seconds_per_round * speeds.min() / speeds.max()
         yield (
             f"All sites keep the pace of {links.names[speeds.argmax()]}. With a time in the "

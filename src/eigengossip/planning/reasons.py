@@ -4,17 +4,15 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from eigengossip.algorithms.composed import Composed
 from eigengossip.io.display import duration, figure, money
 from eigengossip.planning.candidate import Candidate
-from eigengossip.planning.front import SLACK
-from eigengossip.planning.options import DDP, DILOCO
+from eigengossip.planning.options import ALIKE, ALONE, DDP, DILOCO
 from eigengossip.planning.outages import MOST_LINKS
 
 if TYPE_CHECKING:
     from eigengossip.planning.result import Plan
 
-_ALIKE = 0.05  # Prices that differ by less are as good as each other.
+_CLOSE = 0.05  # Prices that differ by less are as good as each other.
 
 
 def reason(plan: "Plan") -> Iterator[str]:
@@ -23,21 +21,17 @@ def reason(plan: "Plan") -> Iterator[str]:
     if plan.status == "interrupted":
         yield "The search was interrupted, and this is the best until then."
     elif best.baseline:
-        yield f"{best.baseline}, a baseline, is best here: nothing else did better."
+        yield f"{_called(best)}, a baseline, is best here: nothing else did better."
     elif alike := next((it for it in plan.baselines.values() if _as_good(plan, it)), None):
         yield f"{alike.name}, a baseline, is as good and is simpler."
     rivals = [
-        f"{name if plan.target else each.name}: {_price(plan, each)}"
-        + ("" if each.runnable else " by a detour")
+        f"{_called(each)}: {_price(plan, each)}" + (f", {each.obstacle}" if each.obstacle else "")
         for name, each in plan.baselines.items()
-        if name in (DILOCO, DDP) and each is not best
+        if name in (DILOCO, DDP, ALIKE, ALONE) and each is not best
     ]
     against = f" ({'; '.join(rivals)})" if rivals else ""
-    if plan.target is None:
-        yield f"A step takes {_price(plan, best)}{against}."
-        free = "that cost nothing and are " * (plan.price(best) == 0)
-        least = "cheapest" if plan.minimize == "dollars" and not free else "quickest"
-        yield f"Of all {free}within {SLACK - 1:.0%} of the {least}, it has the lowest noise gain."
+    if plan.basis == "costs":
+        yield f"It reaches {plan.target} in an estimated {_price(plan, best)}{against}."
     elif plan.basis == "theory":
         yield f"By theory alone, it reaches {plan.target} in about {_price(plan, best)}{against}."
     else:
@@ -50,15 +44,16 @@ def reason(plan: "Plan") -> Iterator[str]:
 def method(plan: "Plan") -> str:
     """Say what kind of number each one is."""
     said = (
-        f"A shortlist from {len(plan.considered)} options. Gains are exact unless they have an "
-        "error, and leave out the rounding of int4. Times, bytes and memory are estimates. "
+        f"A shortlist from {len(plan.considered)} options. Times, bytes and memory are estimates. "
         "Memory is without activations, for a model that a site's ranks shard."
     )
     if plan.basis == "costs":
         return (
-            f"{said} Nothing was trained, so no loss is known: a lower gain keeps the sites' "
-            "models closer together. Memory leaves out activations."
+            f"{said} Nothing was trained. The loss gap is the estimated loss above that of DDP with "
+            "the same optimiser and steps, if both are tuned and the data are IID. ± is a standard "
+            "error of that model, and leaves out the error of the time model."
         )
+    said += " Gains are exact unless they have an error, and leave out the rounding of int4."
     if plan.basis == "theory":
         return f"{said} Rounds and step sizes are theory's orders of magnitude."
     return (
@@ -86,14 +81,14 @@ def outage_table(plan: "Plan") -> list[dict[str, str]]:
 
 def on_outages(plan: "Plan") -> str:
     """Introduce that table, or say why there is none."""
+    if plan.best.baseline == ALONE:
+        return "The loss of that one site stops this job."
     if not plan.outages:
         return (
-            "The loss of any site or link stops this job. To go on with survive=True, take a "
-            "candidate with two-way links and no tracking."
+            "The loss of any site or link stops this job. To go on with survive=True, plan "
+            "with --survive."
         )
     said = "If a site or a link is lost, with survive=True"
-    if Composed.of(plan.best.definition).reduces:
-        said += ", under which all-reduce sends whole models to all"
     if len(plan.outages) == 1 + plan.links.n:
         said += f" (links are left out, as it has over {MOST_LINKS})"
     return f"{said}:"
@@ -107,21 +102,25 @@ def _as_good(plan: "Plan", each: Candidate) -> bool:
     best = plan.best
     if not each.runnable:
         return False
-    if plan.target is None:
-        gain, own = (it.algorithm_noise_gain or 0 for it in (each, best))
-        return gain <= (1 + _ALIKE) * own and plan.price(each) <= (1 + _ALIKE) * plan.price(best)
+    if plan.basis == "costs":  # Most of the error is common to both.
+        return plan.price(each) <= (1 + _CLOSE) * plan.price(best)
     errors = (it.seconds_to_target_stderr / it.seconds_to_target for it in (best, each))
     noise = 2 * math.hypot(*(0 if math.isnan(error) else error for error in errors))
-    return plan.price(each) <= (1 + max(noise, _ALIKE)) * plan.price(best)
+    return plan.price(each) <= (1 + max(noise, _CLOSE)) * plan.price(best)
 
 
 def _price(plan: "Plan", each: Candidate) -> str:
     if math.isinf(price := plan.price(each)):
         return "did not reach it"
     if plan.minimize == "dollars":
-        seconds = each.seconds_to_target if plan.target else each.seconds_per_round
-        return f"{duration(seconds)} for {money(price)}"
-    return duration(price, each.seconds_to_target_stderr if plan.target else None)
+        return f"{duration(each.seconds_to_target)} for {money(price)}"
+    known = each is plan.best or plan.basis != "costs"
+    return duration(price, each.seconds_to_target_stderr if known else None)
+
+
+def _called(each: Candidate) -> str:
+    """Return a baseline's name, and that of its site or its optimiser if there is a choice."""
+    return each.name if each.baseline in (DDP, ALONE) else str(each.baseline)
 
 
 def _workload(plan: "Plan") -> str:

@@ -1,6 +1,5 @@
 """What a plan holds."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,11 +12,11 @@ from eigengossip.io.display import duration, html_table
 from eigengossip.planning import reasons
 from eigengossip.planning.candidate import Candidate
 from eigengossip.planning.commands import advice, commands
-from eigengossip.planning.options import BASELINES, DDP
+from eigengossip.planning.options import ALONE, BASELINES, DDP
 from eigengossip.planning.outages import Outage, outages
+from eigengossip.planning.script import script
 from eigengossip.planning.trials import Target
 from eigengossip.timing.links import Links
-from eigengossip.timing.rounds import Machines
 
 #: The parameters from which a model is too large to simulate.
 LARGE = 10**8
@@ -32,10 +31,10 @@ class Plan:
     candidates
         The shortlist: the recommendation, and then the others, the cheapest first.
     considered
-        Each option's name, seconds a round and noise gain, on the shortlist or not. Without a
-        target, the gain is the algorithm's.
+        Each option's name, seconds a round and noise gain, on the shortlist or not. Where nothing
+        was trained, the steps to the target stand in place of the gain.
     basis
-        ``simulation``, ``theory``, or ``costs`` for a model that was not trained and has no target.
+        ``simulation``, ``theory``, or ``costs`` for a language model that was not trained.
     noise, heterogeneity
         sigma and zeta: as given, or root mean squares over the nodes, estimated at the start.
     parameters, compute_seconds
@@ -58,7 +57,7 @@ class Plan:
     candidates: tuple[Candidate, ...]
     considered: tuple[tuple[str, float, float], ...]
     basis: str
-    target: Target | None
+    target: Target
     noise: float
     heterogeneity: float
     links: Links
@@ -91,7 +90,7 @@ class Plan:
     def settings(self) -> dict[str, Any]:
         """The arguments that run it on the plan's own problem, for its slowest seed's rounds."""
         best = self.best
-        if self.target is None:
+        if self.basis == "costs":
             return {"algorithm": best.definition}
         rounds = int(max([trial.reached for trial in best.trials] or [best.rounds_to_target]))
         own = {"algorithm": best.definition, "step_size": best.step_size, "rounds": rounds}
@@ -116,37 +115,42 @@ class Plan:
 
     @property
     def speedups(self) -> dict[str, float]:
-        """How many times as long each baseline takes to the target, or else for a step.
-
-        It is infinite for one that did not reach the target.
-        """
-        key = "seconds_to_target" if self.target else "seconds_per_round"
-        own = getattr(self.best, key)
-        return {name: getattr(each, key) / own for name, each in self.baselines.items()}
+        """How many times as long each baseline takes to the target. It is infinite if it misses."""
+        own = self.best.seconds_to_target
+        return {name: each.seconds_to_target / own for name, each in self.baselines.items()}
 
     def price(self, candidate: Candidate) -> float:
-        """Return the seconds or the dollars that were minimised: to the target, or for a step."""
-        unit = "dollars" if self.minimize == "dollars" else "seconds"
-        return float(
-            getattr(candidate, f"{unit}_to_target" if self.target else f"{unit}_per_round")
+        """Return the seconds or the dollars to the target, whichever were minimised."""
+        return (
+            candidate.dollars_to_target
+            if self.minimize == "dollars"
+            else candidate.seconds_to_target
         )
 
     @cached_property
     def outages(self) -> tuple[Outage, ...]:
         """The job with ``survive=True``, whole and without each site or link. Empty if it stops."""
-        machines = Machines(self.links, self.parameters, self.compute_seconds, self.transport)
-        if self.best.baseline == DDP:
+        best = self.best.option
+        if best.baseline in (DDP, ALONE):
             return ()
         try:
-            return tuple(outages(machines, self.best.gossip, self.best.definition))
+            return tuple(outages(best.machines, best.gossip, best.algorithm))
         except ValueError:
             return ()
+
+    def script(self, path: str = "plan.json") -> str:
+        """Return the Python that sets up the optimisers of a ``model``, given the plan's file."""
+        return script(self.best, path, self.learning_rate, scheduled=self.basis == "costs")
 
     def commands(self, path: str = "plan.json") -> list[tuple[str, str]]:
         """Return each site's name with the command to run there, given the plan's file."""
         job, order = None, range(self.links.n) if self.transport == "group" else None
         if self.best.baseline == DDP:
             return commands(self.links, None, self.ring, ddp=True)
+        if (site := self.best.option.site) is not None:
+            own = self.links.sites[site]
+            start = f"torchrun --nproc-per-node {own.ranks}" if own.ranks > 1 else "python"
+            return [(own.name, f"{start} train.py")]
         if "data" in self.workload and not self.stand_in:
             model = self.workload["model"]
             job = ["train", path, *(["--model", model] if ":" in model else []), "-o", "run"]
@@ -158,6 +162,8 @@ class Plan:
     @property
     def preparations(self) -> list[str]:
         """What must be done before the `commands` are run, in sentences."""
+        if self.best.baseline == ALONE:
+            return []
         return advice(self.links, group=self.best.baseline == DDP or self.transport == "group")
 
     @property
@@ -172,7 +178,7 @@ class Plan:
 
     def table(self) -> list[dict[str, str]]:
         """Return the candidates as rows of text."""
-        hidden = () if self.target else BASELINES[2:]  # Those are slow, or else on the front.
+        hidden = BASELINES[-4:] if self.basis == "costs" else ()  # DDP stands for those.
         shown = [it for it in self.candidates if it is self.best or it.baseline not in hidden]
         priced = any(each.dollars_per_day for each in self.candidates)
         return [each.cells(priced=priced, stand_in=self.stand_in) for each in shown]
@@ -183,10 +189,11 @@ class Plan:
         return {
             "recommended": self.recommended,
             "reason": self.reason,
-            "target": self.target and self.target._asdict(),
+            "target": self.target._asdict(),
             "candidates": [each.summary() for each in self.candidates],
             **{key: getattr(self, key) for key in (*plain.split(), "speedups", "notes")},
             "outages": [each._asdict() for each in self.outages],
+            "script": self.script(),
             "commands": self.commands(),
         }
 
@@ -195,6 +202,5 @@ class Plan:
         return html_table(self.table(), said, self.method, *self.notes)
 
     def __repr__(self) -> str:
-        if math.isnan(seconds := self.best.seconds_to_target):
-            return f"Plan({self.recommended!r}: {duration(self.best.seconds_per_round)} a step)"
-        return f"Plan({self.recommended!r}: {duration(seconds)} by {self.basis})"
+        seconds = duration(self.best.seconds_to_target)
+        return f"Plan({self.recommended!r}: {seconds} by {self.basis})"

@@ -4,22 +4,34 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
-from eigengossip.algorithms.options import changed, keys_of
-from eigengossip.algorithms.parts.names import OPTIMIZERS
+from eigengossip.algorithms.parts.outer import Nesterov
 from eigengossip.algorithms.parts.timing import Timing
 from eigengossip.algorithms.presets import algorithm
 from eigengossip.design.networks import plain
 from eigengossip.gossip import graphs
 from eigengossip.gossip.core import Gossip
 from eigengossip.planning.graphs import METROPOLIS, Graphs
-from eigengossip.planning.options import ALL_LINKS, ALL_REDUCE, BASELINES, DDP, DILOCO, Option
+from eigengossip.planning.options import (
+    ALIKE,
+    ALL_LINKS,
+    ALL_REDUCE,
+    ALONE,
+    BASELINES,
+    DDP,
+    DILOCO,
+    NO_MEMORY,
+    NO_ROUTE,
+    NO_SURVIVAL,
+    Option,
+)
 from eigengossip.theory.analysis import Analysis, analyze
 from eigengossip.theory.stability import instability, resolved
-from eigengossip.timing.costs import Cost, cost_of, ddp_cost
+from eigengossip.timing.costs import Cost, cost_alone, cost_of, ddp_cost
 from eigengossip.timing.rounds import Machines
 
 _CODECS = "none", "bfloat16", "int4"  # the least lossy first
@@ -28,17 +40,20 @@ _DILOCO_EVERY = 50
 _named = lru_cache(1024)(algorithm)
 
 
-class _Graph(NamedTuple):
+class Graph(NamedTuple):
+    """Gossip, the kind of its weights, and what one exchange on it does."""
+
     gossip: Gossip
     weights: str
     analysis: Analysis
 
     @property
     def rule(self) -> str:
+        """The name of the algorithm that exchanges on it."""
         return ALL_REDUCE if self.gossip.name == ALL_REDUCE else "dsgd"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Search:
     """Graphs, crossed with the parts of an algorithm or else with the user's own algorithms.
 
@@ -52,6 +67,8 @@ class Search:
         Those of the outer step to try wherever exchanges are rare. None is no outer step.
     algorithms
         Those to try in place of the parts.
+    haste
+        As for an `Option`.
     """
 
     machines: Machines
@@ -61,6 +78,20 @@ class Search:
     algorithms: Sequence[Algorithm] = ()
     routed: bool = False
     dollars: bool = False
+    haste: float | None = None
+
+    @property
+    def by_clock(self) -> bool:
+        """Whether no site waits for a slower one."""
+        return self.haste is not None
+
+    def with_clock(self) -> "Search":
+        """Return the search in which each site takes as many steps as it can."""
+        links = self.machines.links
+        mean = fmean(site.speed for site in links.sites)
+        even = replace(links, sites=tuple(replace(site, speed=mean) for site in links.sites))
+        haste = max(site.speed for site in links.sites) / mean
+        return replace(self, machines=replace(self.machines, links=even), haste=haste)
 
     @cached_property
     def graphs(self) -> Graphs:
@@ -71,37 +102,67 @@ class Search:
     @cached_property
     def all_reduce(self) -> Option:
         """The exact mean at each step."""
-        return self._composed(self._everyone, 1, ALL_REDUCE)
+        return self.composed(self.everyone, 1, ALL_REDUCE)
+
+    @cached_property
+    def ddp(self) -> Option:
+        """The exact mean of the gradients, as PyTorch takes it."""
+        exact, method = self.all_reduce, _named("ddp", **self.optimizer)
+        cost = ddp_cost(self.machines, self.graphs.ring_order, method)
+        hidden = any(site.dials_out for site in self.machines.links.sites)
+        obstacle = NO_ROUTE if hidden else self._obstacle(exact.gossip, method, cost)
+        name, price = ", ".join([DDP, *self._words]), self.price(cost)
+        changes = {"algorithm": method, "cost": cost, "price": price, "obstacle": obstacle}
+        return replace(exact, name=name, baseline=DDP, **changes)  # type: ignore[arg-type]
+
+    @property
+    def alone(self) -> Iterator[Option]:
+        """Each site on its own, unless that costs nothing, as when only egress has a price."""
+        links, method = self.machines.links, _named("dsgd", **self.optimizer)
+        for site, own in enumerate(links.sites):
+            name = ", ".join([f"{own.name} alone", *self._words])
+            gossip = plain(name, replace(graphs.complete(1), names=(own.name,)))
+            cost = cost_alone(self.machines, site, method)
+            if own.hourly or not self.dollars:
+                parts = (
+                    gossip,
+                    method,
+                    analyze(gossip),
+                    cost,
+                    self.price(cost),
+                    ALONE,
+                    self.machines,
+                )
+                yield Option(name, ALONE, "equal", *parts, None if cost.fits else NO_MEMORY, site)
+
+    @cached_property
+    def every_graph(self) -> list[Graph]:
+        """All-reduce, and then the gossip to try."""
+        return [self.everyone, *(Graph(it, weights, analyze(it)) for it, weights in self.graphs)]
 
     def options(self, also: Sequence[Algorithm] = ()) -> Iterator[Option]:
         """Yield all-reduce, DDP, DiLoCo and the rest. Algorithms may ``also`` join the parts."""
-        yield (exact := self.all_reduce)
-        cost = ddp_cost(self.machines, self.graphs.ring_order, exact.algorithm)
-        method, price = _named("ddp", **optimizer_of(exact.algorithm)), self._price(cost)
-        ddp = replace(exact, name=DDP, algorithm=method, baseline=DDP, cost=cost, price=price)
-        hidden = any(site.dials_out for site in self.machines.links.sites)
-        yield replace(ddp, runnable=False) if hidden else ddp
+        yield from (self.all_reduce, self.ddp)
         for every in [it for it in self.gaps if it > 1] or [_DILOCO_EVERY]:
             for momentum in filter(None, self.momenta):
-                yield self._composed(self._everyone, every, DILOCO, momentum)
+                yield self.composed(self.everyone, every, DILOCO, outer_momentum=momentum)
         seen = set()
         for option in self._others(self.algorithms or also):
-            if option.runnable and option.name not in seen:
+            if option.obstacle != NO_ROUTE and option.name not in seen:
                 seen.add(option.name)
                 yield option
 
     def _others(self, named: Sequence[Algorithm]) -> Iterator[Option]:
-        everyone = self._everyone
+        everyone = self.everyone
         if self.algorithms:
-            yield from (self._composed(everyone, every) for every in self.gaps if every > 1)
-        elif self.all_reduce.runnable:
+            yield from (self.composed(everyone, every) for every in self.gaps if every > 1)
+        elif self.allows(everyone):
             for option in self._parts(everyone):
                 if option.parts.codec or option.parts.timing.delay or self._is_local_sgd(option):
                     yield option
-        for gossip, weights in self.graphs:
-            graph = _Graph(gossip, weights, analyze(gossip))
-            if gossip.name in BASELINES:
-                yield self._composed(graph, 1, gossip.name)
+        for graph in self.every_graph[1:]:
+            if (gossip := graph.gossip).name in BASELINES:
+                yield self.composed(graph, 1, gossip.name)
             yield from () if self.algorithms else self._parts(graph)
             for given in named:
                 parts = Composed.of(given)
@@ -115,84 +176,125 @@ class Search:
         return option.gap > 1 and not option.parts.outer
 
     @cached_property
-    def _everyone(self) -> _Graph:
+    def everyone(self) -> Graph:
+        """The complete graph of an all-reduce."""
         links = self.machines.links
         gossip = plain(ALL_REDUCE, replace(graphs.complete(links.n), names=links.network.names))
-        return _Graph(gossip, "equal", analyze(gossip))
+        return Graph(gossip, "equal", analyze(gossip))
 
-    def _parts(self, graph: _Graph) -> Iterator[Option]:
+    def _parts(self, graph: Graph) -> Iterator[Option]:
         """Yield ever rarer exchanges, until even plain ones cost next to nothing."""
         for every in self.gaps:
             for keys, price in self._savings(graph, every):
                 for momentum in self.momenta if every > 1 else [None]:
-                    option = self._composed(graph, every, None, momentum, **keys)
+                    option = self.composed(graph, every, outer_momentum=momentum, **keys)
                     if not (option.algorithm_gain and math.isinf(option.algorithm_gain.value)):
                         yield option
-                if "delay" not in keys and price <= _WORTHWHILE * self._floor:
+                if "delay" not in keys and price <= _WORTHWHILE * self.floor:
                     return
 
-    def _savings(self, graph: _Graph, every: int) -> Iterator[tuple[dict[str, Any], float]]:
+    def _savings(self, graph: Graph, every: int) -> Iterator[tuple[dict[str, Any], float]]:
         """Yield ever longer delays while they pay, each with the least lossy codec that does."""
         lowest, outer = math.inf, {"outer": "local"} if every > 1 and any(self.momenta) else {}
         for timing in _timings(every):
             prices = {}
             for codec in _CODECS:
-                method = _named(graph.rule, every=every, compress=codec, **outer, **timing)
-                prices[codec] = self._price(cost_of(self.machines, graph.gossip, method))
-                if prices[codec] <= _WORTHWHILE * self._floor:
+                prices[codec] = self.price(
+                    self.cost(graph, every, compress=codec, **outer, **timing)
+                )
+                if prices[codec] <= _WORTHWHILE * self.floor:
                     break
             codec = next(it for it in prices if prices[it] <= _WORTHWHILE * min(prices.values()))
             if _WORTHWHILE * prices[codec] < lowest:
                 yield {"compress": codec} | timing, (lowest := prices[codec])
-            if lowest <= _WORTHWHILE * self._floor:
+            if lowest <= _WORTHWHILE * self.floor:
                 return
 
     @cached_property
-    def _floor(self) -> float:
+    def floor(self) -> float:
         """The price of a step without any exchange."""
-        seconds = float(self.machines.computing.max())
+        seconds = float(self.machines.computing(_named("dsgd", **self.optimizer)).max())
         return seconds * self.machines.links.hourly / 3600 if self.dollars else seconds
 
-    def _price(self, cost: Cost) -> float:
-        # Time breaks the ties between options that are free.
+    def price(self, cost: Cost) -> float:
+        """Return what is minimised. Time breaks the ties between options that are free."""
         return cost.dollars + 1e-12 * cost.seconds if self.dollars else cost.seconds
 
-    def _composed(
-        self,
-        graph: _Graph,
-        every: int,
-        baseline: str | None = None,
-        momentum: float | None = None,
-        **keys: Any,
+    def allows(self, graph: Graph) -> bool:
+        """Return whether the sites can exchange on a graph."""
+        if self.by_clock and graph is self.everyone:  # That would be a complete graph.
+            return False
+        elastic = self.by_clock or self.machines.survive
+        return not self.machines.unreachable(graph.gossip) and (
+            graph.gossip.symmetric or not elastic
+        )
+
+    def algorithm(self, graph: Graph, every: int, **keys: Any) -> Composed:
+        """Return the one that exchanges on a graph."""
+        return Composed.of(_named(graph.rule, every=every, **self.optimizer, **keys))
+
+    def cost(self, graph: Graph, every: int, **keys: Any) -> Cost:
+        """Return that of a step."""
+        return self._cost(graph.gossip, self.algorithm(graph, every, **keys))
+
+    def _cost(self, gossip: Gossip, method: Algorithm) -> Cost:
+        parts = Composed.of(method)
+        if parts.outer and parts.outer.built_in:  # All cost the same.
+            parts = replace(parts, outer=Nesterov(), options=())
+        key = gossip.schedule, gossip.local_steps, parts if parts.built_in else id(method)
+        if key not in self._costs:
+            self._costs[key] = cost_of(self.machines, gossip, parts if parts.built_in else method)
+        return self._costs[key]
+
+    @cached_property
+    def _costs(self) -> dict[Any, Cost]:
+        return {}
+
+    @property
+    def _words(self) -> list[str]:
+        muon, offload = self.optimizer.get("optimizer") == "muon", self.machines.offload
+        return ["Muon"] * muon + ["offloaded"] * offload + ["by the clock"] * self.by_clock
+
+    def _obstacle(self, gossip: Gossip, method: Algorithm, cost: Cost) -> str | None:
+        if self.machines.unreachable(gossip):
+            return NO_ROUTE
+        if self.machines.survive and (
+            Composed.of(method).rule.needs_every_node or not gossip.symmetric
+        ):
+            return NO_SURVIVAL
+        return None if cost.fits else NO_MEMORY
+
+    def composed(
+        self, graph: Graph, every: int, baseline: str | None = None, **keys: Any
     ) -> Option:
-        keys = {key: value for key, value in keys.items() if value != "none"}
-        words = _every(every) + [f"outer {momentum}"] * bool(momentum)
-        words += [_WORDS[key].format(value) for key, value in keys.items()]
-        rule, keys = graph.rule, keys | ({"outer_momentum": momentum} if momentum else {})
+        """Return an option of some keys. If they name no outer rule, it is that of the lower gain."""
+        keys = {key: value for key, value in keys.items() if value not in ("none", None)}
+        words = _every(every) + [it.format(keys[key]) for key, it in _WORDS.items() if key in keys]
+        rule = graph.rule
         if keys:
             keys, every = {"every": every, **self.optimizer, **keys}, 1
-            if momentum:
+            if "outer_momentum" in keys and "outer" not in keys:
                 auto = _named(rule, outer="auto", **keys)
                 outer = Composed.of(resolved(auto, graph.gossip)).outer
                 keys["outer"] = outer and outer.rule
         elif rule == ALL_REDUCE and every > 1:
             rule, keys = "local-sgd", {"every": every}
         method = _named(rule, **{**self.optimizer, **keys})
-        title = {"local-sgd": "local SGD"}.get(rule, baseline)
+        title = "local SGD" if rule == "local-sgd" else DILOCO if baseline == ALIKE else baseline
         return self._option(graph, method, every, words, baseline, title)
 
     def _option(
         self,
-        graph: _Graph,
+        graph: Graph,
         method: Algorithm,
         local_steps: int,
         words: list[str],
         baseline: str | None = None,
         title: str | None = None,
     ) -> Option:
-        name = ", ".join([title or graph.gossip.name, *words])
+        name = ", ".join([title or graph.gossip.name, *words, *self._words])
         gossip = replace(graph.gossip, name=name, local_steps=local_steps)
-        cost = cost_of(self.machines, gossip, method := resolved(method, gossip))
+        cost = self._cost(gossip, method := resolved(method, gossip))
         return Option(
             name=name,
             topology=ALL_LINKS if graph.gossip.name == METROPOLIS else graph.gossip.name,
@@ -201,22 +303,20 @@ class Search:
             algorithm=method,
             analysis=graph.analysis,
             cost=cost,
-            price=self._price(cost),
+            price=self.price(cost),
             baseline=baseline,
-            runnable=not self.machines.unreachable(gossip),
+            machines=self.machines,
+            obstacle=self._obstacle(gossip, method, cost),
+            haste=self.haste,
         )
 
 
-_WORDS = {"compress": "{}", "fragments": "{} fragments", "delay": "delay {}"}
-
-
-def optimizer_of(method: Algorithm) -> dict[str, Any]:
-    """Return the keys that give another rule an algorithm's optimiser."""
-    if not (own := Composed.of(method).optimizer).built_in:
-        return {"optimizer": own}
-    name = next(key for key, kind in reversed(OPTIMIZERS.items()) if isinstance(own, kind))
-    options = {key: it for key, it in changed(own).items() if key in keys_of(OPTIMIZERS[name])}
-    return {"optimizer": name} | options
+_WORDS = {
+    "outer_momentum": "outer {}",
+    "compress": "{}",
+    "fragments": "{} fragments",
+    "delay": "delay {}",
+}
 
 
 def _every(steps: int) -> list[str]:

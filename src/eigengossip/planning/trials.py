@@ -26,12 +26,17 @@ _HOPELESS = 100  # times the loss at the start, from which a run cannot be the b
 
 
 class Target(NamedTuple):
-    """The ``node_loss`` or ``test_accuracy`` of the nodes' models, or theory's ``excess_loss``."""
+    """The ``node_loss`` or ``test_accuracy`` of the nodes' models, or theory's ``excess_loss``.
+
+    Where nothing is trained, it is ``rounds_of_ddp``: the loss that DDP has after so many.
+    """
 
     metric: str
     value: float
 
     def __str__(self) -> str:
+        if self.metric == "rounds_of_ddp":
+            return f"the loss that DDP has after {self.value:,.0f} steps"
         if self.metric == "test_accuracy":
             return f"{100 * self.value:g}% accuracy"
         return f"{'a' if self.metric == 'node_loss' else 'an excess'} loss of {self.value:g}"

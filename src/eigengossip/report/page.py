@@ -6,9 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from eigengossip.algorithms.composed import Composed
-from eigengossip.algorithms.parts import optimizers
-from eigengossip.algorithms.parts.muon import Muon
 from eigengossip.gossip.formats import gossip_file
 from eigengossip.io.display import duration, figure, money, volume
 from eigengossip.io.files import PathLike, strict_json, write_text
@@ -19,22 +16,6 @@ from eigengossip.version import __version__
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_LOCAL = "local = torch.optim.{}(model.parameters(), lr={{0}}{})"
-_MUON = """hidden = hidden_matrices(model)
-others = [p for p in model.parameters() if p not in set(hidden)]
-local = [
-    torch.optim.Muon(hidden, lr={0}, adjust_lr_fn="match_rms_adamw"),
-    torch.optim.AdamW(others, lr={0}, weight_decay=0.1),
-]"""
-_CALLS = (
-    (optimizers.AdamW, _LOCAL.format("AdamW", "")),
-    (optimizers.Adam, _LOCAL.format("Adam", "")),
-    (optimizers.Nesterov, _LOCAL.format("SGD", ", momentum=0.9, nesterov=True")),
-    (optimizers.Momentum, _LOCAL.format("SGD", ", momentum=0.9")),
-    (Muon, _MUON),
-    (optimizers.Optimizer, _LOCAL.format("SGD", "")),
-)
 
 
 def save_plan(
@@ -81,12 +62,10 @@ def _page(plan: Plan) -> str:
         # The browser draws the text, and has more scripts' letters than Matplotlib.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         drawings = {name: _svg(each) for name, each in plans.figures(plan).items()}
-    optimizer = Composed.of(plan.best.definition).optimizer
     return templates.get_template("plan.html").render(
         plan=plan,
         best=plan.best,
         drawings=drawings,
-        optimizer=next(call for kind, call in _CALLS if isinstance(optimizer, kind)),
         outages=reasons.outage_table(plan),
         on_outages=reasons.on_outages(plan),
         version=__version__,

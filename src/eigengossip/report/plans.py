@@ -11,6 +11,7 @@ import numpy as np
 from eigengossip.core.arrays import Array
 from eigengossip.gossip.core import Gossip
 from eigengossip.planning.candidate import Candidate
+from eigengossip.planning.options import BASELINES
 from eigengossip.planning.result import Plan
 from eigengossip.report import canvas
 from eigengossip.report.designs import draw_network, layout, mean_weights
@@ -33,16 +34,17 @@ _TIME_UNITS = (
     (86400, 1, "d", math.inf),
 )
 _OURS = canvas.look(0)["color"]
+_GOAL: dict[str, Any] = {"color": "black", "linestyle": (0, (3, 2)), "linewidth": 0.8}
 
 
 def figures(plan: Plan) -> dict[str, "Figure"]:
-    """Return the figures by name. A spectrum needs a target, and curves a simulation."""
-    panels: dict[str, Callable[[Axes, Plan], list[tuple[str, dict[str, Any]]]]] = {
-        "network": _network,
-        "options": _options,
-    }
-    if plan.target:
-        panels["spectrum"] = _spectrum
+    """Return the figures by name."""
+    panels: dict[str, Callable[[Axes, Plan], list[tuple[str, dict[str, Any]]]]]
+    panels = {"network": _network, "options": _options, "spectrum": _spectrum}
+    if plan.basis == "costs":
+        panels = {"outlook": _outlook, "network": _network, "steps": _steps}
+    if plan.best.gossip.n == 1:
+        del panels["network"]
     if plan.basis == "simulation":
         panels |= {"time": partial(_curves, timed=True), "rounds": _curves}
     drawn = {}
@@ -55,7 +57,8 @@ def figures(plan: Plan) -> dict[str, "Figure"]:
 
 def _shown(plan: Plan) -> list[tuple[Candidate, dict[str, Any]]]:
     """Return the best and the baselines, with the look that each has in all figures."""
-    chosen = dict.fromkeys([plan.best, *[*plan.baselines.values()][: None if plan.target else 2]])
+    hidden = BASELINES[-4:] if plan.basis == "costs" else ()
+    chosen = dict.fromkeys([plan.best, *(v for k, v in plan.baselines.items() if k not in hidden)])
     return [
         (each, canvas.look(k) | ({} if k else {"linewidth": 2, "zorder": 3}))
         for k, each in enumerate(list(chosen)[:_SHOWN])
@@ -111,35 +114,60 @@ def _spectrum(axes: "Axes", plan: Plan) -> list[Any]:
     return [(each.name, style) for each, style in _shown(plan)]
 
 
-def _options(axes: "Axes", plan: Plan) -> list[Any]:
+def _outlook(axes: "Axes", plan: Plan) -> list[Any]:
+    for each, style in _shown(plan):
+        assert each.outlook
+        seconds, excess, error = each.outlook
+        band = 100 * (excess - error), 100 * (excess + error)
+        axes.fill_between(seconds, *band, color=style["color"], alpha=0.13, linewidth=0)
+        axes.plot(seconds, 100 * excess, markevery=[len(seconds) // 2], **style)
+    axes.axhline(0, **_GOAL)
+    axes.set(xscale="log", xlabel="Length of the job", ylabel="Loss above the target (%)")
+    _time_ticks(axes.xaxis)
+    return [*((each.name, style) for each, style in _shown(plan)), ("target", _GOAL)]
+
+
+def _scattered(axes: "Axes", plan: Plan, height: Callable[[Candidate], float]) -> list[Any]:
+    """Draw every option against the time of its step."""
     others: dict[str, Any] = {"color": "0.75", "marker": ".", "linestyle": "", "markersize": 4}
-    _, paces, gains = zip(*plan.considered, strict=True)
-    axes.plot(paces, gains, clip_on=False, **others)
+    _, paces, heights = zip(*plan.considered, strict=True)
+    axes.plot(paces, heights, clip_on=False, **others)
     entries = []
     for each, style in _shown(plan):
         style = style | {"linestyle": "", "markersize": 7 if each is plan.best else 5}
-        gain = each.noise_gain if plan.target else each.algorithm_noise_gain or 0
-        axes.plot(each.seconds_per_round, gain, clip_on=False, **style)
+        axes.plot(each.option.cost.seconds, height(each), clip_on=False, **style)
         entries.append((each.name, style))
-    label = "Noise gain Q" if plan.target else "The algorithm's noise gain"
-    axes.set(xscale="log", xlabel="Time of a step", ylabel=label)
-    axes.set_yscale("symlog", linthresh=0.1, linscale=0.5)
-    axes.set_ylim(0, 1.5 * max(0.1, *gains))
-    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set(xscale="log", xlabel="Time of a step")
     _time_ticks(axes.xaxis)
     return [*entries, ("other options", others)]
 
 
+def _options(axes: "Axes", plan: Plan) -> list[Any]:
+    entries = _scattered(axes, plan, lambda it: it.noise_gain)
+    axes.set_yscale("symlog", linthresh=0.1, linscale=0.5)
+    axes.set(ylabel="Noise gain Q", ylim=(0, 1.5 * max(0.1, *(it[2] for it in plan.considered))))
+    axes.yaxis.set_major_formatter("{x:g}")
+    return entries
+
+
+def _steps(axes: "Axes", plan: Plan) -> list[Any]:
+    entries = _scattered(axes, plan, lambda it: it.seconds_to_target / it.option.cost.seconds)
+    axes.set(yscale="log", ylabel="Steps to the target")
+    axes.autoscale_view()
+    axes.set(xlim=(paces := np.array(axes.get_xlim())), ylim=axes.get_ylim())
+    axes.plot(paces, plan.best.seconds_to_target / paces, **_GOAL)
+    canvas.counting_ticks(axes.yaxis, None)
+    return entries
+
+
 def _curves(axes: "Axes", plan: Plan, timed: bool = False) -> list[Any]:
-    assert plan.target
     accuracy = plan.target.metric == "test_accuracy"
     scale = 100 if accuracy else 1
     for each, style in _shown(plan):
         rounds, values, _ = each.trials[0]
         places = rounds[1:] * (each.seconds_per_round if timed else 1)
         axes.plot(places, scale * values[1:], markevery=[-1], **style)
-    goal: dict[str, Any] = {"color": "black", "linestyle": (0, (3, 2)), "linewidth": 0.8}
-    axes.axhline(scale * plan.target.value, **goal)
+    axes.axhline(scale * plan.target.value, **_GOAL)
     axes.set(xscale="log", xlabel="Time" if timed else "Step")
     whose = "Stand-in's" if plan.stand_in else "Nodes'"
     axes.set_ylabel(f"{whose} test accuracy (%)" if accuracy else f"{whose} loss")
@@ -150,7 +178,7 @@ def _curves(axes: "Axes", plan: Plan, timed: bool = False) -> list[Any]:
     if not accuracy and plan.target.value > 0:
         axes.set_yscale("log")
         canvas.plain_ticks(axes.yaxis)
-    return [*((each.name, style) for each, style in _shown(plan)), ("target", goal)]
+    return [*((each.name, style) for each, style in _shown(plan)), ("target", _GOAL)]
 
 
 def _time_ticks(axis: "Axis") -> None:

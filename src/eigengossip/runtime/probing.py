@@ -39,6 +39,7 @@ _OF_SITES = (
     "congestion",
     "mtu",
     "memory_rate (GB/s)",
+    "gpu_memory (GB)",
     "address",
     "listen",
 )
@@ -81,7 +82,7 @@ def probe(
     site, sites, listen, job
         As for `GossipOptimizer`, to measure between sites instead, with the streams that training
         would use. Each is one process, connects to all others, and writes the file. That has a row
-        for each direction, with the sender's uplink, its TCP settings and the rate of its memory.
+        for each direction, with the sender's uplink, its TCP settings and its device's memory.
         Two sites that only dial out are measured through their relay.
     no_route
         Pairs of sites, by their numbers, that cannot reach each other.
@@ -123,7 +124,11 @@ def probe(
         rows: Sequence[Sequence[Any]] = links
         if places:
             header, addresses = (*header, *_OF_SITES), places.addresses
-            said = _uplink(peers, own, seconds), *_tcp(addresses, peers.rank), _memory(peers.device)
+            said = (
+                _uplink(peers, own, seconds),
+                *_tcp(addresses, peers.rank),
+                *_memory(peers.device),
+            )
             where = str(addresses[peers.rank] or DIALS_OUT), str(places.listen or "")
             known = share(peers, "the probe of the sites", [*said, *where])
             ways |= {way: ["no route", ""] for a, b in missing for way in ((a, b), (b, a))}
@@ -269,15 +274,16 @@ def _tcp(addresses: Sequence[Address | None], own: int) -> tuple[int | str, str,
     return window, "bbr" if can_use_bbr() else "cubic", mtu
 
 
-def _memory(device: torch.device) -> float:
-    """Return the GB a second of one array that a device adds to another."""
+def _memory(device: torch.device) -> tuple[float, float | str]:
+    """Return the GB a second of one array that a device adds to another, and a GPU's GB."""
     x, y = torch.ones(2, 2**24, device=device)
     laps = []
     for _ in range(5):
         start = perf_counter()
         x.add_(y)[0].item()  # which waits for a GPU
         laps.append(perf_counter() - start)
-    return _rounded(x.nbytes / min(laps) / 1e9)
+    size = _rounded(torch.cuda.mem_get_info(device)[1] / 1e9) if device.type == "cuda" else ""
+    return _rounded(x.nbytes / min(laps) / 1e9), size
 
 
 def _rounded(value: float) -> float:

@@ -47,6 +47,13 @@ class Span(NamedTuple):
             self.steps + other.steps,
         )
 
+    def repeated(self, count: int) -> "Span":
+        """Return these steps so many times over, which is at least once."""
+        if count == 1:
+            return self
+        twice = self.then(self).repeated(count // 2)
+        return twice.then(self) if count % 2 else twice
+
     def after(self, covariance: Array) -> Array:
         """Return what becomes of a covariance."""
         return self.carry @ covariance @ _adjoint(self.carry) + self.noise

@@ -24,6 +24,8 @@ from eigengossip.theory.response import Response, as_analysed
 _DIRECT_NODES = 4096  # Beyond these, fitting the gain of a mode is quicker than solving for each.
 _DENSE_WORK = 3 * 10**9
 _SAMPLED_RATES = 65
+#: What is made of the steps of one period.
+Value = Callable[[Span], Array]
 
 
 def algorithm_gain(
@@ -52,25 +54,25 @@ def algorithm_gain(
         if exact.is_plain(gossip):
             total = _over_spectrum(partial(mode_gains, response), gossip, chosen, seed)
             return Estimate(total.value / n, total.error / n)
-        if method != "stochastic" and (found := _over_period(response, gossip)) is not None:
+        if method != "stochastic" and (found := over_period(response, gossip)) is not None:
             return Estimate(found / n)
     gap = gain.gap_alone(gossip, chosen).value
     return monte_carlo.estimate(parts, gossip, response, gap or 1.0, seed, most_steps)
 
 
-def mode_gains(response: Response, *phases: Array) -> Array:
-    """Return the steady variance of modes, given their rates under each matrix of a period."""
+def mode_gains(response: Response, *phases: Array, value: Value = Span.steady) -> Array:
+    """Return the variance of modes, given their rates under each matrix of a period."""
     local, span = response.local, Span.empty(response.size)
     for turn in range(math.lcm(len(local), len(phases))):
         exchange = Span.step(response.exchange(turn, phases[turn % len(phases)]))
         span = span.then(local[turn % len(local)].then(exchange))
-    return span.steady()
+    return value(span)
 
 
 def stability_test(gossip: Gossip) -> Callable[[Response], bool | None]:
     """Return a quick test of whether a gain is finite, or None where none is exact."""
     if not exact.is_plain(gossip):
-        return lambda it: None if (total := _over_period(it, gossip)) is None else total < math.inf
+        return lambda it: None if (total := over_period(it, gossip)) is None else total < math.inf
     if gossip.n <= _SAMPLED_RATES:
         rates = np.concatenate([piece.rates for piece in exact.round_spectrum(gossip)])
     else:
@@ -118,13 +120,13 @@ def _range(gossip: Gossip, method: str) -> tuple[float, float]:
     return float(rates.min()), float(rates.max())
 
 
-def _over_period(response: Response, gossip: Gossip) -> float | None:
+def over_period(response: Response, gossip: Gossip, value: Value = Span.steady) -> float | None:
     """Return n times the gain of directed or periodic gossip, if it can be had exactly."""
     schedule, n = gossip.schedule, gossip.n
     if isinstance(schedule, Circulants) and gossip.steps.single:
         phases = (spectrum.circulant(n, *shifts) for shifts in schedule.shifts)
         return math.fsum(
-            pieces[0].counts @ mode_gains(response, *(piece.rates for piece in pieces))
+            pieces[0].counts @ mode_gains(response, *(piece.rates for piece in pieces), value=value)
             for pieces in zip(*phases, strict=True)
         )
     turns = math.lcm(len(response.maps), schedule.period or 1)
@@ -133,7 +135,7 @@ def _over_period(response: Response, gossip: Gossip) -> float | None:
     span = Span.empty(1)
     for part in _on_all_nodes(response, gossip, turns):
         span = span.then(part)
-    return float(span.steady())
+    return float(value(span))
 
 
 def _on_all_nodes(response: Response, gossip: Gossip, turns: int) -> Iterator[Span]:

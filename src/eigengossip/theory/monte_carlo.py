@@ -39,10 +39,10 @@ def estimate(
     gossip = gossip.reseeded(probing.trial_seed(seed, 0))
     if response:
         width, steps = _GROUPS * min(8, 1 + 1000 // n), 1
-        errors = _by_response(response, gossip, width, generator)
+        errors = by_response(response, gossip, width, generator)
     else:
         width, steps = _WIDTH, parts.traffic(gossip).gap
-        errors = _by_steps(parts, gossip, generator)
+        errors = by_steps(parts, gossip, generator)
     period = gossip.schedule.period or 1
     length = 4 * _GROUPS * period * math.ceil(max(64, 8 / max(gap, 1e-12)) / (4 * _GROUPS * period))
     most = min(most_steps, _WORK / (n * width + _OVERHEAD)) / steps
@@ -70,20 +70,22 @@ def _mean(window: Array) -> Estimate:
     return max(mean_of(by_time), mean_of(by_group), key=lambda it: it.error)
 
 
-def _by_steps(parts: Composed, gossip: Gossip, generator: np.random.Generator) -> Iterator[Array]:
+def by_steps(
+    parts: Composed, gossip: Gossip, generator: np.random.Generator, curvature: float = 0.0
+) -> Iterator[Array]:
     """Yield each parameter's mean consensus error from one exchange to the next."""
     traffic, x = parts.traffic(gossip), np.zeros((gossip.n, _WIDTH))
     state, total, uniform = parts.start(x), np.zeros(_WIDTH), partial(generator.random, x.shape)
     for t in count():
         now = Round(1.0, 0.0, traffic.mixing(t).__matmul__, uniform, 0.0, t, traffic)
-        x, state = parts.step(x, generator.standard_normal(x.shape), state, now)
+        x, state = parts.step(x, curvature * x + generator.standard_normal(x.shape), state, now)
         total += x.var(axis=0)
         if (t + 1) % traffic.gap == 0:
             yield total / traffic.gap
             total = np.zeros(_WIDTH)
 
 
-def _by_response(
+def by_response(
     response: Response, gossip: Gossip, width: int, generator: np.random.Generator
 ) -> Iterator[Array]:
     """Yield the same. Over the steps before an exchange, it is an expectation."""

@@ -40,6 +40,7 @@ def read_links(
     sites: PathLike | Mapping[str, Facts] | None = None,
     no_route: Iterable[str | Sequence[str | int]] | None = None,
     egress: float | None = None,
+    gpu_memory: float | str | None = None,
 ) -> Links:
     """Read the latencies and bandwidths of a network, and note what was assumed.
 
@@ -65,11 +66,13 @@ def read_links(
         Of the links' own bandwidths, such as ``Mbit``. By default their name or their size tells.
     sites
         A table with a row for each site, or a mapping from its name to a mapping, with any of
-        speed, ranks, uplink, egress, hourly, address, listen, latitude and longitude.
+        speed, ranks, gpu_memory, uplink, egress, hourly, address, listen, latitude and longitude.
     no_route
         The pairs that cannot talk, each as two names or as ``"A,B"``.
     egress
         Dollars for each GB that a site sends, where no table gives a price.
+    gpu_memory
+        That of each GPU, such as ``"80GB"``, where no table gives it. A number alone is in GB.
 
     Examples
     --------
@@ -104,7 +107,8 @@ def read_links(
             measures.refuse_leftovers(sources, wide)
         each, note = _uniform_delay(latency, round_trip)
         delays, overhead, said = np.full((n, n), each), 0.0, [note]
-    places = tuple(map(site_of, names, facts))
+    for_all = {} if gpu_memory is None else {"gpu_memory": gpu_memory}
+    places = tuple(map(site_of, names, (for_all | own for own in facts)))
     if any(closed := [site.dials_out for site in places]):
         linked, hidden = linked & ~np.outer(closed, closed), compress(names, closed)
         notes.append(

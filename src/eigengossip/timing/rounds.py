@@ -13,6 +13,7 @@ import numpy as np
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.layout import Layout
+from eigengossip.algorithms.parts.muon import Muon
 from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.algorithms.rows import chunks, window
 from eigengossip.algorithms.traffic import Traffic
@@ -28,6 +29,9 @@ from eigengossip.timing.tcp import TRANSPORTS, Messages
 #: The parameters from which a site is taken to have a GPU, if no probe has told its memory's rate.
 GPU_PARAMETERS = 10**8
 _CORE_RATE, _GPU_RATE = 6e9, 4e11  # bytes a second
+_CORE_FLOPS, _GPU_FLOPS = 5e10, 4e14  # in products of matrices
+_MUON_FLOPS = 50  # for each parameter, over the cube root of their number, which is half a width
+_OFFLOADED, _BUS_RATE = 4, 1e10  # models, and the bytes a second between a host and its GPUs
 _BUCKET, _BACKWARD = 25 * 2**20, 2 / 3  # DDP's bytes, and the share of a step that can hide them
 _TURNS = 48  # of gossip that are timed, after as many to settle, unless the pace is steady before
 _MOST_TURNS = 4096
@@ -35,25 +39,50 @@ _MOST_TURNS = 4096
 
 @dataclass(frozen=True)
 class Machines:
-    """Links, with a model's size in float32 numbers and a node's seconds for one gradient."""
+    """Links, with the size of a model and a node's seconds for one gradient.
+
+    Attributes
+    ----------
+    itemsize
+        The bytes of one parameter.
+    survive, offload
+        As for `GossipOptimizer`.
+    """
 
     links: Links
     parameters: int
     compute: float
     transport: str = "sites"
     layout: Layout = field(default_factory=Layout)
+    itemsize: int = 4
+    survive: bool = False
+    offload: bool = False
     _known: dict[Any, Messages | None] = field(default_factory=dict, init=False, compare=False)
 
-    @cached_property
-    def computing(self) -> Array:
-        """Each site's seconds for one gradient."""
-        return self.compute / np.array([site.speed for site in self.links.sites])
+    @property
+    def has_gpus(self) -> bool:
+        """Whether the model is so large that it is taken to train on GPUs."""
+        return self.parameters >= GPU_PARAMETERS
+
+    def computing(self, algorithm: Algorithm | None = None) -> Array:
+        """Return each site's seconds for one gradient, and for Muon's products if there are any."""
+        speeds, ranks = np.transpose([(site.speed, site.ranks) for site in self.links.sites])
+        if not (algorithm and isinstance(Composed.of(algorithm).optimizer, Muon)):
+            return self.compute / speeds
+        flops = ranks * (_GPU_FLOPS if self.has_gpus else _CORE_FLOPS)
+        return (self.compute + _MUON_FLOPS * self.parameters ** (4 / 3) / flops) / speeds
 
     @cached_property
     def passing(self) -> Array:
         """Each site's seconds for one elementwise pass over the model."""
-        usual = _GPU_RATE if self.parameters >= GPU_PARAMETERS else _CORE_RATE
+        usual = _GPU_RATE if self.has_gpus else _CORE_RATE
         return 4 * self.parameters / np.array([it.memory_rate or usual for it in self.links.sites])
+
+    def sizes(self, algorithm: Algorithm, local_steps: int = 1) -> Sizes:
+        """Return those of an algorithm's messages. Without a codec, they have the model's type."""
+        found = message_sizes(algorithm, local_steps, self.layout)
+        share = 1 if Composed.of(algorithm).codec else self.itemsize / 4
+        return found._replace(cycle=tuple(share * it for it in found.cycle))
 
     def unreachable(self, gossip: Gossip) -> list[str]:
         """Return the names of two sites that must talk and have no route, if there are any."""
@@ -91,7 +120,7 @@ class Machines:
                 "route; use gossip that keeps to the links, such as a plan's."
             )
         traffic = parts.traffic(gossip)
-        sizes = message_sizes(algorithm, gossip.local_steps, self.layout)
+        sizes = self.sizes(algorithm, gossip.local_steps)
         period = min(math.lcm(gossip.schedule.period or 4 * _TURNS, len(sizes.cycle)), _MOST_TURNS)
         turn = _steady(self._clocks(parts, traffic, sizes, 0.0), period)
         if self.transport == "group" or any(it.congestion == "cubic" for it in self.links.sites):
@@ -103,24 +132,25 @@ class Machines:
     def seconds_of_turns(self, gossip: Gossip, algorithm: Algorithm, count: int) -> Array:
         """Return when the slowest node is done with each of the first matrices of some gossip."""
         parts = Composed.of(algorithm)
-        sizes = message_sizes(algorithm, gossip.local_steps, self.layout)
+        sizes = self.sizes(algorithm, gossip.local_steps)
         clocks = self._clocks(parts, parts.traffic(gossip), sizes, 0.0)
         return np.array([clock.max() for clock in islice(clocks, count)])
 
-    def ddp_seconds(self, ring: Indices) -> float:
+    def ddp_seconds(self, ring: Indices, algorithm: Algorithm | None = None) -> float:
         """Return the pace of DistributedDataParallel, in half precision round a ring of sites."""
         n, messages = self.links.n, Messages.of(self.links, np.roll(ring, -1), ring, "group")
         buckets = 4 * self.parameters / _BUCKET
         durations = messages.ring_durations(2 * self.parameters / n, buckets)
-        hidden = _BACKWARD * max(0, 1 - 1 / buckets)
+        hidden = _BACKWARD * max(0, 1 - 1 / buckets) * self.computing()
+        computing = self.computing(algorithm)
 
         def clocks() -> Iterator[Array]:
             clock = np.zeros(n)
             while True:
-                done = clock + (1 - hidden) * self.computing
+                done = clock + computing - hidden
                 for _ in range(2 * (n - 1)):
                     done = messages.finish(durations, done, done)[1]
-                yield (clock := np.maximum(done, clock + self.computing))
+                yield (clock := np.maximum(done, clock + computing))
 
         return _steady(clocks(), 1)
 
@@ -128,10 +158,12 @@ class Machines:
         self, parts: Composed, traffic: Traffic, sizes: Sizes, interval: float
     ) -> Iterator[Array]:
         """Yield the time at each node, whenever all fragments have had one more exchange."""
-        n, timing = traffic.gossip.n, traffic.timing
+        n, timing, computing = traffic.gossip.n, traffic.timing, self.computing(parts)
         numbers = self.parameters / timing.fragments / (n if traffic.reduces else 1)
         before, each = (count * self.passing / timing.fragments for count in passes(parts))
         copy = self.passing / timing.fragments * bool(timing.delay)  # to start it, and to add it
+        if self.offload:  # The state goes to the GPU and back.
+            before = before + 8 * self.parameters * _OFFLOADED / _BUS_RATE / timing.fragments
         count = len(chunks(slice(0, self.parameters // timing.fragments), self.parameters))
         most = window(self.parameters, 4 * parts.copies_under_way(traffic.gossip))
 
@@ -156,9 +188,9 @@ class Machines:
             nonlocal clock, now
             while due and due[0][0] <= stop:
                 then, done, work = due.popleft()
-                clock, now = np.maximum(clock + (then - now) * self.computing, done) + work, then
+                clock, now = np.maximum(clock + (then - now) * computing, done) + work, then
                 ends.append(clock)
-            clock, now = clock + (stop - now) * self.computing, stop
+            clock, now = clock + (stop - now) * computing, stop
 
         for size in cycle(sizes.cycle):
             for _ in range(timing.fragments):
@@ -212,7 +244,7 @@ def seconds_per_round(
     parameters
         How many float32 numbers the model trains.
     compute
-        The time for one minibatch, such as ``"25ms"``, of a site whose speed is 1.
+        The time for one minibatch, such as ``"25ms"``, of a site whose speed is 1. Muon adds to it.
     transport
         ``sites`` if the job is given its sites, which stripe messages over several TCP streams.
         ``group`` if its nodes are the ranks of one process group, with one stream a pair.

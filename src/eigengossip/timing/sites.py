@@ -26,13 +26,15 @@ Facts: TypeAlias = Mapping[str, Any]
 _SPELT = [field.replace("_", "-") for field in FIELDS]
 _EARTH_KM = 6371.0
 _DEGREES = {"latitude": 90, "longitude": 180}
-_NUMBERS = {"speed": 1, "hourly": 1, "mtu": 1, "window": 8, "memory_rate": 8}  # 8 for bits to bytes
+_BYTES = dict.fromkeys(("window", "memory_rate", "gpu_memory"), 8)  # which are read as bits
+_NUMBERS = {"speed": 1, "hourly": 1, "mtu": 1} | _BYTES
 # The kinds of unit that a field may have, and the size of the unit of a number alone.
 _UNITS: dict[str, tuple[tuple[str, ...], float]] = {
     "uplink": (("rate", "size"), 1e6),
     "goodput": (("rate", "size"), 1e6),
     "window": (("size",), 8.0),
     "memory_rate": (("rate",), 8.0),
+    "gpu_memory": (("size",), 8e9),
     "egress": (("price", "money"), 1.0),
     "hourly": (("money",), 1.0),
 }
@@ -60,6 +62,8 @@ class Site:
         The bytes of its largest packet.
     memory_rate
         The bytes a second of one array that its device adds to another.
+    gpu_memory
+        The bytes of each of its GPUs.
     """
 
     name: str
@@ -72,6 +76,7 @@ class Site:
     mtu: float | None = None
     memory_rate: float | None = None
     listen: str | None = None
+    gpu_memory: float | None = None
 
     @property
     def dials_out(self) -> bool:

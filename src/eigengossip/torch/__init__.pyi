@@ -1,6 +1,7 @@
 from .frameworks.lightning import GossipCallback
 from .frameworks.trainer import GossipTrainer
 from .models.architectures import lenet, mlp
+from .models.hugging_face import layout
 from .models.language import gpt
 from .models.linear import on_device
 from .models.neural import problem
@@ -32,6 +33,7 @@ __all__ = [
     "gpt",
     "hidden_matrices",
     "join",
+    "layout",
     "lenet",
     "load_checkpoint",
     "merge",

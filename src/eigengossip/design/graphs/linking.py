@@ -25,7 +25,9 @@ from eigengossip.design.networks import (
 )
 from eigengossip.design.result import Design, Measures
 from eigengossip.design.time_limit import Progress, TimeLimit
-from eigengossip.design.weighting.for_algorithm import AlgorithmGoal
+from eigengossip.design.weighting.for_loss import goal_of
+from eigengossip.theory.loss.formula import PARAMETERS, ROUNDS
+from eigengossip.core.limits import choice
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
@@ -41,6 +43,9 @@ def graph(
     degree: int | None = None,
     edges: int | None = None,
     algorithm: Algorithm | str | None = None,
+    objective: str | None = None,
+    rounds: int = ROUNDS,
+    parameters: int = PARAMETERS,
     directed: bool = False,
     required: Any = None,
     labels: Any = None,
@@ -63,6 +68,8 @@ def graph(
         The most links at a node, and the most in all. At least one is needed.
     algorithm
         Weigh the links for this algorithm's noise gain, and judge each graph by that.
+    objective, rounds, parameters
+        As for `weights`. With ``loss``, `loss_gap` takes the place of the algorithm's noise gain.
     directed
         Let messages go one way, which mixes better for the same number of them. A node then sends
         at most ``degree`` and receives as many. All pairs must be allowed, with no other limit.
@@ -110,9 +117,10 @@ def graph(
     needed = links[:0] if required is None else _required(allowed, required)
     if directed:
         _require_one_way(allowed, limited=edges is not None or len(needed) > 0)
-    if algorithm is not None and (directed or shares is not None):
+    kind = choice("objective", objective or "noise", ("noise", "loss"))
+    if (own := algorithm is not None or kind == "loss") and (directed or shares is not None):
         raise ValueError("A design for an algorithm has two-way links and no labels; drop one.")
-    goal = None if algorithm is None else AlgorithmGoal.of(algorithm, allowed)
+    goal = goal_of(kind, algorithm, allowed, rounds, parameters) if own else None
     timer = TimeLimit(time_limit, progress)
     notes: list[str] = []
 
@@ -138,7 +146,7 @@ def graph(
         {} if shares is None else {"label_bias": partial(label_bias, labels=shares)}
     )
     if goal:
-        measures, notes = {"algorithm_noise_gain": goal.value}, notes + goal.notes
+        measures, notes = {goal.measure: goal.value}, notes + goal.notes
     return Design.of(gossip, timer, baselines, notes=notes, measures=measures)
 
 

@@ -14,6 +14,7 @@ from eigengossip.design.networks import metropolis_weights
 from eigengossip.design.time_limit import Step
 from eigengossip.design.weighting import objective
 from eigengossip.design.weighting.for_algorithm import AlgorithmGoal
+from eigengossip.design.weighting.for_loss import LossGoal
 from eigengossip.design.weighting.objective import Noise
 from eigengossip.design.weighting.polytope import Polytope
 from eigengossip.gossip.network import strengths
@@ -34,7 +35,7 @@ def improve(
     push: Array | None,
     effort: float,
     generator: Generator,
-    goal: AlgorithmGoal | None = None,
+    goal: AlgorithmGoal | LossGoal | None = None,
 ) -> Iterator[Step]:
     """Yield connected sets of links with their weights, given such sets to start from.
 
@@ -62,7 +63,7 @@ def improve(
 
 
 def polish(
-    n: int, links: Indices, push: Array | None = None, goal: AlgorithmGoal | None = None
+    n: int, links: Indices, push: Array | None = None, goal: AlgorithmGoal | LossGoal | None = None
 ) -> Iterator[Step]:
     """Yield ever better weights for these links."""
     start = metropolis_weights(n, links)

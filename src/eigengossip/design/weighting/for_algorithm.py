@@ -40,6 +40,7 @@ class AlgorithmGoal:
     algorithm: Algorithm
     rules: list["_ModeGain"]
     notes: list[str]
+    measure = "algorithm_noise_gain"
 
     @classmethod
     def of(cls, given: Algorithm | str, network: Network) -> "AlgorithmGoal":
@@ -90,9 +91,9 @@ class _ModeGain:
     of: Callable[[Array], Array]
 
     def minimise(self, allowed: Polytope, start: Array, tolerance: float) -> Iterator[Step]:
-        """Descend from the start, made as much lazier as it takes to be stable."""
-        evaluate = partial(self._point, allowed.n, allowed.links)
-        first = next((share * start for share in _SHRINKINGS if evaluate(share * start)), start)
+        """Descend from the start."""
+        evaluate = partial(sum_over_modes, self.of, allowed.n, allowed.links)
+        first = stable_start(evaluate, start)
         best, bend = Step(math.inf, start), None if allowed.signed else self._least_bend
         for weights, point in descend(evaluate, allowed.step, first, _STALLED):
             fall = point.value
@@ -115,13 +116,20 @@ class _ModeGain:
         least = float(np.diff(stable, 2).min() / rates[0] ** 2)
         return 0.45 * least if least > 0 else None
 
-    def _point(self, n: int, links: Indices, weights: Array) -> Point | None:
-        rates, modes = np.linalg.eigh(dense_matrix(links, -weights, strengths(n, links, weights)))
-        rates, modes = rates[1:], modes[:, 1:]
-        below, at, above = values = self.of(np.outer(1 + _DIFFERENCE * np.arange(-1, 2), rates))
-        if rates[0] < 1e-10 or not np.isfinite(values).all():
-            return None
-        step = _DIFFERENCE * rates
-        slopes, bends = (above - below) / (2 * step), np.abs(above + below - 2 * at) / step**2
-        gradient, root = (forms(modes * it @ modes.T, links) for it in (slopes, np.sqrt(bends)))
-        return Point(float(at.sum()) / n, gradient / n, (root**2 + 1e-9) / n)
+
+def stable_start(evaluate: Callable[[Array], Point | None], start: Array) -> Array:
+    """Return some weights, made as much lazier as it takes to be stable."""
+    return next((share * start for share in _SHRINKINGS if evaluate(share * start)), start)
+
+
+def sum_over_modes(of: Callable[[Array], Array], n: int, links: Indices, weights: Array) -> Point | None:
+    """Return the sum of a function over the rates of ``I - W``, over n, unless it is infinite."""
+    rates, modes = np.linalg.eigh(dense_matrix(links, -weights, strengths(n, links, weights)))
+    rates, modes = rates[1:], modes[:, 1:]
+    below, at, above = values = of(np.outer(1 + _DIFFERENCE * np.arange(-1, 2), rates))
+    if rates[0] < 1e-10 or not np.isfinite(values).all():
+        return None
+    step = _DIFFERENCE * rates
+    slopes, bends = (above - below) / (2 * step), np.abs(above + below - 2 * at) / step**2
+    gradient, root = (forms(modes * it @ modes.T, links) for it in (slopes, np.sqrt(bends)))
+    return Point(float(at.sum()) / n, gradient / n, (root**2 + 1e-9) / n)

@@ -23,6 +23,8 @@ from eigengossip.design.result import Design
 from eigengossip.design.time_limit import Progress, Step, TimeLimit
 from eigengossip.design.weighting import interior
 from eigengossip.design.weighting.for_algorithm import AlgorithmGoal
+from eigengossip.design.weighting.for_loss import LossGoal, goal_of
+from eigengossip.theory.loss.formula import PARAMETERS, ROUNDS
 from eigengossip.design.weighting.goals import DENSE_NODES, NAMES, Goal
 from eigengossip.design.weighting.polytope import Polytope
 from eigengossip.gossip.build import Topology, topology
@@ -45,6 +47,8 @@ def weights(
     *,
     objective: str | None = None,
     algorithm: Algorithm | str | None = None,
+    rounds: int = ROUNDS,
+    parameters: int = PARAMETERS,
     problem: Problem | Constants | None = None,
     batch_size: int = 1,
     damping: float = 1.0,
@@ -66,9 +70,12 @@ def weights(
     objective
         ``noise`` is Q, and ``gap`` is ``(1 - p) / p``, which gives the fastest mixing. ``blend`` is
         the paper's ``sigma^2 Q + zeta^2 (1 - p) / p^2``. The default is ``noise``, or ``blend`` if
-        there is a problem.
+        there is a problem. ``loss`` is `loss_gap`, on up to 1,000 nodes and without a proof.
     algorithm
-        Minimise this algorithm's noise gain in place of Q, on up to 2,000 nodes.
+        Minimise this algorithm's noise gain in place of Q, on up to 2,000 nodes. For ``loss``, it
+        is the one that trains, by default ``muloco``.
+    rounds, parameters
+        For ``loss``, as for `loss_gap`.
     problem, batch_size
         The source of sigma and zeta: `Constants`, or a problem to measure them on.
     damping
@@ -96,18 +103,20 @@ def weights(
     >>> round(weights("star:8", signed=True).noise_gain, 3)
     1.336
     """
-    kind = choice("objective", objective or ("noise" if problem is None else "blend"), NAMES)
+    kind = choice("objective", objective or ("noise" if problem is None else "blend"), [*NAMES, "loss"])
     given = network_of(network, "A design of weights", MAX_NODES)
     n, links, seed = given.n, given.links, whole("seed", seed, 0, MAX_SEED)
     tolerance = (1e-4 if n <= _SMALL else 1e-2) if tolerance is None else tolerance
     number("tolerance", tolerance, positive=True)
     timer = TimeLimit(time_limit, progress)
-    if algorithm is not None or not given.complete:
+    if algorithm is not None or kind == "loss":
+        if kind not in ("noise", "loss") or problem is not None or damping != 1:
+            raise ValueError("An algorithm's gain or loss is the whole objective; leave the others out.")
+        _require_size(given, "noise", signed)
+        own = goal_of(kind, algorithm, given, rounds, parameters)
+        return _for_algorithm(given, own, signed, start, tolerance, timer)
+    if not given.complete:
         _require_size(given, kind, signed)
-    if algorithm is not None:
-        if kind != "noise" or problem is not None or damping != 1:
-            raise ValueError("An algorithm's gain is the whole objective; leave the others out.")
-        return _for_algorithm(given, algorithm, signed, start, tolerance, timer)
     goal, notes = Goal.of(kind, damping, problem, n, batch_size, seed)
     measures = {"objective": goal.value} if kind == "blend" or damping < 1 else {}
     baselines = partial(_baselines, given, kind, signed)
@@ -135,18 +144,18 @@ def weights(
 
 def _for_algorithm(
     network: Network,
-    algorithm: Algorithm | str,
+    goal: AlgorithmGoal | LossGoal,
     signed: bool,
     start: Topology | None,
     tolerance: float,
     timer: TimeLimit,
 ) -> Design:
-    goal, n, links = AlgorithmGoal.of(algorithm, network), network.n, network.links
+    n, links = network.n, network.links
     first = metropolis_weights(n, links) if start is None else _warm(network, start, signed)
     best = timer.best(goal.search(n, links, signed, first, tolerance), first, n)
     gossip = weighted(f"optimal for {goal.algorithm.name}", network, links, best.solution)
     baselines = partial(_baselines, network, "algorithm", signed)
-    measures = {"algorithm_noise_gain": goal.value}
+    measures = {goal.measure: goal.value}
     design = Design.of(gossip, timer, baselines, notes=goal.notes, measures=measures)
     return _proved(design, best.gap, tolerance) if best.gap < math.inf else design
 

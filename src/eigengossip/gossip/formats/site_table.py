@@ -101,7 +101,7 @@ def beside_links(
 ) -> dict[int, dict[int, str]]:
     """Return, for the column of each end of a link, the columns that describe the site there.
 
-    Those are the source's goodput, TCP settings, memory rate and address, as `probe` writes
+    Those are the source's goodput, TCP settings, memory and address, as `probe` writes
     them, and coordinates that are named as in ``src_lat``.
     """
     found: dict[int, dict[int, str]] = {end: {} for end in ends}
@@ -119,6 +119,7 @@ def beside_links(
             or (field == "congestion" and not any(map(is_amount, cells)))
             or folded(name) in ("address", "listen", "mtu")
             or field == "memory_rate"
+            or (field == "gpu_memory" and folded(first) == "gpu")
         ):
             found[ends[0]][column] = "goodput" if field == "uplink" else str(field)
     return {end: fields for end, fields in found.items() if fields}

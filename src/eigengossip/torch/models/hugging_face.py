@@ -64,7 +64,7 @@ class Named:
         """Return its trainable tensors, without making them."""
         with self._loading() as library, torch.device("meta"):
             model = library.AutoModelForCausalLM.from_config(self.config(), **_NO_CODE)
-        return layout_of(model, {k: p for k, p in model.named_parameters() if p.requires_grad})
+        return layout(model)
 
     def tokenizer(self) -> Any:
         """Return its tokenizer, or None if it is a local one that has none."""
@@ -97,6 +97,25 @@ class Named:
                 f"Cannot load {self.name} as a causal language model ({reason}); give a name on "
                 "the hub, a folder or a config.json."
             ) from error
+
+
+def layout(model: nn.Module | str) -> Layout:
+    """Return the trainable tensors of a model and their type, for the ``parameters`` of a plan.
+
+    For ``hf:NAME``, they come from its configuration, and no weights are loaded.
+
+    Examples
+    --------
+    >>> found = layout(nn.Linear(3, 2).bfloat16())
+    >>> found.width, found.itemsize
+    (8, 2)
+    """
+    if not isinstance(model, nn.Module):
+        return Named.of(model).layout()
+    named = {key: p for key, p in model.named_parameters() if p.requires_grad}
+    return replace(
+        layout_of(model, named), itemsize=max((p.itemsize for p in named.values()), default=4)
+    )
 
 
 def is_causal(model: Any) -> bool:

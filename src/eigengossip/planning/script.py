@@ -1,0 +1,65 @@
+"""The lines that set up a plan's optimisers in the user's own script."""
+
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.parts import optimizers
+from eigengossip.algorithms.parts.muon import Muon
+from eigengossip.planning.candidate import Candidate
+from eigengossip.planning.options import ALONE, DDP
+
+_ONE = "local = [torch.optim.{}(model.parameters(), lr=lr{})]"
+_MUON = """hidden = hidden_matrices(model)
+others = [p for p in model.parameters() if p not in set(hidden)]
+local = [
+    torch.optim.Muon(hidden, lr=lr, adjust_lr_fn="match_rms_adamw"),
+    torch.optim.AdamW(others, lr=lr, weight_decay=0.1),
+]"""
+_OPTIMIZERS = (
+    (optimizers.AdamW, _ONE.format("AdamW", "")),
+    (optimizers.Adam, _ONE.format("Adam", "")),
+    (optimizers.Nesterov, _ONE.format("SGD", ", momentum=0.9, nesterov=True")),
+    (optimizers.Momentum, _ONE.format("SGD", ", momentum=0.9")),
+    (Muon, _MUON),
+    (optimizers.Optimizer, _ONE.format("SGD", "")),
+)
+_DDP = """torch.distributed.init_process_group()
+model = torch.nn.parallel.DistributedDataParallel(model)
+model.register_comm_hook(None, fp16_compress_hook)"""
+_COSINE = """
+
+def cosine(step):
+    return min((step + 1) / (0.05 * steps), (1 + math.cos(math.pi * step / steps)) / 2)
+
+"""
+
+
+def script(best: Candidate, path: str, learning_rate: float | None, *, scheduled: bool) -> str:
+    """Return code that needs a ``model``. A ``scheduled`` job has a length and a cosine."""
+    machines, own = best.option.machines, Composed.of(best.definition).optimizer
+    muon, gossips = isinstance(own, Muon), best.baseline not in (DDP, ALONE)
+    lines = [*["import math"] * scheduled, "import torch"]
+    if best.baseline == DDP:
+        hooks = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
+        lines.append(f"from {hooks} import fp16_compress_hook")
+    if names := ["GossipOptimizer"] * gossips + ["hidden_matrices"] * muon:
+        lines.append(f"from eigengossip.torch import {', '.join(names)}")
+    lines += ["", *[f"steps = {best.rounds_to_target:.0f}"] * scheduled]
+    if learning_rate:
+        lines.append(f"lr = {learning_rate:g}")
+    else:
+        # The best rates of the runs that `loss_gap` is fitted to fall about so with the size.
+        guess = 0.4 * (1 + muon) * machines.parameters ** (-1 / 3)
+        lines.append(f"lr = {guess:.1g}  # YOUR_LEARNING_RATE. Tune this guess for a new model.")
+    lines += [_DDP] * (best.baseline == DDP)
+    lines.append(next(code for kind, code in _OPTIMIZERS if isinstance(own, kind)))
+    if gossips:
+        flags = "".join(f", {it}=True" for it in ("survive", "offload") if getattr(machines, it))
+        lines.append(f"optimizer = GossipOptimizer(model, local, {path!r}{flags})")
+    if scheduled and gossips:
+        lines += [_COSINE, "schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, cosine)"]
+        lines.append("# Step the optimizer and the schedule while optimizer.rounds < steps.")
+    elif scheduled:
+        lines += [
+            _COSINE,
+            "schedules = [torch.optim.lr_scheduler.LambdaLR(it, cosine) for it in local]",
+        ]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""What a way to train costs a language model in loss."""

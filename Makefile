@@ -19,7 +19,8 @@ QUICK := algorithms data formats gossip problems protocol spectral test_d*.py te
 
 demo: $(VENV)/.package
 	$(BIN)/eigengossip plan examples/latencies.csv --site-table examples/sites.csv \
-		--no-route Oregon,Singapore --parameters 1.3B --compute 2s -o demo
+		--no-route Oregon,Singapore --parameters 1.3B --compute 2s --rounds 25k \
+		--gpu-memory 80GB --survive -o demo
 
 quick: $(VENV)/.test
 	$(BIN)/python $(PYTEST) -m "not slow" $(addprefix tests/,$(QUICK))
@@ -51,9 +52,11 @@ newest: $(VENV)/.compatibility
 benchmarks: $(VENV)/.benchmarks
 	for name in kernel traced scaling analysis forecasts forecasts_linearised networks \
 		weights designs designs_trained \
-		plans ranks round_times language_speed compiled exchanges sites sites_trained memory pretrained faults speeds checks chaos_cases protocol_cases; do \
+		plans ranks language_speed compiled exchanges sites sites_trained memory pretrained faults speeds checks chaos_cases protocol_cases; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
+	$(BIN)/python benchmarks/loss/fit.py
+	$(BIN)/python benchmarks/round_times.py out/times
 	$(BIN)/python benchmarks/language.py out/language
 	$(BIN)/python benchmarks/outer_step.py out/outer-step
 	$(BIN)/python benchmarks/designs_language.py out/designs

@@ -61,6 +61,7 @@ nav:
       - how-to/sweeps.md
   - Background:
       - explanation/noise-gain.md
+      - explanation/loss-gap.md
       - explanation/paper.md
       - explanation/proofs.md
       - explanation/training-results.md

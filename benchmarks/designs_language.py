@@ -31,15 +31,18 @@ def study(network, out):
     settings |= {"evaluations": 1, "threads": 1}
     out /= network.partition(":")[0]
     rates = [0.008, 0.016, 0.032]
-    (best,) = eg.simulate(network, problem, step_size=rates, out=out / "tuning", **settings).summary()
+    (best,) = eg.simulate(
+        network, problem, step_size=rates, out=out / "tuning", **settings
+    ).summary()
     settings |= {"step_size": best.step_size, "seeds": range(1, 6)}
     sweep = eg.simulate(contenders, problem, out=out / "seeds", **settings)
     usual = sweep.summary()[0].test_loss
     gaps = {name: eg.loss_gap(it, **job, **size).value for name, it in contenders.items()}
+    names = {row.label: row.topology for row in sweep.summary()}
     for it in sweep.differences("Metropolis", "test_loss"):
-        promised = (1 + gaps[it.topology]) / (1 + gaps["Metropolis"]) - 1
+        promised = (1 + gaps[names[it.label]]) / (1 + gaps["Metropolis"]) - 1
         real = f"{100 * it.mean / usual:+.2f} ± {100 * (it.high - it.mean) / usual:.2f}"
-        yield f"`{network}`", f"{usual:.3f}", it.topology, f"{100 * promised:+.2f}", real
+        yield f"`{network}`", f"{usual:.3f}", names[it.label], f"{100 * promised:+.2f}", real
 
 
 if __name__ == "__main__":

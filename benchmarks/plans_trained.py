@@ -3,8 +3,8 @@
 It resumes from the folder, and ends after a stage if one is named: ``plan`` or ``simulate``. A plan
 takes the model's size alone. The simulator, which real sites follow, tunes each way's learning rate
 and finds the steps that it needs. Real sites then run the script that the plan prints: all of it
-for the recommendation, and enough to time each baseline. A gradient is padded to a fixed time, as on
-an accelerator.
+for the recommendation, and enough to time each baseline. A gradient is padded to a fixed time, as
+on an accelerator.
 """
 
 import math
@@ -106,13 +106,17 @@ def simulated(folder, gossip, algorithm, steps, target=None):
     found = {steps: losses[rate]}
     while target:  # The loss is nearly a power of the steps.
         near = sorted(found, key=lambda it: abs(found[it] - target))[:2]
-        slope = np.diff(np.log([[it, found[it]] for it in near]), axis=0) if near[1:] else [[1, -0.1]]
-        needed = near[0] * (target / found[near[0]]) ** (1 / np.clip(slope[0][1] / slope[0][0], -0.2, -0.05))
+        slope = (
+            np.diff(np.log([[it, found[it]] for it in near]), axis=0) if near[1:] else [[1, -0.1]]
+        )
+        needed = near[0] * (target / found[near[0]]) ** (
+            1 / np.clip(slope[0][1] / slope[0][0], -0.2, -0.05)
+        )
         if abs(needed / near[0] - 1) < 0.06 or len(found) > 3:
             return rate, losses[rate], needed
-        found[next_ := period * math.ceil(needed / period)] = loss(next_, rate)
-        if len(near) == len(found):  # A whole number of periods comes no closer.
+        if (length := period * math.ceil(needed / period)) in found:
             return rate, losses[rate], needed
+        found[length] = loss(length, rate)
     return rate, losses[rate], steps
 
 
@@ -131,13 +135,18 @@ def trained(network, jobs, site):
         model, gossips, step, began = scope["model"], scope.get("optimizer"), 0, None
         optimizers = [gossips] if gossips else scope["local"]
         while step < last:
-            start, batch = time.perf_counter(), windows[torch.randint(len(windows), MODEL[3:], generator=draws)]
+            start, batch = (
+                time.perf_counter(),
+                windows[torch.randint(len(windows), MODEL[3:], generator=draws)],
+            )
             began = began or (step >= first and (start, step))
             loss = cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
             waits = "DistributedDataParallel" in script  # Its one bucket leaves at the end.
             if not waits:
                 loss.backward()
-            time.sleep(max(0, start + PAD / network.speeds[site] - 0.002 * waits - time.perf_counter()))
+            time.sleep(
+                max(0, start + PAD / network.speeds[site] - 0.002 * waits - time.perf_counter())
+            )
             if waits:
                 loss.backward()
             for each in *optimizers, *scope.get("schedules", [scope.get("schedule")]):
@@ -149,7 +158,9 @@ def trained(network, jobs, site):
             gossips.close(average=True)
         elif waits:
             torch.distributed.destroy_process_group()
-        found.append((pace, torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy()))
+        found.append(
+            (pace, torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy())
+        )
         for key in own:
             del os.environ[key]
     return found
@@ -197,7 +208,11 @@ def main(folder, stage=None):
     plans = {(name, job): planned(folder, name, JOBS[job]) for name, job in product(NETWORKS, JOBS)}
     if stage == "plan":
         for key, plan in plans.items():
-            print(key, *(f"{it.name}: {it.seconds_to_target:.1f}" for it in contestants(plan)), sep="\n  ")
+            print(
+                key,
+                *(f"{it.name}: {it.seconds_to_target:.1f}" for it in contestants(plan)),
+                sep="\n  ",
+            )
         return
     ddp = eg.topology(f"complete:{N}"), eg.algorithm("ddp,optimizer=adamw")
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
@@ -207,12 +222,32 @@ def main(folder, stage=None):
         for (name, job), plan in plans.items():
             for each in contestants(plan):
                 option, steps = each.option, round(each.rounds_to_target / (each.option.haste or 1))
-                gossip = eg.topology(option.gossip.matrix()) if option.gossip.period == 1 else option.gossip
-                runs.setdefault((name, job), {})[each] = run(gossip, option.algorithm, steps, targets[job])
+                gossip = (
+                    eg.topology(option.gossip.matrix())
+                    if option.gossip.period == 1
+                    else option.gossip
+                )
+                runs.setdefault((name, job), {})[each] = run(
+                    gossip, option.algorithm, steps, targets[job]
+                )
         runs = {key: {each: it.result() for each, it in own.items()} for key, own in runs.items()}
     if stage != "simulate":
-        header = ["Job", "Way", "Loss: promised, real", "Seconds: promised, real", "To the target", "Against the plan"]
-        print_table(header, (row for key, plan in plans.items() for row in rows(folder, *key, plan, targets[key[1]], runs[key])))
+        header = [
+            "Job",
+            "Way",
+            "Loss: promised, real",
+            "Seconds: promised, real",
+            "To the target",
+            "Against the plan",
+        ]
+        print_table(
+            header,
+            (
+                row
+                for key, plan in plans.items()
+                for row in rows(folder, *key, plan, targets[key[1]], runs[key])
+            ),
+        )
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ WAYS = {
 
 
 class Setting(NamedTuple):
-    """The one-way latency is one for all, or those of the pairs. The rate may be each site's own."""
+    """The one-way latency may be given for each pair, and the rate for each site."""
 
     sites: int
     milliseconds: Any
@@ -56,7 +56,9 @@ class Setting(NamedTuple):
 
     @property
     def name(self):
-        spans = (" to ".join(f"{v:,}" for v in sorted({np.min(it), np.max(it)})) for it in self[1:3])
+        spans = (
+            " to ".join(f"{v:,}" for v in sorted({np.min(it), np.max(it)})) for it in self[1:3]
+        )
         return "{}, {} ms, {} Mbit/s".format(self.sites, *spans)
 
 
@@ -136,7 +138,9 @@ def measured(folder, setting, how):
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         work = partial(how, setting, table)
-        path.write_bytes(pickle.dumps(on_sites(work, setting.latencies, setting.mbit, 1e6, setting.mtu)))
+        path.write_bytes(
+            pickle.dumps(on_sites(work, setting.latencies, setting.mbit, 1e6, setting.mtu))
+        )
     return eg.read_links(table), pickle.loads(path.read_bytes())
 
 

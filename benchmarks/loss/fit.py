@@ -115,7 +115,7 @@ class Runs:
         return np.array([self.predicted(x), self.logs(x)[self.other], away])
 
     def fit(self, used, start=MEANS):
-        """Return the likeliest weights. Small models count half, and their large misses linearly."""
+        """Return the likeliest weights. A small model counts half, and its outliers less."""
         small = self.sizes[self.own] < formula.PARAMETERS
         scales = (0.007 + 0.1 * np.abs(self.measured)) / (2 - small)
 

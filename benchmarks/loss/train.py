@@ -71,7 +71,7 @@ def final_loss(model, topology, algorithm, rounds, rate, seed=0):
 
 
 def rows_of(case):
-    model, topology, algorithm, rounds = case
+    model, _, algorithm, _ = case
     start = 0.016 if "adamw" in algorithm and not algorithm.startswith("ddp") else 0.032
     losses = tuned(lambda rate: final_loss(*case, rate), start)
     size = problem(*model[:3]).settings()["parameters"]

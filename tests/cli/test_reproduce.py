@@ -42,8 +42,13 @@ def test_the_language_experiment_ranks_as_scipy_does(cli, monkeypatch):
     pytest.importorskip("torch")
     specs = ["complete:4", "ring:4", "line:4", "star:4", "one-peer-exp:4"]
     monkeypatch.setattr(language, "TOPOLOGIES", specs)
+    monkeypatch.setattr(language, "STAR", "star:4")
+    monkeypatch.setattr(language, "RING", "ring:4")
     (result,) = cli("reproduce language --quick -o out --json").rows
     table = pd.read_csv("out/language.csv")
+    losses = table.set_index("topology").test_loss
+    said = f"less the ring's is {losses['star:4'] - losses['ring:4']:+.3f}"
+    assert said in cli("reproduce language --quick -o out").out
     found = [it for it in result["findings"] if it["measure"] in table]
     assert len(found) == 6
     for it in found:

@@ -35,14 +35,17 @@ def plan():
     return eg.plan(eg.read_links(continents(bandwidth_mbit=200)), **LARGE)
 
 
-def test_it_gives_what_can_be_known_and_no_loss(plan, tmp_path):
+def test_it_gives_what_can_be_known_and_no_learning_rate(plan, tmp_path):
     eg.save_plan(plan, tmp_path)
     stored = json.loads((tmp_path / "plan.json").read_text())
     assert stored["training"] == {"algorithm": plan.best.algorithm}
-    assert (plan.basis, stored["plan"]["target"]) == ("costs", None)
+    assert (plan.basis, *stored["plan"]["target"].values()) == ("costs", "rounds_of_ddp", 25_000)
     for each in stored["plan"]["candidates"]:
-        assert each["step_size"] is each["rounds_to_target"] is None
-        assert each["compute_share"] == pytest.approx(2 / each["seconds_per_round"])
+        assert each["step_size"] is None
+        computing = each["compute_share"] * each["seconds_per_round"]
+        assert (
+            2.05 < computing < 2.3 if "muon" in each["algorithm"] else computing == pytest.approx(2)
+        )
         assert each["dollars_per_day"] == pytest.approx(each["bytes_per_day"] * 1e-12)
     assert "YOUR_LEARNING_RATE" in (tmp_path / "report.html").read_text()
 
@@ -53,17 +56,16 @@ def test_it_gives_what_can_be_known_and_no_loss(plan, tmp_path):
     )
 
 
-def test_no_option_is_both_as_quick_as_the_recommendation_and_of_lower_gain(plan):
-    _, paces, gains = map(np.array, zip(*plan.considered, strict=True))
-    assert plan.best.seconds_per_round <= 1.1 * paces.min()
-    assert plan.best.algorithm_noise_gain <= 1.011 * gains[paces <= 1.1 * paces.min()].min()
+def test_no_option_is_quicker_to_the_target_than_the_recommendation(plan):
+    _, paces, steps = map(np.array, zip(*plan.considered, strict=True))
+    assert plan.best.seconds_to_target == pytest.approx((paces * steps).min())
     assert plan.speedups.keys() > {"DiLoCo", "DDP", "all-reduce", "ring"}
 
 
 def test_where_links_cost_nothing_a_baseline_is_recommended_in_the_first_words():
     plan = eg.plan(eg.read_links(3, latency=0, bandwidth="1000Gbit"), **LARGE)
     assert plan.best.algorithm_noise_gain == pytest.approx(0, abs=1e-9)
-    assert plan.reason.startswith("DDP, a baseline, is best")
+    assert plan.reason.startswith("DDP, Muon, a baseline, is best")
     assert [line.split()[-2] for _, line in plan.commands()] == ["0", "1", "2"]
 
 
@@ -126,9 +128,10 @@ def test_an_algorithm_that_was_named_is_listed():
 
 
 def test_a_job_that_cannot_survive_has_no_outages(plan):
-    directed = replace(
-        plan.best, gossip=eg.topology("one-peer-exp:5"), definition=eg.algorithm("dsgd")
+    option = replace(
+        plan.best.option, gossip=eg.topology("one-peer-exp:5"), algorithm=eg.algorithm("dsgd")
     )
+    directed = replace(plan.best, option=option)
     assert plan.outages
     assert replace(plan, candidates=(directed,)).outages == ()
 

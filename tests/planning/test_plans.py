@@ -214,7 +214,7 @@ def test_plans_bring_their_problem_and_no_costs():
         ({"simulate": False}, "--parameters"),
         ({"optimizer": "adam", "algorithm": "tracking"}, "its own optimiser"),
         ({"optimizer": "lion"}, "lion"),
-        ({"optimizer": "sgd,adam", "parameters": 10**9}, "Only a simulation"),
+        ({"optimizer": "sgd,adam", "problem": eg.Constants(noise=1)}, "Theory cannot"),
         ({"compute": "soon"}, "compute"),
         ({"compute": 0.025}, "needs a unit"),
         ({"problem": eg.Constants(noise=1), "batch_size": 64}, "whole minibatch"),

@@ -39,7 +39,7 @@ def test_the_page_loads_nothing_and_holds_everything(page, plan):
     assert page.inner_text("h1") == f"Recommended: {plan.recommended}"
     assert page.locator("#candidates tbody tr").count() == len(plan.candidates)
     assert page.locator("figure > svg").count() == 5
-    assert f"lr={plan.best.step_size})" in page.inner_text("#script")
+    assert f"lr = {plan.best.step_size:g}\n" in page.inner_text("#script")
 
 
 def test_names_stay_text(page):

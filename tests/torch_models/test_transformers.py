@@ -70,7 +70,10 @@ def test_real_ranks_train_it_as_the_simulator_does(folder):
 
 @pytest.mark.parametrize(
     ("kind", "sizes", "due"),  # as Llama 7B and distilgpt2 have
-    [("LlamaConfig", {}, 6_738_415_616), ("GPT2Config", {"n_layer": 6}, 81_912_576)],
+    [
+        ("LlamaConfig", {"dtype": "bfloat16"}, 6_738_415_616),
+        ("GPT2Config", {"n_layer": 6}, 81_912_576),
+    ],
 )
 def test_a_plan_takes_a_large_models_size_from_its_configuration(
     kind, sizes, due, tmp_path, capsys
@@ -81,7 +84,10 @@ def test_a_plan_takes_a_large_models_size_from_its_configuration(
             ["plan", "2", "--model", f"hf:{tmp_path / 'config.json'}", "--compute", "2s", "--json"]
         )
     assert stop.value.code == 0
-    assert json.loads(capsys.readouterr().out)["parameters"] == due
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["parameters"] == due
+    assert f"numbers of {16 if 'dtype' in sizes else 32} bits" in " ".join(plan["notes"])
+    assert all(it["loss_gap"] >= 0 <= it["loss_gap_error"] for it in plan["candidates"])
 
 
 def test_what_cannot_be_loaded_or_fed_is_refused(folder, tmp_path):

@@ -100,7 +100,9 @@ def graph(
     degree: Degree = None,
     edges: Annotated[int | None, _design("The most links in all.")] = None,
     algorithm: Algorithm = None,
-    objective: Annotated[str | None, _design("noise (the default), or loss of a language model.")] = None,
+    objective: Annotated[
+        str | None, _design("noise (the default), or loss of a language model.")
+    ] = None,
     rounds: Rounds = 2000,
     parameters: Parameters = 3_300_000,
     directed: Annotated[

@@ -115,7 +115,7 @@ def plan(
     Example: `eigengossip plan 4 --latency 50ms --parameters 1.3B --compute 2s -o plan`
 
     For a large language model it estimates the time to the loss of DDP. With data, candidates are
-    trained in the simulator. With `--noise` or `--heterogeneity` instead, they are ranked by theory.
+    trained in the simulator. With `--noise` or `--heterogeneity`, they are ranked by theory.
     """
     if out and out.is_file():
         raise ValueError(f"{out} is a file; give -o a folder, for plan.json and report.html.")
@@ -179,7 +179,10 @@ def _print(result: eg.Plan, path: str) -> None:
             print("Those are the worst. The report and --json have all.")
     if lines[-1][1].endswith("train.py"):
         print(
-            f"\nPut this in train.py, after the model is made:\n\n{result.script(path)}\n\nThen run:"
+            "\nPut this in train.py, after the model is made:",
+            result.script(path),
+            "Then run:",
+            sep="\n\n",
         )
     else:
         print(f"\nWith a copy of {printable(path)} at each site, run:")

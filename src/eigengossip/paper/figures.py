@@ -111,7 +111,9 @@ def against_measures(title: str, rows: list[Row], findings: list[Row]) -> "Figur
                     _errorbar(axes, _column(own, key), own, metric, style)
                 for row in rows:
                     if (name := row["topology"].removesuffix(":16")) in ("star", "ring"):
-                        axes.annotate(name, (row[key], row[metric]), (3, 3), textcoords="offset points")
+                        axes.annotate(
+                            name, (row[key], row[metric]), (3, 3), textcoords="offset points"
+                        )
                 if key == "noise_gain":  # which is 0 on the complete graph
                     axes.set_xscale("symlog", linthresh=0.1, linscale=0.3)
                     axes.set_xticks([0, 0.2, 0.5, 1, 2, 5], ["0", "0.2", "0.5", "1", "2", "5"])

@@ -61,13 +61,17 @@ def _star_against_ring(rows: list[Row], sweep: eg.Sweep) -> Iterator[str]:
     named = {row["topology"]: row for row in rows}
     if not named.keys() >= {STAR, RING}:
         return
-    star, ring = named[STAR], named[RING]
+    star, ring, labels = named[STAR], named[RING], {it.label: it.topology for it in sweep.summary()}
+    wider, noisier = (
+        ring["inverse_gap"] / star["inverse_gap"],
+        star["noise_gain"] / ring["noise_gain"],
+    )
     for it in sweep.differences(RING, "test_loss"):
-        if it.topology == STAR:
+        if labels[it.label] == STAR:
             yield (
-                f"The star has {ring['inverse_gap'] / star['inverse_gap']:.2g} times the ring's gap, "
-                f"and {star['noise_gain'] / ring['noise_gain']:.2g} times its Q. Paired by seed, its "
-                f"test loss less the ring's is {it.mean:+.3f} ({it.low:+.3f} to {it.high:+.3f})."
+                f"The star has {wider:.2g} times the ring's gap, and {noisier:.2g} times its Q. "
+                f"Paired by seed, its test loss less the ring's is {it.mean:+.3f} "
+                f"({it.low:+.3f} to {it.high:+.3f})."
             )
 
 

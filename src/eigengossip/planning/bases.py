@@ -1,4 +1,4 @@
-"""The three ways to rank what a search lists: by the models of cost and loss, by theory and by simulation."""
+"""The three ways to rank a search: by the models of cost and loss, by theory and by simulation."""
 
 import math
 from dataclasses import dataclass, field, replace

@@ -1,12 +1,13 @@
-"""The choice for a language model that is not trained: the least price to the loss that DDP reaches.
+"""The choice for a language model that is not trained: the lowest price of the loss of DDP.
 
-The price is that of a step times the steps that the model of `loss_gap` says are needed.
+That price is the price of a step, times the steps that the model of `loss_gap` says are needed.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,12 @@ from eigengossip.planning.search import Graph, Search
 from eigengossip.planning.trials import local_search
 from eigengossip.spectral.estimate import Estimate
 from eigengossip.theory.loss.model import LossModel
+from eigengossip.theory.stability import instability
 
 #: The outer rates and momenta to try, in the order of how far they carry.
 _OUTER = (1, 0.1), (1, 0.3), (1, 0.5), (1, 0.6), (1, 0.7), (1, 0.8), (0.7, 0.9)
 _CODECS = "none", "bfloat16", "int4", "int2"  # the least lossy first
-_FRAGMENTS = 8
+_FRAGMENTS, _USUAL_EVERY = 8, 4
 _WORTHWHILE = 1.02  # the factor that a codec, a delay or fragments must save on a step
 _WITHIN = 1.5  # times the lowest price, beyond which an option is not listed
 _LEAST_EXCHANGES = 6  # in a job, as in the shortest that were measured
@@ -34,7 +36,7 @@ _LENGTHS = np.geomspace(0.25, 4, 17)  # of an outlook, relative to the steps tha
 
 @dataclass
 class LossSearch:
-    """Options, each with the steps after which it has the loss of ``reference`` after ``rounds``."""
+    """Options, with the steps that each needs for the loss of ``reference`` after ``rounds``."""
 
     reference: Option
     rounds: int
@@ -43,12 +45,12 @@ class LossSearch:
     def run(self, searches: list[Search]) -> None:
         """Try the baselines in each search, and then gossip in those whose optimiser did best."""
         leads = {}
-        for search in searches:
-            if not (search.by_clock or search.machines.offload):
+        for search in (it for it in searches if not it.by_clock):
+            if search.plain:
                 self._add(search.all_reduce, search.ddp, *search.alone)
-            found = [it for every in self._gaps(search) if (it := self._diloco(search, every))]
-            leads[search] = min((not it.cost.fits, self.total(it)) for it in found or [search.ddp])
-        optimizer = min(searches, key=leads.__getitem__).optimizer
+            found = [self._diloco(search, every) for every in self._rare(search)]
+            leads[search] = min((not it.cost.fits, self.total(it)) for it in found)
+        optimizer = min(leads, key=leads.__getitem__).optimizer
         for search in searches:
             if search.machines.offload and self._fits_without_offload:
                 continue
@@ -56,7 +58,9 @@ class LossSearch:
                 self._add(*search.options())
             elif search.optimizer == optimizer:
                 self._explore(search)
-        if best := next((it for it in self.ranked() if it.parts.outer and it.runnable), None):
+        if best := next(
+            (it for it in self.ranked() if it.runnable and it.baseline not in (DDP, ALONE)), None
+        ):
             self._alike(best, searches)
 
     def total(self, option: Option) -> float:
@@ -72,21 +76,18 @@ class LossSearch:
 
     def shortlist(self) -> list[Candidate]:
         """Return the best of each baseline, of each rule that was named, and of a few graphs."""
-        ranked, kept = self.ranked(), dict[Any, Option]()
+        ranked, kept, graphs = self.ranked(), dict[Any, Option](), dict[str, Option]()
         for it in ranked:
             if it.baseline:
                 kept.setdefault((it.baseline, it.baseline == DDP and it.parts.optimizer), it)
             elif not isinstance(it.parts.rule, DSGD):
                 kept.setdefault(it.parts.rule, it)
-            elif self.total(it) <= _WITHIN * self.total(ranked[0]) or not self._graphs(kept):
-                if it.runnable and self._graphs(kept) < _LISTED:
-                    kept.setdefault(it.topology, it)
-        best, *rest = kept.values()
-        return [self._candidate(it) for it in (best, *sorted(rest, key=self.total))]
-
-    @staticmethod
-    def _graphs(kept: dict[Any, Option]) -> int:
-        return sum(isinstance(key, str) for key in kept)
+            elif it.runnable and (not graphs or self.total(it) <= _WITHIN * self.total(ranked[0])):
+                graphs.setdefault(it.topology, it)
+        rest = [
+            it for it in (*kept.values(), *islice(graphs.values(), _LISTED)) if it is not ranked[0]
+        ]
+        return [self._candidate(it) for it in (ranked[0], *sorted(rest, key=self.total))]
 
     @cached_property
     def _target(self) -> float:
@@ -112,13 +113,16 @@ class LossSearch:
             self.needed[option] = steps if math.isinf(steps) else _whole(steps, option.gap)
 
     def _gaps(self, search: Search) -> list[int]:
-        return [it for it in search.gaps if _LEAST_EXCHANGES * it <= self.rounds] or search.gaps[:1]
+        return [it for it in search.gaps if _LEAST_EXCHANGES * it <= self.rounds] or [
+            search.gaps[0]
+        ]
 
-    def _diloco(self, search: Search, every: int) -> Option | None:
+    def _rare(self, search: Search) -> list[int]:
+        return [it for it in self._gaps(search) if it > 1] or [_USUAL_EVERY]
+
+    def _diloco(self, search: Search, every: int) -> Option:
         """Add all-reduce with its best outer step. With the target's optimiser, that is DiLoCo."""
-        if every == 1 or search.by_clock:
-            return None
-        published = search.optimizer == self.reference.keys and not search.machines.offload
+        published = search.optimizer == self.reference.keys and search.plain
         outer = self._tuned(search, search.everyone, every, {})[1]
         self._add(
             found := search.composed(search.everyone, every, DILOCO if published else None, **outer)
@@ -130,16 +134,15 @@ class LossSearch:
         search = next(it for it in searches if it.optimizer == best.keys and not it.by_clock)
         timing = best.parts.timing
         search = replace(search, machines=replace(search.machines, offload=best.machines.offload))
-        for every in self._gaps(search):
-            keys = {"compress": str(best.parts.codec or "none")}
-            keys |= _timing(min(timing.fragments, every), every * timing.delay // best.gap)
-            if every > 1:
-                keys |= self._tuned(search, search.everyone, every, keys)[1]
-                self._add(search.composed(search.everyone, every, ALIKE, **keys))
+        for every in self._rare(search):
+            keys: dict[str, Any] = {"compress": str(best.parts.codec or "none")}
+            keys |= _timing(min(timing.fragments, every), -(-every * timing.delay // best.gap))
+            keys |= self._tuned(search, search.everyone, every, keys)[1]
+            self._add(search.composed(search.everyone, every, ALIKE, **keys))
 
     def _explore(self, search: Search) -> None:
         for graph in search.every_graph:
-            if graph.gossip.name in BASELINES and graph is not search.everyone:
+            if search.plain and graph.gossip.name in BASELINES and graph is not search.everyone:
                 self._add(search.composed(graph, 1, graph.gossip.name))
             if not search.allows(graph):
                 continue
@@ -182,7 +185,9 @@ class LossSearch:
         def steps(rule: str, index: int) -> tuple[float]:
             if not 0 <= index < len(_OUTER):
                 return (math.inf,)
-            outer = dict(zip(("outer_lr", "outer_momentum"), _OUTER[index], strict=True))
+            outer: dict[str, Any] = dict(
+                zip(("outer_lr", "outer_momentum"), _OUTER[index], strict=True)
+            )
             outer = {"outer": rule, **outer, "outer_anneal": "true"} if every > 1 else {}
             parts = search.algorithm(graph, every, **keys, **outer)
             model = LossModel.of(graph.gossip, parts, search.machines.parameters)
@@ -193,7 +198,14 @@ class LossSearch:
         rules = ["mixed"] if graph is search.everyone else ["local"] + ["mixed"] * (not coarse)
         for rule in rules:
             local_search(len(_OUTER) // 2, partial(steps, rule))
-        return min(found.values(), key=lambda it: it[0])
+        # A job refuses an outer step that is unstable, which the loss hardly shows at its edge.
+        return next(
+            (steps, outer)
+            for steps, outer in sorted(found.values(), key=lambda it: it[0])
+            if outer.get("outer") != "mixed"
+            or graph is search.everyone
+            or not instability(search.algorithm(graph, every, **outer), graph.gossip)
+        )
 
     def _candidate(self, option: Option) -> Candidate:
         model, reference, steps = option.loss, self.reference.loss, self.needed[option]

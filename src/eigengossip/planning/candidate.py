@@ -18,7 +18,7 @@ _UNKNOWN = Estimate(math.nan, math.nan)
 
 
 class Outlook(NamedTuple):
-    """Estimates for jobs of several lengths: the final loss over the target less 1, and its error."""
+    """For jobs of several lengths: the estimated loss over the target less 1, and its error."""
 
     seconds: Array
     excess: Array

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.options import changed, keys_of
@@ -84,7 +86,10 @@ class Option:
         """The algorithm as real sites take it."""
         if self.haste is None:
             return self.algorithm
-        return algorithm(self.algorithm, every=f"{self.gap * self.cost.seconds:.3g}s", delay=0)
+        seconds = np.format_float_positional(
+            self.gap * self.cost.seconds, 3, fractional=False, trim="-"
+        )
+        return algorithm(self.algorithm, every=f"{seconds}s", delay=0)
 
     @property
     def keys(self) -> dict[str, Any]:

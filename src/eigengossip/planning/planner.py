@@ -279,8 +279,8 @@ def _machines(
     of_size = "" if parameters else f" ({how[0]}; --parameters)"
     of_time = "" if compute is not None else f" ({how[1]}; --compute)"
     notes.append(
-        f"A model is {machines.parameters:,} numbers of {8 * itemsize} bits{of_size}, and a minibatch "
-        f"takes a node {duration(machines.compute)}{of_time}."
+        f"A model is {machines.parameters:,} numbers of {8 * itemsize} bits{of_size}, and a "
+        f"minibatch takes a node {duration(machines.compute)}{of_time}."
     )
     if machines.transport == "sites" and not all(site.congestion for site in links.sites):
         device = "a GPU" if machines.has_gpus else "one CPU core"
@@ -306,7 +306,8 @@ def _on_losses(found: bases.Ranking, searches: list[Search], rounds: int) -> Ite
     if not machines.has_gpus:
         return
     if not any(site.gpu_memory for site in machines.links.sites):
-        yield f"Each GPU is assumed to hold {volume(best.memory_bytes)} and the activations; --gpu-memory checks that."
+        size = volume(best.memory_bytes)
+        yield f"Each GPU is assumed to hold {size} and the activations; --gpu-memory checks that."
     sites = machines.links.sites
     if slow := [it.name for it in sites if (it.memory_rate or math.inf) < _CPU_RATE]:
         gpus = tuple(replace(it, memory_rate=None) if it.name in slow else it for it in sites)

@@ -20,6 +20,8 @@ def reason(plan: "Plan") -> Iterator[str]:
     best = plan.best
     if plan.status == "interrupted":
         yield "The search was interrupted, and this is the best until then."
+    elif best.baseline == ALIKE:
+        yield f"{DILOCO}, a baseline, is best here once it has these parts: no gossip did better."
     elif best.baseline:
         yield f"{_called(best)}, a baseline, is best here: nothing else did better."
     elif alike := next((it for it in plan.baselines.values() if _as_good(plan, it)), None):
@@ -49,9 +51,9 @@ def method(plan: "Plan") -> str:
     )
     if plan.basis == "costs":
         return (
-            f"{said} Nothing was trained. The loss gap is the estimated loss above that of DDP with "
-            "the same optimiser and steps, if both are tuned and the data are IID. ± is a standard "
-            "error of that model, and leaves out the error of the time model."
+            f"{said} Nothing was trained. The loss gap is the estimated loss above that of DDP "
+            "with the same optimiser and steps, if both are tuned and the data are IID. ± is a "
+            "standard error of that model, and leaves out the error of the time model."
         )
     said += " Gains are exact unless they have an error, and leave out the rounding of int4."
     if plan.basis == "theory":

@@ -85,6 +85,11 @@ class Search:
         """Whether no site waits for a slower one."""
         return self.haste is not None
 
+    @property
+    def plain(self) -> bool:
+        """Whether its sites run as a baseline's do: in step, and with all state on the GPU."""
+        return not (self.by_clock or self.machines.offload)
+
     def with_clock(self) -> "Search":
         """Return the search in which each site takes as many steps as it can."""
         links = self.machines.links
@@ -120,7 +125,7 @@ class Search:
         """Each site on its own, unless that costs nothing, as when only egress has a price."""
         links, method = self.machines.links, _named("dsgd", **self.optimizer)
         for site, own in enumerate(links.sites):
-            name = ", ".join([f"{own.name} alone", *self._words])
+            name = ", ".join(["site " * own.name.isdecimal() + f"{own.name} alone", *self._words])
             gossip = plain(name, replace(graphs.complete(1), names=(own.name,)))
             cost = cost_alone(self.machines, site, method)
             if own.hourly or not self.dollars:
@@ -267,7 +272,7 @@ class Search:
     def composed(
         self, graph: Graph, every: int, baseline: str | None = None, **keys: Any
     ) -> Option:
-        """Return an option of some keys. If they name no outer rule, it is that of the lower gain."""
+        """Return the option of some keys. The default outer rule is that of the lower gain."""
         keys = {key: value for key, value in keys.items() if value not in ("none", None)}
         words = _every(every) + [it.format(keys[key]) for key, it in _WORDS.items() if key in keys]
         rule = graph.rule

@@ -10,7 +10,7 @@ import numpy as np
 
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.core.arrays import Array, Indices
-from eigengossip.core.limits import MAX_SEED, number, whole
+from eigengossip.core.limits import MAX_SEED, choice, number, whole
 from eigengossip.design.graphs import permutations
 from eigengossip.design.graphs.labels import label_bias, shares_of
 from eigengossip.design.networks import (
@@ -26,11 +26,10 @@ from eigengossip.design.networks import (
 from eigengossip.design.result import Design, Measures
 from eigengossip.design.time_limit import Progress, TimeLimit
 from eigengossip.design.weighting.for_loss import goal_of
-from eigengossip.theory.loss.formula import PARAMETERS, ROUNDS
-from eigengossip.core.limits import choice
 from eigengossip.gossip.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
+from eigengossip.theory.loss.formula import PARAMETERS, ROUNDS
 
 MAX_NODES = 2000
 _NAME = "designed graph"

@@ -122,7 +122,9 @@ def stable_start(evaluate: Callable[[Array], Point | None], start: Array) -> Arr
     return next((share * start for share in _SHRINKINGS if evaluate(share * start)), start)
 
 
-def sum_over_modes(of: Callable[[Array], Array], n: int, links: Indices, weights: Array) -> Point | None:
+def sum_over_modes(
+    of: Callable[[Array], Array], n: int, links: Indices, weights: Array
+) -> Point | None:
     """Return the sum of a function over the rates of ``I - W``, over n, unless it is infinite."""
     rates, modes = np.linalg.eigh(dense_matrix(links, -weights, strengths(n, links, weights)))
     rates, modes = rates[1:], modes[:, 1:]

@@ -54,8 +54,8 @@ class LossGoal:
                 f"The loss of {algorithm.name} does not follow from the eigenvalues of W, so it "
                 "cannot be designed for; use muloco or diloco."
             )
-        said = f"The loss gap is an estimate for {algorithm.name}, {rounds:,} steps and {parameters:,} parameters."
-        notes = [said]
+        job = f"{algorithm.name}, {rounds:,} steps and {parameters:,} parameters"
+        notes = [f"The loss gap is an estimate for {job}."]
         if parts.outer and algorithm is not asked:
             notes.append(f"The design is for outer={parts.outer.rule}, so train with that.")
         return cls(algorithm, rounds, LossModel.of(gossip, parts, parameters), quadratics, notes)
@@ -70,8 +70,15 @@ class LossGoal:
         """Yield ever better weights. The objective is not convex, so there is no bound."""
 
         def evaluate(weights: Array) -> Point | None:
-            points = {k: sum_over_modes(it.of_modes, n, links, weights) for k, it in self.quadratics.items()}
-            return self._chained({k: it for k, it in points.items() if it}) if all(points.values()) else None
+            points = {
+                k: sum_over_modes(it.of_modes, n, links, weights)
+                for k, it in self.quadratics.items()
+            }
+            return (
+                self._chained({k: it for k, it in points.items() if it})
+                if all(points.values())
+                else None
+            )
 
         first = stable_start(evaluate, start)
         for weights, point in descend(evaluate, Polytope(n, links, signed).step, first, _STALLED):
@@ -87,12 +94,18 @@ class LossGoal:
 
         value, steps = gap(), {key: _DIFFERENCE * (1 + it) for key, it in errors.items()}
         slopes = {key: (gap(**{key: errors[key] + it}) - value) / it for key, it in steps.items()}
-        gradient, curvature = (sum(slopes[key] * it[k] for key, it in points.items()) for k in (1, 2))
+        gradient, curvature = (
+            sum(slopes[key] * it[k] for key, it in points.items()) for k in (1, 2)
+        )
         return Point(value, gradient, curvature)  # type: ignore[arg-type]
 
 
 def goal_of(
-    objective: str, algorithm: Algorithm | str | None, network: Network, rounds: int, parameters: int
+    objective: str,
+    algorithm: Algorithm | str | None,
+    network: Network,
+    rounds: int,
+    parameters: int,
 ) -> AlgorithmGoal | LossGoal:
     """Return an algorithm's noise gain, or its ``loss``."""
     if objective == "noise" and algorithm is not None:

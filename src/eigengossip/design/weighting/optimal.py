@@ -24,7 +24,6 @@ from eigengossip.design.time_limit import Progress, Step, TimeLimit
 from eigengossip.design.weighting import interior
 from eigengossip.design.weighting.for_algorithm import AlgorithmGoal
 from eigengossip.design.weighting.for_loss import LossGoal, goal_of
-from eigengossip.theory.loss.formula import PARAMETERS, ROUNDS
 from eigengossip.design.weighting.goals import DENSE_NODES, NAMES, Goal
 from eigengossip.design.weighting.polytope import Polytope
 from eigengossip.gossip.build import Topology, topology
@@ -34,6 +33,7 @@ from eigengossip.gossip.weights import best_constant, max_degree
 from eigengossip.problems.constants import Constants
 from eigengossip.problems.task import Problem
 from eigengossip.theory.analysis import eigenvalues
+from eigengossip.theory.loss.formula import PARAMETERS, ROUNDS
 
 MAX_NODES = 200_000
 MAX_LINKS = 3_000_000
@@ -103,7 +103,9 @@ def weights(
     >>> round(weights("star:8", signed=True).noise_gain, 3)
     1.336
     """
-    kind = choice("objective", objective or ("noise" if problem is None else "blend"), [*NAMES, "loss"])
+    kind = choice(
+        "objective", objective or ("noise" if problem is None else "blend"), [*NAMES, "loss"]
+    )
     given = network_of(network, "A design of weights", MAX_NODES)
     n, links, seed = given.n, given.links, whole("seed", seed, 0, MAX_SEED)
     tolerance = (1e-4 if n <= _SMALL else 1e-2) if tolerance is None else tolerance
@@ -111,7 +113,9 @@ def weights(
     timer = TimeLimit(time_limit, progress)
     if algorithm is not None or kind == "loss":
         if kind not in ("noise", "loss") or problem is not None or damping != 1:
-            raise ValueError("An algorithm's gain or loss is the whole objective; leave the others out.")
+            raise ValueError(
+                "An algorithm's gain or loss is the whole objective; leave the others out."
+            )
         _require_size(given, "noise", signed)
         own = goal_of(kind, algorithm, given, rounds, parameters)
         return _for_algorithm(given, own, signed, start, tolerance, timer)

@@ -56,7 +56,7 @@ class Dynamics(NamedTuple):
 
 @cache
 def fitted() -> dict[str, Any]:
-    """Return the ``weights`` of the constants, those of the ``error``, and the ``jobs`` measured."""
+    """Return the constants' ``weights``, those of the ``error``, and the ``jobs`` measured."""
     return dict(json.loads(files(__package__).joinpath("fitted.json").read_text("utf-8")))
 
 
@@ -129,5 +129,5 @@ def standard_error(weights: Any, level: Any, gap: Any, away: Any) -> Any:
 
 
 def _saturated(value: Any, most: Any) -> Any:
-    """An optimiser that scales its steps bounds what would grow without end on a quadratic."""
+    """Bound what grows without end on a quadratic, as an optimiser that scales its steps does."""
     return most - most / (1 + value / most)

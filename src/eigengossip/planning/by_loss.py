@@ -130,15 +130,15 @@ class LossSearch:
         return found
 
     def _alike(self, best: Option, searches: list[Search]) -> None:
-        """Add DiLoCo with an option's optimiser, codec, fragments and share of delay."""
+        """Add DiLoCo with an option's parts, and its delay in steps or as a share of a period."""
         search = next(it for it in searches if it.optimizer == best.keys and not it.by_clock)
-        timing = best.parts.timing
         search = replace(search, machines=replace(search.machines, offload=best.machines.offload))
+        timing, codec = best.parts.timing, {"compress": str(best.parts.codec or "none")}
         for every in self._rare(search):
-            keys: dict[str, Any] = {"compress": str(best.parts.codec or "none")}
-            keys |= _timing(min(timing.fragments, every), -(-every * timing.delay // best.gap))
-            keys |= self._tuned(search, search.everyone, every, keys)[1]
-            self._add(search.composed(search.everyone, every, ALIKE, **keys))
+            for delay in sorted({min(timing.delay, every), -(-every * timing.delay // best.gap)}):
+                keys: dict[str, Any] = codec | _timing(min(timing.fragments, every), delay)
+                keys |= self._tuned(search, search.everyone, every, keys)[1]
+                self._add(search.composed(search.everyone, every, ALIKE, **keys))
 
     def _explore(self, search: Search) -> None:
         for graph in search.every_graph:

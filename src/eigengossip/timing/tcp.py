@@ -21,7 +21,11 @@ _SECONDS_A_MESSAGE = 1e-4  # of a node's own time, in Python and Gloo
 _CONTENTION, _MOST_CONTENTION = 0.03, 0.15  # of an uplink's rate, lost for each message beyond two
 _QUEUE = 0.05  # the seconds of a burst that an uplink holds before it drops packets
 _RECOVERY_CUBIC = 1.75  # the round trips that it loses for each doubling of a longer burst
-_BBR_LOSES, _RECOVERY_BBR = 0.7, 0.7  # in round trips: from what burst, and how many at most
+# Sites' messages that share a link each take all of it for their own, and overflow its queue.
+_CROWDED_BURST = 0.2  # the seconds of a burst from which that is likely
+_CROWDED_TRIPS, _CROWDED_SHARE = 1.2, 0.45  # what it loses: round trips, and a share of its time
+_CROWDED_PACED = 0.6  # the seconds of a burst over which that share fades, as it is paced
+_CROWDED_CUBIC = 0.85  # the share of those losses under CUBIC
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +36,8 @@ class Messages:
     ----------
     seconds_a_byte
         At its share of the narrowest uplink or link on its way.
+    crowded
+        From 0 for a message that has that link to itself, to 1 for one with half of it or less.
     setup
         The seconds that its sender needs to post all its messages.
     streams, paced
@@ -47,6 +53,7 @@ class Messages:
     latencies: Array
     round_trips: Array
     seconds_a_byte: Array
+    crowded: Array
     setup: Array
     streams: Array
     paced: Array
@@ -66,6 +73,9 @@ class Messages:
         at_ends = np.maximum(sending[senders], receiving[receivers])
         relayed, relays = stops[: len(senders)] != receivers, starts[len(senders) :]
         at_ends[relayed] = np.maximum(at_ends[relayed], np.maximum(sending, receiving)[relays])
+        narrowest = np.minimum.reduceat(links.capacities[paths.indices], paths.indptr[:-1])
+        alone = np.minimum(narrowest, np.minimum(links.rates[senders], links.rates[receivers]))
+        seconds_a_bit = np.maximum(on_the_way, at_ends)
         latencies = links.latencies[senders, receivers]
         trips = latencies + links.latencies[receivers, senders]
 
@@ -83,7 +93,8 @@ class Messages:
             senders=senders,
             latencies=latencies,
             round_trips=trips,
-            seconds_a_byte=8 * np.maximum(on_the_way, at_ends),
+            seconds_a_byte=8 * seconds_a_bit,
+            crowded=(alone * seconds_a_bit - 1).clip(0, 1),
             setup=_SECONDS_A_MESSAGE * out[senders],
             streams=streams,
             paced=paced,
@@ -105,15 +116,18 @@ class Messages:
         steady = np.maximum(on_wire, trips * (stripe / flight - 1))
 
         pacing = trips * (1 - first / _FIRST_PACKETS / stripe) / _BBR_GAIN
-        losses = _RECOVERY_BBR * (on_wire - _BBR_LOSES * trips).clip(0, trips)
-        bbr = np.maximum(steady, pacing) + losses
+        bbr = np.maximum(steady, pacing)
 
         queues = streams * flight * self.seconds_a_byte / _QUEUE
         recovery = _RECOVERY_CUBIC * np.log2(1 + queues) * (queues - 0.5).clip(0, 1)
         recovery *= not self.between_sites
         halvings = (interval - steady - trips * (1 + recovery)) // (trips + _LEAST_TIMEOUT)
         cubic = steady + trips * np.maximum(recovery, np.minimum(halvings, np.log2(flight / first)))
-        return np.where(self.paced, bbr, cubic) + self.setup
+
+        likely = self.between_sites * self.crowded * -np.expm1(-((on_wire / _CROWDED_BURST) ** 2))
+        lost = _CROWDED_TRIPS * trips + _CROWDED_SHARE * on_wire * np.exp(-on_wire / _CROWDED_PACED)
+        overflow = likely * lost * np.where(self.paced, 1, _CROWDED_CUBIC)
+        return np.where(self.paced, bbr, cubic) + overflow + self.setup
 
     def ring_durations(self, size: float, buckets: float) -> Array:
         """Return the same for one hop of Gloo's ring, which awaits its receiver after each window.

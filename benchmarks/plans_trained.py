@@ -114,7 +114,7 @@ def simulated(folder, gossip, algorithm, steps, target=None):
         )
         if abs(needed / near[0] - 1) < 0.06 or len(found) > 3:
             return rate, losses[rate], needed
-        if (length := period * math.ceil(needed / period)) in found:
+        if (length := period * math.ceil(min(needed, 2 * near[0]) / period)) in found:
             return rate, losses[rate], needed
         found[length] = loss(length, rate)
     return rate, losses[rate], steps
@@ -182,7 +182,7 @@ def real(folder, network, plan, rates):
         sites = network.run(partial(trained, network, [jobs[it] for it in ways]), detours=detours)
         for each, own in zip(ways, zip(*sites, strict=True), strict=True):
             pace = (min if each.baseline == ALONE else max)(it for it, _ in own)
-            found[each.name] = pace, task.evaluate(own[0][1][None]).test_loss
+            found[each.name] = pace, task.measure(torch.tensor(own[0][1])[None], {}).test_loss
     return found
 
 

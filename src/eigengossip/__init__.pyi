@@ -8,7 +8,7 @@ from .algorithms.parts.outer import OuterStep
 from .algorithms.presets import algorithm
 from .algorithms.round import Round
 from .experiments.settings import load_experiment
-from .gossip.build import topology
+from .gossip.building.build import topology
 from .gossip.core import Gossip
 from .gossip.formats.writer import save_topology
 from .gossip.same_gap import same_gap
@@ -41,11 +41,11 @@ from .simulation.sweeps.simulate import Interrupted, simulate
 from .simulation.tuning import Difference
 from .spectral.estimate import Estimate
 from .theory.analysis import Analysis, analyze, eigenvalues
-from .theory.forecasts import Forecast, forecast
-from .theory.guarantees import Bounds, Guarantee, bounds
+from .theory.bounds.guarantees import Bounds, Guarantee, bounds
+from .theory.bounds.rates import Rate
+from .theory.forecasting.forecasts import Forecast, forecast
 from .theory.loss.model import loss_gap
 from .theory.measures import effective_neighbours, neglia_alpha, tracking_noise_gain
-from .theory.rates import Rate
 from .timing.links import Links, Site, read_links
 from .timing.rounds import seconds_per_round
 from .version import __version__

@@ -129,6 +129,20 @@ def test_few_bits_are_stable_under_dilocos_momentum(gossip, codec, rule, train):
     assert abs(train(Curved(8), gossip, spec, 0.1, 1200).parameters()).max() < 3000
 
 
+@pytest.mark.parametrize("codec", ["int2", "sign"])
+@pytest.mark.parametrize("gossip", ["ring:4,directed", "ring:16,directed", "one-peer-exp:8"])
+def test_few_bits_are_stable_on_one_way_links_if_one_entry_outweighs_its_block(gossip, codec):
+    sizes = np.append(1.0, np.full(63, 0.01))
+    noise = eg.objective(
+        loss=lambda x: np.ones(len(x)),
+        gradient=lambda x, rng: sizes * rng.normal(size=x.shape),
+        start=np.zeros(64),
+    )
+    algorithm = f"dsgd,compress={codec}"
+    (run,) = eg.simulate(gossip, noise, algorithm=algorithm, step_size=1, rounds=2000).runs
+    assert run.curve.final.consensus_error < 2000  # which nodes that never exchange would have
+
+
 def test_a_mixed_step_that_few_bits_make_unstable_is_named():
     method = eg.algorithm("diloco,every=2,outer=mixed,compress=sign")
     assert "a finer codec" in instability(method, eg.topology("ring:8"))

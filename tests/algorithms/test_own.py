@@ -30,7 +30,7 @@ class Plain(eg.Algorithm):
 
 class Pulling(eg.Algorithm):
     def step(self, x, gradient, state, now):
-        return now.descend(x, gradient) + now.pull(x), state
+        return now.descend(x, gradient) + now.correction(x), state
 
 
 @pytest.mark.parametrize("own", [ByIndex(), ByCounter()])
@@ -83,14 +83,11 @@ def test_relaysum_finds_the_minimiser_that_skewed_data_keep_dsgd_from(train, bow
     assert errors[0] < errors[1] / 4
 
 
-@pytest.mark.parametrize(
-    ("early", "add"), [("ahead", "nudge"), ("early_message", "add_correction")]
-)
-def test_both_names_of_the_early_message_give_overlap(early, add, train):
+def test_an_early_message_gives_overlap(train):
     def step(self, x, gradient, state, now):
-        return getattr(now, add)(now.descend(x, gradient), x), state
+        return now.add_correction(now.descend(x, gradient), x), state
 
-    own = type("Own", (eg.Algorithm,), {"step": step, early: lambda self, x: x})()
+    own = type("Own", (eg.Algorithm,), {"step": step, "early_message": lambda self, x: x})()
     task = eg.quadratic().task(8, 0, 1, np.dtype(float))
     assert_allclose(*(train(task, "ring:8", it, 0.1, 9).parameters() for it in (own, "overlap")))
     links, size = eg.read_links(8, bandwidth="100Mbit"), {"parameters": 10**6, "compute": "1s"}

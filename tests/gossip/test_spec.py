@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import eigengossip as eg
-from eigengossip.gossip.spec import FAMILIES
+from eigengossip.gossip.building.spec import FAMILIES
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ class Anchored(eg.Algorithm):
 
     def step(self, x, gradient, state, now):
         moved = now.mix(now.descend(x, gradient)) + 0.01 * now.uniform()
-        return moved + 0.1 * now.pull(x) + 0.1 * now.mix(x[:, :1] * now.step_size), state
+        return moved + 0.1 * now.correction(x) + 0.1 * now.mix(x[:, :1] * now.step_size), state
 
 
 class Sometimes(eg.Algorithm):
@@ -36,7 +36,7 @@ class Sometimes(eg.Algorithm):
 
     def step(self, x, gradient, state, now):
         x = now.descend(x, gradient)
-        return (now.nudge(x, eg.codec("int8")(x)) if now.index % 3 == 1 else x), state
+        return (now.add_correction(x, eg.codec("int8")(x)) if now.index % 3 == 1 else x), state
 
 
 ALGORITHMS = [

@@ -9,7 +9,7 @@ from brute_force import dense, gain_and_gap, metropolis
 import eigengossip as eg
 from eigengossip.spectral import estimate, impulse, lanczos
 from eigengossip.spectral.estimate import mean_of, sample_mean
-from eigengossip.theory import probing
+from eigengossip.theory.gains import probing
 
 
 def test_a_mean_comes_with_its_standard_error():

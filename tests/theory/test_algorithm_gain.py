@@ -11,7 +11,7 @@ from eigengossip.algorithms.composed import Composed
 from eigengossip.simulation.engines.stepwise import StepwiseEngine
 from eigengossip.simulation.recipe import Recipe
 from eigengossip.spectral import estimate
-from eigengossip.theory import monte_carlo
+from eigengossip.theory.gains import monte_carlo
 from eigengossip.theory.response import Response
 from eigengossip.theory.stability import affordable_gain, resolved
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import eigengossip as eg
-from eigengossip.theory import exact
-from eigengossip.theory.multiplicative import Dynamics, Landscape, landscape
+from eigengossip.theory.forecasting.multiplicative import Dynamics, Landscape, landscape
+from eigengossip.theory.gains import exact
 
 METRICS = ("train_loss", "node_loss", "consensus_error")
 

@@ -3,8 +3,9 @@ import pytest
 import twins
 
 import eigengossip as eg
-from eigengossip.theory import additive, exact
-from eigengossip.theory.multiplicative import max_step_size
+from eigengossip.theory.forecasting import additive
+from eigengossip.theory.forecasting.multiplicative import max_step_size
+from eigengossip.theory.gains import exact
 from eigengossip.theory.response import Response
 
 

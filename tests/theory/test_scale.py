@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import eigengossip as eg
-from eigengossip.theory import gain
+from eigengossip.theory.gains import gain
 from eigengossip.theory.measures import effective_neighbours, neglia_alpha, tracking_noise_gain
 
 N = 10**7

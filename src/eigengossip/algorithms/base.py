@@ -42,10 +42,6 @@ class Algorithm(ABC):
 
         A real rank sends that while it computes its gradient.
         """
-        return self.ahead(x)
-
-    def ahead(self, x: Rows) -> Message | None:
-        """Return None. A subclass may define its `early_message` under this name too."""
         return None
 
     def gossip(self, given: Gossip) -> Gossip:

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
+from eigengossip.algorithms.composition import Composition
 from eigengossip.algorithms.parts import feedback
 from eigengossip.algorithms.parts.codecs import Encoded
 from eigengossip.algorithms.parts.outer import Nesterov, OuterStep
@@ -21,9 +22,6 @@ from eigengossip.algorithms.rows import (
     zeros,
 )
 from eigengossip.algorithms.step_schedules import LEAST_STEP
-
-if TYPE_CHECKING:
-    from eigengossip.algorithms.composed import Composed
 
 #: A key of the state is ``exchange.M.F.NAME``, for fragment F of the M-th message of a round.
 PREFIX = "exchange."
@@ -52,7 +50,7 @@ def key_of(message: int, fragment: int, name: str = "") -> str:
     return f"{PREFIX}{message}.{fragment}.{name}"
 
 
-def by_fragment(algorithm: "Composed", x: Rows, name: str) -> State:
+def by_fragment(algorithm: Composition, x: Rows, name: str) -> State:
     """Return the entries of a state that hold a copy of some rows, cut as the model is."""
     if hasattr(x, "copies"):  # A real rank's parameters are no array.
         copies = x.copies()
@@ -67,7 +65,7 @@ class Exchanges:
     A round's first message is taken to be the model: it alone gets the outer step.
     """
 
-    def __init__(self, algorithm: "Composed", x: Rows, state: State, now: Round) -> None:
+    def __init__(self, algorithm: Composition, x: Rows, state: State, now: Round) -> None:
         if now.traffic is None:
             raise ValueError(f"{algorithm.name} runs in simulate, train and GossipOptimizer only.")
         self._algorithm, self._state, self._now, self._traffic = algorithm, state, now, now.traffic
@@ -78,7 +76,7 @@ class Exchanges:
             state |= by_fragment(algorithm, x, "anchor")
 
     @staticmethod
-    def start(algorithm: "Composed", x: Rows) -> State:
+    def start(algorithm: Composition, x: Rows) -> State:
         """Return the state before the first round."""
         key = "anchor" if algorithm.reduces else "initial"
         return by_fragment(algorithm, x, key) if algorithm.feeds_back else {}

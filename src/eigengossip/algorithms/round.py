@@ -99,14 +99,6 @@ class Round:
         """Return ``x + correction(message)``, which a real rank adds in one pass."""
         return x + self.correction(message)
 
-    def pull(self, message: Message) -> Rows:
-        """Return the `correction`, of which this is another name."""
-        return self.correction(message)
-
-    def nudge(self, x: Rows, message: Message) -> Rows:
-        """Call `add_correction`, of which this is another name."""
-        return self.add_correction(x, message)
-
     def swap(self, message: Message) -> Rows:
         """Send a row along each of the `edges`, and return the row that came the other way."""
         return self.start_swap(message)()

@@ -14,7 +14,7 @@ from eigengossip.core.limits import number, whole
 from eigengossip.io.display import figure
 from eigengossip.problems.task import Problem
 from eigengossip.report.canvas import check_format
-from eigengossip.theory.exact import require_spectrum
+from eigengossip.theory.gains.exact import require_spectrum
 
 _measure = groups.panel("Analysis")
 _MEASURES = {

@@ -11,12 +11,12 @@ from scipy.sparse.csgraph import minimum_spanning_tree
 
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import whole
-from eigengossip.gossip import graphs
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network, components
 from eigengossip.gossip.schedules import Cycle
+from eigengossip.gossip.topologies import graphs
 from eigengossip.gossip.weights import metropolis
 
 

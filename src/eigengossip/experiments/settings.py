@@ -17,9 +17,9 @@ from eigengossip.experiments.building import (
     own_algorithms,
     own_metrics,
 )
-from eigengossip.gossip.build import topology
+from eigengossip.gossip.building.build import topology
+from eigengossip.gossip.building.several import several
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.several import several
 from eigengossip.io.files import PathLike, text_of
 from eigengossip.problems.data.named import NAMES
 from eigengossip.problems.data.text import STDLIB

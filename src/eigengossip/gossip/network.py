@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components
 
 from eigengossip.core.arrays import Array, Indices, Sparse
 from eigengossip.core.limits import require_memory
-from eigengossip.gossip.listing import Listing
+from eigengossip.gossip.listings.listing import Listing
 from eigengossip.spectral.spectrum import ClosedForm, listed
 
 _BYTES_PER_LINK = 200  # the peak, while a mixing matrix is assembled

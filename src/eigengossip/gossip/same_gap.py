@@ -3,8 +3,8 @@
 import math
 
 from eigengossip.core.limits import number
-from eigengossip.gossip import options
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.building import options
+from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 
 _ROUNDING = 1e-9

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from eigengossip.gossip import graphs
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.schedules import Cycle, Degrees, Schedule
+from eigengossip.gossip.topologies import graphs
 
 _SAMPLE = 64  # rounds that tell what kind of gossip it is
 

@@ -17,6 +17,7 @@ _RATE = re.compile(
 )
 _MONEY = re.compile(r"(?:\$|usd)(?P<per> ?(?:/|per) ?gb)?|(?P<alone>/ ?gb|per gb)")
 _AMOUNT = re.compile(r"(\$?) ?([-+\u2212]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?)\s*(\D*)")
+_TIME = re.compile(r"(-?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(\D+)")
 _WORD = re.compile(r"[^\W_]+(?i:/s(?:ec(?:ond)?)?\b)?|\$")
 
 
@@ -70,6 +71,18 @@ def split_unit(cell: str) -> tuple[str, Unit] | None:
     unit = unit_of(match[1] + match[3])
     # A name such as 2b is no number of bits.
     return (match[2], unit) if unit and match[3].lower() != "b" else None
+
+
+def seconds_in(text: object) -> float | None:
+    """Return the seconds of a time with a unit, or None if the text is no such time.
+
+    >>> seconds_in("2s"), seconds_in("500 MS"), seconds_in("1.5min"), seconds_in(2)
+    (2.0, 0.5, 90.0, None)
+    """
+    if not (match := _TIME.fullmatch(str(text).strip().lower())):
+        return None
+    unit = Unit("time", 60.0, "min") if match[2] == "min" else unit_of(match[2])
+    return float(match[1]) * unit.size if unit and unit.kind == "time" else None
 
 
 def words(name: str) -> list[str]:

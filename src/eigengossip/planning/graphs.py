@@ -9,7 +9,7 @@ import numpy as np
 from eigengossip import design
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.design.networks import adopted, plain, spanning_tree
-from eigengossip.gossip.build import topology
+from eigengossip.gossip.building.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network, laplacian
 from eigengossip.timing.rounds import Machines

@@ -13,7 +13,7 @@ from eigengossip.algorithms.layout import Layout
 from eigengossip.algorithms.presets import Algorithms, algorithms, one_algorithm
 from eigengossip.algorithms.rules.dsgd import Baseline
 from eigengossip.core.limits import MAX_SEED, choice, number, require_memory, whole
-from eigengossip.gossip.build import Topology
+from eigengossip.gossip.building.build import Topology
 from eigengossip.io.display import duration, volume
 from eigengossip.planning import bases, sampling
 from eigengossip.planning.candidate import Candidate

@@ -2,20 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from eigengossip.io.display import duration, figure, money
 from eigengossip.planning.candidate import Candidate
 from eigengossip.planning.options import ALIKE, ALONE, DDP, DILOCO
 from eigengossip.planning.outages import MOST_LINKS
-
-if TYPE_CHECKING:
-    from eigengossip.planning.result import Plan
+from eigengossip.planning.shortlist import Shortlist
 
 _CLOSE = 0.05  # Prices that differ by less are as good as each other.
 
 
-def reason(plan: "Plan") -> Iterator[str]:
+def reason(plan: Shortlist) -> Iterator[str]:
     """Yield the sentences that say why."""
     best = plan.best
     if plan.status == "interrupted":
@@ -43,7 +40,7 @@ def reason(plan: "Plan") -> Iterator[str]:
         yield "That loss and its learning rate are not your model's: tune your own."
 
 
-def method(plan: "Plan") -> str:
+def method(plan: Shortlist) -> str:
     """Say what kind of number each one is."""
     said = (
         f"A shortlist from {len(plan.considered)} options. Times, bytes and memory are estimates. "
@@ -64,7 +61,7 @@ def method(plan: "Plan") -> str:
     )
 
 
-def outage_table(plan: "Plan") -> list[dict[str, str]]:
+def outage_table(plan: Shortlist) -> list[dict[str, str]]:
     """Return the whole job, each lost site, and each lost link, the worst first."""
     ranked = sorted(
         plan.outages,
@@ -81,7 +78,7 @@ def outage_table(plan: "Plan") -> list[dict[str, str]]:
     ]
 
 
-def on_outages(plan: "Plan") -> str:
+def on_outages(plan: Shortlist) -> str:
     """Introduce that table, or say why there is none."""
     if plan.best.baseline == ALONE:
         return "The loss of that one site stops this job."
@@ -100,7 +97,7 @@ def _gain(value: float | None) -> str:
     return "unstable" if value == math.inf else figure(value and round(value, 12), digits=3)
 
 
-def _as_good(plan: "Plan", each: Candidate) -> bool:
+def _as_good(plan: Shortlist, each: Candidate) -> bool:
     best = plan.best
     if not each.runnable:
         return False
@@ -111,7 +108,7 @@ def _as_good(plan: "Plan", each: Candidate) -> bool:
     return plan.price(each) <= (1 + max(noise, _CLOSE)) * plan.price(best)
 
 
-def _price(plan: "Plan", each: Candidate) -> str:
+def _price(plan: Shortlist, each: Candidate) -> str:
     if math.isinf(price := plan.price(each)):
         return "did not reach it"
     if plan.minimize == "dollars":
@@ -125,5 +122,5 @@ def _called(each: Candidate) -> str:
     return each.name if each.baseline in (DDP, ALONE) else str(each.baseline)
 
 
-def _workload(plan: "Plan") -> str:
+def _workload(plan: Shortlist) -> str:
     return " on ".join(str(plan.workload[key]) for key in ("model", "data") if key in plan.workload)

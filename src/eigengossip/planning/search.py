@@ -13,8 +13,8 @@ from eigengossip.algorithms.parts.outer import Nesterov
 from eigengossip.algorithms.parts.timing import Timing
 from eigengossip.algorithms.presets import algorithm
 from eigengossip.design.networks import plain
-from eigengossip.gossip import graphs
 from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.topologies import graphs
 from eigengossip.planning.graphs import METROPOLIS, Graphs
 from eigengossip.planning.options import (
     ALIKE,

@@ -14,10 +14,11 @@ from eigengossip.core.draws import Purpose
 from eigengossip.core.grids import grid_around
 from eigengossip.core.limits import number
 from eigengossip.problems import partitions
-from eigengossip.problems.data.dataset import Dataset
 from eigengossip.problems.data.load import Data, load_for
+from eigengossip.problems.linear_model import LinearModel
 from eigengossip.problems.metrics import Metrics
-from eigengossip.problems.partitions import Partition, Partitions, Shares
+from eigengossip.problems.optimum import NoMinimiser, loss_and_gradient, optimum
+from eigengossip.problems.partitions import Partitions, Shares
 from eigengossip.problems.task import DIVERGED, split_sample
 
 if TYPE_CHECKING:
@@ -30,16 +31,9 @@ _NODE_LOSS_PAIRS = 4096  # pairs of a node and an example
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LinearProblem:
-    """See `logistic` and `ridge`.
+class LinearProblem(LinearModel):
+    """See `logistic` and `ridge`."""
 
-    A model is a matrix of shape ``(outputs, features)`` whose last column is the intercept.
-    """
-
-    model: str
-    dataset: Dataset
-    l2: float
-    partition: Partition
     _designs: dict[np.dtype[Any], tuple["Design", "Design"]] = field(default_factory=dict)
 
     @property
@@ -52,17 +46,6 @@ class LinearProblem:
         """That of a model, which is one matrix."""
         return Layout.of({"weight": self.shape})
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        """The shape of one model."""
-        train, classes = self.dataset.train, self.dataset.classes
-        return len(classes) if classes else train.targets.shape[1], train.stored[0].size + 1
-
-    @cached_property
-    def weights(self) -> Array | None:
-        """Those of the training examples in the loss, or None if all are 1."""
-        return self.partition.weights(len(self.dataset.train))
-
     def designs(self, dtype: np.dtype[Any]) -> tuple["Design", "Design"]:
         """Return the training and test data in this precision. All nodes and runs share them."""
         from eigengossip.problems.tiles import Design
@@ -73,27 +56,6 @@ class LinearProblem:
                 Design(self.dataset.test, dtype),
             )
         return self._designs[dtype]
-
-    def targets(self, examples: Indices | slice, dtype: np.dtype[Any]) -> Array:
-        """Return the targets of some training examples, one-hot for classes."""
-        chosen = self.dataset.train.targets[examples]
-        if self.dataset.classes is None:
-            return chosen.astype(dtype)
-        return (chosen[..., None] == np.arange(self.shape[0])).astype(dtype)
-
-    def predictions(self, outputs: Array, axis: int = -1) -> Array:
-        """Apply the link along an axis. Less the targets, this is the loss's gradient."""
-        if self.model == "ridge":
-            return outputs
-        exponentials = np.exp(outputs - outputs.max(axis, keepdims=True))
-        return exponentials / exponentials.sum(axis, keepdims=True)
-
-    def potential(self, outputs: Array, axis: int) -> Array:
-        """Return the convex function whose gradient `predictions` is."""
-        if self.model == "ridge":
-            return np.square(outputs).sum(axis) / 2
-        top = outputs.max(axis, keepdims=True)
-        return np.log(np.exp(outputs - top).sum(axis)) + top.squeeze(axis)
 
     @property
     def side_by_side(self) -> bool:
@@ -249,8 +211,6 @@ class LinearTask:
 
     def gradient_norm(self, state: dict[str, Array]) -> float:
         """Return that of the train loss, at the mean model."""
-        from eigengossip.problems.optimum import loss_and_gradient
-
         model = state["x"].mean(axis=0, dtype=float).reshape(self.problem.shape)
         return float(np.linalg.norm(loss_and_gradient(self.problem, model)[1]))
 
@@ -269,8 +229,6 @@ class LinearTask:
 
     def distance_to_optimum(self, state: dict[str, Array]) -> float:
         """Return that of the mean model from the minimiser of least norm."""
-        from eigengossip.problems.optimum import NoMinimiser, optimum
-
         if isinstance(best := optimum(self.problem), NoMinimiser):
             raise ValueError(f"the loss has no minimiser without l2, as {best.reason}")
         return float(np.linalg.norm(state["x"].mean(axis=0, dtype=float) - best.model.ravel()))

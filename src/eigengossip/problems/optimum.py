@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from eigengossip.core.arrays import Array, Indices
-from eigengossip.problems.linear import LinearProblem
+from eigengossip.problems.linear_model import LinearModel
 
 MAX_FEATURES = 8192
 _BLOCK_NUMBERS = 2**19
@@ -40,12 +40,12 @@ class NoMinimiser(NamedTuple):
     reason: str
 
 
-def once(compute: Callable[[LinearProblem], _Result]) -> Callable[[LinearProblem], _Result]:
+def once(compute: Callable[[LinearModel], _Result]) -> Callable[[LinearModel], _Result]:
     """Keep a result for as long as its problem lives."""
-    results: WeakKeyDictionary[LinearProblem, _Result] = WeakKeyDictionary()
+    results: WeakKeyDictionary[LinearModel, _Result] = WeakKeyDictionary()
 
     @wraps(compute)
-    def recall(problem: LinearProblem) -> _Result:
+    def recall(problem: LinearModel) -> _Result:
         if problem not in results:
             results[problem] = compute(problem)
         return results[problem]
@@ -53,9 +53,7 @@ def once(compute: Callable[[LinearProblem], _Result]) -> Callable[[LinearProblem
     return recall
 
 
-def blocks(
-    problem: LinearProblem, examples: Indices | None = None
-) -> Iterator[tuple[Array, Array]]:
+def blocks(problem: LinearModel, examples: Indices | None = None) -> Iterator[tuple[Array, Array]]:
     """Yield the features, with a last one of 1, and the targets of training examples."""
     train, features = problem.dataset.train, problem.shape[1]
     if features > MAX_FEATURES:
@@ -72,7 +70,7 @@ def blocks(
         yield np.multiply(rows, 1 / train.scale, out=rows), targets
 
 
-def _weighted(problem: LinearProblem) -> Iterator[tuple[Array, Array, Array]]:
+def _weighted(problem: LinearModel) -> Iterator[tuple[Array, Array, Array]]:
     """Yield the `blocks` of all examples, with a column of their weights in the loss."""
     start, weights = 0, problem.weights
     for rows, targets in blocks(problem):
@@ -82,7 +80,7 @@ def _weighted(problem: LinearProblem) -> Iterator[tuple[Array, Array, Array]]:
 
 
 @once
-def axes(problem: LinearProblem) -> Axes:
+def axes(problem: LinearModel) -> Axes:
     """Return the principal axes of the features, about the origin."""
     scaled = (rows * np.sqrt(weights) for rows, _, weights in _weighted(problem))
     moment: Any = sum(rows.T @ rows for rows in scaled) / len(problem.dataset.train)
@@ -98,7 +96,7 @@ def axes(problem: LinearProblem) -> Axes:
     return Axes(variances[used], basis[:, used])
 
 
-def loss_and_gradient(problem: LinearProblem, model: Array) -> tuple[float, Array]:
+def loss_and_gradient(problem: LinearModel, model: Array) -> tuple[float, Array]:
     """Return both over the whole training set, in double precision."""
     loss, gradient = 0.0, np.zeros_like(model)
     for rows, targets, weights in _weighted(problem):
@@ -113,13 +111,13 @@ def loss_and_gradient(problem: LinearProblem, model: Array) -> tuple[float, Arra
 
 
 @once
-def loss_at_zero(problem: LinearProblem) -> float:
+def loss_at_zero(problem: LinearModel) -> float:
     """Return the loss at the start of training."""
     return loss_and_gradient(problem, np.zeros(problem.shape))[0]
 
 
 @once
-def least_squares(problem: LinearProblem) -> Optimum:
+def least_squares(problem: LinearModel) -> Optimum:
     """Solve ridge regression: one Newton step from zero."""
     (variances, basis), start = axes(problem), np.zeros(problem.shape)
     model = -(loss_and_gradient(problem, start)[1] @ basis / (variances + problem.l2)) @ basis.T
@@ -127,7 +125,7 @@ def least_squares(problem: LinearProblem) -> Optimum:
 
 
 @once
-def optimum(problem: LinearProblem) -> Optimum | NoMinimiser:
+def optimum(problem: LinearModel) -> Optimum | NoMinimiser:
     """Minimise the loss, or say why it falls for ever."""
     if problem.model == "ridge":
         return least_squares(problem)
@@ -147,7 +145,7 @@ def optimum(problem: LinearProblem) -> Optimum | NoMinimiser:
     return freed
 
 
-def _telltale_feature(problem: LinearProblem) -> str | None:
+def _telltale_feature(problem: LinearModel) -> str | None:
     """Find a feature of one sign that a class never has. Its weight there can fall for ever."""
     positive, negative = np.zeros((2, *problem.shape), bool)
     for rows, targets in blocks(problem):
@@ -161,7 +159,7 @@ def _telltale_feature(problem: LinearProblem) -> str | None:
     return f"the classes are partly separable (feature {feature} never occurs in class {label})"
 
 
-def _descend(problem: LinearProblem, start: Array, leash: float = 0.0) -> Optimum:
+def _descend(problem: LinearModel, start: Array, leash: float = 0.0) -> Optimum:
     """Run L-BFGS in coordinates in which the curvature is about the same along every axis.
 
     ``leash`` adds so many times half the mean squared output to the loss.

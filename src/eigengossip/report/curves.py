@@ -17,7 +17,7 @@ from eigengossip.report.series import PERCENTAGES, Names, Series, panels_of
 from eigengossip.simulation.results import Run, option_text
 from eigengossip.simulation.sweep import Sweep
 from eigengossip.simulation.targets import name_among
-from eigengossip.theory.forecasts import Forecast
+from eigengossip.theory.forecasting.forecasts import Forecast
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

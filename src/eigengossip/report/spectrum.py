@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from eigengossip.core.arrays import Indices
-from eigengossip.gossip.build import Topology
-from eigengossip.gossip.several import several
+from eigengossip.gossip.building.build import Topology
+from eigengossip.gossip.building.several import several
 from eigengossip.io.files import PathLike
 from eigengossip.report import canvas
 from eigengossip.theory.analysis import eigenvalues

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.exchanges import settled
 from eigengossip.core.limits import number, whole
-from eigengossip.gossip.build import Topology
+from eigengossip.gossip.building.build import Topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.runtime import averaging, snapshot
 from eigengossip.runtime.membership import admission

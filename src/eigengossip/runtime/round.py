@@ -274,8 +274,7 @@ def take_round(
             view.row.find_iterates()
 
     def send_early() -> None:
-        own = type(rule).early_message, type(rule).ahead
-        if exchange.idle or exchange.early or own == (Algorithm.early_message, Algorithm.ahead):
+        if exchange.idle or exchange.early or type(rule).early_message is Algorithm.early_message:
             return
         if (message := algorithm.early_message(x if in_place else x.clone())) is not None:
             RankRound(x, exchange, update, in_place=in_place).send_early(message)

@@ -2,11 +2,11 @@
 
 import warnings
 
-from eigengossip.gossip.build import Topology
-from eigengossip.gossip.several import several
+from eigengossip.gossip.building.build import Topology
+from eigengossip.gossip.building.several import several
 from eigengossip.problems.task import Problem, require_problem
 from eigengossip.simulation.sweep import Sweep
-from eigengossip.theory.forecasts import Forecast, forecast
+from eigengossip.theory.forecasting.forecasts import Forecast, forecast
 
 
 def forecast_sweep(

@@ -9,14 +9,14 @@ from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.core.arrays import Array
 from eigengossip.core.limits import MAX_SEED, choice, whole
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.io.display import html_table, picked
 from eigengossip.spectral import gains
 from eigengossip.spectral.moments import per_step
-from eigengossip.theory import exact, gain
-from eigengossip.theory.algorithm_gain import algorithm_gain
 from eigengossip.theory.assumption import violations
+from eigengossip.theory.gains import exact, gain
+from eigengossip.theory.gains.algorithm_gain import algorithm_gain
 from eigengossip.theory.stability import max_outer_lr, resolved
 
 

@@ -8,7 +8,7 @@ from eigengossip.gossip.mixing import TOLERANCE
 from eigengossip.gossip.network import strengths
 from eigengossip.gossip.random import RandomLinks
 from eigengossip.gossip.schedules import Circulants, Cycle, Uniform
-from eigengossip.theory.exact import is_plain
+from eigengossip.theory.gains.exact import is_plain
 
 _MOST_NODES_MULTIPLIED_OUT = 2000
 _MOST_NODES_NAMED = 10**6

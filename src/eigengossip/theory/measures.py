@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from eigengossip.core.limits import MAX_SEED, choice, number, whole
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.spectral import gains, impulse, lanczos
 from eigengossip.spectral.estimate import Estimate, mean_of
 from eigengossip.spectral.moments import Moments
-from eigengossip.theory import exact, gain, probing
 from eigengossip.theory.assumption import violations
+from eigengossip.theory.gains import exact, gain, probing
 
 _NO_MEMORY = 1e-8  # A smaller decay changes a gain by less than dividing by it would round away.
 _LONG_MEMORY = 0.99

@@ -23,7 +23,7 @@ from eigengossip.algorithms.rules.dsgd import DDP, AllReduce
 from eigengossip.algorithms.traffic import Traffic
 from eigengossip.core.arrays import Array
 from eigengossip.core.limits import whole
-from eigengossip.gossip.build import topology
+from eigengossip.gossip.building.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.spectral.recurrences import Span
 

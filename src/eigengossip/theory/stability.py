@@ -10,7 +10,7 @@ from eigengossip.algorithms.parts.blocks import OddLevels
 from eigengossip.algorithms.rules.dsgd import DSGD
 from eigengossip.gossip.core import Gossip
 from eigengossip.spectral.estimate import Estimate
-from eigengossip.theory.algorithm_gain import algorithm_gain, stability_test
+from eigengossip.theory.gains.algorithm_gain import algorithm_gain, stability_test
 from eigengossip.theory.response import Response, as_analysed
 
 _QUICK_STEPS = 1024  # of an estimate that a job waits for

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from eigengossip.core.limits import whole
 from eigengossip.design.networks import network_of
-from eigengossip.gossip.build import unjoined
-from eigengossip.gossip.columns import Column
+from eigengossip.gossip.building.build import unjoined
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.site_table import all_pairs
-from eigengossip.gossip.hosts import Sites, united
-from eigengossip.gossip.listing import Listing
+from eigengossip.gossip.listings.columns import Column
+from eigengossip.gossip.listings.hosts import Sites, united
+from eigengossip.gossip.listings.listing import Listing
 
 MAX_NODES = 200
 

@@ -12,7 +12,7 @@ from eigengossip.core.arrays import Array
 from eigengossip.core.limits import number
 from eigengossip.core.striping import DIALS_OUT
 from eigengossip.design.networks import network_of, plain
-from eigengossip.gossip.build import Topology
+from eigengossip.gossip.building.build import Topology
 from eigengossip.gossip.network import Network
 from eigengossip.io.files import PathLike
 from eigengossip.timing import measures, units

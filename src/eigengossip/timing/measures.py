@@ -13,7 +13,7 @@ import numpy as np
 
 from eigengossip.core.arrays import Array
 from eigengossip.core.limits import choice
-from eigengossip.gossip.columns import Column, best
+from eigengossip.gossip.listings.columns import Column, best
 from eigengossip.io.quantities import TIMES, unit_of
 from eigengossip.io.tables import folded
 from eigengossip.timing import units

@@ -19,7 +19,7 @@ from eigengossip.algorithms.rows import chunks, window
 from eigengossip.algorithms.traffic import Traffic
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import choice, whole
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.timing import units
 from eigengossip.timing.links import Links

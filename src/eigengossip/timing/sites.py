@@ -15,7 +15,7 @@ from eigengossip.core.arrays import Array
 from eigengossip.core.limits import choice, number, whole
 from eigengossip.core.striping import DIALS_OUT
 from eigengossip.gossip.formats import site_table
-from eigengossip.gossip.site_fields import FIELDS
+from eigengossip.gossip.listings.site_fields import FIELDS
 from eigengossip.io.files import PathLike
 from eigengossip.io.quantities import Amount, split_unit
 from eigengossip.io.tables import Table

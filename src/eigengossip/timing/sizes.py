@@ -16,7 +16,7 @@ from eigengossip.algorithms.parts.timing import Timing
 from eigengossip.algorithms.round import Round
 from eigengossip.algorithms.rows import chunks
 from eigengossip.algorithms.rules.choco import Choco
-from eigengossip.gossip.build import topology
+from eigengossip.gossip.building.build import topology
 
 _PAIR = topology("complete:2")
 _WIDTH, _CHUNKS = 2**14, 8  # of a model of which nothing is known, and of a large one

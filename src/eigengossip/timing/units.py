@@ -3,7 +3,7 @@
 import re
 
 from eigengossip.core.limits import number
-from eigengossip.io.quantities import unit_of
+from eigengossip.io.quantities import seconds_in, unit_of
 
 _AMOUNT = re.compile(r"\s*(-?[\d.]+(?:e[-+]?\d+)?)\s*(\S*)\s*", re.IGNORECASE)
 
@@ -15,9 +15,10 @@ def seconds(name: str, given: float | str) -> float:
     (0.5, 0.02)
     """
     amount, unit = _split(name, given, "25ms")
-    if not (known := unit_of(unit or "ms")) or known.kind != "time":
+    if (found := seconds_in(f"{amount}{unit or 'ms'}")) is None:
         raise ValueError(f"The {name} has the unknown unit {unit!r}; use s, ms or us, as in 25ms.")
-    return number(name, amount, most=1e12) * known.size
+    number(name, amount, most=1e12)
+    return found
 
 
 def compute_seconds(given: float | str) -> float:

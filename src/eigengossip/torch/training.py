@@ -9,7 +9,7 @@ from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.algorithms.step_schedules import Schedules
 from eigengossip.core.limits import MAX_SEED, number, whole
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.io.files import PathLike
 from eigengossip.problems.linear import LinearProblem, logistic

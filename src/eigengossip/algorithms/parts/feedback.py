@@ -19,7 +19,9 @@ from eigengossip.gossip.schedules import Schedule
 
 #: By the bits of a codec: the weight that a node can give to its neighbours' copies, on symmetric
 #: and on directed gossip. Under more, nodes that keep little of their own can drift apart.
-_MOST_WEIGHT = {2: (1.0, 0.3), 1: (0.6, 0.15)}
+#: A message carries only 3/16 or 1/64 of an entry that is far the largest of its block. A directed
+#: ring is stable under such a lag only while the weight is below half of that share.
+_MOST_WEIGHT = {2: (1.0, 0.09), 1: (0.6, 0.0075)}
 
 
 def possible(gossip: Gossip) -> bool:

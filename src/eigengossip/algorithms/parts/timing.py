@@ -1,12 +1,10 @@
 """When nodes exchange, in what pieces, and how late it takes effect."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from eigengossip.core.limits import number, whole
-
-_UNITS = {"ms": 0.001, "s": 1.0, "min": 60.0}
+from eigengossip.io.quantities import seconds_in
 
 
 @dataclass(frozen=True)
@@ -75,12 +73,7 @@ class Timing:
         return ((t % self.every + 1) * self.fragments - 1) // self.every
 
 
-def duration(text: Any) -> float | None:
-    """Return the seconds that a time stands for, or None if it is none.
-
-    >>> duration("2s"), duration("500 MS"), duration(2)
-    (2.0, 0.5, None)
-    """
-    if not (found := re.fullmatch(r"(\d*\.?\d+) *(ms|s|min)", str(text).strip().lower())):
-        return None
-    return number("every", float(found[1]) * _UNITS[found[2]], positive=True, most=10**6)
+def duration(every: Any) -> float | None:
+    """Return the seconds that ``every`` stands for, or None if it is no time."""
+    seconds = seconds_in(every)
+    return None if seconds is None else number("every", seconds, positive=True, most=10**6)

@@ -6,7 +6,7 @@ from eigengossip.algorithms.base import Algorithm, require_one_step
 from eigengossip.algorithms.round import Round
 from eigengossip.algorithms.rows import Rows, State
 from eigengossip.core.limits import whole
-from eigengossip.gossip.build import topology
+from eigengossip.gossip.building.build import topology
 from eigengossip.gossip.core import Gossip
 
 

@@ -7,9 +7,9 @@ from scipy.sparse.csgraph import dijkstra
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import number
 from eigengossip.design.networks import link_name, network_of, plain
-from eigengossip.gossip.build import Topology, topology
-from eigengossip.gossip.columns import USUAL, Column, best
+from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.listings.columns import USUAL, Column, best
 from eigengossip.gossip.network import Network
 from eigengossip.io.tables import folded
 

@@ -21,7 +21,7 @@ from eigengossip.design.networks import (
 )
 from eigengossip.design.result import Design, row, stop_notes
 from eigengossip.design.time_limit import Progress, Step, TimeLimit
-from eigengossip.gossip.build import Topology
+from eigengossip.gossip.building.build import Topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network, components
 from eigengossip.io.display import html_table

@@ -10,7 +10,7 @@ import numpy as np
 from eigengossip.core.arrays import Array
 from eigengossip.core.limits import MAX_SEED, whole
 from eigengossip.design.networks import numbers_of
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.network import Network
 from eigengossip.io.files import unguarded
 from eigengossip.io.tables import Table, folded, is_number

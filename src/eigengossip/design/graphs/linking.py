@@ -26,7 +26,7 @@ from eigengossip.design.networks import (
 from eigengossip.design.result import Design, Measures
 from eigengossip.design.time_limit import Progress, TimeLimit
 from eigengossip.design.weighting.for_loss import goal_of
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
 from eigengossip.theory.loss.formula import PARAMETERS, ROUNDS

@@ -14,7 +14,7 @@ from numpy.random import Generator
 
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.design.time_limit import Step
-from eigengossip.gossip import matrices
+from eigengossip.gossip.building import matrices
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
 

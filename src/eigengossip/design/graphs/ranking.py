@@ -14,7 +14,7 @@ from eigengossip.design.networks import metropolis_weights, network_of, plain, p
 from eigengossip.design.result import stop_notes
 from eigengossip.design.time_limit import Progress, Step, TimeLimit
 from eigengossip.design.weighting.optimal import optimum
-from eigengossip.gossip.build import Topology
+from eigengossip.gossip.building.build import Topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
 from eigengossip.io.display import html_table

@@ -19,12 +19,12 @@ from eigengossip.design.schedules import shifts
 from eigengossip.design.schedules.colouring import matchings_of
 from eigengossip.design.schedules.rounds import Rounds
 from eigengossip.design.time_limit import Progress, Step, TimeLimit
-from eigengossip.gossip import graphs
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.schedules import Circulants, Cycle, Shifts
+from eigengossip.gossip.topologies import graphs
 from eigengossip.theory.analysis import analyze
 
 MAX_NODES = 100_000

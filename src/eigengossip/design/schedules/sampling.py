@@ -26,7 +26,7 @@ from eigengossip.design.time_limit import Progress, Step, TimeLimit
 from eigengossip.design.weighting import interior
 from eigengossip.design.weighting.objective import across, forms
 from eigengossip.design.weighting.polytope import Polytope
-from eigengossip.gossip.build import Topology
+from eigengossip.gossip.building.build import Topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network, components
 from eigengossip.gossip.random import RandomLinks

@@ -23,7 +23,7 @@ from eigengossip.design.weighting.objective import forms
 from eigengossip.design.weighting.polytope import Polytope, dense_matrix
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network, strengths
-from eigengossip.theory.algorithm_gain import algorithm_gain, mode_gains
+from eigengossip.theory.gains.algorithm_gain import algorithm_gain, mode_gains
 from eigengossip.theory.response import Response, as_analysed
 from eigengossip.theory.stability import resolved
 

@@ -26,7 +26,7 @@ from eigengossip.design.weighting.for_algorithm import AlgorithmGoal
 from eigengossip.design.weighting.for_loss import LossGoal, goal_of
 from eigengossip.design.weighting.goals import DENSE_NODES, NAMES, Goal
 from eigengossip.design.weighting.polytope import Polytope
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.weights import best_constant, max_degree

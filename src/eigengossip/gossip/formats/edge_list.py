@@ -14,13 +14,13 @@ import numpy as np
 
 from eigengossip.core.arrays import Indices
 from eigengossip.core.limits import require_memory
-from eigengossip.gossip.columns import Column, caption_of, empty, role_of
+from eigengossip.gossip.building.raw import Pairs, in_order
+from eigengossip.gossip.building.spec import MAX_NODES
 from eigengossip.gossip.formats import site_table
 from eigengossip.gossip.formats.records import end_columns
-from eigengossip.gossip.listing import METRIC, UNITS, columns_of
+from eigengossip.gossip.listings.columns import Column, caption_of, empty, role_of
+from eigengossip.gossip.listings.listing import METRIC, UNITS, columns_of
 from eigengossip.gossip.network import Network
-from eigengossip.gossip.raw import Pairs, in_order
-from eigengossip.gossip.spec import MAX_NODES
 from eigengossip.io.quantities import unit_of
 from eigengossip.io.tables import MISSING, NO_ROUTE, Row, Table, folded, is_amount, is_number
 

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import MAX_SEED, number, require_memory, whole
-from eigengossip.gossip import graphs
+from eigengossip.gossip.building.spec import MAX_NODES
 from eigengossip.gossip.bulk import Bulk
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import TOLERANCE, Mixing
@@ -21,8 +21,8 @@ from eigengossip.gossip.network import Network
 from eigengossip.gossip.random import EquiDyn, RandomLinks, RandomMatching
 from eigengossip.gossip.schedules import Circulants, Cycle, Schedule, Shifts, Uniform
 from eigengossip.gossip.scripted import Scripted
-from eigengossip.gossip.spec import MAX_NODES
 from eigengossip.gossip.steps import MAX_STEPS, Steps
+from eigengossip.gossip.topologies import graphs
 from eigengossip.io.fingerprints import fingerprint
 
 FORMAT = "eigengossip.gossip"

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from eigengossip.gossip.building.raw import Pairs
 from eigengossip.gossip.formats.records import Record, listed
-from eigengossip.gossip.listing import Hosts
-from eigengossip.gossip.raw import Pairs
+from eigengossip.gossip.listings.listing import Hosts
 
 
 def is_test(document: Any) -> bool:

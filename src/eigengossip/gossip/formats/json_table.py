@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from eigengossip.gossip.columns import caption_of, role_of
+from eigengossip.gossip.building.raw import Pairs
 from eigengossip.gossip.formats.records import Record, end_columns, listed
-from eigengossip.gossip.listing import UNITS
-from eigengossip.gossip.raw import Pairs
+from eigengossip.gossip.listings.columns import caption_of, role_of
+from eigengossip.gossip.listings.listing import UNITS
 from eigengossip.io.tables import NO_ROUTE, folded, is_amount
 
 _WRAPPERS = ("data", "matrix", "results", "result", "values", "links", "edges", "table")

@@ -9,10 +9,10 @@ import numpy as np
 
 from eigengossip.core.arrays import Array
 from eigengossip.core.limits import require_memory
-from eigengossip.gossip import matrices
-from eigengossip.gossip.columns import Column, caption_of, role_of
+from eigengossip.gossip.building import matrices
+from eigengossip.gossip.building.raw import Matrices, in_order
 from eigengossip.gossip.formats.records import ENDS, end_columns
-from eigengossip.gossip.raw import Matrices, in_order
+from eigengossip.gossip.listings.columns import Column, caption_of, role_of
 from eigengossip.io.files import unguarded
 from eigengossip.io.quantities import Amount, Unit
 from eigengossip.io.tables import (

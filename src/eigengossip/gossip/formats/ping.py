@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from statistics import fmean
 
+from eigengossip.gossip.building.raw import Pairs
 from eigengossip.gossip.formats.records import Record, listed
-from eigengossip.gossip.listing import Hosts
-from eigengossip.gossip.raw import Pairs
+from eigengossip.gossip.listings.listing import Hosts
 
 #: Finds the line with which one run of ping starts.
 START = re.compile(

@@ -14,6 +14,8 @@ from scipy import sparse
 
 from eigengossip.core.arrays import Array
 from eigengossip.core.limits import require_memory
+from eigengossip.gossip.building.raw import Matrices, Pairs, in_order
+from eigengossip.gossip.building.spec import MAX_NODES
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats import (
     edge_list,
@@ -25,8 +27,6 @@ from eigengossip.gossip.formats import (
     ping,
     site_table,
 )
-from eigengossip.gossip.raw import Matrices, Pairs, in_order
-from eigengossip.gossip.spec import MAX_NODES
 from eigengossip.io.files import arrays_of, lines_of, reading, suffix_of, text_of
 from eigengossip.io.tables import Table
 

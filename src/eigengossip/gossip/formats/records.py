@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eigengossip.gossip.listing import Hosts, columns_of
-from eigengossip.gossip.raw import Pairs, in_order
+from eigengossip.gossip.building.raw import Pairs, in_order
+from eigengossip.gossip.listings.listing import Hosts, columns_of
 
 _PADDING = r"(?:node|vertex|id|name|region|host|site|rank|city|location|zone|[ _.-])*"
 _SOURCE = re.compile(

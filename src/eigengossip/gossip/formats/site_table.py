@@ -8,9 +8,9 @@ import numpy as np
 
 from eigengossip.core.limits import require_memory
 from eigengossip.core.striping import DIALS_OUT
+from eigengossip.gossip.building.raw import Pairs
 from eigengossip.gossip.formats.records import ENDS, end_columns
-from eigengossip.gossip.raw import Pairs
-from eigengossip.gossip.site_fields import COORDINATES, FIELDS, TEXTS, field_of
+from eigengossip.gossip.listings.site_fields import COORDINATES, FIELDS, TEXTS, field_of
 from eigengossip.io.files import unguarded
 from eigengossip.io.quantities import Amount, unit_in, words
 from eigengossip.io.tables import MISSING, Row, Table, folded, is_amount

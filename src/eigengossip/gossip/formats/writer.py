@@ -5,10 +5,10 @@ from pathlib import Path
 
 from scipy import sparse
 
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.building.build import Topology, topology
+from eigengossip.gossip.building.raw import WEIGHT_ATTRIBUTE
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats import gossip_file
-from eigengossip.gossip.raw import WEIGHT_ATTRIBUTE
 from eigengossip.io.files import NOT_XML, PathLike, replacing, strict_json, write_csv, write_text
 
 MAX_CSV_NODES = 5000

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from eigengossip.core.limits import number
 from eigengossip.core.tensors import require_device
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 
 #: The seconds for which a rank waits for another, unless it is told otherwise.

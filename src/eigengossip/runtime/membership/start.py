@@ -12,7 +12,7 @@ from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.core.limits import MAX_SEED, whole
 from eigengossip.core.tensors import CPU, Tensors
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.runtime.frozen import Frozen, digest, digest_of
 from eigengossip.runtime.membership import admission

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from eigengossip.gossip.build import topology
+from eigengossip.gossip.building.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.repair import bridged, restricted
 from eigengossip.io.display import html_table

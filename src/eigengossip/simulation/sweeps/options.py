@@ -12,8 +12,8 @@ from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.options import specs_in, value_of
 from eigengossip.algorithms.presets import KEYS, with_options
 from eigengossip.core.limits import whole
-from eigengossip.gossip import spec
-from eigengossip.gossip.build import topology
+from eigengossip.gossip.building import spec
+from eigengossip.gossip.building.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.problems import variants
 from eigengossip.problems.task import Problem, require_problem

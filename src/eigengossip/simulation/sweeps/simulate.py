@@ -11,9 +11,9 @@ from eigengossip.algorithms.layout import Layout
 from eigengossip.algorithms.presets import Algorithms, algorithms
 from eigengossip.algorithms.step_schedules import Schedules
 from eigengossip.core.limits import number, whole
-from eigengossip.gossip.build import Topology
+from eigengossip.gossip.building.build import Topology
+from eigengossip.gossip.building.several import several
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.several import several
 from eigengossip.io.files import PathLike
 from eigengossip.problems.linear import logistic
 from eigengossip.problems.metrics import NAMES

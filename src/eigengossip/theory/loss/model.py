@@ -17,7 +17,7 @@ from eigengossip.algorithms.parts.outer import Nesterov
 from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.algorithms.rules.dsgd import DDP, DSGD
 from eigengossip.core.limits import whole
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.spectral.estimate import Estimate
 from eigengossip.theory.loss import formula

@@ -16,12 +16,12 @@ from eigengossip.algorithms.parts.optimizers import SGD, Momentum
 from eigengossip.algorithms.parts.timing import Timing
 from eigengossip.algorithms.rules.dsgd import DSGD
 from eigengossip.core.arrays import Array
-from eigengossip.gossip.build import topology
+from eigengossip.gossip.building.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.schedules import Circulants
 from eigengossip.spectral.recurrences import Span
-from eigengossip.theory import exact, monte_carlo
-from eigengossip.theory.algorithm_gain import mode_gains, over_period
+from eigengossip.theory.gains import exact, monte_carlo
+from eigengossip.theory.gains.algorithm_gain import mode_gains, over_period
 from eigengossip.theory.response import Response
 
 #: The share of its distance that SGD covers in a step, along a flat and along a sharp direction.

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,10 +11,8 @@ from eigengossip.core.tensors import Tensors
 from eigengossip.simulation.recipe import Recipe
 from eigengossip.torch.engine import graphs
 from eigengossip.torch.engine.stacked import TorchEngine
+from eigengossip.torch.engine.task import TorchTask
 from eigengossip.torch.generators import borrowed
-
-if TYPE_CHECKING:
-    from eigengossip.torch.engine.task import TorchTask
 
 _MOST_EXCHANGES = 16  # in a period, beyond which only local steps are replayed whole
 
@@ -29,7 +26,7 @@ class ReplayingEngine(TorchEngine):
 
     kernels = False
 
-    def __init__(self, task: "TorchTask", recipe: Recipe, threads: int) -> None:
+    def __init__(self, task: TorchTask, recipe: Recipe, threads: int) -> None:
         self._places = Tensors()
         super().__init__(task, recipe, threads)
         self._replays: dict[Hashable, Callable[[], float] | None] = {}

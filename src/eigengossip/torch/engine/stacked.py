@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -23,10 +22,8 @@ from eigengossip.simulation.engines.coded import HeldRound
 from eigengossip.simulation.recipe import Recipe
 from eigengossip.torch.engine import kernel, mixer
 from eigengossip.torch.engine.packets import Packet, upload
+from eigengossip.torch.engine.task import TorchTask
 from eigengossip.torch.generators import borrowed, reseed
-
-if TYPE_CHECKING:
-    from eigengossip.torch.engine.task import TorchTask
 
 _AHEAD_BYTES, _AHEAD_ROUNDS = 2**24, 256  # the most that one upload holds
 
@@ -40,7 +37,7 @@ class TorchEngine:
     #: Whether on a CPU, kernels take the place of D-SGD's round, Adam's step and block codecs.
     kernels = True
 
-    def __init__(self, task: "TorchTask", recipe: Recipe, threads: int) -> None:
+    def __init__(self, task: TorchTask, recipe: Recipe, threads: int) -> None:
         self._task, self._recipe, self._threads, self._round = task, recipe, threads, 0
         self._parts, on_cpu = recipe.parts, self.kernels and task.device.type == "cpu"
         self._kind_of_round = HeldRound if on_cpu else Round

@@ -14,11 +14,7 @@ from eigengossip.core.draws import Purpose
 from eigengossip.core.tensors import Tensors, zeros_like
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.partitions import Shares
-from eigengossip.simulation.recipe import Recipe
-from eigengossip.torch.engine import graphs
 from eigengossip.torch.engine.packets import upload
-from eigengossip.torch.engine.replaying import ReplayingEngine
-from eigengossip.torch.engine.stacked import TorchEngine
 from eigengossip.torch.generators import borrowed, reseed
 
 
@@ -96,8 +92,3 @@ class TorchTask(ABC):
                 torch.cuda.synchronize(device)
 
         return step
-
-    def engine(self, recipe: Recipe, threads: int) -> TorchEngine:
-        """Return an engine at round 0."""
-        replays = self.compile or graphs.recorder(self.device)
-        return (ReplayingEngine if replays else TorchEngine)(self, recipe, threads)

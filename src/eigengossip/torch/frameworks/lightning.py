@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 from eigengossip.core.limits import whole
-from eigengossip.gossip.build import Topology
+from eigengossip.gossip.building.build import Topology
 from eigengossip.io.files import PathLike
 from eigengossip.runtime.data.sampler import is_stream
 from eigengossip.runtime.driving import Driver, Timetable, crossed

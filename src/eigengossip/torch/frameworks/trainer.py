@@ -14,7 +14,7 @@ from filelock import FileLock
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from eigengossip.gossip.build import Topology
+from eigengossip.gossip.building.build import Topology
 from eigengossip.runtime.checkpoints import file
 from eigengossip.runtime.data.sampler import is_stream
 from eigengossip.runtime.driving import Driver, Timetable, crossed

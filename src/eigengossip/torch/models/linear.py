@@ -13,7 +13,7 @@ from eigengossip.core.arrays import Array
 from eigengossip.core.tensors import Tensors, precision, require_device
 from eigengossip.problems.linear import LinearProblem, LinearTask
 from eigengossip.problems.metrics import OPTIONAL, Metrics
-from eigengossip.torch.engine.task import TorchTask
+from eigengossip.torch.engine.choice import SimulatedTask
 from eigengossip.torch.generators import borrowed
 
 
@@ -78,7 +78,7 @@ class DeviceProblem:
         return f"on_device({self.host!r}, '{self.device}')"
 
 
-class DeviceTask(TorchTask):
+class DeviceTask(SimulatedTask):
     """A `LinearTask` whose gradients are two batched products on the device."""
 
     method = "linear"

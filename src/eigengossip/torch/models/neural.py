@@ -18,8 +18,8 @@ from eigengossip.io.fingerprints import fingerprint
 from eigengossip.problems import partitions
 from eigengossip.problems.data.text import STDLIB
 from eigengossip.problems.partitions import Partition, Partitions
-from eigengossip.theory.forecast_job import Job
-from eigengossip.theory.linearised import Survey
+from eigengossip.theory.forecasting.job import Job
+from eigengossip.theory.forecasting.linearised import Survey
 from eigengossip.torch.data.records import as_pairs
 from eigengossip.torch.data.splits import Splits, splits
 from eigengossip.torch.data.tables import Table
@@ -150,7 +150,8 @@ class NeuralProblem:
 
     def survey(self, job: Job, stops: list[float]) -> Survey:
         """Measure it for a forecast, by products of its Hessian with vectors."""
-        return survey(self, job, stops)
+        chance = job.gossip.n / len(self.data.train) if self.partition.kind == "iid" else 0.0
+        return survey(replace(self, partition=Partition("shared")).task, chance, job, stops)
 
     @property
     def _speedups(self) -> list[str]:

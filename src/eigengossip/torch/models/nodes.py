@@ -19,8 +19,8 @@ from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.partitions import Shares, sampled
 from eigengossip.problems.task import DIVERGED, split_sample
 from eigengossip.torch.data.tables import Table
+from eigengossip.torch.engine.choice import SimulatedTask
 from eigengossip.torch.engine.replicas import Replicas
-from eigengossip.torch.engine.task import TorchTask
 from eigengossip.torch.generators import borrowed, reseed
 from eigengossip.torch.models.losses import Loss, accuracy, averaged
 
@@ -30,7 +30,7 @@ _QUICK_SAMPLE = 2048  # examples
 
 
 @dataclass(eq=False)
-class NeuralTask(TorchTask):
+class NeuralTask(SimulatedTask):
     """A `NeuralProblem` partitioned among nodes.
 
     Attributes

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,29 +11,28 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from eigengossip.core.arrays import Array
 from eigengossip.core.draws import Purpose
-from eigengossip.gossip.build import topology
-from eigengossip.problems.partitions import Partition
+from eigengossip.gossip.building.build import topology
 from eigengossip.simulation.recipe import Recipe
 from eigengossip.simulation.sweeps.pool import default_threads
-from eigengossip.theory.forecast_job import Job
-from eigengossip.theory.linearised import Local, Survey
+from eigengossip.theory.forecasting.job import Job
+from eigengossip.theory.forecasting.linearised import Local, Survey
 from eigengossip.theory.response import as_analysed
 from eigengossip.torch.engine.packets import upload
 from eigengossip.torch.generators import borrowed, reseed
 from eigengossip.torch.models.nodes import NeuralTask
 
-if TYPE_CHECKING:
-    from eigengossip.torch.models.neural import NeuralProblem
-
+#: Makes the task on shared data, given the nodes, the seed, the batch size and the type.
+Tasks = Callable[[int, int, int, np.dtype[Any]], NeuralTask]
 _RUNS, _PROBES, _ITERATIONS, _BATCH = 4, 12, 4, 128
 _DTYPE = np.dtype(np.float32)
 
 
-def survey(problem: "NeuralProblem", job: Job, stops: list[float]) -> Survey:
-    """Average over the runs, each of which has its own start."""
-    n, shared = job.gossip.n, replace(problem, partition=Partition("shared"))
-    chance = n / len(problem.data.train) if problem.partition.kind == "iid" else 0.0
-    runs = [list(_run(shared, job, stops, seed)) for seed in range(_RUNS)]
+def survey(tasks: Tasks, chance: float, job: Job, stops: list[float]) -> Survey:
+    """Average over the runs, each of which has its own start.
+
+    ``chance`` is the variance of the mean gradient of a node's data, over that of one example.
+    """
+    runs = [list(_run(tasks, job, stops, seed)) for seed in range(_RUNS)]
     found = []
     for at_stop in zip(*runs, strict=True):
         losses, measures = zip(*at_stop, strict=True)
@@ -45,23 +43,21 @@ def survey(problem: "NeuralProblem", job: Job, stops: list[float]) -> Survey:
     return Survey(found)
 
 
-def _run(
-    problem: "NeuralProblem", job: Job, stops: list[float], seed: int
-) -> Iterator[tuple[float, Array]]:
+def _run(tasks: Tasks, job: Job, stops: list[float], seed: int) -> Iterator[tuple[float, Array]]:
     """Yield the loss at each stop, and curvatures with the noise along them."""
     alone = topology("isolated:1", local_steps=job.gossip.local_steps)
     batch, done = job.gossip.n * job.batch_size, 0
     recipe = Recipe(alone, job.step_size, int(stops[-1]), as_analysed(job.parts), seed=seed)
-    engine = problem.task(1, seed, batch, _DTYPE).engine(recipe, default_threads())
-    probed = problem.task(1, _RUNS + seed, _BATCH, _DTYPE)
+    engine = tasks(1, seed, batch, _DTYPE).engine(recipe, default_threads())
+    probed = tasks(1, _RUNS + seed, _BATCH, _DTYPE)
     for stop in map(int, stops):
         engine.advance(stop - done)
         done, loss, x = stop, engine.evaluate().train_loss, engine.parameters()[0]
         if not loss <= probed.loss_ceiling():
             yield math.inf, np.zeros((2, 1))
             continue
-        with borrowed(problem.device), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
-            reseed(problem.device, seed, Purpose.DROPOUT, stop)
+        with borrowed(probed.device), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+            reseed(probed.device, seed, Purpose.DROPOUT, stop)
             measures = [_probe(probed, x, 3 * (_PROBES * stop + k)) for k in range(_PROBES)]
         yield loss, np.hstack(measures)
 

@@ -13,7 +13,7 @@ from eigengossip.core.arrays import Array
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.quadratic import Quadratic
 from eigengossip.spectral.spectrum import Spectrum
-from eigengossip.theory.propagation import Propagator
+from eigengossip.theory.forecasting.propagation import Propagator
 from eigengossip.theory.response import Response
 
 _BLOCK_NUMBERS = 2**16

@@ -19,9 +19,9 @@ from eigengossip.gossip.core import Gossip
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.task import Problem
 from eigengossip.spectral.spectrum import Spectrum
-from eigengossip.theory import exact
-from eigengossip.theory.forecast_job import Job
-from eigengossip.theory.propagation import Propagator
+from eigengossip.theory.forecasting.job import Job
+from eigengossip.theory.forecasting.propagation import Propagator
+from eigengossip.theory.gains import exact
 from eigengossip.theory.response import Response
 
 #: The standard deviations of the outputs that a linear model is measured at. See `central`.

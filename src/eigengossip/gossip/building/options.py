@@ -8,13 +8,13 @@ from scipy import sparse
 
 from eigengossip.core.arrays import Sparse
 from eigengossip.core.limits import choice, number, whole
-from eigengossip.gossip import graphs
 from eigengossip.gossip.bulk import Bulk
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import TOLERANCE, Mixing
 from eigengossip.gossip.random import RandomLinks
 from eigengossip.gossip.schedules import Cycle
 from eigengossip.gossip.steps import MAX_STEPS, Steps
+from eigengossip.gossip.topologies import graphs
 from eigengossip.gossip.weights import RULES
 from eigengossip.spectral import fill
 from eigengossip.spectral.extremes import extreme_rates, mode_of, range_of

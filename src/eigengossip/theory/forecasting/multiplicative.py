@@ -22,8 +22,8 @@ from eigengossip.problems import optimum
 from eigengossip.problems.linear import LinearProblem
 from eigengossip.problems.metrics import Metrics
 from eigengossip.spectral.spectrum import Spectrum
-from eigengossip.theory.additive import geometric
-from eigengossip.theory.propagation import Propagator
+from eigengossip.theory.forecasting.additive import geometric
+from eigengossip.theory.forecasting.propagation import Propagator
 from eigengossip.theory.response import Response
 
 _BINS_PER_E = 100  # Modes whose gains are within 1% of each other are merged.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from eigengossip.core.arrays import Array, Indices
-from eigengossip.gossip.columns import KINDS, Column, role_of
+from eigengossip.gossip.listings.columns import KINDS, Column, role_of
 from eigengossip.io.quantities import Amount, Unit, split_unit, unit_of
 from eigengossip.io.tables import NO_ROUTE, folded
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from eigengossip.core.arrays import Array
 from eigengossip.problems.constants import Constants
-from eigengossip.theory.rates import Mixes
+from eigengossip.theory.bounds.rates import Mixes
 
 _DECADES = 60  # of step sizes searched below the limit
 _ZOOMS = 8

@@ -7,20 +7,20 @@ from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.core.limits import number, whole
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.io.display import html_table, picked
 from eigengossip.problems.linear import LinearProblem
 from eigengossip.problems.metrics import Curve, Metrics
 from eigengossip.problems.quadratic import Quadratic
 from eigengossip.problems.task import Problem, require_problem
-from eigengossip.theory.forecast_job import Job
-from eigengossip.theory.forecast_models import (
+from eigengossip.theory.forecasting.job import Job
+from eigengossip.theory.forecasting.linearised import Surveyable
+from eigengossip.theory.forecasting.models import (
     of_linear_model,
     of_network,
     of_quadratic,
     of_shared_ridge,
 )
-from eigengossip.theory.linearised import Surveyable
 from eigengossip.theory.stability import resolved
 
 _UNKNOWN = Metrics(math.nan, math.nan, math.nan, math.nan)

@@ -10,12 +10,12 @@ import numpy as np
 from scipy import sparse
 
 from eigengossip.core.arrays import Array, Sparse
-from eigengossip.gossip import matrices
-from eigengossip.gossip.columns import Column
-from eigengossip.gossip.listing import Listing, columns_of
+from eigengossip.gossip.building import matrices
+from eigengossip.gossip.listings.columns import Column
+from eigengossip.gossip.listings.listing import Listing, columns_of
+from eigengossip.gossip.listings.site_fields import coordinates_of
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.schedules import Schedule
-from eigengossip.gossip.site_fields import coordinates_of
 
 READINGS = ("weights", "adjacency", "costs", "edges")
 #: The one attribute of a link that is taken as a mixing weight without being asked.

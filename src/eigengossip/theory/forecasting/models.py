@@ -15,11 +15,17 @@ from eigengossip.problems import optimum
 from eigengossip.problems.linear import LinearProblem
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.quadratic import Quadratic
-from eigengossip.theory import additive, central, exact
 from eigengossip.theory.analysis import analyze
-from eigengossip.theory.forecast_job import Job
-from eigengossip.theory.linearised import Outlook, Path, Survey, Surveyable
-from eigengossip.theory.multiplicative import Dynamics, at_start, landscape, max_step_size
+from eigengossip.theory.forecasting import additive, central
+from eigengossip.theory.forecasting.job import Job
+from eigengossip.theory.forecasting.linearised import Outlook, Path, Survey, Surveyable
+from eigengossip.theory.forecasting.multiplicative import (
+    Dynamics,
+    at_start,
+    landscape,
+    max_step_size,
+)
+from eigengossip.theory.gains import exact
 from eigengossip.theory.scope import scope_of
 
 MAX_MODES = 10**8  # nodes times dimensions, for a quadratic

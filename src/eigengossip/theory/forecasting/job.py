@@ -9,7 +9,7 @@ from eigengossip.algorithms.composed import Composed
 from eigengossip.gossip.core import Gossip
 from eigengossip.problems.metrics import evaluation_rounds
 from eigengossip.spectral.spectrum import Spectrum
-from eigengossip.theory import exact
+from eigengossip.theory.gains import exact
 from eigengossip.theory.response import Response, as_analysed
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from eigengossip.core.limits import choice, whole
-from eigengossip.gossip import families, graphs
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.schedules import Schedule
+from eigengossip.gossip.topologies import families, graphs
 
 MAX_NODES = 2**27
 

@@ -16,7 +16,7 @@ from eigengossip.spectral.estimate import Estimate
 from eigengossip.spectral.extremes import SMALL, extreme_rates, oscillates
 from eigengossip.spectral.moments import Modes, Moments, UnstableError
 from eigengossip.spectral.spectrum import Spectrum
-from eigengossip.theory import exact, probing
+from eigengossip.theory.gains import exact, probing
 
 METHODS = ("auto", "closed-form", "dense", "factorisation", "stochastic")
 EXACT_MOMENTS = ("closed-form", "dense")

@@ -18,7 +18,7 @@ from eigengossip.spectral.extremes import extreme_rates, oscillates, range_of
 from eigengossip.spectral.rational import Fractions
 from eigengossip.spectral.recurrences import Span
 from eigengossip.spectral.spectrum import Spectrum
-from eigengossip.theory import exact, gain, monte_carlo
+from eigengossip.theory.gains import exact, gain, monte_carlo
 from eigengossip.theory.response import Response, as_analysed
 
 _DIRECT_NODES = 4096  # Beyond these, fitting the gain of a mode is quicker than solving for each.

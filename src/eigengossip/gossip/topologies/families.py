@@ -9,13 +9,13 @@ from eigengossip.core import draws
 from eigengossip.core.arrays import Indices
 from eigengossip.core.draws import Purpose
 from eigengossip.core.limits import number, require_memory, whole
-from eigengossip.gossip import graphs
-from eigengossip.gossip.base_graph import base_rounds
-from eigengossip.gossip.matrices import support
+from eigengossip.gossip.building.matrices import support
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.random import EquiDyn, RandomMatching
 from eigengossip.gossip.schedules import Circulants, Cycle, Schedule, Shifts
+from eigengossip.gossip.topologies import graphs
+from eigengossip.gossip.topologies.base_graph import base_rounds
 
 _EQUISTATIC_DRAWS = 100
 

@@ -17,9 +17,9 @@ from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import require_memory
 from eigengossip.problems import optimum
 from eigengossip.problems.linear import LinearProblem, LinearTask
-from eigengossip.theory.forecast_job import Job
-from eigengossip.theory.groups import Groups
-from eigengossip.theory.linearised import LEVELS, Local, Survey
+from eigengossip.theory.forecasting.groups import Groups
+from eigengossip.theory.forecasting.job import Job
+from eigengossip.theory.forecasting.linearised import LEVELS, Local, Survey
 from eigengossip.theory.response import as_analysed
 
 _SNAPSHOTS = 8

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from eigengossip.gossip.listing import Hosts, Listing
-from eigengossip.gossip.raw import in_order
+from eigengossip.gossip.building.raw import in_order
+from eigengossip.gossip.listings.listing import Hosts, Listing
 from eigengossip.io.tables import folded
 
 #: What a table says of each site, by its name.

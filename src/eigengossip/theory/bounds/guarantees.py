@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass
 
 from eigengossip.core.limits import number, whole
-from eigengossip.gossip.build import Topology, topology
+from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.io.display import html_table, picked
 from eigengossip.problems.constants import Constants, measure_constants
 from eigengossip.problems.task import Problem
-from eigengossip.theory import inequalities, rates
 from eigengossip.theory.analysis import Analysis, analyze
-from eigengossip.theory.inequalities import Inequality
-from eigengossip.theory.rates import CASES, Mixes, Rate
+from eigengossip.theory.bounds import inequalities, rates
+from eigengossip.theory.bounds.inequalities import Inequality
+from eigengossip.theory.bounds.rates import CASES, Mixes, Rate
 from eigengossip.theory.scope import Scope, scope_of
 
 MAX_ROUNDS = 10**30

@@ -11,14 +11,14 @@ import numpy as np
 from scipy import sparse
 
 from eigengossip.core.limits import MAX_SEED, choice, whole
-from eigengossip.gossip import options as apply
-from eigengossip.gossip import spec
+from eigengossip.gossip.building import options as apply
+from eigengossip.gossip.building import spec
+from eigengossip.gossip.building.raw import READINGS, Matrices, Pairs, Reading, Understood, in_order
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats import reader
-from eigengossip.gossip.hosts import united
+from eigengossip.gossip.listings.hosts import united
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network
-from eigengossip.gossip.raw import READINGS, Matrices, Pairs, Reading, Understood, in_order
 from eigengossip.gossip.scripted import Scripted
 from eigengossip.gossip.weights import metropolis
 

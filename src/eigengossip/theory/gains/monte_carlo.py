@@ -12,7 +12,7 @@ from eigengossip.algorithms.round import Round
 from eigengossip.core.arrays import Array
 from eigengossip.gossip.core import Gossip
 from eigengossip.spectral.estimate import Estimate, mean_of
-from eigengossip.theory import probing
+from eigengossip.theory.gains import probing
 from eigengossip.theory.response import Response
 
 _WIDTH = 400  # parameters, as a codec works on many at once

@@ -16,7 +16,7 @@ from eigengossip.gossip.random import EquiDyn, RandomLinks, pair_counts
 from eigengossip.spectral import fill, impulse, lanczos
 from eigengossip.spectral.estimate import Estimate
 from eigengossip.spectral.moments import ROUNDING, per_step
-from eigengossip.theory import exact
+from eigengossip.theory.gains import exact
 
 
 def trial_seed(seed: int, trial: int) -> int:

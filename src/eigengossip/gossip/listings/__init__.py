@@ -1,0 +1,1 @@
+"""Links and sites as files list them, before they are a network."""

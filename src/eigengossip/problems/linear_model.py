@@ -1,0 +1,56 @@
+"""The loss of a linear model on some data."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from eigengossip.core.arrays import Array, Indices
+from eigengossip.problems.data.dataset import Dataset
+from eigengossip.problems.partitions import Partition
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LinearModel:
+    """Logistic or ridge regression.
+
+    A model is a matrix of shape ``(outputs, features)`` whose last column is the intercept.
+    """
+
+    model: str
+    dataset: Dataset
+    l2: float
+    partition: Partition
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The shape of one model."""
+        train, classes = self.dataset.train, self.dataset.classes
+        return len(classes) if classes else train.targets.shape[1], train.stored[0].size + 1
+
+    @cached_property
+    def weights(self) -> Array | None:
+        """Those of the training examples in the loss, or None if all are 1."""
+        return self.partition.weights(len(self.dataset.train))
+
+    def targets(self, examples: Indices | slice, dtype: np.dtype[Any]) -> Array:
+        """Return the targets of some training examples, one-hot for classes."""
+        chosen = self.dataset.train.targets[examples]
+        if self.dataset.classes is None:
+            return chosen.astype(dtype)
+        return (chosen[..., None] == np.arange(self.shape[0])).astype(dtype)
+
+    def predictions(self, outputs: Array, axis: int = -1) -> Array:
+        """Apply the link along an axis. Less the targets, this is the loss's gradient."""
+        if self.model == "ridge":
+            return outputs
+        exponentials = np.exp(outputs - outputs.max(axis, keepdims=True))
+        return exponentials / exponentials.sum(axis, keepdims=True)
+
+    def potential(self, outputs: Array, axis: int) -> Array:
+        """Return the convex function whose gradient `predictions` is."""
+        if self.model == "ridge":
+            return np.square(outputs).sum(axis) / 2
+        top = outputs.max(axis, keepdims=True)
+        return np.log(np.exp(outputs - top).sum(axis)) + top.squeeze(axis)

@@ -1,0 +1,1 @@
+"""The loss of a run, from the moments of a linear recurrence."""

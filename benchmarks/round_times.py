@@ -62,7 +62,8 @@ class Setting(NamedTuple):
         return "{}, {} ms, {} Mbit/s".format(self.sites, *spans)
 
 
-#: The model's constants were fitted on the first kind, and on bare transfers.
+#: The model's constants were fitted on the first kind, on other runs with equal links, and on bare
+#: transfers.
 SETTINGS = {
     "fitted": [
         Setting(4, (10, 70, 90, 60, 100, 30), 100, 400_000),

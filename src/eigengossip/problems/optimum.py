@@ -16,6 +16,7 @@ _NULL = 1e-12  # of the largest eigenvalue: below this, no example has a part in
 _DISTINCT = 1e-6  # a variance that is surely real, once every feature has a mean square of 1
 _MOST_ITERATIONS = 500
 _SOFTNESS = 0.01  # of cross-entropy's curvature near its minimum, beside that of least squares
+_Model = TypeVar("_Model", bound=LinearModel)
 _Result = TypeVar("_Result")
 
 
@@ -40,12 +41,12 @@ class NoMinimiser(NamedTuple):
     reason: str
 
 
-def once(compute: Callable[[LinearModel], _Result]) -> Callable[[LinearModel], _Result]:
+def once(compute: Callable[[_Model], _Result]) -> Callable[[_Model], _Result]:
     """Keep a result for as long as its problem lives."""
-    results: WeakKeyDictionary[LinearModel, _Result] = WeakKeyDictionary()
+    results: WeakKeyDictionary[_Model, _Result] = WeakKeyDictionary()
 
     @wraps(compute)
-    def recall(problem: LinearModel) -> _Result:
+    def recall(problem: _Model) -> _Result:
         if problem not in results:
             results[problem] = compute(problem)
         return results[problem]

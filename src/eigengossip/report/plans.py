@@ -186,7 +186,7 @@ def _time_ticks(axis: "Axis") -> None:
     from matplotlib.ticker import NullLocator
 
     low, high = axis.get_view_interval()
-    for counts in (1, 10), (1, 3, 10, 30), (1, 2, 3, 5, 10, 15, 20, 30, 45):
+    for counts in (1, 10, 100), (1, 3, 10, 30), (1, 2, 3, 5, 10, 15, 20, 30, 45):
         labels = {
             count * size: f"{count * many} {unit}"
             for size, many, unit, top in _TIME_UNITS

@@ -145,6 +145,25 @@ def test_it_says_if_a_measurement_of_a_cpu_decides(rate, said):
     assert ("that of a CPU, and decides" in notes) == said
 
 
+def test_muon_keeps_one_copy_of_the_hidden_matrices_where_adamw_keeps_two():
+    layout = eg.Layout.of({"embedding": (10**4, 5001), "hidden": (3 * 10**4, 5001)}, {"hidden"})
+    plan = eg.plan(2, **JOB | {"parameters": layout, "local_steps": 32})
+    memory = {it.name: it.memory_bytes for it in plan.candidates}
+    assert memory["DDP"] - memory["DDP, Muon"] == pytest.approx(4 * 0.75 * layout.width, rel=0.01)
+
+
+def test_an_all_reduce_in_two_bits_gets_little_momentum():
+    alike = eg.plan(links(3, "200Mbit"), **JOB).baselines["DiLoCo with the same parts"].definition
+    assert (str(alike.codec), alike.outer.momentum) == ("int2", 0.5)
+
+
+def test_named_algorithms_are_tried_once_each():
+    plan = eg.plan(3, **JOB | {"algorithm": "diloco,muloco", "compute": 0})
+    names = [name for name, *_ in plan.considered if "loco" in name]
+    assert len(names) == len(set(names))
+    assert not any("diloco" in name and "Muon" in name for name in names)
+
+
 def test_a_16_bit_model_travels_in_16_bits():
     layout = eg.Layout.of({"weight": (10_000, 20_000)})
     sent = [

@@ -24,6 +24,9 @@ from eigengossip.theory.stability import instability
 
 #: The outer rates and momenta to try, in the order of how far they carry.
 _OUTER = (1, 0.1), (1, 0.3), (1, 0.5), (1, 0.6), (1, 0.7), (1, 0.8), (0.7, 0.9)
+_FIRST_OUTER = 2
+# Under more momentum, an all-reduce in two bits drives the mean away along sharp directions.
+_MOST_FED_BACK = 0.5
 _CODECS = "none", "bfloat16", "int4", "int2"  # the least lossy first
 _FRAGMENTS, _USUAL_EVERY = 8, 4
 _WORTHWHILE = 1.02  # the factor that a codec, a delay or fragments must save on a step
@@ -55,7 +58,7 @@ class LossSearch:
             if search.machines.offload and self._fits_without_offload:
                 continue
             if search.algorithms:
-                self._add(*search.options())
+                self._add(*(search.gossiping() if search.optimizer == self.reference.keys else ()))
             elif search.optimizer == optimizer:
                 self._explore(search)
         if best := next(
@@ -180,10 +183,13 @@ class LossSearch:
         self, search: Search, graph: Graph, every: int, keys: dict[str, Any]
     ) -> tuple[float, dict[str, Any]]:
         """Return the fewest steps, and the keys of the outer step that takes them."""
+        coarse = isinstance(search.algorithm(graph, every, **keys).codec, OddLevels)
+        rules = ["mixed"] if graph is search.everyone else ["local"] + ["mixed"] * (not coarse)
+        most = _MOST_FED_BACK if coarse and graph is search.everyone else 1
         found: dict[tuple[str, int], tuple[float, dict[str, Any]]] = {}
 
         def steps(rule: str, index: int) -> tuple[float]:
-            if not 0 <= index < len(_OUTER):
+            if not 0 <= index < len(_OUTER) or _OUTER[index][1] > most:
                 return (math.inf,)
             outer: dict[str, Any] = dict(
                 zip(("outer_lr", "outer_momentum"), _OUTER[index], strict=True)
@@ -194,10 +200,8 @@ class LossSearch:
             found[rule, index] = self._steps(model), outer
             return found[rule, index][:1]
 
-        coarse = isinstance(search.algorithm(graph, every, **keys).codec, OddLevels)
-        rules = ["mixed"] if graph is search.everyone else ["local"] + ["mixed"] * (not coarse)
         for rule in rules:
-            local_search(len(_OUTER) // 2, partial(steps, rule))
+            local_search(_FIRST_OUTER, partial(steps, rule))
         # A job refuses an outer step that is unstable, which the loss hardly shows at its edge.
         return next(
             (steps, outer)

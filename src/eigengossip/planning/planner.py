@@ -25,6 +25,7 @@ from eigengossip.planning.trials import Target, TrialRunner
 from eigengossip.problems.constants import Constants
 from eigengossip.problems.linear import logistic
 from eigengossip.problems.task import Problem, require_problem
+from eigengossip.theory.loss.formula import ROUNDS, usual_rounds
 from eigengossip.timing.links import Links, read_links
 from eigengossip.timing.rounds import Machines, machines_of
 
@@ -33,7 +34,7 @@ LOCAL_STEPS = {"costs": (1, 4, 8, 16, 32, 64, 128, 256, 512), "simulation": (1, 
 LOCAL_STEPS["theory"] = LOCAL_STEPS["simulation"]
 MOMENTA = {"costs": (0.7,), "simulation": (None, 0.9, 0.5), "theory": (None,)}
 _USUAL_PARAMETERS, _USUAL_COMPUTE, _LARGE_COMPUTE = 10**6, 0.01, 1.0
-_USUAL_ROUNDS, _TOKENS_A_STEP = 2000, 2**20
+_LEAST_COMPUTE = 1e-9
 _CPU_RATE = 5e10  # bytes a second, which every GPU exceeds
 
 
@@ -146,6 +147,8 @@ def plan(
     seed, itemsize = whole("seed", seed, 0, MAX_SEED), layout.itemsize if layout else 4
     size = parameters, itemsize
     machines, own_size = _machines(links, data, batch_size, *size, compute, transport, notes)
+    if basis == "costs":  # The steps of a delay are counted in this time.
+        machines = replace(machines, compute=max(machines.compute, _LEAST_COMPUTE))
     if data and not layout and machines.parameters == own_size:
         layout = getattr(data, "layout", None)
     machines = replace(machines, layout=layout or Layout(), itemsize=itemsize, survive=survive)
@@ -290,9 +293,8 @@ def _machines(
 
 def _usual_rounds(parameters: int, notes: list[str]) -> int:
     """Return the length of a job that was given none, and say so."""
-    rounds = round(float(f"{20 * parameters / _TOKENS_A_STEP:.2g}"))
-    why = ": 20 tokens for each parameter, at a million a step" * (rounds > _USUAL_ROUNDS)
-    rounds = max(rounds, _USUAL_ROUNDS)
+    rounds = round(float(f"{usual_rounds(parameters):.2g}"))
+    why = ": 20 tokens for each parameter, at a million a step" * (rounds > ROUNDS)
     notes.append(f"The job is assumed to take DDP {rounds:,} steps{why}; --rounds sets its length.")
     return rounds
 

@@ -151,6 +151,10 @@ class Search:
         for every in [it for it in self.gaps if it > 1] or [_DILOCO_EVERY]:
             for momentum in filter(None, self.momenta):
                 yield self.composed(self.everyone, every, DILOCO, outer_momentum=momentum)
+        yield from self.gossiping(also)
+
+    def gossiping(self, also: Sequence[Algorithm] = ()) -> Iterator[Option]:
+        """Yield the user's algorithms on each graph, or else the parts and those ``also`` given."""
         seen = set()
         for option in self._others(self.algorithms or also):
             if option.obstacle != NO_ROUTE and option.name not in seen:

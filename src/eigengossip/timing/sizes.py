@@ -11,7 +11,6 @@ from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.exchanges import PREFIX
 from eigengossip.algorithms.layout import Layout
 from eigengossip.algorithms.parts.codecs import TopK
-from eigengossip.algorithms.parts.muon import Muon
 from eigengossip.algorithms.parts.timing import Timing
 from eigengossip.algorithms.round import Round
 from eigengossip.algorithms.rows import chunks
@@ -20,6 +19,7 @@ from eigengossip.gossip.building.build import topology
 
 _PAIR = topology("complete:2")
 _WIDTH, _CHUNKS = 2**14, 8  # of a model of which nothing is known, and of a large one
+_ROW = 64
 _ROUNDS = 1024  # for which a user's rule is watched
 _OUTER_PASSES = 4
 _FEEDBACK_PASSES = 4  # which a precise codec needs only where it sends changes
@@ -45,7 +45,8 @@ class Sizes(NamedTuple):
 
 def message_sizes(algorithm: Algorithm, local_steps: int, layout: Layout | None = None) -> Sizes:
     """Return the sizes under gossip of so many local steps. A user's rule may skip exchanges."""
-    parts, layout = Composed.of(algorithm), _sample(layout or Layout())
+    parts, layout = Composed.of(algorithm), layout or Layout()
+    layout = _miniature(layout) if parts.built_in else _sample(layout)
     if parts.preset:
         return _of_preset(replace(parts, timing=Timing(), options=()), layout)
     gap = parts.timing.every * local_steps
@@ -67,8 +68,15 @@ def passes(parts: Composed) -> tuple[float, float]:
 @lru_cache(256)
 def _of_preset(parts: Composed, layout: Layout) -> Sizes:
     """Watch one exchange, as a built-in rule sends the same in each, whenever that is."""
-    shaped = not parts.built_in or isinstance(parts.optimizer, Muon)
-    return _watched(parts, 1, 1, layout if shaped else Layout())
+    return _watched(parts, 1, 1, layout)
+
+
+@lru_cache(8)
+def _miniature(layout: Layout) -> Layout:
+    """Return a small layout with the same share of hidden matrices, which is all that Muon sees."""
+    hidden = sum(it.size for it in layout.parameters if it.hidden) / (layout.width or 1)
+    rows = round(hidden * _WIDTH / _ROW)
+    return Layout.of({"hidden": (rows, _ROW), "other": (_WIDTH - rows * _ROW,)}, {"hidden"})
 
 
 @lru_cache(8)

@@ -37,7 +37,7 @@ class Muon(Optimizer):
         groups = defaultdict[tuple[int, ...], list[int]](list)
         found, after = dict[int, Rows](), State()
         for k, (it, _) in enumerate(tensors):
-            groups[it.shape if it.hidden else ()].append(k)
+            groups[it.shape if it.hidden and len(it.shape) == 2 else ()].append(k)
         for shape, members in groups.items():
             joined = xp.hstack([tensors[k][1].reshape(rows, -1) for k in members])
             if shape:

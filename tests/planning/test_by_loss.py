@@ -153,7 +153,7 @@ def test_muon_keeps_one_copy_of_the_hidden_matrices_where_adamw_keeps_two():
 
 
 def test_an_all_reduce_in_two_bits_gets_little_momentum():
-    alike = eg.plan(links(3, "200Mbit"), **JOB).baselines["DiLoCo with the same parts"].definition
+    alike = eg.plan(links(3, "50Mbit"), **JOB).baselines["DiLoCo with the same parts"].definition
     assert (str(alike.codec), alike.outer.momentum) == ("int2", 0.5)
 
 
@@ -162,6 +162,11 @@ def test_named_algorithms_are_tried_once_each():
     names = [name for name, *_ in plan.considered if "loco" in name]
     assert len(names) == len(set(names))
     assert not any("diloco" in name and "Muon" in name for name in names)
+
+
+def test_an_algorithm_whose_codec_all_reduce_refuses_is_planned():
+    plan = eg.plan(links(3, "100Mbit"), **JOB, algorithm="muloco,compress=sign")
+    assert "compress=sign" in plan.best.algorithm
 
 
 def test_a_16_bit_model_travels_in_16_bits():

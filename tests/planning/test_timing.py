@@ -46,9 +46,15 @@ def uniform(n, site=None, **options):
 def test_on_thin_lines_a_round_sends_so_many_models(gossip, algorithm, models):
     links = uniform(8, latency=0, bandwidth="100Mbit")
     found = eg.seconds_per_round(
-        gossip, links, parameters=PARAMETERS, compute="1s", algorithm=algorithm
+        gossip, links, parameters=5 * PARAMETERS, compute="1s", algorithm=algorithm
     )
-    assert found == pytest.approx(1 + models * SEND, rel=2e-3)
+    assert found == pytest.approx(1 + 5 * models * SEND, rel=2e-3)
+
+
+def test_a_short_burst_loses_a_round_trip_if_it_shares_its_uplink():
+    links, size = uniform(3, latency="150ms", bandwidth="20Mbit"), {"compute": "50ms"}
+    shared = eg.seconds_per_round("ring:3", links, parameters=60_000, **size)
+    assert shared == pytest.approx(0.731, rel=0.15)  # as real sites took; the line needs 0.41
 
 
 @pytest.mark.parametrize("compute", [1, 10])

@@ -95,7 +95,7 @@ UNARY = (
         lambda v: np.arange(6)[:, None] * v,
         lambda v: v[np.array([1, 1, 0, 5, 4, 3])],
         "mix",
-        "pull",
+        "correction",
     ),
 )
 BINARY = np.add, np.subtract, np.multiply, np.minimum, lambda u, v: u / (abs(v) + 1)

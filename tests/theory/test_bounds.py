@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import eigengossip as eg
+from eigengossip.theory.bounds.rates import CASES
 
 CONSTANTS = eg.Constants(
     smoothness=2, strong_convexity=0.3, noise=1.5, heterogeneity=0.2, squared_distance=3
@@ -44,9 +45,7 @@ def test_explicit_bounds_have_the_documented_constants():
         expected[name, "strongly-convex", "repaired"] = start + floor
     found = by_label(eg.bounds("ring:16", CONSTANTS, rounds=t - 1, step_size=eta))
     assert {label: bound.value for label, bound in found.items()} == pytest.approx(expected)
-    limits = [
-        found["theorem-1", case, "repaired"].step_size_limit for case in eg.theory.rates.CASES
-    ]
+    limits = [found["theorem-1", case, "repaired"].step_size_limit for case in CASES]
     assert limits == pytest.approx([p / (5 * big_l), p / (48 * big_l), p / (60 * big_l)])
 
 

@@ -159,6 +159,21 @@ def test_every_rule_costs_less_than_no_communication(algorithm):
     assert "this optimiser" in found.extrapolated
 
 
+def test_a_rule_of_the_users_is_read_afresh_when_it_changes():
+    @dataclass
+    class Partial(eg.Algorithm):
+        share: float
+
+        def step(self, x, gradient, state, now):
+            x = now.descend(x, gradient)
+            return x + self.share * now.correction(x), state
+
+    half = eg.loss_gap("ring:8", rule := Partial(0.5))
+    rule.share = 1.0
+    assert eg.loss_gap("ring:8", rule).value < half.value
+    assert half.value == pytest.approx(eg.loss_gap("ring:8,weights=lazy", rule).value)
+
+
 def test_local_steps_are_a_factor_on_every():
     gossip = replace(eg.topology("ring:8"), local_steps=5)
     assert eg.loss_gap(gossip, "muloco,every=5") == eg.loss_gap("ring:8", "muloco")

@@ -5,6 +5,7 @@ That price is the price of a step, times the steps that the model of `loss_gap` 
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -61,10 +62,11 @@ class LossSearch:
                 self._add(*(search.gossiping() if search.optimizer == self.reference.keys else ()))
             elif search.optimizer == optimizer:
                 self._explore(search)
-        if best := next(
-            (it for it in self.ranked() if it.runnable and it.baseline not in (DDP, ALONE)), None
-        ):
-            self._alike(best, searches)
+        for best in self.ranked():
+            if best.runnable and best.baseline not in (DDP, ALONE):
+                with suppress(ValueError):  # All-reduce does not take every codec.
+                    self._alike(best, searches)
+                return
 
     def total(self, option: Option) -> float:
         """Return the price of reaching the target."""
@@ -116,27 +118,24 @@ class LossSearch:
             self.needed[option] = steps if math.isinf(steps) else _whole(steps, option.gap)
 
     def _gaps(self, search: Search) -> list[int]:
-        return [it for it in search.gaps if _LEAST_EXCHANGES * it <= self.rounds] or [
-            search.gaps[0]
-        ]
+        fitting = [it for it in search.gaps if _LEAST_EXCHANGES * it <= self.rounds]
+        return fitting or [min(search.gaps)]
 
     def _rare(self, search: Search) -> list[int]:
         return [it for it in self._gaps(search) if it > 1] or [_USUAL_EVERY]
 
     def _diloco(self, search: Search, every: int) -> Option:
         """Add all-reduce with its best outer step. With the target's optimiser, that is DiLoCo."""
-        published = search.optimizer == self.reference.keys and search.plain
+        baseline = DILOCO if search.optimizer == self.reference.keys and search.plain else None
         outer = self._tuned(search, search.everyone, every, {})[1]
-        self._add(
-            found := search.composed(search.everyone, every, DILOCO if published else None, **outer)
-        )
+        self._add(found := search.composed(search.everyone, every, baseline, **outer))
         return found
 
     def _alike(self, best: Option, searches: list[Search]) -> None:
         """Add DiLoCo with an option's parts, and its delay in steps or as a share of a period."""
         search = next(it for it in searches if it.optimizer == best.keys and not it.by_clock)
         search = replace(search, machines=replace(search.machines, offload=best.machines.offload))
-        timing, codec = best.parts.timing, {"compress": str(best.parts.codec or "none")}
+        timing, codec = best.parts.timing, {"compress": best.parts.codec or "none"}
         for every in self._rare(search):
             for delay in sorted({min(timing.delay, every), -(-every * timing.delay // best.gap)}):
                 keys: dict[str, Any] = codec | _timing(min(timing.fragments, every), delay)
@@ -191,10 +190,9 @@ class LossSearch:
         def steps(rule: str, index: int) -> tuple[float]:
             if not 0 <= index < len(_OUTER) or _OUTER[index][1] > most:
                 return (math.inf,)
-            outer: dict[str, Any] = dict(
-                zip(("outer_lr", "outer_momentum"), _OUTER[index], strict=True)
-            )
-            outer = {"outer": rule, **outer, "outer_anneal": "true"} if every > 1 else {}
+            rate, momentum = _OUTER[index]
+            outer = {"outer": rule, "outer_lr": rate, "outer_momentum": momentum}
+            outer = outer | {"outer_anneal": "true"} if every > 1 else {}
             parts = search.algorithm(graph, every, **keys, **outer)
             model = LossModel.of(graph.gossip, parts, search.machines.parameters)
             found[rule, index] = self._steps(model), outer

@@ -49,7 +49,12 @@ def script(best: Candidate, path: str, learning_rate: float | None, *, scheduled
         # The best rates of the runs that `loss_gap` is fitted to fall about so with the size.
         guess = 0.4 * (1 + muon) * machines.parameters ** (-1 / 3)
         lines.append(f"lr = {guess:.1g}  # YOUR_LEARNING_RATE. Tune this guess for a new model.")
-    lines += [_DDP] * (best.baseline == DDP)
+    if best.baseline == DDP:
+        lines.append(_DDP)
+    elif any(site.ranks > 1 for site in machines.links.sites):
+        lines.append(
+            "# A site of several ranks must have sharded the model by now, with fully_shard."
+        )
     lines.append(next(code for kind, code in _OPTIMIZERS if isinstance(own, kind)))
     if gossips:
         flags = "".join(f", {it}=True" for it in ("survive", "offload") if getattr(machines, it))

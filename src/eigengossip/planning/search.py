@@ -247,12 +247,11 @@ class Search:
         return self._cost(graph.gossip, self.algorithm(graph, every, **keys))
 
     def _cost(self, gossip: Gossip, method: Algorithm) -> Cost:
-        parts = Composed.of(method)
-        if parts.outer and parts.outer.built_in:  # All cost the same.
-            parts = replace(parts, outer=Nesterov(), options=())
-        key = gossip.schedule, gossip.local_steps, parts if parts.built_in else id(method)
-        if key not in self._costs:
-            self._costs[key] = cost_of(self.machines, gossip, parts if parts.built_in else method)
+        if not (parts := Composed.of(method)).built_in:
+            return cost_of(self.machines, gossip, method)
+        parts = replace(parts, outer=parts.outer and Nesterov(), options=())  # All cost the same.
+        if (key := (gossip.schedule, gossip.local_steps, parts)) not in self._costs:
+            self._costs[key] = cost_of(self.machines, gossip, parts)
         return self._costs[key]
 
     @cached_property

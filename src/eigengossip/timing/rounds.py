@@ -257,7 +257,7 @@ def seconds_per_round(
     >>> round(seconds_per_round("one-peer-exp:8", links, **size), 1)
     1.4
     >>> round(seconds_per_round("complete:8", links, **size, algorithm="all-reduce"), 1)
-    2.8
+    2.9
     """
     machines = machines_of(links, parameters, compute, transport)
     return machines.seconds_per_round(topology(gossip), one_algorithm(algorithm))

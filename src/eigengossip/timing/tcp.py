@@ -21,10 +21,11 @@ _SECONDS_A_MESSAGE = 1e-4  # of a node's own time, in Python and Gloo
 _CONTENTION, _MOST_CONTENTION = 0.03, 0.15  # of an uplink's rate, lost for each message beyond two
 _QUEUE = 0.05  # the seconds of a burst that an uplink holds before it drops packets
 _RECOVERY_CUBIC = 1.75  # the round trips that it loses for each doubling of a longer burst
+_BBR_LOSES, _RECOVERY_BBR = 0.7, 0.7  # in round trips: from what burst, and how many at most
 # Sites' messages that share a link each take all of it for their own, and overflow its queue.
 _CROWDED_BURST = 0.2  # the seconds of a burst from which that is likely
-_CROWDED_TRIPS, _CROWDED_SHARE = 1.2, 0.45  # what it loses: round trips, and a share of its time
-_CROWDED_PACED = 0.6  # the seconds of a burst over which that share fades, as it is paced
+_CROWDED_TRIPS, _CROWDED_SHARE = 1.2, 0.33  # what it loses: round trips, and a share of its time
+_CROWDED_PACED = 0.7  # the seconds of a burst over which that share fades, as it is paced
 _CROWDED_CUBIC = 0.85  # the share of those losses under CUBIC
 
 
@@ -116,7 +117,8 @@ class Messages:
         steady = np.maximum(on_wire, trips * (stripe / flight - 1))
 
         pacing = trips * (1 - first / _FIRST_PACKETS / stripe) / _BBR_GAIN
-        bbr = np.maximum(steady, pacing)
+        losses = _RECOVERY_BBR * (on_wire - _BBR_LOSES * trips).clip(0, trips)
+        bbr = np.maximum(steady, pacing) + losses * (1 - self.crowded)
 
         queues = streams * flight * self.seconds_a_byte / _QUEUE
         recovery = _RECOVERY_CUBIC * np.log2(1 + queues) * (queues - 0.5).clip(0, 1)
@@ -125,7 +127,8 @@ class Messages:
         cubic = steady + trips * np.maximum(recovery, np.minimum(halvings, np.log2(flight / first)))
 
         likely = self.between_sites * self.crowded * -np.expm1(-((on_wire / _CROWDED_BURST) ** 2))
-        lost = _CROWDED_TRIPS * trips + _CROWDED_SHARE * on_wire * np.exp(-on_wire / _CROWDED_PACED)
+        unpaced = on_wire * np.exp(-((on_wire / _CROWDED_PACED) ** 2))
+        lost = _CROWDED_TRIPS * trips + _CROWDED_SHARE * unpaced
         overflow = likely * lost * np.where(self.paced, 1, _CROWDED_CUBIC)
         return np.where(self.paced, bbr, cubic) + overflow + self.setup
 

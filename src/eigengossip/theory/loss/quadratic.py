@@ -5,8 +5,9 @@ the algorithm's linear `Response`. The mean is its mode of rate 0, and the gossi
 """
 
 import math
+from copy import copy
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 
 import numpy as np
@@ -18,7 +19,8 @@ from eigengossip.algorithms.rules.dsgd import DSGD
 from eigengossip.core.arrays import Array
 from eigengossip.gossip.building.build import topology
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.schedules import Circulants
+from eigengossip.gossip.schedules import Circulants, Schedule
+from eigengossip.gossip.steps import Steps
 from eigengossip.spectral.recurrences import Span
 from eigengossip.theory.gains import exact, monte_carlo
 from eigengossip.theory.gains.algorithm_gain import mode_gains, over_period
@@ -64,11 +66,16 @@ class Quadratic:
         period = parts.traffic(gossip).gap
         steps = min(period, _STEPS)
         timing = Timing(steps, 1, math.ceil(steps * min(1, parts.timing.delay / period)))
-        rule, preset = (DSGD(), "dsgd") if parts.reduces else (parts.rule, parts.preset)
+        rule, preset = (DSGD(), "dsgd") if parts.reduces else (copy(parts.rule), parts.preset)
         simple = Composed(rule, SGD(), timing, None, parts.outer, preset=preset)
         return cls(simple, period, parts.consensus_step(gossip), curvature)
 
-    @property
+    def __hash__(self) -> int:
+        """Leave out the rule, which if it is a user's may have no hash."""
+        parts = self.parts
+        return hash((parts.timing, parts.outer, self.period, self.gamma, self.curvature))
+
+    @cached_property
     def response(self) -> Response | None:
         """That of the closed loop, if the algorithm is linear."""
         return _closed(self)
@@ -137,9 +144,8 @@ def _mean_variance(of: Quadratic) -> float:
 
 @lru_cache(4096)
 @np.errstate(all="ignore")
-def _consensus_error(of: Quadratic, *of_gossip: object) -> float:
-    schedule, steps, seed = of_gossip
-    gossip = Gossip("", schedule, steps, 1, seed)  # type: ignore[arg-type]
+def _consensus_error(of: Quadratic, schedule: Schedule, steps: Steps, seed: int) -> float:
+    gossip = Gossip("", schedule, steps, 1, seed)
     n, generator, response = gossip.n, np.random.default_rng(0), of.response
     if response and gossip.doubly_stochastic:
         if exact.is_plain(gossip) and n <= SPECTRAL_NODES:

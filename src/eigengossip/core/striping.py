@@ -1,6 +1,8 @@
 """How two sites are joined. The runtime opens the streams, and the time model counts them."""
 
-import math
+from typing import Any
+
+import numpy as np
 
 #: What stands for the address of a site that only dials out.
 DIALS_OUT = "-"
@@ -15,14 +17,14 @@ _MOST_STREAMS = 48
 _SITE_STREAMS, _FEW_STREAMS = 120, 8  # that a site shares among its links, and the least for each
 
 
-def stream_count(round_trip: float, stay_warm: bool, neighbours: int = 1) -> int:
-    """Return how many streams fill a link, at a site with so many neighbours.
+def stream_count(round_trip: Any, stay_warm: Any, neighbours: Any = 1) -> Any:
+    """Return how many streams fill a link, given the neighbours of its site, or many links.
 
     One carries a window in each round trip, of which Linux allows about 2 MB. If streams start
     slowly after each pause, it takes more of them to get going in time.
     """
-    if round_trip < NEAR:
-        return 1
-    window = 2**21 if stay_warm else 2**18
-    share = max(_SITE_STREAMS // neighbours, _FEW_STREAMS)
-    return min(math.ceil(_LINE * round_trip / window), share, _MOST_STREAMS)
+    window = np.where(stay_warm, 2**21, 2**18)
+    share = np.clip(_SITE_STREAMS // neighbours, _FEW_STREAMS, _MOST_STREAMS)
+    return np.where(
+        round_trip < NEAR, 1, np.minimum(np.ceil(_LINE * round_trip / window), share)
+    ).astype(int)

@@ -72,9 +72,12 @@ class Graphs:
         from eigengossip.design.graphs.spanning import cheapest
 
         if network.link_count not in self._rings:
-            possible = network.degrees().min() >= 2
-            limits = network.n, network.links, self._alone(network), (2, 2), _RING_SECONDS
-            self._rings[network.link_count] = cheapest(*limits)[0] if possible else None
+            n, prices, found = network.n, self._alone(network), None
+            if n > 2 and network.complete and np.ptp(prices) == 0:  # Any ring will do.
+                found = topology(f"ring:{n}").network.links
+            elif network.degrees().min() >= 2:
+                found = cheapest(n, network.links, prices, (2, 2), _RING_SECONDS)[0]
+            self._rings[network.link_count] = found
         return self._rings[network.link_count]
 
     @cached_property

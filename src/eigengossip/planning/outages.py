@@ -11,6 +11,7 @@ from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
 from eigengossip.core.arrays import Array
 from eigengossip.gossip import repair
+from eigengossip.gossip.building.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network
@@ -50,11 +51,16 @@ def outages(machines: Machines, gossip: Gossip, algorithm: Algorithm) -> Iterato
     links, n, pairs = machines.links, gossip.n, repair.weighted_pairs(gossip)
     used = repair.as_links(pairs)
 
-    def priced(lost: tuple[int, ...], present: Array, detours: set[repair.Pair]) -> Outage:
+    def priced(lost: tuple[int, ...], present: Array) -> Outage:
         names = tuple(links.names[node] for node in lost)
-        kept = {it for it in pairs if present[list(it)].all()} - {lost}
-        possible = {it for it in detours if links.reachable[it]} - {lost}
-        left = _repaired(gossip, kept, repair.bridges(n, repair.as_links(kept), possible), present)
+        if parts.reduces:  # whose sites reach each other through a relay, if they must
+            left = topology(f"complete:{present.sum()}")
+        else:
+            kept = {(a, b) for a, b in pairs if present[a] and present[b]} - {lost}
+            detours = (repair.across_gaps(used, np.arange(n) != end) for end in lost)
+            possible = {it for own in detours for it in own if links.reachable[it]} - {lost}
+            bridges = repair.bridges(n, repair.as_links(kept), possible)
+            left = _repaired(gossip, kept, bridges, present)
         if left.n == 1:
             seconds = float(machines.computing(parts)[present][0])
             return Outage(names, seconds, 0.0, 1 / seconds / planned if seconds else math.inf)
@@ -66,15 +72,14 @@ def outages(machines: Machines, gossip: Gossip, algorithm: Algorithm) -> Iterato
             return Outage(names, math.inf, math.inf, 0.0)
         others = replace(machines, links=rest, transport="sites")
         seconds = others.seconds_per_round(left, parts, detours=parts.reduces)
-        gain = lossless_gain(parts, parts.gossip(left))
+        gain = lossless_gain(parts, left)
         return Outage(names, seconds, gain and gain.value, left.n / seconds / planned)
 
-    yield priced((), everyone := np.ones(n, bool), set())
+    yield priced((), everyone := np.ones(n, bool))
     for node in range(n):
-        yield priced((node,), present := np.arange(n) != node, repair.across_gaps(used, present))
+        yield priced((node,), np.arange(n) != node)
     for link in sorted(pairs) if len(pairs) <= MOST_LINKS else ():
-        around = [repair.across_gaps(used, np.arange(n) != end) for end in link]
-        yield priced(link, everyone, around[0] | around[1])
+        yield priced(link, everyone)
 
 
 def _without(links: Links, names: tuple[str, ...]) -> Links:

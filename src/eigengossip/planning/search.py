@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ from eigengossip.planning.options import (
 from eigengossip.theory.analysis import Analysis, analyze
 from eigengossip.theory.stability import instability, resolved
 from eigengossip.timing.costs import Cost, cost_alone, cost_of, ddp_cost
+from eigengossip.timing.links import Links
 from eigengossip.timing.rounds import Machines
 
 _CODECS = "none", "bfloat16", "int4"  # the least lossy first
@@ -79,6 +80,8 @@ class Search:
     routed: bool = False
     dollars: bool = False
     haste: float | None = None
+    # Searches that are made from this one share it.
+    _graphs: dict[Links, Graphs] = field(default_factory=dict)
 
     @property
     def by_clock(self) -> bool:
@@ -98,11 +101,12 @@ class Search:
         haste = max(site.speed for site in links.sites) / mean
         return replace(self, machines=replace(self.machines, links=even), haste=haste)
 
-    @cached_property
+    @property
     def graphs(self) -> Graphs:
         """The gossip to try. Where bytes matter, the searched parts send half a byte a number."""
         size = self.machines.parameters * (4 if self.algorithms else 0.5)
-        return Graphs(self.machines, size, self.dollars, self.routed)
+        own = Graphs(self.machines, size, self.dollars, self.routed)
+        return self._graphs.setdefault(self.machines.links, own)
 
     @cached_property
     def all_reduce(self) -> Option:

@@ -87,8 +87,7 @@ class Messages:
         paced, streams = np.zeros(len(trips), bool), np.ones(len(trips))
         if transport == "sites":
             paced = (ends("congestion", "bbr") == "bbr").all(axis=0) & (trips > NEAR)
-            degrees = np.maximum(out[senders], into[receivers]).tolist()
-            streams = np.array(list(map(stream_count, trips.tolist(), paced.tolist(), degrees)))
+            streams = stream_count(trips, paced, np.maximum(out[senders], into[receivers]))
         return cls(
             receivers=receivers,
             senders=senders,

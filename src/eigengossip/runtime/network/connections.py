@@ -101,7 +101,7 @@ class Connections:
 
     def widen(self, connection: Connection, neighbours: int) -> None:
         """Open the streams for payloads, if this site has called."""
-        count = striping.stream_count(connection.round_trip, connection.bbr, neighbours)
+        count = int(striping.stream_count(connection.round_trip, connection.bbr, neighbours))
         for stream in range(1, count + 1) if connection.address else ():
             self._connect(connection, stream, count)
 

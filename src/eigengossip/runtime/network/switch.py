@@ -32,7 +32,7 @@ class Channel:
         """How many streams its payloads may use."""
         if self.direct or not self.connection.lanes:
             return self.connection.lanes
-        return striping.stream_count(self.sender.gauge.round_trip, self.connection.bbr)
+        return int(striping.stream_count(self.sender.gauge.round_trip, self.connection.bbr))
 
 
 class Switch:

@@ -120,14 +120,14 @@ def test_quick_sites_do_not_wait_for_a_slow_one():
     assert best.seconds_to_target == pytest.approx(even * 4 / 3.25, rel=0.07)
 
 
-@pytest.mark.parametrize(("gigabytes", "offloaded"), [(80, False), (24, True)])
+@pytest.mark.parametrize(("gigabytes", "offloaded"), [(80, False), (30, True)])
 def test_what_it_recommends_fits_the_smallest_gpu(gigabytes, offloaded):
     plan = eg.plan(links(gpu_memory="141GB", sites={"2": {"gpu_memory": gigabytes}}), **JOB)
     assert plan.best.gossip.n == 4
-    assert plan.best.memory_bytes <= 0.9e9 * gigabytes
+    assert plan.best.memory_bytes <= 0.8e9 * gigabytes
     assert ("offload=True" in plan.script()) == offloaded
     assert all(
-        it.runnable == (it.memory_bytes <= 0.9e9 * gigabytes)
+        it.runnable == (it.memory_bytes <= 0.8e9 * gigabytes)
         for it in plan.candidates
         if it.gossip.n > 1
     )

@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 from jobs import on_sites, outcomes, results
+from sweeps import wait_until
 
 torch = pytest.importorskip("torch")
 egt = pytest.importorskip("eigengossip.torch")
@@ -199,6 +200,8 @@ def test_nodes_that_take_the_same_batches_are_told_to_split_them(nodes, evidence
             )
             torch.manual_seed(node)  # so that their dropout differs
             for t in range(16):
+                if (name, t) == ("same", 13):  # These steps can outrun the other's fingerprint.
+                    wait_until(lambda: len(wrapper.peers.published(f"batches of {1 - node}")))
                 if evidence == "tokens":
                     backward(model, 2 * t + seed)
                 else:

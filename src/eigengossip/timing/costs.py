@@ -11,8 +11,8 @@ from eigengossip.core.arrays import Array, Indices
 from eigengossip.gossip.core import Gossip
 from eigengossip.timing.rounds import Machines
 
-#: The share of a GPU's memory that is kept free for activations.
-ACTIVATIONS = 0.1
+# The share of a GPU's memory that is kept free: for activations, and as real peaks lie higher.
+_SPARE = 0.2
 # The temporaries of a rule that computes on whole models, and of the work on one chunk.
 _RULE_COPIES, _CHUNK_COPIES = 6, 4
 
@@ -105,7 +105,7 @@ def _memory(machines: Machines, parts: Composed, gossip: Gossip) -> Array:
 
 
 def _fits(memory: float, gpu_memory: float | None) -> bool:
-    return gpu_memory is None or memory <= (1 - ACTIVATIONS) * gpu_memory
+    return gpu_memory is None or memory <= (1 - _SPARE) * gpu_memory
 
 
 def _cost(

@@ -314,9 +314,8 @@ def _on_losses(found: bases.Ranking, searches: list[Search], rounds: int) -> Ite
     if slow := [it.name for it in sites if (it.memory_rate or math.inf) < _CPU_RATE]:
         gpus = tuple(replace(it, memory_rate=None) if it.name in slow else it for it in sites)
         quick = replace(machines, links=replace(machines.links, sites=gpus))
-        other = bases.by_costs([replace(it, machines=quick) for it in searches], rounds).candidates[
-            0
-        ]
+        on_gpus = [replace(it, machines=quick) for it in searches]
+        other = bases.by_costs(on_gpus, rounds).candidates[0]
         if other.name != best.name or best.seconds_to_target > 1.05 * other.seconds_to_target:
             yield (
                 f"The memory_rate of {slow[0]} is that of a CPU, and decides this plan. At a GPU's "

@@ -133,16 +133,20 @@ class Search:
             gossip = plain(name, replace(graphs.complete(1), names=(own.name,)))
             cost = cost_alone(self.machines, site, method)
             if own.hourly or not self.dollars:
-                parts = (
-                    gossip,
-                    method,
-                    analyze(gossip),
-                    cost,
-                    self.price(cost),
-                    ALONE,
-                    self.machines,
+                yield Option(
+                    name=name,
+                    topology=ALONE,
+                    weights="equal",
+                    gossip=gossip,
+                    algorithm=method,
+                    analysis=analyze(gossip),
+                    cost=cost,
+                    price=self.price(cost),
+                    baseline=ALONE,
+                    machines=self.machines,
+                    obstacle=None if cost.fits else NO_MEMORY,
+                    site=site,
                 )
-                yield Option(name, ALONE, "equal", *parts, None if cost.fits else NO_MEMORY, site)
 
     @cached_property
     def every_graph(self) -> list[Graph]:

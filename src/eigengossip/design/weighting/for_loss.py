@@ -87,10 +87,11 @@ class LossGoal:
     def _chained(self, points: dict[str, Point]) -> Point:
         """Return the logarithm of the loss over DDP's, given the two errors."""
         errors, own = {key: it.value for key, it in points.items()}, self.model
+        of_ddp = own.ddp(own.dynamics.nodes).log_loss(self.rounds)
 
         def gap(**changed: float) -> float:
             model = replace(own, dynamics=own.dynamics._replace(**errors | changed))
-            return model.log_loss(self.rounds) - own.ddp(own.dynamics.nodes).log_loss(self.rounds)
+            return model.log_loss(self.rounds) - of_ddp
 
         value, steps = gap(), {key: _DIFFERENCE * (1 + it) for key, it in errors.items()}
         slopes = {key: (gap(**{key: errors[key] + it}) - value) / it for key, it in steps.items()}

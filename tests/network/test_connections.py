@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import socket
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -75,8 +76,9 @@ def fetched(network, site, limit=60):
 class Tap:
     """Forwards a port, at some bytes a second, and keeps all that passes."""
 
-    def __init__(self, target, rate=1e12):
+    def __init__(self, target, rate=1e12, dropped=()):
         self.address, self.seen, self.silent = local(), bytearray(), set()
+        self._dropped = dropped  # the numbers of the callers on which it hangs up
         self._target, self._rate, self.count = Address.parse(target), rate, 0
         self._listener = listening_at(Address.parse(self.address))
         threading.Thread(target=self._accept, daemon=True).start()
@@ -86,6 +88,9 @@ class Tap:
             with suppress(OSError):
                 ends = self._listener.accept()[0], socket.create_connection(self._target)
                 self.count += 1
+                if self.count in self._dropped:
+                    ends[0].close(), ends[1].close()
+                    continue
                 for way in ends, ends[::-1]:
                     threading.Thread(
                         target=self._copy, args=(*way, self.count), daemon=True
@@ -102,8 +107,8 @@ class Tap:
                 sink.shutdown(socket.SHUT_RDWR)
 
 
-def tapped(start, rate=1e12, **options):
-    tap = Tap(inner := local(), rate)
+def tapped(start, rate=1e12, dropped=(), **options):
+    tap = Tap(inner := local(), rate, dropped)
     sites = (
         start(0, [tap.address, ""], listen=inner, **options),
         start(1, [tap.address, ""], **options),
@@ -201,7 +206,7 @@ def test_a_zeromq_client_without_the_key_gets_no_answer(knows, start):
         with client.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
             client.connect(f"tcp://{addresses[0]}")
             with suppress(zmq.Again):
-                client.send(frames.encode(frames.Open(1, 7, 0, 0, 0.0, False)), zmq.NOBLOCK)
+                client.send(frames.encode(frames.Open(1, 7, 0, 0.0, False)), zmq.NOBLOCK)
             assert monitor.poll(30_000)
             client.disable_monitor()
         assert not client.poll(0)
@@ -227,6 +232,36 @@ def test_idle_callers_are_few_and_soon_dropped_and_the_job_goes_on(start, monkey
         wait_until(lambda: accepted() == 2)
     post(b, 0, b"still here")
     assert fetched(a, 1) == b"still here"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="loopback has one address")
+def test_a_flood_from_one_host_displaces_no_caller_of_another(start, monkeypatch):
+    monkeypatch.setattr(sockets, "HANDSHAKE_SECONDS", 600)
+    start(0, [address := local(), ""])
+    place, flood = Address.parse(address), []
+    with ExitStack() as stack:
+        slow = stack.enter_context(socket.create_connection(place))
+        for _ in range(2 * sockets.MOST_STRANGERS):
+            flood.append(stack.enter_context(socket.create_connection(place, 60, ("127.0.0.2", 0))))
+        while flood[sockets.MOST_STRANGERS].recv(99):  # until the site has hung up on it
+            pass
+        assert slow.recv(99).startswith(b"\xff")
+        slow.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            slow.recv(99)
+
+
+def test_a_stream_for_payloads_that_is_dropped_as_it_opens_is_dialled_again(start):
+    # The first caller is the knock, and the second the stream for messages.
+    _, a, b = tapped(start, dropped={3, 4, 5})
+    post(b, 0, data := os.urandom(10**5))
+    assert fetched(a, 1) == data
+
+
+def test_a_link_ends_if_its_streams_for_payloads_never_open(start):
+    with pytest.raises(PeerError, match="lost its connection"):  # noqa: PT012
+        _, a, b = tapped(start, dropped=range(3, 10**6))
+        post(b, 0, bytes(10**5)), fetched(a, 1)
 
 
 def test_heartbeats_go_on_while_a_call_holds_the_gil():

@@ -33,7 +33,7 @@ MESSAGES = [
     *(m.Offer((1, 2), (0, 0, 0, 0), 3, 0.5, 9, 0.1), m.Leave(), m.Ready(5)),
 ]
 FRAMES = [
-    *(f.Open(1, 7, 0, 0, 0.1, True), f.Relay(7, 1), f.Relayed(7, 1, 0.2), f.Ping(7, 1.5), f.End(7)),
+    *(f.Open(1, 7, 0, 0.1, True), f.Relay(7, 1), f.Relayed(7, 1, 0.2), f.Ping(7, 1.5), f.End(7)),
     *(f.Head(7, m.Parcel(5), 0, (3, 0)), f.Chunk(7, 0, 0, 0, 1, memoryview(b"abc"))),
     *(f.Credit(7, {1: 3}, 1), *(f.Plain(7, message) for message in MESSAGES)),
 ]
@@ -48,7 +48,7 @@ def test_every_frame_and_message_comes_back_as_it_was_and_is_in_the_manual():
 
 
 def test_the_first_frame_of_any_version_can_be_read():
-    assert f.decode(msgspec.msgpack.encode(["Open", 99, 7, 0, 0, 0.1, False, "more"])).version == 99
+    assert f.decode(msgspec.msgpack.encode(["Open", 99, 7, 0, 0.1, False, "more"])).version == 99
 
 
 @settings(max_examples=1000)

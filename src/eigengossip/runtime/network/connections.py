@@ -3,6 +3,7 @@
 import math
 import socket
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -28,7 +29,16 @@ from eigengossip.runtime.protocol import messages
 from eigengossip.runtime.protocol.events import CLOSED, NO_ANSWER, Ended, Intruded
 
 _UNDECIPHERABLE = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC
+_GONE = zmq.EVENT_DISCONNECTED, zmq.EVENT_CLOSED  # Each stream ends with one of them.
+_ATTEMPTS = 8  # for each lane, on average
 _PARTING_SECONDS = 2.0  # for the other end to confirm that a connection is over
+
+
+class Stream(NamedTuple):
+    """One TCP stream, by its name in ZeroMQ and its descriptor."""
+
+    name: bytes
+    descriptor: int
 
 
 @dataclass(eq=False)
@@ -40,9 +50,11 @@ class Connection:
     address
         Where it was called, or None if it has called.
     streams
-        The name of each that both ends have opened, by its number.
-    lanes
-        How many are for payloads, once all of them are open.
+        Those that both ends have opened. The first is for messages.
+    wanted, lanes
+        How many this site has asked to have for payloads, and how many there are once all are open.
+    failures
+        How many were cut before they had opened.
     closing
         When it is cut, if it has been ended and the other site has not confirmed that.
     """
@@ -52,19 +64,21 @@ class Connection:
     address: Address | None
     round_trip: float
     bbr: bool = False
-    streams: dict[int, bytes] = field(default_factory=dict)
+    streams: list[Stream] = field(default_factory=list)
+    wanted: int = 0
     lanes: int = 0
+    failures: int = 0
     closing: float = math.inf
 
     def send(self, frame: Frame) -> None:
         """Queue a frame on the stream for its kind."""
         lane = frame.lane if isinstance(frame, Chunk) and self.lanes else 0
-        name = self.streams[lane and 1 + (lane - 1) % self.lanes]
-        self.router.send(name, frames.encode(frame))
+        stream = self.streams[lane and 1 + (lane - 1) % self.lanes]
+        self.router.send(stream.name, frames.encode(frame))
 
 
 class Arrival(NamedTuple):
-    """A frame has come. The first is the `Open` of stream 0."""
+    """A frame has come. The first is the `Open` of the stream for messages."""
 
     connection: Connection
     frame: Frame
@@ -81,7 +95,7 @@ class Connections:
         self._listener, self._port = None, 0
         self._callers: dict[bytes, Connection] = {}  # by the names of their streams
         self._accepted: dict[int, bytes] = {}  # those names, by descriptor
-        self._strangers: dict[int, None] = {}  # descriptors that have not proved the key
+        self._strangers: dict[int, str] = {}  # hosts yet to prove the key, by descriptor
         if listener:
             self._listener, self._port = Router(self.sockets), listener.getsockname()[1]
             self._listener.listen(listener)
@@ -101,12 +115,14 @@ class Connections:
 
     def widen(self, connection: Connection, neighbours: int) -> None:
         """Open the streams for payloads, if this site has called."""
-        count = int(striping.stream_count(connection.round_trip, connection.bbr, neighbours))
-        for stream in range(1, count + 1) if connection.address else ():
-            self._connect(connection, stream, count)
+        if connection.address:
+            count = striping.stream_count(connection.round_trip, connection.bbr, neighbours)
+            connection.wanted = int(count)
+            for _ in range(connection.wanted):
+                self._connect(connection)
 
     def close(self, link: int) -> None:
-        """End a connection or a call, once the other site has all that was sent on stream 0."""
+        """End a connection or a call, once the other site has all its messages."""
         self._knocking.discard(link)
         if (connection := self.open.get(link)) and not connection.streams:
             self.cut(connection)
@@ -150,16 +166,16 @@ class Connections:
         except zmq.ZMQError as error:
             yield Ended(link, f"cannot be called from here ({error})")
             return
-        self._connect(self.open[link], 0, 0)
+        self._connect(self.open[link])
 
-    def _connect(self, connection: Connection, stream: int, count: int) -> None:
+    def _connect(self, connection: Connection) -> None:
         assert connection.address
-        connection.router.connect(connection.address, name := b"%d" % stream)
-        self._greet(connection, name, stream, count)
+        name = connection.router.connect(connection.address, retry=connection.wanted > 0)
+        self._greet(connection, name, connection.wanted)
 
-    def _greet(self, connection: Connection, name: bytes, stream: int, count: int) -> None:
+    def _greet(self, connection: Connection, name: bytes, lanes: int) -> None:
         greeting = Open(
-            messages.VERSION, connection.link, stream, count, connection.round_trip, connection.bbr
+            messages.VERSION, connection.link, lanes, connection.round_trip, connection.bbr
         )
         connection.router.send(name, frames.encode(greeting))
 
@@ -172,7 +188,7 @@ class Connections:
             try:
                 frame = frames.decode(data.buffer)
                 if isinstance(frame, Open):
-                    yield from self._opened(router, name, data.get(zmq.SRCFD), frame)
+                    yield from self._opened(router, Stream(name, data.get(zmq.SRCFD)), frame)
                 elif connection and connection.streams:
                     yield from self._arrived(connection, frame)
             except ValueError as error:
@@ -181,16 +197,36 @@ class Connections:
             if own and own.link not in self.open:
                 return
         if own and events:
-            # The site has answered the knock. One with another key hangs up without a word.
-            event, code = events[0]
-            late = event != zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL or code == zmq.ETIMEDOUT
-            yield from self._ended(own, CLOSED if own.streams else NO_ANSWER if late else WRONG_KEY)
+            yield from self._failed(own, events)
         for name in ended + [self._accepted.pop(it) for it in unnamed & self._accepted.keys()]:
             yield from self._ended(self._callers.pop(name), CLOSED)
         if not own and _UNDECIPHERABLE in events:
             yield Intruded()
+        self._drop_strangers()
+
+    def _failed(self, connection: Connection, events: list[tuple[int, int]]) -> Iterator[Ended]:
+        """End a connection that this site has made, unless only new lanes have failed.
+
+        A site with too many callers drops some before it knows who they are, so those call again.
+        """
+        if not connection.streams:
+            # The site has answered the knock. One with another key hangs up without a word.
+            event, code = events[0]
+            late = event != zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL or code == zmq.ETIMEDOUT
+            yield from self._ended(connection, NO_ANSWER if late else WRONG_KEY)
+            return
+        gone = [descriptor for event, descriptor in events if event in _GONE]
+        connection.failures += len(gone)
+        was_open = any(stream.descriptor in gone for stream in connection.streams)
+        if was_open or connection.failures > _ATTEMPTS * connection.wanted:
+            yield from self._ended(connection, CLOSED)
+
+    def _drop_strangers(self) -> None:
+        """Hang up on callers past the limit, on the oldest of the host with the most first."""
         while len(self._strangers) > MOST_STRANGERS:
-            del self._strangers[oldest := next(iter(self._strangers))]
+            [(busiest, _)] = Counter(self._strangers.values()).most_common(1)
+            oldest = next(it for it, host in self._strangers.items() if host == busiest)
+            del self._strangers[oldest]
             descriptors.hang_up(oldest, self._port)
 
     def _sort_out(self, events: list[tuple[int, int]]) -> tuple[list[bytes], set[int]]:
@@ -200,8 +236,9 @@ class Connections:
         """
         ended, unnamed = [], set()
         for event, descriptor in events:
-            if event == zmq.EVENT_ACCEPTED:
-                self._strangers[descriptor] = None
+            # ZeroMQ may tell of a stream only after its first frame has been read.
+            if event == zmq.EVENT_ACCEPTED and descriptor not in self._accepted:
+                self._strangers[descriptor] = descriptors.remote_host(descriptor)
                 unnamed.discard(descriptor)
             elif event == zmq.EVENT_DISCONNECTED:
                 self._strangers.pop(descriptor, None)
@@ -211,21 +248,24 @@ class Connections:
                     unnamed.add(descriptor)
         return ended, unnamed
 
-    def _opened(
-        self, router: Router, name: bytes, descriptor: int, frame: Open
-    ) -> Iterator[Arrival | Ended]:
-        connection = self.open.get(frame.link)
-        if router is self._listener and not (frame.stream or connection):
+    def _opened(self, router: Router, stream: Stream, frame: Open) -> Iterator[Arrival | Ended]:
+        connection, (name, descriptor) = self.open.get(frame.link), stream
+        if router is self._listener and not (frame.lanes or connection):
             connection = Connection(frame.link, router, None, frame.round_trip, self._bbr)
             self.open[frame.link] = connection
-        if not connection or connection.router is not router or frame.stream in connection.streams:
+        if (
+            not connection
+            or connection.router is not router
+            or len(connection.streams) > frame.lanes
+        ):
             return
         descriptors.remember(descriptor)
-        connection.streams[frame.stream], connection.bbr = name, connection.bbr and frame.bbr
+        connection.streams.append(stream)
+        connection.bbr = connection.bbr and frame.bbr
         if router is self._listener:
             self._strangers.pop(descriptor, None)
             self._accepted[descriptor], self._callers[name] = name, connection
-            self._greet(connection, name, frame.stream, frame.streams)
+            self._greet(connection, name, frame.lanes)
         if connection.bbr and frame.round_trip > striping.NEAR:
             descriptors.use_bbr(descriptor)
         if frame.version != messages.VERSION:
@@ -234,10 +274,10 @@ class Connections:
                 f"speaks version {frame.version} of the protocol, and this site {messages.VERSION}"
             )
             yield Ended(frame.link, f"{said}; install the same release on all", fatal=True)
-        elif not frame.stream:
+        elif not frame.lanes:
             yield Arrival(connection, frame)
-        elif connection.streams.keys() == set(range(frame.streams + 1)):
-            connection.lanes = frame.streams
+        elif len(connection.streams) == 1 + frame.lanes:
+            connection.lanes = frame.lanes
 
     def _arrived(self, connection: Connection, frame: Frame) -> Iterator[Arrival | Ended]:
         if isinstance(frame, End) and frame.link == connection.link:

@@ -29,6 +29,13 @@ def use_bbr(descriptor: int) -> bool:
     return False
 
 
+def remote_host(descriptor: int) -> str:
+    """Return the IP address at the other end of a connection, or nothing if it has ended."""
+    with suppress(OSError), _borrowed(descriptor) as connection:
+        return connection.getpeername()[0]
+    return ""
+
+
 def hang_up(descriptor: int, port: int) -> None:
     """Break a connection that was accepted at some port, for which ZeroMQ has no call."""
     with suppress(OSError, IndexError), _borrowed(descriptor) as connection:

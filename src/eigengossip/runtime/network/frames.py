@@ -17,13 +17,13 @@ Lane = Annotated[int, Meta(ge=0, le=MOST_STREAMS)]
 class Open(Typed, frozen=True):
     """The first frame each way on a stream. Its fields are the same in every version.
 
-    Stream 0 carries all but large payloads. The others say how many of them there are.
+    The first stream of a connection carries all but large payloads, and has 0 for ``lanes``.
+    The others are the lanes for payloads, and say how many of them there are.
     """
 
     version: Count
     link: Count
-    stream: Lane
-    streams: Lane
+    lanes: Lane
     round_trip: Seconds
     bbr: bool
 

@@ -25,6 +25,7 @@ from eigengossip.runtime.protocol.events import NO_ANSWER, REFUSED
 #: For how many seconds a caller may stay without proving the key, and how many may at once.
 HANDSHAKE_SECONDS, MOST_STRANGERS = 5.0, 128
 WRONG_KEY = "has another key"
+_RETRY_MILLISECONDS = 200
 _BATCH = 256  # messages of one socket, after which the others have their turn
 _EVENTS = (
     zmq.EVENT_ACCEPTED
@@ -75,7 +76,6 @@ class Router:
             zmq.CURVE_PUBLICKEY: public,
             zmq.MAXMSGSIZE: MOST_FRAME,
             zmq.HANDSHAKE_IVL: int(1000 * HANDSHAKE_SECONDS),
-            zmq.RECONNECT_IVL: -1,
             zmq.HEARTBEAT_IVL: max(1, min(1000, milliseconds // 5)),
             zmq.HEARTBEAT_TIMEOUT: milliseconds,
             zmq.TCP_MAXRT: milliseconds,  # for a stream too full to take a heartbeat
@@ -86,12 +86,18 @@ class Router:
         self.monitor = sockets.new(zmq.PAIR)
         self.monitor.connect(place)
 
-    def connect(self, address: Address, name: bytes) -> None:
-        """Open a stream. It takes frames at once."""
+    def connect(self, address: Address, retry: bool) -> bytes:
+        """Open a stream, and return its name. It takes frames at once.
+
+        With ``retry``, ZeroMQ dials again if it breaks. Otherwise it ends all to that address.
+        """
+        name = b"%d" % next(self._sockets.numbers)
         self.socket.set(zmq.CURVE_SERVERKEY, self._sockets.keys[1])
         self.socket.set(zmq.IPV6, ":" in address.host)
         self.socket.set(zmq.CONNECT_ROUTING_ID, name)
+        self.socket.set(zmq.RECONNECT_IVL, _RETRY_MILLISECONDS if retry else -1)
         self.socket.connect(f"tcp://{address}")
+        return name
 
     def listen(self, listener: socket.socket) -> None:
         """Take over a socket that listens."""

@@ -9,13 +9,12 @@ import sys
 import time
 import traceback
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
 
 import cloudpickle
 
-_FIRST_PORT = 12_000 + 4000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 4)
-_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 4000))
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
@@ -33,9 +32,20 @@ CONTEXT.set_forkserver_preload(
 FSDP = "ddp" if find_spec("torch") and version("torch").startswith("2.6.") else "fsdp"
 
 
+@cache
+def _own_ports():
+    """Claim a block of ports from other test runs, by holding its first for as long as this one."""
+    claim = socket.socket()
+    for first in range(16_000, 32_000, 500):
+        with suppress(OSError):
+            claim.bind(("127.0.0.1", first))
+            return claim, itertools.cycle(range(first + 1, first + 500))
+    raise OSError("No block of ports is free.")
+
+
 def free_port():
     """Return a port below those that the system hands out, which Gloo might take meanwhile."""
-    for port in _PORTS:
+    for port in itertools.islice(_own_ports()[1], 500):
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
     raise OSError("No port is free.")

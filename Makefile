@@ -15,6 +15,15 @@ QUICK := algorithms data formats gossip problems protocol spectral test_d*.py te
 	theory/test_analysis.py simulation/test_sweep.py simulation/test_store.py \
 	planning/test_l*.py planning/test_timing.py design/test_optimal_weights.py
 
+BENCHMARKS := $(addprefix simulation.,kernel traced scaling exchanges networks language_speed compiled) \
+	$(addprefix theory.,analysis forecasts forecasts_linearised) \
+	$(addprefix design.,weights designs designs_trained) planning.plans loss.fit \
+	$(addprefix ranks.,ranks memory pretrained checks speeds) \
+	$(addprefix sites.,sites sites_trained faults chaos_cases protocol_cases)
+# These write into a folder.
+LONG := loss.language loss.outer_step design.designs_language planning.round_times \
+	planning.plans_trained sites.soak
+
 .PHONY: demo quick test lint docs oldest newest benchmarks
 
 demo: $(VENV)/.package
@@ -50,18 +59,8 @@ newest: $(VENV)/.compatibility
 	.venv-$@/bin/python $(PYTEST)
 
 benchmarks: $(VENV)/.benchmarks
-	for name in kernel traced scaling analysis forecasts forecasts_linearised networks \
-		weights designs designs_trained \
-		plans ranks language_speed compiled exchanges sites sites_trained memory pretrained faults speeds checks chaos_cases protocol_cases; do \
-		$(BIN)/python benchmarks/$$name.py || exit; \
-	done
-	$(BIN)/python benchmarks/loss/fit.py
-	$(BIN)/python benchmarks/round_times.py out/times
-	$(BIN)/python benchmarks/language.py out/language
-	$(BIN)/python benchmarks/outer_step.py out/outer-step
-	$(BIN)/python benchmarks/designs_language.py out/designs
-	$(BIN)/python benchmarks/plans_trained.py out/plans
-	$(BIN)/python benchmarks/soak.py out/soak
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in $(LONG); do $(BIN)/python -m benchmarks.$$name out/$$name || exit; done
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

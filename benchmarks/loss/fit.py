@@ -1,10 +1,10 @@
-"""Fit `loss_gap`, and judge it on runs left out: ``python benchmarks/loss/fit.py [--write]``.
+"""Fit `loss_gap`, and judge it on runs left out: ``python -m benchmarks.loss.fit [--write]``.
 
 With ``--write``, it replaces the package's ``fitted.json``. A case's loss is that of its best
 learning rate. The runs are in four tables:
 
 - ``cpu.csv`` is from ``train.py``.
-- ``language.csv`` has the means of three seeds from ``benchmarks/language.py``.
+- ``language.csv`` has the means of three seeds from ``benchmarks/loss/language.py``.
 - ``gpu.csv`` is from one H100: a byte-level transformer of 4 layers, width 256 and context 256, on
   Python sources, with 16 windows a node. ``ring:8*1.2`` has 1.2 times Metropolis's link weights.
 - ``published.csv`` is from Thérien et al., *MuLoCo* (arXiv 2505.23725), at 20 tokens a parameter.

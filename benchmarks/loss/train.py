@@ -1,4 +1,4 @@
-"""The runs on a CPU that `loss_gap` is fitted to: ``python benchmarks/loss/train.py [PROCESSES]``.
+"""The runs on a CPU that `loss_gap` is fitted to: ``python -m benchmarks.loss.train [PROCESSES]``.
 
 It adds to ``cpu.csv`` those that are missing, which for all takes 100 minutes of one core. Each job
 has DDP and some algorithms drawn at random, each with its own search for a learning rate.

@@ -1,0 +1,1 @@
+"""Designed gossip beside what is usual."""

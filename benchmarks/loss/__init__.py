@@ -1,0 +1,1 @@
+"""The loss of language models, and the fit of `loss_gap` to it."""

@@ -1,0 +1,1 @@
+"""Plans beside sweeps and real sites."""

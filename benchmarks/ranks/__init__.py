@@ -1,0 +1,1 @@
+"""The time and the memory that `GossipOptimizer` takes on one machine."""

@@ -1,0 +1,1 @@
+"""Sites on emulated links, with and without faults."""

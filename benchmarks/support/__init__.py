@@ -1,0 +1,1 @@
+"""What the benchmarks share: timing, emulated networks, and the peers' set-up."""

@@ -83,7 +83,7 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("name", ["eigengossip", "eigengossip.design", "eigengossip.torch"])
 def test_every_public_name_is_in_the_reference_and_on_an_api_page(name):
-    table = REFERENCE.split(f"| `{name}` | Gives |")[1].split("\n\n")[0]
+    table = REFERENCE.split(f"| `{name}` | Names |")[1].split("\n\n")[0]
     public = set(pytest.importorskip(name, exc_type=ImportError).__all__)
     public -= {"__version__", "design"}
     assert public <= set(re.findall(r"`(\w+)", table))
@@ -103,22 +103,20 @@ def commands(group, prefix=""):
 COMMANDS = dict(commands(typer.main.get_command(app)))
 
 
-def flags_in(row):
-    """Those of a row, and of the shared groups that its last cell names."""
-    groups = re.findall(r"^\| (\w+) \| (.*--.*)", REFERENCE, re.M)
-    named = re.sub(r"`.*`", "", f"|{row}".split("|")[-2]).lower()
-    shared = (flags_in(text) for key, text in groups if key.lower() in named)
-    return set(re.findall(r"--[\w-]+", row)).union(*shared)
-
-
 @pytest.mark.parametrize("name", COMMANDS)
-def test_a_commands_flags_are_grouped_and_in_the_reference(name):
-    (row,) = re.findall(rf"^\| \[`{name}`\].*", REFERENCE, re.M)
+def test_a_command_is_in_the_reference_and_its_flags_are_grouped_and_explained(name):
+    assert f"[`{name}`](" in REFERENCE
     flags = {each.opts[0]: each for each in COMMANDS[name].params if each.opts[0][0] == "-"}
-    assert flags.keys() - {"--json"} == flags_in(row)
-    assert all(isinstance(each.rich_help_panel, str) for each in flags.values())
+    assert all(isinstance(each.rich_help_panel, str) and each.help for each in flags.values())
     if "--step-size" in flags:
         assert flags["--step-size"].opts[1:] == ["--lr", "--learning-rate"]
+
+
+def test_the_manual_names_only_flags_that_exist():
+    options = [each for command in COMMANDS.values() for each in command.params]
+    flags = {"--help"}.union(*(each.opts + each.secondary_opts for each in options))
+    manual = "".join(text for page, text in PAGES.items() if page.startswith("docs/"))
+    assert set(re.findall(r"`(--[\w-]+)", manual)) <= flags
 
 
 @pytest.mark.slow

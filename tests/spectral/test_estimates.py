@@ -1,15 +1,14 @@
 import math
-from itertools import repeat
 
 import networkx as nx
 import numpy as np
 import pytest
-from brute_force import dense, gain_and_gap, metropolis
+from brute_force import dense, gain_and_gap, metropolis, shift
 
 import eigengossip as eg
-from eigengossip.spectral import estimate, impulse, lanczos
+from eigengossip.spectral import estimate, lanczos
 from eigengossip.spectral.estimate import mean_of, sample_mean
-from eigengossip.theory.gains import probing
+from eigengossip.theory.gains import large_schedules
 
 
 def test_a_mean_comes_with_its_standard_error():
@@ -36,10 +35,15 @@ def test_the_ends_of_a_spectrum_are_within_their_errors():
 
 @pytest.mark.parametrize(
     ("spec", "seeds"),
-    [("regular:300", 100), ("base:48,degree=2", 60), ("torus:6x6,drop=0.3", 30)],
+    [
+        ("regular:300", 100),
+        ("base:48,degree=2", 60),
+        ("torus:6x6,drop=0.3", 30),
+        ("equidyn:30", 30),
+    ],
 )
 def test_standard_errors_cover_the_exact_gain_as_often_as_they_claim(spec, seeds, monkeypatch):
-    monkeypatch.setattr(estimate, "_TARGET", 0.02)
+    monkeypatch.setattr(estimate, "TARGET", 0.02)
     gossip = eg.topology(spec)
     exact = eg.analyze(gossip).noise_gain
     runs = [eg.analyze(gossip, method="stochastic", seed=seed) for seed in range(seeds)]
@@ -58,34 +62,22 @@ def test_one_slow_mode_does_not_hide_behind_a_fast_bulk():
     assert found.spectral_gap == pytest.approx(gap, rel=0.005)
 
 
-@pytest.mark.parametrize(
-    ("response", "gain"),
-    [
-        (impulse.dsgd, lambda lam: lam**2 / (1 - lam**2)),
-        (impulse.tracking, lambda lam: 2 * lam**2 / ((1 - lam) * (1 + lam) ** 3)),
-    ],
-)
-def test_a_slow_response_is_followed_to_its_end(response, gain, monkeypatch):
-    monkeypatch.setattr(impulse, "probes", lambda n, width, *_: np.ones((n, width)))
-    found = impulse.energy(lambda *_: np.array([[0.999]]), 1, 1, False, response)
-    assert found.value == pytest.approx(gain(0.999), rel=1e-4)
+def test_a_run_goes_on_until_slow_modes_have_settled():
+    """All modes are slow here, so a run that ended early would be too low by many errors."""
+    matrix = 0.97 * np.eye(64) + 0.03 * dense("exponential:64")
+    exact, found = (eg.analyze(matrix, method=it) for it in ("dense", "stochastic"))
+    assert found.noise_gain == pytest.approx(exact.noise_gain, abs=4 * found.noise_gain_error)
+    assert found.noise_gain_error <= estimate.TARGET * found.noise_gain
 
 
-def test_a_response_that_grows_has_infinite_energy():
-    assert impulse.energy(lambda *_: 2 * np.eye(4), 4, 1, False, impulse.dsgd).value == math.inf
-
-
-def test_the_response_of_tracking_is_that_of_its_textbook_form():
-    matrix, kick = dense("exponential:6"), np.arange(6.0)[:, None]
-    x, tracker, gradient = 0 * kick, kick, kick
-    for found in impulse.tracking(kick, repeat(matrix, 5)):
-        x, tracker, gradient = matrix @ (x - tracker), matrix @ tracker - gradient, 0 * kick
-        assert found == pytest.approx(x)
+def test_a_run_that_grows_has_an_infinite_gain():
+    expanding = eg.topology([1.5 * shift(4, 1) - 0.5 * np.eye(4), shift(4, 2)], signed=True)
+    assert eg.analyze(expanding, method="stochastic").noise_gain == math.inf
 
 
 def test_random_links_that_fill_in_are_probed_without_factors(monkeypatch):
-    monkeypatch.setattr(probing, "_square_factorises", lambda _: False)
-    monkeypatch.setattr(estimate, "_TARGET", 0.02)
+    monkeypatch.setattr(large_schedules, "_square_factorises", lambda _: False)
+    monkeypatch.setattr(estimate, "TARGET", 0.02)
     exact, found = (eg.analyze("regular:80,drop=0.2", method=m) for m in ("dense", "stochastic"))
     assert found.noise_gain == pytest.approx(exact.noise_gain, abs=4 * found.noise_gain_error)
     assert found.spectral_gap == pytest.approx(exact.spectral_gap, rel=0.005)

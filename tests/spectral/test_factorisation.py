@@ -11,7 +11,6 @@ from eigengossip.spectral.factorisation import (
     Inverse,
     NotPositiveDefiniteError,
     Resolvent,
-    damped_gain,
 )
 
 
@@ -35,7 +34,7 @@ def test_a_singular_inverse_is_the_pseudoinverse(matrix):
 @given(matrices())
 def test_the_resolvent_gives_the_dense_gain_and_gap(matrix):
     resolvent = Resolvent(sparse.csr_array(np.eye(len(matrix)) - matrix))
-    found = resolvent.noise_gain(), resolvent.gap()
+    found = resolvent.total_gain() / len(matrix), resolvent.gap()
     assert_allclose(found, gain_and_gap(matrix), rtol=1e-8, atol=1e-12)
 
 
@@ -43,7 +42,8 @@ def test_the_resolvent_gives_the_dense_gain_and_gap(matrix):
 def test_the_damped_gain_is_a_sum_over_eigenvalues(matrix, decay):
     squares = np.linalg.eigvalsh(matrix)[:-1] ** 2
     expected = np.sum(squares / (1 - decay * squares))
-    assert damped_gain(sparse.csr_array(matrix), decay) == pytest.approx(expected, 1e-8, 1e-9)
+    resolvent = Resolvent(sparse.csr_array(np.eye(len(matrix)) - matrix), decay)
+    assert resolvent.total_gain() == pytest.approx(expected, 1e-8, 1e-9)
 
 
 def test_an_eigenvalue_below_minus_one_is_noticed():

@@ -142,7 +142,7 @@ def test_probing_agrees_with_the_formulas_for_dsgd_and_tracking(spec, every, loc
 
 @pytest.mark.parametrize("algorithm", ["tracking", "diloco,every=3,delay=1", "exact-diffusion"])
 def test_every_method_gives_the_dense_value(algorithm, monkeypatch):
-    monkeypatch.setattr(estimate, "_TARGET", 0.03)
+    monkeypatch.setattr(estimate, "TARGET", 0.03)
     gossip = eg.topology("geometric:30")
     dense = gain(gossip, algorithm, method="dense")
     factorised = eg.analyze(gossip, algorithm=algorithm, method="factorisation")
@@ -162,7 +162,7 @@ def test_a_large_ring_keeps_its_digits():
 def test_an_estimate_lies_within_its_error_of_the_exact_gain(spec):
     gossip, parts = eg.topology(spec), eg.algorithm("dsgd,outer=local,every=3,delay=2")
     for response in Response.of(parts, gossip), None:
-        value, error = monte_carlo.estimate(parts, gossip, response, 0.1, 0)
+        value, error = monte_carlo.algorithm_gain(parts, gossip, response, 0.1, 0)
         assert 0 < abs(value - gain(gossip, parts)) < 4 * error
 
 

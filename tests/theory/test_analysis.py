@@ -53,7 +53,7 @@ def test_exact_methods_give_the_known_values(spec, gap, gain, method):
 )
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_agrees_with_the_eigenvalues(spec, method, monkeypatch):
-    monkeypatch.setattr(estimate, "_TARGET", 0.02)
+    monkeypatch.setattr(estimate, "TARGET", 0.02)
     gain, gap = gain_and_gap(dense(spec))
     found = eg.analyze(spec, method=method)
     assert found.noise_gain == pytest.approx(gain, 1e-8, 4 * found.noise_gain_error + 1e-12)

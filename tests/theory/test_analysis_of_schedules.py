@@ -26,7 +26,7 @@ def test_gain_and_gap_solve_the_kronecker_equations(kind, method, local_steps):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_probes_agree_with_the_kronecker_equations(kind, monkeypatch):
-    monkeypatch.setattr(estimate, "_TARGET", 0.03)
+    monkeypatch.setattr(estimate, "TARGET", 0.03)
     gossip, law = example(kind, local_steps=2)
     found, gain = eg.analyze(gossip, method="stochastic"), brute_force.noise_gain(law)
     assert found.noise_gain == pytest.approx(gain, abs=4 * found.noise_gain_error + 1e-4)

@@ -19,7 +19,7 @@ def close_to(expected, found):
 
 @pytest.fixture(autouse=True)
 def few_probes(monkeypatch):
-    monkeypatch.setattr(estimate, "_TARGET", 0.03)
+    monkeypatch.setattr(estimate, "TARGET", 0.03)
 
 
 @pytest.mark.parametrize("local_steps", [1, 3])

@@ -9,7 +9,8 @@ import numpy as np
 from eigengossip.core.arrays import Array
 
 _LEAST_SAMPLES = 32
-_TARGET = 0.002
+#: The standard error that an estimate of Q aims for, as a share of its value.
+TARGET = 0.002
 
 
 class Estimate(NamedTuple):
@@ -54,5 +55,5 @@ def sample_mean(draw: Callable[[int], Array], most: int, beside: float = 0.0) ->
         return mean_of(np.concatenate(batches))
 
     value, error = extend(_LEAST_SAMPLES)
-    wanted = (error / (_TARGET * abs(value + beside) or 1)) ** 2
+    wanted = (error / (TARGET * abs(value + beside) or 1)) ** 2
     return extend(min(most, _LEAST_SAMPLES * wanted))

@@ -8,7 +8,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from eigengossip.core.arrays import Array, Sparse
-from eigengossip.spectral import fill, lanczos, spectrum
+from eigengossip.spectral import factorisation, fill, lanczos, spectrum
 from eigengossip.spectral.moments import ROUNDING
 from eigengossip.spectral.spectrum import Spectrum
 
@@ -50,27 +50,18 @@ def extreme_rates(laplacian: Sparse) -> tuple[float, float]:
             laplacian.__matmul__, n, lambda at: max(at.low_error, at.high_error) < 0.01 * at.low
         )
         return found.low, found.high + found.high_error
-
-    from eigengossip.spectral.factorisation import (
-        Inverse,
-        NotPositiveDefiniteError,
-        largest_eigenvalue,
-    )
-
-    try:
-        low = 1 / largest_eigenvalue(Inverse(laplacian, singular=True), n)
-    except NotPositiveDefiniteError:
-        low = 0.0
+    # The highest rate is found by inverting about a shift that lies just above it.
     rough = lanczos.ends(laplacian.__matmul__, n, lambda _: True, least=200)
     margin = 1e-9 * rough.high + rough.high_error
     while True:
         shift = rough.high + margin
         try:
-            above = Inverse(shift * sparse.eye_array(n, format="csr") - laplacian)
-        except NotPositiveDefiniteError:
+            above = factorisation.Inverse(shift * sparse.eye_array(n, format="csr") - laplacian)
+        except factorisation.NotPositiveDefiniteError:
             margin *= 8
         else:
-            return low, shift - 1 / largest_eigenvalue(above, n)
+            high = shift - 1 / factorisation.largest_eigenvalue(above, n)
+            return factorisation.lowest_rate(laplacian), high
 
 
 def mode_of(laplacian: Sparse, rate: float) -> Array:

@@ -9,12 +9,11 @@ The trace of that operator gives Q, and its largest eigenvalue is ``1/p``.
 
 from collections.abc import Callable
 
-import numba
 import numpy as np
 import qdldl
 from scipy import sparse
 
-from eigengossip.core.arrays import Array, Indices, Sparse
+from eigengossip.core.arrays import Array, Sparse
 from eigengossip.spectral import lanczos
 
 
@@ -25,8 +24,7 @@ class NotPositiveDefiniteError(ArithmeticError):
 class Inverse:
     """The inverse of a sparse positive definite matrix, on the vectors that sum to zero.
 
-    The matrix must have the constant vector as an eigenvector. If ``singular``, its eigenvalue is
-    0.
+    The constant vector must be an eigenvector. ``singular`` says that its eigenvalue is 0.
     """
 
     def __init__(self, matrix: Sparse, singular: bool = False) -> None:
@@ -52,43 +50,16 @@ class Inverse:
 
     def trace(self) -> float:
         """Return the trace, by selected inversion."""
-        lower = self._lower
-        rows = lower.indices.astype(np.uint32)
-        diagonal = _inverse_diagonal(lower.indptr.astype(np.int64), rows, lower.data, self._pivots)
-        return float(diagonal.sum() - self._solver.solve(np.ones(self.n)).mean())
+        total = _inverse_trace(self._lower, self._pivots).real
+        return total - float(self._solver.solve(np.ones(self.n)).mean())
 
 
-@numba.njit(cache=True, nogil=True)
-def _inverse_diagonal(starts: Indices, rows: Indices, lower: Array, pivots: Array) -> Array:
-    """Return the diagonal of ``(L D L')^-1`` by Takahashi's recurrence.
+def _inverse_trace(lower: Sparse, pivots: Array) -> complex:
+    """Return the trace of ``(L D L')^-1``, given L without its diagonal."""
+    from eigengossip.spectral.selected_inversion import inverse_diagonal
 
-    Column j of the inverse Z, on the rows S where column j of L has entries, is
-    ``-Z[S, S] @ L[S, j]``, and every entry of ``Z[S, S]`` lies within the pattern of L.
-    """
-    n = len(pivots)
-    inverse, diagonal = np.empty_like(lower), np.empty_like(pivots)
-    column, product = np.zeros_like(pivots), np.zeros_like(pivots)
-    for j in range(n - 1, -1, -1):
-        entries = range(starts[j], starts[j + 1])
-        for e in entries:
-            column[rows[e]] = lower[e]
-            product[rows[e]] = diagonal[rows[e]] * lower[e]
-        for e in entries:
-            k, weight, last = rows[e], lower[e], rows[starts[j + 1] - 1]
-            gathered = 0.0
-            for f in range(np.uint64(starts[k]), np.uint64(starts[k + 1])):
-                i = rows[f]
-                if i > last:
-                    break
-                gathered += inverse[f] * column[i]
-                product[i] += inverse[f] * weight
-            product[k] += gathered
-        diagonal[j] = 1 / pivots[j]
-        for e in entries:
-            inverse[e] = -product[rows[e]]
-            diagonal[j] -= lower[e] * inverse[e]
-            column[rows[e]] = 0
-    return diagonal
+    starts, rows = lower.indptr.astype(np.int64), lower.indices.astype(np.uint32)
+    return complex(inverse_diagonal(starts, rows, lower.data, pivots).sum())
 
 
 def shifted_trace(matrix: Sparse, shift: complex) -> complex:
@@ -101,21 +72,22 @@ def shifted_trace(matrix: Sparse, shift: complex) -> complex:
     shifted = sparse.csc_array(matrix - complex(shift) * sparse.eye_array(matrix.shape[0]))
     factors = splu(shifted, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
     lower = sparse.tril(factors.L, -1, format="csc").sorted_indices()
-    starts, rows = lower.indptr.astype(np.int64), lower.indices.astype(np.uint32)
-    return complex(_inverse_diagonal(starts, rows, lower.data, factors.U.diagonal()).sum())
+    return _inverse_trace(lower, factors.U.diagonal())
 
 
 class Resolvent:
-    """``(I - W^2)^-1`` on the vectors that sum to zero, given ``I - W``.
+    """``(I - decay W^2)^-1`` on the vectors that sum to zero, given ``I - W``.
 
-    Raises `NotPositiveDefiniteError` if an eigenvalue of W other than the first is not in (-1, 1).
+    Raises `NotPositiveDefiniteError` if noise has no steady state. Without decay, that is when an
+    eigenvalue of W other than the first is outside (-1, 1).
     """
 
-    def __init__(self, laplacian: Sparse) -> None:
-        self.n = laplacian.shape[0]
+    def __init__(self, laplacian: Sparse, decay: float = 1.0) -> None:
+        self.n, self._decay = laplacian.shape[0], decay
+        identity, root = sparse.eye_array(self.n, format="csr"), decay**0.5
         self._halves = (
-            Inverse(laplacian, singular=True),
-            Inverse(2 * sparse.eye_array(self.n, format="csr") - laplacian),
+            Inverse((1 - root) * identity + root * laplacian, singular=decay == 1),
+            Inverse((1 + root) * identity - root * laplacian),
         )
 
     def __call__(self, columns: Array) -> Array:
@@ -123,23 +95,22 @@ class Resolvent:
         slow, fast = self._halves
         return (slow(columns) + fast(columns)) / 2
 
-    def noise_gain(self) -> float:
-        """Return Q."""
-        return max(0.0, (sum(half.trace() for half in self._halves) / 2 - (self.n - 1)) / self.n)
+    def total_gain(self) -> float:
+        """Return ``sum_{i>=2} lambda_i^2 / (1 - decay lambda_i^2)``, which is n Q without decay."""
+        trace = sum(half.trace() for half in self._halves) / 2
+        return max(0.0, (trace - (self.n - 1)) / self._decay)
 
     def gap(self) -> float:
-        """Return p."""
+        """Return p, if there is no decay."""
         return min(1.0, 1 / largest_eigenvalue(self, self.n))
 
 
-def damped_gain(matrix: Sparse, decay: float) -> float:
-    """Return ``sum_{i>=2} lambda_i^2 / (1 - decay lambda_i^2)``, for a decay in (0, 1)."""
-    identity, root = sparse.eye_array(matrix.shape[0], format="csr"), decay**0.5
+def lowest_rate(laplacian: Sparse) -> float:
+    """Return the lowest eigenvalue on the vectors that sum to zero, or 0 if it is not positive."""
     try:
-        halves = [Inverse(identity + sign * root * matrix).trace() for sign in (-1, 1)]
+        return 1 / largest_eigenvalue(Inverse(laplacian, singular=True), laplacian.shape[0])
     except NotPositiveDefiniteError:
-        return np.inf
-    return (sum(halves) / 2 - (matrix.shape[0] - 1)) / decay
+        return 0.0
 
 
 def largest_eigenvalue(inverse: Callable[[Array], Array], n: int) -> float:

@@ -15,9 +15,9 @@ def with_local_steps(gain: float, modes: float, k: int) -> float:
     return k * gain + (k - 1) / 2 * modes
 
 
-def dsgd(moments: Moments) -> float:
-    """Return the steady ``E||x||^2`` of ``x <- W (x + noise)``."""
-    return moments.trace(moments.steady(moments.unit))
+def dsgd(moments: Moments, decay: float = 1.0) -> float:
+    """Return the steady ``E||x||^2`` of ``x <- W (sqrt(decay) x + noise)``."""
+    return moments.trace(moments.steady(moments.unit, decay=decay))
 
 
 def tracking(moments: Moments, local_steps: int = 1) -> float:
@@ -29,8 +29,3 @@ def tracking(moments: Moments, local_steps: int = 1) -> float:
     own = moments.steady(k * (k * correction - cross + unit))
     between = (k - 1) / 2 * (unit - cross + (2 * k - 1) / 3 * correction)
     return moments.trace(own + between)
-
-
-def damped(moments: Moments, decay: float) -> float:
-    """Return it for ``x <- W (sqrt(decay) x + noise)``."""
-    return moments.trace(moments.steady(moments.unit, decay=decay))

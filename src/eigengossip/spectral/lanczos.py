@@ -18,6 +18,8 @@ from eigengossip.spectral.estimate import Estimate, sample_mean
 from eigengossip.spectral.spectrum import Spectrum
 
 MAX_ITERATIONS = 3000
+#: The relative error at which an estimate of a gap stops.
+GAP_PRECISION = 0.005
 _BLOCK = 16
 _PROBE_BUDGET = 10**10  # multiplications, beyond the first 32 probes
 _MOST_PROBES = 1024

@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from eigengossip.core.arrays import Array, Sparse
+from eigengossip.spectral.factorisation import Inverse, shifted_trace
 
 _POINTS = 400
 _SLOWEST_FITTED = 1e-4  # Below this rate, a function of 1 - rate has lost too many digits.
@@ -15,14 +16,14 @@ _TOLERANCE = 1e-8
 _CIRCLE = np.exp(2j * np.pi * (np.arange(12) + 0.5) / 12)
 
 
-class Fractions(NamedTuple):
+class PartialFractions(NamedTuple):
     """``a/r + b + c r + d r^2``, plus the real and imaginary parts of each ``1 / (r - pole)``."""
 
     poles: Array
     coefficients: Array
 
     @classmethod
-    def fit(cls, function: Callable[[Array], Array], low: float, high: float) -> "Fractions | None":
+    def fit(cls, function: Callable[[Array], Array], low: float, high: float) -> Self | None:
         """Recover a function that is not negative on some rates, or return None if that fails.
 
         AAA (Nakatsukasa et al., 2018) finds the poles, and least squares the rest.
@@ -51,8 +52,6 @@ class Fractions(NamedTuple):
 
     def trace(self, laplacian: Sparse) -> float:
         """Sum it over the spectrum of a connected Laplacian, by a factorisation for each pole."""
-        from eigengossip.spectral.factorisation import Inverse, shifted_trace
-
         powers = laplacian.shape[0] - 1, laplacian.trace(), (laplacian * laplacian).sum()
         sums = np.array([shifted_trace(laplacian, pole) + 1 / pole for pole in self.poles], complex)
         slow = Inverse(laplacian, singular=True).trace()

@@ -140,7 +140,7 @@ def analyze(
         method, gap, gap_error, noise, noise_error = "connectivity", 0.0, 0.0, math.inf, 0.0
     else:
         method = gain.choose_method(gossip, method)
-        step_gap, total = gain.cost(gossip, method, seed)
+        step_gap, total = gain.gap_and_gain(gossip, method, seed)
         gap = per_step(step_gap.value, k)
         gap_error = gap - per_step(step_gap.value - step_gap.error, k)
         noise, noise_error = gains.with_local_steps(total.value, n - 1, k) / n, k * total.error / n

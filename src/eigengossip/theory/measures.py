@@ -8,14 +8,18 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike
 
+from eigengossip.algorithms.composed import Composed
+from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.core.limits import MAX_SEED, choice, number, whole
 from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
-from eigengossip.spectral import gains, impulse, lanczos
+from eigengossip.spectral import gains
 from eigengossip.spectral.estimate import Estimate, mean_of
+from eigengossip.spectral.factorisation import NotPositiveDefiniteError, Resolvent
 from eigengossip.spectral.moments import Moments
 from eigengossip.theory.assumption import violations
-from eigengossip.theory.gains import exact, gain, probing
+from eigengossip.theory.gains import exact, gain, monte_carlo
+from eigengossip.theory.gains.algorithm_gain import algorithm_gain
 
 _NO_MEMORY = 1e-8  # A smaller decay changes a gain by less than dividing by it would round away.
 _LONG_MEMORY = 0.99
@@ -36,7 +40,7 @@ def tracking_noise_gain(
     Parameters
     ----------
     gossip, method, seed
-        As for `analyze`. ``factorisation`` gives the slow modes exactly and estimates the rest.
+        As for `analyze`.
 
     Returns
     -------
@@ -54,29 +58,10 @@ def tracking_noise_gain(
     if not gossip.connected:
         return Estimate(math.inf)
     method = gain.choose_method(gossip, method)
+    if method not in gain.EXACT_MOMENTS:
+        return algorithm_gain(Composed.of(one_algorithm("tracking")), gossip, method, seed)
     tracking = partial(gains.tracking, local_steps=gossip.local_steps)
-    if method in gain.EXACT_MOMENTS:
-        total = _exact_total(gossip, method, tracking)
-    elif not exact.is_plain(gossip):
-        total = probing.by_impulses(gossip, impulse.tracking, probing.gap(gossip).value, seed)
-    elif method == "stochastic":
-        total = gain.by_quadrature(gossip, tracking, seed).total_gain
-    else:
-        total = _tracking_by_factors(gossip, tracking, seed)
-    return Estimate(total.value / gossip.n, total.error / gossip.n)
-
-
-def _tracking_by_factors(
-    gossip: Gossip, tracking: Callable[[Moments], float], seed: int
-) -> Estimate:
-    """Take the pole at ``lambda = 1`` from D-SGD's exact gain, and probe the smooth remainder."""
-    share = gossip.local_steps**2 / 2
-    known = share * gain.cost(gossip, "factorisation", seed).total_gain.value
-    if known == math.inf:
-        return Estimate(known)
-    remainder = gain.over_rates(gossip, lambda modes: tracking(modes) - share * gains.dsgd(modes))
-    rest = lanczos.trace(exact.step_laplacian(gossip), remainder, seed, beside=known)
-    return Estimate(known + rest.value, rest.error)
+    return Estimate(_exact_total(gossip, method, tracking) / gossip.n)
 
 
 def effective_neighbours(
@@ -123,23 +108,21 @@ def effective_neighbours(
 
 def _damped_total(gossip: Gossip, decay: float, method: str, seed: int) -> Estimate:
     """Return the steady disagreement of ``x <- W (sqrt(decay) x + noise)``, local steps aside."""
-    gossip, damped = replace(gossip, local_steps=1), partial(gains.damped, decay=decay)
+    gossip = replace(gossip, local_steps=1)
     if method in gain.EXACT_MOMENTS:
-        return _exact_total(gossip, method, damped)
+        return Estimate(_exact_total(gossip, method, partial(gains.dsgd, decay=decay)))
     at_hand = gossip.period == 1 and (gossip.steps.single or method == "factorisation")
     if decay < _NO_MEMORY and at_hand:
         return Estimate(max(0.0, float(np.square(gossip.matrix().data).sum()) - 1))
     if not exact.is_plain(gossip):
         gap = gain.gap_alone(gossip, method).value if decay > _LONG_MEMORY else 0
-        response = partial(impulse.dsgd, decay=decay)
-        return probing.by_impulses(gossip, response, 1 - decay * (1 - gap), seed)
+        return monte_carlo.total_gain(gossip, decay, gap, seed)
     if method == "stochastic":
-        over_rates = gain.over_rates(gossip, damped)
-        return lanczos.trace(exact.step_laplacian(gossip), over_rates, seed, beside=1 / (1 - decay))
-
-    from eigengossip.spectral.factorisation import damped_gain
-
-    return Estimate(damped_gain(gossip.matrix(), decay))
+        return gain.by_quadrature(gossip, decay, seed)
+    try:
+        return Estimate(Resolvent(exact.round_laplacian(gossip), decay).total_gain())
+    except NotPositiveDefiniteError:
+        return Estimate(math.inf)
 
 
 def neglia_alpha(
@@ -196,7 +179,7 @@ def neglia_alpha(
 
 def _share_kept(gossip: Gossip, gradients: Iterable[ArrayLike], seed: int) -> Estimate | None:
     """Estimate the share of the gradients' disagreement that survives a round."""
-    gossip, energies = gossip.reseeded(probing.trial_seed(seed, 0)), []
+    gossip, energies = monte_carlo.redrawn(gossip, seed), []
     for t, sample in enumerate(gradients):
         stacked = np.asarray(sample, float)
         if stacked.ndim != 2 or len(stacked) != gossip.n:
@@ -225,6 +208,6 @@ def _checked(gossip: Topology, method: str, seed: int) -> Gossip:
     return topology(gossip)
 
 
-def _exact_total(gossip: Gossip, method: str, of: Callable[[Moments], float]) -> Estimate:
+def _exact_total(gossip: Gossip, method: str, of: Callable[[Moments], float]) -> float:
     pieces = exact.moments(gossip, dense=method == "dense")
-    return Estimate(math.fsum(gain.finite_or_not(of, piece) for piece in pieces))
+    return math.fsum(gain.or_infinite(of, piece) for piece in pieces)

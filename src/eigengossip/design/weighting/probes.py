@@ -17,6 +17,7 @@ from eigengossip.design.weighting.objective import across, blocks
 from eigengossip.design.weighting.polytope import Polytope
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.spectral import fill
+from eigengossip.spectral.factorisation import Inverse
 
 _PROBES = 48  # fresh in each step
 _JUDGES = 8  # the same in each step, so that the values of different steps can be compared
@@ -61,8 +62,6 @@ def minimise(
 
 def _resolvent(mixing: Sparse, damping: float, factorise: bool) -> Callable[[Array], Array]:
     """Return M, as the mean of ``(I - root W)^-1`` and ``(I + root W)^-1``."""
-    from eigengossip.spectral.factorisation import Inverse
-
     identity, root = sparse.eye_array(mixing.shape[0], format="csr"), math.sqrt(damping)
     slow, fast = identity - root * mixing, identity + root * mixing
 

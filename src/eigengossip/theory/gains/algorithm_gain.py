@@ -6,16 +6,16 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import linalg
 
 from eigengossip.algorithms.composed import Composed
-from eigengossip.core.arrays import Array, Sparse
+from eigengossip.core.arrays import Array
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.schedules import Circulants
 from eigengossip.spectral import gains, lanczos, spectrum
 from eigengossip.spectral.estimate import Estimate
 from eigengossip.spectral.extremes import extreme_rates, oscillates, range_of
-from eigengossip.spectral.rational import Fractions
+from eigengossip.spectral.rational import PartialFractions
 from eigengossip.spectral.recurrences import Span
 from eigengossip.spectral.spectrum import Spectrum
 from eigengossip.theory.gains import exact, gain, monte_carlo
@@ -45,10 +45,10 @@ def algorithm_gain(
     if parts.codec and not parts.codec.built_in:
         raise ValueError(f"What {parts.codec} leaves out depends on the model; simulate that.")
     if not gossip.doubly_stochastic:
-        return monte_carlo.estimate(parts, gossip, None, 1.0, seed, most_steps)
+        return monte_carlo.algorithm_gain(parts, gossip, None, 0.0, seed, most_steps)
     chosen = gain.choose_method(gossip, method)
     if parts.is_dsgd:
-        total, k = gain.cost(gossip, chosen, seed).total_gain, parts.traffic(gossip).gap
+        total, k = gain.gap_and_gain(gossip, chosen, seed).total_gain, parts.traffic(gossip).gap
         return Estimate(gains.with_local_steps(total.value, n - 1, k) / n, k * total.error / n)
     if response := Response.of(parts, gossip):
         if exact.is_plain(gossip):
@@ -57,7 +57,7 @@ def algorithm_gain(
         if method != "stochastic" and (found := over_period(response, gossip)) is not None:
             return Estimate(found / n)
     gap = gain.gap_alone(gossip, chosen).value
-    return monte_carlo.estimate(parts, gossip, response, gap or 1.0, seed, most_steps)
+    return monte_carlo.algorithm_gain(parts, gossip, response, gap, seed, most_steps)
 
 
 def mode_gains(response: Response, *phases: Array, value: Value = Span.steady) -> Array:
@@ -90,12 +90,12 @@ def _over_spectrum(
     low, high = _range(gossip, method)
     if low <= 0 or not np.isfinite(of(np.array([max(low, 1e-6), high]))).all():
         return Estimate(math.inf)
-    fractions = Fractions.fit(of, low, high)
+    fractions = PartialFractions.fit(of, low, high)
     quick = fractions.at if fractions else of
     if method in gain.EXACT_MOMENTS:
         return Estimate(_total(quick, pieces()))
     if fractions and method == "factorisation":
-        return Estimate(fractions.trace(_laplacian(gossip)))
+        return Estimate(fractions.trace(exact.round_laplacian(gossip)))
 
     def total(step: Spectrum) -> float:
         return _total(quick, [Spectrum(gossip.steps.rates(step.rates), step.counts)])
@@ -105,10 +105,6 @@ def _over_spectrum(
 
 def _total(of: Callable[[Array], Array], pieces: Iterable[Spectrum]) -> float:
     return math.fsum(counts @ of(rates) for rates, counts in pieces)
-
-
-def _laplacian(gossip: Gossip) -> Sparse:
-    return sparse.eye_array(gossip.n, format="csr") - gossip.matrix(gossip.local_steps - 1)
 
 
 def _range(gossip: Gossip, method: str) -> tuple[float, float]:

@@ -40,6 +40,11 @@ def step_laplacian(gossip: Gossip) -> Sparse:
     return sparse.eye_array(gossip.n, format="csr") - gossip.schedule.mixing(0, 0).matrix()
 
 
+def round_laplacian(gossip: Gossip) -> Sparse:
+    """Return ``I - W`` for a round of plain gossip, with all its steps."""
+    return sparse.eye_array(gossip.n, format="csr") - gossip.matrix(gossip.local_steps - 1)
+
+
 def link_groups(schedule: RandomLinks) -> LinkGroups:
     """Return the moments' view of random links."""
     parts = schedule.links, schedule.weights, schedule.groups, schedule.probabilities

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from eigengossip.core.limits import choice
 from eigengossip.gossip.core import Gossip
@@ -14,9 +15,10 @@ from eigengossip.gossip.scripted import Scripted
 from eigengossip.spectral import fill, gains, lanczos
 from eigengossip.spectral.estimate import Estimate
 from eigengossip.spectral.extremes import SMALL, extreme_rates, oscillates
+from eigengossip.spectral.factorisation import NotPositiveDefiniteError, Resolvent
 from eigengossip.spectral.moments import Modes, Moments, UnstableError
 from eigengossip.spectral.spectrum import Spectrum
-from eigengossip.theory.gains import exact, probing
+from eigengossip.theory.gains import exact, large_schedules
 
 METHODS = ("auto", "closed-form", "dense", "factorisation", "stochastic")
 EXACT_MOMENTS = ("closed-form", "dense")
@@ -29,14 +31,14 @@ _DENSE_EQUIDYN = 400
 _DENSE_ENTRIES = 5 * 10**7  # over a whole period
 
 
-class Cost(NamedTuple):
+class GapAndGain(NamedTuple):
     """The gap of one round that gossips, and ``n Q``."""
 
     gap: Estimate
     total_gain: Estimate
 
 
-_NO_MIXING = Cost(Estimate(0.0), Estimate(math.inf))
+_NO_MIXING = GapAndGain(Estimate(0.0), Estimate(math.inf))
 
 
 def choose_method(gossip: Gossip, wanted: str = "auto") -> str:
@@ -81,37 +83,41 @@ def _factors_stay_sparse(gossip: Gossip) -> bool:
     return steps == 1 or gossip.network.max_degree * steps**2 <= widest
 
 
-def cost(gossip: Gossip, method: str, seed: int) -> Cost:
-    """Compute the gap and the gain of connected gossip, leaving its local steps aside."""
+def gap_and_gain(gossip: Gossip, method: str, seed: int) -> GapAndGain:
+    """Compute both for connected gossip, leaving its local steps aside."""
+    gossip = replace(gossip, local_steps=1)
     if method in EXACT_MOMENTS:
         gap, total = 1.0, 0.0
         for piece in exact.moments(gossip, dense=method == "dense"):
-            gap, total = min(gap, piece.gap()), total + finite_or_not(gains.dsgd, piece)
-        return Cost(Estimate(gap), Estimate(total))
+            gap, total = min(gap, piece.gap()), total + or_infinite(gains.dsgd, piece)
+        return GapAndGain(Estimate(gap), Estimate(total))
     if not exact.is_plain(gossip):
-        gap_found = probing.gap(gossip)
-        return Cost(gap_found, probing.noise(gossip, gap_found.value, seed))
+        found = large_schedules.gap(gossip)
+        return GapAndGain(found, large_schedules.total_gain(gossip, found.value, seed))
     if method == "stochastic":
-        return by_quadrature(gossip, gains.dsgd, seed)
-    if gossip.steps.interval is None and oscillates(exact.step_laplacian(gossip)):
+        found, ends = _gap_by_lanczos(gossip)
+        if found.value == 0:
+            return _NO_MIXING
+        poles = ends if gossip.steps.interval is None else None
+        return GapAndGain(found, by_quadrature(gossip, 1.0, seed, poles))
+    if _oscillates(gossip):
         return _NO_MIXING
-
-    from eigengossip.spectral.factorisation import NotPositiveDefiniteError, Resolvent
-
-    identity = sparse.eye_array(gossip.n, format="csr")
     try:
-        resolvent = Resolvent(identity - gossip.matrix(gossip.local_steps - 1))
+        resolvent = Resolvent(exact.round_laplacian(gossip))
     except NotPositiveDefiniteError:
         return _NO_MIXING
     gap = _chebyshev_gap(gossip) or resolvent.gap()
-    return Cost(Estimate(gap), Estimate(gossip.n * resolvent.noise_gain()))
+    return GapAndGain(Estimate(gap), Estimate(resolvent.total_gain()))
+
+
+def _oscillates(gossip: Gossip) -> bool:
+    return gossip.steps.interval is None and oscillates(exact.step_laplacian(gossip))
 
 
 def _chebyshev_gap(gossip: Gossip) -> float | None:
     """Return the gap of Chebyshev steps, if they are fitted exactly to the spectrum.
 
-    Their polynomial crowds eigenvalues against both of its ends, where Lanczos is slow to part
-    them.
+    Their polynomial crowds eigenvalues against its two ends, which makes Lanczos slow there.
     """
     if (interval := gossip.steps.interval) is None or not _factors_stay_sparse(gossip):
         return None
@@ -124,15 +130,15 @@ def _gap_between(gossip: Gossip, low: float, high: float) -> float:
 
 
 def gap_alone(gossip: Gossip, method: str) -> Estimate:
-    """Return the gap that `cost` finds, without waiting for an estimate of the gain."""
+    """Return the gap that `gap_and_gain` finds, without waiting for an estimate of the gain."""
     if not gossip.connected:
         return Estimate(0.0)
     if method != "stochastic":
-        return cost(gossip, method, 0).gap
-    return _gap_by_lanczos(gossip)[0] if exact.is_plain(gossip) else probing.gap(gossip)
+        return gap_and_gain(gossip, method, 0).gap
+    return _gap_by_lanczos(gossip)[0] if exact.is_plain(gossip) else large_schedules.gap(gossip)
 
 
-def finite_or_not(gain: Callable[[Moments], float], piece: Moments) -> float:
+def or_infinite(gain: Callable[[Moments], float], piece: Moments) -> float:
     """Return a gain, which is infinite if there is no steady state."""
     try:
         return gain(piece)
@@ -140,27 +146,23 @@ def finite_or_not(gain: Callable[[Moments], float], piece: Moments) -> float:
         return math.inf
 
 
-def over_rates(gossip: Gossip, gain: Callable[[Moments], float]) -> Callable[[Spectrum], float]:
-    """Turn a gain of a round into a sum over the spectrum of one step."""
-    return lambda step: finite_or_not(
-        gain, Modes(gossip.steps.rates(step.rates)[None], step.counts)
-    )
+def by_quadrature(
+    gossip: Gossip, decay: float, seed: int, poles: lanczos.Ends | None = None
+) -> Estimate:
+    """Estimate the steady ``E||x||^2`` of ``x <- W (sqrt(decay) x + noise)``, for plain gossip."""
 
+    def total(step: Spectrum) -> float:
+        modes = Modes(gossip.steps.rates(step.rates)[None], step.counts)
+        return or_infinite(partial(gains.dsgd, decay=decay), modes)
 
-def by_quadrature(gossip: Gossip, gain: Callable[[Moments], float], seed: int) -> Cost:
-    """Estimate the gap of plain gossip, and a gain that is finite only if there is a gap."""
-    gap, ends = _gap_by_lanczos(gossip)
-    if gap.value == 0:
-        return _NO_MIXING
-    poles = ends if gossip.steps.interval is None else None
-    total = lanczos.trace(exact.step_laplacian(gossip), over_rates(gossip, gain), seed, poles)
-    return Cost(gap, total)
+    of_the_mean = 1 / (1 - decay) if decay < 1 else 0.0
+    return lanczos.trace(exact.step_laplacian(gossip), total, seed, poles, beside=of_the_mean)
 
 
 def _gap_by_lanczos(gossip: Gossip) -> tuple[Estimate, lanczos.Ends | None]:
-    laplacian = exact.step_laplacian(gossip)
-    if gossip.steps.interval is None and oscillates(laplacian):
+    if _oscillates(gossip):
         return Estimate(0.0), None
+    laplacian = exact.step_laplacian(gossip)
     if (hops := fill.depth(laplacian)) > lanczos.MAX_ITERATIONS:  # An iteration reaches one hop.
         raise ValueError(
             f"{gossip.name} is at least {hops:,} hops across, so it mixes too slowly to estimate; "
@@ -172,5 +174,9 @@ def _gap_by_lanczos(gossip: Gossip) -> tuple[Estimate, lanczos.Ends | None]:
         widened = _gap_between(gossip, at.low - at.low_error, at.high + at.high_error)
         return Estimate(gap, abs(gap - widened))
 
-    ends = lanczos.ends(laplacian.__matmul__, gossip.n, lambda at: probing.is_close(gap_of(at)))
+    def close_enough(at: lanczos.Ends) -> bool:
+        gap, error = gap_of(at)
+        return error <= lanczos.GAP_PRECISION * gap
+
+    ends = lanczos.ends(laplacian.__matmul__, gossip.n, close_enough)
     return gap_of(ends), ends

@@ -1,4 +1,4 @@
-"""An algorithm's steady consensus error under white noise, estimated by running it."""
+"""The steady consensus error under white noise, estimated by simulation."""
 
 import math
 from collections.abc import Iterator
@@ -9,20 +9,46 @@ import numpy as np
 
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.round import Round
+from eigengossip.core import draws
 from eigengossip.core.arrays import Array
+from eigengossip.core.limits import MAX_SEED, require_memory
 from eigengossip.gossip.core import Gossip
+from eigengossip.spectral import estimate, lanczos
 from eigengossip.spectral.estimate import Estimate, mean_of
-from eigengossip.theory.gains import probing
 from eigengossip.theory.response import Response
 
 _WIDTH = 400  # parameters, as a codec works on many at once
 _GROUPS = 8
-_TARGET = 0.01
-_WORK, _OVERHEAD = 2 * 10**9, 20_000  # numbers in all, and as many as take the time of a call
+_ALGORITHM_TARGET = 0.01
+_OVERHEAD = 20_000  # numbers that take as long to update as a step takes to start
+_BUDGET = 2 * 10**9  # updates of a number, after which a larger error is accepted
+_MOST_LINEAR_WORK = 10**11  # updates of a number, for a linear run that needs them to settle
 _DIVERGENCE = 30  # from one window to the next, which is more than any slow mode grows by
 
 
-def estimate(
+def redrawn(gossip: Gossip, seed: int, trial: int = 0) -> Gossip:
+    """Return random gossip with the draws of one trial of an estimate."""
+    return gossip.reseeded(int(draws.bits(seed, draws.Purpose.PROBE, 0, 0, trial)) % MAX_SEED)
+
+
+def total_gain(gossip: Gossip, decay: float, gap: float, seed: int) -> Estimate:
+    """Estimate the steady ``E||x||^2`` of ``x <- W (sqrt(decay) x + noise)``, given the gap."""
+    n, width, gossip = gossip.n, _linear_width(gossip.n), redrawn(gossip, seed)
+
+    def errors() -> Iterator[Array]:
+        x = np.zeros((n, width))
+        for t in count():
+            x = gossip.mixing(t) @ (math.sqrt(decay) * x + lanczos.probes(n, width, seed, t))
+            yield np.einsum("ij,ij->j", x, x)
+
+    work, rate = n * width + _OVERHEAD, 1 - decay * (1 - gap)
+    found = _steady(errors(), gossip, rate, estimate.TARGET, work, _MOST_LINEAR_WORK / work)
+    if found is None:
+        raise ValueError(f"{gossip.name} mixes too slowly to estimate; analyze it on fewer nodes.")
+    return found
+
+
+def algorithm_gain(
     parts: Composed,
     gossip: Gossip,
     response: Response | None,
@@ -30,37 +56,61 @@ def estimate(
     seed: int,
     most_steps: float = math.inf,
 ) -> Estimate:
-    """Run twice as long until the error is steady and known to 1%, or the work is spent.
+    """Estimate an algorithm's noise gain to 1%, given the gossip's gap.
 
-    ``gap`` is the gossip's, which tells how long that takes at least. A ``response`` lets all the
-    steps up to an exchange count as one.
+    A ``response`` lets all the steps up to an exchange count as one.
     """
-    n, generator = gossip.n, np.random.default_rng(seed)
-    gossip = gossip.reseeded(probing.trial_seed(seed, 0))
+    gossip, generator = redrawn(gossip, seed), np.random.default_rng(seed)
     if response:
-        width, steps = _GROUPS * min(8, 1 + 1000 // n), 1
+        width, steps, most_work = _linear_width(gossip.n), 1, _MOST_LINEAR_WORK
         errors = by_response(response, gossip, width, generator)
     else:
-        width, steps = _WIDTH, parts.traffic(gossip).gap
+        width, steps, most_work = _WIDTH, parts.traffic(gossip).gap, _BUDGET
         errors = by_steps(parts, gossip, generator)
-    period = gossip.schedule.period or 1
-    length = 4 * _GROUPS * period * math.ceil(max(64, 8 / max(gap, 1e-12)) / (4 * _GROUPS * period))
-    most = min(most_steps, _WORK / (n * width + _OVERHEAD)) / steps
+    work = steps * (gossip.n * width + _OVERHEAD)
+    most = min(most_steps / steps, most_work / work)
+    if (found := _steady(errors, gossip, gap, _ALGORITHM_TARGET, work, most)) is None:
+        raise ValueError(
+            f"{parts.name} on {gossip.name} settles too slowly for its noise gain to be estimated; "
+            "use fewer nodes, or fewer steps between exchanges."
+        )
+    return found
+
+
+def _linear_width(n: int) -> int:
+    """Return how many parameters a linear run follows. Few nodes need more of them."""
+    width = _GROUPS * min(8, 1 + 1000 // n)
+    require_memory(200 * n * width, f"An estimate on {n:,} nodes", "use a smaller topology")
+    return width
+
+
+def _steady(
+    errors: Iterator[Array], gossip: Gossip, rate: float, target: float, work: int, most: float
+) -> Estimate | None:
+    """Double the length of a run until its errors are steady and their mean is known well enough.
+
+    Parameters
+    ----------
+    rate
+        The share of a disturbance that an exchange removes, or 0 if that is not known.
+    target
+        The relative error to aim for.
+    work, most
+        The cost of an exchange, and how many may be run. If they are too few, the result is None.
+    """
+    unit = 4 * _GROUPS * (gossip.schedule.period or 1)
+    length = unit * math.ceil(max(64, 8 / (rate or 1)) / unit)
+    most = min(most, max(_BUDGET / work, 4 * length))
     seen, found = list[Array](), None
-    while length <= most and not (found and found.error <= _TARGET * found.value):
+    while length <= most and not (found and found.error <= target * found.value + 1e-20):
         with np.errstate(all="ignore"):
             seen += islice(errors, length - len(seen))
             windows = np.reshape(seen, (length, _GROUPS, -1)).mean(axis=2)
             early, late = _mean(windows[length // 4 : length // 2]), _mean(windows[length // 2 :])
         if not late.value <= min(_DIVERGENCE * early.value + 1e-20, 1e40):
             return Estimate(math.inf)
-        slack = _TARGET * late.value + 3 * math.hypot(early.error, late.error) + 1e-20
+        slack = target * late.value + 3 * math.hypot(early.error, late.error) + 1e-20
         found, length = late if abs(late.value - early.value) <= slack else None, 2 * length
-    if found is None:
-        raise ValueError(
-            f"{parts.name} on {gossip.name} settles too slowly for its noise gain to be estimated; "
-            "use fewer nodes, or fewer steps between exchanges."
-        )
     return found
 
 

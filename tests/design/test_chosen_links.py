@@ -10,7 +10,7 @@ from random_graphs import connected, graphs, links_of
 
 import eigengossip as eg
 from eigengossip.design.graphs import spanning, updates
-from eigengossip.design.weighting.objective import Noise
+from eigengossip.design.weighting.noise import Noise
 
 
 def graph_of(design):
@@ -21,15 +21,15 @@ def graph_of(design):
 def test_updates_match_starting_afresh(graph, seed, classes):
     n, generator = len(graph), np.random.default_rng(seed)
     pairs = np.column_stack(np.triu_indices(n, 1))
-    push = (np.eye(n) - 1 / n) @ generator.random((n, classes)) if classes else None
-    noise = Noise(n, pairs, push=push)
+    drift = (np.eye(n) - 1 / n) @ generator.random((n, classes)) if classes else None
+    noise = Noise(n, pairs, drift=drift)
     before = metropolis(graph)[tuple(pairs.T)]
     chosen = generator.choice(len(pairs), 3, replace=False)
     after = before.copy()
     after[chosen] = np.where(before[chosen], 0, generator.uniform(0.1, 0.9, 3))
 
     state, move = (
-        updates.Inverses.of(n, pairs, before, push),
+        updates.Inverses.of(n, pairs, before, drift),
         (pairs[chosen], (after - before)[chosen]),
     )
     if noise(after) is None:
@@ -38,7 +38,7 @@ def test_updates_match_starting_afresh(graph, seed, classes):
     expected = n * (noise(after).value - noise(before).value)
     assert updates.change(state, *move) == pytest.approx(expected)
     updates.commit(state, *move)
-    for ours, theirs in zip(state, updates.Inverses.of(n, pairs, after, push), strict=True):
+    for ours, theirs in zip(state, updates.Inverses.of(n, pairs, after, drift), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=1e-8)
 
 

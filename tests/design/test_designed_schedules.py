@@ -9,7 +9,7 @@ from scipy.optimize import approx_fprime
 
 import eigengossip as eg
 from eigengossip.design.schedules.colouring import matchings_of
-from eigengossip.design.schedules.periods import floor
+from eigengossip.design.schedules.periods import lower_bound
 from eigengossip.design.schedules.rounds import Rounds
 from eigengossip.design.schedules.sampling import Matchings
 
@@ -105,7 +105,7 @@ def test_a_period_is_never_worse_than_the_known_ones(n, peers, directed):
     design = eg.design.periodic(nodes=n, peers=peers, directed=directed)
     for spec in [f"base:{n},degree={peers}"] + [f"one-peer-exp:{n}"] * directed:
         assert design.noise_gain <= eg.analyze(spec).noise_gain + 1e-9
-    assert design.noise_gain >= floor(n, peers) - 1e-9
+    assert design.noise_gain >= lower_bound(n, peers) - 1e-9
     assert directed or design.gossip.symmetric
     for t in range(design.gossip.period):
         matrix = brute_force.dense(design.gossip, t)
@@ -136,7 +136,7 @@ def test_allowing_one_way_rounds_loses_nothing():
 
 
 def test_thousands_of_nodes_come_close_to_the_floor():
-    assert eg.design.periodic(nodes=3000, peers=2).noise_gain < 1.001 * floor(3000, 2)
+    assert eg.design.periodic(nodes=3000, peers=2).noise_gain < 1.001 * lower_bound(3000, 2)
 
 
 @pytest.mark.parametrize(

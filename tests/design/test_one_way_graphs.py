@@ -8,7 +8,7 @@ from scipy.optimize import approx_fprime
 
 import eigengossip as eg
 from eigengossip.design.graphs.permutations import Mixture, evaluate
-from eigengossip.design.schedules.periods import floor
+from eigengossip.design.schedules.periods import lower_bound
 
 seeds = st.integers(0, 2**16)
 
@@ -20,12 +20,12 @@ def shares_for(n, seed):
 @given(st.integers(3, 7), st.integers(1, 3), seeds)
 def test_the_objective_is_what_analysis_finds_and_has_its_slopes(n, degree, seed):
     mixture, shares = Mixture.random(n, degree, np.random.default_rng(seed)), shares_for(n, seed)
-    matrix, push = mixture.matrix(), shares - shares.mean(axis=0)
-    value, gradient = evaluate(matrix, push)
+    matrix, drift = mixture.matrix(), shares - shares.mean(axis=0)
+    value, gradient = evaluate(matrix, drift)
     assert value == pytest.approx(
         eg.analyze(matrix).noise_gain + eg.design.label_bias(matrix, shares)
     )
-    slopes = approx_fprime(matrix.ravel(), lambda it: evaluate(it.reshape(n, n), push)[0], 1e-7)
+    slopes = approx_fprime(matrix.ravel(), lambda it: evaluate(it.reshape(n, n), drift)[0], 1e-7)
     np.testing.assert_allclose(gradient.ravel(), slopes, rtol=1e-3, atol=1e-4)
 
 
@@ -41,7 +41,7 @@ def test_a_one_way_graph_keeps_its_degree_and_is_never_above_stl_fw(n, degree, s
     assert max(talks.sum(axis=0).max(), talks.sum(axis=1).max()) <= degree
     np.testing.assert_allclose([matrix.sum(axis=0), matrix.sum(axis=1)], 1)
     ours, *others = (row["noise_gain"] + row["label_bias"] for row in design.compare())
-    assert floor(n, degree) - 1e-9 <= ours <= min(others) + 1e-9
+    assert lower_bound(n, degree) - 1e-9 <= ours <= min(others) + 1e-9
 
 
 def test_one_way_links_mix_better_than_the_best_two_way_ones():

@@ -9,7 +9,8 @@ from scipy.optimize import approx_fprime, minimize
 
 import eigengossip as eg
 from eigengossip.design.networks import metropolis_weights
-from eigengossip.design.weighting import goals, objective, optimal, probes
+from eigengossip.design.weighting import goals, optimal, probes
+from eigengossip.design.weighting.noise import Noise
 from eigengossip.design.weighting.polytope import Polytope
 
 # The small example of Xiao and Boyd's fastest-mixing weights, as CVX ships it.
@@ -132,13 +133,13 @@ def test_the_blend_is_measured_from_data():
 
 
 @given(graphs(most=7), st.sampled_from([1, 0.6]), st.booleans())
-def test_derivatives_match_differences(graph, damping, pushed):
+def test_derivatives_match_differences(graph, damping, drifting):
     n, links = len(graph), links_of(graph)
-    push = (np.eye(n) - 1 / n)[:, :2] if pushed and damping == 1 else None
-    noise, weights = objective.Noise(n, links, damping, push), 0.9 * metropolis_weights(n, links)
+    drift = (np.eye(n) - 1 / n)[:, :2] if drifting and damping == 1 else None
+    noise, weights = Noise(n, links, damping, drift), 0.9 * metropolis_weights(n, links)
     slopes = approx_fprime(weights, lambda w: noise(w).value, 1e-7)
     np.testing.assert_allclose(noise(weights).gradient, slopes, rtol=1e-4, atol=1e-4)
-    if push is None:
+    if drift is None:
         assert noise(weights).value == pytest.approx(
             by_formula(matrix_of(n, links, weights), "noise", damping)
         )
@@ -148,10 +149,10 @@ def test_derivatives_match_differences(graph, damping, pushed):
 
 def test_sparse_products_match_full_ones(monkeypatch):
     links = eg.topology("regular:300").network.links
-    noise, weights = objective.Noise(300, links), np.random.default_rng(0).uniform(0.1, 0.24, 600)
+    noise, weights = Noise(300, links), np.random.default_rng(0).uniform(0.1, 0.24, 600)
     assert noise._is_sparse
     quick = noise(weights)
-    monkeypatch.setattr(objective.Noise, "_is_sparse", False)
+    monkeypatch.setattr(Noise, "_is_sparse", False)
     for ours, theirs in zip(quick, noise(weights), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-13)
 

@@ -61,7 +61,7 @@ def press_ctrl_c(*_):
 
 def test_ctrl_c_inside_a_side_job_is_not_taken_for_its_result(monkeypatch):
     design = eg.design.weights(NETWORK, objective="gap")
-    monkeypatch.setattr("eigengossip.design.weighting.objective.Noise.__call__", press_ctrl_c)
+    monkeypatch.setattr("eigengossip.design.weighting.noise.Noise.__call__", press_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         design.compare()
     ranking = eg.design.links(NETWORK, count=2)

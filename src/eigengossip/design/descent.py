@@ -27,7 +27,7 @@ def descend(
     tolerance: float,
     most_steps: int = 5000,
 ) -> Iterator[tuple[Array, Point]]:
-    """Yield iterates until a few steps in a row promise less than ``tolerance`` times the value.
+    """Yield iterates until a few in a row predict a gain below ``tolerance`` times the value.
 
     Parameters
     ----------
@@ -38,14 +38,14 @@ def descend(
     """
     if (point := evaluate(x)) is None:
         return
-    values, promises = deque([point.value], _MEMORY), deque([np.inf], 3)
+    values, predicted = deque([point.value], _MEMORY), deque([np.inf], 3)
     scale = 1.0
     for _ in range(most_steps):
         move = step(x, point.gradient, point.curvature / scale) - x
         yield x, point
         slope = float(point.gradient @ move)
-        promises.append(-slope / min(scale, 1))
-        if slope >= 0 or max(promises) <= tolerance * point.value:
+        predicted.append(-slope / min(scale, 1))
+        if slope >= 0 or max(predicted) <= tolerance * abs(point.value):
             return
         for _ in range(_BACKTRACKS):
             trial = evaluate(x + move)
@@ -54,7 +54,9 @@ def descend(
             move, slope, scale = move / 3, slope / 3, scale / 3
         else:
             return
-        bend = float(move @ (trial.gradient - point.gradient))
-        scale = float(np.clip(scale * (min(-slope / bend, 30) if bend > 0 else 4), 1e-6, 1e3))
+        curvature = float(move @ (trial.gradient - point.gradient))
+        scale = float(
+            np.clip(scale * (min(-slope / curvature, 30) if curvature > 0 else 4), 1e-6, 1e3)
+        )
         x, point = x + move, trial
         values.append(point.value)

@@ -11,7 +11,6 @@ from eigengossip.theory.analysis import Analysis, analyze
 
 Measures: TypeAlias = Mapping[str, Callable[[Gossip], float | None]]
 
-_STOPS = {"time-limit": "The time limit", "interrupted": "Ctrl-C"}
 _COLUMNS = ("edges", "max_degree", "period", "spectral_gap", "noise_gain", "noise_gain_error")
 
 
@@ -58,7 +57,7 @@ class Design:
         measures: Measures | None = None,
     ) -> "Design":
         """Analyze the result of a search."""
-        analysis, notes = analyze(gossip), (*notes, *stop_notes(timer))
+        analysis, notes = analyze(gossip), (*notes, *timer.notes)
         seconds, status = timer.seconds, timer.status
         return cls(
             gossip, analysis, optimality_gap, seconds, status, notes, baselines, measures or {}
@@ -104,9 +103,3 @@ def row(gossip: Gossip, analysis: Analysis, measures: Measures) -> dict[str, Any
         "links_per_round": analysis.messages_per_round * analysis.nodes / 2,
         **{name: measure(gossip) for name, measure in measures.items()},
     }
-
-
-def stop_notes(timer: TimeLimit) -> list[str]:
-    """Say if the search was cut short."""
-    cause = _STOPS.get(timer.status)
-    return [f"{cause} stopped the search; this is the best result until then."] if cause else []

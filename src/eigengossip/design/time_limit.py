@@ -10,21 +10,21 @@ from threadpoolctl import threadpool_limits
 
 from eigengossip.core.limits import number
 
-#: Hears the lowest value of the objective so far.
+#: Is called with the lowest value of the objective so far.
 Progress: TypeAlias = Callable[[float], None] | None
 
 #: On smaller matrices, the thread pools of NumPy and SciPy hinder each other.
 _THREADED_NODES = 1000
 
 
-class Step(NamedTuple):
-    """A valid solution and its value, with a lower bound on the value of any solution."""
+class Iterate(NamedTuple):
+    """A valid solution and its value, with any known lower bound on the optimum."""
 
     value: float
     solution: Any
-    bound: float = 0.0
+    bound: float = -math.inf
 
-    def merged(self, later: "Step") -> "Step":
+    def merged(self, later: "Iterate") -> "Iterate":
         """Keep the better solution and the better bound."""
         better = later if later.value < self.value else self
         return better._replace(bound=max(self.bound, later.bound))
@@ -34,11 +34,11 @@ class Step(NamedTuple):
         """By what share of the optimum the value can exceed it."""
         if self.value <= self.bound:
             return 0.0
-        return self.value / self.bound - 1 if self.bound else math.inf
+        return self.value / self.bound - 1 if self.bound > 0 else math.inf
 
 
 class TimeLimit:
-    """Follows searches, which are generators of steps, to their end, a time limit or Ctrl-C.
+    """Follows searches, which are generators of iterates, to their end, a time limit or Ctrl-C.
 
     Attributes
     ----------
@@ -60,9 +60,16 @@ class TimeLimit:
         """The seconds that are left."""
         return max(0.0, self._limit - self.seconds)
 
-    def best(self, steps: Iterable[Step], start: Any, nodes: int) -> Step:
-        """Return the best step, or the solution ``start`` if there was no time for one."""
-        best = Step(math.inf, start)
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """A sentence for the user, if the search was cut short."""
+        cause = {"time-limit": "The time limit", "interrupted": "Ctrl-C"}.get(self.status)
+        note = f"{cause} stopped the search; this is the best result until then."
+        return (note,) if cause else ()
+
+    def best(self, steps: Iterable[Iterate], start: Any, nodes: int) -> Iterate:
+        """Return the best iterate, or the solution ``start`` if there was no time for one."""
+        best = Iterate(math.inf, start)
         if self.status != "finished":
             return best
         with self.stoppable(), threadpool_limits(1 if nodes < _THREADED_NODES else None, "blas"):

@@ -1,7 +1,7 @@
 """The lowest noise gain for each time that a round may take."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,8 +19,8 @@ from eigengossip.design.networks import (
     spanning_tree,
     weighted,
 )
-from eigengossip.design.result import Design, row, stop_notes
-from eigengossip.design.time_limit import Progress, Step, TimeLimit
+from eigengossip.design.result import Design, row
+from eigengossip.design.time_limit import Progress, TimeLimit
 from eigengossip.gossip.building.build import Topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network, components
@@ -111,7 +111,7 @@ def front(
         As for `graph`.
     """
     from eigengossip.design.graphs import search, spanning
-    from eigengossip.design.graphs.rewiring import Rules
+    from eigengossip.design.graphs.rewiring import Constraints
 
     given = network_of(network, "A front", MAX_NODES)
     n, links, name = given.n, given.links, cost_name(given, cost)
@@ -123,17 +123,20 @@ def front(
     def time_of(chosen: Indices) -> float:
         return slowest(chosen, costs[positions(given, chosen)], transfer)
 
-    def rules_at(time: float) -> Rules:
+    def rules_at(time: float) -> Constraints:
         spare = time * (1 + 1e-12) - costs
         caps = np.clip(spare / transfer, 0, most) if transfer else most * (spare >= 0)
-        return Rules.of(n, links, caps.astype(np.int64), links[:0], len(links))
+        return Constraints.of(n, links, caps.astype(np.int64), links[:0], len(links))
 
     usual = dict(_usual(given, costs, timer))
     lowest = costs[positions(given, usual["spanning tree"])].max() + transfer
     usual = {key: it for key, it in usual.items() if np.bincount(it.ravel()).max() <= most}
     highest = costs.max() + transfer * most
     starts = [*usual.values()] or [spanning.connected(given, rules_at(highest), generator, timer)]
-    found = [timer.best(search.polish(n, it), (it, metropolis_weights(n, it)), n) for it in starts]
+    found = [
+        timer.best(search.optimal_weights(n, it), (it, metropolis_weights(n, it)), n)
+        for it in starts
+    ]
     spread = np.geomspace(lowest or highest / 100, highest, points) if highest else [0.0]
     for time in sorted({*spread, *map(time_of, starts)}):
         if timer.status != "finished":
@@ -147,43 +150,34 @@ def front(
             found.append(timer.best(steps, (first, metropolis_weights(n, first)), n))
 
     baselines = tuple(plain(key, given, chosen) for key, chosen in usual.items())
-    timed = {"round_time": partial(round_time, cost=name, transfer=transfer)}
-    designs = [_design(given, step, timer, baselines, timed) for step in found]
-    kept = _undominated([(timed["round_time"](it.gossip), it) for it in designs])
+    timed = partial(round_time, cost=name, transfer=transfer)
+    kept = _undominated([weighted("", given, *it.solution) for it in found], timed)
+    design = partial(
+        Design.of, timer=timer, baselines=partial(iter, baselines), measures={"round_time": timed}
+    )
+    designs = tuple(design(replace(it, name=f"front-{k}")) for k, it in enumerate(kept, start=1))
     notes = [f"A link's cost is {name!r} in the file's own unit, averaged over its directions."]
     if not transfer:
         notes.append("Messages are taken to cost nothing to send; transfer (--transfer) sets that.")
     return Front(
-        points=tuple(_renamed(it, f"front-{k}") for k, (_, it) in enumerate(kept, start=1)),
-        round_times=tuple(time for time, _ in kept),
+        points=designs,
+        round_times=tuple(timed(it.gossip) for it in designs),
         baselines=baselines,
         cost=name,
         transfer=transfer,
         seconds=timer.seconds,
         status=timer.status,
-        notes=(*notes, *stop_notes(timer)),
+        notes=(*notes, *timer.notes),
     )
 
 
-def _design(
-    network: Network, step: Step, timer: TimeLimit, baselines: tuple[Gossip, ...], timed: Any
-) -> Design:
-    gossip = weighted("", network, *step.solution)
-    return Design.of(gossip, timer, partial(iter, baselines), measures=timed)
-
-
-def _renamed(design: Design, name: str) -> Design:
-    gossip, analysis = replace(design.gossip, name=name), replace(design.analysis, topology=name)
-    return replace(design, gossip=gossip, analysis=analysis)
-
-
-def _undominated(timed: list[tuple[float, Design]]) -> list[tuple[float, Design]]:
-    kept, lowest = [], math.inf
-    for time, design in sorted(timed, key=lambda pair: (pair[0], pair[1].noise_gain)):
-        if design.noise_gain < (1 - _WORTHWHILE) * lowest - 1e-12:
-            kept.append((time, design))
-            lowest = design.noise_gain
-    return kept
+def _undominated(gossips: list[Gossip], time_of: Callable[[Gossip], float]) -> Iterator[Gossip]:
+    """Yield, from the quickest, each that has a lower noise gain than all before it."""
+    lowest, gains = math.inf, {it: analyze(it).noise_gain or 0.0 for it in gossips}
+    for gossip in sorted(gossips, key=lambda it: (time_of(it), gains[it])):
+        if gains[gossip] < (1 - _WORTHWHILE) * lowest - 1e-12:
+            lowest = gains[gossip]
+            yield gossip
 
 
 def _usual(network: Network, costs: Array, timer: TimeLimit) -> Iterator[tuple[str, Indices]]:

@@ -121,6 +121,6 @@ def label_bias(gossip: Topology, labels: Any) -> float:
     if not gossip.connected:
         return np.inf
     shares = shares_of(labels, gossip.network)
-    n, push = gossip.n, shares - shares.mean(axis=0)
-    bias = np.linalg.solve(np.eye(n) + 1 / n - gossip.matrix().toarray(), push) - push
+    n, drift = gossip.n, shares - shares.mean(axis=0)
+    bias = np.linalg.solve(np.eye(n) + 1 / n - gossip.matrix().toarray(), drift) - drift
     return float(np.vdot(bias, bias)) / n

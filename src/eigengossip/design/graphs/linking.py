@@ -23,9 +23,9 @@ from eigengossip.design.networks import (
     positions,
     weighted,
 )
-from eigengossip.design.result import Design, Measures
+from eigengossip.design.result import Design
 from eigengossip.design.time_limit import Progress, TimeLimit
-from eigengossip.design.weighting.for_loss import goal_of
+from eigengossip.design.weighting.for_algorithm import AlgorithmGoal
 from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
@@ -94,7 +94,7 @@ def graph(
     (15, 0.189)
     """
     from eigengossip.design.graphs import search, spanning
-    from eigengossip.design.graphs.rewiring import Rules
+    from eigengossip.design.graphs.rewiring import Constraints
 
     allowed = network_or_count(network, nodes, "A design of links", MAX_NODES)
     n, links = allowed.n, allowed.links
@@ -112,28 +112,28 @@ def graph(
         raise ValueError(
             "noise (--noise) weighs Q against the labels; give labels, or leave it out."
         )
-    push = None if shares is None else (shares - shares.mean(axis=0)) / noise
+    drift = None if shares is None else (shares - shares.mean(axis=0)) / noise
     needed = links[:0] if required is None else _required(allowed, required)
     if directed:
         _require_one_way(allowed, limited=edges is not None or len(needed) > 0)
     kind = choice("objective", objective or "noise", ("noise", "loss"))
     if (own := algorithm is not None or kind == "loss") and (directed or shares is not None):
         raise ValueError("A design for an algorithm has two-way links and no labels; drop one.")
-    goal = goal_of(kind, algorithm, allowed, rounds, parameters) if own else None
+    goal = AlgorithmGoal.of(kind, algorithm, allowed, rounds, parameters) if own else None
     timer = TimeLimit(time_limit, progress)
     notes: list[str] = []
 
     if directed and cap < n - 1:
         starts = [permutations.Mixture.random(n, cap, generator)]
         starts += [] if shares is None else [permutations.stl_fw(shares, cap)]
-        steps = permutations.improve(starts, push, effort, generator)
+        steps = permutations.improve(starts, drift, effort, generator)
         gossip = timer.best(steps, starts[0], n).solution.gossip(_NAME, allowed)
         baselines = partial(_one_way_baselines, allowed, starts)
     else:
-        rules = Rules.of(n, links, np.full(len(links), cap), needed, most)
+        rules = Constraints.of(n, links, np.full(len(links), cap), needed, most)
         first = spanning.connected(allowed, rules, generator, timer)
         steps = search.improve(
-            rules, [first, *spanning.bushes(rules)], push, effort, generator, goal
+            rules, [first, *spanning.shallow_trees(rules)], drift, effort, generator, goal
         )
         chosen, weights = timer.best(steps, (first, metropolis_weights(n, first)), n).solution
         weights, notes = _with_required(allowed, chosen, weights, needed)
@@ -141,11 +141,9 @@ def graph(
         baselines = partial(_baselines, allowed, rules, first, shares, seed)
     if shares is not None and not np.ptp(shares, axis=0).any():
         notes.append("All nodes have the same labels, so only the noise counts.")
-    measures: Measures = (
-        {} if shares is None else {"label_bias": partial(label_bias, labels=shares)}
-    )
     if goal:
-        measures, notes = {goal.measure: goal.value}, notes + goal.notes
+        return Design.of(gossip, timer, baselines, notes=notes + goal.notes, measures=goal.measures)
+    measures = {} if shares is None else {"label_bias": partial(label_bias, labels=shares)}
     return Design.of(gossip, timer, baselines, notes=notes, measures=measures)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.random import Generator
 
 from eigengossip.core.arrays import Array, Indices
-from eigengossip.design.time_limit import Step
+from eigengossip.design.time_limit import Iterate
 from eigengossip.gossip.building import matrices
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
@@ -68,14 +68,14 @@ def stl_fw(shares: Array, degree: int, spread: float = 0.1) -> Mixture:
         slope = ((mixing := found.matrix()) - 1 / n) @ gram
         senders = linear_sum_assignment(slope)[1]
         move = np.eye(n)[senders] - mixing
-        bend = np.vdot(move @ gram, move)
-        share = np.clip(-np.vdot(slope, move) / bend, 0, 1) if bend > 0 else 0.0
+        curvature = np.vdot(move @ gram, move)
+        share = np.clip(-np.vdot(slope, move) / curvature, 0, 1) if curvature > 0 else 0.0
         weights = np.append((1 - share) * found.weights, share)
         found = Mixture(np.vstack([found.senders, senders]), weights)
     return found
 
 
-def evaluate(mixing: Array, push: Array | None) -> tuple[float, Array]:
+def evaluate(mixing: Array, drift: Array | None) -> tuple[float, Array]:
     """Return what `Noise` does, for any doubly stochastic W, and its derivative by each entry.
 
     With S and T the sums over t of ``A^t A^t'`` and ``A^t' A^t``, Q is ``tr(S) / n - 1`` and its
@@ -93,53 +93,55 @@ def evaluate(mixing: Array, push: Array | None) -> tuple[float, Array]:
     else:
         return math.inf, np.zeros((n, n))
     value, gradient = np.trace(right) - n, 2 * left @ spread @ right
-    if push is not None:
-        bias = np.linalg.solve(np.eye(n) - spread, push) - push
+    if drift is not None:
+        bias = np.linalg.solve(np.eye(n) - spread, drift) - drift
         value += np.vdot(bias, bias)
-        gradient += 2 * np.linalg.solve(np.eye(n) - spread.T, bias) @ (bias + push).T
+        gradient += 2 * np.linalg.solve(np.eye(n) - spread.T, bias) @ (bias + drift).T
     return float(value) / n, gradient / n
 
 
 def improve(
-    starts: list[Mixture], push: Array | None, effort: float, generator: Generator
-) -> Iterator[Step]:
+    starts: list[Mixture], drift: Array | None, effort: float, generator: Generator
+) -> Iterator[Iterate]:
     """From the best start, reassign senders and reweigh in turns, keeping whatever helps."""
 
-    def judged(mixture: Mixture) -> Step:
-        return Step(evaluate(mixture.matrix(), push)[0], mixture)
+    def evaluated(mixture: Mixture) -> Iterate:
+        return Iterate(evaluate(mixture.matrix(), drift)[0], mixture)
 
-    best = min(map(judged, starts), key=lambda step: step.value)
+    best = min(map(evaluated, starts), key=lambda step: step.value)
     count, n = best.solution.senders.shape
     yield best
-    yield (best := best.merged(judged(best.solution._replace(weights=np.full(count, 1 / count)))))
+    yield (
+        best := best.merged(evaluated(best.solution._replace(weights=np.full(count, 1 / count))))
+    )
     moves, turns = effort * min(_WORK / n**3, _MOVES_PER_NODE * n), cycle(range(1, count))
     for stage in range(_STAGES):
         for k in islice(turns, math.ceil(moves / _STAGES)):
-            # Large groups gain the most at first, and small ones are judged more exactly.
+            # Large groups gain the most at first, and small ones are evaluated more exactly.
             size = max(2, round(n ** (1 - generator.random() * stage / (_STAGES - 1))))
             group = generator.choice(n, size, replace=False)
-            yield (best := best.merged(judged(_reassigned(best.solution, k, group, push))))
-        yield (best := best.merged(judged(_reweighed(best.solution, push))))
+            yield (best := best.merged(evaluated(_reassigned(best.solution, k, group, drift))))
+        yield (best := best.merged(evaluated(_reweighed(best.solution, drift))))
 
 
-def _reassigned(mixture: Mixture, k: int, group: Indices, push: Array | None) -> Mixture:
+def _reassigned(mixture: Mixture, k: int, group: Indices, drift: Array | None) -> Mixture:
     """Assign the group's k-th senders anew, by the slope at the mean of all assignments."""
     from scipy.optimize import linear_sum_assignment
 
     mixing, senders, weight = mixture.matrix(), mixture.senders.copy(), mixture.weights[k]
     block = np.ix_(group, offered := senders[k, group])
     mixing[block] += weight * (1 / len(group) - np.eye(len(group)))
-    senders[k, group] = offered[linear_sum_assignment(evaluate(mixing, push)[1][block])[1]]
+    senders[k, group] = offered[linear_sum_assignment(evaluate(mixing, drift)[1][block])[1]]
     return Mixture(senders, mixture.weights)
 
 
-def _reweighed(mixture: Mixture, push: Array | None) -> Mixture:
+def _reweighed(mixture: Mixture, drift: Array | None) -> Mixture:
     from scipy.optimize import LinearConstraint, minimize
 
     senders, (count, n) = mixture.senders, mixture.senders.shape
 
     def objective(weights: Array) -> tuple[float, Array]:
-        value, gradient = evaluate(Mixture(senders, weights).matrix(), push)
+        value, gradient = evaluate(Mixture(senders, weights).matrix(), drift)
         return min(value, 1e12), gradient[np.arange(n), senders].sum(axis=1)
 
     weights = minimize(

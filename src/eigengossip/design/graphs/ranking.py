@@ -11,8 +11,7 @@ import numpy as np
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import whole
 from eigengossip.design.networks import metropolis_weights, network_of, plain, positions
-from eigengossip.design.result import stop_notes
-from eigengossip.design.time_limit import Progress, Step, TimeLimit
+from eigengossip.design.time_limit import Iterate, Progress, TimeLimit
 from eigengossip.design.weighting.optimal import optimum
 from eigengossip.gossip.building.build import Topology
 from eigengossip.gossip.core import Gossip
@@ -125,8 +124,8 @@ def links(
     additions, removals = best(given.link_count, len(pairs)), best(0, given.link_count)
     if n <= _REWEIGHED_NODES:
         timer.best(chain(*map(_reweigh, (before, additions, removals))), None, n)
-    outcome = timer.seconds, timer.status, tuple(stop_notes(timer))
-    return Ranking(before[0], tuple(additions), tuple(removals), *outcome)
+    edits = before[0], tuple(additions), tuple(removals)
+    return Ranking(*edits, timer.seconds, timer.status, timer.notes)
 
 
 def _gains(network: Network, pairs: Indices, before: float, timer: TimeLimit) -> Array:
@@ -144,11 +143,11 @@ def _gains(network: Network, pairs: Indices, before: float, timer: TimeLimit) ->
     adjacency = plain("", network).matrix()
     rows = adjacency.indptr.astype(np.int64), adjacency.indices.astype(np.int64)
 
-    def steps() -> Iterator[Step]:
+    def steps() -> Iterator[Iterate]:
         cuts = np.flatnonzero(np.diff(work // _STRETCH_WORK)) + 1
         for at in np.split(np.arange(len(pairs)), cuts):
             gains[at] = before + metropolis_changes(state, *rows, pairs[at]) / n
-            yield Step(gains[at].min(), None)
+            yield Iterate(gains[at].min(), None)
 
     timer.best(steps(), None, n)
     return gains
@@ -167,8 +166,8 @@ def _edit(network: Network, pair: Indices, gain: float) -> Edit:
     return Edit(ends, 0.0 if changed.complete else gain, None, plain(name, changed))
 
 
-def _reweigh(edits: list[Edit]) -> Iterator[Step]:
+def _reweigh(edits: list[Edit]) -> Iterator[Iterate]:
     """Fill in the optimal noise gains, one at a time."""
     for k, edit in enumerate(edits):
         edits[k] = edit._replace(optimal_noise_gain=(gain := optimum(edit.gossip).noise_gain))
-        yield Step(gain, None)
+        yield Iterate(gain, None)

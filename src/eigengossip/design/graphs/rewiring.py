@@ -15,7 +15,7 @@ PROPOSAL_WORK = 800
 _MOST_CHANGES = 6
 
 
-class Rules(NamedTuple):
+class Constraints(NamedTuple):
     """Which sets of links are allowed.
 
     Attributes
@@ -35,7 +35,9 @@ class Rules(NamedTuple):
     partners: Indices
 
     @classmethod
-    def of(cls, n: int, links: Indices, caps: Indices, required: Indices, most: int) -> "Rules":
+    def of(
+        cls, n: int, links: Indices, caps: Indices, required: Indices, most: int
+    ) -> "Constraints":
         """Spread the caps of the allowed links over all pairs."""
         table, needed = np.zeros((n, n), np.int64), np.zeros((n, n), bool)
         table[links, links[:, ::-1]] = caps[:, None]
@@ -70,7 +72,7 @@ class Graph(NamedTuple):
 
 
 @numba.njit(cache=True, nogil=True)
-def fill(graph: Graph, rules: Rules, parts: Indices, generator: Generator) -> None:
+def fill(graph: Graph, rules: Constraints, parts: Indices, generator: Generator) -> None:
     """Add random links while the rules allow, to the nodes of the lowest degree first.
 
     If ``parts`` labels the components, only links that join two of them are added.
@@ -96,16 +98,16 @@ def fill(graph: Graph, rules: Rules, parts: Indices, generator: Generator) -> No
 @numba.njit(cache=True, nogil=True)
 def anneal(
     graph: Graph,
-    rules: Rules,
+    rules: Constraints,
     state: Inverses,
-    levels: Array,
+    node_weights: Array,
     temperature: float,
     work: float,
     generator: Generator,
 ) -> float:
     """Try changes by Metropolis's rule until the work is spent, and return the share accepted.
 
-    A link weighs the lower of the ``levels`` of its ends.
+    A link weighs the lower of the ``node_weights`` of its ends.
     """
     changed, deltas = np.empty((_MOST_CHANGES, 2), np.int64), np.empty(_MOST_CHANGES)
     tried = accepted = 0
@@ -115,12 +117,14 @@ def anneal(
         if allowed:
             for e in range(count):
                 a, b = changed[e, 0], changed[e, 1]
-                deltas[e] = min(levels[a], levels[b]) * (1 if graph.linked[a, b] else -1)
+                deltas[e] = min(node_weights[a], node_weights[b]) * (
+                    1 if graph.linked[a, b] else -1
+                )
             tried += 1
             slack = temperature * generator.exponential()
             if updates.change(state, changed[:count], deltas[:count]) < slack - 1e-12:
                 updates.commit(state, changed[:count], deltas[:count])
-                work -= (count + state.pushes.shape[2] / 4) * graph.linked.size
+                work -= (count + state.drifts.shape[2] / 4) * graph.linked.size
                 accepted += 1
                 continue
         for e in range(count):
@@ -130,7 +134,7 @@ def anneal(
 
 @numba.njit(cache=True, nogil=True)
 def _propose(
-    graph: Graph, rules: Rules, changed: Indices, generator: Generator
+    graph: Graph, rules: Constraints, changed: Indices, generator: Generator
 ) -> tuple[int, bool]:
     """Add a link, drop others to make room, and link up the nodes that lost one.
 
@@ -174,13 +178,13 @@ def _below(bound: int, generator: Generator) -> int:
 
 
 @numba.njit(cache=True, nogil=True)
-def _partner(rules: Rules, node: int, generator: Generator) -> int:
+def _partner(rules: Constraints, node: int, generator: Generator) -> int:
     first = rules.starts[node]
     return rules.partners[first + _below(rules.starts[node + 1] - first, generator)]
 
 
 @numba.njit(cache=True, nogil=True)
-def _overfull(graph: Graph, rules: Rules, node: int, more: int) -> bool:
+def _overfull(graph: Graph, rules: Constraints, node: int, more: int) -> bool:
     degree = graph.degrees[node]
     for k in range(degree):  # noqa: SIM110
         if rules.caps[node, graph.neighbours[node, k]] < degree + more:
@@ -189,7 +193,7 @@ def _overfull(graph: Graph, rules: Rules, node: int, more: int) -> bool:
 
 
 @numba.njit(cache=True, nogil=True)
-def _fits(graph: Graph, rules: Rules, a: int, b: int) -> bool:
+def _fits(graph: Graph, rules: Constraints, a: int, b: int) -> bool:
     if graph.linked[a, b] or rules.caps[a, b] <= max(graph.degrees[a], graph.degrees[b]):
         return False
     return not (_overfull(graph, rules, a, 1) or _overfull(graph, rules, b, 1))

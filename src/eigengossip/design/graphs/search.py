@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import numpy as np
 from numpy.random import Generator
 
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.design.graphs import rewiring
-from eigengossip.design.graphs.rewiring import Graph, Rules
+from eigengossip.design.graphs.rewiring import Constraints, Graph
 from eigengossip.design.graphs.updates import Inverses
 from eigengossip.design.networks import metropolis_weights
-from eigengossip.design.time_limit import Step
-from eigengossip.design.weighting import objective
+from eigengossip.design.time_limit import Iterate
 from eigengossip.design.weighting.for_algorithm import AlgorithmGoal
-from eigengossip.design.weighting.for_loss import LossGoal
-from eigengossip.design.weighting.objective import Noise
+from eigengossip.design.weighting.noise import Noise
 from eigengossip.design.weighting.polytope import Polytope
 from eigengossip.gossip.network import strengths
 
@@ -30,24 +29,24 @@ _TOLERANCE = 1e-4
 
 
 def improve(
-    rules: Rules,
+    rules: Constraints,
     starts: Iterable[Indices],
-    push: Array | None,
+    drift: Array | None,
     effort: float,
     generator: Generator,
-    goal: AlgorithmGoal | LossGoal | None = None,
-) -> Iterator[Step]:
+    goal: AlgorithmGoal | None = None,
+) -> Iterator[Iterate]:
     """Yield connected sets of links with their weights, given such sets to start from.
 
-    With a ``goal``, annealing still follows Q, and the goal weighs and judges what that proposes.
+    With a ``goal``, annealing still follows Q, and the goal picks the weights and the best graph.
     """
     n = len(rules.caps)
-    work, best = effort * min(_WORK_PER_PAIR * n * n, _MOST_WORK), Step(math.inf, None)
+    work, best = effort * min(_WORK_PER_PAIR * n * n, _MOST_WORK), Iterate(math.inf, None)
 
-    def finish(graph: Graph) -> Iterator[Step]:
+    def finish(graph: Graph) -> Iterator[Iterate]:
         nonlocal best
         rewiring.fill(graph, rules, np.empty(0, np.int64), generator)
-        for step in polish(n, graph.links(), push, goal):
+        for step in optimal_weights(n, graph.links(), drift, goal):
             best = best.merged(step)
             yield step
 
@@ -56,24 +55,22 @@ def improve(
     for share, acceptance in _STAGES:
         if 2 * len(best.solution[0]) == len(rules.partners):  # No other set has more links.
             return
-        graph, levels = Graph.of(n, best.solution[0]), _levels(n, *best.solution)
-        for step in _cool(graph, rules, levels, push, work * share, acceptance, generator):
+        graph, node_weights = Graph.of(n, best.solution[0]), _node_weights(n, *best.solution)
+        for step in _cool(graph, rules, node_weights, drift, work * share, acceptance, generator):
             yield step._replace(value=math.inf) if goal else step
         yield from finish(graph)
 
 
-def polish(
-    n: int, links: Indices, push: Array | None = None, goal: AlgorithmGoal | LossGoal | None = None
-) -> Iterator[Step]:
+def optimal_weights(
+    n: int, links: Indices, drift: Array | None = None, goal: AlgorithmGoal | None = None
+) -> Iterator[Iterate]:
     """Yield ever better weights for these links."""
-    start = metropolis_weights(n, links)
-    tolerance = _TOLERANCE if push is None else _TOLERANCE**2
-    steps = objective.minimise(Noise(n, links, push=push), False, start, tolerance)
-    for step in goal.search(n, links, False, start, tolerance) if goal else steps:
-        yield Step(step.value, (links, step.solution))
+    search = partial(goal.search, n, links) if goal else Noise(n, links, drift=drift).minimise
+    for step in search(False, metropolis_weights(n, links), _TOLERANCE):
+        yield Iterate(step.value, (links, step.solution))
 
 
-def _levels(n: int, links: Indices, weights: Array) -> Array:
+def _node_weights(n: int, links: Indices, weights: Array) -> Array:
     """Return the mean weight at each node, which stands in for the weights of links to come."""
     degrees = np.bincount(links.ravel(), minlength=n)
     return np.clip(strengths(n, links, weights) / degrees, 0.5 / (degrees + 1), 0.95 / degrees)
@@ -81,28 +78,28 @@ def _levels(n: int, links: Indices, weights: Array) -> Array:
 
 def _cool(
     graph: Graph,
-    rules: Rules,
-    levels: Array,
-    push: Array | None,
+    rules: Constraints,
+    node_weights: Array,
+    drift: Array | None,
     work: float,
     acceptance: float,
     generator: Generator,
-) -> Iterator[Step]:
+) -> Iterator[Iterate]:
     """Steer the temperature to the given rate of acceptance, and then lower it steadily."""
-    n, temperature = len(levels), 1e-2
+    n, temperature = len(node_weights), 1e-2
     stretches = max(_LEAST_STRETCHES, round(work / _STRETCH_WORK))
     for stretch in range(stretches):
         links = graph.links()
-        weights = levels[links].min(axis=1)
-        if (state := Inverses.of(n, links, weights, push)) is None:
+        weights = node_weights[links].min(axis=1)
+        if (state := Inverses.of(n, links, weights, drift)) is None:
             return
         if stretch == 0:
             for _ in range(16):
                 rate = rewiring.anneal(
-                    graph, rules, state, levels, temperature, work / 200, generator
+                    graph, rules, state, node_weights, temperature, work / 200, generator
                 )
                 temperature *= 1.6 if rate < acceptance else 1 / 1.6
-        elif point := Noise(n, links, push=push)(valid := Polytope(n, links).repaired(weights)):
-            yield Step(point.value, (links, valid))
+        elif point := Noise(n, links, drift=drift)(valid := Polytope(n, links).repaired(weights)):
+            yield Iterate(point.value, (links, valid))
         now = temperature / _COOLING ** (stretch / stretches) * (stretch < stretches - 1)
-        rewiring.anneal(graph, rules, state, levels, now, work / stretches, generator)
+        rewiring.anneal(graph, rules, state, node_weights, now, work / stretches, generator)

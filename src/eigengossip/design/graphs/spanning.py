@@ -8,19 +8,20 @@ from scipy import sparse
 
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.design.graphs import rewiring
-from eigengossip.design.graphs.rewiring import Graph, Rules
+from eigengossip.design.graphs.rewiring import Constraints, Graph
+from eigengossip.design.link_algebra import incidence
 from eigengossip.design.networks import positions
 from eigengossip.design.time_limit import TimeLimit
 from eigengossip.gossip.network import Network, components
 
 _TRIES = 20
 _FEW_LINKS = 1.25  # for each node
-_BUSH_DEGREES = (3, 2), (4, 2), (3, 3), (4, 3), (5, 3), (4, 4)  # of the root, and of other nodes
+_TREE_DEGREES = (3, 2), (4, 2), (3, 3), (4, 3), (5, 3), (4, 4)  # of the root, and of other nodes
 _EXACT_LINKS = 20_000
 _EXACT_SECONDS = 60.0
 
 
-def greedy(rules: Rules, generator: Generator) -> Indices | None:
+def greedy(rules: Constraints, generator: Generator) -> Indices | None:
     """Join the components of the required links at random, or return None if that gets stuck."""
     n, required = len(rules.caps), np.argwhere(np.triu(rules.required))
     for _ in range(_TRIES):
@@ -31,7 +32,7 @@ def greedy(rules: Rules, generator: Generator) -> Indices | None:
     return None
 
 
-def bushes(rules: Rules) -> Iterator[Indices]:
+def shallow_trees(rules: Constraints) -> Iterator[Indices]:
     """Yield shallow trees, for rules with one limit on all degrees and few links to spare.
 
     These mix far better than the path that `greedy` tends to, and annealing does not get there.
@@ -40,7 +41,7 @@ def bushes(rules: Rules) -> Iterator[Indices]:
     if rules.most_links > _FEW_LINKS * n:
         return
     cap, root = int(rules.caps.max()), int(np.diff(rules.starts).argmax())
-    for first, later in sorted({(min(a, cap), min(b, cap)) for a, b in _BUSH_DEGREES}):
+    for first, later in sorted({(min(a, cap), min(b, cap)) for a, b in _TREE_DEGREES}):
         parts, degrees = components(n, required), np.bincount(required.ravel(), minlength=n)
         links, queue = required.tolist(), np.flatnonzero(parts == parts[root]).tolist()
         for a in queue:
@@ -56,7 +57,9 @@ def bushes(rules: Rules) -> Iterator[Indices]:
             yield np.array(links)
 
 
-def connected(network: Network, rules: Rules, generator: Generator, timer: TimeLimit) -> Indices:
+def connected(
+    network: Network, rules: Constraints, generator: Generator, timer: TimeLimit
+) -> Indices:
     """Return links that connect the nodes, for rules with one limit on all degrees."""
     n, required = network.n, np.argwhere(np.triu(rules.required))
     degree, parts = int(rules.caps.max()), components(n, required)
@@ -82,7 +85,7 @@ def connected(network: Network, rules: Rules, generator: Generator, timer: TimeL
         links, certain = cheapest(n, network.links, costs, (1, degree), seconds, needed)
         if links is not None:
             return links
-        reason = "an integer programme rules out every choice" if certain else None
+        reason = "an integer program rules out every choice" if certain else None
     found = f"exists: {reason}" if reason else "was found, though there may be one"
     raise ValueError(
         f"No connected graph of degree at most {degree} {found}; raise the degree, allow more "
@@ -122,10 +125,8 @@ def cheapest(
     """
     from scipy.optimize import Bounds, LinearConstraint, milp
 
-    ends = links.ravel(), np.repeat(np.arange(len(links)), 2)
-    incidence = sparse.csr_array((np.ones(links.size), ends), shape=(n, len(links)))
     constraints = [
-        LinearConstraint(incidence, *degrees),
+        LinearConstraint(incidence(n, links), *degrees),
         LinearConstraint(np.ones(len(links)), n - 1),
     ]
     timer, exits = TimeLimit(seconds), 2 if degrees == (2, 2) else 1

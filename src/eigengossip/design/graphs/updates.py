@@ -11,9 +11,7 @@ import numba
 import numpy as np
 
 from eigengossip.core.arrays import Array, Indices
-from eigengossip.design.weighting.objective import inverse
-from eigengossip.design.weighting.polytope import dense_matrix
-from eigengossip.gossip.network import strengths
+from eigengossip.design.link_algebra import dense_mixing, inverse
 
 _LEAST_PIVOT = 1e-7
 
@@ -25,26 +23,25 @@ class Inverses(NamedTuple):
     ----------
     powers
         ``[side, k]`` is the inverse of ``I - A`` or of ``I + A``, to the power ``k + 1``.
-    pushes
-        The push of `objective.Noise`, what ``(I - A)^-1`` makes of it, and what it makes of the
-        difference between those two.
+    drifts
+        The drift d of `Noise`, then ``h = (I - A)^-1 d``, and then ``(I - A)^-1 (h - d)``.
     """
 
     powers: Array
-    pushes: Array
+    drifts: Array
 
     @classmethod
-    def of(cls, n: int, links: Indices, weights: Array, push: Array | None) -> "Inverses | None":
+    def of(cls, n: int, links: Indices, weights: Array, drift: Array | None) -> "Inverses | None":
         """Invert afresh, or return None if the gossip does not mix."""
-        a = dense_matrix(links, weights, 1 - strengths(n, links, weights)) - 1 / n
+        a = dense_mixing(n, links, weights) - 1 / n
         powers = np.empty((2, 2, n, n))
         for side, sign in enumerate((-1, 1)):
             if (half := inverse(np.eye(n) + sign * a)) is None:
                 return None
             powers[side] = half, half @ half
-        push = np.empty((n, 0)) if push is None else push
-        held = powers[0, 0] @ push
-        return cls(powers, np.array([push, held, powers[0, 0] @ (held - push)]))
+        drift = np.empty((n, 0)) if drift is None else drift
+        held = powers[0, 0] @ drift
+        return cls(powers, np.array([drift, held, powers[0, 0] @ (held - drift)]))
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
@@ -64,7 +61,7 @@ def change(state: Inverses, links: Indices, deltas: Array) -> float:
         core, sign = gram[0], 1 - 2 * side
         for e in range(count):
             core[e, e] += sign / deltas[e]
-        # What stiffens the matrix goes first, so that a bad pivot is the fault of the end result.
+        # Terms that add to the matrix go first, so that a bad pivot means an indefinite result.
         for e in order[::-1] if side else order:
             if sign * deltas[e] * core[e, e] < _LEAST_PIVOT:
                 return np.inf
@@ -72,8 +69,8 @@ def change(state: Inverses, links: Indices, deltas: Array) -> float:
         for e in range(count):
             for f in range(count):
                 total += core[e, f] * gram[1, e, f] / 2
-        if side == 0 and state.pushes.size:
-            total += _change_of_bias(state.pushes, links, core, gram[1])
+        if side == 0 and state.drifts.size:
+            total += _change_of_bias(state.drifts, links, core, gram[1])
     return total
 
 
@@ -93,16 +90,16 @@ def _sweep(matrix: Array, at: int) -> None:
 
 
 @numba.njit(cache=True, nogil=True)
-def _change_of_bias(pushes: Array, links: Indices, core: Array, squares: Array) -> float:
+def _change_of_bias(drifts: Array, links: Indices, core: Array, squares: Array) -> float:
     count, total = len(links), 0.0
     shifts = np.empty(count)
-    for k in range(pushes.shape[2]):
+    for k in range(drifts.shape[2]):
         for e in range(count):
             shifts[e] = 0
             for f in range(count):
-                shifts[e] += core[e, f] * (pushes[1, links[f, 0], k] - pushes[1, links[f, 1], k])
+                shifts[e] += core[e, f] * (drifts[1, links[f, 0], k] - drifts[1, links[f, 1], k])
         for e in range(count):
-            total += 2 * shifts[e] * (pushes[2, links[e, 0], k] - pushes[2, links[e, 1], k])
+            total += 2 * shifts[e] * (drifts[2, links[e, 0], k] - drifts[2, links[e, 1], k])
             for f in range(count):
                 total += shifts[e] * squares[e, f] * shifts[f]
     return total
@@ -124,10 +121,10 @@ def commit(state: Inverses, links: Indices, deltas: Array) -> None:
                 for j in range(len(u)):
                     upper[j] -= by * u[j]
                     lower[j] -= ui * v[j] + vi * u[j]
-    if state.pushes.size:
-        slow, pushes = state.powers[0, 0], state.pushes
-        pushes[1] = slow @ pushes[0]
-        pushes[2] = slow @ (pushes[1] - pushes[0])
+    if state.drifts.size:
+        slow, drifts = state.powers[0, 0], state.drifts
+        drifts[1] = slow @ drifts[0]
+        drifts[2] = slow @ (drifts[1] - drifts[0])
 
 
 @numba.njit(cache=True, nogil=True)

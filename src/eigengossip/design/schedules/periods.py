@@ -18,7 +18,7 @@ from eigengossip.design.result import Design
 from eigengossip.design.schedules import shifts
 from eigengossip.design.schedules.colouring import matchings_of
 from eigengossip.design.schedules.rounds import Rounds
-from eigengossip.design.time_limit import Progress, Step, TimeLimit
+from eigengossip.design.time_limit import Iterate, Progress, TimeLimit
 from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import Mixing
@@ -92,14 +92,16 @@ def periodic(
 
     best = min([*found, *usual], key=lambda it: round(analyze(it).noise_gain or 0.0, 12))
     gossip = Gossip("designed rounds", best.schedule)
-    notes.append(f"With so few peers, no schedule has a noise gain below {floor(n, peers):.4g}.")
+    notes.append(
+        f"With so few peers, no schedule has a noise gain below {lower_bound(n, peers):.4g}."
+    )
     return Design.of(gossip, timer, partial(iter, usual), notes=notes)
 
 
-def floor(n: int, peers: int) -> float:
+def lower_bound(n: int, peers: int) -> float:
     """Bound Q from below: after m rounds, a node has heard from at most ``(peers + 1)^m``.
 
-    >>> floor(16, 1)
+    >>> lower_bound(16, 1)
     0.6875
     """
     return sum(max(0.0, (peers + 1.0) ** -m - 1 / n) for m in range(1, n.bit_length() + 1))
@@ -127,17 +129,17 @@ def _usual(network: Network, peers: int, directed: bool) -> Iterator[Gossip]:
         yield _cycle(network, rows, "matchings in turn")
 
 
-def _longer(space: Rounds, starts: list[Array]) -> Iterator[Step]:
+def _longer(space: Rounds, starts: list[Array]) -> Iterator[Iterate]:
     """Improve each start, and then the best at longer periods, while that is worthwhile."""
-    best = Step(math.inf, None)
+    best = Iterate(math.inf, None)
     for repeats in (*[1] * len(starts), 2, 2):
         start = starts.pop() if repeats == 1 else np.tile(best.solution, (repeats, 1))
         if len(start) * space.n**2 > _DENSE_ENTRIES:
             continue
-        toll = 1 + _WORTHWHILE * (repeats > 1)
+        margin = 1 + _WORTHWHILE * (repeats > 1)
         beaten = best.value
         for step in space.improve(start):
-            if step.value * toll < beaten:
+            if step.value * margin < beaten:
                 best = best.merged(step)
             yield best
 

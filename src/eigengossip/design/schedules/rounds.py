@@ -13,9 +13,9 @@ import numpy as np
 
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.design.descent import Point, descend
-from eigengossip.design.time_limit import Step
-from eigengossip.design.weighting.objective import across, forms
-from eigengossip.design.weighting.polytope import Polytope, dense_matrix
+from eigengossip.design.link_algebra import across, dense_mixing, forms
+from eigengossip.design.time_limit import Iterate
+from eigengossip.design.weighting.polytope import Polytope
 from eigengossip.gossip.network import strengths
 from eigengossip.spectral.moments import DenseCycle, UnstableError
 
@@ -33,9 +33,9 @@ class Rounds:
     links: Indices
     peers: int
 
-    def improve(self, weights: Array) -> Iterator[Step]:
+    def improve(self, weights: Array) -> Iterator[Iterate]:
         """Tune the weights, choose the links of each round afresh, and repeat while that helps."""
-        best, before = Step(math.inf, weights), math.inf
+        best, before = Iterate(math.inf, weights), math.inf
         for _ in range(_MOST_SWEEPS):
             for step in self._tuned(best.solution):
                 yield (best := best.merged(step))
@@ -50,17 +50,16 @@ class Rounds:
         if (found := self._moments(_spread(used, x))) is None:
             return None
         value, matrices, entering, leaving = found
-        slopes, bends = [], []
+        slopes, curvatures = [], []
         for on, w, inward, outward in zip(used, matrices, entering, leaving, strict=True):
             links = self.links[on]
             slopes.append(-np.vecdot(across(outward, links) @ w, across(inward, links)))
-            bends.append(forms(inward, links) * forms(outward, links))
+            curvatures.append(forms(inward, links) * forms(outward, links))
         scale = 2 / (self.n * len(used))
-        return Point(value, scale * np.concatenate(slopes), scale * np.concatenate(bends))
+        return Point(value, scale * np.concatenate(slopes), scale * np.concatenate(curvatures))
 
     def _moments(self, weights: Array) -> tuple[float, list[Array], Array, Array] | None:
-        n, links = self.n, self.links
-        matrices = [dense_matrix(links, row, 1 - strengths(n, links, row)) for row in weights]
+        n, matrices = self.n, [dense_mixing(self.n, self.links, row) for row in weights]
         forward, backward = DenseCycle(n, matrices), DenseCycle(n, matrices[::-1])
         try:
             entering, leaving = forward.steady(forward.unit), backward.steady(backward.unit)[::-1]
@@ -69,14 +68,14 @@ class Rounds:
         value = forward.trace(entering) / n
         return value, matrices, entering + forward.unit, leaving + forward.unit
 
-    def _tuned(self, weights: Array) -> Iterator[Step]:
+    def _tuned(self, weights: Array) -> Iterator[Iterate]:
         turns, at = np.nonzero(used := weights > 0)
         allowed = Polytope(self.n * len(used), self.links[at] + self.n * turns[:, None])
         evaluate = partial(self.noise_gain, used)
         for x, point in descend(evaluate, allowed.step, weights[used], _TOLERANCE, _MOST_STEPS):
-            yield Step(point.value, _spread(used, x))
+            yield Iterate(point.value, _spread(used, x))
 
-    def _rechosen(self, weights: Array) -> Iterator[Step]:
+    def _rechosen(self, weights: Array) -> Iterator[Iterate]:
         if (now := self._moments(weights)) is None:
             return
         for t in range(len(weights)):
@@ -87,32 +86,31 @@ class Rounds:
                 if changed and (found := self._moments(trial)) and found[0] < now[0]:
                     weights, now = trial, found
                     break
-            yield Step(now[0], weights)
+            yield Iterate(now[0], weights)
 
     def _greedy(self, weights: Array, entering: Array, leaving: Array) -> Array:
         """Add the link that lowers ``tr(Y W X W)`` most, while nodes have room for one."""
         n, links, weights = self.n, self.links, weights.copy()
-        room, spare = (
-            self.peers - strengths(n, links, weights > 0),
-            1 - strengths(n, links, weights),
+        room = self.peers - strengths(n, links, weights > 0)
+        spare = 1 - strengths(n, links, weights)
+        slopes = forms(leaving @ dense_mixing(n, links, weights) @ entering, links)
+        curvatures, (unused,) = (
+            forms(entering, links) * forms(leaving, links),
+            np.nonzero(weights == 0),
         )
-        pulls = forms(leaving @ dense_matrix(links, weights, spare) @ entering, links)
-        bends, (open_,) = forms(entering, links) * forms(leaving, links), np.nonzero(weights == 0)
-        while len(open_ := open_[room[links[open_]].min(axis=1) > 0]):
-            ends = links[open_]
+        while len(unused := unused[room[links[unused]].min(axis=1) > 0]):
+            ends = links[unused]
             fair = (spare / (room + 1))[ends].min(axis=1)
-            best = np.clip(pulls[open_] / bends[open_], 0, fair)
-            gains = best * (2 * pulls[open_] - best * bends[open_])
+            best = np.clip(slopes[unused] / curvatures[unused], 0, fair)
+            gains = best * (2 * slopes[unused] - best * curvatures[unused])
             if gains[at := gains.argmax()] <= 1e-12:
                 break
-            (a, b), weights[open_[at]] = ends[at], best[at]
+            (a, b), weights[unused[at]] = ends[at], best[at]
             room[[a, b]] -= 1
             spare[[a, b]] -= best[at]
-            overlap = across(entering[a] - entering[b], ends) * across(
-                leaving[a] - leaving[b], ends
-            )
-            pulls[open_] -= best[at] * overlap
-            open_ = np.delete(open_, at)
+            inward, outward = (across(it[a] - it[b], ends) for it in (entering, leaving))
+            slopes[unused] -= best[at] * (inward * outward)
+            unused = np.delete(unused, at)
         return weights
 
 

@@ -1,4 +1,7 @@
-"""Random schedules: matchings that switch on independently, within a budget."""
+"""Random schedules: matchings that switch on independently, within a budget.
+
+The search starts from MATCHA (Wang et al., 2019), which gives all links one weight.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -7,10 +10,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import choice, number
 from eigengossip.design.descent import Point, descend
+from eigengossip.design.link_algebra import across, dense_laplacian, forms
 from eigengossip.design.networks import (
     link_name,
     metropolis_weights,
@@ -20,11 +25,9 @@ from eigengossip.design.networks import (
     positions,
 )
 from eigengossip.design.result import Design
-from eigengossip.design.schedules import matcha
 from eigengossip.design.schedules.colouring import matchings_of
-from eigengossip.design.time_limit import Progress, Step, TimeLimit
+from eigengossip.design.time_limit import Iterate, Progress, TimeLimit
 from eigengossip.design.weighting import interior
-from eigengossip.design.weighting.objective import across, forms
 from eigengossip.design.weighting.polytope import Polytope
 from eigengossip.gossip.building.build import Topology
 from eigengossip.gossip.core import Gossip
@@ -36,6 +39,8 @@ from eigengossip.spectral.moments import UnstableError
 MAX_NODES = 1000
 _TOLERANCE = 1e-6
 _MOST_STEPS = 300
+_MATCHA_PRECISION = 1e-8
+_UNUSED = 1e-6  # An interior-point method leaves a probability of 0 at about this.
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,12 +78,43 @@ class Matchings:
         weights[kept] = metropolis_weights(n, links[kept])
         return np.append(weights, (places < count) * self.budget * len(sizes) / count)
 
-    def matcha(self, probabilities: Array, signed: bool) -> Array:
-        """Give every link the weight that MATCHA finds for these probabilities."""
-        weight = matcha.weight(
-            self.network.n, self.network.links, self.groups, probabilities, signed
+    def matcha_probabilities(self) -> Iterator[Iterate]:
+        """Maximise the second eigenvalue of the mean Laplacian, by minimising its inverse."""
+        n, links, count = self.network.n, self.network.links, self.groups.max() + 1
+        each, total = sparse.eye_array(count, count + 1), np.append(np.ones(count), 0)[None]
+        scale = 1 / (4 * self.network.max_degree)
+        program = interior.SemidefiniteProgram(
+            n,
+            links,
+            signs=(-1,),
+            rows=sparse.vstack([-each, each, sparse.csr_array(total)], "csr"),
+            limits=np.concatenate([np.zeros(count), np.ones(count), [self.budget * count]]),
+            shares=scale * sparse.eye_array(count, format="csr")[self.groups],
         )
-        return np.append(weight * (probabilities[self.groups] > 0), probabilities)
+        for x, (dual,), multipliers in program.iterates(np.full(count, self.budget / 2)):
+            found = np.where(x[:-1] < _UNUSED * self.budget, 0, x[:-1])
+            second = np.linalg.eigvalsh(dense_laplacian(n, links, found[self.groups]))[1]
+            yield Iterate(1 / max(second, 1e-300), found)
+            slack = x[-1] * np.eye(n) - program.disagreement(x[:-1])
+            duality_gap = np.vdot(dual, slack) + multipliers @ (program.limits - program.rows @ x)
+            if duality_gap < _MATCHA_PRECISION * (1 - x[-1]):
+                return
+
+    def matcha(self, probabilities: Array, signed: bool) -> Array:
+        """Give all links the one weight that minimises the largest eigenvalue of ``E[W^2]``."""
+        from scipy.optimize import minimize_scalar
+
+        n, links, used = self.network.n, self.network.links, probabilities[self.groups] > 0
+        unit = LinkGroups(n, links, np.ones(len(links)), self.groups, probabilities)
+        mean = unit.mean.toarray()
+        square, centring = 2 * mean - unit.square().toarray(), np.eye(n) - 1 / n
+
+        def kept(weight: float) -> float:
+            return np.linalg.eigvalsh(centring - 2 * weight * mean + weight**2 * square)[-1]
+
+        most = 1.0 if signed else 1 / np.bincount(links[used].ravel()).max()
+        weight = minimize_scalar(kept, bounds=(0, most), options={"xatol": 1e-9}).x
+        return np.append(weight * used, probabilities)
 
     def noise_gain(self, x: Array) -> Point | None:
         """Return the true Q. With ``M = I + E[A M A]``, it changes by ``<M, dE[A M A]> / n``."""
@@ -103,30 +139,30 @@ class Matchings:
 
         first = forms(m, links)
         slow = 4 * first * np.vecdot(rows, rows)
-        bends = on**2 * slow + 2 * on * (1 - on) * first**2, self._by_group(weights**2 * slow)
+        curvatures = on**2 * slow + 2 * on * (1 - on) * first**2, self._by_group(weights**2 * slow)
         gradient = np.append(on_weights, self._by_group(on_probabilities)) / n
-        return Point(float(np.trace(steady)) / n, gradient, (np.concatenate(bends) + 1e-2) / n)
+        return Point(float(np.trace(steady)) / n, gradient, (np.concatenate(curvatures) + 1e-2) / n)
 
     def value(self, x: Array) -> float:
         """Return the true Q alone."""
         return point.value if (point := self.noise_gain(x)) else math.inf
 
-    def minimise(self, starts: Iterable[Array], signed: bool) -> Iterator[Step]:
+    def minimise(self, starts: Iterable[Array], signed: bool) -> Iterator[Iterate]:
         """Descend from each start."""
         for start in starts:
             step = partial(self._step, Polytope(self.network.n, self.network.links, signed))
             for x, point in descend(self.noise_gain, step, start, _TOLERANCE, _MOST_STEPS):
-                yield Step(point.value, x)
+                yield Iterate(point.value, x)
 
     def _step(self, allowed: Polytope, x: Array, gradient: Array, curvature: Array) -> Array:
-        on_links, (probabilities, slopes, bends) = zip(
+        on_links, (probabilities, slopes, curvatures) = zip(
             *map(self._split, (x, gradient, curvature)), strict=True
         )
 
-        def at(price: float) -> Array:
-            return np.clip(probabilities - (slopes + price) / bends, 0, 1)
+        def at(multiplier: float) -> Array:
+            return np.clip(probabilities - (slopes + multiplier) / curvatures, 0, 1)
 
-        low, high = 0.0, max(0.0, (probabilities * bends - slopes).max())
+        low, high = 0.0, max(0.0, (probabilities * curvatures - slopes).max())
         for _ in range(60):
             middle = (low + high) / 2
             low, high = (middle, high) if at(middle).mean() > self.budget else (low, middle)
@@ -184,9 +220,7 @@ def schedule(
     space = Matchings(given, groups, budget)
 
     even = space.even()
-    probabilities = timer.best(
-        matcha.probabilities(n, links, groups, budget), even[len(links) :], n
-    ).solution
+    probabilities = timer.best(space.matcha_probabilities(), even[len(links) :], n).solution
     x, solved = space.matcha(probabilities, signed), timer.status == "finished"
     if kind == "noise":
         starts = sorted([x, even, space.focused()], key=space.value)

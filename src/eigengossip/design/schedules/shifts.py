@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from eigengossip.core.arrays import Array, Indices
-from eigengossip.design.time_limit import Step
+from eigengossip.design.time_limit import Iterate
 from eigengossip.spectral.moments import Modes, UnstableError
 
 _MOST_WORK = 2e9  # modes times rounds, over all evaluations
@@ -22,7 +22,7 @@ def radix(n: int, peers: int) -> Indices:
     return np.outer((peers + 1) ** np.arange(period), np.arange(1, peers + 1)) % n
 
 
-def improve(n: int, offsets: Indices) -> Iterator[Step]:
+def improve(n: int, offsets: Indices) -> Iterator[Iterate]:
     """Replace one offset at a time while that lowers Q, and then again at twice the period."""
     roots, work = np.exp(2j * np.pi * np.arange(n) / n), 0
     modes = np.arange(1, n)
@@ -34,7 +34,7 @@ def improve(n: int, offsets: Indices) -> Iterator[Step]:
         offsets = np.array(best) if best is not None else np.vstack([offsets, offsets])
         factors, improved = np.array(list(map(factor, offsets))), True
         value, weights = _gain(factors)
-        yield Step(value, offsets.copy())
+        yield Iterate(value, offsets.copy())
         while improved and work < _MOST_WORK:
             improved = False
             for t, j in np.ndindex(offsets.shape):
@@ -49,7 +49,7 @@ def improve(n: int, offsets: Indices) -> Iterator[Step]:
                         (value, weights), factors, improved = found, trial, True
                         offsets[t, j] = u
                         break
-                yield Step(value, offsets.copy())
+                yield Iterate(value, offsets.copy())
                 if work > _MOST_WORK:
                     return
 

@@ -1,13 +1,21 @@
-"""The objectives for weights, and the method that suits each."""
+"""The convex objectives for weights: the noise gain, the spectral gap, and a blend of the two."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from eigengossip.core.arrays import Array
+import numpy as np
+from scipy import sparse
+
+from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import number
-from eigengossip.design.time_limit import Step
-from eigengossip.design.weighting import blend, objective, probes
+from eigengossip.design.link_algebra import forms, incidence
+from eigengossip.design.time_limit import Iterate
+from eigengossip.design.weighting import probes
+from eigengossip.design.weighting.interior import SemidefiniteProgram
+from eigengossip.design.weighting.noise import Noise
+from eigengossip.design.weighting.polytope import Polytope
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
 from eigengossip.problems.constants import Constants, measure_constants
@@ -63,19 +71,17 @@ class Goal:
         return cls(sigma**2, zeta**2, 2, damping), notes
 
     def search(
-        self, network: Network, signed: bool, start: Array, tolerance: float, seed: int
-    ) -> Iterator[Step]:
-        """Yield ever better weights."""
-        n, links = network.n, network.links
-        noise, share = objective.Noise(n, links, self.damping), self.noise_share
+        self, n: int, links: Indices, signed: bool, start: Array, tolerance: float, seed: int
+    ) -> Iterator[Iterate]:
+        """Yield ever better weights, by the method that suits the objective and the size."""
+        noise, share = Noise(n, links, self.damping), self.noise_share
         if self.gap_share:
-            terms = blend.Blend(noise, share, self.gap_share, self.power)
-            return blend.minimise(terms, signed, start, tolerance)
+            return self._by_interior_point(noise, signed, start, tolerance)
         if n <= DENSE_NODES:
-            steps = objective.minimise(noise, signed, start, tolerance)
+            steps = noise.minimise(signed, start, tolerance)
         else:
             steps = probes.minimise(n, links, self.damping, start, tolerance, seed)
-        return (Step(share * value, found, share * bound) for value, found, bound in steps)
+        return (Iterate(share * value, found, share * bound) for value, found, bound in steps)
 
     def value(self, gossip: Gossip, found: Analysis | None = None) -> float:
         """Return the objective, or about the most that it can be if Q is an estimate."""
@@ -90,7 +96,7 @@ class Goal:
         first = self.noise_share * (gain + _STANDARD_ERRORS * error)
         return first + self.gap_share * (1 - gap) / gap**self.power
 
-    def floor(self, network: Network) -> float:
+    def lower_bound(self, network: Network) -> float:
         """Bound the objective from below by the degrees alone.
 
         A row with d links has a squared length of at least ``1 / (d + 1)``. That bounds the mean of
@@ -100,3 +106,64 @@ class Goal:
         mean = float((1 / (1 + network.degrees())).sum() - 1) / (n - 1)
         gain = (n - 1) / n * mean / (1 - self.damping * mean)
         return self.noise_share * gain + self.gap_share * mean / (1 - mean) ** self.power
+
+    def _by_interior_point(
+        self, noise: Noise, signed: bool, start: Array, tolerance: float
+    ) -> Iterator[Iterate]:
+        """Yield weights until they are proved to be within ``tolerance`` of the optimum.
+
+        The proof takes the tangents of both terms, with s replaced by a mean of eigenvalues. For
+        positive semidefinite X and Y whose traces sum to 1, ``<X - Y, A>`` is linear in the weights
+        and never above s. The program's duals supply such a pair.
+        """
+        n, links, count = noise.n, noise.links, len(noise.links)
+        rows, limits = sparse.eye_array(1, count + 1, k=count, format="csr"), np.ones(1)  # s <= 1
+        if not signed:  # A node's weights sum to at most 1, and none is negative.
+            on_weights = sparse.vstack([incidence(n, links), -sparse.eye_array(count)])
+            rows = sparse.block_diag([on_weights, sparse.eye_array(1)], "csr")
+            limits = np.r_[np.ones(n), np.zeros(count), 1]
+        # Without Q, any increasing function of s has the same minimiser as s itself.
+        derivatives = partial(self._derivatives, noise) if self.noise_share else None
+        program = SemidefiniteProgram(n, links, (-1, 1), rows, limits, derivatives)
+        best, allowed = Iterate(math.inf, start), Polytope(n, links, signed)
+        for x, (upper, lower), multipliers in program.iterates(start):
+            weights, s, trace = x[:-1], float(x[-1]), np.trace(upper) + np.trace(lower)
+            a, witness = program.disagreement(weights), (upper - lower) / trace
+            first, gradient = self._noise_term(noise, weights)
+            second, slope, _ = self._gap_term(s)
+            on_nodes = np.zeros(n) if signed else multipliers[:n]
+            fall = allowed.most_decrease(
+                weights,
+                gradient - slope * forms(witness, links),
+                self.noise_share / n,
+                on_nodes if self.noise_share else on_nodes * slope / trace,
+            )
+            value = first + self._gap_term(np.abs(np.linalg.eigvalsh(a)).max())[0]
+            bound = first + second + slope * (float(np.vdot(witness, a)) - s) - fall
+            best = best.merged(Iterate(value, weights, bound))
+            yield best
+            if best.gap <= tolerance:
+                return
+
+    def _noise_term(self, noise: Noise, weights: Array) -> tuple[float, Array]:
+        """Return the first term and its gradient."""
+        if not self.noise_share:
+            return 0.0, 0 * weights
+        if (point := noise(weights)) is None:
+            raise np.linalg.LinAlgError
+        return self.noise_share * point.value, self.noise_share * point.gradient
+
+    def _gap_term(self, s: float) -> tuple[float, float, float]:
+        """Return the second term and two derivatives in s, the largest modulus: ``s^2 = 1 - p``."""
+        k, u, share = self.power, s * s, self.gap_share
+        value, slope = u / (1 - u) ** k, (1 + (k - 1) * u) / (1 - u) ** (k + 1)
+        curvature = k * (2 + (k - 1) * u) / (1 - u) ** (k + 2)
+        return share * value, share * 2 * s * slope, share * (2 * slope + 4 * u * curvature)
+
+    def _derivatives(self, noise: Noise, x: Array) -> tuple[Array, Array]:
+        """Return the gradient and the Hessian in the weights and s."""
+        _, slope, curvature = self._gap_term(x[-1])
+        hessian = np.pad(noise.hessian(x[:-1]), (0, 1))
+        hessian *= self.noise_share
+        hessian[-1, -1] = curvature
+        return np.append(self._noise_term(noise, x[:-1])[1], slope), hessian

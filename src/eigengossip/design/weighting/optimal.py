@@ -20,10 +20,9 @@ from eigengossip.design.networks import (
     weighted,
 )
 from eigengossip.design.result import Design
-from eigengossip.design.time_limit import Progress, Step, TimeLimit
+from eigengossip.design.time_limit import Iterate, Progress, TimeLimit
 from eigengossip.design.weighting import interior
 from eigengossip.design.weighting.for_algorithm import AlgorithmGoal
-from eigengossip.design.weighting.for_loss import LossGoal, goal_of
 from eigengossip.design.weighting.goals import DENSE_NODES, NAMES, Goal
 from eigengossip.design.weighting.polytope import Polytope
 from eigengossip.gossip.building.build import Topology, topology
@@ -39,7 +38,7 @@ MAX_NODES = 200_000
 MAX_LINKS = 3_000_000
 _SMALL = 500  # nodes, up to which the default proof is tight and other optima are baselines
 _BASELINE_LINKS = 2000
-_CAUTION = 0.02
+_USUAL_SHARE = 0.02  # the share of Metropolis weights in a start, which keeps every link in use
 
 
 def weights(
@@ -117,8 +116,14 @@ def weights(
                 "An algorithm's gain or loss is the whole objective; leave the others out."
             )
         _require_size(given, "noise", signed)
-        own = goal_of(kind, algorithm, given, rounds, parameters)
-        return _for_algorithm(given, own, signed, start, tolerance, timer)
+        own = AlgorithmGoal.of(kind, algorithm, given, rounds, parameters)
+        first = _first_weights(given, start, signed)
+        best = timer.best(own.search(n, links, signed, first, tolerance), first, n)
+        gossip = weighted(f"optimal for {own.name}", given, links, best.solution)
+        baselines = partial(_baselines, given, "algorithm", signed)
+        design = Design.of(gossip, timer, baselines, notes=own.notes, measures=own.measures)
+        return _proved(design, best.gap, tolerance) if best.gap < math.inf else design
+
     if not given.complete:
         _require_size(given, kind, signed)
     goal, notes = Goal.of(kind, damping, problem, n, batch_size, seed)
@@ -129,11 +134,11 @@ def weights(
         gossip = plain(NAMES[kind], given)
         return Design.of(gossip, timer, baselines, optimality_gap=0, notes=notes, measures=measures)
 
-    first = metropolis_weights(n, links) if start is None else _warm(given, start, signed)
-    best = timer.best(goal.search(given, signed, first, tolerance, seed), first, n)
+    first = _first_weights(given, start, signed)
+    best = timer.best(goal.search(n, links, signed, first, tolerance, seed), first, n)
     gossip = weighted(NAMES[kind], given, links, best.solution)
     if damping < 1 and n <= DENSE_NODES and not _mixes(gossip):
-        gossip, share = _mended(gossip.name, given, best.solution)
+        gossip, share = _with_metropolis(gossip.name, given, best.solution)
         notes.append(
             f"The damped optimum would never reach consensus, so {share:.0%} of the Metropolis "
             "weights were mixed in; a damping nearer to 1 avoids this."
@@ -142,26 +147,10 @@ def weights(
     if n > DENSE_NODES:
         remark = f"Above {DENSE_NODES:,} nodes there is no certificate of how good the weights are."
         return replace(design, notes=(*design.notes, remark))
-    gap = Step(goal.value(gossip, design.analysis), None, max(best.bound, goal.floor(given))).gap
+    gap = Iterate(
+        goal.value(gossip, design.analysis), None, max(best.bound, goal.lower_bound(given))
+    ).gap
     return _proved(design, gap, tolerance)
-
-
-def _for_algorithm(
-    network: Network,
-    goal: AlgorithmGoal | LossGoal,
-    signed: bool,
-    start: Topology | None,
-    tolerance: float,
-    timer: TimeLimit,
-) -> Design:
-    n, links = network.n, network.links
-    first = metropolis_weights(n, links) if start is None else _warm(network, start, signed)
-    best = timer.best(goal.search(n, links, signed, first, tolerance), first, n)
-    gossip = weighted(f"optimal for {goal.algorithm.name}", network, links, best.solution)
-    baselines = partial(_baselines, network, "algorithm", signed)
-    measures = {goal.measure: goal.value}
-    design = Design.of(gossip, timer, baselines, notes=goal.notes, measures=measures)
-    return _proved(design, best.gap, tolerance) if best.gap < math.inf else design
 
 
 def _proved(design: Design, gap: float, tolerance: float) -> Design:
@@ -193,8 +182,11 @@ def _require_size(network: Network, kind: str, signed: bool) -> None:
         )
 
 
-def _warm(network: Network, start: Topology, signed: bool) -> Array:
-    """Carry weights over to the links that remain. A little Metropolis makes them safe to use."""
+def _first_weights(network: Network, start: Topology | None, signed: bool) -> Array:
+    """Return Metropolis weights, or mostly those of a start on the links that it still has."""
+    usual = metropolis_weights(network.n, network.links)
+    if start is None:
+        return usual
     old = topology(start)
     if old.period != 1 or not old.symmetric:
         raise ValueError(f"A start must be static and symmetric, and {old.name} is not.")
@@ -206,12 +198,11 @@ def _warm(network: Network, start: Topology, signed: bool) -> Array:
     at = np.where(pairs.min(axis=1) < 0, -1, positions(network, pairs))
     if not (at >= 0).any():
         raise ValueError(f"{old.name} shares no link with the network; check the nodes' names.")
-    usual = metropolis_weights(network.n, network.links)
     carried = usual.copy()
     carried[at[at >= 0]] = entries.data[at >= 0]
     for loose in (signed, False):
         allowed = Polytope(network.n, network.links, loose).repaired(carried)
-        first = (1 - _CAUTION) * allowed + _CAUTION * usual
+        first = (1 - _USUAL_SHARE) * allowed + _USUAL_SHARE * usual
         if not loose or _mixes(weighted("", network, network.links, first)):
             break
     return first
@@ -221,7 +212,7 @@ def _mixes(gossip: Gossip) -> bool:
     return bool(np.abs(eigenvalues(gossip)[1:]).max() < 1 - 1e-9)
 
 
-def _mended(name: str, network: Network, found: Array) -> tuple[Gossip, float]:
+def _with_metropolis(name: str, network: Network, found: Array) -> tuple[Gossip, float]:
     usual = metropolis_weights(network.n, network.links)
     for share in (0.01, 0.1, 0.3, 1):
         gossip = weighted(name, network, network.links, found + share * (usual - found))

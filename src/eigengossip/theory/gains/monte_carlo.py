@@ -22,7 +22,7 @@ _GROUPS = 8
 _ALGORITHM_TARGET = 0.01
 _OVERHEAD = 20_000  # numbers that take as long to update as a step takes to start
 _BUDGET = 2 * 10**9  # updates of a number, after which a larger error is accepted
-_MOST_LINEAR_WORK = 10**11  # updates of a number, for a linear run that needs them to settle
+_MOST_LINEAR_WORK = 4 * 10**10  # updates of a number, for a linear run that needs them to settle
 _DIVERGENCE = 30  # from one window to the next, which is more than any slow mode grows by
 
 
@@ -98,25 +98,34 @@ def _steady(
     work, most
         The cost of an exchange, and how many may be run. If they are too few, the result is None.
     """
-    unit = 4 * _GROUPS * (gossip.schedule.period or 1)
-    length = unit * math.ceil(max(64, 8 / (rate or 1)) / unit)
-    most = min(most, max(_BUDGET / work, 4 * length))
+    # All parameters meet the same random matrices, so only long batches of time are independent.
+    period, rate = gossip.schedule.period, rate or 1
+    batches, enough = (_GROUPS, 0) if period else (2 * _GROUPS, 128 / rate)
+    unit = 4 * batches * (period or 1)
+    length = unit * math.ceil(max(64, 8 / rate) / unit)
+    most = min(most, max(_BUDGET / work, 8 * length))
     seen, found = list[Array](), None
-    while length <= most and not (found and found.error <= target * found.value + 1e-20):
+    while length <= most:
         with np.errstate(all="ignore"):
             seen += islice(errors, length - len(seen))
-            windows = np.reshape(seen, (length, _GROUPS, -1)).mean(axis=2)
-            early, late = _mean(windows[length // 4 : length // 2]), _mean(windows[length // 2 :])
+            _, *windows = np.split(np.array(seen), [length // 4, length // 2])
+            early, late = (_mean(window, batches) for window in windows)
         if not late.value <= min(_DIVERGENCE * early.value + 1e-20, 1e40):
             return Estimate(math.inf)
-        slack = target * late.value + 3 * math.hypot(early.error, late.error) + 1e-20
-        found, length = late if abs(late.value - early.value) <= slack else None, 2 * length
+        wanted = target * late.value + 1e-20
+        steady = abs(late.value - early.value) <= wanted + 3 * math.hypot(early.error, late.error)
+        found = late if steady else None
+        # Stopping when the late window's own error is small would favour runs that understate it.
+        if steady and length >= enough and early.error <= wanted * 2**0.5:
+            break
+        length *= 2
     return found
 
 
-def _mean(window: Array) -> Estimate:
-    """Take the larger error: between stretches of time, or between groups of parameters."""
-    by_time, by_group = window.reshape(_GROUPS, -1).mean(axis=1), window.mean(axis=0)
+def _mean(window: Array, batches: int) -> Estimate:
+    """Take the larger error: between batches of time, or between groups of parameters."""
+    by_time = window.reshape(batches, -1).mean(axis=1)
+    by_group = window.mean(axis=0).reshape(_GROUPS, -1).mean(axis=1)
     return max(mean_of(by_time), mean_of(by_group), key=lambda it: it.error)
 
 

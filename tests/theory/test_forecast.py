@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import eigengossip as eg
-from eigengossip.theory.forecasting.multiplicative import Dynamics, Landscape, landscape
+from eigengossip.theory.forecasting.multiplicative import Dynamics, PrincipalAxes, principal_axes
 from eigengossip.theory.gains import exact
 
 METRICS = ("train_loss", "node_loss", "consensus_error")
@@ -67,9 +67,9 @@ def test_other_gossip_gets_the_train_loss_of_a_quadratic_and_no_more(spec):
 
 def gaussian(spec, h):
     """Gaussian features with unit label noise, for which the fourth moments are known."""
-    scene = Landscape(h, np.ones(len(h)), h, np.diag(h**2) + np.outer(h, h), 0.0)
+    axes = PrincipalAxes(h, np.ones(len(h)), h, np.diag(h**2) + np.outer(h, h), 0.0)
     gossip = eg.topology(spec)
-    return Dynamics(scene, gossip.n, exact.round_spectrum(gossip), 1)
+    return Dynamics(axes, gossip.n, exact.round_spectrum(gossip), 1)
 
 
 def test_gaussian_least_squares_matches_the_worked_example():
@@ -88,18 +88,18 @@ def test_the_largest_step_size_depends_on_the_topology(spec, limit):
 @pytest.mark.parametrize("features", [5, 130])
 def test_strides_merged_modes_and_iterative_solves_match_the_plain_recurrence(features):
     problem = eg.ridge(twins.blobs(400, features), l2=0.001)
-    scene, squares = landscape(problem), eg.eigenvalues("line:300")[:, None] ** 2
+    axes, squares = principal_axes(problem), eg.eigenvalues("line:300")[:, None] ** 2
     limit = eg.forecast("line:300", problem, step_size=1e-3, batch_size=2).max_step_size
-    responses = limit**2 * squares / (1 - squares * (1 - limit * scene.curvatures) ** 2) / 300
-    assert max(np.linalg.eigvals(scene.coupling * responses.sum(0) / 2).real) == pytest.approx(
+    responses = limit**2 * squares / (1 - squares * (1 - limit * axes.curvatures) ** 2) / 300
+    assert max(np.linalg.eigvals(axes.coupling * responses.sum(0) / 2).real) == pytest.approx(
         1, 1e-3
     )
 
-    eta, u = limit / 2, np.outer(np.arange(300) == 0, scene.start)
+    eta, u = limit / 2, np.outer(np.arange(300) == 0, axes.start)
     for _ in range(3000):
-        noise = (scene.noise + scene.coupling @ u.sum(axis=0)) / 2
-        u = squares * ((1 - eta * scene.curvatures) ** 2 * u + eta**2 * noise / 300)
-    losses = scene.least_loss + np.array([u[0], u.sum(axis=0)]) @ scene.curvatures / 2
+        noise = (axes.noise + axes.coupling @ u.sum(axis=0)) / 2
+        u = squares * ((1 - eta * axes.curvatures) ** 2 * u + eta**2 * noise / 300)
+    losses = axes.least_loss + np.array([u[0], u.sum(axis=0)]) @ axes.curvatures / 2
     found = eg.forecast("line:300", problem, step_size=eta, rounds=3000, batch_size=2)
     assert values(found) == pytest.approx([*losses, u[1:].sum()], rel=1e-3)
     late = eg.forecast("line:300", problem, step_size=eta, rounds=10**9, batch_size=2)

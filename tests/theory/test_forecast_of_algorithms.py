@@ -26,7 +26,7 @@ def test_probing_dsgd_gives_its_closed_form():
         [0, 1, 37, np.inf],
     )
     probed = Response.of(eg.algorithm("dsgd"), gossip, 0.3)
-    found = additive.moments_of_response(problem, 7, exact.round_spectrum(gossip), probed, 2, stops)
+    found = additive.moments(problem, 7, exact.round_spectrum(gossip), probed, 2, stops)
     expected = additive.moments(problem, 7, exact.round_spectrum(gossip), 0.3, 2, stops)
     np.testing.assert_allclose(found, expected, atol=1e-12)
 

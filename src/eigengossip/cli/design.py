@@ -18,6 +18,7 @@ from eigengossip.cli.design_common import Common
 from eigengossip.cli.groups import BatchSize, DataOptions
 from eigengossip.cli.output import notice
 from eigengossip.io.files import write_csv
+from eigengossip.theory.loss.formula import PARAMETERS, ROUNDS
 
 _design, _search = groups.panel("Design"), groups.panel("Search")
 _NETWORK = typer.Argument(metavar="NETWORK", help="A network file or a spec.", show_default=False)
@@ -46,8 +47,8 @@ def weights(
         ),
     ] = None,
     algorithm: Algorithm = None,
-    rounds: Rounds = 2000,
-    parameters: Parameters = 3_300_000,
+    rounds: Rounds = ROUNDS,
+    parameters: Parameters = PARAMETERS,
     signed: Annotated[bool, _design("Allow negative weights.", "--signed")] = False,
     damping: Annotated[
         float, _design("gamma: below 1, slow modes count less, as at a finite step size.")
@@ -103,8 +104,8 @@ def graph(
     objective: Annotated[
         str | None, _design("noise (the default), or loss of a language model.")
     ] = None,
-    rounds: Rounds = 2000,
-    parameters: Parameters = 3_300_000,
+    rounds: Rounds = ROUNDS,
+    parameters: Parameters = PARAMETERS,
     directed: Annotated[
         bool, _design("Let messages go one way, if all pairs may talk.", "--directed")
     ] = False,

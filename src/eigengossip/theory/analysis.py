@@ -14,7 +14,7 @@ from eigengossip.gossip.core import Gossip
 from eigengossip.io.display import html_table, picked
 from eigengossip.spectral import gains
 from eigengossip.spectral.moments import per_step
-from eigengossip.theory.assumption import violations
+from eigengossip.theory.assumption import is_periodic, violations
 from eigengossip.theory.gains import exact, gain
 from eigengossip.theory.gains.algorithm_gain import algorithm_gain
 from eigengossip.theory.stability import max_outer_lr, resolved
@@ -144,7 +144,7 @@ def analyze(
         gap = per_step(step_gap.value, k)
         gap_error = gap - per_step(step_gap.value - step_gap.error, k)
         noise, noise_error = gains.with_local_steps(total.value, n - 1, k) / n, k * total.error / n
-    if gap is not None and k == 1 and gossip.period in (1, None):
+    if gap is not None and not is_periodic(gossip):
         bound = (1 - gap) / gap if gap else math.inf
     traffic = gossip.schedule.degrees()
     return Analysis(

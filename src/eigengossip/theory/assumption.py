@@ -1,4 +1,4 @@
-"""The paper's Assumption 1, part by part."""
+"""The paper's Assumption 1 part by part, and the gossip that bounds and forecasts still cover."""
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from eigengossip.gossip.network import strengths
 from eigengossip.gossip.random import RandomLinks
 from eigengossip.gossip.schedules import Circulants, Cycle, Uniform
 from eigengossip.theory.gains.exact import is_plain
+from eigengossip.theory.gains.gain import choose_method, gap_alone
 
 _MOST_NODES_MULTIPLIED_OUT = 2000
 _MOST_NODES_NAMED = 10**6
@@ -33,6 +34,28 @@ def violations(gossip: Gossip, gap: float | None) -> dict[str, str]:
             "W has an eigenvalue of -1, or one outside (-1, 1], so nodes never agree"
         )
     return found
+
+
+def is_periodic(gossip: Gossip) -> bool:
+    """Return whether several matrices take turns, as they do with local steps."""
+    return gossip.local_steps > 1 or gossip.period not in (1, None)
+
+
+def require_covered(gossip: Gossip) -> None:
+    """Refuse gossip that may move the mean, or push nodes apart."""
+    if not gossip.doubly_stochastic:
+        raise ValueError(
+            f"The theory is for D-SGD, which needs rows that sum to 1, and in {gossip.name} only "
+            "the columns do; balance the weights, or make the links two-way (--undirected)."
+        )
+    # Weights that are not negative make a single round contract, by Jensen. So does a gap.
+    if _negative_entries(gossip) and (
+        is_periodic(gossip) or not gap_alone(gossip, choose_method(gossip)).value
+    ):
+        raise ValueError(
+            f"{gossip.name} has negative weights and may push nodes apart in a round, which no "
+            "bound or forecast covers; use weights that are not negative, or simulate."
+        )
 
 
 def _negative_entries(gossip: Gossip) -> str | None:

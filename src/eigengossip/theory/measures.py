@@ -17,7 +17,7 @@ from eigengossip.spectral import gains
 from eigengossip.spectral.estimate import Estimate, mean_of
 from eigengossip.spectral.factorisation import NotPositiveDefiniteError, Resolvent
 from eigengossip.spectral.moments import Moments
-from eigengossip.theory.assumption import violations
+from eigengossip.theory.assumption import is_periodic, violations
 from eigengossip.theory.gains import exact, gain, monte_carlo
 from eigengossip.theory.gains.algorithm_gain import algorithm_gain
 
@@ -156,7 +156,7 @@ def neglia_alpha(
     0.57
     """
     gossip = _checked(gossip, "auto", seed)
-    if not gossip.doubly_stochastic or gossip.period not in (1, None) or gossip.local_steps > 1:
+    if not gossip.doubly_stochastic or is_periodic(gossip):
         return None
     method = gain.choose_method(gossip)
     gap = gain.gap_alone(gossip, method)

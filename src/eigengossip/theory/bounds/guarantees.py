@@ -1,6 +1,7 @@
 """What theory promises for a topology and a problem."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from eigengossip.core.limits import number, whole
@@ -10,10 +11,10 @@ from eigengossip.io.display import html_table, picked
 from eigengossip.problems.constants import Constants, measure_constants
 from eigengossip.problems.task import Problem
 from eigengossip.theory.analysis import Analysis, analyze
+from eigengossip.theory.assumption import is_periodic, require_covered
 from eigengossip.theory.bounds import inequalities, rates
 from eigengossip.theory.bounds.inequalities import Inequality
-from eigengossip.theory.bounds.rates import CASES, Mixes, Rate
-from eigengossip.theory.scope import Scope, scope_of
+from eigengossip.theory.bounds.rates import CASES, MixingConstants, Rate
 
 MAX_ROUNDS = 10**30
 _STANDARD_ERRORS = 3  # added to a noise gain that is an estimate
@@ -133,9 +134,8 @@ def bounds(
     target = number("target", target, positive=True)
     if step_size is not None:
         step_size = number("step_size", step_size, positive=True)
-    gossip = topology(gossip)
-    analysis = analyze(gossip, seed=seed)
-    scope = scope_of(gossip, analysis)
+    require_covered(gossip := topology(gossip))
+    analysis, paper = analyze(gossip, seed=seed), gossip.period == 1 and gossip.symmetric
     given = problem or Constants()
     if not isinstance(given, Constants):
         given = measure_constants(given, gossip.n, batch_size=batch_size, seed=seed)
@@ -146,33 +146,30 @@ def bounds(
         )
     given = given.completed()
 
-    mixes, notes = _mixes(gossip, analysis, scope)
+    mixing, notes = _mixing_constants(gossip, analysis, paper)
     convex = given.squared_distance < math.inf
     cases = CASES[: 1 + convex + (convex and given.strong_convexity > 0)]
     alone = convex and given.peak_heterogeneity == 0
-    if mixes is None and not alone:
+    if mixing is None and not alone:
         raise ValueError(
             f"{notes[0]} The only bound that needs no gap is for a convex loss with a minimiser, "
             "the same on every node; use simulate instead."
         )
-    paper = scope is Scope.PAPER
 
-    def state(statement: str, case: str, form: str, *options: Inequality) -> Guarantee:
+    def state(statement: str, case: str, form: str, options: list[Inequality]) -> Guarantee:
         step = step_size
         if case == "consensus":  # It has no best step size, so it borrows one.
-            assert mixes is not None
+            assert mixing is not None
             proof = inequalities.repaired if paper else inequalities.sharper
-            step = proof("non-convex", mixes, given).at(rounds, step_size)[1]
+            step = proof("non-convex", mixing, given).at(rounds, step_size)[1]
         value, step, limit = min((*bound.at(rounds, step), bound.limit) for bound in options)
         needed = min(bound.rounds_to(target, step_size) for bound in options)
         count, pace = (None, None) if case == "consensus" else needed
         return Guarantee(statement, case, form, value, step, limit, count, pace, not paper)
 
-    found = [
-        state(*labels, *options) for labels, options in _proofs(mixes, given, cases, paper, alone)
-    ]
+    found = [state(*proof) for proof in _proofs(mixing, given, cases, paper, alone)]
     statements = (
-        {"theorem-1": mixes, "proposition-1": mixes.by_gap_alone()} if mixes and paper else {}
+        {"theorem-1": mixing, "proposition-1": mixing.by_gap_alone()} if mixing and paper else {}
     )
     orders = [
         Rate.of(statement, case, *rates.terms(case, variant, given, rounds))
@@ -180,14 +177,14 @@ def bounds(
         for statement, variant in statements.items()
     ]
     if alone and paper:
-        branches = [rates.topology_free_terms(given, rounds)]
-        branches += [rates.terms("convex", mixes, given, rounds)] if mixes else []
+        branches = [rates.terms_alone(given, rounds)]
+        branches += [rates.terms("convex", mixing, given, rounds)] if mixing else []
         orders.append(Rate.of("proposition-2", "convex", *min(branches, key=sum)))
     if any(bound.step_size > bound.step_size_limit for bound in found):
         notes += (
             "A bound says nothing above its limit on the step size, and is given as infinite.",
         )
-    limited_by, threshold = _balance(mixes, given)
+    limited_by, threshold = _larger_term(mixing, given)
     return Bounds(
         topology=gossip.name,
         nodes=gossip.n,
@@ -208,54 +205,57 @@ def bounds(
     )
 
 
-def _mixes(
-    gossip: Gossip, analysis: Analysis, scope: Scope
-) -> tuple[Mixes | None, tuple[str, ...]]:
+def _mixing_constants(
+    gossip: Gossip, analysis: Analysis, paper: bool
+) -> tuple[MixingConstants | None, tuple[str, ...]]:
     """Return n, p and Q if the proofs may use them, with what the user should know."""
     name, gap, gain = gossip.name, analysis.spectral_gap, analysis.noise_gain
-    if scope is Scope.PERIODIC:
+    if is_periodic(gossip):
         return None, (f"{name} is periodic, and its gap and gain may not be put into the bounds.",)
     if not gap or gain is None:
         return None, (f"{name} has a spectral gap of 0, so Theorem 1 says nothing of it.",)
     notes: tuple[str, ...] = ()
-    if scope is Scope.BEYOND:
+    if not paper:
         notes += (f"{name} is beyond the paper. Only the sharper bounds carry over to it.",)
     if analysis.noise_gain_error or analysis.spectral_gap_error:
         gain += _STANDARD_ERRORS * (analysis.noise_gain_error or 0)
         gap = max(gap - (analysis.spectral_gap_error or 0), gap / 2)
         notes += ("Q and p are estimates, so the bounds take each at the worse end of its error.",)
-    return Mixes(gossip.n, gap, gain), notes
+    return MixingConstants(gossip.n, gap, gain), notes
 
 
 def _proofs(
-    mixes: Mixes | None, given: Constants, cases: tuple[str, ...], paper: bool, alone: bool
-) -> list[tuple[tuple[str, str, str], list[Inequality]]]:
-    """List each statement, case and form that applies, with inequalities to take the best of."""
-    forms = {"repaired": inequalities.repaired} if paper else {}
-    forms["sharper"] = inequalities.sharper
-    proofs = []
-    if mixes:
+    mixing: MixingConstants | None,
+    given: Constants,
+    cases: tuple[str, ...],
+    paper: bool,
+    alone: bool,
+) -> Iterator[tuple[str, str, str, list[Inequality]]]:
+    """Yield each statement, case and form that applies, with inequalities to take the best of."""
+    if mixing:
         for case in cases:
             if paper:
-                older = inequalities.repaired(case, mixes.by_gap_alone(), given)
-                proofs.append((("proposition-1", case, "repaired"), [older]))
-            for form, proof in forms.items():
-                if (case, form) != ("strongly-convex", "sharper"):
-                    proofs.append((("theorem-1", case, form), [proof(case, mixes, given)]))
-    for form, proof in forms.items() if alone else ():
-        sharp = form == "sharper"
-        free = inequalities.sharper_topology_free if sharp else inequalities.repaired_topology_free
-        options = [free(given), proof("convex", mixes, given)] if mixes else [free(given)]
-        proofs.append((("proposition-2", "convex", form), options))
-    if mixes:
-        for form in forms:
-            lemma = inequalities.sharper_consensus if form == "sharper" else inequalities.consensus
-            proofs.append((("lemma-4", "consensus", form), [lemma(mixes, given)]))
-    return proofs
+                older = inequalities.repaired(case, mixing.by_gap_alone(), given)
+                yield "proposition-1", case, "repaired", [older]
+                yield "theorem-1", case, "repaired", [inequalities.repaired(case, mixing, given)]
+            if case != "strongly-convex":
+                yield "theorem-1", case, "sharper", [inequalities.sharper(case, mixing, given)]
+    if alone and paper:
+        own = [inequalities.repaired("convex", mixing, given)] if mixing else []
+        yield "proposition-2", "convex", "repaired", [inequalities.repaired_alone(given), *own]
+    if alone:
+        own = [inequalities.sharper("convex", mixing, given)] if mixing else []
+        yield "proposition-2", "convex", "sharper", [inequalities.sharper_alone(given), *own]
+    if mixing and paper:
+        yield "lemma-4", "consensus", "repaired", [inequalities.consensus(mixing, given)]
+    if mixing:
+        yield "lemma-4", "consensus", "sharper", [inequalities.sharper_consensus(mixing, given)]
 
 
-def _balance(mixes: Mixes | None, given: Constants) -> tuple[str | None, float | None]:
-    if mixes is None or mixes.gap == 1 or given.noise == given.heterogeneity == 0:
+def _larger_term(
+    mixing: MixingConstants | None, given: Constants
+) -> tuple[str | None, float | None]:
+    if mixing is None or mixing.gap == 1 or given.noise == given.heterogeneity == 0:
         return None, None
-    threshold = math.inf if given.iid else given.noise * math.sqrt(mixes.gain / mixes.drift_gain)
+    threshold = math.inf if given.iid else given.noise * math.sqrt(mixing.gain / mixing.drift_gain)
     return "heterogeneity" if given.heterogeneity > threshold else "noise", threshold

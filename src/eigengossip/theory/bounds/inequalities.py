@@ -1,4 +1,4 @@
-"""Explicit bounds, with every constant. ``docs/theory.md`` states them and where they come from."""
+"""Explicit bounds, with every constant. ``docs/explanation/proofs.md`` derives them."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 
 from eigengossip.core.arrays import Array
 from eigengossip.problems.constants import Constants
-from eigengossip.theory.bounds.rates import Mixes
+from eigengossip.theory.bounds.rates import MixingConstants
 
 _DECADES = 60  # of step sizes searched below the limit
 _ZOOMS = 8
@@ -64,50 +64,50 @@ class Inequality:
         return float(costs[best]), float(steps[best])
 
 
-def consensus(mixes: Mixes, given: Constants) -> Inequality:
+def consensus(mixing: MixingConstants, given: Constants) -> Inequality:
     """Bound the consensus error in every round: the paper's Lemma 4, with 4 for its 3."""
     sigma, zeta = given.peak_noise, given.peak_heterogeneity
-    apart = 4 * sigma**2 * mixes.gain + 24 * zeta**2 * mixes.drift_gain
-    return Inequality(0.0, lambda eta: apart * eta**2, mixes.gap / (5 * given.node_smoothness))
+    apart = 4 * sigma**2 * mixing.gain + 24 * zeta**2 * mixing.drift_gain
+    return Inequality(0.0, lambda eta: apart * eta**2, mixing.gap / (5 * given.node_smoothness))
 
 
-def repaired(case: str, mixes: Mixes, given: Constants) -> Inequality:
+def repaired(case: str, mixing: MixingConstants, given: Constants) -> Inequality:
     """Return the last inequality in the proof of Theorem 1, with its constants corrected."""
     if case == "non-convex":
-        smoothness, apart = given.node_smoothness, consensus(mixes, given)
-        noise = 4 * smoothness * given.peak_noise**2 / mixes.nodes
+        smoothness, apart = given.node_smoothness, consensus(mixing, given)
+        noise = 4 * smoothness * given.peak_noise**2 / mixing.nodes
         return Inequality(
             4 * given.initial_excess,
             lambda eta: noise * eta + 4 * smoothness**2 * apart.floor(eta),
             apart.limit,
         )
     smoothness, variance = given.smoothness, given.noise**2
-    spread = 120 * variance * mixes.gain + 216 * given.heterogeneity**2 * mixes.drift_gain
+    spread = 120 * variance * mixing.gain + 216 * given.heterogeneity**2 * mixing.drift_gain
     return Inequality(
         2 * given.squared_distance,
-        lambda eta: 4 * variance / mixes.nodes * eta + smoothness * spread * eta**2,
-        mixes.gap / ((48 if case == "convex" else 60) * smoothness),
+        lambda eta: 4 * variance / mixing.nodes * eta + smoothness * spread * eta**2,
+        mixing.gap / ((48 if case == "convex" else 60) * smoothness),
         0.0 if case == "convex" else given.strong_convexity,
     )
 
 
-def repaired_topology_free(given: Constants) -> Inequality:
+def repaired_alone(given: Constants) -> Inequality:
     """Bound the node loss under any gossip, if all nodes have the same convex loss."""
     limit = 1 / (24 * given.smoothness)
     return Inequality(2 * given.squared_distance, lambda eta: 6 * given.noise**2 * eta, limit)
 
 
-def _echo(mixes: Mixes) -> float:
-    """Return ``s + s^2 + ...`` for ``s = sqrt(1 - p)``: the gain of a push that persists."""
-    kept = math.sqrt(1 - mixes.gap)
-    return kept * (1 + kept) / mixes.gap
+def _bias_gain(mixing: MixingConstants) -> float:
+    """Return ``s + s^2 + ...`` for ``s = sqrt(1 - p)``: the gain of a constant disturbance."""
+    kept = math.sqrt(1 - mixing.gap)
+    return kept * (1 + kept) / mixing.gap
 
 
-def sharper_consensus(mixes: Mixes, given: Constants) -> Inequality:
+def sharper_consensus(mixing: MixingConstants, given: Constants) -> Inequality:
     """Bound the consensus error by the triangle inequality in mean square."""
-    echo = _echo(mixes)
-    size = given.peak_noise * math.sqrt(mixes.gain) + echo * given.peak_heterogeneity
-    feedback = given.node_smoothness * echo
+    bias_gain = _bias_gain(mixing)
+    size = given.peak_noise * math.sqrt(mixing.gain) + bias_gain * given.peak_heterogeneity
+    feedback = given.node_smoothness * bias_gain
     return Inequality(
         0.0,
         lambda eta: (eta * size / (1 - eta * feedback)) ** 2,
@@ -115,27 +115,29 @@ def sharper_consensus(mixes: Mixes, given: Constants) -> Inequality:
     )
 
 
-def sharper(case: str, mixes: Mixes, given: Constants) -> Inequality:
+def sharper(case: str, mixing: MixingConstants, given: Constants) -> Inequality:
     """Return the non-convex or the convex bound that `sharper_consensus`'s argument gives."""
     if case == "non-convex":
-        smoothness, apart = given.node_smoothness, sharper_consensus(mixes, given)
-        noise = smoothness * given.peak_noise**2 / mixes.nodes
+        smoothness, apart = given.node_smoothness, sharper_consensus(mixing, given)
+        noise = smoothness * given.peak_noise**2 / mixing.nodes
         return Inequality(
             2 * given.initial_excess,
             lambda eta: noise * eta + smoothness**2 * apart.floor(eta),
             min(apart.limit, 1 / smoothness),
         )
-    smoothness, echo = given.smoothness, _echo(mixes)
-    size = given.noise * math.sqrt(mixes.gain) + echo * given.heterogeneity
-    varying = echo + math.sqrt((1 - mixes.gap) / mixes.gap)
+    smoothness, bias_gain = given.smoothness, _bias_gain(mixing)
+    size = given.noise * math.sqrt(mixing.gain) + bias_gain * given.heterogeneity
+    varying = bias_gain + math.sqrt((1 - mixing.gap) / mixing.gap)
     return Inequality(
         1.6 * given.squared_distance,
-        lambda eta: 3.2 * given.noise**2 / mixes.nodes * eta + 7.5 * smoothness * (size * eta) ** 2,
+        lambda eta: (
+            3.2 * given.noise**2 / mixing.nodes * eta + 7.5 * smoothness * (size * eta) ** 2
+        ),
         1 / (max(12, 5 * varying) * smoothness),
     )
 
 
-def sharper_topology_free(given: Constants) -> Inequality:
+def sharper_alone(given: Constants) -> Inequality:
     """Bound the node loss under any gossip, by co-coercivity of each sampled loss."""
     smoothness = given.smoothness
     return Inequality(

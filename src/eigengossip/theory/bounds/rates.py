@@ -9,7 +9,7 @@ from eigengossip.problems.constants import Constants
 CASES = ("non-convex", "convex", "strongly-convex")
 
 
-class Mixes(NamedTuple):
+class MixingConstants(NamedTuple):
     """All that a bound knows of a topology: n, p, and the factor on the noise, such as Q."""
 
     nodes: int
@@ -25,7 +25,7 @@ class Mixes(NamedTuple):
         """Return ``sigma^2 Q + zeta^2 (1 - p) / p^2``."""
         return noise**2 * self.gain + heterogeneity**2 * self.drift_gain
 
-    def by_gap_alone(self) -> "Mixes":
+    def by_gap_alone(self) -> "MixingConstants":
         """Put ``(1 - p) / p`` in place of Q, as Proposition 1 does."""
         return self._replace(gain=(1 - self.gap) / self.gap)
 
@@ -60,15 +60,17 @@ class Rate:
         return cls(statement, case, terms, max(terms, key=terms.__getitem__), sum(terms.values()))
 
 
-def terms(case: str, mixes: Mixes, given: Constants, rounds: int) -> tuple[float, float, float]:
+def terms(
+    case: str, mixing: MixingConstants, given: Constants, rounds: int
+) -> tuple[float, float, float]:
     """Return the three terms of Theorem 1."""
-    n, p, _ = mixes
+    n, p, _ = mixing
     if case == "non-convex":
         pace, sigma = given.node_smoothness * given.initial_excess / rounds, given.peak_noise
-        apart = mixes.disagreement(sigma, given.peak_heterogeneity)
+        apart = mixing.disagreement(sigma, given.peak_heterogeneity)
         return sigma * math.sqrt(pace / n), math.cbrt(apart * pace**2), pace / p
     smoothness, mu, sigma = given.smoothness, given.strong_convexity, given.noise
-    apart, pace = mixes.disagreement(sigma, given.heterogeneity), given.squared_distance / rounds
+    apart, pace = mixing.disagreement(sigma, given.heterogeneity), given.squared_distance / rounds
     if case == "convex":
         topology = math.cbrt(apart * smoothness * pace**2)
         return sigma * math.sqrt(pace / n), topology, smoothness * pace / p
@@ -78,17 +80,17 @@ def terms(case: str, mixes: Mixes, given: Constants, rounds: int) -> tuple[float
     return sigma**2 / (n * mu * rounds), apart * smoothness / (mu * rounds) ** 2, start
 
 
-def topology_free_terms(given: Constants, rounds: int) -> tuple[float, float, float]:
+def terms_alone(given: Constants, rounds: int) -> tuple[float, float, float]:
     """Return the second branch of Proposition 2: the rate of one node alone."""
     pace = given.squared_distance / rounds
     return given.noise * math.sqrt(pace), 0.0, given.smoothness * pace
 
 
-def transient_iterations(mixes: Mixes, given: Constants) -> float:
+def transient_iterations(mixing: MixingConstants, given: Constants) -> float:
     """Return the rounds after which the noise term of the non-convex rate is the largest."""
     if given.peak_noise == 0:
         return math.inf
-    n, variance = mixes.nodes, given.peak_noise**2
-    gain = mixes.disagreement(given.peak_noise, given.peak_heterogeneity) / variance
+    n, variance = mixing.nodes, given.peak_noise**2
+    gain = mixing.disagreement(given.peak_noise, given.peak_heterogeneity) / variance
     scale = given.node_smoothness * given.initial_excess / variance
-    return max(n**3 * gain**2, n / mixes.gap**2) * scale
+    return max(n**3 * gain**2, n / mixing.gap**2) * scale

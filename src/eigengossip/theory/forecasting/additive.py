@@ -16,7 +16,7 @@ from eigengossip.spectral.spectrum import Spectrum
 from eigengossip.theory.forecasting.propagation import Propagator
 from eigengossip.theory.response import Response
 
-_BLOCK_NUMBERS = 2**16
+_BLOCK_NUMBERS = 2**12
 
 
 def geometric(removed: Array, count: float) -> Array:
@@ -29,69 +29,65 @@ def geometric(removed: Array, count: float) -> Array:
         return np.where(removed == 0, count, gone / removed)
 
 
+def dsgd_modes(
+    step_size: float,
+    rates: Array,
+    curvatures: Array,
+    stops: Sequence[float],
+    noise: float,
+    pull: float,
+) -> tuple[Array, Array]:
+    """Return what `Propagator.follow` does for D-SGD, by its closed form."""
+    size = step_size * (1 - rates[:, None])
+    removed = rates[:, None] + size * curvatures
+    variances, means = np.zeros((2, len(stops), *removed.shape))
+    for k, stop in enumerate(stops):
+        if noise:
+            variances[k] = noise * size**2 * geometric(removed * (2 - removed), stop)
+        if pull:
+            means[k] = -pull * size * geometric(removed, stop)
+    return variances, means
+
+
 def moments(
     problem: Quadratic,
     n: int,
     spectrum: Iterable[Spectrum] | None,
-    step_size: float,
+    algorithm: Response | float,
     batch_size: int,
-    rounds: Sequence[float],
+    stops: Sequence[float],
 ) -> list[Metrics]:
     """Return the expected metrics after each number of rounds, of which the last may be infinite.
 
-    The expectation is over seeds, which draw the noise and the nodes' pulls. Without the spectrum
-    of ``I - W``, only the train loss is known: the mean model does not feel the gossip.
+    The expectation is over seeds, which draw the noise and the nodes' pulls.
+
+    Parameters
+    ----------
+    spectrum
+        That of ``I - W``. Without it only the train loss is known, which gossip does not affect.
+    algorithm
+        Its response at the step size, or for D-SGD the step size alone.
     """
+
+    def follow(rates: Array, h: Array, noise: float, pull: float) -> tuple[Array, Array]:
+        if isinstance(algorithm, Response):
+            return Propagator(algorithm, rates, h).follow(stops, noise, pull)
+        return dsgd_modes(algorithm, rates, h, stops, noise, pull)
+
     h, dimension = problem.curvatures(), problem.dimension
-    descent, curved = step_size * h, h > 0
-    variance = step_size**2 * problem.noise**2 / (dimension * batch_size)
-    # The pulls are uniform on a sphere, so every mode expects the same share of them.
-    pull = step_size**2 * problem.heterogeneity**2 * n / (max(n - 1, 1) * dimension)
-
-    spread = np.full((len(rounds), dimension), math.nan if spectrum is None else 0.0)
-    for rates, counts in _blocks(spectrum or (), dimension):
-        removed = rates[:, None] + (1 - rates[:, None]) * descent
-        weights = counts * (1 - rates) ** 2 / n
-        for row, count in zip(spread, rounds, strict=True):
-            if variance:
-                row += variance * weights @ geometric(removed * (2 - removed), count)
-            if pull:
-                row += pull * weights @ geometric(removed, count) ** 2
-
-    found = []
-    for row, count in zip(spread, rounds, strict=True):
-        removed = (descent * (2 - descent))[curved]
-        error = (1 - removed) ** count * problem.minimiser()[curved] ** 2
-        loss = float(h[curved] @ (error + variance / n * geometric(removed, count))) / 2
-        node_loss = loss + float(h[curved] @ row[curved]) / 2
-        found.append(Metrics(loss, node_loss, float(row.sum()), math.nan))
-    return found
-
-
-def moments_of_response(
-    problem: Quadratic,
-    n: int,
-    spectrum: Iterable[Spectrum],
-    response: Response,
-    batch_size: int,
-    rounds: Sequence[float],
-) -> list[Metrics]:
-    """Return what `moments` does for any algorithm, given its response at the step size."""
-    h, dimension, best = problem.curvatures(), problem.dimension, problem.minimiser()
     variance = problem.noise**2 / (dimension * batch_size)
-    pull = problem.heterogeneity**2 * n / (max(n - 1, 1) * dimension)
-    spread = np.zeros((len(rounds), dimension))
-    for rates, counts in _blocks(spectrum, 32 * dimension):
-        variances, means = Propagator(response, rates, h).follow(rounds)
-        spread += counts @ (variance * variances + pull * means**2) / n
-    variances, means = (it[:, 0] for it in Propagator(response, np.zeros(1), h).follow(rounds))
-    losses = (np.square(h * best * means + best) + variance / n * variances) @ h / 2
-    found = zip(losses.tolist(), (spread @ h / 2).tolist(), spread.sum(1).tolist(), strict=True)
-    return [Metrics(loss, loss + excess, apart, math.nan) for loss, excess, apart in found]
-
-
-def _blocks(spectrum: Iterable[Spectrum], dimension: int) -> Iterable[Spectrum]:
+    # The pulls are uniform on a sphere, so every mode expects the same share of them.
+    pull = problem.heterogeneity * math.sqrt(n / (max(n - 1, 1) * dimension))
+    spread = np.full((len(stops), dimension), math.nan if spectrum is None else 0.0)
     size = max(1, _BLOCK_NUMBERS // dimension)
-    for rates, counts in spectrum:
-        for start in range(0, len(rates), size):
-            yield Spectrum(rates[start : start + size].clip(0, 2), counts[start : start + size])
+    for rates, counts in spectrum or ():
+        for block in (slice(start, start + size) for start in range(0, len(rates), size)):
+            variances, means = follow(rates[block].clip(0, 2), h, variance, pull)
+            spread += counts[block] @ (variances + means**2) / n
+
+    curved = h > 0  # Along a flat direction the variance may be infinite, and costs no loss.
+    h, best = h[curved], problem.minimiser()[curved]
+    variances, means = (it[:, 0] for it in follow(np.zeros(1), h, variance / n, 1.0))
+    losses = (np.square(best + h * best * means) + variances) @ h / 2
+    found = zip(losses.tolist(), spread[:, curved] @ h / 2, spread.sum(axis=1), strict=True)
+    return [Metrics(it, it + float(excess), float(apart), math.nan) for it, excess, apart in found]

@@ -1,8 +1,8 @@
-"""One centralised run of a linear model, and its curvature and gradients along the way.
+"""One centralised run of a linear model, and its curvature and gradients along the curve.
 
-Nodes take their gradients away from the mean model, which blurs the loss and raises the noise. How
-far depends on the topology. So the run is made at a few levels of blur at once, each of which
-shifts every output by Gaussian noise, and a forecast finds the level that its own spread causes.
+Nodes take their gradients away from the mean model, which smooths the loss and raises the noise.
+How far away depends on the topology. So the run is made at a few levels at once, each of which adds
+Gaussian noise to every output. A forecast picks the level that its own spread causes.
 """
 
 import math
@@ -65,9 +65,9 @@ def _run(task: LinearTask, job: Job, start: Array, times: Indices) -> Array:
     shares = np.ones(1) if scales is None else np.repeat(scales, task.batch_size)
     shares = (shares / (task.n * task.batch_size)).astype(np.float32)
     for t, (features, targets) in enumerate(_minibatches(task, max(wanted))):
-        blur = generator.standard_normal(targets.shape, np.float32)
+        jitter = generator.standard_normal(targets.shape, np.float32)
         outputs = (x.reshape(-1, features.shape[1]) @ features.T).reshape(len(x), *targets.shape)
-        residuals = shares * (problem.predictions(outputs + shifts * blur, 1) - targets)
+        residuals = shares * (problem.predictions(outputs + shifts * jitter, 1) - targets)
         gradient = (residuals.reshape(-1, len(features)) @ features).reshape(x.shape)
         now = Round(step_size, 0.0, np.copy, x.copy, 0.0, t, traffic)
         x, state = parts.step(x, gradient + problem.l2 * x, state, now)
@@ -103,7 +103,7 @@ class _Surveyor:
         self._targets = problem.targets(groups.examples, np.dtype(np.float32)).T.copy()
         self._weights = (groups.weights @ groups.means).astype(np.float32)
         generator = np.random.default_rng(1)
-        self._blur = generator.standard_normal(self._targets.shape, np.float32)
+        self._jitter = generator.standard_normal(self._targets.shape, np.float32)
         turns = np.empty(len(groups.examples), int)  # The repeats of an example take turns.
         turns[groups.examples.argsort(kind="stable")] = np.arange(len(turns)) % _SNAPSHOTS
         self._turns = [np.flatnonzero(turns == k) for k in range(_SNAPSHOTS)]
@@ -111,7 +111,7 @@ class _Surveyor:
         self._squares = np.square(self._features[:, self._lead :])
         self._unit = _output_unit(problem)
         # A shift that least squares feels alike on all examples is no noise, and is left out.
-        self._blurring = self._variances * (
+        self._output_variances = self._variances * (
             1 - (problem.model == "ridge") * self._variances / variances.sum()
         )
 
@@ -122,7 +122,7 @@ class _Surveyor:
         for k, rows in enumerate(self._turns):
             outputs[..., rows] = models[:, k] @ self._basis @ self._features[rows].T
         losses = [fmean(map(self._task.loss, level[::3])) for level in models]
-        return list(map(self._local, outputs, _shifts(problem) * self._blur, losses))
+        return list(map(self._local, outputs, _shifts(problem) * self._jitter, losses))
 
     def _local(self, outputs: Array, shifts: Array, loss: float) -> Local:
         problem, weights, lead = self._task.problem, self._weights, self._lead
@@ -134,15 +134,15 @@ class _Surveyor:
             return products @ products.T
 
         if problem.model == "ridge":
-            bends, bregman, freedom = np.ones_like(outputs), 1.0, count
+            slopes, bregman, freedom = np.ones_like(outputs), 1.0, count
             hessian = np.kron(np.eye(count), (weights * head.T) @ head)
         else:
-            bends, freedom = predicted * (1 - predicted), count - 1
+            slopes, freedom = predicted * (1 - predicted), count - 1
             blocks = ((weights * row * head.T) @ head for row in predicted)
             hessian = linalg.block_diag(*blocks) - moment(predicted)
-            # The loss grows as the curvature half way would have it, and not as that at the end.
+            # The loss grows as the curvature half curve would have it, and not as that at the end.
             between = problem.predictions(outputs + shifts / np.sqrt(2, dtype=np.float32), 0)
-            bregman = float((between * (1 - between) @ weights).sum() / (bends @ weights).sum())
+            bregman = float((between * (1 - between) @ weights).sum() / (slopes @ weights).sum())
         values, vectors = np.linalg.eigh(hessian)
 
         def joined(leading: Array, rest: Array) -> Array:
@@ -152,8 +152,8 @@ class _Surveyor:
         pulls = joined(means[..., :lead].reshape(len(means), -1) @ vectors, means[..., lead:])
         second = np.vecdot(vectors.T, vectors.T @ moment(residuals))
         second = joined(second, weights * residuals**2 @ self._squares)
-        curvatures = joined(values.clip(0), weights * bends @ self._squares)
-        spreads = np.tile(self._blurring, (count, 1))
+        curvatures = joined(values.clip(0), weights * slopes @ self._squares)
+        spreads = np.tile(self._output_variances, (count, 1))
         spreads = joined(spreads[:, :lead].ravel() @ vectors**2, spreads[:, lead:])
         excess, unit = (bregman * curvatures + problem.l2) / 2, self._unit
         effects = np.array([excess, np.ones_like(excess), spreads / (freedom * unit**2)])

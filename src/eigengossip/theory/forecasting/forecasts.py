@@ -37,8 +37,7 @@ class Forecast:
         ``ok``, or ``unstable`` if the step size is not below ``max_step_size``. The metrics are
         then infinite.
     exact
-        True for a quadratic. On data it is a model, with the errors that
-        ``docs/benchmarks.md`` reports.
+        True for a quadratic. On data it is an estimate, and the manual's benchmarks give its error.
     max_step_size
         The step size at which the mean squared error starts to grow without limit. For logistic
         regression, whose gradients are bounded, it is that of the loss's curvature at the start.
@@ -46,7 +45,7 @@ class Forecast:
     train_loss, node_loss, consensus_error
         After ``rounds`` rounds, or in the steady state if that is None.
     steady_state, curve
-        The limit after many rounds, and the way up to ``rounds``.
+        The limit after many rounds, and the curve up to ``rounds``.
     notes
         Where the forecast is known to fall short, in sentences for the user.
     in_range
@@ -122,9 +121,9 @@ def forecast(
         found = of_shared_ridge(job, problem)
     else:
         found = of_linear_model(job, problem)
-    way = {t: metrics for t, metrics in found.metrics.items() if t < math.inf}
-    steady = found.metrics.get(math.inf, _UNKNOWN if way else _UNSTABLE)
-    last = way[max(way)] if way else steady
+    curve = {t: metrics for t, metrics in found.metrics.items() if t < math.inf}
+    steady = found.metrics.get(math.inf, _UNKNOWN if curve else _UNSTABLE)
+    last = curve[max(curve)] if curve else steady
     return Forecast(
         topology=given.name,
         step_size=step_size,
@@ -136,8 +135,8 @@ def forecast(
         node_loss=last.node_loss,
         consensus_error=last.consensus_error,
         steady_state=steady,
-        curve=Curve.of({int(t): it for t, it in way.items()}) if way else None,
-        notes=(*found.doubts, *found.notes),
+        curve=Curve.of({int(t): it for t, it in curve.items()}) if curve else None,
+        notes=(*found.out_of_range, *found.notes),
         algorithm=method.name,
-        in_range=not found.doubts,
+        in_range=not found.out_of_range,
     )

@@ -1,8 +1,8 @@
 """Forecasts by linearising about a centralised run.
 
 In the eigenvectors of W and of the mean Hessian, each mode of the nodes' disagreement is driven by
-gradient noise and by the pull of the nodes' own data. Its response is tabulated once over rates and
-curvatures, so a topology costs little more than its eigenvalues.
+gradient noise and by pulls. A node's pull is the gradient of its own data, less the mean gradient.
+The response is tabulated over rates and curvatures, so a topology needs only its eigenvalues.
 """
 
 import math
@@ -38,8 +38,8 @@ class Local(NamedTuple):
     Attributes
     ----------
     driving
-        For a mode, the variance of its noise, the expected square of a pull that seeds place at
-        random, and the mean square of one that has a fixed place on the network.
+        Three rows, by eigenvector. The first is the variance of the gradient noise. The others are
+        mean squares of the nodes' pulls: the part that changes with the seed, and the fixed part.
     effects
         What a unit of the nodes' variance adds to the node loss, to the consensus error, and to the
         variance of an output.
@@ -63,13 +63,13 @@ class Survey(NamedTuple):
 
 @runtime_checkable
 class Surveyable(Problem, Protocol):
-    """A problem that measures itself."""
+    """A problem that can measure its own curvature and gradient noise."""
 
     def survey(self, job: Job, stops: list[float]) -> Survey:
         """Train on all nodes' examples together, and measure at each stop."""
 
 
-class Outlook(NamedTuple):
+class Prediction(NamedTuple):
     """The metrics at some round, and how far all causes and the pulls alone shift an output."""
 
     metrics: Metrics
@@ -77,8 +77,8 @@ class Outlook(NamedTuple):
     shift_by_pulls: float
 
 
-class Path:
-    """What a survey means for a mode of any rate."""
+class Linearisation:
+    """The effect of a mode of any rate on each metric, tabulated from a survey."""
 
     def __init__(self, survey: Survey, response: Response, stops: list[float]) -> None:
         self._locals, self._mixes = survey
@@ -96,14 +96,14 @@ class Path:
         self._responses = np.nan_to_num(found, nan=_HUGE).clip(0, _HUGE)
         self._table = self._each(lambda it, own: self._binned(it, it.driving[:2]) @ own.mT)
 
-    def on(self, gossip: Gossip, spectrum: Iterable[Spectrum]) -> list[Outlook]:
+    def on(self, gossip: Gossip, spectrum: Iterable[Spectrum]) -> list[Prediction]:
         """Return what to expect at each stop."""
         counts = sum((it @ _shares(rates, _RATES) for rates, it in spectrum), np.zeros(len(_RATES)))
         found = self._table @ counts  # by stop, level, cause and effect
         if self._mixes is not None:
             found[:, :, 1] += self._along_modes(gossip)
         losses = np.array([[it.loss for it in row] for row in self._locals])
-        return list(map(_balanced, losses, found / gossip.n))
+        return list(map(_self_consistent, losses, found / gossip.n))
 
     def _each(self, measure: Callable[[Local, Array], Array]) -> Array:
         """Apply a function of the measurements and the responses, for each stop and level."""
@@ -136,14 +136,16 @@ def _shares(values: Array, grid: Array) -> Sparse:
     return sparse.csr_array((weights.ravel(), columns.ravel(), starts), (len(values), len(grid)))
 
 
-def _balanced(losses: Array, effects: Array) -> Outlook:
-    """Find the least blur that causes no more than itself. Effects are linear in its variance."""
+def _self_consistent(losses: Array, effects: Array) -> Prediction:
+    """Find the least output variance that causes no more than itself. Effects are linear in it."""
     values = np.column_stack([losses, effects.sum(axis=1), effects[:, 1, 2]])
     found = values if len(values) == 1 else _between_levels() @ values
     settled = np.append(found[:-1, 3] <= _VARIANCES[: len(found) - 1], True).argmax()
     _, excess, consensus, variance, by_pulls = found[settled].clip(0).tolist()
     loss = float(found[settled, 0])
-    return Outlook(Metrics(loss, loss + excess, consensus, math.nan), variance**0.5, by_pulls**0.5)
+    return Prediction(
+        Metrics(loss, loss + excess, consensus, math.nan), variance**0.5, by_pulls**0.5
+    )
 
 
 @cache

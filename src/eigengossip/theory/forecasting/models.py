@@ -1,4 +1,4 @@
-"""The three ways to forecast, each with what it covers and where it falls short."""
+"""The forecast for each kind of problem, with what it covers and where it falls short."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,23 +15,23 @@ from eigengossip.problems import optimum
 from eigengossip.problems.linear import LinearProblem
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.quadratic import Quadratic
-from eigengossip.theory.analysis import analyze
+from eigengossip.theory.assumption import require_covered
 from eigengossip.theory.forecasting import additive, central
 from eigengossip.theory.forecasting.job import Job
-from eigengossip.theory.forecasting.linearised import Outlook, Path, Survey, Surveyable
+from eigengossip.theory.forecasting.linearised import Linearisation, Prediction, Survey, Surveyable
 from eigengossip.theory.forecasting.multiplicative import (
     Dynamics,
     at_start,
-    landscape,
     max_step_size,
+    principal_axes,
 )
 from eigengossip.theory.gains import exact
-from eigengossip.theory.scope import scope_of
+from eigengossip.theory.response import Response
 
 MAX_MODES = 10**8  # nodes times dimensions, for a quadratic
 MAX_WORK = 10**12  # parameters times examples, in a centralised run
-_LINEAR_POINTS, _NETWORK_POINTS, _KEPT_PATHS = 8, 4, 16
-_PATHS: WeakKeyDictionary[Any, dict[str, Path]] = WeakKeyDictionary()
+_LINEAR_POINTS, _NETWORK_POINTS, _MOST_KEPT = 8, 4, 16
+_LINEARISATIONS: WeakKeyDictionary[Any, dict[str, Linearisation]] = WeakKeyDictionary()
 #: The shifts of an output up to which linearising holds: by the nodes' own data, and in all.
 _MOST_DRIFT, _MOST_SHIFT = 0.2, {"logistic": 1.5, "ridge": 1.5}
 _MOST_EXCESS = 0.1  # of a network's loss
@@ -41,42 +41,42 @@ _POWERS_CHECKED = 3
 
 
 class Found(NamedTuple):
-    """The largest step size, the metrics by round if the step is below it, and what to say."""
+    """The largest step size, the metrics by round if the step is below it, and notes on them."""
 
     limit: float
     metrics: dict[float, Metrics]
     notes: Sequence[str] = ()
-    doubts: Sequence[str] = ()
+    out_of_range: Sequence[str] = ()
 
 
 def of_quadratic(job: Job, problem: Quadratic) -> Found:
     """Give exact expectations."""
     gossip, stops, notes = job.gossip, [*job.points(), math.inf], []
-    plain, modes = exact.is_plain(gossip), gossip.n * problem.dimension
-    if job.is_eq_2 or (job.parts.is_dsgd and not plain):
-        if plain:
-            whole("For a forecast, nodes times dimension", modes, 1, MAX_MODES)
-        else:
-            scope_of(gossip, analyze(gossip))
-            notes.append(
-                f"{gossip.name} is beyond the paper. The train loss and the largest step size hold "
-                "for it, since the mean model does not feel the gossip; the rest needs one "
-                "symmetric matrix."
-            )
-        limit, spectrum = 2 / problem.smoothness, job.spectrum() if plain else None
-        predict = partial(additive.moments, problem, gossip.n, spectrum, job.step_size)
+    modes, limit, spectrum = gossip.n * problem.dimension, 2 / problem.smoothness, None
+    algorithm: Response | float = job.step_size
+    if job.is_eq_2:
+        whole("For a forecast, nodes times dimension", modes, 1, MAX_MODES)
+        spectrum = job.spectrum()
+    elif job.parts.is_dsgd and not exact.is_plain(gossip):
+        require_covered(gossip)
+        notes.append(
+            f"{gossip.name} is beyond the paper. The train loss and the largest step size hold "
+            "for it, since gossip does not change the mean model; the rest needs one symmetric "
+            "matrix."
+        )
     else:
         whole("For this forecast, nodes times dimension", modes, 1, MAX_MODES // 100)
         limit = max_step_size(job.response(1), job.spectrum(), problem.curvatures(), None)
-        arguments = problem, gossip.n, job.spectrum(), job.response(job.step_size)
-        predict = partial(additive.moments_of_response, *arguments)
-    found = predict(job.batch_size, stops) if job.step_size < limit else []
-    return Found(limit, dict(zip(stops, found, strict=False)), notes)
+        spectrum, algorithm = job.spectrum(), job.response(job.step_size)
+    if job.step_size >= limit:
+        return Found(limit, {}, notes)
+    found = additive.moments(problem, gossip.n, spectrum, algorithm, job.batch_size, stops)
+    return Found(limit, dict(zip(stops, found, strict=True)), notes)
 
 
 def of_shared_ridge(job: Job, problem: LinearProblem) -> Found:
     """Follow the second moments of D-SGD, with noise that grows with the error."""
-    dynamics = Dynamics(landscape(problem), job.gossip.n, job.spectrum(), job.batch_size)
+    dynamics = Dynamics(principal_axes(problem), job.gossip.n, job.spectrum(), job.batch_size)
     limit, points, notes = dynamics.max_step_size(), job.points(), []
     if not _nodes_look_alike(job.gossip):
         notes.append(
@@ -85,8 +85,8 @@ def of_shared_ridge(job: Job, problem: LinearProblem) -> Found:
         )
     if job.step_size >= limit:
         return Found(limit, {}, notes)
-    way = dynamics.follow(job.step_size, list(map(int, points)))
-    found = dict(zip(points, way, strict=True)) | {math.inf: dynamics.steady(job.step_size)}
+    curve = dynamics.follow(job.step_size, list(map(int, points)))
+    found = dict(zip(points, curve, strict=True)) | {math.inf: dynamics.steady(job.step_size)}
     return Found(limit, found, notes, [_NEAR_LIMIT] * (job.step_size > limit / 2))
 
 
@@ -96,23 +96,25 @@ def of_linear_model(job: Job, problem: LinearProblem) -> Found:
     if not (settles or job.rounds):
         raise ValueError("Logistic regression may never settle without l2; give that, or rounds.")
     _require_work(job, math.prod(problem.shape))
-    scene = at_start(problem)
+    axes = at_start(problem)
     if job.is_eq_2:
-        limit = Dynamics(scene, gossip.n, job.spectrum(), job.batch_size).max_step_size()
+        limit = Dynamics(axes, gossip.n, job.spectrum(), job.batch_size).max_step_size()
     else:
-        coupling = scene.coupling / job.batch_size
-        limit = max_step_size(job.response(1), job.spectrum(), scene.curvatures, coupling)
+        coupling = axes.coupling / job.batch_size
+        limit = max_step_size(job.response(1), job.spectrum(), axes.curvatures, coupling)
     if job.step_size >= limit:
         return Found(limit, {})
-    outlooks = partial(_outlooks, job, problem, partial(central.survey, problem))
-    found = outlooks(job.points(_LINEAR_POINTS)[1:]) if job.rounds else {}
-    found |= outlooks([math.inf]) if settles else {}
-    last, doubts = found[job.rounds or math.inf], [_NEAR_LIMIT] * (job.step_size > limit / 2)
+    predict = partial(_predictions, job, problem, partial(central.survey, problem))
+    found = predict(job.points(_LINEAR_POINTS)[1:]) if job.rounds else {}
+    found |= predict([math.inf]) if settles else {}
+    last, out_of_range = found[job.rounds or math.inf], [_NEAR_LIMIT] * (job.step_size > limit / 2)
     if (non_iid := last.shift_by_pulls > _MOST_DRIFT) or last.shift > _MOST_SHIFT[problem.model]:
-        doubts.append(_too_far("Non-IID data pull" if non_iid else "Noise drives", gossip))
+        out_of_range.append(_too_far("Non-IID data pull" if non_iid else "Noise drives", gossip))
     start = optimum.loss_at_zero(problem)
     metrics: dict[float, Metrics] = {0: Metrics(start, start, 0.0, math.nan)} if job.rounds else {}
-    return Found(limit, metrics | {t: it.metrics for t, it in found.items()}, doubts=doubts)
+    return Found(
+        limit, metrics | {t: it.metrics for t, it in found.items()}, out_of_range=out_of_range
+    )
 
 
 def of_network(job: Job, problem: Surveyable) -> Found:
@@ -124,7 +126,7 @@ def of_network(job: Job, problem: Surveyable) -> Found:
             "a quarter too low on non-IID data; give those, or simulate."
         )
     _require_work(job, settings["parameters"])
-    found = _outlooks(job, problem, problem.survey, job.points(_NETWORK_POINTS)[1:])
+    found = _predictions(job, problem, problem.survey, job.points(_NETWORK_POINTS)[1:])
     metrics = {t: it.metrics for t, it in found.items()}
     if not math.isfinite((last := metrics[job.rounds]).node_loss):
         return Found(math.nan, {})
@@ -132,17 +134,17 @@ def of_network(job: Job, problem: Surveyable) -> Found:
     return Found(math.nan, metrics, [_OF_NETWORKS], [_too_far("Noise drives", job.gossip)] * far)
 
 
-def _outlooks(
+def _predictions(
     job: Job, problem: Any, survey: Callable[[Job, list[float]], Survey], stops: list[float]
-) -> dict[float, Outlook]:
+) -> dict[float, Prediction]:
     """Keep the last few centralised runs of a problem, for other topologies of their size."""
     n, spectrum, response = job.gossip.n, list(job.spectrum()), job.response(job.step_size)
-    paths = _PATHS.setdefault(problem, {})
-    if (key := fingerprint(response.maps, job.step_size, n, job.batch_size, stops)) not in paths:
-        paths[key] = Path(survey(job, stops), response, stops)
-        for old in list(paths)[:-_KEPT_PATHS]:
-            del paths[old]
-    return dict(zip(stops, paths[key].on(job.gossip, spectrum), strict=True))
+    kept = _LINEARISATIONS.setdefault(problem, {})
+    if (key := fingerprint(response.maps, job.step_size, n, job.batch_size, stops)) not in kept:
+        kept[key] = Linearisation(survey(job, stops), response, stops)
+        for old in list(kept)[:-_MOST_KEPT]:
+            del kept[old]
+    return dict(zip(stops, kept[key].on(job.gossip, spectrum), strict=True))
 
 
 def _require_work(job: Job, parameters: int) -> None:

@@ -26,15 +26,15 @@ from eigengossip.theory.forecasting.additive import geometric
 from eigengossip.theory.forecasting.propagation import Propagator
 from eigengossip.theory.response import Response
 
-_BINS_PER_E = 100  # Modes whose gains are within 1% of each other are merged.
-_LOWEST_GAIN, _HIGHEST_GAIN = 1e-8, 1e18
+#: Edges for ``1 - lambda^2``, between which the gains of modes are within 1% of each other.
+_FINE_EDGES = 1 / (1 + np.geomspace(1e18, 1e-8, 6000))
 _STRIDES = 256  # A stride of rounds over which N is held is at most this share of those done.
 _DENSE_AXES = 100
 _SAMPLED_CURVATURES = 10
-_EDGES = np.append(np.geomspace(1e-4, 0.3, 10), np.linspace(0.45, 1.95, 11))
+_RATE_EDGES = np.append(np.geomspace(1e-4, 0.3, 10), np.linspace(0.45, 1.95, 11))
 
 
-class Landscape(NamedTuple):
+class PrincipalAxes(NamedTuple):
     """A least-squares problem along its principal axes.
 
     Attributes
@@ -56,7 +56,7 @@ class Landscape(NamedTuple):
 
 
 @optimum.once
-def landscape(problem: LinearProblem) -> Landscape:
+def principal_axes(problem: LinearProblem) -> PrincipalAxes:
     """Measure ridge regression on its data."""
     (variances, basis), (model, loss, _) = optimum.axes(problem), optimum.least_squares(problem)
     fourth, noise = np.zeros((len(variances),) * 2), np.zeros(len(variances))
@@ -67,17 +67,18 @@ def landscape(problem: LinearProblem) -> Landscape:
     count, start = len(problem.dataset.train), np.square(model @ basis).sum(axis=0)
     noise = np.maximum(noise / count - problem.l2**2 * start, 0)
     coupling = np.maximum(fourth / count - np.diag(variances**2), 0)
-    return Landscape(variances + problem.l2, start, noise, coupling, loss)
+    return PrincipalAxes(variances + problem.l2, start, noise, coupling, loss)
 
 
 class Dynamics:
-    """A landscape on a topology, given the spectrum of ``I - W``. Mode 0 is the mean."""
+    """D-SGD on least squares, given the spectrum of ``I - W``. Mode 0 is the mean."""
 
     def __init__(
-        self, scene: Landscape, n: int, spectrum: Iterable[Spectrum], batch_size: int
+        self, axes: PrincipalAxes, n: int, spectrum: Iterable[Spectrum], batch_size: int
     ) -> None:
-        self._scene, self._batch_size = scene, batch_size
-        mixed, counts = _merged(spectrum)
+        self._axes, self._batch_size = axes, batch_size
+        removed = (Spectrum((rates * (2 - rates)).clip(0, 1), it) for rates, it in spectrum)
+        mixed, counts = _binned(removed, _FINE_EDGES)
         self._mixed = np.append(0.0, mixed)[:, None]  # 1 - lambda^2
         self._shares = np.append(1.0, counts)[:, None] * (1 - self._mixed) / n
 
@@ -85,7 +86,7 @@ class Dynamics:
         """Return the step size at which the mean squared error starts to grow without limit."""
         from scipy.optimize import brentq
 
-        high = 2 / self._scene.curvatures.max() * (1 - 1e-12)
+        high = 2 / self._axes.curvatures.max() * (1 - 1e-12)
         if self._feedback(high) < 1:
             return float(high)
         low = high / 4
@@ -95,9 +96,9 @@ class Dynamics:
 
     def steady(self, step_size: float) -> Metrics:
         """Return the steady state of a stable step size."""
-        scene, responses = self._scene, self._responses(step_size)
-        system = self._batch_size * np.eye(len(scene.noise)) - scene.coupling * responses.sum(0)
-        return self._metrics(responses * np.linalg.solve(system, scene.noise))
+        axes, responses = self._axes, self._responses(step_size)
+        system = self._batch_size * np.eye(len(axes.noise)) - axes.coupling * responses.sum(0)
+        return self._metrics(responses * np.linalg.solve(system, axes.noise))
 
     def follow(self, step_size: float, rounds: Sequence[int]) -> list[Metrics]:
         """Return the metrics after each number of rounds.
@@ -105,9 +106,9 @@ class Dynamics:
         The first 512 rounds are stepped through. Later, N changes so slowly that it is held over
         growing strides, which makes the time logarithmic in the rounds.
         """
-        scene, removed = self._scene, self._removed(step_size)
+        axes, removed = self._axes, self._removed(step_size)
         errors, found, done = np.zeros(removed.shape), [], 0
-        errors[0] = scene.start
+        errors[0] = axes.start
         stride, kept, added = 0, removed, removed
         for stop in rounds:
             while done < stop:
@@ -115,7 +116,7 @@ class Dynamics:
                 if wanted != stride:
                     stride, piled = wanted, geometric(removed, wanted)
                     kept, added = 1 - removed * piled, step_size**2 * self._shares * piled
-                noise = (scene.noise + scene.coupling @ errors.sum(axis=0)) / self._batch_size
+                noise = (axes.noise + axes.coupling @ errors.sum(axis=0)) / self._batch_size
                 errors *= kept
                 errors += added * noise
                 done += stride
@@ -123,7 +124,7 @@ class Dynamics:
         return found
 
     def _removed(self, step_size: float) -> Array:
-        descent = step_size * self._scene.curvatures
+        descent = step_size * self._axes.curvatures
         return self._mixed + (1 - self._mixed) * (descent * (2 - descent))
 
     def _responses(self, step_size: float) -> Array:
@@ -132,23 +133,23 @@ class Dynamics:
 
     def _feedback(self, step_size: float) -> float:
         responses = self._responses(step_size).sum(axis=0)
-        return _feedback(self._scene.coupling, responses / self._batch_size)
+        return _feedback(self._axes.coupling, responses / self._batch_size)
 
     def _metrics(self, errors: Array) -> Metrics:
-        scene, apart = self._scene, errors[1:].sum(axis=0)
-        loss = scene.least_loss + float(scene.curvatures @ errors[0]) / 2
-        node_loss = loss + float(scene.curvatures @ apart) / 2
+        axes, apart = self._axes, errors[1:].sum(axis=0)
+        loss = axes.least_loss + float(axes.curvatures @ errors[0]) / 2
+        node_loss = loss + float(axes.curvatures @ apart) / 2
         return Metrics(loss, node_loss, float(apart.sum()), math.nan)
 
 
 @optimum.once
-def at_start(problem: LinearProblem) -> Landscape:
+def at_start(problem: LinearProblem) -> PrincipalAxes:
     """Return the curvatures and the coupling at zero, where cross-entropy is like least squares."""
     if problem.model == "ridge":
-        return landscape(problem)
-    scene, classes = landscape(replace(problem, model="ridge")), problem.shape[0]
-    curvatures = (scene.curvatures - problem.l2) / classes + problem.l2
-    return scene._replace(curvatures=curvatures, coupling=scene.coupling / classes**2)
+        return principal_axes(problem)
+    axes, classes = principal_axes(replace(problem, model="ridge")), problem.shape[0]
+    curvatures = (axes.curvatures - problem.l2) / classes + problem.l2
+    return axes._replace(curvatures=curvatures, coupling=axes.coupling / classes**2)
 
 
 def max_step_size(
@@ -158,7 +159,9 @@ def max_step_size(
 
     The coupling is that of a node's minibatch, or None if the noise is additive.
     """
-    rates, counts = _summarised(spectrum)
+    bins = _binned(spectrum := list(spectrum), _RATE_EDGES)
+    highest = max((rates.max() for rates, _ in spectrum), default=0.0)
+    rates, counts = np.r_[0, highest, bins.rates], np.r_[1, 0, bins.counts]
     top = curvatures.max()
     sampled = np.geomspace(max(curvatures.min(), 1e-6 * top), top, _SAMPLED_CURVATURES)
 
@@ -178,15 +181,14 @@ def max_step_size(
     return float(high)
 
 
-def _summarised(spectrum: Iterable[Spectrum]) -> Spectrum:
-    """Return the mean rate in each of some bins, after the mean's own and the highest."""
-    totals, sizes, highest = np.zeros(len(_EDGES) + 1), np.zeros(len(_EDGES) + 1), 0.0
+def _binned(spectrum: Iterable[Spectrum], edges: Array) -> Spectrum:
+    """Merge the rates between each two edges into their mean."""
+    totals, sizes = np.zeros((2, len(edges) + 1))
     for rates, counts in spectrum:
-        bins, highest = np.searchsorted(_EDGES, rates), max(highest, rates.max())
+        bins = np.searchsorted(edges, rates)
         totals += np.bincount(bins, rates * counts, len(totals))
         sizes += np.bincount(bins, counts, len(sizes))
-    used = sizes > 0
-    return Spectrum(np.r_[0, highest, totals[used] / sizes[used]], np.r_[1, 0, sizes[used]])
+    return Spectrum(totals[sizes > 0] / sizes[sizes > 0], sizes[sizes > 0])
 
 
 def _feedback(coupling: Array, responses: Array) -> float:
@@ -197,16 +199,3 @@ def _feedback(coupling: Array, responses: Array) -> float:
         return float(np.linalg.eigvalsh(root[:, None] * coupling * root)[-1])
     loop = LinearOperator(coupling.shape, lambda v: root * (coupling @ (root * v)), dtype=float)
     return float(eigsh(loop, 1, which="LA", v0=1 / root, ncv=8, tol=1e-8)[0][0])
-
-
-def _merged(spectrum: Iterable[Spectrum]) -> tuple[Array, Array]:
-    """Return ``1 - lambda^2`` for bins of nearly equal modes, and how many each holds."""
-    size = int(_BINS_PER_E * math.log(_HIGHEST_GAIN / _LOWEST_GAIN)) + 1
-    totals, sizes = np.zeros((2, size))
-    for rates, counts in spectrum:
-        mixed = np.clip(rates * (2 - rates), 0, 1)
-        gains = np.clip((1 - mixed) / np.maximum(mixed, 1e-300), _LOWEST_GAIN, _HIGHEST_GAIN)
-        bins = (_BINS_PER_E * np.log(gains / _LOWEST_GAIN)).astype(int)
-        totals += np.bincount(bins, mixed * counts, size)
-        sizes += np.bincount(bins, counts, size)
-    return totals[sizes > 0] / sizes[sizes > 0], sizes[sizes > 0]

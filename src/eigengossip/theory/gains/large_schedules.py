@@ -87,7 +87,7 @@ def _from_mean_matrix(gossip: Gossip, laplacian: Sparse, seed: int) -> Estimate:
     def draw(trial: int) -> Array:
         x = lanczos.probes(gossip.n, 2, seed, trial)
         drawn = monte_carlo.redrawn(gossip, seed, trial)
-        start, deviations = np.vdot(x, x), np.zeros_like(x)
+        start, deviations = float(np.vdot(x, x)), np.zeros_like(x)
         for t in count(1):
             expected = mean @ x
             x = drawn.mixing(t) @ x

@@ -115,8 +115,8 @@ def _steady(
         wanted = target * late.value + 1e-20
         steady = abs(late.value - early.value) <= wanted + 3 * math.hypot(early.error, late.error)
         found = late if steady else None
-        # Stopping when the late window's own error is small would favour runs that understate it.
-        if steady and length >= enough and early.error <= wanted * 2**0.5:
+        # To go by the late window's error alone would favour runs that understate it.
+        if steady and length >= enough and max(late.error, early.error / 2**0.5) <= wanted:
             break
         length *= 2
     return found

@@ -12,7 +12,6 @@ import eigengossip as eg
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.schedules import Cycle
 from eigengossip.simulation.engines.fused import FusedEngine
-from eigengossip.simulation.engines.product import multiply
 from eigengossip.simulation.engines.program import compile_mixing
 from eigengossip.simulation.engines.stepwise import StepwiseEngine
 from eigengossip.simulation.recipe import Recipe
@@ -137,17 +136,7 @@ def test_a_dense_matrix_of_low_rank_takes_linear_work(spec):
     assert len(compile_mixing(eg.topology(spec).mixing()).weights) < 6000
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("spec", GOSSIP)
-def test_the_compiled_product_is_the_dense_one(spec, dtype):
-    mixing = eg.topology(spec).schedule.mixing(1, 0)
-    x = np.random.default_rng(0).normal(size=(mixing.n, 74)).astype(dtype)[:, ::2]
-    found = multiply(mixing.astype(x.dtype), x)
-    assert found.dtype == dtype
-    assert_allclose(found, mixing.matrix().toarray() @ x, atol=50 * np.finfo(dtype).eps)
-
-
-def test_wide_models_follow_the_kernel_through_the_compiled_product():
+def test_the_engines_agree_on_wide_models():
     generator = np.random.default_rng(0)
     problem = eg.logistic((generator.normal(size=(90, 3000)), np.arange(90) % 3))
     runs = eg.simulate(

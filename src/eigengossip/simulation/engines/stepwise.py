@@ -17,7 +17,6 @@ from eigengossip.simulation.engines.coded import HeldRound
 from eigengossip.simulation.recipe import Recipe
 
 _DRAWN_AT_ONCE = 2**15  # numbers whose temporaries fit the cache
-_COMPILED_NUMBERS = 2**16  # in a message, from which a compiled product is worth loading
 
 
 class StepwiseEngine:
@@ -69,23 +68,14 @@ class StepwiseEngine:
         place = t, recipe.traffic, self._layout
         return HeldRound(step_size, recipe.weight_decay, multiply, uniform, 0.0, *place)
 
-    def _in_own_type(self, mixing: Mixing) -> Mixing:
+    def _multiply(self, mixing: Mixing, message: Array) -> Array:
+        if mixing is self._recipe.gossip.identity:  # A user's rule may write to the result.
+            return message if self._recipe.parts.preset else message.copy()
         if mixing not in self._converted:
             if len(self._converted) > (self._recipe.gossip.period or 0):
                 self._converted.clear()
             self._converted[mixing] = mixing.astype(self._dtype)
-        return self._converted[mixing]
-
-    def _multiply(self, mixing: Mixing, message: Array) -> Array:
-        if mixing is self._recipe.gossip.identity:  # A user's rule may write to the result.
-            return message if self._recipe.parts.preset else message.copy()
-        mixing = self._in_own_type(mixing)
-        if message.size < _COMPILED_NUMBERS or (message.ndim, message.dtype) != (2, self._dtype):
-            return mixing @ message
-
-        from eigengossip.simulation.engines.product import multiply
-
-        return multiply(mixing, message)
+        return self._converted[mixing] @ message
 
     def _uniform(self, t: int) -> Array:
         nodes, entries = np.ix_(*map(np.arange, self._x.shape))

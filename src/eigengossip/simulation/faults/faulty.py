@@ -1,7 +1,7 @@
 """An algorithm under faults, which any engine can run."""
 
 from dataclasses import dataclass, field, fields
-from itertools import count
+from itertools import count, groupby
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,12 +10,15 @@ from eigengossip.algorithms.composed import OPTIMIZER, Composed
 from eigengossip.algorithms.parts.codecs import Codec
 from eigengossip.algorithms.parts.optimizers import Optimizer
 from eigengossip.algorithms.round import Handle, Message, Round, one_or_all
-from eigengossip.algorithms.rows import Rows, State
+from eigengossip.algorithms.rows import Rows, State, namespace
 from eigengossip.algorithms.traffic import Traffic
+from eigengossip.core.arrays import Indices
 from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.repair import links_of
 from eigengossip.simulation.faults.churn import Churn, ChurnTraffic
 
 _LINK = "link."  # A key of the state is ``link.A.B.F.M``, for fragment F of the M-th message.
+_BATCH_NUMBERS = 2**15  # in the links that are encoded together, which then stay in the cache
 
 
 @dataclass(frozen=True)
@@ -73,8 +76,9 @@ class Faulty(Composed):
         own = {key: rows if key.startswith(kept) else rows[sources] for key, rows in own.items()}
         x = x[sources]
         x[np.flatnonzero(~after)] = x[np.flatnonzero(after)].mean(0)
-        ends = {key: list(map(int, key.split(".")[1:3])) for key in links}
-        return x, own | {key: rows for key, rows in links.items() if stayed[ends[key]].all()}
+        gone = set(map(str, np.flatnonzero(~after)))
+        links = {key: rows for key, rows in links.items() if gone.isdisjoint(key.split(".")[1:3])}
+        return x, own | links
 
     def _share_sent(self, now: Round) -> float:
         """Return this round's messages, as a share of those that the rule would have sent."""
@@ -122,18 +126,33 @@ class _Links(Round):
     def start_correction(self, message: Rows) -> Handle:
         if not (self._codec and self.exchanges and self.traffic):
             return super().start_correction(message)
-        pull, sizes, slot = 0 * message, [], f"{self.starting}.{next(self._messages)}"
-        for a, b, weight in zip(*self.traffic.mixing(self.index).entries(), strict=True):
-            if a < b and weight:
-                ends, shared = message[[a, b]], self._shared.get(key := f"{_LINK}{a}.{b}.{slot}")
-                coded = None if shared is None else self._codec(ends - shared, self.layout)
-                sizes.append(coded.bytes_each if coded else ends[0].nbytes)
-                ends = coded.decoded() if coded else ends
-                self._shared[key] = (0 if shared is None else shared) + ends.mean(0)[None]
-                pull[a] += (flow := float(self._gamma * weight) * (ends[1] - ends[0]))
-                pull[b] -= flow
-        self.sent += sum(sizes) / max(1, len(sizes))
-        return lambda: pull
+        links, weights = links_of(self.traffic.mixing(self.index))
+        slot = f"{self.starting}.{next(self._messages)}"
+        keys = [f"{_LINK}{a}.{b}.{slot}" for a, b in links.tolist()]
+        size, correction = _BATCH_NUMBERS // message.shape[1] + 1, 0 * message
+        for _, group in groupby(range(len(keys)), lambda k: (k // size, keys[k] in self._shared)):
+            batch = list(group)
+            gaps, sent = self._exchange(message, links[batch], [keys[k] for k in batch])
+            self.sent += sent * len(batch) / len(keys)
+            for k, (a, b), gap in zip(batch, links[batch].tolist(), gaps, strict=True):
+                correction[a] += (flow := float(self._gamma * weights[k]) * gap)
+                correction[b] -= flow
+        return lambda: correction
+
+    def _exchange(self, message: Rows, links: Indices, keys: list[str]) -> tuple[Rows, float]:
+        """Return the difference across each link as it is decoded, and the bytes of a message.
+
+        The links are all new or all in use. A new one has no shared model yet, and sends in full.
+        """
+        assert self._codec
+        ends, sent, shared = message[links.T], message[0].nbytes, 0
+        if keys[0] in self._shared:
+            shared = namespace(message).vstack([self._shared[key] for key in keys])
+            coded = self._codec((ends - shared).reshape(2 * len(keys), -1), self.layout)
+            ends, sent = coded.decoded().reshape(ends.shape), coded.bytes_each
+        for key, row in zip(keys, shared + (ends[0] + ends[1]) / 2, strict=True):
+            self._shared[key] = 1 * row[None]  # A view would keep the whole batch in memory.
+        return ends[1] - ends[0], sent
 
     def start_swap(self, message: Message) -> NoReturn:
         raise ValueError("An algorithm that uses swap needs every node; leave faults out.")

@@ -1,122 +1,68 @@
-from . import design
-from .algorithms.base import Algorithm
-from .algorithms.layout import Layout, Parameter
-from .algorithms.parts.codecs import Codec
-from .algorithms.parts.names import codec
-from .algorithms.parts.optimizers import Optimizer
-from .algorithms.parts.outer import OuterStep
-from .algorithms.presets import algorithm
-from .algorithms.round import Round
-from .experiments.settings import load_experiment
-from .gossip.building.build import topology
-from .gossip.core import Gossip
-from .gossip.formats.writer import save_topology
-from .gossip.same_gap import same_gap
-from .planning.candidate import Candidate
-from .planning.outages import Outage
-from .planning.planner import plan
-from .planning.result import Plan
-from .problems.constants import Constants, measure_constants, sample_gradients
-from .problems.data.dataset import Dataset
-from .problems.data.load import load_data
-from .problems.linear import logistic, ridge
-from .problems.metrics import Curve, Metrics
-from .problems.objective import objective
-from .problems.partitions import partition
-from .problems.quadratic import quadratic
-from .problems.task import Problem
-from .report.curves import plot_curves
-from .report.designs import plot_design
-from .report.finals import plot_final
-from .report.page import save_plan
-from .report.spectrum import plot_spectrum
-from .report.tables import Table, tabulate
-from .runtime.status.inquiry import status
-from .runtime.status.job import JobStatus
-from .simulation.forecasts import forecast_sweep
-from .simulation.results import Run, Summary
-from .simulation.storage.store import load_sweep
-from .simulation.sweep import Sweep
-from .simulation.sweeps.simulate import Interrupted, simulate
-from .simulation.tuning import Difference
-from .spectral.estimate import Estimate
-from .theory.analysis import Analysis, analyze, eigenvalues
-from .theory.bounds.guarantees import Bounds, Guarantee, bounds
-from .theory.bounds.rates import Rate
-from .theory.forecasting.forecasts import Forecast, forecast
-from .theory.loss.model import loss_gap
-from .theory.measures import effective_neighbours, neglia_alpha, tracking_noise_gain
-from .timing.links import Links, Site, read_links
-from .timing.rounds import seconds_per_round
-from .version import __version__
-
-__all__ = [
-    "Algorithm",
-    "Analysis",
-    "Bounds",
-    "Candidate",
-    "Codec",
-    "Constants",
-    "Curve",
-    "Dataset",
-    "Difference",
-    "Estimate",
-    "Forecast",
-    "Gossip",
-    "Guarantee",
-    "Interrupted",
-    "JobStatus",
-    "Layout",
-    "Links",
-    "Metrics",
-    "Optimizer",
-    "Outage",
-    "OuterStep",
-    "Parameter",
-    "Plan",
-    "Problem",
-    "Rate",
-    "Round",
-    "Run",
-    "Site",
-    "Summary",
-    "Sweep",
-    "Table",
-    "__version__",
-    "algorithm",
-    "analyze",
-    "bounds",
-    "codec",
-    "design",
-    "effective_neighbours",
-    "eigenvalues",
-    "forecast",
-    "forecast_sweep",
-    "load_data",
-    "load_experiment",
-    "load_sweep",
-    "logistic",
-    "loss_gap",
-    "measure_constants",
-    "neglia_alpha",
-    "objective",
-    "partition",
-    "plan",
-    "plot_curves",
-    "plot_design",
-    "plot_final",
-    "plot_spectrum",
-    "quadratic",
-    "read_links",
-    "ridge",
-    "same_gap",
-    "sample_gradients",
-    "save_plan",
-    "save_topology",
-    "seconds_per_round",
-    "simulate",
-    "status",
-    "tabulate",
-    "topology",
-    "tracking_noise_gain",
-]
+from . import design as design
+from .algorithms.base import Algorithm as Algorithm
+from .algorithms.layout import Layout as Layout
+from .algorithms.layout import Parameter as Parameter
+from .algorithms.parts.codecs import Codec as Codec
+from .algorithms.parts.names import codec as codec
+from .algorithms.parts.optimizers import Optimizer as Optimizer
+from .algorithms.parts.outer import OuterStep as OuterStep
+from .algorithms.presets import algorithm as algorithm
+from .algorithms.round import Round as Round
+from .experiments.settings import load_experiment as load_experiment
+from .gossip.building.build import topology as topology
+from .gossip.core import Gossip as Gossip
+from .gossip.formats.writer import save_topology as save_topology
+from .gossip.same_gap import same_gap as same_gap
+from .planning.candidate import Candidate as Candidate
+from .planning.outages import Outage as Outage
+from .planning.planner import plan as plan
+from .planning.result import Plan as Plan
+from .problems.constants import Constants as Constants
+from .problems.constants import measure_constants as measure_constants
+from .problems.constants import sample_gradients as sample_gradients
+from .problems.data.dataset import Dataset as Dataset
+from .problems.data.load import load_data as load_data
+from .problems.linear import logistic as logistic
+from .problems.linear import ridge as ridge
+from .problems.metrics import Curve as Curve
+from .problems.metrics import Metrics as Metrics
+from .problems.objective import objective as objective
+from .problems.partitions import partition as partition
+from .problems.quadratic import quadratic as quadratic
+from .problems.task import Problem as Problem
+from .report.curves import plot_curves as plot_curves
+from .report.designs import plot_design as plot_design
+from .report.finals import plot_final as plot_final
+from .report.page import save_plan as save_plan
+from .report.spectrum import plot_spectrum as plot_spectrum
+from .report.tables import Table as Table
+from .report.tables import tabulate as tabulate
+from .runtime.status.inquiry import status as status
+from .runtime.status.job import JobStatus as JobStatus
+from .simulation.forecasts import forecast_sweep as forecast_sweep
+from .simulation.results import Run as Run
+from .simulation.results import Summary as Summary
+from .simulation.storage.store import load_sweep as load_sweep
+from .simulation.sweep import Sweep as Sweep
+from .simulation.sweeps.simulate import Interrupted as Interrupted
+from .simulation.sweeps.simulate import simulate as simulate
+from .simulation.tuning import Difference as Difference
+from .spectral.estimate import Estimate as Estimate
+from .theory.analysis import Analysis as Analysis
+from .theory.analysis import analyze as analyze
+from .theory.analysis import eigenvalues as eigenvalues
+from .theory.bounds.guarantees import Bounds as Bounds
+from .theory.bounds.guarantees import Guarantee as Guarantee
+from .theory.bounds.guarantees import bounds as bounds
+from .theory.bounds.rates import Rate as Rate
+from .theory.forecasting.forecasts import Forecast as Forecast
+from .theory.forecasting.forecasts import forecast as forecast
+from .theory.loss.model import loss_gap as loss_gap
+from .theory.measures import effective_neighbours as effective_neighbours
+from .theory.measures import neglia_alpha as neglia_alpha
+from .theory.measures import tracking_noise_gain as tracking_noise_gain
+from .timing.links import Links as Links
+from .timing.links import Site as Site
+from .timing.links import read_links as read_links
+from .timing.rounds import seconds_per_round as seconds_per_round
+from .version import __version__ as __version__

@@ -2,62 +2,69 @@
 
 import sys
 import warnings
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from eigengossip.cli import (
-    analyze,
-    bounds,
-    design,
-    export,
-    forecast,
-    operation,
-    plan,
-    ranks,
-    reproduce,
-    simulate,
-)
-from eigengossip.cli.groups import with_groups
 from eigengossip.cli.output import notice
 from eigengossip.version import __version__
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode="markdown",
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (
-    plan.plan,
-    analyze.analyze,
-    simulate.simulate,
-    ranks.train,
-    ranks.probe,
-    ranks.key,
-    operation.status,
-    operation.merge,
-    bounds.bounds,
-    forecast.forecast,
-    export.export,
-    reproduce.reproduce,
-):
-    app.command(no_args_is_help=command not in (ranks.probe, ranks.key))(with_groups(command))
-# All that follows the script is the script's own.
-app.command(no_args_is_help=True, context_settings={"allow_interspersed_args": False})(ranks.launch)
+#: The module of each command. It is imported only if that command runs, or all are listed.
+_MODULES = {
+    "plan": "plan",
+    "analyze": "analyze",
+    "simulate": "simulate",
+    "train": "ranks",
+    "probe": "ranks",
+    "key": "ranks",
+    "status": "operation",
+    "merge": "operation",
+    "bounds": "bounds",
+    "forecast": "forecast",
+    "export": "export",
+    "reproduce": "reproduce",
+    "launch": "ranks",
+    "design": "design",
+}
+_DESIGNS = "weights", "graph", "front", "links", "schedule", "periodic"
 
-designs = typer.Typer(no_args_is_help=True, help=design.__doc__)
-for kind in (
-    design.weights,
-    design.graph,
-    design.front,
-    design.links,
-    design.schedule,
-    design.periodic,
-):
-    designs.command(no_args_is_help=True)(with_groups(kind))
-app.add_typer(designs, name="design")
+
+def build_app(first_word: str = "") -> typer.Typer:
+    """Return the program, with the commands that a line which starts with this word needs."""
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode="markdown",
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    if first_word != "--version":
+        for name in [first_word] if first_word in _MODULES else _MODULES:
+            _add_command(app, name)
+    return app
+
+
+def __getattr__(name: str) -> typer.Typer:
+    if name != "app":
+        raise AttributeError(name)
+    return build_app()
+
+
+def _add_command(app: typer.Typer, name: str) -> None:
+    from eigengossip.cli.groups import with_groups
+
+    module = import_module(f"{__name__}.{_MODULES[name]}")
+    if name == "design":
+        app.add_typer(designs := typer.Typer(no_args_is_help=True, help=module.__doc__), name=name)
+        for kind in _DESIGNS:
+            designs.command(no_args_is_help=True)(with_groups(getattr(module, kind)))
+        return
+    # The words after the script of `launch` are the script's own.
+    settings = {"allow_interspersed_args": name != "launch"}
+    add = app.command(no_args_is_help=name not in ("probe", "key"), context_settings=settings)
+    add(with_groups(getattr(module, name)))
 
 
 def _print_version(asked: bool) -> None:
@@ -66,7 +73,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool,
@@ -85,6 +91,8 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. Bad input ends in one line on standard error, and the exit status 1."""
+    words = sys.argv[1:] if arguments is None else arguments
+    app = build_app(words[0] if words else "")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: notice(str(message))
         try:

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import Any
 
-from eigengossip.io.files import strict_json
-
 INTERRUPTED = 130  # the exit status after Ctrl-C
 _SECONDS_BETWEEN_LINES = 2.0
 
@@ -25,49 +23,39 @@ def notice(text: str, kind: str = "Note") -> None:
 
 def print_json(value: Any) -> None:
     """Print strict JSON."""
+    from eigengossip.io.files import strict_json
+
     print(strict_json(value))
 
 
 def print_table(rows: Sequence[dict[str, str]], labels: int = 1) -> None:
     """Print rows whose first ``labels`` columns are words, in blocks that fit the terminal."""
-    from rich.console import Console
-
-    cells = [list(rows[0]), *([printable(cell) for cell in row.values()] for row in rows)]
-    console = Console()
-    if not console.is_terminal or _width(cells) <= console.width:
-        _print_cells(cells, labels)
-        return
-    # Too wide: split the other columns into blocks, each of which repeats the labels.
-    columns = list(zip(*cells, strict=True))
-    blocks: list[list[tuple[str, ...]]] = [[]]
-    for column in columns[labels:]:
-        wider = list(zip(*columns[:labels], *blocks[-1], column, strict=True))
-        if blocks[-1] and _width(wider) > console.width:
-            blocks.append([])
-        blocks[-1].append(column)
-    for block in blocks:
-        _print_cells(list(zip(*columns[:labels], *block, strict=True)), labels)
-        if block is not blocks[-1]:
-            print()
-
-
-def _width(cells: Sequence[Sequence[str]]) -> int:
-    return sum(max(map(len, column)) + 2 for column in zip(*cells, strict=True)) - 2
-
-
-def _print_cells(cells: Sequence[Sequence[str]], labels: int) -> None:
     from rich.box import SIMPLE_HEAD
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    for column, heading in enumerate(cells[0]):
-        table.add_column(Text(heading), justify="left" if column < labels else "right")
-    for line in cells[1:]:
-        table.add_row(*map(Text, line))
-    # A number is never cut short: what is still too wide runs over instead.
-    Console(width=2 * _width(cells) + 2, height=1).print(table)
+    columns = list(zip(rows[0], *(map(printable, row.values()) for row in rows), strict=True))
+    room = console.width if (console := Console()).is_terminal else math.inf
+    blocks = [columns[:labels]]  # Each repeats the labels.
+    for column in columns[labels:]:
+        if len(blocks[-1]) > labels and _width([*blocks[-1], column]) > room:
+            blocks.append(columns[:labels])
+        blocks[-1].append(column)
+    for block in blocks:
+        table = Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+        for k, column in enumerate(block):
+            table.add_column(Text(column[0]), justify="left" if k < labels else "right")
+        for line in zip(*(column[1:] for column in block), strict=True):
+            table.add_row(*map(Text, line))
+        # A number is never cut short: what is still too wide runs over instead.
+        Console(width=2 * _width(block) + 2, height=1).print(table)
+        if block is not blocks[-1]:
+            print()
+
+
+def _width(columns: list[tuple[str, ...]]) -> int:
+    return sum(max(map(len, column)) + 2 for column in columns) - 2
 
 
 @contextmanager

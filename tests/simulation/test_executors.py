@@ -50,7 +50,7 @@ def test_threads_share_the_problem(problem, expected):
     with ThreadPoolExecutor(3) as pool:
         assert_same_numbers(eg.simulate(TOPOLOGIES, problem, executor=pool, **GRID), expected)
     assert not os.path.exists(problem.log)  # noqa: PTH110
-    assert worker.held == {}
+    assert worker.loaded == {}
 
 
 @pytest.mark.parametrize("stored", [False, True])
@@ -64,8 +64,8 @@ def test_each_process_gets_the_problem_once(problem, expected, processes, stored
 
 def test_workers_that_see_no_file_are_sent_the_problem(problem, expected, processes, tmp_path):
     class Distant:
-        def submit(self, work, parcel, *arguments):
-            return processes.submit(work, replace(parcel, path=tmp_path / "nowhere"), *arguments)
+        def submit(self, work, payload, *arguments):
+            return processes.submit(work, replace(payload, path=tmp_path / "nowhere"), *arguments)
 
     assert_same_numbers(eg.simulate(TOPOLOGIES, problem, executor=Distant(), **GRID), expected)
 
@@ -119,7 +119,7 @@ def test_each_dask_worker_gets_the_problem_once(problem, expected, client, way):
     assert_same_numbers(eg.simulate(TOPOLOGIES, problem, executor=ways[way], **GRID), expected)
     assert 1 <= len(problem.deliveries()) == len(set(problem.deliveries())) <= 2
     if way != "executor":
-        assert not any(client.run(lambda: len(worker.held)).values())
+        assert not any(client.run(lambda: len(worker.loaded)).values())
 
 
 @pytest.mark.parametrize("kind", ["client", "processes"])
@@ -141,21 +141,21 @@ def test_two_sweeps_share_the_workers_and_keep_their_problems(expected, kind, re
 
 
 def test_a_worker_drops_only_the_problems_that_it_can_do_without(monkeypatch):
-    monkeypatch.setattr(worker, "held", {})
+    monkeypatch.setattr(worker, "loaded", {})
     content = pickle.dumps([])
     digest = hashlib.sha256(content).digest()
-    untold = [(name, None) for name in "abcde"]
-    for name, wanted in [("running", lambda: True), ("ended", lambda: False), *untold]:
-        worker.Parcel(name, digest, os.getpid(), content=content).open(wanted)
-    assert list(worker.held) == ["running", *"bcde"]
+    unknown = [(name, None) for name in "abcde"]
+    for name, running in [("running", lambda: True), ("ended", lambda: False), *unknown]:
+        worker.Payload(name, digest, os.getpid(), content=content).load(running)
+    assert list(worker.loaded) == ["running", *"bcde"]
 
 
 def test_the_problem_of_a_killed_sweep_is_freed_by_the_next(client):
     content = pickle.dumps([])
-    parcel = worker.Parcel("killed", hashlib.sha256(content).digest(), 0, content=content)
-    client.register_plugin(cluster._Delivery(parcel, "a client that has gone"))
+    payload = worker.Payload("killed", hashlib.sha256(content).digest(), 0, content=content)
+    client.register_plugin(cluster._ProblemPlugin(payload, "a client that has gone"))
     eg.simulate("ring:4", eg.quadratic(), rounds=5, step_size=0.1, executor=client)
-    assert not any(client.run(lambda: "killed" in worker.held).values())
+    assert not any(client.run(lambda: "killed" in worker.loaded).values())
 
 
 def test_a_dask_worker_can_be_killed_midway(problem, client, tmp_path):

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from sweeps import assert_same_numbers, wait_until
 
 import eigengossip as eg
-from eigengossip.simulation.storage.folder import holding
+from eigengossip.simulation.storage.store import locked
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SMALL = {"rounds": 30, "step_size": [0.01, 0.1], "seeds": 2, "evaluations": 2, "threads": 1}
@@ -169,7 +169,7 @@ def test_other_settings_neither_reuse_nor_overwrite(tmp_path, change):
 
 
 def test_a_folder_takes_one_sweep_at_a_time(tmp_path):
-    with holding(tmp_path, 60), pytest.raises(ValueError, match="Another simulation"):
+    with locked(tmp_path), pytest.raises(ValueError, match="Another simulation"):
         eg.simulate("ring:4", eg.quadratic(), out=tmp_path, **SMALL)
 
 

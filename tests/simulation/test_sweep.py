@@ -110,6 +110,12 @@ def test_topologies_meet_the_same_noise():
     assert_allclose(ring.curve.train_loss, star.curve.train_loss, rtol=1e-10)
 
 
+def test_step_sizes_from_a_generator_reach_every_topology():
+    sizes = (10.0**-k for k in (1, 2))
+    sweep = eg.simulate(["ring:4", "star:4"], eg.quadratic(), rounds=2, step_size=sizes)
+    assert [run.step_size for run in sweep.runs] == [0.01, 0.1] * 2
+
+
 def test_a_disconnected_topology_trains(digits):
     (row,) = eg.simulate("isolated:4", eg.logistic(digits), rounds=500, step_size=0.1).summary()
     assert (row.status, row.noise_gain, row.gap_bound) == ("ok", math.inf, math.inf)

@@ -17,7 +17,7 @@ from eigengossip.cli.output import notice
 from eigengossip.experiments.building import build_problem, own_algorithms
 from eigengossip.gossip.building.several import several
 from eigengossip.problems.task import Problem
-from eigengossip.simulation.sweeps.simulate import assumptions
+from eigengossip.simulation.sweep import assumptions
 
 
 def count(text: str | int) -> int:

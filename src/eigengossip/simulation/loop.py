@@ -11,7 +11,7 @@ from eigengossip.simulation.engines.base import Trainer
 from eigengossip.simulation.recipe import Recipe
 from eigengossip.simulation.results import Run
 
-_STRETCH_SECONDS = 0.05  # of training between two chances to stop
+_SLICE_SECONDS = 0.05  # of training between two chances to stop
 
 
 @dataclass
@@ -64,11 +64,11 @@ def train(
     between: Callable[[int], None] = lambda rounds: None,
     pause_every: int | None = None,
 ) -> None:
-    """Train up to each stop that has not been measured yet, and measure it, while that is sound.
+    """Train up to each stop and measure there, until a measurement is not ``sound``.
 
-    ``between`` hears of each stretch of rounds, and may save the run, move it on, or raise to stop
-    it. Stretches follow the clock, but one ends at each multiple of ``pause_every``. The stops may
-    be a generator that looks at the progress.
+    Training goes in slices of about 50 ms, and one ends at each multiple of ``pause_every``.
+    ``between`` is called with the rounds of each slice, and may save the run, skip rounds, or raise
+    to stop it. The stops may be a generator that looks at the progress.
     """
     with np.errstate(all="ignore"):  # Overflow is divergence, which is a result.
         for stop in stops:
@@ -86,9 +86,9 @@ def train(
 
 
 def _advance(engine: Trainer, progress: Progress, most: int) -> int:
-    """Advance by about one stretch, as judged by the pace so far, and return its rounds."""
+    """Advance by about one time slice, as judged by the pace so far, and return its rounds."""
     pace = progress.rounds / (progress.training_seconds or 1)
-    rounds = max(1, min(most, 8 * progress.rounds, int(_STRETCH_SECONDS * pace)))
+    rounds = max(1, min(most, 8 * progress.rounds, int(_SLICE_SECONDS * pace)))
     start = perf_counter()
     progress.sent += engine.advance(rounds)
     progress.training_seconds += perf_counter() - start

@@ -12,7 +12,7 @@ from eigengossip.problems.metrics import NAMES, OPTIONAL
 from eigengossip.problems.task import Task
 
 #: The name of a built-in metric, functions of the parameters by their names, or several of those.
-Wanted: TypeAlias = str | Callable[[Array], float] | Mapping[str, Any] | Iterable[Any]
+MetricsLike: TypeAlias = str | Callable[[Array], float] | Mapping[str, Any] | Iterable[Any]
 #: By name, a user's function, or None for a built-in metric.
 Measures: TypeAlias = dict[str, Callable[[Array], float] | None]
 
@@ -21,23 +21,23 @@ _COLUMNS |= {"epoch", "seconds", "nodes", "seeds", "engine", "label", "options"}
 _COLUMNS |= {"noise_gain", "algorithm_noise_gain"}
 
 
-def measures_of(wanted: Wanted | None) -> Measures:
+def measures_of(given: MetricsLike | None) -> Measures:
     """Return the metrics by name.
 
     >>> list(measures_of(["gradient-norm", {"top": max}, min]))
     ['gradient_norm', 'top', 'min']
     """
-    if isinstance(wanted, str):
+    if isinstance(given, str):
         names = (
             choice("metric", it, [k.replace("_", "-") for k in (*OPTIONAL, *NAMES)])
-            for it in wanted.split(",")
+            for it in given.split(",")
         )
         return {name: None for it in names if (name := it.replace("-", "_")) in OPTIONAL}
-    if callable(wanted):
-        return measures_of({getattr(wanted, "__name__", None): wanted})
-    if not isinstance(wanted, Mapping):
-        return {k: v for each in wanted or () for k, v in measures_of(each).items()}
-    for name, function in wanted.items():
+    if callable(given):
+        return measures_of({getattr(given, "__name__", None): given})
+    if not isinstance(given, Mapping):
+        return {k: v for each in given or () for k, v in measures_of(each).items()}
+    for name, function in given.items():
         if not isinstance(name, str) or name == "<lambda>" or not callable(function):
             raise ValueError(
                 "Give each metric a name and a function, as in {'norm': np.linalg.norm}."
@@ -46,7 +46,7 @@ def measures_of(wanted: Wanted | None) -> Measures:
             raise ValueError(
                 f"The results have a column {name} already; call your metric otherwise."
             )
-    return dict(wanted)
+    return dict(given)
 
 
 def measured(measures: Measures, task: Task, state: dict[str, Array], t: int) -> dict[str, float]:

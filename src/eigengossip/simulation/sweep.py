@@ -4,14 +4,17 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+from eigengossip.gossip.core import Gossip
 from eigengossip.io.display import html_table, picked
 from eigengossip.io.fingerprints import fingerprint
 from eigengossip.problems.metrics import NAMES
+from eigengossip.problems.task import Problem
 from eigengossip.simulation.results import Run, Summary
 from eigengossip.simulation.targets import Target
-from eigengossip.simulation.tuning import Difference, Row, differences
+from eigengossip.simulation.tuning import Difference, RunGroup, differences
 from eigengossip.theory.analysis import Analysis
 
 
@@ -57,16 +60,16 @@ class Sweep:
 
     def summary(self) -> list[Summary]:
         """Return one row for each topology, algorithm and point of the grid, at its best."""
-        return [row.summary for row in self._rows()]
+        return [row.summary for row in self._rows]
 
     def best_runs(self) -> list[list[Run]]:
         """Return the runs behind each row of `summary`, one for each seed."""
-        return [row.best for row in self._rows()]
+        return [row.best for row in self._rows]
 
     def advice(self) -> list[str]:
         """Return what to watch out for in the summary, each remark with the rows it is true of."""
         subjects: dict[str, dict[str, None]] = {}
-        for row in self._rows():
+        for row in self._rows:
             for remark in row.remarks():
                 subjects.setdefault(remark, {})[row.summary.label] = None
         return [f"{remark} ({'; '.join(labels)})." for remark, labels in subjects.items()]
@@ -79,8 +82,9 @@ class Sweep:
             places = {"round": run.curve.rounds, "bytes_sent": run.bytes_sent}
             more = {"epoch": run.curve.rounds / run.rounds_per_epoch, "seconds": run.seconds}
             places |= {key: it for key, it in more.items() if not math.isnan(it[0])}
-            for k, metrics in enumerate(run.curve.points().values()):
-                yield row | {key: it[k].item() for key, it in places.items()} | metrics.named()
+            columns = places | run.curve.named()
+            for values in zip(*(it.tolist() for it in columns.values()), strict=True):
+                yield row | dict(zip(columns, values, strict=True))
 
     def differences(self, versus: str, metric: str = "train_loss") -> list[Difference]:
         """Return each row's final metric, or cost of the target, less that of its counterpart.
@@ -88,7 +92,7 @@ class Sweep:
         ``versus`` is an algorithm, a topology, or an option such as ``every=10``. The counterpart
         is the row that has it, and is otherwise the same. The two are paired seed by seed.
         """
-        return differences(self._rows(), versus, metric)
+        return differences(self._rows, versus, metric)
 
     def retuned(self, *, tune_by: str | None = None, target: str | None = None) -> "Sweep":
         """Return the same runs, judged by another metric or another target."""
@@ -117,14 +121,15 @@ class Sweep:
             notes=tuple(dict.fromkeys(self.notes + other.notes)),
         )
 
-    def _rows(self) -> list[Row]:
+    @cached_property
+    def _rows(self) -> list[RunGroup]:
         """Group the runs that differ in nothing but their seed and what is tuned."""
         tuned, target, rows = list(self.settings.get("tune", ())), self.target, defaultdict(list)
         for run in self.runs:
             fixed = [(key, value) for key, value in run.options.items() if key not in tuned]
             rows[run.given or (run.topology, run.algorithm), *fixed].append(run)
         by = self.settings.get("tune_by", "train_loss")
-        return [Row(runs, tuned, by, target, self.analyses) for runs in rows.values()]
+        return [RunGroup(runs, tuned, by, target, self.analyses) for runs in rows.values()]
 
     def _repr_html_(self) -> str:
         rows = [row.as_dict() for row in self.summary()]
@@ -133,11 +138,7 @@ class Sweep:
         if any(row["algorithm"] != "dsgd" for row in rows):
             keys += ["algorithm_noise_gain", "algorithm_noise_gain_error"]
         keys += ["outer"] * any(row["outer"] for row in rows)
-        keys += [
-            "step_size",
-            "status",
-            *(f"{name}{end}" for name in NAMES for end in ("", "_stderr")),
-        ]
+        keys += ["step_size", "status", *(name + end for name in NAMES for end in ("", "_stderr"))]
         keys += [key for row in self.summary() for key in row.extra]
         said = "Final values at the best learning rate, with standard errors over seeds."
         return html_table(({k: row.get(k) for k in keys} for row in rows), said, *self.advice())
@@ -145,3 +146,9 @@ class Sweep:
     def __repr__(self) -> str:
         stopped = "" if self.complete else ", stopped early"
         return f"Sweep({len(self.runs)} runs of {', '.join(self.analyses)}{stopped})"
+
+
+def assumptions(gossips: list[Gossip], problem: Problem | None) -> list[str]:
+    """Return what was assumed in reading the inputs, which the notes of a sweep start with."""
+    notes = [f"{gossip.name}: {note}" for gossip in gossips for note in gossip.notes]
+    return [*(problem.notes if problem else ()), *notes]

@@ -28,8 +28,8 @@ class Difference(NamedTuple):
     seeds: int
 
 
-class Row:
-    """The runs among which one setting is chosen.
+class RunGroup:
+    """The runs of one row of the summary, among which the best setting is chosen.
 
     Attributes
     ----------
@@ -63,15 +63,12 @@ class Row:
         self.best = min(stable, key=rank, default=fallback)
 
     @property
-    def traits(self) -> dict[str, Any]:
-        """What tells it from the other rows."""
+    def fixed(self) -> dict[str, Any]:
+        """Its topology, its algorithm and the options that are not tuned."""
         run = self.best[0]
-        names = zip(
-            ("topology", "algorithm"), run.given or (run.topology, run.algorithm), strict=True
-        )
-        return dict(names) | {
-            k: value for k, value in run.options.items() if k not in self._keys[1:]
-        }
+        topology, algorithm = run.given or (run.topology, run.algorithm)
+        options = {key: value for key, value in run.options.items() if key not in self._keys[1:]}
+        return {"topology": topology, "algorithm": algorithm} | options
 
     def by_seed(self, metric: str) -> dict[int, float]:
         """Return a final value of the best setting for each seed, unless that has diverged."""
@@ -163,11 +160,11 @@ def final_values(run: Run, target: Target | None) -> dict[str, float]:
     return values
 
 
-def differences(rows: list[Row], versus: str, metric: str) -> list[Difference]:
+def differences(rows: list[RunGroup], versus: str, metric: str) -> list[Difference]:
     """See `Sweep.differences`."""
 
-    def names(row: Row) -> dict[str, str]:
-        own = row.traits
+    def names(row: RunGroup) -> dict[str, str]:
+        own = row.fixed
         return {str(v): k for k, v in own.items() if k in ("topology", "algorithm", "faults")} | {
             option_text(key, value): key for key, value in own.items()
         }
@@ -183,15 +180,15 @@ def differences(rows: list[Row], versus: str, metric: str) -> list[Difference]:
         raise ValueError(f"No row has {versus} to compare with; choose from {'; '.join(known)}.")
     free, found = {names(references[0])[versus], "topology", "algorithm"}, []
     for row in (row for row in rows if row not in references):
-        own = row.traits
+        own = row.fixed
         alike = [
             it
             for it in references
-            if all(own.get(k, v) == v for k, v in it.traits.items() if k not in free)
+            if all(own.get(k, v) == v for k, v in it.fixed.items() if k not in free)
         ]
         if not alike:
             continue
-        other = max(alike, key=lambda it: len(own.items() & it.traits.items()))
+        other = max(alike, key=lambda it: len(own.items() & it.fixed.items()))
         ours, theirs = row.by_seed(metric), other.by_seed(metric)
         gaps = np.array([ours[seed] - theirs[seed] for seed in ours if seed in theirs])
         mean, error = (

@@ -7,14 +7,21 @@ import numpy as np
 
 from eigengossip.algorithms.rows import prefixed, within
 from eigengossip.core.arrays import Array
-from eigengossip.io.files import arrays_of, replacing
+from eigengossip.io.files import replacing
 from eigengossip.problems.metrics import NAMES, Metrics
 from eigengossip.simulation.engines.base import Engine
 from eigengossip.simulation.loop import Progress
 from eigengossip.simulation.recipe import Recipe
 from eigengossip.simulation.storage.formats import CHECKPOINT, writing
 
+#: The subfolder for what is needed only until a sweep ends.
+CHECKPOINTS = "checkpoints"
 _STATE = "state."
+
+
+def checkpoint_file(folder: Path, key: str) -> Path:
+    """Return the path of a run's checkpoint, which holds in other processes too."""
+    return folder.absolute() / CHECKPOINTS / f"{key}.npz"
 
 
 @dataclass
@@ -25,13 +32,15 @@ class Checkpoint:
     interval: float
     _saved_at: float = 0.0
 
+    def reachable(self) -> bool:
+        """Return whether this machine sees its folder."""
+        return self.path.parent.is_dir()
+
     def resume(self, engine: Engine, recipe: Recipe) -> Progress:
         """Restore the engine if the file exists, and return how far it had come."""
         if not self.path.exists():
             return Progress()
-        with CHECKPOINT.reading(self.path):
-            arrays = arrays_of(self.path)
-            CHECKPOINT.check(self.path, arrays["format"].item(), arrays["version"].item())
+        with CHECKPOINT.reading(self.path) as arrays:
             names = arrays["metrics"].tolist() if "metrics" in arrays else NAMES
             points = {
                 int(t): Metrics.of(dict(zip(names, values, strict=False)))

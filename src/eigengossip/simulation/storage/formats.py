@@ -7,15 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from eigengossip.io.files import strict_json, text_of, write_text
-from eigengossip.problems.metrics import NAMES, Curve, Metrics
-from eigengossip.simulation.results import Run
-
-
-class _VersionError(ValueError):
-    pass
+from eigengossip.io.files import arrays_of, strict_json, text_of, write_text
 
 
 class Format(NamedTuple):
@@ -25,31 +17,21 @@ class Format(NamedTuple):
     version: int
     remedy: str
 
-    def check(self, path: Path, name: object, version: object) -> None:
-        """Refuse another kind of file, or one from a later release."""
-        if name != self.name or version not in range(1, self.version + 1):
-            raise _VersionError(
-                f"{path} is {name} of version {version}, and this release reads {self.name} up "
-                f"to version {self.version}; check the path, or upgrade eigengossip."
-            )
-
     @contextmanager
-    def reading(self, path: Path) -> Iterator[None]:
-        """Report whatever goes wrong in decoding as damage to the file."""
+    def reading(self, path: Path) -> Iterator[dict[str, Any]]:
+        """Yield the contents of a JSON or ``.npz`` file. A failure to decode them is damage."""
         try:
-            yield
-        except _VersionError:
-            raise
+            document: Any = arrays_of(path) if path.suffix == ".npz" else json.loads(text_of(path))
+            name, version = document["format"], document["version"]
+            if name == self.name and version in range(1, self.version + 1):
+                yield document
+                return
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"{path} is damaged or is no {self.name}; {self.remedy}.") from error
-
-    @contextmanager
-    def document(self, path: Path) -> Iterator[dict[str, Any]]:
-        """Yield the contents of a JSON file, to be decoded."""
-        with self.reading(path):
-            document = json.loads(text_of(path))
-            self.check(path, document["format"], document["version"])
-            yield document
+        raise ValueError(
+            f"{path} is {name} of version {version}, and this release reads {self.name} up "
+            f"to version {self.version}; check the path, or upgrade eigengossip."
+        )
 
     def write(self, path: Path, document: dict[str, Any]) -> None:
         """Write a JSON file."""
@@ -58,7 +40,6 @@ class Format(NamedTuple):
 
 
 SWEEP = Format("eigengossip.sweep", 3, "run the same simulation again to rewrite it")
-_OF_SWEEPS = "outer", "rounds_of_bytes", "rounds_of_seconds"  # which the file of a run lacks
 RUN = Format("eigengossip.run", 2, "delete it to have that run done again")
 CHECKPOINT = Format("eigengossip.checkpoint", 2, "delete it to start that run afresh")
 
@@ -75,38 +56,6 @@ def writing(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def spelt(value: Any) -> Any:
+def inf_as_text(value: Any) -> Any:
     """Write infinity as text, since JSON has no number for it and null means missing."""
     return str(value) if isinstance(value, float) and math.isinf(value) else value
-
-
-def parameters_file(folder: Path, key: str) -> Path:
-    """Return where a run's final parameters are kept."""
-    return folder / "runs" / f"{key}.npy"
-
-
-def encode_run(run: Run) -> dict[str, Any]:
-    """Return a run as plain values, without its parameters."""
-    columns = {"rounds": run.curve.rounds} | run.curve.named()
-    curve = {name: list(map(spelt, values.tolist())) for name, values in columns.items()}
-    fields = {key: spelt(value) for key, value in vars(run).items() if key != "parameters"}
-    fields = {key: it for key, it in fields.items() if it or key not in _OF_SWEEPS}
-    return fields | {"curve": curve}
-
-
-def decode_run(entry: dict[str, Any], parameters: Path | None) -> Run:
-    """Undo `encode_run`, given the file of the parameters. Version 1 has no test loss."""
-    columns = dict(entry["curve"])
-    rounds = np.array(columns.pop("rounds"), int).tolist()
-    names = list(dict.fromkeys([*NAMES[:4], *columns]))
-    rows = np.array([columns[name] for name in names], float).T
-    points = (Metrics.of(dict(zip(names, row, strict=True))) for row in rows)
-    decoded: dict[str, Any] = {
-        "curve": Curve.of(dict(zip(rounds, points, strict=True))),
-        **{key: tuple(entry.get(key, ())) for key in ("given", *_OF_SWEEPS[1:])},
-        "parameters": parameters and np.load(parameters),
-    }
-    decoded |= {key: entry.get(key) or math.nan for key in ("modelled_seconds", "rounds_per_epoch")}
-    if entry.get("algorithm_noise_gain") == "inf":
-        decoded["algorithm_noise_gain"] = math.inf
-    return Run(**entry | decoded)

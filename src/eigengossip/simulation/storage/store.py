@@ -1,21 +1,19 @@
-"""A sweep's results: one versioned JSON file that holds them all, and two tables."""
+"""A sweep's folder: its lock, one versioned JSON file with all its results, and two tables."""
 
 import math
 import shlex
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, fields
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 from eigengossip.io.files import PathLike, text_of, write_csv, write_text
-from eigengossip.simulation.storage.formats import (
-    SWEEP,
-    decode_run,
-    encode_run,
-    parameters_file,
-    spelt,
-    writing,
-)
+from eigengossip.simulation.results import Run
+from eigengossip.simulation.storage.checkpoint import CHECKPOINTS
+from eigengossip.simulation.storage.formats import SWEEP, inf_as_text, writing
+from eigengossip.simulation.storage.runs import decode_run, encode_run, parameters_file
 from eigengossip.simulation.sweep import Sweep
 from eigengossip.theory.analysis import Analysis
 
@@ -25,12 +23,42 @@ FILES = (
     *("summary.csv", "summary.md", "summary.tex", "sweep.json", "provenance.txt"),
 )
 _UNBOUNDED = ("noise_gain", "gap_bound", "algorithm_noise_gain")
+_SCRATCH = "." + 32 * "[0-9a-f]" + ".*"  # what `replacing` leaves if its process is killed
 
 
-def make_room(folder: Path, fingerprint: str) -> Path | None:
+@contextmanager
+def locked(out: PathLike) -> Iterator[Path]:
+    """Create the folder and lock it, which shows before any training that it can be written to."""
+    from filelock import FileLock, Timeout
+
+    folder = Path(out).expanduser()
+    parts = folder, folder / "runs", folder / CHECKPOINTS
+    lock = FileLock(folder / "runs" / ".lock", timeout=0)
+    with writing(folder):
+        for part in parts:
+            part.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise ValueError(
+                f"Another simulation is writing into {folder}; wait for it to end, or choose "
+                "another folder."
+            ) from None
+    try:
+        for leftover in [path for part in parts for path in part.glob(_SCRATCH)]:
+            leftover.unlink(missing_ok=True)
+        yield folder
+    finally:
+        lock.release()
+
+
+def move_other_results(folder: Path, fingerprint: str) -> Path | None:
     """Move the results of any other sweep into a subfolder, and return that."""
+    with suppress(OSError, ValueError), SWEEP.reading(folder / "sweep.json") as document:
+        if document["fingerprint"] == fingerprint:
+            return None
     present = [path for name in FILES if (path := folder / name).exists()]
-    if not present or same_sweep(folder, fingerprint):
+    if not present:
         return None
     earlier = next(path for k in count(1) if not (path := folder / f"earlier-{k}").exists())
     with writing(folder):
@@ -40,19 +68,19 @@ def make_room(folder: Path, fingerprint: str) -> Path | None:
     return earlier
 
 
-def same_sweep(folder: Path, fingerprint: str) -> Sweep | None:
-    """Return the sweep that the folder holds, if it has this fingerprint."""
+def stored_runs(folder: Path, fingerprint: str) -> tuple[Run, ...]:
+    """Return the runs in the folder's results, if those can be read and have this fingerprint."""
     try:
         sweep = load_sweep(folder)
     except (OSError, ValueError):
-        return None
-    return sweep if sweep.fingerprint == fingerprint else None
+        return ()
+    return sweep.runs if sweep.fingerprint == fingerprint else ()
 
 
 def save(sweep: Sweep, folder: Path, keys: list[str]) -> None:
     """Write a sweep that has at least one run, given the key of each."""
     analyses = {
-        name: analysis and {key: spelt(value) for key, value in asdict(analysis).items()}
+        name: analysis and {key: inf_as_text(value) for key, value in asdict(analysis).items()}
         for name, analysis in sweep.analyses.items()
     }
     rows = sweep.curves()
@@ -66,7 +94,8 @@ def save(sweep: Sweep, folder: Path, keys: list[str]) -> None:
             encode_run(run) | ({} if run.parameters is None else {"parameters": key})
             for run, key in zip(sweep.runs, keys, strict=True)
         ]
-        SWEEP.write(folder / "sweep.json", vars(sweep) | {"analyses": analyses, "runs": runs})
+        document = {field.name: getattr(sweep, field.name) for field in fields(sweep)}
+        SWEEP.write(folder / "sweep.json", document | {"analyses": analyses, "runs": runs})
         write_csv(folder / "curves.csv", list(first), map(dict.values, chain([first], rows)))
         header = list(dict.fromkeys(chain(*summaries)))
         write_csv(folder / "summary.csv", header, (map(row.get, header) for row in summaries))
@@ -99,7 +128,7 @@ def load_sweep(path: PathLike) -> Sweep:
         raise FileNotFoundError(
             f"There is no {path}; give the folder of a simulation, or run a killed one again."
         )
-    with SWEEP.document(path) as document:
+    with SWEEP.reading(path) as document:
         analyses = {
             name: entry
             and Analysis(**entry | {k: math.inf for k in _UNBOUNDED if entry.get(k) == "inf"})

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
-from eigengossip.simulation.sweeps import worker
+from eigengossip.simulation.sweeps.worker import Payload, loaded
 
 try:
     from distributed import Client, KilledWorker, Security, WorkerPlugin
@@ -20,28 +20,24 @@ except ImportError as error:
 _CONNECT_SECONDS = 10
 
 
-class _Delivery(WorkerPlugin):
+class _ProblemPlugin(WorkerPlugin):
     """The scheduler hands this to each worker once, and to any that joins or restarts later."""
 
-    def __init__(self, parcel: worker.Parcel, client: str) -> None:
-        self.name, self._parcel = f"eigengossip-{parcel.sweep}@{client}", parcel
+    def __init__(self, payload: Payload, client: str) -> None:
+        self.name, self._payload = f"eigengossip-{payload.sweep}@{client}", payload
 
     def setup(self, worker: Any) -> None:
         ended = self._ended = threading.Event()
-        self._parcel.open(lambda: not ended.is_set())
+        self._payload.load(lambda: not ended.is_set())
 
     def teardown(self, worker: Any) -> None:
         self._ended.set()
-        _forget(self._parcel.sweep)
-
-
-def _forget(sweep: str) -> None:
-    worker.held.pop(sweep, None)
+        loaded.pop(self._payload.sweep, None)
 
 
 @contextmanager
-def serving(scheduler: Any, parcel: worker.Parcel) -> Iterator[Executor]:
-    """Yield an executor on a client or an address, whose workers hold the enclosed problem."""
+def serving(scheduler: Any, payload: Payload) -> Iterator[Executor]:
+    """Yield an executor on a client or an address, whose workers have loaded the payload."""
     with ExitStack() as stack:
         client = (
             stack.enter_context(_connect(scheduler)) if isinstance(scheduler, str) else scheduler
@@ -50,8 +46,8 @@ def serving(scheduler: Any, parcel: worker.Parcel) -> Iterator[Executor]:
         if not client.nthreads():
             warnings.warn("The scheduler has no workers yet, so the sweep waits.", stacklevel=2)
         _drop_abandoned(client)
-        delivery = _Delivery(parcel, client.id)
-        client.register_plugin(delivery)
+        plugin = _ProblemPlugin(payload, client.id)
+        client.register_plugin(plugin)
         try:
             yield client.get_executor(pure=False)
         except KilledWorker as error:
@@ -62,7 +58,7 @@ def serving(scheduler: Any, parcel: worker.Parcel) -> Iterator[Executor]:
         finally:
             if client.status == "running":
                 with suppress(OSError):  # A scheduler that is gone has dropped the plugin too.
-                    client.unregister_worker_plugin(delivery.name)
+                    client.unregister_worker_plugin(plugin.name)
 
 
 def _drop_abandoned(client: Any) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -40,10 +40,11 @@ class Job:
     key: str
     recipe: Recipe
     evaluated_at: list[int]
-    problem: int = 0
-    measures: Measures = field(default_factory=dict)
-    stop_at: Target | None = None
-    keep_parameters: bool = False
+    problem: int
+    measures: Measures
+    stop_at: Target | None
+    keep_parameters: bool
+    checkpoint: Checkpoint | None = None
 
     def warm_up(self, problems: Sequence[Problem], threads: int) -> None:
         """Compile the kernels and lay out the data, so that no run is timed doing that."""
@@ -53,18 +54,14 @@ class Job:
             if isinstance(task, LinearTask):
                 engine.evaluate()
 
-    def run(
-        self,
-        problems: Sequence[Problem],
-        threads: int,
-        report: Callable[[int], None],
-        checkpoint: Checkpoint | None = None,
-    ) -> Run:
+    def run(self, problems: Sequence[Problem], threads: int, report: Callable[[int], None]) -> Run:
         """Train, from the checkpoint if there is one.
 
         ``report`` hears of the rounds that are done, and may raise CancelledError to stop the run.
         """
         task, engine = start_engine(problems[self.problem], self.recipe, threads)
+        # A worker that does not see the sweep's folder has nowhere to save a checkpoint.
+        checkpoint = self.checkpoint if self.checkpoint and self.checkpoint.reachable() else None
         progress = checkpoint.resume(engine, self.recipe) if checkpoint else Progress()
         sound, parts = partial(Metrics.sound, ceiling=task.loss_ceiling()), self.recipe.parts
 

@@ -47,6 +47,11 @@ class Variant(NamedTuple):
     problem: int
 
 
+def listed(value: Any) -> list[Any]:
+    """Return a setting that may be one item or several as a list."""
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
 def values_of(given: Values | None, problem: Problems) -> dict[str, list[Any]]:
     """Return each option's distinct values, under the name that Python has for it.
 
@@ -63,15 +68,12 @@ def values_of(given: Values | None, problem: Problems) -> dict[str, list[Any]]:
         key = written if written in _arguments(problem) else _ALIASES.get(key, key)
         if isinstance(values, str):
             values = map(value_of, specs_in(values))
-        listed = [
-            it.item() if isinstance(it, np.generic) else it
-            for it in (values if isinstance(values, Iterable) else [values])
-        ]
-        if not listed or not all(isinstance(it, int | float | str) for it in listed):
-            raise ValueError(f"{written} needs a list of numbers or names, not {listed!r}.")
+        own = [it.item() if isinstance(it, np.generic) else it for it in listed(values)]
+        if not own or not all(isinstance(it, int | float | str) for it in own):
+            raise ValueError(f"{written} needs a list of numbers or names, not {own!r}.")
         if key in found:
             raise ValueError(f"{written} is given twice; keep one.")
-        found[key] = list(dict.fromkeys(listed))
+        found[key] = list(dict.fromkeys(own))
     return found
 
 
@@ -103,16 +105,11 @@ def expanded(
             variant = Variant((name, method.name), own, gossip, algorithm, place)
             found[given.name, method.name, str(own)] = variant
     for key in values.keys() - {key for it in found.values() for key in it.options}:
-        known = [
-            *OF_RUNS,
-            "n",
-            *OF_GOSSIP,
-            *variants.options_of(next(iter(problems.values()))),
-            *KEYS,
-        ]
+        of_problems = variants.options_of(next(iter(problems.values())))
+        known = _hyphenated(", ".join([*OF_RUNS, "n", *OF_GOSSIP, *of_problems, *KEYS]))
         raise ValueError(
-            f"No topology, algorithm or problem of this sweep has the option {_spelt(key)}. Some "
-            f"have their own, beside these, as far as they apply: {', '.join(map(_spelt, known))}."
+            f"No topology, algorithm or problem of this sweep has the option {_hyphenated(key)}. "
+            f"Some have their own, beside these, as far as they apply: {known}."
         )
     return list(found.values()), list(problems.values())
 
@@ -135,17 +132,16 @@ def _problems(
     return [*made, *own], problems
 
 
-def _spelt(key: str) -> str:
+def _hyphenated(key: str) -> str:
     return key.replace("_", "-")
 
 
-def _is_function(problem: Problems) -> bool:
-    return callable(problem) and not isinstance(problem, Problem)
-
-
 def _arguments(problem: Any) -> Mapping[str, inspect.Parameter]:
-    listed = inspect.signature(problem).parameters if _is_function(problem) else {}
-    return {k: it for k, it in listed.items() if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)}
+    """Return the named arguments of a function that makes a problem. A problem has none."""
+    if not callable(problem) or isinstance(problem, Problem):
+        return {}
+    found = inspect.signature(problem).parameters
+    return {k: it for k, it in found.items() if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)}
 
 
 def _combinations(values: dict[str, list[Any]], keys: list[str]) -> Iterator[dict[str, Any]]:
@@ -170,6 +166,6 @@ def _reshaped(gossip: Gossip, options: dict[str, Any]) -> Gossip:
         return topology(gossip, **options) if options else gossip
     head, *written = gossip.name.split(",")
     head = f"{head.partition(':')[0]}:{options['n']}" if "n" in options else head
-    added = {_spelt(key): value for key, value in options.items() if key != "n"}
-    kept = [it for it in written if _spelt(it.partition("=")[0].lower()) not in added]
+    added = {_hyphenated(key): value for key, value in options.items() if key != "n"}
+    kept = [it for it in written if _hyphenated(it.partition("=")[0].lower()) not in added]
     return topology(",".join([head, *kept, *(f"{key}={value}" for key, value in added.items())]))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 
 from eigengossip.core.limits import free_memory
-from eigengossip.problems.task import Problem
 from eigengossip.simulation.engines.choice import peak_memory, releases_gil
 from eigengossip.simulation.sweeps.index import RunIndex
 from eigengossip.simulation.sweeps.job import Job
@@ -23,23 +22,18 @@ def default_threads() -> int:
 
 
 def run_here(
-    jobs: Sequence[Job],
-    problems: Sequence[Problem],
-    index: RunIndex,
-    threads: int,
-    tick: Callable[[int], None],
+    jobs: Sequence[Job], index: RunIndex, tick: Callable[[int], None], threads: int
 ) -> None:
     """Run the jobs, calling ``tick`` from this thread with the rounds that are done.
 
-    An error in any job, or Ctrl-C, stops the others within one stretch of rounds.
+    An error in any job, or Ctrl-C, stops the others at their next report.
     """
     from threadpoolctl import threadpool_limits
 
-    room = free_memory() // (
-        2 * max(peak_memory(problems[job.problem], job.recipe) for job in jobs)
-    )
-    free = sum(releases_gil(problems[job.problem], job.recipe) for job in jobs)
-    workers = max(1, min(threads, free, room))
+    problems = index.grid.problems
+    largest = max(peak_memory(problems[job.problem], job.recipe) for job in jobs)
+    parallel = sum(releases_gil(problems[job.problem], job.recipe) for job in jobs)
+    workers = max(1, min(threads, parallel, free_memory() // (2 * largest)))
     done, queue, lock, stop = [0] * workers, iter(jobs), threading.Lock(), threading.Event()
 
     def work(worker: int) -> None:
@@ -54,7 +48,7 @@ def run_here(
             if job is None:
                 return
             after = done[worker] + job.recipe.rounds
-            index.record(job, job.run(problems, threads // workers, report, index.checkpoint(job)))
+            index.record(job, job.run(problems, threads // workers, report))
             done[worker] = after  # A run that diverged has skipped some.
 
     # With one BLAS thread, no sum depends on how many threads there are.

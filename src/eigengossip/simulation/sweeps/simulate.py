@@ -2,34 +2,22 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from eigengossip.algorithms.layout import Layout
-from eigengossip.algorithms.presets import Algorithms, algorithms
+from eigengossip.algorithms.presets import Algorithms
 from eigengossip.algorithms.step_schedules import Schedules
-from eigengossip.core.limits import number, whole
 from eigengossip.gossip.building.build import Topology
-from eigengossip.gossip.building.several import several
-from eigengossip.gossip.core import Gossip
 from eigengossip.io.files import PathLike
-from eigengossip.problems.linear import logistic
-from eigengossip.problems.metrics import NAMES
-from eigengossip.problems.task import Problem
-from eigengossip.simulation.faults.settings import faults_of
-from eigengossip.simulation.measures import Wanted, measures_of
-from eigengossip.simulation.storage.folder import holding
+from eigengossip.simulation.measures import MetricsLike
+from eigengossip.simulation.storage.store import locked
 from eigengossip.simulation.sweep import Sweep
-from eigengossip.simulation.sweeps.grid import Grid, Settings
+from eigengossip.simulation.sweeps.arguments import parse_arguments
+from eigengossip.simulation.sweeps.grid import Grid
 from eigengossip.simulation.sweeps.index import RunIndex
-from eigengossip.simulation.sweeps.options import Problems, Values, expanded, values_of
+from eigengossip.simulation.sweeps.options import Problems, Values
 from eigengossip.simulation.sweeps.pool import default_threads, run_here
-from eigengossip.simulation.sweeps.remote import require_executor, run_remotely
-from eigengossip.simulation.targets import COSTS, Target, criterion
+from eigengossip.simulation.sweeps.remote import run_remotely
 from eigengossip.timing.links import Links
-from eigengossip.timing.rounds import Machines, machines_of
 
 
 class Interrupted(KeyboardInterrupt):
@@ -38,12 +26,6 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, sweep: Sweep) -> None:
         super().__init__(f"stopped after {len(sweep.runs)} runs")
         self.sweep = sweep
-
-
-def assumptions(gossips: list[Gossip], problem: Problem | None) -> list[str]:
-    """Return what was assumed in reading the inputs."""
-    notes = [f"{gossip.name}: {note}" for gossip in gossips for note in gossip.notes]
-    return [*(problem.notes if problem else ()), *notes]
 
 
 def simulate(
@@ -66,7 +48,7 @@ def simulate(
     progress: Callable[[int, int], None] | None = None,
     faults: str | Iterable[str] | None = None,
     epochs: float | None = None,
-    metrics: Wanted | None = None,
+    metrics: MetricsLike | None = None,
     keep_parameters: bool = False,
     grid: Values | None = None,
     tune: Values | None = None,
@@ -152,59 +134,10 @@ def simulate(
     >>> [(row.topology, row.step_size, row.consensus_error > 0) for row in sweep.summary()]
     [('ring:16', 1.0, True), ('complete:16', 1.0, False)]
     """
-    threads = None if threads is None else whole("threads", threads)
-    number("checkpoint_seconds", checkpoint_seconds)
-    gossips, methods = several(topologies), algorithms(algorithm)
-    problem = logistic() if problem is None else problem
-    if executor is not None:
-        require_executor(executor)
-    if rounds is not None and epochs is not None:
-        raise ValueError("A run is counted in rounds or in epochs; give one of them.")
-    rows, tuned = values_of(grid, problem), values_of(tune, problem)
-    if faults:
-        listed = [faults] if isinstance(faults, str) or not isinstance(faults, Iterable) else faults
-        rows["faults"] = list(dict.fromkeys(str(faults_of(it) or "none") for it in listed))
-    twice = rows.keys() & tuned.keys() or (
-        step_size is not None and {"step_size"} & {*rows, *tuned}
-    )
-    if twice:
-        raise ValueError(f"{min(twice)} has two lists of values; keep one.")
-    step_size = tuned.pop("step_size", step_size)
-
-    measures = measures_of(metrics)
-    if clash := measures.keys() & {*rows, *tuned}:
-        raise ValueError(f"{min(clash)} is a metric and an option; call your metric otherwise.")
-    goal = None if target is None else Target.parse(target, [*NAMES, *measures])
-    if not goal and (stop_at_target or "target" in str(tune_by).lower()):
-        raise ValueError("There is no target; give one, as in train_loss<0.1.")
-    criterion(tune_by, [*NAMES, *measures, *COSTS[: 3 if links else 2]])
-    common = Settings(
-        rounds=2000 if rounds is None else rounds,
-        epochs=epochs,
-        batch_size=batch_size,
-        step_size=step_size,
-        step_schedule=step_schedule,
-        weight_decay=weight_decay,
-        dtype=dtype,
-        evaluations=evaluations,
-        measures=measures,
-        stop_at=goal if stop_at_target else None,
-        keep_parameters=bool(keep_parameters),
-        machines=_machines(links, compute, parameters),
-    )
-    variants, problems = expanded(gossips, methods, problem, rows | tuned, shuffle=bool(epochs))
-    options = {"seeds": seeds, "stored": out is not None, "local": executor is None}
-    runs = Grid.of(variants, problems, common, **options)  # type: ignore[arg-type]
-    judged = {"grid": rows, "tune": tuned, "target": goal and str(goal)}
-    judged["tune_by"] = None if tune_by == "train_loss" else tune_by
-    runs.settings.update({key: value for key, value in judged.items() if value})
-    notes = assumptions(gossips, problems[0])
-    if step_size is None and "step_size" not in rows:
-        notes.append(f"No step size was given, so the grid is {runs.describe_grids()}.")
-
-    with nullcontext() if out is None else holding(out, checkpoint_seconds) as folder:
-        index = RunIndex(runs, folder, notes)
-        jobs = index.open()
+    runs = Grid(parse_arguments(locals()))
+    with nullcontext() if out is None else locked(out) as folder:
+        index = RunIndex(runs, folder, checkpoint_seconds)
+        jobs = index.remaining()
         total = sum(job.recipe.rounds for job in jobs)
 
         def tick(done: int) -> None:
@@ -214,9 +147,9 @@ def simulate(
 
         try:
             if jobs and executor is None:
-                run_here(jobs, problems, index, threads or default_threads(), tick)
+                run_here(jobs, index, tick, threads or default_threads())
             elif jobs:
-                run_remotely(jobs, problems, index, threads or 1, tick, executor)
+                run_remotely(jobs, index, tick, threads or 1, executor)
         except KeyboardInterrupt:
             raise Interrupted(index.save()) from None
         except Exception:
@@ -224,20 +157,3 @@ def simulate(
                 index.save()
             raise
         return index.save()
-
-
-def _machines(
-    links: Links | None, compute: float | str | None, parameters: int | None
-) -> Callable[[Problem, int], Machines] | None:
-    """Return what gives the machines for a problem on so many nodes, if there are links."""
-    if (links is None) != (compute is None) or (parameters and links is None):
-        raise ValueError("To model the time, give both links and compute, such as 25ms.")
-    if links is None or compute is None:
-        return None
-
-    def machines(problem: Problem, n: int) -> Machines:
-        size = parameters or problem.task(n, 0, 1, np.dtype(np.float32)).start().shape[1]
-        layout = Layout() if parameters else getattr(problem, "layout", Layout())
-        return replace(machines_of(links, size, compute), layout=layout)
-
-    return machines

@@ -1,21 +1,28 @@
 """What the rounds of a run cost, where some cost more than others."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from eigengossip.algorithms.layout import Layout
 from eigengossip.core.arrays import Array
 from eigengossip.gossip.scripted import Scripted
+from eigengossip.problems.task import Problem
 from eigengossip.simulation.recipe import Recipe
-from eigengossip.timing.rounds import Machines
+from eigengossip.simulation.sweeps.arguments import Arguments
+from eigengossip.simulation.sweeps.job import Job
+from eigengossip.timing.rounds import Machines, machines_of
 
 _MOST_TURNS = 10**6
 
 
-def costs_of(recipe: Recipe, points: list[int], machines: Machines | None) -> dict[str, Any]:
-    """Return the fields of a `Run` that give its bytes and seconds at some rounds."""
-    schedule, gap, found = recipe.gossip.schedule, recipe.traffic.gap, dict[str, Any]()
+def costs_of(job: Job, problem: Problem, given: Arguments) -> dict[str, Any]:
+    """Return the fields of a `Run` that give its bytes and seconds at each evaluation."""
+    recipe, points = job.recipe, job.evaluated_at
+    found: dict[str, Any] = {"modelled_seconds": math.nan, "rounds_of_seconds": ()}
+    schedule, gap = recipe.gossip.schedule, recipe.traffic.gap
     period = _MOST_TURNS if isinstance(schedule, Scripted) else schedule.period or 1
     turns = range(min(period, recipe.rounds // gap + 1)) if period > 1 else ()
 
@@ -29,8 +36,8 @@ def costs_of(recipe: Recipe, points: list[int], machines: Machines | None) -> di
     if turns and (mean := recipe.gossip.n * schedule.degrees().messages):
         counts = [recipe.traffic.hop(turn).degrees()[0] for turn in turns]
         found["rounds_of_bytes"] = in_rounds(np.cumsum(counts) / mean)
-    if machines:
-        machines = _without_stragglers(machines, recipe.faults.stragglers if recipe.faults else 0)
+    if given.links is not None:
+        machines = _machines(recipe, problem, given)
         found["modelled_seconds"] = pace = machines.seconds_per_round(
             recipe.gossip, recipe.algorithm
         )
@@ -41,10 +48,15 @@ def costs_of(recipe: Recipe, points: list[int], machines: Machines | None) -> di
     return found
 
 
-def _without_stragglers(machines: Machines, count: int) -> Machines:
-    """Take the slowest sites for the stragglers, for which nobody waits."""
-    if not count:
+def _machines(recipe: Recipe, problem: Problem, given: Arguments) -> Machines:
+    """Return those on the sweep's links. The slowest are the stragglers, for which nobody waits."""
+    size, layout = given.parameters, Layout()
+    if not size:
+        size = problem.task(recipe.gossip.n, 0, 1, np.dtype(np.float32)).start().shape[1]
+        layout = getattr(problem, "layout", layout)
+    machines = replace(machines_of(given.links, size, given.compute), layout=layout)
+    if not (recipe.faults and recipe.faults.stragglers):
         return machines
-    least = sorted(site.speed for site in machines.links.sites)[count]
+    least = sorted(site.speed for site in machines.links.sites)[recipe.faults.stragglers]
     sites = tuple(replace(it, speed=max(it.speed, least)) for it in machines.links.sites)
     return replace(machines, links=replace(machines.links, sites=sites))

@@ -7,6 +7,12 @@ from eigengossip.algorithms.step_schedules import step_schedule
 from eigengossip.simulation.recipe import Recipe
 
 
+@pytest.fixture(autouse=True)
+def kernels(monkeypatch):
+    """Let these short runs use the kernels of long ones."""
+    monkeypatch.setattr("eigengossip.torch.engine.choice._KERNEL_NUMBERS", 0)
+
+
 @pytest.fixture(scope="session")
 def images():
     """A few of the digits."""

@@ -20,8 +20,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 import eigengossip as eg
 from eigengossip.algorithms.presets import PRESETS
 from eigengossip.simulation.engines.stepwise import StepwiseEngine
-from eigengossip.torch import gpt, lenet, on_device, problem
-from eigengossip.torch.engine import graphs, mixer
+from eigengossip.torch import gpt, lenet, mlp, on_device, problem
+from eigengossip.torch.engine import choice, graphs, mixer
 from eigengossip.torch.models import trials
 
 ALGORITHMS = [
@@ -93,6 +93,16 @@ def test_every_gossip_follows_numpy(gossip, widest, start, recipe, monkeypatch):
     ):
         engine = start(on_device(host, "cpu"), *how, decay=0.1)
         assert_follows_numpy(host, recipe(*how, decay=0.1), engine)
+
+
+@pytest.mark.parametrize("algorithm", ["dsgd", "adam", "diloco,every=2", "ddp,optimizer=adam"])
+def test_a_short_run_without_the_kernels_is_the_same_run(algorithm, images, start, monkeypatch):
+    fused = start(mlp(images), "ring:9", algorithm, decay=0.1)
+    monkeypatch.setattr(choice, "_KERNEL_NUMBERS", 10**9)
+    plain = start(mlp(images), "ring:9", algorithm, decay=0.1)
+    assert type(fused) is not type(plain)
+    assert fused.advance(5) == plain.advance(5)
+    assert_allclose(fused.parameters(), plain.parameters(), atol=1e-9)
 
 
 @pytest.mark.parametrize("at_once", [1, 4])
@@ -279,15 +289,19 @@ def test_python_draws_differ_between_nodes(images, start):
     "algorithm",
     ["dsgd", "local-sgd,every=2", "choco,bits=4", "choco", "diloco,every=2,compress=int4"],
 )
-@pytest.mark.parametrize("linear", [True, False])
-def test_rounds_run_where_no_value_can_be_read(linear, algorithm, images, start, monkeypatch):
-    monkeypatch.setattr(trials, "stacks", lambda *arguments, **options: True)
-    made = on_device(eg.logistic(images), "cpu") if linear else lenet(images)
+@pytest.mark.parametrize("model", ["linear", "lenet", "gpt"])
+def test_rounds_run_where_no_value_can_be_read(model, algorithm, images, start, monkeypatch):
+    monkeypatch.setattr(trials, "can_stack", lambda *arguments, **options: True)
+    made = {
+        "linear": lambda: on_device(eg.logistic(images), "cpu"),
+        "lenet": lambda: lenet(images),
+        "gpt": lambda: gpt(__file__, layers=1, width=8, context=4),
+    }[model]()
     meta = torch.device("meta")
     engine = start(replace(made, device=meta), "ring:4", algorithm)
     engine.advance(2)
-    assert graphs.obstacles(engine._next_round(), meta) == []
-    assert graphs.obstacles(lambda: torch.ones(3).to(meta), meta) != []
+    assert graphs.host_work(engine._next_round(), meta) == []
+    assert graphs.host_work(lambda: torch.ones(3).to(meta), meta) != []
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

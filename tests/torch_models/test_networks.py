@@ -3,7 +3,6 @@
 # ruff: noqa: E402
 
 import copy
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,7 +17,6 @@ from torch.utils.data import TensorDataset
 
 import eigengossip as eg
 from eigengossip.torch import lenet, mlp, problem
-from eigengossip.torch.engine import single
 from eigengossip.torch.models import trials
 
 
@@ -152,7 +150,7 @@ def test_any_grouping_of_nodes_follows_the_twin(model, at_once, images, start, r
 
 
 def ragged():
-    """Large dense layers whose widths fill no whole vector, one of them used twice."""
+    """Dense layers of odd widths, one of them used twice."""
     again = nn.Linear(131, 131, bias=False)
     return nn.Sequential(
         nn.Flatten(), nn.Linear(64, 131), nn.ReLU(), again, nn.Tanh(), again, nn.Linear(131, 10)
@@ -164,9 +162,8 @@ def ragged():
 def test_one_example_at_a_time_follows_the_twin(model, dtype, tolerance, images, start, recipe):
     made = lenet(images) if model is lenet else problem(model, images)
     engine = start(made, batch_size=1, dtype=dtype)
-    with mock.patch.object(single, "_backward", wraps=single._backward) as kernel:
-        engine.advance(4)
-    assert (engine.name, kernel.called) == ("torch-stacked", True)
+    engine.advance(4)
+    assert engine.name == "torch-stacked"
     assert_alike(engine, twin(made, recipe(), sgd, batch_size=1), tolerance)
 
 

@@ -170,6 +170,15 @@ digest = fingerprint(made.identity())
     assert python(code + "print(digest)").stdout.strip() == here["digest"]
 
 
+def test_a_short_run_loads_no_compiler():
+    done = python("""
+import sys, eigengossip as eg, eigengossip.torch as egt
+eg.simulate("ring:3", egt.mlp(), rounds=2, step_size=0.1)
+print(sys.modules.keys() & {"numba", "sympy"})
+""")
+    assert done.stdout == "set()\n"
+
+
 def test_without_pytorch_the_rest_works_and_the_error_names_the_extra():
     done = python("""
 import sys

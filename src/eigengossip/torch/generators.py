@@ -1,4 +1,4 @@
-"""Borrowing PyTorch's global state without leaving a trace in it."""
+"""Using the global random generators and PyTorch's settings, and then restoring them."""
 
 import random
 import threading
@@ -16,8 +16,8 @@ _GLOBAL_STATE = threading.RLock()
 
 
 @contextmanager
-def borrowed(device: torch.device, threads: int | None = None) -> Iterator[None]:
-    """Hold the generators and settings that a model may use, and then put them back.
+def forked_state(device: torch.device, threads: int | None = None) -> Iterator[None]:
+    """Like `torch.random.fork_rng`, for all the generators and settings that a model may use.
 
     They belong to the process, so its threads take turns here.
     """

@@ -22,7 +22,7 @@ from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.simulation.recipe import Recipe, dtype_of, weight_decay_of
 from eigengossip.simulation.results import Run
 from eigengossip.torch.engine.rank import RankTrainer
-from eigengossip.torch.generators import borrowed
+from eigengossip.torch.generators import forked_state
 from eigengossip.torch.models.linear import DeviceProblem, on_device
 from eigengossip.torch.models.neural import NeuralProblem
 from eigengossip.torch.rank_job import Log, RankJob
@@ -123,7 +123,7 @@ def train(
     options = {"timeout": timeout, "survive": survive, "site": site, "sites": sites}
     options |= {"listen": listen, "job": job, "same_batches": True}  # The partition decides.
     rank = RankTrainer(problem, recipe, progress, **options, min_sites=min_sites, settings=facts)
-    with borrowed(problem.device), rank.optimizer.peers.closing_on_error():
+    with forked_state(problem.device), rank.optimizer.peers.closing_on_error():
         work = RankJob(rank, log, folder, checkpoint_rounds, monitor)
         run = replace(work.run(recipe, stops), topology=gossip.name)
     rank.optimizer.close()

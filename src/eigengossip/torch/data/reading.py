@@ -1,9 +1,9 @@
-"""Reading a PyTorch ``Dataset`` reproducibly, even one that augments at random."""
+"""A split of examples, and reading a PyTorch ``Dataset`` into one, even if it augments them."""
 
 import hashlib
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.draws import Purpose
 from eigengossip.core.limits import require_memory
 from eigengossip.core.tensors import CPU
-from eigengossip.torch.generators import borrowed, reseed
+from eigengossip.torch.generators import forked_state, reseed
 
 #: Inputs of more bytes than this are read when they are needed.
 MOST_HELD_BYTES = 2**31
@@ -27,44 +27,59 @@ class Reader:
     dataset: Any
     positions: Indices
 
-    def taken(self, examples: Indices) -> "Reader":
-        """Return a reader of fewer examples."""
-        return replace(self, positions=self.positions[examples])
-
     def read(
         self, examples: Indices, seed: int, purpose: Purpose, *counters: int
     ) -> tuple[Array, Array]:
         """Return inputs and targets, with any augmentation drawn from this stream."""
-        with borrowed(CPU):
+        with forked_state(CPU):
             reseed(CPU, seed, purpose, *counters)
             pairs = [_example(self.dataset, k) for k in self.positions[examples].ravel().tolist()]
         inputs, targets = zip(*pairs, strict=True)
-        _require_alike(inputs)
-        _require_alike(targets)
-        return (
-            np.stack(inputs).reshape(*examples.shape, *inputs[0].shape),
-            np.stack(targets).reshape((*examples.shape, *targets[0].shape)),
-        )
+        return _stacked(inputs, examples.shape), _stacked(targets, examples.shape)
 
 
-class Survey(NamedTuple):
-    """What one pass over a data set found. There is a reader only if training needs one."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Split:
+    """The training or the test examples.
 
-    first: Array
-    inputs: Array | None
+    Attributes
+    ----------
+    shape
+        Of one input.
+    held
+        All the inputs, or None if they are too large to hold.
+    scale
+        The held number that stands for 1, or None if integers must stay integers.
+    reader
+        Where inputs come from that are not held, or are different at each reading.
+    digest
+        Tells examples that are not held from others.
+    """
+
+    shape: tuple[int, ...]
+    held: Array | None
     targets: Array
-    digest: str
-    reader: Reader | None
-    notes: tuple[str, ...]
+    scale: int | None
+    reader: Reader | None = None
+    digest: str = ""
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def subset(self, examples: Indices) -> "Split":
+        """Return some of the examples."""
+        held = None if self.held is None else self.held[examples]
+        reader = self.reader and replace(self.reader, positions=self.reader.positions[examples])
+        return replace(self, held=held, targets=self.targets[examples], reader=reader)
 
 
-def survey(dataset: Any) -> Survey:
-    """Read and check every example, and hold the inputs unless they are too large."""
+def read_dataset(dataset: Any) -> tuple[Split, tuple[str, ...]]:
+    """Read and check every example, and return them with notes for the user."""
     if not hasattr(dataset, "__len__") or not (count := len(dataset)):
         raise ValueError("The Dataset is empty or has no length; give it examples and __len__.")
     reader = Reader(dataset, np.arange(count))
     probes = np.linspace(0, count - 1, _PROBES).astype(np.int64)
-    once, again, otherwise = (reader.read(probes, seed, Purpose.EVALUATION) for seed in (0, 0, 1))
+    once, again, reseeded = (reader.read(probes, seed, Purpose.EVALUATION) for seed in (0, 0, 1))
     first, held = once[0][0, ...], None
     if first.nbytes * count <= MOST_HELD_BYTES:
         require_memory(2 * first.nbytes * count, "Holding the Dataset", "use a Subset of it")
@@ -85,7 +100,7 @@ def survey(dataset: Any) -> Survey:
             held[examples] = block[0]
 
     notes: tuple[str, ...] = ()
-    repeatable, varies = _same(once, again), not _same(once, otherwise)
+    repeatable, varies = _same(once, again), not _same(once, reseeded)
     if not repeatable:
         notes = (
             "The Dataset has a random generator of its own, so runs on it do not repeat exactly; "
@@ -96,7 +111,9 @@ def survey(dataset: Any) -> Survey:
             "The Dataset is random, so training reads it afresh and evaluation uses one draw.",
         )
     needed = reader if varies or held is None else None
-    return Survey(first, held, np.concatenate(targets), digest.hexdigest(), needed, notes)
+    scale = 1 if first.dtype.kind == "f" else None
+    split = Split(first.shape, held, np.concatenate(targets), scale, needed, digest.hexdigest())
+    return split, notes
 
 
 def _same(one: tuple[Array, Array], other: tuple[Array, Array]) -> bool:
@@ -128,9 +145,15 @@ def _numbers(value: Any, position: int) -> Array:
     )
 
 
+def _stacked(arrays: tuple[Array, ...], shape: tuple[int, ...]) -> Array:
+    _require_alike(arrays)
+    return np.stack(arrays).reshape(shape + arrays[0].shape)
+
+
 def _require_alike(arrays: tuple[Array, ...]) -> None:
-    if len(forms := {f"{array.dtype} {array.shape}" for array in arrays}) > 1:
+    if len(forms := {(array.dtype, array.shape) for array in arrays}) > 1:
+        first, second, *_ = sorted(f"{dtype} {shape}" for dtype, shape in forms)
         raise ValueError(
-            f"The Dataset's examples differ in shape or type ({' and '.join(sorted(forms)[:2])}); "
+            f"The Dataset's examples differ in shape or type ({first} and {second}); "
             "pad, crop or convert them to match."
         )

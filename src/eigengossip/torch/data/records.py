@@ -48,8 +48,12 @@ def as_pairs(data: Any, *, causal: bool) -> Any:
     return Records(data, causal) if isinstance(first_of(data), Mapping) else data
 
 
+def is_indexed(data: Any) -> bool:
+    """Return whether data are a list of examples, or a map-style data set."""
+    plain = isinstance(data, str | bytes | tuple | Mapping) or hasattr(data, "__array__")
+    return not plain and hasattr(data, "__getitem__") and hasattr(data, "__len__")
+
+
 def first_of(data: Any) -> Any:
-    """Return the first example of a list or a map-style data set, or else None."""
-    plain = isinstance(data, str | tuple | Mapping) or hasattr(data, "__array__")
-    indexed = not plain and hasattr(data, "__getitem__") and hasattr(data, "__len__")
-    return data[0] if indexed and len(data) else None
+    """Return the first example of such data, or else None."""
+    return data[0] if is_indexed(data) and len(data) else None

@@ -6,50 +6,16 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
-from eigengossip.core.arrays import Array, Indices
+from eigengossip.core.arrays import Array
 from eigengossip.problems.data.dataset import NO_TEST, Examples, _split
 from eigengossip.problems.data.load import load_for
 from eigengossip.problems.partitions import Partition
-from eigengossip.torch.data.reading import Reader, survey
+from eigengossip.torch.data.reading import Split, read_dataset
+from eigengossip.torch.data.records import is_indexed
 
 _CHANNELS = 1, 3, 4
 #: An evaluation reads as many tokens as give so many logits, within two limits.
 _LOGITS, _FEWEST_TOKENS, _MOST_TOKENS = 2**26, 2**12, 2**16
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Split:
-    """The training or the test examples.
-
-    Attributes
-    ----------
-    shape
-        Of one input.
-    held
-        All the inputs, or None if they are too large to hold.
-    scale
-        The held number that stands for 1, or None if integers must stay integers.
-    reader
-        Where inputs come from that are not held, or are different at each reading.
-    digest
-        Tells examples that are not held from others.
-    """
-
-    shape: tuple[int, ...]
-    held: Array | None
-    targets: Array
-    scale: int | None
-    reader: Reader | None = None
-    digest: str = ""
-
-    def __len__(self) -> int:
-        return len(self.targets)
-
-    def taken(self, examples: Indices) -> "Split":
-        """Return some of the examples."""
-        held = None if self.held is None else self.held[examples]
-        reader = self.reader and self.reader.taken(examples)
-        return replace(self, held=held, targets=self.targets[examples], reader=reader)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -92,19 +58,24 @@ class Splits:
         """Return the examples, or their digests, and any limit on those that are evaluated."""
         limit = [self.evaluated] if self.evaluated and not self.text else []
         return limit + [
-            (
-                split.digest or (split.held, split.targets),
-                len(split),
-                split.scale,
-                bool(split.reader),
-            )
-            for split in (self.train, self.test)
+            (it.digest or (it.held, it.targets), len(it), it.scale, bool(it.reader))
+            for it in (self.train, self.test)
         ]
 
 
 def evaluated_examples(labels: int, classes: int) -> int:
     """Return how many examples an evaluation reads, if each has so many labels."""
     return -(-min(max(_LOGITS // classes, _FEWEST_TOKENS), _MOST_TOKENS) // labels)
+
+
+def hold_out(split: Split, noun: str) -> tuple[Split, Split, str]:
+    """Return the examples to train on, a fixed fifth to test on, and a note that says so."""
+    train, test = map(split.subset, _split(len(split)))
+    return (
+        train,
+        test,
+        f"A fixed {len(test):,} of the {len(split):,} {noun} are held out for testing.",
+    )
 
 
 def splits(data: Any, test_data: Any, partition: Partition) -> Splits:
@@ -117,7 +88,7 @@ def splits(data: Any, test_data: Any, partition: Partition) -> Splits:
             "use a Dataset with __getitem__ and __len__."
         )
     if _is_map_style(data) and (test_data is None or _is_map_style(test_data)):
-        return _from_torch(data, test_data, hold_out=not partition.given)
+        return _from_torch(data, test_data, partition)
     if test_data is not None:
         if not all(isinstance(part, tuple | list) and len(part) == 2 for part in (data, test_data)):
             raise ValueError(
@@ -129,19 +100,16 @@ def splits(data: Any, test_data: Any, partition: Partition) -> Splits:
         raise ValueError("simulate draws the minibatches, so give loader.dataset, not the loader.")
     loaded = load_for(partition, data)
     classes = len(loaded.classes) if loaded.classes else None
-    train = _held(loaded.train)
-    test = _held(loaded.test) if loaded.has_test else train
+    train = _from_arrays(loaded.train)
+    test = _from_arrays(loaded.test) if loaded.has_test else train
     return Splits(loaded.name, train, test, classes, loaded.notes)
 
 
 def _is_map_style(data: Any) -> bool:
-    if isinstance(data, Dataset):
-        return True
-    plain = isinstance(data, str | bytes | tuple | list | dict) or hasattr(data, "__array__")
-    return not plain and hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    return isinstance(data, Dataset) or (is_indexed(data) and not isinstance(data, list))
 
 
-def _held(examples: Examples) -> Split:
+def _from_arrays(examples: Examples) -> Split:
     """Give images the shape ``(channels, H, W)``."""
     inputs = examples.stored
     if inputs.ndim == 3:
@@ -151,18 +119,15 @@ def _held(examples: Examples) -> Split:
     return Split(inputs.shape[1:], inputs, examples.targets, examples.scale)
 
 
-def _from_torch(data: Any, test_data: Any, *, hold_out: bool) -> Splits:
-    train, notes = _surveyed(data)
-    if test_data is None and not hold_out:
+def _from_torch(data: Any, test_data: Any, partition: Partition) -> Splits:
+    train, notes = read_dataset(data)
+    if test_data is not None:
+        test, _ = read_dataset(test_data)
+    elif partition.given:  # It numbers all of the examples.
         test, notes = train, (*notes, NO_TEST)
-    elif test_data is None:
-        kept, held_out = _split(len(train))
-        notes += (
-            f"A fixed {len(held_out):,} of the {len(train):,} examples are held out for testing.",
-        )
-        train, test = train.taken(kept), train.taken(held_out)
     else:
-        test, _ = _surveyed(test_data)
+        train, test, note = hold_out(train, "examples")
+        notes += (note,)
     forms = {(s.shape, s.scale, s.targets.shape[1:], s.targets.dtype.kind) for s in (train, test)}
     if len(forms) > 1:
         raise ValueError(
@@ -178,10 +143,3 @@ def _from_torch(data: Any, test_data: Any, *, hold_out: bool) -> Splits:
         if evaluated := most if len(train) > most else None:
             notes += (f"Losses are estimates, from fixed samples of up to {most:,} examples.",)
     return Splits(type(data).__name__, train, test, classes, notes, evaluated=evaluated)
-
-
-def _surveyed(dataset: Any) -> tuple[Split, tuple[str, ...]]:
-    found = survey(dataset)
-    scale = 1 if found.first.dtype.kind == "f" else None
-    split = Split(found.first.shape, found.inputs, found.targets, scale, found.reader, found.digest)
-    return split, found.notes

@@ -6,10 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from eigengossip.core.arrays import Array, Indices
-from eigengossip.problems.data.dataset import _split
 from eigengossip.problems.data.text import Corpus
-from eigengossip.torch.data.reading import Reader
-from eigengossip.torch.data.splits import Split, Splits, evaluated_examples
+from eigengossip.torch.data.reading import Reader, Split
+from eigengossip.torch.data.splits import Splits, evaluated_examples, hold_out
 
 #: A larger corpus stays in its files, from which each minibatch is read.
 MOST_HELD_BYTES = 2**30
@@ -48,11 +47,8 @@ def windows(corpus: Corpus, context: int, classes: int, test: Corpus | None = No
     if test:
         held_out = _split_of(test, context, 1)
     else:
-        count = len(train)
-        train, held_out = (train.taken(part) for part in _split(count))
-        notes.append(
-            f"A fixed {len(held_out):,} of the {count:,} windows are held out for testing."
-        )
+        train, held_out, note = hold_out(train, "windows")
+        notes.append(note)
     if len(train) > (evaluated := evaluated_examples(context, classes)):
         notes.append(f"Losses are estimates, from fixed samples of up to {evaluated:,} windows.")
     return Splits(corpus.name, train, held_out, classes, tuple(notes), True, evaluated)

@@ -16,10 +16,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from eigengossip.algorithms.rows import widened
-from eigengossip.torch.engine import single
-from eigengossip.torch.models import losses
-
 _functorch: Any = torch._C._functorch
 _MANY_ROWS = 64
 _POOLS = {
@@ -33,18 +29,18 @@ _POOLS = {
 class NodesAsChannels(TorchFunctionMode):
     """Inside a `torch.vmap` over so many nodes, applies the rules to calls of their functions.
 
-    A dense layer adds the gradient of a weight in ``sums`` straight to its sum there, and hands
-    autograd none.
+    ``totals`` maps weights to the tensors in which their gradients add up. A dense layer adds to
+    that directly, and gives autograd no gradient for its weight.
     """
 
-    def __init__(self, nodes: int, sums: dict[Tensor, Tensor]) -> None:
+    def __init__(self, nodes: int, totals: dict[Tensor, Tensor]) -> None:
         super().__init__()
-        self._nodes, self._sums, self._level = nodes, sums, _functorch.current_level()
+        self._nodes, self._totals, self._level = nodes, totals, _functorch.current_level()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is functional.linear and len(args) == 3 and _is_own(args[1]) and args[1].ndim == 2:
-            return self._apply(partial(_linear, self._sums), *args)
+            return self._apply(partial(_linear, self._totals), *args)
         if func is torch.conv2d and len(args) == 7 and _is_own(args[1]) and args[0].ndim == 4:
             return self._apply(partial(_convolution, args[3:]), *args[:3])
         if func in _POOLS and args and args[0].ndim == 4:
@@ -54,11 +50,6 @@ class NodesAsChannels(TorchFunctionMode):
             return self._apply(partial(_group_norm, args[1], kwargs["eps"]), args[0], *scales)
         if func is functional.scaled_dot_product_attention and _unmasked(args, kwargs):
             return self._apply(partial(_attention, kwargs), *args)
-        if (
-            func is losses.cross_entropy
-            and args[0].shape[:-1] == args[1].shape != args[1].shape[:1]
-        ):
-            return self._apply(_CrossEntropy.apply, *args)
         if func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
             func = Tensor.reshape  # What was a view in the model's layout may be a copy in ours.
         return func(*args, **kwargs)
@@ -89,16 +80,13 @@ def _is_own(weight: Tensor) -> bool:
 
 
 def _linear(
-    sums: dict[Tensor, Tensor], inputs: Tensor, weight: Tensor, bias: Tensor | None
+    totals: dict[Tensor, Tensor], inputs: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     rows = inputs.reshape(len(inputs), -1, inputs.shape[-1])
-    total, kind = sums.get(weight), inputs.device.type
+    total, kind = totals.get(weight), inputs.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind) and weight.dtype == torch.float32:
         rows, weight = rows.bfloat16(), weight.bfloat16()  # for the backward pass too
-    layer: Any = (
-        single.Single if total is not None and single.suits(rows, weight, total) else _Dense
-    )
-    outputs = layer.apply(rows, weight, bias, total)
+    outputs = _Dense.apply(rows, weight, bias, total)  # type: ignore[no-untyped-call]
     return outputs.view(*inputs.shape[:-1], -1)
 
 
@@ -114,42 +102,20 @@ class _Dense(torch.autograd.Function):
         return rows.bmm(weight.mT) if bias is None else bias[:, None].baddbmm(rows, weight.mT)
 
     @staticmethod
-    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
-        (slope,), (rows, weight) = slopes, ctx.saved_tensors
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (grad,), (rows, weight) = grad_outputs, ctx.saved_tensors
         for_rows, for_weight, for_bias, _ = ctx.needs_input_grad
         if ctx.total is not None and rows.shape[1] >= _MANY_ROWS:
-            ctx.total.add_(slope.mT.bmm(rows))  # Adding in place would loop over the nodes.
+            ctx.total.add_(grad.mT.bmm(rows))  # Adding in place would loop over the nodes.
         elif ctx.total is not None:
             add_product = ctx.total.addcmul_ if rows.shape[1] == 1 else ctx.total.baddbmm_
-            add_product(slope.mT, rows)
+            add_product(grad.mT, rows)
         return (
-            slope.bmm(weight) if for_rows else None,
-            slope.mT.bmm(rows) if for_weight and ctx.total is None else None,
-            slope.sum(1) if for_bias else None,
+            grad.bmm(weight) if for_rows else None,
+            grad.mT.bmm(rows) if for_weight and ctx.total is None else None,
+            grad.sum(1) if for_bias else None,
             None,
         )
-
-
-class _CrossEntropy(torch.autograd.Function):
-    """Each node's mean over the tokens that are not padding. One array serves both passes."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        labels = targets.reshape(len(targets), -1, 1).long()
-        logits = widened(logits)
-        shares = (labels != losses.PADDING).to(logits.dtype)
-        shares /= shares.sum(1, keepdim=True)
-        labels = labels.masked_fill(labels == losses.PADDING, 0)
-        ctx.kept = logits.log_softmax(-1), labels, shares
-        return -(ctx.kept[0].view(*labels.shape[:2], -1).gather(2, labels) * shares).sum((1, 2))
-
-    @staticmethod
-    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
-        logarithms, labels, shares = ctx.kept
-        probabilities = logarithms.exp_().view(*labels.shape[:2], -1)
-        probabilities.scatter_add_(2, labels, -torch.ones_like(shares))
-        probabilities.mul_(shares * slopes[0][:, None, None])
-        return logarithms, None
 
 
 def _convolution(
@@ -159,15 +125,17 @@ def _convolution(
     biases = None if bias is None else bias.flatten()
     filters = weight.permute(0, 1, 3, 4, 2).contiguous().flatten(0, 1).permute(0, 3, 1, 2)
     outputs = torch.conv2d(
-        _joined(images), filters, biases, stride, padding, dilation, nodes * groups
+        _as_channels(images), filters, biases, stride, padding, dilation, nodes * groups
     )
-    return _parted(outputs, nodes)
+    return _by_node(outputs, nodes)
 
 
 def _group_norm(groups: int, eps: float, images: Tensor, *scales: Tensor | None) -> Tensor:
     weight, bias = (None if scale is None else scale.flatten() for scale in scales)
     nodes = len(images)
-    return _parted(functional.group_norm(_joined(images), nodes * groups, weight, bias, eps), nodes)
+    return _by_node(
+        functional.group_norm(_as_channels(images), nodes * groups, weight, bias, eps), nodes
+    )
 
 
 def _unmasked(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
@@ -182,13 +150,14 @@ def _attention(options: dict[str, Any], *inputs: Tensor) -> Tensor:
 
 
 def _pooling(pool: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-    return _parted(pool(_joined(images)), len(images))
+    return _by_node(pool(_as_channels(images)), len(images))
 
 
-def _joined(images: Tensor) -> Tensor:
+def _as_channels(images: Tensor) -> Tensor:
     """Turn ``(nodes, batch, channels, H, W)`` into ``(batch, nodes * channels, H, W)``."""
     return images.permute(1, 3, 4, 0, 2).contiguous().flatten(3).permute(0, 3, 1, 2)
 
 
-def _parted(images: Tensor, nodes: int) -> Tensor:
+def _by_node(images: Tensor, nodes: int) -> Tensor:
+    """Undo `_as_channels`."""
     return torch.unflatten(images.permute(0, 2, 3, 1), 3, (nodes, -1)).permute(3, 0, 4, 1, 2)

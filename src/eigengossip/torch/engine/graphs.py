@@ -60,16 +60,17 @@ def _cuda_graph(pool: Any, work: Work) -> Work:
     return graph.replay
 
 
-def obstacles(work: Work, device: torch.device) -> list[str]:
+def host_work(work: Work, device: torch.device) -> list[str]:
     """Run the work, and return what it leaves to the host, which a replay would skip."""
     before = host_generators()
-    with _Watch(device) as watch, _Reads(watch.found):
+    with _HostOperations(device) as operations, _HostReads(operations.found):
         work()
-    return sorted(watch.found) + ["random numbers on the host"] * (host_generators() != before)
+    draws = ["random numbers on the host"] if host_generators() != before else []
+    return sorted(operations.found) + draws
 
 
-class _Reads(TorchFunctionMode):
-    """Notes the reads of a tensor that on a CPU are no operation."""
+class _HostReads(TorchFunctionMode):
+    """Notes the calls that read a tensor's values, which on a CPU reach no dispatcher."""
 
     def __init__(self, found: set[str]) -> None:
         super().__init__()
@@ -81,7 +82,7 @@ class _Reads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Watch(TorchDispatchMode):
+class _HostOperations(TorchDispatchMode):
     """Notes operations that wait for a value on the device, or use a tensor off it."""
 
     def __init__(self, device: torch.device) -> None:
@@ -101,10 +102,10 @@ class _Watch(TorchDispatchMode):
         values = [
             v for arg in (*args, result) for v in (arg if isinstance(arg, list | tuple) else [arg])
         ]
-        away = [v for v in values if isinstance(v, torch.Tensor) and v.device.type != self._kind]
+        on_host = [v for v in values if isinstance(v, torch.Tensor) and v.device.type != self._kind]
         # Kernels take a number on the host as an argument, but a copy of it is a transfer.
-        moves = away and ("copy" in name or torch.Tag.nondeterministic_seeded in func.tags)
+        moves = on_host and ("copy" in name or torch.Tag.nondeterministic_seeded in func.tags)
         fresh = name == "aten::lift_fresh" and result.device.type == self._kind != "cpu"
-        if waits or moves or fresh or any(v.ndim and v.numel() for v in away):
+        if waits or moves or fresh or any(v.ndim and v.numel() for v in on_host):
             self.found.add(name)
         return result

@@ -1,31 +1,49 @@
-"""Steps in one pass over the memory of a CPU.
+"""The engine for long runs on a CPU, whose steps take one pass over the memory.
 
-At small batches a round is bound by how often it sweeps the parameters, and PyTorch takes four
-sweeps for what D-SGD does here in one, and a dozen for Adam.
+At small batches a round is bound by how often it reads the parameters. PyTorch takes four passes
+for what D-SGD does here in one, and a dozen for Adam.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numba
 import numpy as np
-from torch import Tensor
 
 from eigengossip.algorithms.parts.optimizers import Adam, Optimizer
 from eigengossip.algorithms.round import Round
 from eigengossip.algorithms.rows import Rows, State
+from eigengossip.algorithms.rules.dsgd import DDP, DSGD
 from eigengossip.core.arrays import Array, Indices
-from eigengossip.core.simd import STRIP_BYTES, add_scaled, load, scale, store
+from eigengossip.simulation.engines.coded import HeldRound
+from eigengossip.simulation.recipe import Recipe
+from eigengossip.torch.engine.stacked import TorchEngine
+from eigengossip.torch.engine.task import TorchTask
 
 _TILE_NUMBERS = 2**16  # of all nodes together, which stay in the cache
+_NARROWEST_TILE = 64
 
 
-def dsgd(
-    x: Tensor, gradient: Tensor, step_size: Tensor, decay: float, entries: Tensor, weights: Tensor
-) -> None:
-    """Take a round of D-SGD in place, given a weight decay and the `mixer.pieces` of W."""
-    size = step_size.numpy()[()]
-    kept = type(size)(1 - size * decay)
-    descend_and_mix(x.numpy(), gradient.numpy(), kept, size, entries.numpy(), weights.numpy())
+class KernelEngine(TorchEngine):
+    """Puts Numba's kernels in the place of D-SGD's round, Adam's step and the block codecs."""
+
+    round_type = HeldRound
+
+    def __init__(self, task: TorchTask, recipe: Recipe, threads: int) -> None:
+        super().__init__(task, recipe, threads)
+        parts = recipe.parts
+        self._is_dsgd = parts.is_dsgd and recipe.gossip.doubly_stochastic
+        if isinstance(parts.rule, DSGD | DDP) and isinstance(parts.optimizer, Adam):
+            self._parts = replace(parts, optimizer=FusedAdam(parts.optimizer))
+
+    def _take_round(self) -> float:
+        if not self._is_dsgd or (matrix := self._matrix()).keys() != {"entries", "weights"}:
+            return super()._take_round()
+        self._differentiate(self._gradient)
+        step_size = self._inputs["step_size"].numpy()[()]
+        decay = type(step_size)(1 - step_size * self._recipe.weight_decay)
+        arrays = self._x, self._gradient, matrix["entries"], matrix["weights"]
+        _descend_and_mix(*(tensor.numpy() for tensor in arrays), decay, step_size)
+        return self._x[0].nbytes
 
 
 @dataclass(frozen=True)
@@ -51,42 +69,32 @@ class FusedAdam(Optimizer):
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
 def _adam(x: Array, gradient: Array, mean: Array, square: Array, numbers: Array) -> None:
-    kept, l2, beta1, rest1, beta2, rest2, size, unbiased, epsilon = numbers
+    decay, l2, beta1, rest1, beta2, rest2, step_size, correction, epsilon = numbers
     for k in range(len(x)):
-        slope = gradient[k] + l2 * x[k]
-        mean[k] = first = beta1 * mean[k] + rest1 * slope
-        square[k] = second = beta2 * square[k] + rest2 * slope * slope
-        x[k] = kept * x[k] - size * first / (np.sqrt(second * unbiased) + epsilon)
+        penalised = gradient[k] + l2 * x[k]
+        mean[k] = first = beta1 * mean[k] + rest1 * penalised
+        square[k] = second = beta2 * square[k] + rest2 * penalised * penalised
+        x[k] = decay * x[k] - step_size * first / (np.sqrt(second * correction) + epsilon)
 
 
 @numba.njit(cache=True, nogil=True)
-def descend_and_mix(
-    x: Array, gradient: Array, decay: float, step_size: float, entries: Indices, weights: Array
+def _descend_and_mix(
+    x: Array, gradient: Array, entries: Indices, weights: Array, decay: float, step_size: float
 ) -> None:
     """Set ``x`` to ``W (decay x - step_size gradient)``, and the gradient to zero.
 
-    ``entries`` holds the receiver and the sender of each of W's weights, in order of receivers.
-    Every node has one at least, as its row sums to 1.
+    ``entries`` holds the receiver and the sender of each of W's ``weights``.
     """
-    (n, d), strip = x.shape, STRIP_BYTES // x.itemsize
-    width = max(1, _TILE_NUMBERS // n // strip) * strip
-    moved = np.empty((n, width), x.dtype)
-    bounds, senders = np.searchsorted(entries[0], np.arange(n + 1)), entries[1]
-    for start in range(0, d, width):
-        size = min(width, d - start)
-        whole = size - size % strip
+    n, d = x.shape
+    tile = np.empty((n, max(_NARROWEST_TILE, _TILE_NUMBERS // n)), x.dtype)
+    for start in range(0, d, tile.shape[1]):
+        width = min(tile.shape[1], d - start)
         for node in range(n):
-            own, slope, tile = x[node, start:], gradient[node, start:], moved[node]
-            for k in range(size):
-                tile[k], slope[k] = decay * own[k] - step_size * slope[k], 0
-        for node in range(n):
-            first, last = bounds[node], bounds[node + 1]
-            for k in range(0, whole, strip):
-                total = scale(weights[first], load(moved, (senders[first], k)))
-                for term in range(first + 1, last):
-                    total = add_scaled(total, weights[term], load(moved, (senders[term], k)))
-                store(x, (node, start + k), total)
-            for k in range(whole, size):
-                x[node, start + k] = 0
-                for term in range(first, last):
-                    x[node, start + k] += weights[term] * moved[senders[term], k]
+            own, direction, stepped = x[node, start:], gradient[node, start:], tile[node]
+            for k in range(width):
+                stepped[k] = decay * own[k] - step_size * direction[k]
+                own[k] = direction[k] = 0
+        for entry, weight in enumerate(weights):
+            own, received = x[entries[0, entry], start:], tile[entries[1, entry]]
+            for k in range(width):
+                own[k] += weight * received[k]

@@ -16,7 +16,6 @@ from eigengossip.runtime.layout import hidden_matrices
 from eigengossip.runtime.optimizer import GossipOptimizer
 from eigengossip.runtime.transport import collectives
 from eigengossip.simulation.recipe import Recipe
-from eigengossip.torch.engine.packets import upload
 from eigengossip.torch.engine.task import TorchTask
 from eigengossip.torch.generators import reseed
 
@@ -57,11 +56,9 @@ class RankTrainer:
         optimizer, rank = self.optimizer, self.optimizer.peers.rank
         for step_size in self._recipe.step_sizes(optimizer.rounds, optimizer.rounds + rounds):
             task, t = self.task, optimizer.rounds
-            own = {
-                key: rows[:, rank : rank + 1] for key, rows in task.minibatches(t, t + 1).items()
-            }
+            minibatch = task.minibatch(t, slice(rank, rank + 1))
             reseed(task.device, task.seed, Purpose.DROPOUT, t, rank)
-            self._backward(upload(own, task.device)[0].opened())
+            self._backward(minibatch)
             for group in optimizer.param_groups:
                 group["lr"] = float(step_size)
             optimizer.step()

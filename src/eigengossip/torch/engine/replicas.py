@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +13,6 @@ from eigengossip.core.tensors import Tensors
 from eigengossip.runtime.layout import layout_of
 from eigengossip.torch.engine.batching import NodesAsChannels
 from eigengossip.torch.models.losses import Loss, averaged
-
-
-class _Group(NamedTuple):
-    """Nodes that run at once: their parameters, and where the gradient of each is summed."""
-
-    rows: int | slice
-    leaves: Tensors
-    sums: dict[Tensor, Tensor]
 
 
 class Replicas:
@@ -48,7 +40,6 @@ class Replicas:
         self.module, self.stack, self.autocast, self.compile = module, stack, autocast, compile
         self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._sizes = [parameter.numel() for parameter in self._trained.values()]
-        self._viewed: tuple[Tensor | None, Tensor | None, list[_Group]] = None, None, []
         names = {id(t): name for name, t in (*self._trained.items(), *module.named_buffers())}
         self._slots: list[tuple[dict[str, Any], str, str]] = [
             (holder, key, names[id(tensor)])
@@ -60,7 +51,7 @@ class Replicas:
 
     @property
     def layout(self) -> Layout:
-        """That of a row."""
+        """Where each parameter lies in a row."""
         return layout_of(self.module, self._trained)
 
     def start(self, n: int) -> Tensor:
@@ -86,23 +77,26 @@ class Replicas:
         targets: Tensor,
     ) -> None:
         """Add each node's gradient on its own examples to its row, and update its buffers."""
-        for rows, leaves, sums in self._leaves(x, result):
+        for rows in self._groups(len(x)):
+            leaves = {name: p.detach().requires_grad_() for name, p in self._views(x[rows]).items()}
+            totals = dict(zip(leaves.values(), self._views(result[rows]).values(), strict=True))
             own = {name: buffer[rows].detach() for name, buffer in buffers.items()}
-            direct = {} if self.autocast or self.compile else sums
+            direct = {} if self.autocast or self.compile else totals
             with torch.enable_grad(), self.casting(x.device):
                 losses, replaced = self._run(
-                    averaged(loss), leaves, own, inputs[rows], targets[rows], direct
+                    averaged(loss), leaves | own, inputs[rows], targets[rows], direct
                 )
                 total = losses.sum()
             parts = torch.autograd.grad(
-                total, list(sums), allow_unused=True, materialize_grads=self.compile
+                total, list(totals), allow_unused=True, materialize_grads=self.compile
             )
             if self.compile:  # which would make a pass over all of the result for each view of it
                 nodes = result[rows].shape[:-1]
                 result[rows].add_(torch.cat([part.reshape(*nodes, -1) for part in parts], -1))
-            for place, part in zip(sums.values(), parts, strict=True):
-                if part is not None and not self.compile:
-                    place.add_(part)
+            else:
+                for view, part in zip(totals.values(), parts, strict=True):
+                    if part is not None:
+                        view.add_(part)
             for name, value in replaced.items():
                 own[name].copy_(value)
 
@@ -121,25 +115,10 @@ class Replicas:
             for rows in self._groups(len(x)):
                 own = {name: buffer[rows].clone() for name, buffer in buffers.items()}
                 # Each node gets its own copy, as a model may work in place.
-                examples = [t.expand(len(x), *t.shape)[rows].clone() for t in (inputs, targets)]
-                scores, _ = self._run(
-                    score, self._views(x[rows]), own, examples[0], examples[1], {}
-                )
+                copies = [t.expand(len(x), *t.shape)[rows].clone() for t in (inputs, targets)]
+                scores, _ = self._run(score, self._views(x[rows]) | own, copies[0], copies[1], {})
                 found.append(scores.reshape(len(scores) if self.stack else 1, -1))
         return torch.cat(found)
-
-    def _leaves(self, x: Tensor, result: Tensor) -> list[_Group]:
-        """Return the groups' views, which last for as long as the same tensors are passed."""
-        if self._viewed[0] is not x or self._viewed[1] is not result:
-            groups = []
-            for rows in self._groups(len(x)):
-                leaves = {
-                    name: p.detach().requires_grad_() for name, p in self._views(x[rows]).items()
-                }
-                sums = dict(zip(leaves.values(), self._views(result[rows]).values(), strict=True))
-                groups.append(_Group(rows, leaves, sums))
-            self._viewed = x, result, groups
-        return self._viewed[2]
 
     def _groups(self, n: int) -> list[int] | list[slice]:
         if self.stack is None:
@@ -154,20 +133,20 @@ class Replicas:
     def _run(
         self,
         score: Loss,
-        parameters: Tensors,
-        buffers: Tensors,
+        state: Tensors,
         inputs: Tensor,
         targets: Tensor,
-        sums: dict[Tensor, Tensor],
+        totals: dict[Tensor, Tensor],
     ) -> tuple[Tensor, Tensors]:
         """Return the scores, and the buffers that the module rebound rather than wrote to."""
-        state, nodes = parameters | buffers, len(inputs)
         if self.stack is None:
             outputs, replaced = self._call(state, inputs)
             return score(outputs, targets), replaced
 
+        nodes = len(inputs)
+
         def one_node(inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensors]:
-            rules = NodesAsChannels(nodes, sums)
+            rules = NodesAsChannels(nodes, totals)
             own = {name: rules.mapped(tensor) for name, tensor in state.items()}
             with rules:
                 outputs, replaced = self._call(own, inputs)

@@ -14,8 +14,7 @@ from eigengossip.core.draws import Purpose
 from eigengossip.core.tensors import Tensors, zeros_like
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.partitions import Shares
-from eigengossip.torch.engine.packets import upload
-from eigengossip.torch.generators import borrowed, reseed
+from eigengossip.torch.generators import forked_state, reseed
 
 
 class TorchTask(ABC):
@@ -26,8 +25,8 @@ class TorchTask(ABC):
     device: torch.device
     dtype: np.dtype[Any]
     seed: int
-    layout = Layout()
-    compile = False
+    layout: Layout
+    compile: bool
 
     @abstractmethod
     def start(self) -> Tensor:
@@ -39,7 +38,7 @@ class TorchTask(ABC):
 
     @abstractmethod
     def minibatches(self, start: int, stop: int) -> dict[str, Array]:
-        """Return what the device must be told of these rounds, with rounds on the first axis."""
+        """Return the minibatches of these rounds, with rounds and nodes on the first two axes."""
 
     @abstractmethod
     def differentiate(self, x: Tensor, buffers: Tensors, minibatch: Tensors, out: Tensor) -> None:
@@ -68,27 +67,37 @@ class TorchTask(ABC):
         rounds = len(next(iter(minibatches.values())))
         return minibatches | {"scales": np.tile(shares.scales.astype(self.dtype), (rounds, 1))}
 
+    def minibatch(self, t: int, nodes: slice = slice(None)) -> Tensors:
+        """Return one round's minibatch of some nodes, on the device."""
+        arrays = self.minibatches(t, t + 1)
+        return upload({name: rounds[0, nodes] for name, rounds in arrays.items()}, self.device)
+
     def gradients(self, x: Tensor, t: int) -> Tensor:
         """Return each node's gradient in round ``t``, with the buffers that it starts with."""
-        with borrowed(self.device):
-            (packet,) = upload(self.minibatches(t, t + 1), self.device)
+        with forked_state(self.device):
+            minibatch = self.minibatch(t)
             reseed(self.device, self.seed, Purpose.DROPOUT, t)
-            self.differentiate(x, self.buffers(), packet.opened(), out := zeros_like(x))
+            self.differentiate(x, self.buffers(), minibatch, out := zeros_like(x))
         return out
 
     def lone_step(self) -> Callable[[], None]:
         """Return a function that takes the first node's gradient and descends."""
-        (module, backward), device = self.node(), self.device
-        (packet,) = upload(
-            {key: rows[:, :1] for key, rows in self.minibatches(0, 1).items()}, device
-        )
-        local = torch.optim.SGD(module.parameters(), 0.0)
+        module, backward = self.node()
+        minibatch, optimizer = self.minibatch(0, slice(1)), torch.optim.SGD(module.parameters(), 0)
 
         def step() -> None:
-            backward(packet.opened())
-            local.step()
-            local.zero_grad()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
+            backward(minibatch)
+            optimizer.step()
+            optimizer.zero_grad()
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
 
         return step
+
+
+def upload(arrays: dict[str, Array], device: torch.device) -> Tensors:
+    """Copy arrays to a device, without waiting for it."""
+    tensors = {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
+    if device.type == "cuda":  # Only pinned memory is copied in the background.
+        tensors = {name: tensor.pin_memory() for name, tensor in tensors.items()}
+    return {name: tensor.to(device, non_blocking=True) for name, tensor in tensors.items()}

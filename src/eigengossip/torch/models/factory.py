@@ -63,7 +63,7 @@ class Factory:
     def build(self, seed: int, inputs: Tensor) -> nn.Module:
         """Return a new module on the CPU, in training mode. Lazy layers are sized to the inputs.
 
-        It reseeds the global generators, so they must be borrowed.
+        It reseeds the global generators, so it belongs inside `forked_state`.
         """
         reseed(CPU, seed, Purpose.INITIALISATION)
         made = self.source if isinstance(self.source, nn.Module) else self.source(*self.arguments)
@@ -87,7 +87,7 @@ class Factory:
         return module
 
 
-def misfit(inputs: Tensor, error: Exception) -> ValueError:
+def failure_on(inputs: Tensor, error: Exception) -> ValueError:
     """Return the error to raise when a model has failed on these inputs."""
     reason = str(error).strip().partition("\n")[0].rstrip(".")
     return ValueError(
@@ -101,7 +101,7 @@ def _size_lazy_layers(module: nn.Module, inputs: Tensor) -> None:
         with evaluating(module.float()):
             module(inputs.float() if inputs.is_floating_point() else inputs)
     except Exception as error:
-        raise misfit(inputs, error) from error
+        raise failure_on(inputs, error) from error
 
 
 def _copy(module: nn.Module) -> nn.Module:

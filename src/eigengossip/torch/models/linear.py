@@ -14,7 +14,7 @@ from eigengossip.core.tensors import Tensors, precision, require_device
 from eigengossip.problems.linear import LinearProblem, LinearTask
 from eigengossip.problems.metrics import OPTIONAL, Metrics
 from eigengossip.torch.engine.choice import SimulatedTask
-from eigengossip.torch.generators import borrowed
+from eigengossip.torch.generators import forked_state
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,7 +24,8 @@ class DeviceProblem:
     host: LinearProblem
     device: torch.device
     compile: bool = False
-    _tables: dict[np.dtype[Any], tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
+    _on_device: dict[np.dtype[Any], tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
+    side_by_side = False  # PyTorch has one pool of threads.
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -32,13 +33,8 @@ class DeviceProblem:
         return self.host.notes
 
     @property
-    def side_by_side(self) -> bool:
-        """PyTorch has one pool of threads."""
-        return False
-
-    @property
     def layout(self) -> Layout:
-        """That of a model."""
+        """That of the model, which is one matrix."""
         return self.host.layout
 
     def settings(self) -> dict[str, Any]:
@@ -64,12 +60,12 @@ class DeviceProblem:
     def task(self, n: int, seed: int, batch_size: int, dtype: np.dtype[Any]) -> "DeviceTask":
         """Partition the training examples among the nodes. All runs share a copy on the device."""
         task = self.host.task(n, seed, batch_size, dtype)
-        with borrowed(self.device):
-            if dtype not in self._tables:
+        with forked_state(self.device):
+            if dtype not in self._on_device:
                 table = torch.from_numpy(task.train.table).to(self.device)
                 targets = torch.from_numpy(self.host.targets(slice(None), dtype)).to(self.device)
-                self._tables[dtype] = table[:, : task.train.features], targets
-        return DeviceTask(task, *self._tables[dtype], compile=self.compile)
+                self._on_device[dtype] = table[:, : task.train.features], targets
+        return DeviceTask(task, *self._on_device[dtype], compile=self.compile)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DeviceProblem, (self.host, self.device, self.compile)
@@ -94,18 +90,15 @@ class DeviceTask(SimulatedTask):
 
     def minibatches(self, start: int, stop: int) -> dict[str, Array]:
         """Return the numbers of the examples."""
-        return self.with_scales(
-            self._host.shares, {"examples": self._host.minibatches(start, stop)}
-        )
+        examples = self._host.minibatches(start, stop)
+        return self.with_scales(self._host.shares, {"examples": examples})
 
     def differentiate(self, x: Tensor, buffers: Tensors, minibatch: Tensors, out: Tensor) -> None:
         """Add each node's gradient on its minibatch."""
         host, problem, examples = self._host, self._host.problem, minibatch["examples"]
         rows = self._table.index_select(0, examples.flatten()).view(*examples.shape, -1)
-        features, models = (
-            rows.to(precision(self.dtype)) * host.train.unit,
-            x.view(-1, *problem.shape),
-        )
+        features = rows.to(precision(self.dtype)) * host.train.unit
+        models = x.view(-1, *problem.shape)
         single = host.batch_size == 1  # Then the products are elementwise, and can be fused.
         fused = single and self.compile
         outputs = (features * models).sum(-1)[:, None] if fused else features @ models.mT

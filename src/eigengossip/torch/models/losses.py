@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import handle_torch_function, has_torch_function_variadic
+
+from eigengossip.algorithms.rows import widened
 
 #: The label that PyTorch skips in a sequence.
 PADDING = -100
@@ -25,13 +25,14 @@ def logits(outputs: Any) -> Any:
 
 
 def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Return softmax cross-entropy, for one label to an example or for many."""
-    outputs = logits(outputs)
-    if has_torch_function_variadic(outputs, targets):  # Stacked nodes have a rule for it.
-        return handle_torch_function(cross_entropy, (outputs, targets), outputs, targets)
-    if targets.ndim == 1:  # This is what follows, without the padding that costs vmap time.
-        return -outputs.log_softmax(1).gather(1, targets.long()[:, None]).mean()
-    return functional.cross_entropy(_by_label(outputs, targets), targets.flatten().long())
+    """Return softmax cross-entropy, for one label to an example or for many.
+
+    It is written out, as under `torch.vmap` PyTorch's own is slow and imports SymPy.
+    """
+    log_probabilities = widened(_by_label(logits(outputs), targets)).log_softmax(1)
+    labels = targets.reshape(-1, 1).long()
+    counted = labels != PADDING
+    return -log_probabilities.gather(1, labels * counted).where(counted, 0).sum() / counted.sum()
 
 
 def half_squared_error(outputs: Tensor, targets: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,19 +19,18 @@ from eigengossip.problems.data.text import STDLIB
 from eigengossip.problems.partitions import Partition, Partitions
 from eigengossip.theory.forecasting.job import Job
 from eigengossip.theory.forecasting.linearised import Survey
+from eigengossip.torch.data.on_device import DeviceSplit
 from eigengossip.torch.data.records import as_pairs
 from eigengossip.torch.data.splits import Splits, splits
-from eigengossip.torch.data.tables import Table
 from eigengossip.torch.engine.replicas import Replicas
-from eigengossip.torch.generators import borrowed
+from eigengossip.torch.generators import forked_state
 from eigengossip.torch.models import hugging_face, losses, trials
 from eigengossip.torch.models.factory import Factory, Model, description
 from eigengossip.torch.models.losses import Loss
 from eigengossip.torch.models.nodes import NODE_LOSS_PAIRS, NeuralTask
 from eigengossip.torch.models.survey import survey
 
-_STEP_SIZES = 0.01, 0.03, 0.1, 0.3
-_LEAST_ROOM = 4  # If fewer nodes fit at once, each is work enough, and a loop is faster.
+_FEWEST_STACKED = 4  # If fewer nodes fit at once, each is work enough, and a loop is faster.
 _TRIAL_BATCH = 2  # the fewest examples that batch normalisation trains on
 
 
@@ -54,25 +52,19 @@ class NeuralProblem:
     partition: Partition
     device: torch.device
     size: Size
+    layout: Layout
     digest: str
     autocast: bool = False
     compile: bool = False
-    _tables: dict[torch.dtype, tuple[Table, Table]] = field(default_factory=dict, init=False)
+    _on_device: dict[torch.dtype, tuple[DeviceSplit, DeviceSplit]] = field(
+        default_factory=dict, init=False
+    )
+    side_by_side = False  # PyTorch has one pool of threads.
 
     @property
     def notes(self) -> tuple[str, ...]:
         """What was assumed about the data."""
         return self.data.notes
-
-    @property
-    def side_by_side(self) -> bool:
-        """PyTorch has one pool of threads."""
-        return False
-
-    @cached_property
-    def layout(self) -> Layout:
-        """That of its parameters."""
-        return self.task(1, 0, _TRIAL_BATCH, np.dtype(np.float32)).layout
 
     def settings(self) -> dict[str, Any]:
         """Return the model, the data, the partition and the device."""
@@ -96,7 +88,7 @@ class NeuralProblem:
 
     def step_sizes(self) -> list[float]:
         """Return a grid that suits most networks at their usual initialisation."""
-        return list(_STEP_SIZES)
+        return [0.01, 0.03, 0.1, 0.3]
 
     def evaluation_cost(self) -> int:
         """Count the examples evaluated, each of which takes half as long as one of training."""
@@ -107,27 +99,29 @@ class NeuralProblem:
         """Count the parameters, and the inputs and activations that are alive at once."""
         if self.device.type != "cpu":  # The host holds a copy for a checkpoint, and no more.
             return n * self.size.parameters // 3, n * batch_size
+        inputs = n * math.prod(self.data.train.shape)
         activations = self._at_once(n, batch_size) * self.size.activations
-        return n * self.size.parameters, batch_size * (
-            n * math.prod(self.data.train.shape) + activations
-        )
+        return n * self.size.parameters, batch_size * (inputs + activations)
 
     def task(self, n: int, seed: int, batch_size: int, dtype: np.dtype[Any]) -> NeuralTask:
         """Partition the training examples among the nodes, and decide whether to stack them."""
         data, device, kind = self.data, self.device, precision(dtype)
         shares = self.partition.split(data.strata(), n, seed)
-        with borrowed(device, threads=1):
-            if kind not in self._tables:
-                train = Table(data.train, device, kind)
+        with forked_state(device, threads=1):
+            if kind not in self._on_device:
+                train = DeviceSplit(data.train, device, kind)
                 own = data.test is not data.train
-                self._tables[kind] = train, Table(data.test, device, kind) if own else train
-            train, test = self._tables[kind]
+                self._on_device[kind] = (
+                    train,
+                    DeviceSplit(data.test, device, kind) if own else train,
+                )
+            train, test = self._on_device[kind]
             batch = _batch(train, batch_size)
             module = self.factory.build(seed, batch[0]).to(device, kind)
             loss = _placed(self.loss, device, kind)
             trials.activations(module, loss, data.classes, *batch)
             nodes = self._at_once(n, batch_size)
-            stacks = trials.stacks(module, loss, nodes, *batch, autocast=self.autocast)
+            stacks = trials.can_stack(module, loss, nodes, *batch, autocast=self.autocast)
             replicas = Replicas(
                 module, nodes if stacks else None, autocast=self.autocast, compile=self.compile
             )
@@ -159,7 +153,7 @@ class NeuralProblem:
 
     def _at_once(self, n: int, batch_size: int) -> int:
         room = trials.capacity(self.device, batch_size * self.size.activations)
-        return min(n, room) if room >= _LEAST_ROOM else 1
+        return min(n, room) if room >= _FEWEST_STACKED else 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NeuralProblem, tuple(getattr(self, f.name) for f in fields(self) if f.init)
@@ -230,34 +224,22 @@ def problem(
         )
     label = model if isinstance(model, str) else None
     model, examples = _with_examples(model, data, test_data, split, context)
-    if loss is None:
-        loss = losses.cross_entropy if examples.classes else losses.half_squared_error
-        labels = examples.train.targets
-        signed = examples.classes and labels.dtype.kind != "u"
-        if (
-            signed
-            and labels.size
-            and labels[labels != losses.PADDING if labels.ndim > 1 else ...].min() < 0
-        ):
-            raise ValueError(
-                f"Cross-entropy needs labels from 0 up, and one is {labels.min()}; renumber them, "
-                "make them floats if they are values, or pass a loss."
-            )
-    with borrowed(device):
+    loss = _default_loss(examples) if loss is None else loss
+    with forked_state(device):
         factory = Factory.of(model, examples.train.shape, examples.outputs)
         if label:
             factory = replace(factory, label=label + f",context={context}" * bool(context))
-        few = examples.train.taken(np.arange(_TRIAL_BATCH) % len(examples.train))
-        batch = _batch(Table(few, device, torch.float32), _TRIAL_BATCH)
+        few = examples.train.subset(np.arange(_TRIAL_BATCH) % len(examples.train))
+        batch = _batch(DeviceSplit(few, device, torch.float32), _TRIAL_BATCH)
         module, loss = factory.build(0, batch[0]), _placed(loss, CPU)
         maker = None if isinstance(model, nn.Module) else model
         digest = fingerprint(description([maker, module, loss]))
-        parameters = sum(p.numel() for p in module.parameters() if p.requires_grad)
+        layout = Replicas(module).layout
         placed = module.to(device, torch.float32), _placed(loss, device, torch.float32)
-        size = Size(parameters, trials.activations(*placed, examples.classes, *batch))
+        size = Size(layout.width, trials.activations(*placed, examples.classes, *batch))
         trials.refuse_hidden_state(*placed, examples.classes, *batch)
     return NeuralProblem(
-        factory, examples, loss, l2, split, device, size, digest, autocast, compile
+        factory, examples, loss, l2, split, device, size, layout, digest, autocast, compile
     )
 
 
@@ -280,8 +262,22 @@ def _with_examples(
     return model, splits(as_pairs(data, causal=causal), as_pairs(test, causal=causal), split)
 
 
-def _batch(table: Table, size: int) -> tuple[Tensor, Tensor]:
-    return next(table.blocks(np.arange(size) % len(table), size))
+def _default_loss(examples: Splits) -> Loss:
+    if not examples.classes:
+        return losses.half_squared_error
+    labels = examples.train.targets
+    if (lowest := labels.min(initial=0)) < 0 and labels.ndim > 1:
+        lowest = labels[labels != losses.PADDING].min(initial=0)
+    if lowest < 0:
+        raise ValueError(
+            f"Cross-entropy needs labels from 0 up, and one is {lowest}; renumber them, "
+            "make them floats if they are values, or pass a loss."
+        )
+    return losses.cross_entropy
+
+
+def _batch(split: DeviceSplit, size: int) -> tuple[Tensor, Tensor]:
+    return next(split.blocks(np.arange(size) % len(split), size))
 
 
 def _placed(loss: Loss, device: torch.device, dtype: torch.dtype | None = None) -> Loss:

@@ -18,10 +18,10 @@ from eigengossip.core.tensors import Tensors
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.partitions import Shares, sampled
 from eigengossip.problems.task import DIVERGED, split_sample
-from eigengossip.torch.data.tables import Table
+from eigengossip.torch.data.on_device import DeviceSplit
 from eigengossip.torch.engine.choice import SimulatedTask
 from eigengossip.torch.engine.replicas import Replicas
-from eigengossip.torch.generators import borrowed, reseed
+from eigengossip.torch.generators import forked_state, reseed
 from eigengossip.torch.models.losses import Loss, accuracy, averaged
 
 #: Pairs of a node and an example that estimate the node loss, and the fewest examples.
@@ -47,8 +47,8 @@ class NeuralTask(SimulatedTask):
     loss: Loss
     l2: float
     classifies: bool
-    train: Table
-    test: Table
+    train: DeviceSplit
+    test: DeviceSplit
     evaluated: int | None
     shares: Shares
     weights: Array | None
@@ -74,11 +74,11 @@ class NeuralTask(SimulatedTask):
     def minibatches(self, start: int, stop: int) -> dict[str, Array]:
         """Draw the examples that a linear model would."""
         examples = self.shares.minibatches(self.seed, np.arange(start, stop), self.batch_size)
-        return self.with_scales(self.shares, self.train.order(examples, self.seed, start))
+        return self.with_scales(self.shares, self.train.minibatches(examples, self.seed, start))
 
     def differentiate(self, x: Tensor, buffers: Tensors, minibatch: Tensors, out: Tensor) -> None:
         """Add each node's gradient on its minibatch."""
-        self.replicas.add_gradients(out, self.loss, x, buffers, *self.train.serve(minibatch))
+        self.replicas.add_gradients(out, self.loss, x, buffers, *self.train.load(minibatch))
         if "scales" in minibatch:
             out.mul_(minibatch["scales"][:, None])
         if self.l2:
@@ -91,7 +91,7 @@ class NeuralTask(SimulatedTask):
 
         @torch.enable_grad()
         def backward(minibatch: Tensors) -> None:
-            inputs, targets = self.train.serve(minibatch)
+            inputs, targets = self.train.load(minibatch)
             with self.replicas.casting(self.device):
                 loss = self.loss(forward(inputs[0]), targets[0]).mean()
             loss = loss * minibatch["scales"][0] if "scales" in minibatch else loss
@@ -112,7 +112,7 @@ class NeuralTask(SimulatedTask):
         consensus_error = float((x - mean[0]).square_().sum(1).double().mean())
         penalty = self.l2 / 2
         train_loss = sum(
-            w * self._score(self.loss, *mean, self.train, own) for w, own in self._parts
+            w * self._score(self.loss, *mean, self.train, own) for w, own in self._weighted_examples
         )
         train_loss += penalty * float(mean[0].double().square().sum())
         excess = 0.0
@@ -122,33 +122,33 @@ class NeuralTask(SimulatedTask):
         test_loss = hits = math.nan
         if self.test is not self.train:
             tested = self._evaluated(self.test)
-            test_loss, hits = self._scores(self._tested, *mean, self.test, tested)
+            test_loss, hits = self._scores(self._loss_and_accuracy, *mean, self.test, tested)
         node_loss = train_loss + excess + penalty * consensus_error
         return Metrics(train_loss, node_loss, consensus_error, hits, test_loss)
 
     def evaluate_quickly(self, state: dict[str, Array], metric: str) -> float:
         """Score each node on its part of the sample, one at a time."""
-        table, score = (self.train, self.loss) if metric == "node_loss" else (self.test, accuracy)
+        split, score = (self.train, self.loss) if metric == "node_loss" else (self.test, accuracy)
         count = min(_QUICK_SAMPLE, max(self.n, (self.evaluated or 4 * _QUICK_SAMPLE) // 4))
         alone = replace(self, replicas=Replicas(self.replicas.module))
-        with borrowed(self.device):
-            x, buffers = self._opened(state)
+        with forked_state(self.device):
+            x, buffers = self._on_device(state)
             scores = [
                 alone._score(
-                    score, x[[k]], {name: b[[k]] for name, b in buffers.items()}, table, own
+                    score, x[[k]], {name: b[[k]] for name, b in buffers.items()}, split, own
                 )
-                for k, own in enumerate(split_sample(len(table), self.n, count))
+                for k, own in enumerate(split_sample(len(split), self.n, count))
             ]
             penalty = self.l2 / 2 * float(x.square().sum()) if metric == "node_loss" else 0
         return (sum(scores) + penalty) / self.n
 
     def gradient_norm(self, state: dict[str, Array]) -> float:
         """Return that of the train loss at the mean model, which is in evaluation mode."""
-        with borrowed(self.device), torch.enable_grad():
-            x, buffers = self._opened(state)
+        with forked_state(self.device), torch.enable_grad():
+            x, buffers = self._on_device(state)
             x, buffers = _mean(x).requires_grad_(), {k: _mean(v) for k, v in buffers.items()}
             total, alone = self.l2 * x.detach(), Replicas(self.replicas.module)
-            for weight, examples in self._parts:
+            for weight, examples in self._weighted_examples:
                 for inputs, targets in self.train.blocks(examples, self.block):
                     loss = alone.scores(averaged(self.loss), x, buffers, inputs, targets).sum()
                     total += weight * len(inputs) / len(examples) * torch.autograd.grad(loss, x)[0]
@@ -158,14 +158,14 @@ class NeuralTask(SimulatedTask):
         """Return the mean over nodes of their own model's accuracy on the test set."""
         if not self.classifies or self.test is self.train:
             raise ValueError("it needs classes and a test set")
-        with borrowed(self.device):
+        with forked_state(self.device):
             return self._score(
-                accuracy, *self._opened(state), self.test, self._evaluated(self.test)
+                accuracy, *self._on_device(state), self.test, self._evaluated(self.test)
             )
 
     def loss_ceiling(self) -> float:
         """Scale the ceiling to the loss at the start."""
-        with borrowed(self.device, threads=1):
+        with forked_state(self.device, threads=1):
             x, buffers = self.replicas.start(1), self.replicas.buffers(1)
             first = self._score(self.loss, x, buffers, self.train, self._sample[:_FEWEST_SAMPLED])
             return DIVERGED * max(1.0, abs(first) + self.l2 / 2 * float(x.square().sum()))
@@ -179,7 +179,7 @@ class NeuralTask(SimulatedTask):
         return order[:count] if self.weights is None else sampled(self.weights, np.arange(count))
 
     @cached_property
-    def _parts(self) -> list[tuple[float, Indices]]:
+    def _weighted_examples(self) -> list[tuple[float, Indices]]:
         """Sets of examples, each with the weight of its mean loss in the train loss."""
         if self.weights is None:
             return [(1.0, self._evaluated(self.train))]
@@ -188,18 +188,18 @@ class NeuralTask(SimulatedTask):
         scales = np.ones(self.n) if self.shares.scales is None else self.shares.scales
         return [(float(scales[node]) / self.n, self.shares.of(node)) for node in range(self.n)]
 
-    def _opened(self, state: dict[str, Array]) -> tuple[Tensor, Tensors]:
+    def _on_device(self, state: dict[str, Array]) -> tuple[Tensor, Tensors]:
         """Return the parameters and the buffers in an engine's state."""
         x, buffers = state["x"], within(state, "buffer.")
         placed = {name: torch.tensor(rows, device=self.device) for name, rows in buffers.items()}
         return torch.tensor(x, device=self.device), placed
 
-    def _evaluated(self, table: Table) -> Indices:
-        """Return all of a table's examples, or as many as are read, at even distances."""
-        count = min(len(table), self.evaluated or len(table))
-        return np.arange(count) * len(table) // count
+    def _evaluated(self, split: DeviceSplit) -> Indices:
+        """Return all of a split's examples, or as many as are read, at even distances."""
+        count = min(len(split), self.evaluated or len(split))
+        return np.arange(count) * len(split) // count
 
-    def _tested(self, outputs: Any, targets: Tensor) -> Tensor:
+    def _loss_and_accuracy(self, outputs: Any, targets: Tensor) -> Tensor:
         """Return the loss and the accuracy, for which the test set then passes through once."""
         loss = self.loss(outputs, targets).mean().double()
         return torch.stack(
@@ -207,20 +207,20 @@ class NeuralTask(SimulatedTask):
         )
 
     def _score(
-        self, score: Loss, x: Tensor, buffers: Tensors, table: Table, examples: Indices
+        self, score: Loss, x: Tensor, buffers: Tensors, split: DeviceSplit, examples: Indices
     ) -> float:
         """Return the mean over the rows of ``x`` and these examples."""
-        return self._scores(averaged(score), x, buffers, table, examples)[0]
+        return self._scores(averaged(score), x, buffers, split, examples)[0]
 
     def _scores(
-        self, score: Loss, x: Tensor, buffers: Tensors, table: Table, examples: Indices
+        self, score: Loss, x: Tensor, buffers: Tensors, split: DeviceSplit, examples: Indices
     ) -> list[float]:
         """Return that mean for each entry of a score."""
         reseed(self.device, 0, Purpose.EVALUATION)
         size = max(2, self.block // min(len(x), self.replicas.stack or 1))
         totals = [
             self.replicas.scores(score, x, buffers, inputs, targets).double().mean(0) * len(inputs)
-            for inputs, targets in table.blocks(examples, size)
+            for inputs, targets in split.blocks(examples, size)
         ]
         return (torch.stack(totals).sum(0) / len(examples)).tolist()
 

@@ -17,8 +17,7 @@ from eigengossip.simulation.sweeps.pool import default_threads
 from eigengossip.theory.forecasting.job import Job
 from eigengossip.theory.forecasting.linearised import Local, Survey
 from eigengossip.theory.response import as_analysed
-from eigengossip.torch.engine.packets import upload
-from eigengossip.torch.generators import borrowed, reseed
+from eigengossip.torch.generators import forked_state, reseed
 from eigengossip.torch.models.nodes import NeuralTask
 
 #: Makes the task on shared data, given the nodes, the seed, the batch size and the type.
@@ -56,7 +55,7 @@ def _run(tasks: Tasks, job: Job, stops: list[float], seed: int) -> Iterator[tupl
         if not loss <= probed.loss_ceiling():
             yield math.inf, np.zeros((2, 1))
             continue
-        with borrowed(probed.device), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+        with forked_state(probed.device), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
             reseed(probed.device, seed, Purpose.DROPOUT, stop)
             measures = [_probe(probed, x, 3 * (_PROBES * stop + k)) for k in range(_PROBES)]
         yield loss, np.hstack(measures)
@@ -68,20 +67,20 @@ def _probe(task: NeuralTask, x: Array, t: int) -> Array:
     trained = [it for it in module.parameters() if it.requires_grad]
     nn.utils.vector_to_parameters(torch.tensor(x, device=task.device), trained)
 
-    def derivative(value: Tensor, *, again: bool = False) -> Tensor:
-        found = torch.autograd.grad(value, trained, None, True, again, materialize_grads=True)
-        return torch.cat([it.flatten() for it in found])
-
-    def gradient(t: int, *, again: bool = False) -> Tensor:
-        inputs, targets = task.train.serve(
-            upload(task.minibatches(t, t + 1), task.device)[0].opened()
+    def derivative(value: Tensor, *, create_graph: bool = False) -> Tensor:
+        parts = torch.autograd.grad(
+            value, trained, retain_graph=True, create_graph=create_graph, materialize_grads=True
         )
-        return derivative(task.loss(module(inputs[0]), targets[0]).mean(), again=again)
+        return torch.cat([part.flatten() for part in parts])
 
-    noise, third = (
-        (gradient(t) - gradient(t + 1)) * math.sqrt(_BATCH / 2),
-        gradient(t + 2, again=True),
-    )
+    def gradient(t: int, *, create_graph: bool = False) -> Tensor:
+        inputs, targets = task.train.load(task.minibatch(t))
+        return derivative(
+            task.loss(module(inputs[0]), targets[0]).mean(), create_graph=create_graph
+        )
+
+    noise = (gradient(t) - gradient(t + 1)) * math.sqrt(_BATCH / 2)
+    third = gradient(t + 2, create_graph=True)
     return _quadrature(lambda v: derivative(third @ v) + task.l2 * v, noise)
 
 

@@ -12,7 +12,7 @@ from eigengossip.core.draws import Purpose
 from eigengossip.torch.engine.replicas import Replicas
 from eigengossip.torch.generators import host_generators, reseed
 from eigengossip.torch.models import losses
-from eigengossip.torch.models.factory import misfit
+from eigengossip.torch.models.factory import failure_on
 from eigengossip.torch.models.losses import Loss
 
 # The activations, in numbers, that pass through a model at once. More would fall out of a CPU's
@@ -53,10 +53,10 @@ def activations(
             replicas.add_gradients(
                 0 * x, checked, x, replicas.buffers(1), inputs[None].clone(), targets[None]
             )
-    except (_Misfit, torch.OutOfMemoryError):
+    except (_WrongOutputs, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise misfit(inputs, error) from error
+        raise failure_on(inputs, error) from error
     for weights in (x, *module.parameters()):
         kept.pop(weights.untyped_storage().data_ptr(), None)
     return max(sum(kept.values()), inputs.numel()) // len(inputs)
@@ -82,17 +82,24 @@ def refuse_hidden_state(
             }
         )
     for (path, name), value in seen[0].items():
-        try:
-            torch.testing.assert_close(seen[1].get((path, name), value), value, equal_nan=True)
-        except (AssertionError, TypeError):
+        if not _close(value, seen[1].get((path, name), value)):
             raise ValueError(
                 f"{type(module.get_submodule(path)).__name__}.{name} changes as the model trains, "
                 "but all nodes would share it, and no checkpoint would hold it; make it a buffer "
                 "with register_buffer."
-            ) from None
+            )
 
 
-def stacks(
+def _close(first: Any, second: Any) -> bool:
+    """Compare numbers or tensors. `torch.testing` would take a second to import what it needs."""
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return repr(first) == repr(second)
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return torch.allclose(first.to_dense(), second.to_dense(), atol=1e-5, equal_nan=True)
+
+
+def can_stack(
     module: nn.Module,
     loss: Loss,
     nodes: int,
@@ -124,7 +131,7 @@ def stacks(
     return host_generators() == before and torch.allclose(found, expected, rtol=1e-3, atol=1e-6)
 
 
-class _Misfit(ValueError):
+class _WrongOutputs(ValueError):
     """The outputs do not suit a default loss."""
 
 
@@ -142,7 +149,7 @@ def _require_fit(loss: Loss, classes: int | None, outputs: Any, targets: Tensor)
         if isinstance(outputs, Tensor)
         else f"a {type(outputs).__name__}"
     )
-    raise _Misfit(
+    raise _WrongOutputs(
         f"The model returns {found} for a batch of {len(targets)}; "
         f"give it {wanted}, or pass a loss."
     )

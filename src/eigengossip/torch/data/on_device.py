@@ -9,21 +9,21 @@ from torch import Tensor
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.draws import Purpose
 from eigengossip.core.tensors import Tensors
-from eigengossip.torch.data.splits import Split
+from eigengossip.torch.data.reading import Split
 
 
-class Table:
+class DeviceSplit:
     """Serves examples in one precision. Those that are held are uploaded once, pixels as bytes."""
 
     def __init__(self, split: Split, device: torch.device, dtype: torch.dtype) -> None:
         self._split, self._device, self._dtype = split, device, dtype
-        self._held = None if split.held is None else self._moved(split.held, split.targets)
+        self._held = None if split.held is None else self._uploaded(split.held, split.targets)
 
     def __len__(self) -> int:
         return len(self._split)
 
-    def order(self, examples: Indices, seed: int, start: int) -> dict[str, Array]:
-        """Return what `serve` needs for the minibatches of the rounds from ``start`` on."""
+    def minibatches(self, examples: Indices, seed: int, start: int) -> dict[str, Array]:
+        """Return what `load` needs for the rounds from ``start`` on: indices, or the examples."""
         if (reader := self._split.reader) is None:
             return {"examples": examples}
         rounds = [
@@ -32,11 +32,11 @@ class Table:
         inputs, targets = map(np.stack, zip(*rounds, strict=True))
         return {"inputs": inputs, "targets": targets}
 
-    def serve(self, order: Tensors) -> tuple[Tensor, Tensor]:
-        """Return the inputs and targets of one round's order, with nodes on the first axis."""
-        if "examples" in order:
-            return self._gathered(order["examples"])
-        return self._converted(order["inputs"].clone(), order["targets"].clone())
+    def load(self, minibatch: Tensors) -> tuple[Tensor, Tensor]:
+        """Return the inputs and targets of a round's minibatch, with nodes on the first axis."""
+        if "examples" in minibatch:
+            return self._gathered(minibatch["examples"])
+        return self._converted(minibatch["inputs"].clone(), minibatch["targets"].clone())
 
     def blocks(self, examples: Indices, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield inputs and targets for evaluation, the same every time."""
@@ -47,9 +47,9 @@ class Table:
             else:
                 assert self._split.reader
                 read = self._split.reader.read(block, 0, Purpose.EVALUATION, start)
-                yield self._converted(*self._moved(*read))
+                yield self._converted(*self._uploaded(*read))
 
-    def _moved(self, *arrays: Array) -> list[Tensor]:
+    def _uploaded(self, *arrays: Array) -> list[Tensor]:
         # PyTorch cannot share an array that is read-only or runs backwards.
         return [
             torch.from_numpy(np.require(a, requirements=["C", "W"])).to(self._device)

@@ -9,16 +9,16 @@ from eigengossip.paper import figures, training, trends
 from eigengossip.spectral.estimate import mean_of
 
 
-def test_a_ladder_keeps_the_gap_and_spans_every_gain():
+def test_a_series_keeps_the_gap_and_spans_every_gain():
     base = eg.analyze("torus:4x5")
-    rungs = [eg.analyze(gossip) for gossip in training.ladder("torus:4x5", 3)]
+    rungs = [eg.analyze(gossip) for gossip in training.same_gap_series("torus:4x5", 3)]
     assert [rung.spectral_gap for rung in rungs] == pytest.approx([base.spectral_gap] * 3)
     shares = [20 * rung.noise_gain / base.gap_bound for rung in rungs]
     assert shares == pytest.approx([1, 19**0.5, 19])
 
 
 def test_changes_are_paired_by_seed_at_each_topologys_best_step():
-    series = training.ladder("ring:12", 3)
+    series = training.same_gap_series("ring:12", 3)
     sweep = eg.simulate(series, eg.logistic(), rounds=60, step_size=[0.3, 3], seeds=4)
     rows = trends.along(series, [sweep], case="digits", series="ring")
 
@@ -42,7 +42,7 @@ def test_the_verdict_is_that_of_students_test(seeds, shift, seed):
 
 
 def test_a_topology_that_diverges_is_a_finding():
-    series = training.ladder("ring:12", 2)
+    series = training.same_gap_series("ring:12", 2)
     sweep = eg.simulate(series, eg.ridge(), rounds=200, step_size=50, seeds=2)
     rows = trends.along(series, [sweep], case="digits", series="ring")
     figure = figures.against_gain("", rows, "train_loss")

@@ -110,3 +110,20 @@ def test_the_examples_run_when_they_are_cut_short(name, tmp_path, monkeypatch, c
     assert len(path.read_text().splitlines()) < 60
     assert capsys.readouterr().out.count("\n|") >= 5
     assert list(tmp_path.glob("*.png"))
+
+
+def test_each_metric_has_a_row_of_panels_on_one_scale():
+    options = {"grid": {"every": [1, 2, 3, 4, 6]}, "step_size": 0.1, "rounds": 12}
+    sweep = eg.simulate("ring:4", eg.quadratic(2), **options)
+    axes = eg.plot_curves(sweep, panels="every", metrics="node_loss,consensus_error").axes
+    for row, label in (axes[:5], "Node loss"), (axes[5:], "Consensus error"):
+        assert row[0].get_ylabel() == label
+        assert len({(panel.get_ylim(), panel.get_subplotspec().rowspan) for panel in row}) == 1
+
+
+def test_a_topologys_label_keeps_the_name_of_each_algorithm():
+    sweep = eg.simulate(
+        "ring:4", eg.quadratic(2), algorithm=["dsgd", "tracking"], step_size=0.1, rounds=2
+    )
+    table = eg.tabulate(sweep, "node_loss", labels={"ring:4": "Ring"})
+    assert [row[0] for row in table.cells[1:]] == ["dsgd on Ring", "tracking on Ring"]

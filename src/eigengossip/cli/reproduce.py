@@ -26,7 +26,7 @@ def reproduce(
         typer.Argument(
             metavar="NAME",
             help="figure1, figure2, figure3, figure4, table1, table2, converse, language or all; "
-            "or the variants figure2-scaled and figure4-scaled.",
+            "or the variants figure4-stable, figure2-scaled and figure4-scaled.",
             show_default=False,
         ),
     ],

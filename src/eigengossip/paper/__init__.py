@@ -4,6 +4,6 @@ Each experiment is written on the public API, and can be read as an example.
 """
 
 from eigengossip.paper.catalogue import NAMES, reproduce
-from eigengossip.paper.result import Reproduction
+from eigengossip.paper.experiment import Reproduction
 
 __all__ = ["NAMES", "Reproduction", "reproduce"]

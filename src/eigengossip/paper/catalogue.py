@@ -4,28 +4,29 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
+import eigengossip as eg
 from eigengossip.core.limits import choice, whole
 from eigengossip.io.files import PathLike, write_csv
 from eigengossip.paper import growth, language, sources, training
-from eigengossip.paper.result import Reproduction
-from eigengossip.paper.runner import Runner
+from eigengossip.paper.experiment import Reproduction, Runner
 from eigengossip.problems.data.load import Data
 from eigengossip.report.canvas import save
 
 _COMPUTED = {"figure1": growth.figure1, "table1": growth.table1, "table2": growth.table2}
-_TRAINED = {
-    "figure2": (training.figure2, "mnist"),
+_FIGURE2 = partial(training.linear, "figure2", [eg.logistic, eg.ridge])
+_FIGURE4 = partial(training.linear, "figure4", [eg.logistic])
+#: Each experiment that trains on a data set, and the name of that.
+_TRAINED: dict[str, tuple[Callable[..., Reproduction], str]] = {
+    "figure2": (_FIGURE2, "mnist"),
     "figure3": (training.figure3, "fashion-mnist"),
-    "figure4": (training.figure4, "cifar10"),
-    "figure4-stable": (training.figure4_stable, "cifar10"),
+    "figure4": (_FIGURE4, "cifar10"),
+    "figure4-stable": (partial(_FIGURE4, variant="stable"), "cifar10"),
     "converse": (training.converse, "mnist"),
+    "figure2-scaled": (partial(_FIGURE2, variant="scaled"), "mnist"),
+    "figure4-scaled": (partial(_FIGURE4, variant="scaled"), "cifar10"),
 }
-NAMES = (*_COMPUTED, *_TRAINED, "language")
-#: Run by name only, and not by ``all``.
-_VARIANTS = {
-    "figure2-scaled": (partial(training.figure2, scaled=True), "mnist"),
-    "figure4-scaled": (partial(training.figure4, scaled=True), "cifar10"),
-}
+#: What ``all`` runs.
+NAMES = (*_COMPUTED, *(name for name in _TRAINED if not name.endswith("scaled")), "language")
 
 
 def reproduce(
@@ -66,28 +67,27 @@ def reproduce(
     ['1']
     """
     asked = [names] if isinstance(names, str) else names
-    listed = [choice("experiment", name, (*NAMES, *_VARIANTS, "all")) for name in asked]
-    chosen = [name for name in NAMES if name in listed or "all" in listed]
-    chosen += [name for name in _VARIANTS if name in listed]
-    trained: dict[str, tuple[Callable[..., Reproduction], str]] = {**_TRAINED, **_VARIANTS}
+    known = list(dict.fromkeys([*NAMES, *_TRAINED]))
+    listed = {choice("experiment", name, [*known, "all"]) for name in asked}
+    chosen = [name for name in known if name in listed or ("all" in listed and name in NAMES)]
     folder, threads = Path(out).expanduser(), None if threads is None else whole("threads", threads)
 
     # Whatever is missing should show now, not after an hour.
-    loaded = sources.load({trained[name][1] for name in chosen if name in trained}, data, quick)
+    loaded = sources.load({_TRAINED[name][1] for name in chosen if name in _TRAINED}, data, quick)
     if {"figure3", "language"} & {*chosen}:
         from eigengossip.torch import lenet
 
         if "figure3" in chosen:
             lenet(loaded["fashion-mnist"])
 
-    runner, results = Runner(folder / "sweeps", quick, threads, progress), {}
+    runner, results = Runner(folder / "sweeps", quick, threads, progress or (lambda *_: None)), {}
     for name in chosen:
         if name in _COMPUTED:
             result = _COMPUTED[name]()
         elif name == "language":
             result = language.language(runner)
         else:
-            experiment, dataset = trained[name]
+            experiment, dataset = _TRAINED[name]
             result = experiment(loaded[dataset], runner)
         results[name] = result
         write_csv(folder / f"{name}.csv", list(result.rows[0]), map(dict.values, result.rows))

@@ -9,7 +9,7 @@ import numpy as np
 import eigengossip as eg
 from eigengossip.core.arrays import Array
 from eigengossip.paper import figures
-from eigengossip.paper.result import Reproduction, Row
+from eigengossip.paper.experiment import Reproduction, Row
 
 _FITTED = 10**4, 2**20  # node counts
 _CHECKED = 10**3, 10**5
@@ -42,9 +42,9 @@ def sizes(family: str, most: int) -> list[int]:
     if family == "hypercube":
         return [2**k for k in range(4, most.bit_length())]
     counts = np.geomspace(16, most, 17)
-    return (
-        (np.sqrt(counts).round() ** 2 if family == "torus" else counts.round()).astype(int).tolist()
-    )
+    if family == "torus":
+        counts = np.sqrt(counts).round() ** 2
+    return counts.round().astype(int).tolist()
 
 
 def figure1() -> Reproduction:
@@ -67,10 +67,11 @@ def figure1() -> Reproduction:
 
 def table1() -> Reproduction:
     """Fit the non-convex transient iterations, with ``zeta = 0`` and ``L F0 = sigma^2``."""
-    alike = eg.Constants(initial_excess=1)
-    return _table(
-        "Transient iterations", TABLE1, lambda it: eg.bounds(it, alike).transient_iterations
-    )
+
+    def measure(spec: str) -> dict[str, float]:
+        return eg.bounds(spec, eg.Constants(initial_excess=1)).transient_iterations
+
+    return _table("Transient iterations", TABLE1, measure)
 
 
 def table2() -> Reproduction:

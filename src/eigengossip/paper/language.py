@@ -9,8 +9,7 @@ import numpy as np
 import eigengossip as eg
 from eigengossip.core.arrays import Array
 from eigengossip.paper import figures
-from eigengossip.paper.result import Reproduction, Row
-from eigengossip.paper.runner import Runner
+from eigengossip.paper.experiment import Reproduction, Row, Runner
 
 ALGORITHM = "diloco,every=10"
 STAR, RING = "star:16", "ring:16"
@@ -38,11 +37,9 @@ def language(runner: Runner) -> Reproduction:
     sweep = runner.train("language", gossips, gpt(**model), algorithm=ALGORITHM, **settings)
     rows = list(map(_row, gossips, sweep.summary()))
     measures = {key: np.array([row[key] for row in rows]).round(9) for key in _MEASURES}
-    findings = []
+    findings, best = [], sweep.best_runs()
     for metric in _METRICS:
-        losses = np.array(
-            [[run.curve.named()[metric][-1] for run in it] for it in sweep.best_runs()]
-        )
+        losses = np.array([[run.curve.named()[metric][-1] for run in runs] for runs in best])
         losses[[row["status"] != "ok" for row in rows]] = np.inf
         findings += [{"metric": metric} | it for it in rank_correlations(measures, losses)]
     notes = (
@@ -51,9 +48,8 @@ def language(runner: Runner) -> Reproduction:
         *_star_against_ring(rows, sweep),
     )
     title = runner.title(f"gpt with {ALGORITHM} on 16 nodes, after {settings['rounds']:,} rounds")
-    return Reproduction(
-        title, rows, findings, notes, figures.against_measures(title, rows, findings)
-    )
+    figure = figures.against_measures(title, rows, findings)
+    return Reproduction(title, rows, findings, notes, figure)
 
 
 def _star_against_ring(rows: list[Row], sweep: eg.Sweep) -> Iterator[str]:
@@ -61,13 +57,11 @@ def _star_against_ring(rows: list[Row], sweep: eg.Sweep) -> Iterator[str]:
     named = {row["topology"]: row for row in rows}
     if not named.keys() >= {STAR, RING}:
         return
-    star, ring, labels = named[STAR], named[RING], {it.label: it.topology for it in sweep.summary()}
-    wider, noisier = (
-        ring["inverse_gap"] / star["inverse_gap"],
-        star["noise_gain"] / ring["noise_gain"],
-    )
+    wider = named[RING]["inverse_gap"] / named[STAR]["inverse_gap"]
+    noisier = named[STAR]["noise_gain"] / named[RING]["noise_gain"]
+    topology_of = {row.label: row.topology for row in sweep.summary()}
     for it in sweep.differences(RING, "test_loss"):
-        if labels[it.label] == STAR:
+        if topology_of[it.label] == STAR:
             yield (
                 f"The star has {wider:.2g} times the ring's gap, and {noisier:.2g} times its Q. "
                 f"Paired by seed, its test loss less the ring's is {it.mean:+.3f} "

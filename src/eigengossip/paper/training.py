@@ -9,8 +9,7 @@ import numpy as np
 
 import eigengossip as eg
 from eigengossip.paper import figures, trends
-from eigengossip.paper.result import Reproduction, Row
-from eigengossip.paper.runner import Runner
+from eigengossip.paper.experiment import Reproduction, Row, Runner
 from eigengossip.paper.sources import unit_length
 
 BASES = {"ring": "ring:200", "line": "line:200", "torus": "torus:10x20"}
@@ -34,7 +33,7 @@ LENET: dict[str, Any] = {
 LENET_QUICK: dict[str, Any] = LENET | {"rounds": 40, "seeds": 2}
 
 
-def ladder(base: str, points: int) -> list[eg.Gossip]:
+def same_gap_series(base: str, points: int) -> list[eg.Gossip]:
     """Return topologies with the gap of ``base``, from the lowest noise gain to the highest."""
     found = eg.analyze(base)
     assert found.gap_bound is not None
@@ -42,41 +41,26 @@ def ladder(base: str, points: int) -> list[eg.Gossip]:
     return [eg.same_gap(base, noise_gain=gain) for gain in gains]
 
 
-def figure2(data: eg.Dataset, runner: Runner, *, scaled: bool = False) -> Reproduction:
-    """Measure the final loss against Q at a fixed p, with all the data shared by 200 nodes."""
-    return _loss_against_gain("figure2", [eg.logistic, eg.ridge], data, runner, scaled)
-
-
-def figure4(data: eg.Dataset, runner: Runner, *, scaled: bool = False) -> Reproduction:
-    """Repeat the logistic regression of Figure 2 on other data."""
-    return _loss_against_gain("figure4", [eg.logistic], data, runner, scaled)
-
-
-def figure4_stable(data: eg.Dataset, runner: Runner) -> Reproduction:
-    """Repeat Figure 4 at step sizes that train."""
-    return _loss_against_gain("figure4-stable", [eg.logistic], data, runner, False, STABLE_STEPS)
-
-
-def _loss_against_gain(
-    name: str,
-    models: list[Any],
-    data: eg.Dataset,
-    runner: Runner,
-    scaled: bool,
-    steps: list[float] | None = None,
+def linear(
+    name: str, models: list[Any], data: eg.Dataset, runner: Runner, variant: str | None = None
 ) -> Reproduction:
-    """Train on the data as they are, or ``scaled`` to unit length and with regularisation."""
-    if scaled:
-        name, data = f"{name}-scaled", unit_length(data)
+    """Measure the final loss against Q at a fixed p, with all the data shared by 200 nodes.
+
+    This is Figures 2 and 4. The variant ``scaled`` gives the examples unit length and regularises,
+    and ``stable`` takes step sizes that train.
+    """
+    name, scaled = f"{name}-{variant}" if variant else name, variant == "scaled"
+    data = unit_length(data) if scaled else data
     settings, points = (LINEAR_QUICK, 3) if runner.quick else (LINEAR, 5)
-    settings, points = (settings | {"step_size": steps}, 3) if steps else (settings, points)
-    ladders = {label: ladder(base, points) for label, base in BASES.items()}
+    if variant == "stable":
+        settings, points = settings | {"step_size": STABLE_STEPS}, 3
+    by_base = {label: same_gap_series(base, points) for label, base in BASES.items()}
     rows: list[Row] = []
     for model in models:
         problem, case = model(data, l2=L2 if scaled else 0), model.__name__
         lower = RIDGE_STEPS if model is eg.ridge and not scaled else []
         own = settings | {"step_size": [*lower, *settings["step_size"]]}
-        rows += _tuned(f"{name}-{case}", case, ladders, problem, runner, own)
+        rows += _tuned(f"{name}-{case}", case, by_base, problem, runner, own)
     what = f"{data.name} at unit length with l2 = {L2}" if scaled else data.name
     title = runner.title(f"{what}, shared by 200 nodes, after {settings['rounds']:,} rounds")
     figure = figures.against_gain(title, rows, "train_loss")
@@ -88,10 +72,10 @@ def figure3(data: eg.Dataset, runner: Runner) -> Reproduction:
     from eigengossip.torch import lenet
 
     settings, points = (LENET_QUICK, 2) if runner.quick else (LENET, 3)
-    ladders, rows = {"ring": ladder("ring:25", points)}, list[Row]()
+    by_base, rows = {"ring": same_gap_series("ring:25", points)}, list[Row]()
     for partition in ("dirichlet:10", "dirichlet:0.1"):
         problem = lenet(data, partition=partition)
-        rows += _tuned(f"figure3-{partition}", partition, ladders, problem, runner, settings)
+        rows += _tuned(f"figure3-{partition}", partition, by_base, problem, runner, settings)
     title = runner.title(f"LeNet on {data.name}, 25 nodes, after {settings['rounds']:,} rounds")
     figure = figures.against_gain(title, rows, "test_accuracy")
     return trends.conclude(title, rows, ["test_accuracy", "node_loss"], figure)
@@ -100,13 +84,13 @@ def figure3(data: eg.Dataset, runner: Runner) -> Reproduction:
 def _tuned(
     name: str,
     case: str,
-    ladders: dict[str, list[eg.Gossip]],
+    by_base: dict[str, list[eg.Gossip]],
     problem: eg.Problem,
     runner: Runner,
     settings: dict[str, Any],
 ) -> list[Row]:
     """Let seed 0 pick each topology's step size, and fresh seeds measure it."""
-    topologies = [gossip for series in ladders.values() for gossip in series]
+    topologies = [gossip for series in by_base.values() for gossip in series]
     tuning = runner.train(name, topologies, problem, **settings | {"seeds": 1})
     best, sweeps = {row.topology: row for row in tuning.summary()}, []
     for step in sorted({row.step_size for row in best.values()}):
@@ -115,7 +99,7 @@ def _tuned(
         sweeps.append(runner.train(f"{name}-step-{step:g}", own, problem, **fresh))
     return [
         row | {"grid_edge": best[row["topology"]].grid_edge}
-        for label, series in ladders.items()
+        for label, series in by_base.items()
         for row in trends.along(series, sweeps, case=case, series=label)
     ]
 

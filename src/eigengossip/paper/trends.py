@@ -3,19 +3,16 @@
 import math
 from collections import defaultdict
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 import eigengossip as eg
-from eigengossip.paper.result import Reproduction, Row
-from eigengossip.spectral.estimate import mean_of
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from eigengossip.paper.experiment import Reproduction, Row
+from eigengossip.spectral.estimate import half_width, mean_of
 
 _SETTINGS = ("data", "model", "partition", "l2", "rounds", "batch_size")
-_CONFIDENCE = 0.95
 
 
 def along(topologies: list[eg.Gossip], sweeps: list[eg.Sweep], **labels: str) -> list[Row]:
@@ -59,37 +56,33 @@ def grouped(rows: list[Row], key: str) -> dict[Any, list[Row]]:
 
 
 def verdict(change: eg.Estimate, seeds: int) -> str:
-    """Say which way a change goes, if Student's confidence interval leaves out 0.
+    """Say which way a change goes, if Student's 95% interval leaves out 0.
 
     >>> [verdict(eg.Estimate(value, 1.0), seeds=3) for value in (-4.4, 4.2, 4.4)]
     ['lower', 'unresolved', 'higher']
     """
-    from scipy.special import stdtrit
-
     if math.isnan(change.value):
         return "diverged"
-    if abs(change.value) <= stdtrit(seeds - 1, (1 + _CONFIDENCE) / 2) * change.error:
+    if abs(change.value) <= half_width(change.error, seeds):
         return "unresolved"
     return "higher" if change.value > 0 else "lower"
 
 
-def _qualified(said: str, series: list[Row], metric: str) -> str:
+def _qualified(direction: str, series: list[Row], metric: str) -> str:
     """Add what the two ends hide: runs that do not train, or a stretch that goes the other way."""
-    if said not in ("higher", "lower"):
-        return said
+    if direction not in ("higher", "lower"):
+        return direction
     if any(row["train_loss"] >= row["initial_loss"] for row in series):
-        return f"{said}, but does not train"
+        return f"{direction}, but does not train"
     for a, b in pairwise(series):
         error = math.hypot(a[f"{metric}_stderr"], b[f"{metric}_stderr"])
-        if verdict(eg.Estimate(b[metric] - a[metric], error), b["seeds"]) not in (
-            said,
-            "unresolved",
-        ):
-            return f"{said}, but not throughout"
-    return said
+        step = verdict(eg.Estimate(b[metric] - a[metric], error), b["seeds"])
+        if step not in (direction, "unresolved"):
+            return f"{direction}, but not throughout"
+    return direction
 
 
-def conclude(title: str, rows: list[Row], metrics: list[str], figure: "Figure") -> Reproduction:
+def conclude(title: str, rows: list[Row], metrics: list[str], figure: Figure) -> Reproduction:
     """Compare the two ends of every series."""
     findings = []
     for metric in metrics:
@@ -98,12 +91,12 @@ def conclude(title: str, rows: list[Row], metrics: list[str], figure: "Figure") 
                 first, last = own[0], own[-1]
                 change = eg.Estimate(last[f"{metric}_change"], last[f"{metric}_change_stderr"])
                 finding = {"metric": metric, "case": case, "series": series, "first": first[metric]}
-                said = _qualified(verdict(change, last["seeds"]), own, metric)
-                findings.append(finding | {"change": change, "verdict": said})
+                direction = _qualified(verdict(change, last["seeds"]), own, metric)
+                findings.append(finding | {"change": change, "verdict": direction})
     seeds = " or ".join(map(str, grouped(rows, "seeds")))
     notes = [
         "A change is from the first topology of a series to its last, on the same seeds: mean ± "
-        f"standard error of {seeds}. It is unresolved if its {_CONFIDENCE:.0%} interval holds 0."
+        f"standard error of {seeds}. It is unresolved if its 95% interval holds 0."
     ]
     if at_edge := sum(row["grid_edge"] is not None for row in rows):
         notes.append(f"In {at_edge} of {len(rows)} rows, the best step size is an end of the grid.")

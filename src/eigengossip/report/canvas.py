@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from eigengossip.io.files import NOT_XML, PathLike, replacing
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.axis import Axis
     from matplotlib.figure import Figure
 
@@ -19,13 +18,17 @@ WIDTH = 7.0  # inches: the text width of a two-column paper
 # Okabe and Ito's colours stay apart under colour blindness, and the markers do in grey print.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
 _MARKERS = "os^Dv"
-_MOST_COLUMNS = 4
+_MOST_COLUMNS = 4  # of a legend
+#: The style of a target or a forecast.
+DASHED: dict[str, Any] = {"color": "black", "linestyle": (0, (3, 2)), "linewidth": 0.8}
 _STYLE: Any = {
     "font.size": 8,
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.titlesize": "medium",
     "axes.grid": True,
     "axes.axisbelow": True,
+    "errorbar.capsize": 2,
     "grid.color": "0.92",
     "lines.linewidth": 1.2,
     "lines.markersize": 3,
@@ -63,44 +66,6 @@ def drawing(height: float, path: PathLike | None, width: float = WIDTH) -> Itera
         save(figure, path)
 
 
-@contextmanager
-def panels(
-    count: int, columns: int, path: PathLike | None, **share: Any
-) -> Iterator[tuple["Figure", list["Axes"]]]:
-    """Yield a figure with so many panels, in rows of up to ``columns``. One fills half a page."""
-    columns = columns if columns <= _MOST_COLUMNS else 3
-    rows = math.ceil(count / columns)
-    with drawing(0.3 + 2.1 * rows, path, WIDTH if columns > 1 else WIDTH * 0.6) as figure:
-        axes = list(figure.subplots(rows, columns, squeeze=False, **share).flat)
-        for spare, above in zip(axes[count:], axes[count - columns :], strict=False):
-            spare.remove()
-            above.tick_params(labelbottom=True)
-        yield figure, axes[:count]
-        for panel in axes[:count]:
-            if panel.get_yscale() == "log":
-                plain_ticks(panel.yaxis)
-
-
-def label_panel(
-    panel: "Axes",
-    x: str,
-    y: str,
-    title: str | None,
-    is_math: Callable[[str], bool],
-    *,
-    repeat: bool,
-) -> None:
-    """Label the lowest panels' x, and the first column's y unless all ``repeat`` that."""
-    place, count = panel.get_subplotspec(), len(panel.figure.axes)
-    assert place
-    if place.num1 + place.get_gridspec().ncols >= count:
-        panel.set_xlabel(x, parse_math=is_math(x))
-    if repeat or place.is_first_col():
-        panel.set_ylabel(y, parse_math=is_math(y))
-    if title:
-        panel.set_title(title, fontsize="medium", parse_math=is_math(title))
-
-
 def save(figure: "Figure", path: PathLike) -> None:
     """Write a figure in the format of its suffix."""
     with replacing(path) as scratch:
@@ -114,11 +79,9 @@ def rendered(figure: "Figure", kind: str, settings: dict[str, Any]) -> bytes:
     with mpl.rc_context(_STYLE | settings), io.BytesIO() as file:
         figure.savefig(file, format=kind)
         content = file.getvalue()
-    return (
-        NOT_XML.sub("\N{REPLACEMENT CHARACTER}", content.decode()).encode()
-        if kind == "svg"
-        else content
-    )
+    if kind == "svg":
+        return NOT_XML.sub("\N{REPLACEMENT CHARACTER}", content.decode()).encode()
+    return content
 
 
 def add_legend(

@@ -2,23 +2,21 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from eigengossip.io.files import PathLike
 from eigengossip.report import canvas
-from eigengossip.report.curves import title_of
-from eigengossip.report.series import PERCENTAGES, Names, Series, panels_of, value_of
+from eigengossip.report.panels import panel_grid, remark, styles_of
+from eigengossip.report.series import Labelled, Series, scale_of, value_of
 from eigengossip.simulation.sweep import Sweep
 from eigengossip.simulation.sweeps.options import OF_GOSSIP
 from eigengossip.simulation.targets import COSTS, name_among
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-_OF_THE_GOSSIP = ("noise_gain", "algorithm_noise_gain", "gap_bound")
+_GAINS = ("noise_gain", "algorithm_noise_gain", "gap_bound")
 _MOST_TICKS = 7
 
 
@@ -31,7 +29,7 @@ def plot_final(
     panels: str | None = None,
     labels: Mapping[str, str] | None = None,
     title: str | None = None,
-) -> "Figure":
+) -> Figure:
     """Draw a final metric, or a cost of the target: the mean over seeds, and its standard error.
 
     ``against`` is an option of the grid, or ``noise_gain`` (also ``Q``), ``algorithm_noise_gain``
@@ -39,69 +37,58 @@ def plot_final(
     line. Rows that diverged or missed the target are counted in a corner. The rest is as for
     `plot_curves`.
     """
-    names = Names(sweep, labels)
-    against = names.key("noise_gain" if against.upper() == "Q" else against, *_OF_THE_GOSSIP)
-    metric = name_among(
-        metric, [*sweep.metrics, *(k for k in COSTS if k in sweep.summary()[0].extra)]
-    )
-    panels = panels and names.key(panels, "topology", "algorithm")
-    along = ["topology", "n", "degree", *OF_GOSSIP] if against in _OF_THE_GOSSIP else [against]
-    series = names.series(panels, *along)
-    styles = {it: canvas.look(k) for k, it in enumerate(dict.fromkeys(s.label for s in series))}
-    groups = panels_of(series, panels)
-    with canvas.panels(len(groups), len(groups), path, sharey=True) as (figure, axes):
+    labelled = Labelled(sweep, labels)
+    against = labelled.key("noise_gain" if against.upper() == "Q" else against, *_GAINS)
+    costs = [cost for cost in COSTS if cost in labelled.rows[0].extra]
+    metric = name_among(metric, [*sweep.metrics, *costs])
+    on_axis = ["topology", "n", "degree", *OF_GOSSIP] if against in _GAINS else [against]
+    series, groups = labelled.arranged(panels, *on_axis)
+    styles, x_label = styles_of(series), labelled.title(against)
+    frame = panel_grid(labelled, [metric], groups, x_label, title, path, sharex=False)
+    with frame as (figure, grid):
         drawn = []
-        for panel, (value, group) in zip(axes, groups.items(), strict=True):
-            drawn += _draw(panel, group, styles, against, metric)
-            texts = (
-                names.title(against),
-                names.title(metric),
-                panels and names.setting(panels, value),
-            )
-            canvas.label_panel(panel, *texts, names.is_own, repeat=False)
+        for axes, _, members in grid:
+            drawn += _draw(axes, members, styles, against, metric)
         if _spans_decades(drawn) and "accuracy" not in metric:
-            axes[0].set_yscale("log")
-        canvas.add_legend(figure, list(styles.items()), names.is_own)
-        if title := title_of(sweep) if title is None else title:
-            figure.suptitle(title, fontsize="medium", parse_math=False, wrap=True)
+            figure.axes[0].set_yscale("log")
+        canvas.add_legend(figure, list(styles.items()), labelled.is_own)
     return figure
 
 
 def _draw(
-    panel: "Axes", group: list[Series], styles: dict[str, Any], against: str, metric: str
+    axes: Axes, series: list[Series], styles: dict[str, Any], against: str, metric: str
 ) -> list[float]:
     """Draw one panel, and return the values that it shows."""
-    scale, places, drawn = 100 if metric in PERCENTAGES else 1, set(), []
+    scale, places, drawn = scale_of(metric), set(), []
+    no_place = (math.inf, None) if against in _GAINS else (math.inf,)
     for label, style in styles.items():
-        rows = [each.row for each in group if each.label == label]
+        rows = [each.row for each in series if each.label == label]
         points = [
-            (value_of(it, against), getattr(it, metric), getattr(it, f"{metric}_stderr"))
-            for it in rows
+            (value_of(row, against), getattr(row, metric), getattr(row, f"{metric}_stderr"))
+            for row in rows
+            if math.isfinite(getattr(row, metric)) and value_of(row, against) not in no_place
         ]
-        points = [it for it in points if math.isfinite(it[1]) and it[0] != math.inf]
-        if against in _OF_THE_GOSSIP:
-            points = [it for it in points if it[0] is not None]
         drawn += [mean for _, mean, _ in points]
         if points and points[0][0] is None:
-            panel.axhline(scale * points[0][1], color=style["color"], linestyle=(0, (3, 2)))
+            axes.axhline(scale * points[0][1], color=style["color"], linestyle=(0, (3, 2)))
         elif points:
-            named = any(isinstance(it[0], str) for it in points)
+            named = any(isinstance(x, str) for x, *_ in points)
             x, mean, error = zip(*(points if named else sorted(points)), strict=True)
-            look = style | {"capsize": 2, "elinewidth": 0.8, "linestyle": "none" if named else "-"}
+            look = style | {"linestyle": "none" if named else "-", "elinewidth": 0.8}
             values = scale * np.nan_to_num([mean, error])
-            panel.errorbar(list(map(str, x)) if named else x, *values, **look)
+            axes.errorbar(list(map(str, x)) if named else x, *values, **look)
             places |= set() if named else set(x)
     if _spans_decades(list(places)):
-        panel.set_xscale("log")
+        axes.set_xscale("log")
     elif _spans_decades(others := [it for it in places if it]):
-        panel.set_xscale("symlog", linthresh=min(others))
-    if places and len(places) <= _MOST_TICKS and against not in _OF_THE_GOSSIP:
-        panel.set_xticks(sorted(places), [f"{it:g}" for it in sorted(places)])
-        panel.set_xticks([], minor=True)
-    elif panel.get_xscale() == "log":
-        canvas.plain_ticks(panel.xaxis)
-    if missing := len(group) - len(drawn):
-        panel.set_title(f"{missing} not shown", loc="right", fontsize="small", color="0.35")
+        axes.set_xscale("symlog", linthresh=min(others))
+    if places and len(places) <= _MOST_TICKS and against not in _GAINS:
+        axes.set_xticks(sorted(places), [f"{it:g}" for it in sorted(places)])
+        axes.set_xticks([], minor=True)
+    elif axes.get_xscale() == "log":
+        canvas.plain_ticks(axes.xaxis)
+    if missing := len(series) - len(drawn):
+        remark(axes, f"{missing} not shown")
     return drawn
 
 

@@ -4,7 +4,9 @@ import re
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
 
 from eigengossip.gossip.formats import gossip_file
 from eigengossip.io.display import duration, figure, money, volume
@@ -13,9 +15,6 @@ from eigengossip.planning import reasons
 from eigengossip.planning.result import Plan
 from eigengossip.report import canvas, plans
 from eigengossip.version import __version__
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 def save_plan(
@@ -47,8 +46,6 @@ def save_plan(
 
 
 def _page(plan: Plan) -> str:
-    from jinja2 import Environment, PackageLoader, StrictUndefined
-
     templates = Environment(
         loader=PackageLoader("eigengossip.report", "."),
         autoescape=True,
@@ -77,6 +74,6 @@ def _unbroken(text: str) -> str:
     return re.sub(r"(?<=\d) (?=±|(?:m?s|min|h|.bit)\b)|(?<=±) ", "\N{NO-BREAK SPACE}", text)
 
 
-def _svg(drawing: "Figure") -> str:
+def _svg(drawing: Figure) -> str:
     text = canvas.rendered(drawing, "svg", {"svg.fonttype": "none"}).decode()
     return text[text.index("<svg") :]

@@ -4,22 +4,26 @@ import math
 from collections.abc import Callable
 from functools import partial
 from textwrap import fill
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
+import networkx as nx
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullLocator
 
 from eigengossip.core.arrays import Array
 from eigengossip.gossip.core import Gossip
 from eigengossip.planning.candidate import Candidate
-from eigengossip.planning.options import BASELINES
+from eigengossip.planning.options import ALIKE, ALONE, DDP, DILOCO
 from eigengossip.planning.result import Plan
 from eigengossip.report import canvas
-from eigengossip.report.designs import draw_network, layout, mean_weights
+from eigengossip.report.designs import BLUE, draw_network, gain_axis, layout, mean_weights
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.axis import Axis
-    from matplotlib.figure import Figure
+#: The labels of a legend, each with the style of its line.
+Entries: TypeAlias = list[tuple[str, dict[str, Any]]]
 
 _WIDTH, _HEIGHT = 3.5, 2.5
 _SHOWN, _LABEL = 5, 44  # candidates in a figure, and letters in a line of its legend
@@ -33,13 +37,11 @@ _TIME_UNITS = (
     (3600, 1, "h", 86400),
     (86400, 1, "d", math.inf),
 )
-_OURS = canvas.look(0)["color"]
-_GOAL: dict[str, Any] = {"color": "black", "linestyle": (0, (3, 2)), "linewidth": 0.8}
 
 
-def figures(plan: Plan) -> dict[str, "Figure"]:
+def figures(plan: Plan) -> dict[str, Figure]:
     """Return the figures by name."""
-    panels: dict[str, Callable[[Axes, Plan], list[tuple[str, dict[str, Any]]]]]
+    panels: dict[str, Callable[[Axes, Plan], Entries]]
     panels = {"network": _network, "options": _options, "spectrum": _spectrum}
     if plan.basis == "costs":
         panels = {"outlook": _outlook, "network": _network, "steps": _steps}
@@ -57,36 +59,33 @@ def figures(plan: Plan) -> dict[str, "Figure"]:
 
 def _shown(plan: Plan) -> list[tuple[Candidate, dict[str, Any]]]:
     """Return the best and the baselines, with the look that each has in all figures."""
-    hidden = BASELINES[-4:] if plan.basis == "costs" else ()
-    chosen = dict.fromkeys([plan.best, *(v for k, v in plan.baselines.items() if k not in hidden)])
+    baselines = list(plan.baselines)
+    if plan.basis == "costs":  # DDP stands for the others, which also average at every step.
+        baselines = [name for name in baselines if name in (DILOCO, DDP, ALIKE, ALONE)]
+    chosen = dict.fromkeys([plan.best, *(plan.baselines[name] for name in baselines)])
     return [
         (each, canvas.look(k) | ({} if k else {"linewidth": 2, "zorder": 3}))
         for k, each in enumerate(list(chosen)[:_SHOWN])
     ]
 
 
-def _network(axes: "Axes", plan: Plan) -> list[Any]:
-    from matplotlib.collections import LineCollection
-
+def _network(axes: Axes, plan: Plan) -> Entries:
     gossip, physical = plan.best.gossip, plan.links.network
     (links, weights), places = mean_weights(gossip), _places(plan)
     if not physical.complete:
         axes.add_collection(LineCollection(list(places[physical.links]), colors="0.85", lw=2.5))
     widths = (0.3 + 1.7 * weights / weights.max()) * min(1, (15 / len(links)) ** 0.35)
-    draw_network(axes, gossip, places, links, widths, _OURS)
+    draw_network(axes, gossip, places, links, widths, BLUE)
     axes.figure.set_figheight(1.2 * _HEIGHT)  # type: ignore[union-attr]
     return []
 
 
 def _places(plan: Plan) -> Array:
     """Put nodes of low latency near each other, but not so near that their names collide."""
-    import networkx as nx
-
     links, n = plan.links, plan.links.n
     if np.ptp(links.delays) <= 1e-3 * links.delays.max():
-        return layout(
-            n, (plan.best.gossip.network if links.network.complete else links.network).links
-        )
+        network = plan.best.gossip.network if links.network.complete else links.network
+        return layout(n, network.links)
     apart = links.latencies / links.latencies.max() + 0.25 * (1 - np.eye(n))
     distances = {node: dict(enumerate(row)) for node, row in enumerate(apart)}
     places = nx.kamada_kawai_layout(nx.empty_graph(n), distances)
@@ -102,9 +101,7 @@ def _moduli(gossip: Gossip) -> Array:
     return np.sort(abs(np.linalg.eigvals(product)).round(10))[-2::-1] ** (1 / period)
 
 
-def _spectrum(axes: "Axes", plan: Plan) -> list[Any]:
-    from matplotlib.ticker import MaxNLocator
-
+def _spectrum(axes: Axes, plan: Plan) -> Entries:
     for each, style in _shown(plan):
         moduli = _moduli(each.gossip)
         marks = math.ceil(len(moduli) / 20)
@@ -114,24 +111,24 @@ def _spectrum(axes: "Axes", plan: Plan) -> list[Any]:
     return [(each.name, style) for each, style in _shown(plan)]
 
 
-def _outlook(axes: "Axes", plan: Plan) -> list[Any]:
+def _outlook(axes: Axes, plan: Plan) -> Entries:
     for each, style in _shown(plan):
         assert each.outlook
         seconds, excess, error = each.outlook
         band = 100 * (excess - error), 100 * (excess + error)
         axes.fill_between(seconds, *band, color=style["color"], alpha=0.13, linewidth=0)
         axes.plot(seconds, 100 * excess, markevery=[len(seconds) // 2], **style)
-    axes.axhline(0, **_GOAL)
+    axes.axhline(0, **canvas.DASHED)
     axes.set(xscale="log", xlabel="Length of the job", ylabel="Loss above the target (%)")
     _time_ticks(axes.xaxis)
-    return [*((each.name, style) for each, style in _shown(plan)), ("target", _GOAL)]
+    return [*((each.name, style) for each, style in _shown(plan)), ("target", canvas.DASHED)]
 
 
-def _scattered(axes: "Axes", plan: Plan, height: Callable[[Candidate], float]) -> list[Any]:
+def _scattered(axes: Axes, plan: Plan, height: Callable[[Candidate], float]) -> Entries:
     """Draw every option against the time of its step."""
     others: dict[str, Any] = {"color": "0.75", "marker": ".", "linestyle": "", "markersize": 4}
-    _, paces, heights = zip(*plan.considered, strict=True)
-    axes.plot(paces, heights, clip_on=False, **others)
+    _, step_times, heights = zip(*plan.considered, strict=True)
+    axes.plot(step_times, heights, clip_on=False, **others)
     entries = []
     for each, style in _shown(plan):
         style = style | {"linestyle": "", "markersize": 7 if each is plan.best else 5}
@@ -142,32 +139,31 @@ def _scattered(axes: "Axes", plan: Plan, height: Callable[[Candidate], float]) -
     return [*entries, ("other options", others)]
 
 
-def _options(axes: "Axes", plan: Plan) -> list[Any]:
+def _options(axes: Axes, plan: Plan) -> Entries:
     entries = _scattered(axes, plan, lambda it: it.noise_gain)
-    axes.set_yscale("symlog", linthresh=0.1, linscale=0.5)
-    axes.set(ylabel="Noise gain Q", ylim=(0, 1.5 * max(0.1, *(it[2] for it in plan.considered))))
-    axes.yaxis.set_major_formatter("{x:g}")
+    gain_axis(axes, max(gain for *_, gain in plan.considered))
+    axes.set_ylabel("Noise gain Q")
     return entries
 
 
-def _steps(axes: "Axes", plan: Plan) -> list[Any]:
+def _steps(axes: Axes, plan: Plan) -> Entries:
     entries = _scattered(axes, plan, lambda it: it.seconds_to_target / it.option.cost.seconds)
     axes.set(yscale="log", ylabel="Steps to the target")
     axes.autoscale_view()
-    axes.set(xlim=(paces := np.array(axes.get_xlim())), ylim=axes.get_ylim())
-    axes.plot(paces, plan.best.seconds_to_target / paces, **_GOAL)
+    axes.set(xlim=(step_times := np.array(axes.get_xlim())), ylim=axes.get_ylim())
+    axes.plot(step_times, plan.best.seconds_to_target / step_times, **canvas.DASHED)
     canvas.counting_ticks(axes.yaxis, None)
     return entries
 
 
-def _curves(axes: "Axes", plan: Plan, timed: bool = False) -> list[Any]:
+def _curves(axes: Axes, plan: Plan, timed: bool = False) -> Entries:
     accuracy = plan.target.metric == "test_accuracy"
     scale = 100 if accuracy else 1
     for each, style in _shown(plan):
         rounds, values, _ = each.trials[0]
         places = rounds[1:] * (each.seconds_per_round if timed else 1)
         axes.plot(places, scale * values[1:], markevery=[-1], **style)
-    axes.axhline(scale * plan.target.value, **_GOAL)
+    axes.axhline(scale * plan.target.value, **canvas.DASHED)
     axes.set(xscale="log", xlabel="Time" if timed else "Step")
     whose = "Stand-in's" if plan.stand_in else "Nodes'"
     axes.set_ylabel(f"{whose} test accuracy (%)" if accuracy else f"{whose} loss")
@@ -178,13 +174,11 @@ def _curves(axes: "Axes", plan: Plan, timed: bool = False) -> list[Any]:
     if not accuracy and plan.target.value > 0:
         axes.set_yscale("log")
         canvas.plain_ticks(axes.yaxis)
-    return [*((each.name, style) for each, style in _shown(plan)), ("target", _GOAL)]
+    return [*((each.name, style) for each, style in _shown(plan)), ("target", canvas.DASHED)]
 
 
-def _time_ticks(axis: "Axis") -> None:
+def _time_ticks(axis: Axis) -> None:
     """Label a logarithmic axis of seconds at round times, no more than five of them."""
-    from matplotlib.ticker import NullLocator
-
     low, high = axis.get_view_interval()
     for counts in (1, 10, 100), (1, 3, 10, 30), (1, 2, 3, 5, 10, 15, 20, 30, 45):
         labels = {

@@ -16,7 +16,6 @@ _TITLES = {
     "n": "Nodes",
     "alpha": "Dirichlet \N{GREEK SMALL LETTER ALPHA}",
 }
-PERCENTAGES = ("test_accuracy", "node_accuracy")
 
 
 class Series(NamedTuple):
@@ -27,65 +26,83 @@ class Series(NamedTuple):
     label: str
 
 
-class Names:
-    """Our words for the things of a sweep, or the user's own where ``labels`` has them."""
+class Group(NamedTuple):
+    """The series of one panel, or of one set of columns. A lone group has an empty heading."""
+
+    heading: str
+    series: list[Series]
+
+
+class Labelled:
+    """A sweep with our words for its parts, or the user's own where ``labels`` has them."""
 
     def __init__(self, sweep: Sweep, labels: Mapping[str, str] | None) -> None:
-        self._sweep, self._labels = sweep, dict(labels or {})
         if not sweep.runs:
             raise ValueError("The sweep has no finished runs to show; run it again.")
+        self.sweep, self.labels, self.rows = sweep, dict(labels or {}), sweep.summary()
 
     def key(self, written: str, *more: str) -> str:
         """Return the option of the grid that is meant, or one of some other names."""
-        options = dict.fromkeys(key for run in self._sweep.runs for key in run.options)
+        options = dict.fromkeys(key for run in self.sweep.runs for key in run.options)
         return name_among(written, [*options, *more])
 
     def is_own(self, text: str) -> bool:
         """Return whether a text has a user's label in it, which may hold mathematics."""
-        return any(label in text for label in self._labels.values())
+        return any(label in text for label in self.labels.values())
 
     def title(self, key: str) -> str:
         """Return the heading of a metric or an option."""
-        spelt, settings = key.replace("_", "-"), self._sweep.settings
+        spelt, settings = key.replace("_", "-"), self.sweep.settings
         if key == "test_loss" and "context" in settings:
-            usual = "Test loss (nats a byte)"
+            usual = "Test loss (nats a token)"
         elif key in settings.get("grid", ()) or key in settings.get("tune", ()):
             usual = _TITLES.get(key, spelt)
         else:
             usual = _TITLES.get(key, key[:1].upper() + key[1:].replace("_", " "))
-        return self._labels.get(key, self._labels.get(spelt, usual))
+        return self.labels.get(key, self.labels.get(spelt, usual))
 
-    def setting(self, key: str, value: Any) -> str:
-        """Return the heading of one value of an option."""
-        text = option_text(key, value)
-        shown = self._labels.get(str(value), text.partition("=")[2])
-        named = shown if key in ("topology", "algorithm") else f"{self.title(key)} = {shown}"
-        return self._labels.get(text, named)
+    def arranged(self, by: str | None, *on_axis: str) -> tuple[list[Series], list[Group]]:
+        """Return the series, and their groups ``by`` an option. One that lacks it is in each.
 
-    def series(self, *shown: str | None) -> list[Series]:
-        """Return the rows, where some options are shown otherwise. A baseline comes once."""
-        hidden = {*shown, *self._sweep.settings.get("tune", ())}
-        pairs = zip(self._sweep.summary(), self._sweep.best_runs(), strict=True)
+        A baseline, which is the same under every topology, comes once.
+        """
+        by = by and self.key(by, "topology", "algorithm")
+        hidden = {by, *on_axis, *self.sweep.settings.get("tune", ())}
+        pairs = zip(self.rows, self.sweep.best_runs(), strict=True)
         distinct = {row.label: (row, runs) for row, runs in pairs}.values()
-        alone = all(value_of(row, "algorithm") == "dsgd" for row, _ in distinct)
-        return [Series(row, runs, self._label(row, hidden, alone)) for row, runs in distinct]
+        only_dsgd = all(value_of(row, "algorithm") == "dsgd" for row in self.rows)
+        series = [Series(row, runs, self._label(row, hidden, only_dsgd)) for row, runs in distinct]
+        if not by:
+            return series, [Group("", series)]
+        values = [value_of(each.row, by) for each in series]
+        groups = []
+        for value in dict.fromkeys(value for value in values if value is not None):
+            members = [it for it, own in zip(series, values, strict=True) if own in (value, None)]
+            groups.append(Group(self._heading(by, value), members))
+        return series, groups
 
-    def _label(self, row: Summary, hidden: set[Any], alone: bool) -> str:
-        where, algorithm = value_of(row, "topology"), value_of(row, "algorithm")
+    def _heading(self, key: str, value: Any) -> str:
+        text = option_text(key, value)
+        shown = self.labels.get(str(value), text.partition("=")[2])
+        named = shown if key in ("topology", "algorithm") else f"{self.title(key)} = {shown}"
+        return self.labels.get(text, named)
+
+    def _label(self, row: Summary, hidden: set[Any], only_dsgd: bool) -> str:
+        topology, algorithm = value_of(row, "topology"), value_of(row, "algorithm")
         usual, bare = row.label_without(hidden), row.label_without(row.options)
-        options = usual.removeprefix(bare)
-        if usual in self._labels:
-            return self._labels[usual]
-        if "topology" in hidden or (algorithm in self._labels and self._one_topology(algorithm)):
-            return self._labels.get(algorithm, algorithm) + options
-        place = self._labels.get(where, bare.removeprefix(f"{algorithm} on "))
-        if alone or "algorithm" in hidden:
+        if usual in self.labels and usual != topology:  # D-SGD's row has its topology's name.
+            return self.labels[usual]
+        method, options = self.labels.get(algorithm, algorithm), usual.removeprefix(bare)
+        if "topology" in hidden or (algorithm in self.labels and self._one_topology(algorithm)):
+            return method + options
+        place = self.labels.get(topology, bare.removeprefix(f"{algorithm} on "))
+        if only_dsgd or "algorithm" in hidden:
             return place + options
-        return f"{self._labels.get(algorithm, algorithm)} on {place}{options}"
+        return f"{method} on {place}{options}"
 
     def _one_topology(self, algorithm: str) -> bool:
-        given = (run.given or (run.topology, run.algorithm) for run in self._sweep.runs)
-        return len({where for where, name in given if name == algorithm}) == 1
+        rows = (row for row in self.rows if value_of(row, "algorithm") == algorithm)
+        return len({value_of(row, "topology") for row in rows}) == 1
 
 
 def value_of(row: Summary, key: str) -> Any:
@@ -95,11 +112,6 @@ def value_of(row: Summary, key: str) -> Any:
     return row.as_dict().get(key)
 
 
-def panels_of(series: list[Series], key: str | None) -> dict[Any, list[Series]]:
-    """Group some series by an option. One that lacks it is in every group."""
-    values = dict.fromkeys(key and value_of(each.row, key) for each in series)
-    return {
-        value: [it for it in series if not key or value_of(it.row, key) in (value, None)]
-        for value in values
-        if value is not None or not key
-    }
+def scale_of(metric: str) -> int:
+    """Return 100 for a metric that is shown as a percentage, and 1 for any other."""
+    return 100 if metric in ("test_accuracy", "node_accuracy") else 1

@@ -4,15 +4,17 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from eigengossip.io.display import figure
 from eigengossip.io.files import PathLike, write_text
 from eigengossip.problems.metrics import NAMES
-from eigengossip.report.series import PERCENTAGES, Names, panels_of, value_of
+from eigengossip.report.series import Labelled, scale_of, value_of
 from eigengossip.simulation.results import Summary
 from eigengossip.simulation.sweep import Sweep
 from eigengossip.simulation.targets import COSTS
+from eigengossip.simulation.tuning import Difference
 from eigengossip.spectral.estimate import half_width
 
 _IN_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
@@ -99,51 +101,50 @@ def tabulate(
     labels
         Your own words for topologies, algorithms, rows, options and metrics, by our names.
     """
-    names, rows = Names(sweep, labels), sweep.summary()
+    labelled = Labelled(sweep, labels)
+    rows = labelled.rows
     tuned = ["step_size", *sweep.settings.get("tune", ())]
     measured = [*sweep.metrics, *(cost for cost in COSTS if cost in rows[0].extra)]
     if columns is None:
         keys = [*tuned, *(k for k in measured if any(not math.isnan(getattr(r, k)) for r in rows))]
     else:
         listed = columns.split(",") if isinstance(columns, str) else columns
-        keys = [names.key(it, *measured, *tuned, *_GAINS, "bytes_per_round") for it in listed]
-    gaps = {
+        keys = [labelled.key(it, *measured, *tuned, *_GAINS, "bytes_per_round") for it in listed]
+    differences = {
         key: {it.label: it for it in sweep.differences(versus, key)}
         for key in keys
         if versus and key in measured
     }
 
-    across = across and names.key(across, "topology", "algorithm")
-    series = names.series(across)
-    lines: dict[str, list[str]] = {each.label: [] for each in series}
-    header = [""]
-    for value, group in panels_of(series, across).items():
-        found = {each.label: each.row for each in group}
-        for key in keys:
-            parts = [names.setting(across, value)] if across else []
-            header.append(", ".join(parts + [names.title(key)] * (len(keys) > 1 or not across)))
-            header += [f"vs. {(labels or {}).get(str(versus), versus)}"] * (key in gaps)
-            for label, line in lines.items():
-                row, scale = found.get(label), 100 if key in PERCENTAGES else 1
-                line.append(_cell(row, key, scale) if row else "")
-                if key in gaps:
-                    gap = gaps[key].get(row.label) if row else None
-                    line.append(
-                        figure(scale * gap.mean, scale * (gap.high - gap.mean)) if gap else ""
-                    )
+    series, groups = labelled.arranged(across)
+    row_labels = list(dict.fromkeys(each.label for each in series))
+    table = [["", *row_labels]]  # column by column
+    for (heading, members), key in product(groups, keys):
+        by_label = {each.label: each.row for each in members}
+        own = [by_label.get(label) for label in row_labels]
+        title = labelled.title(key) if len(keys) > 1 or not heading else ""
+        header = ", ".join(filter(None, (heading, title)))
+        table.append([header, *(_cell(row, key) if row else "" for row in own)])
+        if versus and key in differences:
+            paired = (_paired(row and differences[key].get(row.label), key) for row in own)
+            table.append([f"vs. {labelled.labels.get(versus, versus)}", *paired])
+
     seeds = " or ".join(map(str, sorted({row.seeds for row in rows})))
-    note = (
-        "One seed."
-        if seeds == "1"
-        else f"Means of {seeds} seeds, with 95% intervals (Student's t)."
-    )
+    means = f"Means of {seeds} seeds, with 95% intervals (Student's t)."
+    note = "One seed." if seeds == "1" else means
     note += f" The target is {sweep.target}." if set(keys) & set(COSTS) else ""
     note += " Seconds are modelled." if COSTS[-1] in keys else ""
-    cells = (tuple(header), *((label, *line) for label, line in lines.items()))
-    return Table(cells, note, tuple((labels or {}).values()))
+    return Table(tuple(zip(*table, strict=True)), note, tuple(labelled.labels.values()))
 
 
-def _cell(row: Summary, key: str, scale: float) -> str:
+def _paired(difference: Difference | None, key: str) -> str:
+    if difference is None:
+        return ""
+    scale = scale_of(key)
+    return figure(scale * difference.mean, scale * (difference.high - difference.mean))
+
+
+def _cell(row: Summary, key: str) -> str:
     value = value_of(row, key)
     if row.status != "ok" and key not in (*row.options, *_GAINS):
         return "diverged"
@@ -152,4 +153,4 @@ def _cell(row: Summary, key: str, scale: float) -> str:
     if key in COSTS and math.isinf(value):
         return "not reached"
     error = getattr(row, f"{key}_stderr") if key in (*NAMES, *row.extra) else math.nan
-    return figure(scale * value, scale * half_width(error, row.seeds))
+    return figure(scale_of(key) * value, scale_of(key) * half_width(error, row.seeds))

@@ -21,7 +21,7 @@ from eigengossip.runtime.membership.launch import START_TIMEOUT, TIMEOUT, join
 from eigengossip.runtime.network.addresses import Address, sites_of
 from eigengossip.runtime.network.descriptors import can_use_bbr
 from eigengossip.runtime.protocol.facts import Facts
-from eigengossip.runtime.sites.start import Place, connected_peers
+from eigengossip.runtime.sites.start import Place, job_of, start_site
 from eigengossip.runtime.transport.collectives import share
 from eigengossip.runtime.transport.peers import Alone, Peers
 
@@ -91,27 +91,21 @@ def probe(
     if out is not None and Path(out).suffix.lower() != ".csv":
         raise ValueError(f"A probe writes a table; end {out} in .csv.")
     peers: Peers
-    facts, missing = Facts(), sorted({tuple(sorted(pair)) for pair in no_route})
+    wait, facts = timeout or TIMEOUT, Facts()
+    missing = sorted({tuple(sorted(pair)) for pair in no_route})
     if places := sites_of(site, sites, listen, job):
         facts.state("the pairs with no route", str(missing))
         facts.state("the job's name", places.job)
         facts.state("the number of sites", len(places.addresses))
-        pairs, place = _routes(len(places.addresses), missing), require_device(device)
-        limits = {"timeout": timeout or TIMEOUT, "start_timeout": timeout or START_TIMEOUT}
-        peers = connected_peers(
-            Place(places, Alone()),
-            pairs,
-            facts,
-            place,
-            most_bytes=_MOST_BYTES,
-            gossip=None,
-            **limits,
-        )
-        peers.timeout = limits["timeout"]
+        pairs, place = _routes(len(places.addresses), missing), Place(places, Alone())
+        device = require_device(device)
+        peers = start_site(place, job_of(place, pairs, None, facts, wait), _MOST_BYTES)
+        peers.connect(timeout or START_TIMEOUT)
+        peers.timeout, peers.device = wait, device
     elif missing:
         raise ValueError("The ranks of a process group all connect; no_route is for sites.")
     else:
-        peers = Peers(None, join(device, timeout=timeout or TIMEOUT), timeout or TIMEOUT)
+        peers = Peers(None, join(device, timeout=wait), wait)
     with closing(peers):
         own = _pairs(peers, seconds, missing)
         ways = {(a, b): it for a, all_ in share(peers, "the probe", own).items() for b, *it in all_}

@@ -1,7 +1,5 @@
 """Setting a rank up as a node of the gossip, or as a part of one."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -11,9 +9,10 @@ from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.core.limits import MAX_SEED, whole
-from eigengossip.core.tensors import CPU, Tensors
+from eigengossip.core.tensors import CPU
 from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
+from eigengossip.gossip.repair import weighted_pairs
 from eigengossip.runtime.frozen import Frozen, digest, digest_of
 from eigengossip.runtime.membership import admission
 from eigengossip.runtime.membership.agreement import agreeing
@@ -30,6 +29,9 @@ from eigengossip.runtime.transport.peers import Peers
 from eigengossip.runtime.view import View
 from eigengossip.runtime.wrapped.fitting import applied, require_fitting
 from eigengossip.theory.stability import instability, resolved
+
+#: The seconds of silence after which a site of an elastic job is declared dead, by default.
+HEARTBEAT_TIMEOUT = 15.0
 
 
 def start_node(
@@ -49,7 +51,7 @@ def start_node(
 ) -> Node:
     """Connect, check that all mean the same job, and give all the model of node 0.
 
-    Sites of an elastic job do only the first of these here, and the rest as they meet.
+    Sites of an elastic job only start to dial here, and do the rest as they find each other.
     """
     device = next((p.device for p in model.parameters()), CPU)
     facts = Facts()
@@ -79,62 +81,56 @@ def start_node(
             facts.state("the job's name", sites.job)
         return method, chosen, given, view
 
-    def most_bytes() -> int:
-        """Return a bound on any message, such as a model with the algorithm's state."""
+    def start_site(place: start.Place, stated: Facts, origin: str = "") -> SitePeers:
+        # A bound on any message, such as a model with the algorithm's state
         size = 8 * sum(p.numel() for p in {*model.parameters(), *view.trained.values()})
-        return (given.n + 16) * (size + sum(buffer.nbytes for buffer in model.buffers()))
+        most_bytes = (given.n + 16) * (size + sum(buffer.nbytes for buffer in model.buffers()))
+        if is_elastic(method, survive):
+            job = start.job_of(
+                *(place, weighted_pairs(given), given, stated, timeout or HEARTBEAT_TIMEOUT),
+                elastic=True,
+                survive=survive,
+                by_clock=bool(Composed.of(method).timing.seconds),
+                settings=admission.hyperparameters(optimizer),
+                origin=origin,
+            )
+        else:  # One-way links count too.
+            job = start.job_of(place, given.network.links.tolist(), given, stated, wait)
+        return start.start_site(place, job, most_bytes)
 
-    def elastic(place: start.Place, stated: Facts, origin: str) -> Peers:
-        return start.elastic_peers(
-            *(place, given, stated),
-            origin=origin,
-            most_bytes=most_bytes(),
-            timeout=timeout,
-            survive=survive,
-            by_clock=bool(Composed.of(method).timing.seconds),
-            settings=admission.hyperparameters(optimizer),
-        )
+    def lay_out(ranks: Peers | None, *, by_shard: bool) -> Frozen:
+        view.lay_out(ranks, applied(Composed.of(method), optimizer), by_shard=by_shard)
+        return Frozen(model, view.trained.values(), view.local)
 
     peers: Peers
     wait = TIMEOUT if survive else timeout or TIMEOUT  # To survive, the timeout is for heartbeats.
-    if sites:
-        place, nodes = start.roll_call(sites, group, wait)
-        asked, method, given, view = admit(nodes, len(sites.addresses), "gloo")
-        stated = Facts(facts | settings)
-        if is_elastic(method, survive):
-            view.lay_out(place.ranks, applied(Composed.of(method), optimizer), by_shard=False)
-            frozen = Frozen(model, view.trained.values(), view.local)
-            buffers = admission.saved_buffers(model).values()
-            origin = digest_of(view.spread(view.trained)) + digest(buffers)[:8]
-            for name, found in frozen.compared(view).items():
-                stated.state(f"the digest of the frozen parameter {name}", found[:12])
-            peers = elastic(place, stated, origin)
-            return Node(model, optimizer, asked, method, given, facts, peers, view, frozen, nodes)
-        limits = {"timeout": wait, "start_timeout": timeout or START_TIMEOUT}
-        pairs = [(a, b) for a, b in given.network.links.tolist()]  # One-way links count too.
-        peers = start.connected_peers(
-            place, pairs, stated, device, most_bytes=most_bytes(), gossip=given, **limits
-        )
-        peers.senders_change = given.schedule.period != 1
-    else:
+    if not sites:
         if not dist.is_initialized():
             join_as(gossip, device, survive=survive, timeout=wait)
         peers = Peers(group, device, wait)
         nodes = {rank: k for k, rank in enumerate(dist.get_process_group_ranks(peers.group))}
-    with peers.closing_on_error():
-        if not sites:
-            with agreeing(peers, "the start-up check") as stated:
-                asked, method, given, view = admit(nodes, peers.size, peers.backend)
-                stated |= facts | settings
-        ranks = peers.patient if isinstance(peers, SitePeers) else None
-        by_shard = not ranks or _sharded_alike(peers, list(view.trained.values()))
-        view.lay_out(ranks, applied(Composed.of(method), optimizer), by_shard=by_shard)
-        frozen = Frozen(model, view.trained.values(), view.local)
-        with torch.no_grad():
-            _copy_first_model(peers, view, frozen, admission.saved_buffers(model))
-    peers.timeout = wait
+        with agreeing(peers, "the start-up check") as stated:
+            asked, method, given, view = admit(nodes, peers.size, peers.backend)
+            stated |= facts | settings
+        _copy_first_model(peers, model, view, frozen := lay_out(None, by_shard=True))
+        if is_elastic(method, survive):
+            peers = start_site(start.as_site(peers), Facts())
+        return Node(model, optimizer, asked, method, given, facts, peers, view, frozen, nodes)
+    place, nodes = start.join_site(sites, group, wait)
+    asked, method, given, view = admit(nodes, len(sites.addresses), "gloo")
+    stated = Facts(facts | settings)
     if is_elastic(method, survive):
-        peers = elastic(start.as_site(peers), Facts(), "")
+        frozen, buffers = lay_out(place.ranks, by_shard=False), admission.saved_buffers(model)
+        origin = digest_of(view.spread(view.trained)) + digest(buffers.values())[:8]
+        for name, found in frozen.compared(view).items():
+            stated.state(f"the digest of the frozen parameter {name}", found[:12])
+        peers = start_site(place, stated, origin)
+    else:
+        (peers := start_site(place, stated)).connect(timeout or START_TIMEOUT)
+        with peers.closing_on_error():
+            frozen = lay_out(peers.ranks, by_shard=_sharded_alike(peers, view))
+            _copy_first_model(peers, model, view, frozen)
+        peers.timeout, peers.senders_change = wait, given.schedule.period != 1
     return Node(model, optimizer, asked, method, given, facts, peers, view, frozen, nodes)
 
 
@@ -143,24 +139,25 @@ def is_elastic(algorithm: Algorithm, survive: bool) -> bool:
     return survive or bool(Composed.of(algorithm).timing.seconds)
 
 
-def _sharded_alike(peers: Peers, trained: list[Any]) -> bool:
+def _sharded_alike(peers: SitePeers, view: View) -> bool:
     """Return whether all sites cut every parameter over all their ranks, and in the same way."""
-    assert peers.local
     layout = [
         [p.device_mesh.size(), repr(p.placements)]
         if is_sharded(p)
-        and p.device_mesh.size() == peers.local.size
+        and p.device_mesh.size() == peers.ranks.size
         and all(it.is_shard() for it in p.placements)
         else None
-        for p in trained
+        for p in view.trained.values()
     ]
     found = collectives.share(peers, "the start-up check", layout)
     return all(layout) and all(theirs == layout for theirs in found.values())
 
 
-def _copy_first_model(peers: Peers, view: View, frozen: Frozen, buffers: Tensors) -> None:
-    """Send what differs. Sites are refused instead if that is a frozen parameter."""
-    tensors, purpose = frozen.tensors, f"the copy of {peers.kind} 0's model"
+@torch.no_grad()
+def _copy_first_model(peers: Peers, model: nn.Module, view: View, frozen: Frozen) -> None:
+    """Copy what differs from node 0's model. Sites whose frozen parameters differ are refused."""
+    tensors, buffers = frozen.tensors, admission.saved_buffers(model)
+    purpose = f"the copy of {peers.kind} 0's model"
     own = {
         "trained": digest_of(weights := view.spread(view.trained)),
         "buffers": digest(buffers.values()),

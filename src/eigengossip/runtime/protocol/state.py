@@ -56,6 +56,8 @@ class Job:
         The digests of this process's earlier jobs. A site that is still in one is just late.
     kind
         What messages call a site.
+    origin
+        A digest of the weights that this site was built with.
     """
 
     site: int
@@ -69,11 +71,17 @@ class Job:
     earlier: Collection[str] = ()
     kind: str = "site"
     core: Facts | None = None
+    origin: str = ""
 
     @property
     def addresses(self) -> tuple[str, ...]:
         """Where each site is reached, or nothing for one that only dials out."""
         return self.roster.addresses
+
+    @property
+    def untrained(self) -> Standing:
+        """The version of this site's model as it was built."""
+        return Standing(0, 0, self.site, frozenset(range(len(self.addresses))), origin=self.origin)
 
     @cached_property
     def layout(self) -> Layout:

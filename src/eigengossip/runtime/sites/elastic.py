@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from eigengossip.gossip.core import Gossip
+from eigengossip.runtime.network.thread import NetworkThread
 from eigengossip.runtime.protocol.events import Call, Task
 from eigengossip.runtime.protocol.machine import Protocol
 from eigengossip.runtime.protocol.messages import READY, Rates
 from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.protocol.standing import Standing
-from eigengossip.runtime.sites.peers import SitePeers
+from eigengossip.runtime.protocol.state import PATIENCE, Job
+from eigengossip.runtime.sites.peers import FOREVER, SitePeers
 from eigengossip.runtime.sites.tensors import payload_of, tensors_of
 from eigengossip.runtime.transport import collectives
-from eigengossip.runtime.transport.peers import Parcels, Peers
-from eigengossip.runtime.transport.tree import Tree
+from eigengossip.runtime.transport.peers import Parcels, Peers, Tree
 
 
 class Replica(typing.Protocol):
@@ -55,15 +56,18 @@ class ElasticPeers(SitePeers):
     """
 
     elastic = True
-    standing: Standing
     replica: Replica
     moved: Callable[[int, bool], None]
     regroup: Callable[[Gossip], None]
     settle: Callable[[], None]
     giving_up: Callable[[], None]
-    heard: Rates | None = None
-    by_clock = running = leaving = _trained = False
-    _stage = 0
+
+    def __init__(self, job: Job, ranks: Peers, network: NetworkThread | None) -> None:
+        super().__init__(job, ranks, network)
+        ranks.timeout, self.timeout = FOREVER, PATIENCE * job.timeout
+        self.standing, self._stage = job.untrained, 0
+        self.heard: Rates | None = None
+        self.running = self.leaving = self._trained = False
 
     def rendezvous(self, least: int = 1, timeout: float = 0.0, *, ready: bool = False) -> None:
         """Agree with the others on the model to start from, after one more stage of the start."""
@@ -116,7 +120,7 @@ class ElasticPeers(SitePeers):
 
     def keep_count(self, rounds: int) -> None:
         """Go back to no round before one that this site has reached, unless all are in step."""
-        if self.by_clock and rounds > self.standing.rounds:
+        if self._job.by_clock and rounds > self.standing.rounds:
             self.skip_to(rounds)
 
     def heal(self, *, finite: bool) -> None:
@@ -126,9 +130,7 @@ class ElasticPeers(SitePeers):
 
     def drawn(self, data: str, lanes: dict[int, int]) -> None:
         """Tell the other sites how far this one has read in some lanes of a data set."""
-        if self.first:
-            with self.network.using() as protocol:
-                protocol.positions.advance(data, lanes)
+        self.tell(lambda it: it.positions.advance(data, lanes))
 
     def hurry(self) -> None:
         """Soon wait for no neighbour any more."""
@@ -141,11 +143,9 @@ class ElasticPeers(SitePeers):
         try:
             number, tree = self.call(lambda it: it.collectives.meet(purpose))
             paired = self.ask(lambda it: list(it.state.paired))
-            yield _Attendees(self, number, Tree(dict(tree)), paired)
+            yield _Participants(self, number, Tree(dict(tree)), paired)
         finally:
-            if self.first:
-                with self.network.using() as protocol:
-                    protocol.collectives.adjourn()
+            self.tell(lambda it: it.collectives.adjourn())
 
     def call(self, start: Callable[[Protocol], Call[Any]]) -> Any:
         """Make a call of the protocol, and hand over and take models on the way."""
@@ -179,7 +179,7 @@ class ElasticPeers(SitePeers):
         roster = msgspec.convert(later, Roster)
         if other := roster.digest != self.roster.digest:
             self.settle()
-        self._enrol(roster)
+        self._use_roster(roster)
         if other:
             self.regroup(roster.gossip())
 
@@ -226,17 +226,17 @@ class ElasticPeers(SitePeers):
         self.keep_count(rounds)
 
 
-class _Attendees(Peers):
-    """The sites of one meeting. One that fails joins `lost`, and its inboxes stay unchanged."""
+class _Participants(Peers):
+    """The sites of one collective call. One that fails joins `lost`, and fills no inbox."""
 
     all_connected, elastic = False, True
 
     def __init__(self, peers: ElasticPeers, number: int, tree: Tree, paired: list[int]) -> None:
         self.kind, self.local = peers.kind, peers.local
+        self.rank, self.size = peers.rank, peers.size
         self.neighbours = sorted({*paired, *tree.above(peers.rank), *tree.children(peers.rank)})
-        self.rank, self.size, self.device = peers.rank, peers.size, peers.device
         self._peers, self.tree, self.lost = peers, tree, set()
-        self._name = number, sorted(tree.parents.items())
+        self._key = number, sorted(tree.parents.items())
 
     def swap(self, purpose: str, outboxes: Parcels, inboxes: Parcels) -> None:
         """Send, receive and wait."""
@@ -245,7 +245,6 @@ class _Attendees(Peers):
             for it in (outboxes, inboxes)
         )
         if outboxes or inboxes:
-            peers = self._peers
-            self.lost |= peers.finish(
-                peers.send(peers.expect(purpose, inboxes, self._name), outboxes)
-            )
+            transfer = self._peers.expect(purpose, inboxes, self._key)
+            self._peers.finish(self._peers.send(transfer, outboxes))
+            self.lost |= inboxes.keys() - transfer.inboxes.keys()

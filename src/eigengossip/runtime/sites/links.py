@@ -19,10 +19,10 @@ from eigengossip.core.tensors import all_finite, empty, on_host
 from eigengossip.runtime.guards.growth import Growth
 from eigengossip.runtime.protocol.messages import Key
 from eigengossip.runtime.shards.columns import Columns
-from eigengossip.runtime.sites.courier import other_sizes
-from eigengossip.runtime.sites.tensors import payloads_of, tensors_of
+from eigengossip.runtime.sites.tensors import payloads_of, received
 from eigengossip.runtime.transport.exchange import Exchange, device_of, unpacked
 from eigengossip.runtime.transport.messenger import Slot
+from eigengossip.runtime.transport.peers import Forms, forms_of
 
 #: Waits for an exchange, and returns what is to be added to the chunk, each with its factor.
 Pulls: TypeAlias = Callable[[], list[tuple[float, Tensor]]]
@@ -32,7 +32,7 @@ class Sent(NamedTuple):
     """A message, the types and shapes in which it travels, and the owners of its slices."""
 
     message: Message
-    forms: list[tuple[torch.dtype, torch.Size]]
+    forms: Forms
     owners: int
 
 
@@ -135,8 +135,7 @@ class Links:
             if id(message) not in packed:
                 packed[id(message)] = on_host(self._exchange.packed(message))
             outboxes[site] = parts = packed[id(message)]
-            forms = [(it.dtype, it.shape) for it in parts]
-            self._kept[pairing].sent[key] = Sent(message, forms, owners)
+            self._kept[pairing].sent[key] = Sent(message, forms_of(parts), owners)
         self._exchange.count(slot, outboxes)
         slot.courier.send(key, payloads_of(outboxes), owners)
 
@@ -147,9 +146,8 @@ class Links:
         answers = []
         for site, pairing, t, weight, payload in counted:
             message, forms, owners = (kept := self._kept[pairing]).sent[key]
-            if list(map(len, payload)) != [it.numel() * kind.itemsize for kind, it in forms]:
-                raise other_sizes(slot.name, self._exchange.peers.kind, site)
-            parts = [it.to(device_of(message)) for it in tensors_of(payload, forms)]
+            parts = received(payload, forms, slot.name, self._exchange.peers.kind, site)
+            parts = [it.to(device_of(message)) for it in parts]
             if all_finite(parts):
                 both = decoded(message), unpacked(message, parts)
                 answers.append(Answer(site, kept, t, weight, owners, *both))

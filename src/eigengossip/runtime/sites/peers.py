@@ -7,35 +7,37 @@ from copy import copy
 from functools import partial
 from typing import Any, TypeVar
 
-import msgspec
 import torch
 from torch import Tensor
 
-from eigengossip.core.tensors import CPU, empty, on_host
+from eigengossip.core.tensors import on_host
 from eigengossip.runtime.errors import described, revived
+from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.network.thread import NetworkThread
 from eigengossip.runtime.protocol.directory import Layout
 from eigengossip.runtime.protocol.machine import Protocol
 from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.protocol.state import Job
-from eigengossip.runtime.sites.courier import Courier
-from eigengossip.runtime.sites.tensors import payloads_of, tensors_of
-from eigengossip.runtime.transport.collectives import from_first, share
-from eigengossip.runtime.transport.forwarding import forwarded
+from eigengossip.runtime.sites.courier import Courier, forwarded, receive_outcome, send_outcome
+from eigengossip.runtime.sites.tensors import payloads_of, received
+from eigengossip.runtime.transport.collectives import share
 from eigengossip.runtime.transport.peers import (
     LinkStats,
     Parcels,
     Peers,
     Transfer,
+    Tree,
+    forms_of,
     in_thread,
 )
-from eigengossip.runtime.transport.tree import Tree
 
 T = TypeVar("T")
+#: The timeout among the ranks of a site, where the first may wait for long.
+FOREVER = 1e7
 
 
 class _Transfer(Transfer):
-    """It has a ``courier`` where a message travels, and is ``shared`` if other ranks get that."""
+    """Only a rank that sends has a ``courier``. What arrives may be ``shared`` with all ranks."""
 
     wait: Callable[[], Parcels]
     held: bool
@@ -54,37 +56,31 @@ class SitePeers(Peers):
     lineage
         The run that the model descends from.
     senders_change
-        If so, a round's message is held until it is expected, or it would crowd out an earlier one.
+        Whether rounds differ in their senders. If so, a message is held until its receiver expects
+        it, or it would crowd out an earlier one.
     """
 
     all_connected = senders_change = False
 
-    def __init__(
-        self,
-        job: Job,
-        ranks: Peers,
-        network: NetworkThread | None,
-        device: torch.device,
-    ) -> None:
-        self.kind, self.rank = job.kind, job.site
-        self._enrol(job.roster)
-        self.backend, self.device, self.timeout, self.salt = "gloo", device, job.timeout, ""
+    def __init__(self, job: Job, ranks: Peers, network: NetworkThread | None) -> None:
+        self.kind, self.rank, self.timeout = job.kind, job.site, job.timeout
+        self._use_roster(job.roster)
         self.local = ranks if job.kind == "site" else None
         self.group, self.lost, self.lineage = ranks.group, set(), ""
-        self._ranks, self._network = ranks, network
+        self._job, self._ranks, self._network = job, ranks, network
         self._epoch, self._loaded = 0, True
-        self._carried, self._closed = list[Future[Parcels]](), False
+        self._sharing, self._closed = list[Future[Parcels]](), False
         self.first = network is not None
         self._courier = network and Courier(network, lambda: self.timeout)
 
     @property
     def several(self) -> bool:
         """Whether the site has more ranks than one."""
-        return bool(self.local and self.local.size > 1)
+        return self._ranks.size > 1
 
     @property
-    def patient(self) -> Peers:
-        """The site's ranks, for waits that last while one of them waits for another site."""
+    def ranks(self) -> Peers:
+        """The site's ranks, with a timeout that outlasts the first rank's wait for another site."""
         ranks = copy(self._ranks)
         ranks.timeout *= 2
         return ranks
@@ -96,47 +92,50 @@ class SitePeers(Peers):
 
     @property
     def network(self) -> NetworkThread:
-        """That of the first rank."""
+        """The network thread, which only the first rank has."""
         assert self._network
         return self._network
 
     def decided(self, decide: Callable[[], T], purpose: str = "a step") -> T:
-        """Return on every rank what a function gives on the first, as plain data, or raise it."""
+        """Call a function on the first rank, and return its result or raise its error on all."""
         self._require_open()
         if not self.several:
             return decide()
-        found, fault = None, None
-        try:
-            found = msgspec.to_builtins(decide()) if self.first else None
-        except Exception as error:
-            fault = error
-        found, said = share(self._ranks, purpose, [found, fault and described(fault)])[0]
-        if said:
-            raise fault or revived(said)
-        return found
+        if self.first:
+            return send_outcome(self._ranks, purpose, decide, self._ranks.others)
+        return receive_outcome(self._ranks, purpose)
 
     def raise_on_all(self, fault: Exception | None, purpose: str) -> None:
         """Raise an error that any rank of this site has had."""
-        said = share(self.patient, f"the end of {purpose}", fault and described(fault))
+        said = share(self.ranks, f"the end of {purpose}", fault and described(fault))
         for theirs in filter(None, said.values()):
             raise fault or revived(theirs)
 
     def forwarding(self, purpose: str, service: Any = None) -> AbstractContextManager[Any]:
         """Yield the first rank's courier, or some other service of that rank's."""
-        return forwarded(self.patient, service or self._courier, purpose)
+        return forwarded(self.ranks, service or self._courier, purpose)
 
     def ask(self, question: Callable[[Protocol], T]) -> T:
-        """Return on every rank what a function makes of the protocol."""
+        """Call a function on the first rank's protocol, and return its result on every rank."""
+        return self.decided(partial(self.tell, question))
 
-        def decide() -> T:
-            with self.network.using() as protocol:
-                return question(protocol)
-
-        return self.decided(decide)
+    def tell(self, change: Callable[[Protocol], Any]) -> Any:
+        """Call a function on the first rank's protocol. The other ranks do nothing."""
+        if not self.first:
+            return None
+        with self.network.using() as protocol:
+            return change(protocol)
 
     def connect(self, limit: float) -> None:
-        """Wait for all neighbours."""
-        self.decided(lambda: self.network.run(self.network.protocol.connect(limit)), "the start")
+        """Wait for all neighbours. The limit stays the timeout, for the rest of the start."""
+        # The first rank knows better who is late, and the others hear from it.
+        self._ranks.timeout, self.timeout = self.timeout if self.first else FOREVER, limit
+        with self.closing_on_error():
+            call: Any = self.tell(lambda it: it.connect(limit))
+            self.decided(lambda: self.network.run(call), "the start")
+            with agreeing(self, "the start"):
+                pass
+        self.lineage = f"{self._job.founding}-{self.salt[:12]}"
 
     def expect(
         self,
@@ -147,7 +146,7 @@ class SitePeers(Peers):
         *,
         held: bool = False,
     ) -> Transfer:
-        """Start a transfer. If it is ``held``, its senders wait to hear of that."""
+        """Start a transfer. If it is ``held``, its senders send only once this has been called."""
         self._require_open()
         epoch = None if key is None else self._epoch  # Collectives have no key, and no epoch.
         transfer = _Transfer(purpose, self.tag(purpose, key, epoch), inboxes)
@@ -159,7 +158,7 @@ class SitePeers(Peers):
         return transfer
 
     def send(self, transfer: Transfer, outboxes: Parcels) -> Transfer:
-        """Add the sends. If the first rank has to pass on what comes, a thread does that."""
+        """Add the sends. If the first rank has to pass on what arrives, a thread does that."""
         assert isinstance(transfer, _Transfer)
         if transfer.courier:
             staged = {id(it): on_host(it) for it in outboxes.values()}
@@ -167,25 +166,23 @@ class SitePeers(Peers):
             transfer.courier.post(transfer.tag, payloads, transfer.held)
         transfer.wait = partial(self._receive, transfer)
         if transfer.shared:
-            self._carried = [it for it in self._carried if not it.done()]
-            self._carried.append(carried := in_thread(transfer.wait))
-            transfer.wait = carried.result
+            self._sharing = [it for it in self._sharing if not it.done()]
+            self._sharing.append(future := in_thread(transfer.wait))
+            transfer.wait = future.result
         return transfer
 
-    def finish(self, transfer: Transfer) -> set[int]:  # type: ignore[override]
-        """Wait for a transfer. In a meeting, return the senders that have dropped out."""
+    def finish(self, transfer: Transfer) -> None:
+        """Wait for a transfer, whose inboxes then leave out any sender that has dropped out."""
         assert isinstance(transfer, _Transfer)
-        arrived = transfer.wait()
+        arrived, filled = transfer.wait(), {}
         del transfer.wait  # It refers to the transfer, which would outlive its use.
-        absent, filled = transfer.inboxes.keys() - arrived.keys(), dict(transfer.inboxes)
         for site, parts in arrived.items():
-            pairs = zip(filled[site], parts, strict=True)
+            pairs = zip(transfer.inboxes[site], parts, strict=True)
             filled[site] = [part if it.is_meta else it.copy_(part) for it, part in pairs]
         transfer.inboxes = filled
-        return absent
 
-    def inbox(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Return a tensor without memory, which gives way to the one that arrives."""
+    def inbox(self, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+        """Return a tensor without memory, which is replaced by the one that arrives."""
         return torch.empty(shape, dtype=dtype, device="meta")
 
     def links(self) -> dict[int, LinkStats]:
@@ -198,7 +195,7 @@ class SitePeers(Peers):
         self.ask(lambda it: it.state.publish(notes=it.state.own.notes | {subject: tuple(note)}))
 
     def published(self, subject: str) -> Sequence[float]:
-        """Return what a site that is there has left on a subject, or nothing."""
+        """Return what any reachable site has left on a subject, or nothing."""
 
         def find(protocol: Protocol) -> Sequence[float]:
             view = protocol.state.directory.view
@@ -209,14 +206,12 @@ class SitePeers(Peers):
 
     def stepping(self, t: int | None) -> None:
         """Note which round's step is under way, for neighbours that have run out of batches."""
-        if self.first and not self.elastic:
-            with self.network.using() as protocol:
-                protocol.collectives.stepping(None if t is None else (self._epoch, t))
+        if not self.elastic:
+            self.tell(lambda it: it.collectives.stepping(None if t is None else (self._epoch, t)))
 
     def held_up(self) -> int:
-        """Return the latest round whose step a neighbour has begun. The first rank knows that."""
-        with self.network.using() as protocol:
-            return protocol.collectives.held_up(self._epoch + self._loaded)
+        """On the first rank, return the latest round whose step a neighbour has begun."""
+        return self.tell(lambda it: it.collectives.held_up(self._epoch + self._loaded))
 
     def loaded(self, lineage: str) -> None:
         """Note that a state has been loaded, after which earlier rounds say nothing."""
@@ -230,7 +225,7 @@ class SitePeers(Peers):
         """Leave, once what was sent has arrived."""
         if self._closed:
             return
-        wait(self._carried, self.timeout)
+        wait(self._sharing, self.timeout)
         self._closed = True
         try:
             if self.first:
@@ -238,7 +233,7 @@ class SitePeers(Peers):
         finally:
             super().close()
 
-    def _enrol(self, roster: Roster) -> None:
+    def _use_roster(self, roster: Roster) -> None:
         layout = Layout(len(roster.addresses), roster.links)
         self.roster, self.size = roster, layout.n
         self.tree, self.neighbours = Tree(layout.tree), layout.neighbours[self.rank]
@@ -251,20 +246,13 @@ class SitePeers(Peers):
 
     def _receive(self, transfer: _Transfer) -> Parcels:
         """Return what each sender that is still there has sent."""
-        purpose, arrived = f"{transfer.purpose} ({transfer.tag})", dict[int, list[Tensor]]()
-        forms = {k: [(it.dtype, it.shape) for it in own] for k, own in transfer.inboxes.items()}
+        purpose, tag, inboxes = transfer.purpose, transfer.tag, transfer.inboxes
 
-        def fetch() -> list[int]:
-            sizes = {site: [it.nbytes for it in own] for site, own in transfer.inboxes.items()}
-            payloads = transfer.courier.fetch(transfer.tag, sizes, transfer.purpose)
-            arrived.update({site: tensors_of(it, forms[site]) for site, it in payloads.items()})
-            return list(arrived)
+        def fetch() -> Any:
+            return transfer.courier.fetch(tag, list(inboxes), purpose)
 
-        if not transfer.shared:
-            fetch()
-            return arrived
-        for site in [it for it in self.decided(fetch, purpose) if it not in arrived]:
-            arrived[site] = [empty(shape, dtype, CPU) for dtype, shape in forms[site]]
-        parts = [part for inbox in arrived.values() for part in inbox]
-        self._ranks.swap(purpose, *from_first(self._ranks, parts))
-        return arrived
+        payloads = self.decided(fetch, f"{purpose} ({tag})") if transfer.shared else fetch()
+        return {
+            site: received(it, forms_of(inboxes[site]), purpose, self.kind, site)
+            for site, it in payloads.items()
+        }

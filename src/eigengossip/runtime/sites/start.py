@@ -1,22 +1,21 @@
-"""Setting the ranks of a site up, and starting its network."""
+"""Connecting the ranks of a site to each other, and starting its network."""
 
 import os
 import socket
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import psutil
-import torch
 import torch.distributed as dist
 
 from eigengossip.core.tensors import CPU
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.repair import Pair, pair, weighted_pairs
+from eigengossip.gossip.repair import pair
 from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.network.addresses import Address, Sites, listening_at
@@ -24,24 +23,19 @@ from eigengossip.runtime.network.key import Key, key_in_use
 from eigengossip.runtime.network.thread import NetworkThread
 from eigengossip.runtime.protocol.facts import OF_THE_GOSSIP, Facts
 from eigengossip.runtime.protocol.roster import Roster
-from eigengossip.runtime.protocol.standing import Standing
-from eigengossip.runtime.protocol.state import PATIENCE, Job
+from eigengossip.runtime.protocol.state import Job
 from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.sites.peers import SitePeers
 from eigengossip.runtime.transport.collectives import share
 from eigengossip.runtime.transport.peers import Alone, Peers
 
-P = TypeVar("P", bound=SitePeers)
-#: The seconds of silence after which a site of an elastic job is declared dead, by default.
-HEARTBEAT_TIMEOUT = 15.0
-_FOREVER = 1e7  # seconds, for the ranks of a site, whose first may wait for long
 _SPARE_BYTES = 2**26  # by which a payload may exceed what the model accounts for
 _GROUPS = weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]()  # by the group they are in
 _EARLIER_JOBS = deque[str](maxlen=8)
 
 
 class Place(NamedTuple):
-    """A site with its connected ranks. A rank of a process group has a key and a socket already."""
+    """A site whose ranks are connected. One from `as_site` has a key and a socket already."""
 
     sites: Sites
     ranks: Peers
@@ -49,7 +43,7 @@ class Place(NamedTuple):
     listener: socket.socket | None = None
 
 
-def roll_call(
+def join_site(
     sites: Sites, group: dist.ProcessGroup | None, timeout: float
 ) -> tuple[Place, dict[int, int]]:
     """Return this site, and the site of each rank of the process group by its global rank.
@@ -62,7 +56,8 @@ def roll_call(
         return Place(sites, Alone()), {0: sites.own}
     everyone = dist.get_process_group_ranks(group or dist.group.WORLD)
     ranks = _peers_of(everyone, group, timeout)
-    nodes = dict(zip(everyone, share(ranks, "the roll call", sites.own).values(), strict=True))
+    said = share(ranks, "the start-up check", sites.own)
+    nodes = dict(zip(everyone, said.values(), strict=True))
     for site in sorted(set(nodes.values())):  # All ranks take part in making each group.
         own = _peers_of([rank for rank in nodes if nodes[rank] == site], group, timeout)
         ranks = own if site == sites.own else ranks
@@ -70,94 +65,44 @@ def roll_call(
 
 
 def as_site(ranks: Peers) -> Place:
-    """Give each rank of a process group an address and a fresh key, so that it needs it no more."""
+    """Make each rank of a process group a site of its own, with an address and a fresh key."""
     listener = listening_at(Address(_rank_host(), 0))
     own = [*listener.getsockname()[:2], Key.fresh().text]
     said = list(share(ranks, "the start-up check", own).values())
     sites = Sites(ranks.rank, tuple(Address(host, port) for host, port, _ in said))
-    return Place(sites, ranks, Key(said[0][2]), listener)
+    return Place(sites, Alone(ranks.group), Key(said[0][2]), listener)
 
 
-def connected_peers(
+def job_of(
     place: Place,
-    pairs: Iterable[Pair],
-    facts: Facts,
-    device: torch.device,
-    *,
-    most_bytes: int,
-    timeout: float,
-    start_timeout: float,
+    pairs: Iterable[Sequence[int]],
     gossip: Gossip | None,
-) -> SitePeers:
-    """Return the peers of a job that needs every site, once the neighbours have come."""
-    job = _job(place, pairs, gossip, facts, timeout)
-    peers = _started(SitePeers, place, job, "", most_bytes, device)
-    # The first rank knows better who is late, and the others hear from it.
-    place.ranks.timeout = _FOREVER if place.ranks.rank else timeout
-    peers.timeout = start_timeout
-    with peers.closing_on_error():
-        peers.connect(start_timeout)
-        with agreeing(peers, "the start"):
-            pass
-    peers.lineage = f"{job.founding}-{peers.salt[:12]}"
-    return peers
-
-
-def elastic_peers(
-    place: Place,
-    gossip: Gossip,
     facts: Facts,
-    *,
-    origin: str,
-    most_bytes: int,
-    timeout: float | None,
+    timeout: float,
     **policy: Any,
-) -> ElasticPeers:
-    """Return the peers of a site whose model has some digest, and start to look for them."""
-    job = _job(place, weighted_pairs(gossip), gossip, facts, timeout or HEARTBEAT_TIMEOUT)
-    job = replace(job, elastic=True, **policy)
-    if job.survive and job.kind == "site" and job.roster.document:
-        job = replace(job, core=(core := facts.without(OF_THE_GOSSIP)))
-        core.state("the topology", gossip.name, gossip.steps.count, gossip.local_steps)
-    peers = _started(ElasticPeers, place, job, origin, most_bytes, CPU)
-    peers.standing, peers.by_clock = _fresh(job, origin), job.by_clock
-    place.ranks.timeout, peers.timeout = _FOREVER, PATIENCE * job.timeout
-    return peers
-
-
-def _job(
-    place: Place, pairs: Iterable[Pair], gossip: Gossip | None, facts: Facts, timeout: float
 ) -> Job:
+    """Return what the protocol is told of a job that links some pairs of sites."""
     addresses = tuple(str(it or "") for it in place.sites.addresses)
     links = tuple(sorted({pair(a, b) for a, b in pairs}))
-    return Job(
-        site=place.sites.own,
-        roster=Roster.of(addresses, links, gossip) if gossip else Roster(addresses, links),
-        facts=facts,
-        timeout=timeout,
-        earlier=tuple(_EARLIER_JOBS),
-        kind="rank" if place.listener else "site",
-    )
+    roster = Roster.of(addresses, links, gossip) if gossip else Roster(addresses, links)
+    job = Job(place.sites.own, roster, facts, timeout, **policy)
+    job = replace(job, earlier=tuple(_EARLIER_JOBS), kind="rank" if place.listener else "site")
+    if gossip and job.survive and job.kind == "site" and roster.document:  # New sites may join.
+        job = replace(job, core=(core := facts.without(OF_THE_GOSSIP)))
+        core.state("the topology", gossip.name, gossip.steps.count, gossip.local_steps)
+    return job
 
 
-def _fresh(job: Job, origin: str) -> Standing:
-    return Standing(0, 0, job.site, frozenset(range(job.layout.n)), origin=origin)
-
-
-def _started(
-    kind: type[P], place: Place, job: Job, origin: str, most_bytes: int, device: torch.device
-) -> P:
-    """Start the first rank's network, if the site's ranks mean the same job."""
-    network = None
-    ranks = place.ranks if job.kind == "site" else Alone()
+def start_site(place: Place, job: Job, most_bytes: int) -> SitePeers:
+    """Start the network for messages of up to some size, if the site's ranks mean the same job."""
+    network, ranks = None, place.ranks
     with agreeing(ranks, "the start-up check") as stated:
         stated |= job.facts
     with agreeing(ranks, "the start of the network"):
         if ranks.rank == 0:
             key, listener = place.key or key_in_use(), place.listener or place.sites.listener()
-            own = _fresh(job, origin), key, listener, most_bytes + _SPARE_BYTES
-            network = NetworkThread(job, *own)
-    peers = kind(job, place.ranks, network, device)
+            network = NetworkThread(job, job.untrained, key, listener, most_bytes + _SPARE_BYTES)
+    peers = (ElasticPeers if job.elastic else SitePeers)(job, ranks, network)
     if network:
         state = network.protocol.state
         peers.on_close.append(lambda: _EARLIER_JOBS.extend([job.digest] * state.own.running))

@@ -1,15 +1,17 @@
 """Tensors as payloads, and payloads as tensors."""
 
 from collections.abc import Iterable, Sequence
+from math import prod
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from eigengossip.core.arrays import Array
+from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.network.payloads import Payload
 from eigengossip.runtime.row import is_mapped, mapped
-from eigengossip.runtime.transport.peers import Parcels, as_bytes
+from eigengossip.runtime.transport.peers import Forms, Parcels, as_bytes
 
 
 def payload_of(tensors: Iterable[Tensor]) -> Payload:
@@ -23,11 +25,20 @@ def payloads_of(outboxes: Parcels) -> dict[int, Payload]:
     return {site: distinct[id(own)] for site, own in outboxes.items()}
 
 
-def tensors_of(
-    payload: Payload, forms: Iterable[tuple[torch.dtype, Sequence[int]]]
-) -> list[Tensor]:
+def tensors_of(payload: Payload, forms: Forms) -> list[Tensor]:
     """Return a payload as tensors of some types and shapes, without a copy."""
     return [_tensor(part, *form) for part, form in zip(payload, forms, strict=True)]
+
+
+def received(payload: Payload, forms: Forms, purpose: str, kind: str, site: int) -> list[Tensor]:
+    """Return the tensors that a site has sent, or raise `PeerError` if their sizes are wrong."""
+    if list(map(len, payload)) != [dtype.itemsize * prod(shape) for dtype, shape in forms]:
+        raise PeerError(
+            f"In {purpose}, {kind} {site} has sent tensors of other sizes than this one expects; "
+            "check that both run the same program, and cast and tie their models alike.",
+            [site],
+        )
+    return tensors_of(payload, forms)
 
 
 def _tensor(part: Array, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:

@@ -6,8 +6,9 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
+from math import prod
 from time import perf_counter
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,9 +16,16 @@ from torch import Tensor
 from eigengossip.algorithms.layout import Layout
 from eigengossip.algorithms.traffic import Route, Traffic
 from eigengossip.runtime.errors import PeerError
-from eigengossip.runtime.transport.peers import PARTING_SECONDS, Parcels, Peers, Transfer, in_thread
+from eigengossip.runtime.transport.peers import (
+    PARTING_SECONDS,
+    Forms,
+    Parcels,
+    Peers,
+    Transfer,
+    forms_of,
+    in_thread,
+)
 
-Forms: TypeAlias = tuple[tuple[torch.Size, torch.dtype], ...]
 T = TypeVar("T")
 
 
@@ -147,7 +155,7 @@ class Messenger:
 
     def expect(self, slot: Slot, like: Sequence[Tensor]) -> Transfer:
         """Return a chunk's next transfer, which receives such tensors from each sender."""
-        forms, transfer = _forms(like), None
+        forms, transfer = forms_of(like), None
         if first := slot.early and not slot.transfers:
             self._usual[slot.fragment][slot.message, slot.chunk] = forms
             transfer = self._expected.pop((slot.round, slot.message, slot.chunk, forms), None)
@@ -240,7 +248,7 @@ class Messenger:
         yield {rank: [part.to(device) for part in own] for rank, own in transfer.inboxes.items()}
         self._under_way.discard(transfer)
         for inbox in transfer.inboxes.values() if self.peers.all_connected else ():
-            self._spare[_forms(inbox)].append(list(inbox))
+            self._spare[forms_of(inbox)].append(list(inbox))
 
     def count(self, slot: Slot, outboxes: Parcels) -> None:
         """Add a chunk's messages to `sent`, if they come from this rank."""
@@ -260,7 +268,7 @@ class Messenger:
         while self._regular and (
             usual := self._usual.get(timing.starting(t := timing.next_start(t)))
         ):
-            size = sum(it.numel() * kind.itemsize for own in usual.values() for it, kind in own)
+            size = sum(kind.itemsize * prod(it) for own in usual.values() for kind, it in own)
             if opened >= self.traffic.inboxes(size, len(self._under_way)):
                 break
             turn = self.traffic.turn(t)
@@ -331,7 +339,3 @@ class Messenger:
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """Return the same one each time, as PyTorch keeps free memory apart for each."""
     return torch.cuda.Stream(device)
-
-
-def _forms(tensors: Sequence[Tensor]) -> Forms:
-    return tuple((tensor.shape, tensor.dtype) for tensor in tensors)

@@ -1,4 +1,4 @@
-"""Tensors between ranks, with a limit on every wait and a name for every fault."""
+"""Point-to-point transfers. Every wait has a timeout, and every error names a rank."""
 
 import json
 import threading
@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from time import monotonic
@@ -20,13 +21,14 @@ from torch.distributed.distributed_c10d import _get_process_group_store
 from eigengossip.core.tensors import CPU, empty
 from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.termination import Termination
-from eigengossip.runtime.transport.tree import Tree
 
 T = TypeVar("T")
 #: For how long a node that has failed, or whose process ends, waits for what is under way.
 PARTING_SECONDS = 10.0
 #: Contiguous tensors on `Peers.device`, for or from each of some ranks.
 Parcels: TypeAlias = Mapping[int, Sequence[Tensor]]
+#: The type and the shape of each of some tensors.
+Forms: TypeAlias = Sequence[tuple[torch.dtype, Sequence[int]]]
 
 
 class LinkStats(NamedTuple):
@@ -40,15 +42,39 @@ class LinkStats(NamedTuple):
     rate: float
 
 
+@dataclass(frozen=True)
+class Tree:
+    """A spanning tree of the nodes, as the parent of each but the root."""
+
+    parents: dict[int, int]
+
+    @classmethod
+    def binomial(cls, n: int) -> "Tree":
+        """Return the tree in which the nodes that have a value double at each step."""
+        return cls({node: node - 2 ** (node.bit_length() - 1) for node in range(1, n)})
+
+    def above(self, node: int) -> list[int]:
+        """Return a node's parent in a list, which is empty for the root."""
+        return [self.parents[node]] if node in self.parents else []
+
+    def children(self, node: int) -> list[int]:
+        """Return the nodes whose parent it is."""
+        return sorted(child for child, parent in self.parents.items() if parent == node)
+
+    def below(self, node: int) -> list[int]:
+        """Return a node and all its descendants."""
+        return [node, *(each for child in self.children(node) for each in self.below(child))]
+
+
 class Transfer:
     """Sends and receives that are awaited together. `Peers.expect` starts one.
 
     Attributes
     ----------
     purpose
-        What it is for, in words. Only transfers of equal tags meet.
+        What it is for, in words for error messages.
     works, faults
-        The operations that are under way with each rank, and what kept any from starting.
+        For each rank, the operations that are under way, and the error if one could not start.
     """
 
     def __init__(self, purpose: str, tag: int, inboxes: Parcels) -> None:
@@ -68,9 +94,9 @@ class Peers:
     lost
         The nodes that this one goes on without, which only those of an elastic job do.
     salt
-        Keeps transfers apart from those of other users of the group.
+        Goes into each tag, to keep transfers apart from those of other users of the group.
     tree
-        Along which a value spreads from node 0.
+        The tree along which node 0 broadcasts.
     """
 
     #: What messages call a node.
@@ -80,20 +106,18 @@ class Peers:
     #: The ranks of this node if it is a site, and whether this is the first of those.
     local: "Peers | None" = None
     first = True
-    #: Those to which it can send, unless all are connected.
+    #: The nodes to which it can send, unless all are connected.
     neighbours: Sequence[int] = ()
     step_under_way: int | None = None
+    backend, device, timeout, salt = "gloo", CPU, 0.0, ""
 
     def __init__(self, group: Any, device: torch.device, timeout: float) -> None:
         ranks: Any = group or dist.group.WORLD
         self.group, self.rank, self.size = ranks, ranks.rank(), ranks.size()
-        self.tree = Tree.binomial(self.size)
-        backends = dist.get_backend_config(group)
-        on_gpu = "nccl" in backends and (device.type == "cuda" or "gloo" not in backends)
-        self.backend = "nccl" if on_gpu else "gloo"
-        self.device = (device if device.type == "cuda" else torch.device("cuda")) if on_gpu else CPU
-        self.timeout, self.salt = timeout, ""
-        self.lost: set[int] = set()
+        self.tree, self.timeout, self.lost = Tree.binomial(self.size), timeout, set[int]()
+        backends, on_gpu = dist.get_backend_config(group), device.type == "cuda"
+        if "nccl" in backends and (on_gpu or "gloo" not in backends):
+            self.backend, self.device = "nccl", device if on_gpu else torch.device("cuda")
 
     @property
     def others(self) -> list[int]:
@@ -118,7 +142,7 @@ class Peers:
         *,
         held: bool = False,
     ) -> Transfer:
-        """Start a transfer. Those on other ranks meet it if their purpose and key are the same.
+        """Start a transfer with its receives. It matches those of the same purpose and key.
 
         A Gloo sender holds its data until it hears of the receive. So receives go out before the
         sends that they would queue behind, and the earlier they do, the less latency is paid.
@@ -159,12 +183,12 @@ class Peers:
                 suspects = [rank] if self.backend == "gloo" else batch
                 raise self.fault(transfer, suspects, late=monotonic() >= deadline) from error
 
-    def inbox(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def inbox(self, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         """Return a tensor to `expect` a message in. The transfer's ``inboxes`` then hold that."""
         return empty(shape, dtype, self.device)
 
     def forwarding(self, purpose: str, service: Any = None) -> AbstractContextManager[Any]:
-        """Yield what a site's first rank does for each of its ranks."""
+        """Yield a service of this node's first rank, which any of its ranks can call."""
         return nullcontext(service)
 
     def raise_on_all(self, fault: Exception | None, purpose: str) -> None:
@@ -199,7 +223,7 @@ class Peers:
 
     @cached_property
     def on_close(self) -> list[Callable[[], None]]:
-        """What is to be let go of along with the connections."""
+        """What `close` is to call."""
         return []
 
     @cached_property
@@ -209,7 +233,7 @@ class Peers:
         return termination
 
     def close(self) -> None:
-        """Give up the connections that are its own. A process group is the user's."""
+        """Close its own connections. A process group is the user's, and stays open."""
         while self.on_close:
             self.on_close.pop()()
 
@@ -230,7 +254,8 @@ class Peers:
 
     def swap(self, purpose: str, outboxes: Parcels, inboxes: Parcels) -> None:
         """Send, receive and wait."""
-        self.finish(self.send(self.expect(purpose, inboxes), outboxes))
+        if outboxes or inboxes:
+            self.finish(self.send(self.expect(purpose, inboxes), outboxes))
 
     def fault(self, transfer: Transfer, ranks: list[int], *, late: bool) -> PeerError:
         """Return the error that blames some ranks for a transfer."""
@@ -261,9 +286,8 @@ class Peers:
 class Alone(Peers):
     """The one rank of a site that has no others, and needs no process group."""
 
-    def __init__(self) -> None:
-        self.group, self.rank, self.size, self.tree = None, 0, 1, Tree({})
-        self.backend, self.device, self.timeout, self.salt, self.lost = "gloo", CPU, 0.0, "", set()
+    def __init__(self, group: Any = None) -> None:
+        self.group, self.rank, self.size, self.tree, self.lost = group, 0, 1, Tree({}), set()
 
 
 def in_thread(function: Callable[[], T]) -> Future[T]:
@@ -282,6 +306,11 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return outcome
+
+
+def forms_of(tensors: Sequence[Tensor]) -> Forms:
+    """Return the types and shapes of some tensors, as a value that can be hashed."""
+    return tuple((tensor.dtype, tensor.shape) for tensor in tensors)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

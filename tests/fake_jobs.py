@@ -66,7 +66,7 @@ class Site(Process):
         yield protocol.agree(1, case.least, 3600)
         if (saved := case.saved.get(self.site)) and not membership.outdates(saved[1]):
             self.model = saved[0]
-            membership.renew(saved[1])
+            membership.replace_model(saved[1])
         yield protocol.agree(2, 1, 0)
         yield case.step
         yield protocol.agree(READY, 1, 0)
@@ -91,7 +91,7 @@ class Site(Process):
 
     def finite(self):
         if self.model.x != self.model.x:
-            self.protocol.membership.spoil()
+            self.protocol.membership.invalidate()
         return self.protocol.state.heartbeat.finite
 
     def offer(self):
@@ -101,13 +101,13 @@ class Site(Process):
         case.steps.append(self.network.now)
         self.finite()
         bridged = {sum(it) - self.site for it in state.directory.view.bridges if self.site in it}
-        partners = sorted(bridged.union(state.job.layout.neighbours[self.site]))
+        partners = sorted(bridged.union(state.job.overlay.neighbours[self.site]))
         weights = dict.fromkeys(partners, 1 / (1 + len(partners)))
         t = self.protocol.membership.standing.rounds
         self.protocol.exchanges.announce(KEY[:2], t)
-        for it in self.protocol.exchanges.begin(KEY, t, weights):
+        for it in (begun := self.protocol.exchanges.begin(KEY, t, weights)):
             it.sent = Message(next(case.names), self.model, self.shared[it.pairing.number])
-            self.protocol.exchanges.send(it, it.sent, 0.0)
+        self.protocol.exchanges.send(KEY, {it.link.site: it.sent for it in begun}, learning_rate=0)
 
     def collect(self):
         for it in (yield self.protocol.exchanges.collect(KEY, "a step")):
@@ -117,7 +117,7 @@ class Site(Process):
             self.shared[it.pairing.number] = own.earlier + 1
             flow = min(it.weight, it.answer.weight) * (theirs.model.x - own.model.x)
             self.model = Model(self.model.x + flow, self.model.steps | theirs.model.steps)
-            pairing = it.link.id, frozenset(it.pairing.between)
+            pairing = it.link.id, frozenset(it.pairing.incarnations)
             self.case.counted[pairing][self].append(({own.name, theirs.name}, flow))
         self.protocol.exchanges.conclude(KEY[:2])
         self.case.reached[self.site] |= self.model.steps
@@ -125,7 +125,7 @@ class Site(Process):
     def mean(self):
         """Return the sites that met, and their mean, by one pass up their tree and one down."""
         collectives = self.protocol.collectives
-        number, tree = yield collectives.meet("the mean")
+        number, tree = yield collectives.enter_collective("the mean")
         tree = dict(tree)
         above = [tree[self.site]] if self.site in tree else []
         below = [child for child, parent in tree.items() if parent == self.site]
@@ -139,17 +139,17 @@ class Site(Process):
         known = {self.site: self.model.x}
         for step in (0, [], below), (0, above, []), (1, [], above), (1, below, []):
             yield from swap(*step)
-        collectives.adjourn()
+        collectives.leave_collective()
         return known
 
     def perform(self, task):
         membership = self.protocol.membership
-        if task is Task.GIVE:
+        if task is Task.SEND_STATE:
             self.finite()
-            membership.give((), self.model)
+            membership.send_state((), self.model)
             return
         own, finite = self.model, self.finite()
-        _, self.model = membership.take()
+        _, self.model = membership.take_state()
         self.case.taken.append((self, own if finite else None, self.model, self.network.now))
 
 

@@ -6,8 +6,9 @@ import pytest
 from fake_jobs import FAULTS, TIMEOUT, Case
 
 from eigengossip.runtime.protocol.exchanges import Exchanges
+from eigengossip.runtime.protocol.link import Link, Relation
 from eigengossip.runtime.protocol.standing import Standing
-from eigengossip.runtime.protocol.state import Link, Relation, State
+from eigengossip.runtime.protocol.state import State
 
 
 def tally(seeds):
@@ -145,6 +146,6 @@ def test_a_site_in_a_meeting_pairs_before_its_first_step_and_awaits_one_whose_re
     link = protocol.state.neighbours[1]
     protocol.state.publish(meeting=1, purpose="an evaluation", tree=((1, 0),))
     assert next(protocol.collectives.fetch(1, {}, [1], "an evaluation", 100)) is None
-    link.reset(link.pairing.between)
+    link.reset(link.pairing.incarnations)
     protocol.membership.review()
     assert (link.pairing.relation, bool(link.pairing.claim)) == (Relation.UNDECIDED, True)

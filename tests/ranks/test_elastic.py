@@ -226,7 +226,7 @@ def test_in_a_shared_folder_only_the_model_is_taken_from_another_site(algorithm,
         for _ in range(5 if site or "every" in algorithm else 40):
             x = drift(model, optimizer, site + 1.0)
         if "every" in algorithm and not site:
-            optimizer.peers.ask(lambda it: it.membership.move(work=1000))
+            optimizer.peers.ask(lambda it: it.membership.set_version(work=1000))
             optimizer.peers.stepped(5, None)
         egt.save_checkpoint(tmp_path, optimizer, loader=Position(site))
         optimizer.close()
@@ -271,7 +271,7 @@ def test_by_the_clock_a_slow_site_exchanges_every_fragment_and_no_count_goes_bac
 
 def test_by_the_clock_a_late_answer_is_part_of_the_next_message():
     """A site at 0 meets one at 1, and hears of it only as the next exchange starts."""
-    from eigengossip.runtime.sites.links import Links
+    from eigengossip.runtime.sites.links import LinkMixer
     from eigengossip.runtime.sites.tensors import payload_of
 
     def answer(value):
@@ -281,7 +281,7 @@ def test_by_the_clock_a_late_answer_is_part_of_the_next_message():
     exchange.packed.side_effect = lambda message: [message]
     slot.courier.begin.return_value = {1: 0}, [0, 1]
     slot.courier.collect.side_effect = [([], [0], [0]), answer(1.0), answer(0.5)]
-    links, x = Links(exchange, None, 1.0, MagicMock()), torch.zeros(1, 2)
+    links, x = LinkMixer(exchange, None, 1.0, MagicMock()), torch.zeros(1, 2)
     assert links.start(slot, x)() == []
     slot.transfers = 0
     assert sum(weight * pull for weight, pull in links.start(slot, x)()).tolist() == [[0.5, 0.5]]

@@ -166,7 +166,7 @@ def test_the_next_run_of_a_loop_waits_for_a_site_that_is_still_in_the_last(tmp_p
             return trained(0, sites, lambda it: it.rounds < 5, lr=0.001, **options)
 
         def goes_on(optimizer):
-            told = optimizer.peers.network.protocol.linking._told
+            told = optimizer.peers.network.protocol.state.reported
             return not any("started with lr=0.1, not lr=0.001" in it for it in told)
 
         trained(site, sites, goes_on if site else lambda it: it.rounds < 5, **options)

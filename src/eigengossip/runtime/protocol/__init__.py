@@ -1,5 +1,5 @@
-"""What sites say to each other, as a state machine with no I/O.
+"""The protocol between sites, as a state machine with no I/O.
 
 It knows nothing of sockets, threads, tensors or the clock, so tests run it on a fake network.
-`machine.Protocol` is the whole of it.
+`machine.Protocol` is its entry point.
 """

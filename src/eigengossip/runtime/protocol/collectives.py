@@ -1,7 +1,7 @@
 """Transfers between given sites, and collective calls among whichever sites are present.
 
-Each site says in its record that it waits for such a call. When all do, the lowest names the tree
-along which they will talk. A site that is about to step, and is yet to be paired, is awaited
+Each site says in its record that it waits for a collective call. When all do, the lowest names the
+tree along which they will talk. A site that is about to step, and is yet to be paired, is awaited
 too. A site that finds the call under way without it, or over, makes it alone.
 """
 
@@ -11,27 +11,27 @@ from typing import Any
 
 from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.protocol.events import LEFT, Call, Receipt
-from eigengossip.runtime.protocol.linking import Linking
+from eigengossip.runtime.protocol.link import Link
 from eigengossip.runtime.protocol.membership import Membership
 from eigengossip.runtime.protocol.messages import READY, Parcel, Ready
 from eigengossip.runtime.protocol.starting import Wait
-from eigengossip.runtime.protocol.state import Link, State
+from eigengossip.runtime.protocol.state import State
 
 _HELD_UP = 0.05  # the seconds after which a site that waits in a step says so at once
 
 
 class Collectives:
-    """A site's parcels and meetings."""
+    """A site's transfers and collective calls."""
 
-    def __init__(self, state: State, linking: Linking, membership: Membership) -> None:
-        self._state, self._linking, self._membership = state, linking, membership
-        self._parcels: dict[tuple[int, int], deque[Any]] = {}  # by site and tag
+    def __init__(self, state: State, membership: Membership) -> None:
+        self._state, self._membership = state, membership
+        self._inbox: dict[tuple[int, int], deque[Any]] = {}  # by site and tag
         self._ready: set[tuple[int, int]] = set()
         self._held: dict[tuple[int, int], Any] = {}
 
-    def arrived(self, link: Link, parcel: Parcel, payload: Any) -> None:
-        """Keep a parcel until it is fetched."""
-        self._parcels.setdefault((link.site, parcel.tag), deque()).append(payload)
+    def arrived(self, link: Link, message: Parcel, payload: Any) -> None:
+        """Keep a payload until it is fetched."""
+        self._inbox.setdefault((link.site, message.tag), deque()).append(payload)
 
     def expect(self, tag: int, senders: Collection[int]) -> None:
         """Tell some sites that they may send what they hold back for a tag."""
@@ -63,23 +63,23 @@ class Collectives:
         purpose: str,
         limit: float,
     ) -> Call[dict[int, Any]]:
-        """Wait for what was posted to go, and return the senders' parcels.
+        """Wait until what was posted has gone, and return the senders' payloads.
 
-        In a meeting, a sender that has dropped out is left out. Otherwise that raises `PeerError`,
-        as does a job in which nothing has moved for ``limit`` seconds.
+        In an elastic job, a sender that has dropped out is left out. Otherwise that raises
+        `PeerError`, as does a job in which nothing has moved for ``limit`` seconds.
         """
         state, began = self._state, self._state.now
-        wait, told = Wait(state, self._linking, start=False), state.job.elastic
+        wait, told = Wait(state), state.job.elastic
         while True:
-            missing = [site for site in senders if (site, tag) not in self._parcels]
+            missing = [site for site in senders if (site, tag) not in self._inbox]
             links = state.neighbours
             awaited = [
                 it for it, own in posted.items() if it in links and id(own) in links[it].unsent
             ]
             awaited += [it for it in posted if (it, tag) in self._held and it not in state.endings]
             if state.job.elastic:
-                awaited += [it for it in missing if it in links and self._attends(links[it])]
-                state.wait(links[site] for site in awaited)
+                awaited += [it for it in missing if it in links and self._takes_part(links[it])]
+                state.drop_stalled(links[site] for site in awaited)
                 for site in {*awaited} & links.keys() if self._stuck(began, limit) else ():
                     state.close(links[site], "is at another call")
             else:
@@ -95,15 +95,15 @@ class Collectives:
         return {site: self._pop(site, tag) for site in senders if site not in missing}
 
     def progress(self, heard: int | None = None) -> None:
-        """Note that something has moved here, or as far as a neighbour's clock says."""
+        """Advance the job's Lamport clock: by one, or to what was ``heard`` from a neighbour."""
         state, own = self._state, self._state.heartbeat.progress
         if heard is None or heard > own:
-            self._membership.say(progress=own + 1 if heard is None else heard)
+            self._membership.advertise(progress=own + 1 if heard is None else heard)
             state.progressed = state.now
 
     def stepping(self, step: tuple[int, int] | None) -> None:
         """Note the epoch and the round of the step that is under way, if one is."""
-        self._membership.say(stepping=step)
+        self._membership.advertise(stepping=step)
         self.progress()
 
     def held_up(self, epoch: int) -> int:
@@ -111,22 +111,22 @@ class Collectives:
         steps = (link.heartbeat.stepping for link in self._state.neighbours.values())
         return max((it[1] for it in steps if it and it[0] == epoch), default=-1)
 
-    def meet(self, purpose: str) -> Call[tuple[int, tuple[tuple[int, int], ...]]]:
-        """Wait for the sites that are present, and return the meeting's number and its tree."""
-        state, wait = self._state, Wait(self._state, self._linking, start=False)
+    def enter_collective(self, purpose: str) -> Call[tuple[int, tuple[tuple[int, int], ...]]]:
+        """Wait for the sites that are present, and return the call's number and its tree."""
+        state, wait = self._state, Wait(self._state)
         state.beat()  # By the clock, the others then skip to this round.
-        yield from self._membership.attend(lambda: self._convened(purpose, wait))
+        yield from self._membership.attend(lambda: self._all_arrived(purpose, wait))
         for site in range(state.n) if state.own.running else ():
             if site not in state.directory.view.present:
-                self._membership.miss(site, purpose)
+                self._membership.mark_lost(site, purpose)
         return state.own.meeting, state.own.tree or ()
 
-    def adjourn(self) -> None:
-        """Leave a meeting, and forget the parcels of those who were too late for it."""
-        self._parcels.clear()
+    def leave_collective(self) -> None:
+        """End a collective call, and drop the payloads of those who were too late for it."""
+        self._inbox.clear()
         self._state.publish(purpose="")
 
-    def _convened(self, purpose: str, wait: Wait) -> bool:
+    def _all_arrived(self, purpose: str, wait: Wait) -> bool:
         state, view, own = self._state, self._state.directory.view, self._state.own
         alone = state.deadline < float("inf")
         others = [] if alone else [view.records[site] for site in view.present - {own.site}]
@@ -148,7 +148,7 @@ class Collectives:
         state.publish(meeting=number, purpose=purpose, tree=tree)
         return tree is not None
 
-    def _attends(self, link: Link) -> bool:
+    def _takes_part(self, link: Link) -> bool:
         own, record = self._state.own, link.record
         if not (link.paired and record):
             return False
@@ -187,7 +187,7 @@ class Collectives:
             )
 
     def _send(self, link: Link, tag: int, payload: Any) -> None:
-        """In a meeting, parcels must arrive before their sender leaves it."""
+        """In an elastic job, a payload must arrive before its sender leaves the collective call."""
         receipt = Receipt.DELIVERED if self._state.job.elastic else Receipt.COPIED
         self._state.send(link, Parcel(tag), payload, receipt)
 
@@ -195,7 +195,7 @@ class Collectives:
         return self._state.now - max(began, self._state.progressed) > limit
 
     def _pop(self, site: int, tag: int) -> Any:
-        payload = (queue := self._parcels[site, tag]).popleft()
+        payload = (queue := self._inbox[site, tag]).popleft()
         if not queue:
-            del self._parcels[site, tag]
+            del self._inbox[site, tag]
         return payload

@@ -12,13 +12,13 @@ from eigengossip.gossip.repair import Pair, pair
 from eigengossip.runtime.protocol.messages import Record
 
 
-class Layout:
-    """The links that a job wants: those that it is given, and some that reach any separate parts.
+class Overlay:
+    """The links that a job wants: those of its gossip, and some that join any separate parts.
 
     Attributes
     ----------
     parts
-        For each site, its part under the links that were given.
+        For each site, its connected component under the links of the gossip.
     tree
         The parent of each site, on the shortest paths to site 0.
     """
@@ -31,18 +31,18 @@ class Layout:
         self.tree = shortest_paths(0, self.neighbours.__getitem__)
 
     def around(self, site: int, present: Collection[int]) -> set[int]:
-        """Return a site's neighbours, and all that it could reach through those not present."""
+        """Return a site's neighbours, and all that it could reach through absent sites."""
         paths = shortest_paths(
             site, lambda a: self.neighbours[a] if a == site or a not in present else ()
         )
         return set(paths)
 
 
-class View:
-    """What some records say, to one site."""
+class MembershipView:
+    """Who is reachable and who is present, as one site concludes from the records."""
 
-    def __init__(self, records: dict[int, Record], own: int, layout: Layout) -> None:
-        self.records, self._own, self.layout = records, own, layout
+    def __init__(self, records: dict[int, Record], own: int, overlay: Overlay) -> None:
+        self.records, self._own, self.overlay = records, own, overlay
 
     @cached_property
     def reachable(self) -> frozenset[int]:
@@ -56,25 +56,25 @@ class View:
 
     @cached_property
     def links(self) -> frozenset[Pair]:
-        """Those of the layout that are in use."""
-        return self.layout.links & self._pairs
+        """The links of the overlay that are in use."""
+        return self.overlay.links & self._pairs
 
     @cached_property
     def bridges(self) -> list[Pair]:
         """The further links without which the sites would split."""
         if not (spare := self._pairs - self.links):
             return []
-        return repair.bridges(self.layout.n, repair.as_links(self.links), spare)
+        return repair.bridges(self.overlay.n, repair.as_links(self.links), spare)
 
     @property
     def weighted_bridges(self) -> tuple[Pair, ...]:
-        """The bridges that gossip uses, as they join sites that the layout had joined."""
-        parts = self.layout.parts
+        """The bridges that gossip uses, as they join sites that the overlay had joined."""
+        parts = self.overlay.parts
         return tuple((a, b) for a, b in self.bridges if parts[a] == parts[b])
 
     def tree(self, sites: Collection[int]) -> dict[int, int]:
         """Return the parent of each of some sites, on the shortest paths to this one."""
-        adjacent = _adjacent(self.layout.n, [*self.links, *self.bridges])
+        adjacent = _adjacent(self.overlay.n, [*self.links, *self.bridges])
         return shortest_paths(self._own, lambda a: [b for b in adjacent[a] if b in sites])
 
     @cached_property
@@ -107,48 +107,50 @@ class Directory:
     ----------
     news
         The records that are yet to be passed on, each with the site that it came from.
-    rival
+    duplicate
         The record of a living process that has this site's number, and the better claim to it.
     """
 
-    def __init__(self, own: Record, layout: Layout) -> None:
+    def __init__(self, own: Record, overlay: Overlay) -> None:
         self.own, self.records = own, {own.site: own}
         self.news: dict[int, int] = {}
-        self.rival: Record | None = None
-        self.lay_out(layout)
+        self.duplicate: Record | None = None
+        self.use_overlay(overlay)
 
-    def lay_out(self, layout: Layout) -> None:
-        """Go by other links."""
-        self.layout, self.view = layout, View(self.records, self.own.site, layout)
+    def use_overlay(self, overlay: Overlay) -> None:
+        """Go by another overlay."""
+        self.overlay, self.view = overlay, MembershipView(self.records, self.own.site, overlay)
 
     def change(self, **fields: Any) -> None:
         """Change this site's record."""
         if (changed := replace(self.own, **fields)) != self.own:
-            self._keep(replace(changed, version=changed.version + 1), self.own.site)
+            self._keep(replace(changed, sequence=changed.sequence + 1), self.own.site)
 
     def learn(self, record: Record, source: int) -> None:
-        """Take another's record. One that another process of this site has left is outdone.
+        """Take in a record, if it is later than the one that is known.
 
-        If that process outdoes this one's in turn, it is alive. The one that runs already stays.
+        A record that another process has left under this site's number is refuted by a later one,
+        as in SWIM. If that process refutes this one's in turn, it is alive, and one of the two
+        must stop. A process that is running already stays.
         """
         own, known = self.own, self.records.get(record.site)
         if record.site != own.site:
-            if not known or (record.version, record.process) > (known.version, known.process):
+            if not known or (record.sequence, record.process) > (known.sequence, known.process):
                 self._keep(record, source)
-        elif record.process != own.process and not self.rival:
+        elif record.process != own.process and not self.duplicate:
             stronger = (record.running, record.process) > (own.running, own.process)
             if stronger and record.replaces == own.process:
-                self.rival = record
-            elif record.version >= own.version or record.replaces == own.process:
-                version = max(record.version, own.version) + 1
-                self._keep(replace(own, version=version, replaces=record.process), own.site)
+                self.duplicate = record
+            elif record.sequence >= own.sequence or record.replaces == own.process:
+                sequence = max(record.sequence, own.sequence) + 1
+                self._keep(replace(own, sequence=sequence, replaces=record.process), own.site)
 
     def _keep(self, record: Record, source: int) -> None:
         old = self.records.get(record.site)
         self.records[record.site], self.news[record.site] = record, source
         self.own = self.records[self.own.site]
         if not old or _edges(old) != _edges(record):
-            self.view = View(self.records, self.own.site, self.layout)
+            self.view = MembershipView(self.records, self.own.site, self.overlay)
 
 
 def shortest_paths(root: int, onward: Callable[[int], Iterable[int]]) -> dict[int, int]:

@@ -17,7 +17,7 @@ CLOSED, LEFT = "closed its connection", "has left"
 
 
 class Opened(NamedTuple):
-    """A link has come about, by this site's call or another's."""
+    """A link has opened, by this site's call or another's."""
 
     link: int
     round_trip: float
@@ -33,13 +33,13 @@ class Received(NamedTuple):
 
 
 class Flowing(NamedTuple):
-    """A part of a payload has arrived, at either end."""
+    """A part of a payload has arrived, at this end or the other."""
 
     link: int
 
 
 class Sent(NamedTuple):
-    """A payload that was sent with a `Receipt` has come that far."""
+    """A payload has come as far as its `Receipt` asks."""
 
     link: int
     payload: Any
@@ -82,7 +82,7 @@ class DialThrough(NamedTuple):
 class Establish(NamedTuple):
     """A link leads to this site, and will be used for payloads.
 
-    ``neighbours`` is how many the busier of the two ends may have. They share its streams.
+    ``neighbours`` is how many the busier of the two ends may have, as they share its streams.
     """
 
     link: int
@@ -123,10 +123,10 @@ Action: TypeAlias = Dial | DialThrough | Establish | Send | Close | Log
 
 
 class Task(Enum):
-    """What a call needs of the training thread: to hand its model over, or to take another."""
+    """What a `Call` needs of the training thread: to send its model, or to take another."""
 
-    GIVE = "give"
-    TAKE = "take"
+    SEND_STATE = "send"
+    TAKE_STATE = "take"
 
 
 T = TypeVar("T")

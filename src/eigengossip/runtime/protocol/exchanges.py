@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from eigengossip.runtime.protocol.events import Call
-from eigengossip.runtime.protocol.linking import Linking
+from eigengossip.runtime.protocol.link import Link, LinkExchange
 from eigengossip.runtime.protocol.membership import Membership
 from eigengossip.runtime.protocol.messages import Decline, Key, Offer
 from eigengossip.runtime.protocol.starting import Wait
-from eigengossip.runtime.protocol.state import Exchange, Link, State
+from eigengossip.runtime.protocol.state import State
 
 
 @dataclass
@@ -33,21 +33,21 @@ class _Announced:
 
 
 class Exchanges:
-    """A site's exchanges. In step, offers meet by their round. By the clock, they have none."""
+    """A site's exchanges. In step, offers are matched by their round. By the clock, it is 0."""
 
-    def __init__(self, state: State, linking: Linking, membership: Membership) -> None:
-        self._state, self._linking, self._membership = state, linking, membership
+    def __init__(self, state: State, membership: Membership) -> None:
+        self._state, self._membership = state, membership
         self._announced: dict[tuple[int, int], _Announced] = {}
         self._fragments: set[int] = set()
-        self._begun: dict[Key, list[Exchange]] = {}
-        self._latest: dict[Key, list[Exchange]] = {}
+        self._begun: dict[Key, list[LinkExchange]] = {}
+        self._latest: dict[Key, list[LinkExchange]] = {}
         self._absent: dict[Key, set[int]] = {}
         self._passed: tuple[int, int, int] | None = None  # the incarnation, round and message
 
     def announce(self, message: tuple[int, int], t: int, patience: float = 0.0) -> None:
-        """Keep the offers for a fragment's message until it has come to their chunks.
+        """Note that a message's chunks will follow, so that early offers for them are kept.
 
-        By the clock, each chunk waits for an answer until nothing has moved for some ``patience``.
+        By the clock, each chunk waits for an answer until nothing has moved for ``patience``.
         """
         state, incarnation = self._state, self._state.own.incarnation
         self._fragments.add(message[0])
@@ -56,14 +56,14 @@ class Exchanges:
         self._announced[message] = _Announced(incarnation, t, patience, first)
         if not state.job.by_clock:
             self._passed = incarnation, t, message[1]
-            self._membership.say(turns=state.heartbeat.turns + 1)
+            self._membership.advertise(turns=state.heartbeat.turns + 1)
 
     def conclude(self, message: tuple[int, int]) -> None:
         """Note that a message has no more chunks."""
         self._announced.pop(message, None)
         self.match()
 
-    def begin(self, key: Key, t: int, weights: Mapping[int, float]) -> list[Exchange]:
+    def begin(self, key: Key, t: int, weights: Mapping[int, float]) -> list[LinkExchange]:
         """Open an exchange with each of some sites that can take part, for `send` to fill."""
         state, begun, paired = self._state, [], self._state.paired
         self._announced[key[:2]].begun.add(key)
@@ -76,27 +76,28 @@ class Exchanges:
             if state.suspect(link):
                 self._absent[key].add(site)
             elif key not in link.pairing.exchanges:
-                begun.append(Exchange(link, link.pairing, key, t, weight, state.now))
+                begun.append(LinkExchange(link, link.pairing, key, t, weight, state.now))
                 link.pairing.exchanges[key] = begun[-1]
         self._begun[key], self._latest[key] = self._begun.get(key, []) + begun, begun
         self.match()
         return begun
 
-    def send(self, exchange: Exchange, payload: Any, *about: Any) -> None:
-        """Send this site's offer, with the last fields of that."""
-        between, work = exchange.pairing.between, self._membership.standing.work
-        offer = Offer(between, exchange.key, exchange.round, exchange.weight, work, *about)
-        self._state.send(exchange.link, offer, payload)
+    def send(self, key: Key, payloads: Mapping[int, Any], **fields: Any) -> None:
+        """Send an offer in each exchange that has just begun, with the other fields of `Offer`."""
+        work = self._membership.standing.work
+        for it in self._latest[key]:
+            it.offer = Offer(it.pairing.incarnations, key, it.round, it.weight, work, **fields)
+            self._state.send(it.link, it.offer, payloads[it.link.site])
 
-    def collect(self, key: Key, purpose: str) -> Call[list[Exchange]]:
+    def collect(self, key: Key, purpose: str) -> Call[list[LinkExchange]]:
         """Return the exchanges of a key that count, once all but the silent have answered."""
         state, own = self._state, self._state.own.incarnation
         # What began under a model that has since been replaced is of no use to this one.
-        begun = [it for it in self._begun.get(key, ()) if it.pairing.between[0] == own]
-        waiting = Wait(state, self._linking, start=False)
+        begun = [it for it in self._begun.get(key, ()) if it.pairing.incarnations[0] == own]
+        waiting = Wait(state)
         while awaited := [it.link for it in begun if self._worth_waiting(it)]:
             waiting.check(link.site for link in awaited)
-            state.wait(awaited)
+            state.drop_stalled(awaited)
             yield None
         self._begun[key], absent = [it for it in begun if it.open], self._absent.pop(key, set())
         for it in self._begun[key]:
@@ -106,12 +107,12 @@ class Exchanges:
         for it in ended:
             del it.pairing.exchanges[key]
             if it.answer and it.answer.work > self._membership.standing.work:
-                self._membership.move(work=it.answer.work)
+                self._membership.set_version(work=it.answer.work)
         absent.update(it.link.site for it in begun if not it.answer)
         for site in sorted(absent):
             link = state.neighbours.get(site)
             if not (link and link.paired) or state.suspect(link):
-                self._membership.miss(site, purpose)
+                self._membership.mark_lost(site, purpose)
         return [it for it in ended if it.answer]
 
     def uncollected(self, key: Key) -> list[int]:
@@ -123,33 +124,32 @@ class Exchanges:
         return {k for k in fragments if any(it.open for it in self._latest.get((k, 0, 0, 0), ()))}
 
     def take_turns(self, *, timed_out: bool) -> range:
-        """By the clock, return the turns that are due: this site's next, and its neighbours'."""
+        """By the clock, return the turns that are due: this site's next, and any of a neighbour."""
         state, own = self._state, self._state.heartbeat.turns
         turns = max([own + timed_out, *(it.heartbeat.turns for it in state.paired.values())])
         if turns > own:
-            self._membership.say(turns=turns)
+            self._membership.advertise(turns=turns)
             state.beat()
         return range(own, turns)
 
     def offered(self, link: Link, offer: Offer, payload: Any) -> None:
-        """Hear another site's offer."""
+        """Take in another site's offer."""
         link.pairing.offers[offer.key, offer.round] = offer, payload
         self._match(link)
 
     def declined(self, link: Link, decline: Decline) -> None:
-        """Hear that an offer will not be answered."""
-        if (
-            exchange := link.pairing.exchanges.get(decline.key)
-        ) and exchange.round == decline.round:
+        """Note that an offer will not be answered."""
+        exchange = link.pairing.exchanges.get(decline.key)
+        if exchange and exchange.round == decline.round:
             exchange.open = False
 
     def match(self) -> None:
-        """Look at the offers that wait, now that this site has moved on."""
+        """Answer or decline the offers that wait, now that this site has moved on."""
         for link in self._state.neighbours.values():
             if link.pairing.offers:
                 self._match(link)
 
-    def _worth_waiting(self, exchange: Exchange) -> bool:
+    def _worth_waiting(self, exchange: LinkExchange) -> bool:
         state, link = self._state, exchange.link
         if not exchange.open or state.suspect(link):
             return False
@@ -171,7 +171,7 @@ class Exchanges:
                     pairing.mixed = [*pairing.mixed[-2 * len(self._fragments) :], key[0]]
             elif unable or (not self._is_coming(t, key) and (idle or self._has_passed(t, key))):
                 del pairing.offers[key, t]
-                state.send(link, Decline(pairing.between, key, t))
+                state.send(link, Decline(pairing.incarnations, key, t))
 
     def _is_coming(self, t: int, key: Key) -> bool:
         own, it = self._state.own.incarnation, self._announced.get(key[:2])
@@ -190,7 +190,7 @@ class Exchanges:
         free = {
             site: link
             for site, link in self._state.paired.items()
-            if key not in link.pairing.exchanges and not self._rests(link, key)
+            if key not in link.pairing.exchanges and not self._is_busy(link, key)
         }
         weights = {site: weight for site, weight in planned.items() if site in free}
         for site, link in free.items():
@@ -198,7 +198,7 @@ class Exchanges:
                 weights[site] = min(waiting[0].weight, max(0, 1 - sum(weights.values())))
         return weights
 
-    def _rests(self, link: Link, key: Key) -> bool:
+    def _is_busy(self, link: Link, key: Key) -> bool:
         """Return whether a chunk would wait in vain for a site that is busy with something else."""
         pairing, message = link.pairing, self._announced[key[:2]]
         if not message.patience or (key, 0) in pairing.offers:

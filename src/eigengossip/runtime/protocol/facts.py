@@ -24,7 +24,7 @@ class Facts(dict[str, tuple[str, str]]):
 
     @property
     def digest(self) -> str:
-        """What is equal if, and only if, there is no `difference`."""
+        """A digest that is equal for two sets of facts if they have no `difference`."""
         return fingerprint(sorted((subject, digest) for subject, (_, digest) in self.items()))
 
     def state(self, subject: str, description: Any, *content: Any) -> None:

@@ -1,13 +1,14 @@
-"""Telling a caller that has the key, and is no site, how the job is doing.
+"""Answering `status`, whose caller has the key and is no site.
 
 The site that is asked raises the number of the poll in its record. Each site that sees a higher
-number puts fresh vitals in its own. So a job that nobody watches sends next to nothing for this.
+number puts fresh figures in its own. So a job that nobody watches sends next to nothing for this.
 """
 
 from collections.abc import Callable
 
+from eigengossip.runtime.protocol.link import Link, Phase
 from eigengossip.runtime.protocol.messages import Report, Vitals
-from eigengossip.runtime.protocol.state import Link, Phase, State
+from eigengossip.runtime.protocol.state import State
 
 _ANSWER_SECONDS = 3.0  # for all sites to answer a poll
 _REFRESH_SECONDS = 30.0  # so that something is known of a site that has been lost
@@ -19,7 +20,7 @@ class Inquiries:
     Attributes
     ----------
     vitals
-        Gives those of this site, without waiting for the training thread.
+        Gives this site's figures, without waiting for the training thread.
     """
 
     def __init__(self, state: State) -> None:
@@ -33,7 +34,7 @@ class Inquiries:
         self._waiting[link] = poll, self._state.now + _ANSWER_SECONDS
 
     def refresh(self, poll: int = 0) -> None:
-        """Publish this site's vitals, which answers a poll."""
+        """Publish this site's figures, which answers a poll."""
         self._refreshed = self._state.now
         self._state.publish(vitals=self.vitals(), poll=max(poll, self._state.own.poll))
 
@@ -46,10 +47,7 @@ class Inquiries:
             complete = all(view.records[site].poll >= poll for site in view.reachable)
             if complete or state.now > deadline or link.phase is Phase.ENDED:
                 del self._waiting[link]
-                records, (algorithm, _) = (
-                    view.records.values(),
-                    job.facts.get("the algorithm", ("", "")),
-                )
-                about = algorithm, job.elastic, job.by_clock
-                state.send(link, Report(job.site, poll, job.roster, tuple(records), *about))
+                algorithm, _ = job.facts.get("the algorithm", ("", ""))
+                about = tuple(view.records.values()), algorithm, job.elastic, job.by_clock
+                state.send(link, Report(job.site, poll, job.roster, *about))
                 state.close(link)

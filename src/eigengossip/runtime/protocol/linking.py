@@ -10,30 +10,13 @@ from collections import Counter
 
 from eigengossip.core.striping import RELAYS
 from eigengossip.gossip.repair import pair
-from eigengossip.runtime.protocol.events import (
-    LEFT,
-    NO_ANSWER,
-    REFUSED,
-    Dial,
-    DialThrough,
-    Ended,
-    Establish,
-    Opened,
-)
+from eigengossip.runtime.protocol import events as e
+from eigengossip.runtime.protocol import messages as m
 from eigengossip.runtime.protocol.facts import OF_THE_GOSSIP
-from eigengossip.runtime.protocol.messages import (
-    Drawn,
-    Grown,
-    Heartbeat,
-    Hello,
-    Leave,
-    Records,
-    Refusal,
-    Welcome,
-)
+from eigengossip.runtime.protocol.link import Link, Phase
 from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.protocol.standing import Standing
-from eigengossip.runtime.protocol.state import GRACE, Link, Phase, State
+from eigengossip.runtime.protocol.state import GRACE, State
 
 _FIRST_RETRY, _LAST_RETRY, _UPGRADE_RETRY = 0.1, 1.5, 30.0
 _RELAY_WAIT, _DIRECT_WAIT = 1.0, 5.0  # the seconds for relays, and for a direct call, to connect
@@ -49,82 +32,79 @@ class Linking:
         self._state, self._failures = state, Counter[int]()
         self._retry: dict[tuple[int, bool], float] = {}  # by site, and whether it is by a relay
         self._missed: dict[int, float] = {}  # since when each site that is wanted has had no link
-        self._told: set[str] = set()
         self._first_refused = self._refused = -math.inf  # for another process with its number
 
     @property
     def contested(self) -> bool:
-        """Whether the job has just said that another process is this site."""
+        """Whether this site has just been refused because another process has its number."""
         return not self._state.neighbours and self._state.now < self._refused + GRACE
 
-    def opened(self, event: Opened) -> None:
+    def opened(self, event: e.Opened) -> None:
         """Greet the other end of a new link."""
         state, job = self._state, self._state.job
         link = state.links.get(event.link) or self._new(event.link, -1)
         link.phase, link.heard = Phase.GREETING, state.now
         link.round_trip, link.relay = event.round_trip, event.relay
         own = job.site, state.own.process, job.digest, job.settings, state.heartbeat.standing
-        state.send(link, Hello(*own, job.core.digest if job.core else "", job.roster.outline))
+        state.send(link, m.Hello(*own, job.core.digest, job.roster) if job.core else m.Hello(*own))
 
-    def ended(self, link: Link, event: Ended) -> None:
+    def ended(self, link: Link, event: e.Ended) -> None:
         """Note the end of a link or of a call."""
         state, reason = self._state, event.reason
         if link.phase is Phase.DIALLING and link.relay is None:
             state.seen[link.site] = reason
         if event.fatal:
-            self.disagree(f"The sites disagree: site {link.site} {reason}.")
+            state.disagree(f"site {link.site} {reason}.")
         if link.phase is Phase.OPEN and state.now - link.heard > 0.75 * state.job.timeout:
             reason = f"was silent for {state.job.timeout:g} s"
         if link.paired and state.just_woke and len(state.paired) == 1:
-            state.stranded = True
+            state.cut_off = True
         state.forget(link, reason)
 
-    def hello(self, link: Link, hello: Hello) -> None:
-        """Check the other end, and say if this one is willing."""
+    def hello(self, link: Link, hello: m.Hello) -> None:
+        """Check the other end, and accept or refuse it."""
         state, job = self._state, self._state.job
-        dialled, link.hello = link.site, hello
-        listed = hello.outline.sites if hello.outline and self._joins(hello) else state.n
-        link.site = dialled if link.called else hello.site
+        link.hello, link.site = hello, link.site if link.called else hello.site
+        other_roster = self._other_roster(link)
+        listed = len((other_roster or job.roster).addresses)
         if hello.job in job.earlier and hello.job != job.digest:
             self._refuse(link, "is still in the job before this one", "has gone on to another job")
-        elif hello.job != job.digest and not self._joins(hello):
-            # The link ends when the other's facts have come.
-            state.send(link, Refusal("runs another job", dict([*job.facts.items()][:_MOST_FACTS])))
+        elif hello.job != job.digest and not other_roster:
+            facts = dict([*job.facts.items()][:_MOST_FACTS])
+            state.send(link, m.Refusal("runs another job", facts))  # The other's will end the link.
         elif hello.site != link.site or hello.site == job.site or hello.site >= listed:
             self._refuse(link, f"answers as site {hello.site}", "has another list of sites")
         elif not hello.standing.related(state.heartbeat.standing):
-            self.stranger(link, hello.standing)
+            state.refuse_lineage(link, hello.standing)
         elif objection := self._objection(hello):
             self._refuse(link, None, objection)
         else:
-            link.phase = Phase.WILLING
+            link.phase = Phase.ACCEPTING
             if job.site > link.site:
-                state.send(link, Welcome(self._roster_for(hello)))
+                state.send(link, m.Welcome())
 
-    def welcome(self, link: Link, welcome: Welcome) -> None:
+    def welcome(self, link: Link) -> None:
         """Open a link, unless this is the lower site and has a better one."""
         state, old = self._state, self._state.neighbours.get(link.site)
         if state.site < link.site:
             direct = old and old.relay is not None and link.relay is None
-            repairable = state.job.elastic and not state.own.purpose  # A meeting's tree is not.
+            repairable = state.job.elastic and not state.own.purpose  # unlike a collective call
             # A job that needs every site would not send again what is on the old link.
             dispensable = old and (state.job.elastic or old.process != link.process)
             if old and not ((direct and repairable) or (dispensable and state.suspect(old))):
                 state.close(link)
                 return
-            state.send(link, Welcome())
+            state.send(link, m.Welcome())
         if old:
             state.close(old)
-        if welcome.roster:
-            state.grow(welcome.roster)
-        if link.hello and (roster := self._roster_for(link.hello)):
-            state.send(link, Grown(roster))
+        if roster := self._other_roster(link):
+            state.grow(roster)
+            state.send(link, m.Grown(state.job.roster))  # It may have changed since `Hello`.
         link.phase, link.needed, state.neighbours[link.site] = Phase.OPEN, state.now, link
-        own, theirs = (state.job.layout.neighbours[it] for it in (state.site, link.site))
+        own, theirs = (state.job.overlay.neighbours[it] for it in (state.site, link.site))
         crowd = max(len(own), len(theirs), state.job.addresses.count(""))
-        state.actions.append(
-            Establish(link.id, link.site, crowd if link.site in own else state.n - 1)
-        )
+        crowd = crowd if link.site in own else state.n - 1
+        state.actions.append(e.Establish(link.id, link.site, crowd))
         state.seen.pop(link.site, None)
         if not state.job.elastic:
             state.endings.pop(link.site, None)
@@ -132,12 +112,12 @@ class Linking:
         way = "" if link.relay is None else f", through {state.job.kind} {link.relay}"
         state.log(f"has a link to {state.job.kind} {link.site}{way}")
         state.beat([link])
-        state.send(link, Records(tuple(state.directory.records.values())))
+        state.send(link, m.Records(tuple(state.directory.records.values())))
         for data, lanes in state.positions.items():
-            state.send(link, Drawn(data, dict(lanes)))
+            state.send(link, m.Drawn(data, dict(lanes)))
 
-    def refusal(self, link: Link, refusal: Refusal) -> None:
-        """Hear why the other end will not have this site."""
+    def refusal(self, link: Link, refusal: m.Refusal) -> None:
+        """Note why the other end has refused this site."""
         state = self._state
         if refusal.facts is not None:
             here, there = (f"on site {site}" for site in (state.site, link.site))
@@ -145,43 +125,25 @@ class Linking:
             if (core := state.job.core) and link.hello and link.hello.core:
                 theirs = {key: it for key, it in refusal.facts.items() if key not in OF_THE_GOSSIP}
                 found = core.without(OF_THE_GOSSIP).difference(theirs, here, there) or found
-            self.disagree(f"The sites disagree: {found}; make it the same on all.")
+            state.disagree(f"{found}; make it the same on all.")
         if refusal.reason.startswith(_TAKEN) and not (state.neighbours or state.own.running):
             self._first_refused = self._first_refused if self.contested else state.now
             self._refused = state.now
             if state.now > self._first_refused + state.job.timeout + GRACE:  # That one is not dead.
-                self.oust()
-        self._saw(link, refusal.reason)
-        state.close(link)
+                self.stop_as_duplicate()
+        state.hang_up(link, refusal.reason)
 
-    def oust(self) -> None:
+    def stop_as_duplicate(self) -> None:
         """Have the training thread stop, as another process is this site."""
         state = self._state
-        state.ousted = (
+        state.duplicate_error = (
             f"Another process is site {state.site} of this job already, and goes on. To join "
             f"beside it, take the next free number, {state.n} or more, with the job's list of "
             "sites and this one's address after it, and a topology for that many."
         )
 
-    def stranger(self, link: Link, theirs: Standing) -> None:
-        """Refuse a site whose model descends from another run."""
-        state = self._state
-        self.disagree(
-            f"The sites disagree: site {link.site} has a model of another job, {theirs.lineage}, "
-            f"and site {state.site} one of {state.heartbeat.standing.lineage}; check the folders "
-            "of their checkpoints, and their lists of sites."
-        )
-        self._saw(link, "runs another job")
-        state.close(link)
-
-    def disagree(self, found: str) -> None:
-        """Keep a difference between two jobs for the training thread, once."""
-        if found not in self._told:
-            self._told.add(found)
-            self._state.disagreements.append(found)
-
     def intruded(self) -> None:
-        """Tell of a call with a wrong key, but not of each."""
+        """Log a call with a wrong key, at most once a minute."""
         state = self._state
         if state.now - state.intruded > 60:
             state.log("has refused a call with a wrong key", logging.WARNING)
@@ -203,33 +165,18 @@ class Linking:
             if link.phase is Phase.OPEN:
                 self._prune(link, link.site in wanted or link.site in relays)
             elif state.now - link.heard > _GREETING_SECONDS:
-                self._saw(link, NO_ANSWER)
-                state.close(link)
+                state.hang_up(link, e.NO_ANSWER)
 
-    def describe(self, site: int) -> str:
-        """Return a site with its address, and what has been seen of it."""
-        state, who = self._state, f"{self._state.job.kind} {site}"
-        places = " or ".join(self._addresses(site))
-        who += f" at {places}" if places else ""
-        if site in state.directory.view.reachable:
-            return f"{who}, which is connected"
-        usual = "has not answered yet" if places else "only dials out, and has not called"
-        if site not in state.seen and state.now - state.intruded < 120:
-            usual += ", unless it was the one with a wrong key"
-        return f"{who}, which {state.seen.get(site, usual)}"
+    def _other_roster(self, link: Link) -> Roster | None:
+        """Return the other end's roster, if the jobs may differ in that because one has grown."""
+        job, hello = self._state.job, link.hello
+        if not (job.core and hello and hello.roster and hello.core == job.core.digest):
+            return None
+        grown = job.roster.earlier or hello.roster.earlier
+        return hello.roster if grown or len(job.addresses) != len(hello.roster.addresses) else None
 
-    def _joins(self, hello: Hello) -> bool:
-        """Return whether two sites' topologies may differ, as one of them has a later roster."""
-        job, own, theirs = self._state.job, self._state.job.roster.outline, hello.outline
-        if not (job.core and theirs and hello.core == job.core.digest):
-            return False
-        return own.sites != theirs.sites or own.grown or theirs.grown
-
-    def _roster_for(self, hello: Hello) -> Roster | None:
-        return self._state.job.roster if self._joins(hello) else None
-
-    def _objection(self, hello: Hello) -> str | None:
-        """Return why a site of the same job cannot be taken in just now."""
+    def _objection(self, hello: m.Hello) -> str | None:
+        """Return why a site of the same job cannot be accepted just now, if it cannot."""
         state = self._state
         old, records = state.neighbours.get(hello.site), state.directory.records
         over = not state.job.elastic and state.own.running and hello.site in state.endings
@@ -246,77 +193,64 @@ class Linking:
         settings = {it.settings for it in records.values()}
         if known and known.settings and hello.settings not in {"", *settings}:
             found = f"site {hello.site} started with {known.settings}, not {hello.settings}"
-            if found not in self._told:
-                self._told.add(found)
+            if found not in state.reported:
+                state.reported.add(found)
                 state.log(f"has refused a site of another job: in this one, {found}", warns=True)
             return f"runs another job, in which {found}"
         return None
 
     def _refuse(self, link: Link, seen: str | None, reason: str) -> None:
-        self._state.send(link, Refusal(reason))
-        if seen:
-            self._saw(link, seen)
-        self._state.close(link)
-
-    def _saw(self, link: Link, seen: str) -> None:
-        if 0 <= link.site < self._state.n:
-            self._state.seen[link.site] = seen
+        self._state.send(link, m.Refusal(reason))
+        self._state.hang_up(link, seen)
 
     def _wanted(self) -> set[int]:
         """Return the neighbours, and if sites may be missing, those beyond the gaps."""
-        state, layout, view = self._state, self._state.job.layout, self._state.directory.view
+        state, overlay, view = self._state, self._state.job.overlay, self._state.directory.view
         if state.leaving:
             return set()
-        wanted = set(layout.neighbours[state.site])
+        wanted = set(overlay.neighbours[state.site])
         if not state.job.elastic:
             return wanted - state.endings.keys() if state.own.running else wanted
         if state.own.running:
             records = (view.records[site] for site in view.reachable - view.present)
             rejoining = (it.site for it in records if it.running and not it.stalled)
-            return layout.around(state.site, view.present.union(rejoining))
+            return overlay.around(state.site, view.present.union(rejoining))
         # At a start, a neighbour that is missing is probably just late.
         late = state.now - state.began > GRACE / 2
-        return layout.around(state.site, view.reachable) if late else wanted
+        return overlay.around(state.site, view.reachable) if late else wanted
 
     def _relays(self) -> set[int]:
-        """Return the first few sites that listen and are up, if this one may need a relay."""
+        """Return the relays in use, and if one may be needed, the first few sites that listen."""
         state = self._state
         needed = {it.relay for it in state.neighbours.values() if it.relay is not None}
         blocked = any(
-            state.now - since > _RELAY_WAIT and state.seen.get(site) != REFUSED
+            state.now - since > _RELAY_WAIT and state.seen.get(site) != e.REFUSED
             for site, since in self._missed.items()
         )
         if state.leaving or not (blocked or not state.own.address):
             return needed
         count = 0
         for site in range(state.n):
-            if count < RELAYS and site != state.site and self._addresses(site):
+            if count < RELAYS and site != state.site and state.addresses_of(site):
                 needed.add(site)
                 count += site in state.neighbours or site not in state.seen
         return needed
 
-    def _addresses(self, site: int) -> list[str]:
-        """Return where a site was said to be, and where it says that it is."""
-        record = self._state.directory.records.get(site)
-        found = self._state.job.addresses[site], record.address if record else ""
-        return [it for it in dict.fromkeys(found) if it]
-
     def _call(self, site: int, calling: set[tuple[int, bool]]) -> None:
-        state, addresses = self._state, self._addresses(site)
+        """Dial a site if it is time to, and after a while try through a relay as well."""
+        state, addresses = self._state, self._state.addresses_of(site)
 
         def due(relayed: bool) -> bool:
-            return (site, relayed) not in calling and state.now >= self._retry.get(
-                (site, relayed), 0
-            )
+            way = site, relayed
+            return way not in calling and state.now >= self._retry.get(way, 0)
 
         if addresses and due(relayed=False):
             failures = self._failures[site] = self._failures[site] + 1
             pause = min(_FIRST_RETRY * failures, _LAST_RETRY)
-            self._retry[site, False] = state.now + (
-                _UPGRADE_RETRY if site in state.neighbours else pause
-            )
+            relayed = site in state.neighbours
+            self._retry[site, False] = state.now + (_UPGRADE_RETRY if relayed else pause)
             link = self._new(state.new_name(), site, called=True)
-            state.actions.append(Dial(link.id, addresses[-(failures % len(addresses))]))
+            state.actions.append(e.Dial(link.id, addresses[-(failures % len(addresses))]))
         if site not in self._missed or not due(relayed=True):
             return
         if not (first := self._first_hop(site)):
@@ -328,7 +262,7 @@ class Linking:
             del self._retry[site, True]
             link = self._new(state.new_name(), site, called=True)
             link.relay = first.site
-            state.actions.append(DialThrough(link.id, site, first.id))
+            state.actions.append(e.DialThrough(link.id, site, first.id))
 
     def _first_hop(self, site: int) -> Link | None:
         """Return the link to the relay on the quickest way to a site."""
@@ -343,6 +277,7 @@ class Linking:
         return min(hops, key=lambda it: (it.round_trip + theirs[it.site], it.site), default=None)
 
     def _prune(self, link: Link, wanted: bool) -> None:
+        """Close a link that this site has dialled, once nothing has needed it for a while."""
         state, view = self._state, self._state.directory.view
         spare = link.called and state.job.elastic and link.site in view.present and not wanted
         busy = state.own.purpose or link.pairing.exchanges or link.requested
@@ -350,10 +285,10 @@ class Linking:
         if not spare or busy or relaying or pair(state.site, link.site) in view.bridges:
             link.needed = state.now
         elif state.now - link.needed > GRACE:
-            state.send(link, Leave())
-            state.close(link, LEFT)
+            state.send(link, m.Leave())
+            state.close(link, e.LEFT)
 
     def _new(self, number: int, site: int, *, called: bool = False) -> Link:
-        state, unknown = self._state, Heartbeat(Standing(0, 0, 0, frozenset()))
+        state, unknown = self._state, m.Heartbeat(Standing(0, 0, 0, frozenset()))
         link = state.links[number] = Link(number, site, Phase.DIALLING, state.now, unknown, called)
         return link

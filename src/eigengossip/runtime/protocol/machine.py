@@ -4,35 +4,23 @@ from collections.abc import Callable
 from random import Random
 from typing import Any, TypeVar
 
+from eigengossip.runtime.protocol import events as e
 from eigengossip.runtime.protocol import messages as m
-from eigengossip.runtime.protocol import starting
 from eigengossip.runtime.protocol.collectives import Collectives
-from eigengossip.runtime.protocol.events import (
-    LEFT,
-    Action,
-    Call,
-    Ended,
-    Event,
-    Flowing,
-    Intruded,
-    Opened,
-    Receipt,
-    Received,
-    Sent,
-    Task,
-    Tick,
-)
+from eigengossip.runtime.protocol.events import Call
 from eigengossip.runtime.protocol.exchanges import Exchanges
 from eigengossip.runtime.protocol.inquiries import Inquiries
+from eigengossip.runtime.protocol.link import Link, Phase
 from eigengossip.runtime.protocol.linking import Linking
 from eigengossip.runtime.protocol.membership import Membership
 from eigengossip.runtime.protocol.positions import Positions
 from eigengossip.runtime.protocol.standing import Standing
-from eigengossip.runtime.protocol.state import Job, Link, Phase, State
+from eigengossip.runtime.protocol.starting import Stage, Wait
+from eigengossip.runtime.protocol.state import Job, State
 
 T = TypeVar("T")
 _MAINTENANCE_SECONDS = 0.1
-_HURRY_SECONDS = 2.0
+_SHUTDOWN_SECONDS = 2.0
 
 
 class Protocol:
@@ -46,38 +34,38 @@ class Protocol:
     def __init__(self, job: Job, standing: Standing, random: Random, now: float) -> None:
         self.state = state = State(job, standing, random, now)
         self.linking = Linking(state)
-        self.membership = Membership(state, self.linking)
-        self.exchanges = Exchanges(state, self.linking, self.membership)
-        self.collectives = Collectives(state, self.linking, self.membership)
+        self.membership = Membership(state)
+        self.exchanges = Exchanges(state, self.membership)
+        self.collectives = Collectives(state, self.membership)
         self.inquiries, self.positions = Inquiries(state), Positions(state)
-        self._beaten = self._maintained = now
+        self._last_heartbeat = self._maintained = now
 
     @property
     def due(self) -> float:
         """When the next `Tick` is needed."""
         state = self.state
         calling = state.seen or len(state.links) > len(state.neighbours) or not state.own.running
-        beat = self._beaten + state.job.beat
+        beat = self._last_heartbeat + state.job.heartbeat_interval
         return min(beat, self._maintained + _MAINTENANCE_SECONDS) if calling else beat
 
-    def handle(self, event: Event, now: float) -> list[Action]:
+    def handle(self, event: e.Event, now: float) -> list[e.Action]:
         """Take an event, and return all that is to be done."""
         state = self.state
         self._set_clock(now)
-        if isinstance(event, Tick):
+        if isinstance(event, e.Tick):
             self._tick()
-        elif isinstance(event, Opened):
+        elif isinstance(event, e.Opened):
             self.linking.opened(event)
-        elif isinstance(event, Intruded):
+        elif isinstance(event, e.Intruded):
             self.linking.intruded()
         elif link := state.links.get(event.link):
             self._on_link(link, event)
-        elif isinstance(event, Ended) and event.fatal:
-            self.linking.disagree(f"The sites disagree: a site that has called {event.reason}.")
+        elif isinstance(event, e.Ended) and event.fatal:
+            state.disagree(f"a site that has called {event.reason}.")
         actions, state.actions = state.actions, []
         return actions
 
-    def resume(self, call: Call[T], now: float) -> Task | None:
+    def resume(self, call: Call[T], now: float) -> e.Task | None:
         """Advance a call of the training thread, which raises StopIteration with its result."""
         self._set_clock(now)
         self.state.active = now
@@ -87,15 +75,26 @@ class Protocol:
 
     def connect(self, limit: float) -> Call[None]:
         """Wait for all neighbours, in a job that needs every site."""
-        return starting.connect(self.state, self.linking, limit)
+        state, wait = self.state, Wait(self.state, start=True)
+        while missing := set(state.job.overlay.neighbours[state.site]) - state.neighbours.keys():
+            if state.disagreements:
+                raise ValueError(state.disagreements[0])
+            wait.check(missing, limit)
+            yield None
+        state.publish(running=True)
 
     def agree(self, stage: int, least: int, limit: float) -> Call[None]:
-        """Agree with the others on the model to start from, at some stage of the start."""
-        return starting.agree(self.state, self.linking, self.membership, stage, least, limit)
+        """Agree with the others on the model to start from, at some `Stage` of the start."""
+        self.membership.enter(stage)
+        is_over = Stage(self.state, self.linking, stage, least, limit).is_over
+        yield from self.membership.attend(is_over)
+        if stage == m.READY:
+            self.membership.taken_at = None
+            self.state.publish(running=True)
 
     def hurry(self) -> None:
-        """Soon wait for no other site, as this one has been told to stop."""
-        self.state.deadline = min(self.state.deadline, self.state.now + _HURRY_SECONDS)
+        """Stop waiting for other sites soon, as this one has been told to stop."""
+        self.state.deadline = min(self.state.deadline, self.state.now + _SHUTDOWN_SECONDS)
 
     def leave(self, limit: float) -> Call[None]:
         """Leave, once what was sent has arrived and no other site depends on this one as a relay.
@@ -110,7 +109,7 @@ class Protocol:
                 yield None
 
         def relaying() -> bool:
-            """Sites that can repair a link need it only for the meeting that they are in."""
+            """Elastic sites can find another relay, except in the middle of a collective call."""
             records = [it.record for it in links if it.record]
             if state.job.elastic:
                 records = [it for it in records if it.purpose and it.meeting <= state.own.meeting]
@@ -124,39 +123,39 @@ class Protocol:
         state.flood()
         state.beat()
         for link in links:
-            state.send(link, m.Leave(), (), Receipt.DELIVERED)
+            state.send(link, m.Leave(), (), e.Receipt.DELIVERED)
         yield from wait(lambda: any(link.unsent for link in links) or relaying())
         for link in list(state.links.values()):
             state.close(link, "was left")
 
     def _set_clock(self, now: float) -> None:
-        """Note the time. What was not heard while this process stood still is no silence."""
+        """Note the time. A pause of this process does not count as a neighbour's silence."""
         state = self.state
-        if (pause := now - state.now) > 2 * state.job.beat:
+        if (pause := now - state.now) > 2 * state.job.heartbeat_interval:
             for link in state.links.values():
                 link.heard += pause
             state.progressed += pause
-            state.resumed = now if pause > state.job.suspicion else state.resumed
+            state.resumed = now if pause > state.job.suspect_timeout else state.resumed
             if pause > 0.75 * state.job.timeout:
                 state.woke = now
         state.now = now
 
-    def _on_link(self, link: Link, event: Received | Flowing | Sent | Ended) -> None:
-        if isinstance(event, Ended):
+    def _on_link(self, link: Link, event: e.Received | e.Flowing | e.Sent | e.Ended) -> None:
+        if isinstance(event, e.Ended):
             self.linking.ended(link, event)
             return
         link.heard = self.state.now
-        if isinstance(event, Flowing):
+        if isinstance(event, e.Flowing):
             link.flowed = self.state.now
             self.collectives.progress()
-        elif isinstance(event, Sent):
+        elif isinstance(event, e.Sent):
             link.unsent.remove(id(event.payload))
         elif link.phase is Phase.OPEN:
             self._receive(link, event.message, event.payload)
         elif isinstance(event.message, m.Hello) and link.phase is Phase.GREETING:
             self.linking.hello(link, event.message)
-        elif isinstance(event.message, m.Welcome) and link.phase is Phase.WILLING:
-            self.linking.welcome(link, event.message)
+        elif isinstance(event.message, m.Welcome) and link.phase is Phase.ACCEPTING:
+            self.linking.welcome(link)
         elif isinstance(event.message, m.Inquiry) and link.phase is Phase.GREETING:
             self.inquiries.asked(link)
         elif isinstance(event.message, m.Refusal):
@@ -167,13 +166,13 @@ class Protocol:
         if isinstance(message, m.Offer | m.Decline | m.Claim | m.Verdict):
             if state.changed:
                 self._follow_records()
-            if message.between[::-1] != link.pairing.between:
+            if message.incarnations[::-1] != link.pairing.incarnations:
                 return
         match message:
             case m.Heartbeat():
                 state.changed |= message.finite != link.heartbeat.finite
                 link.heartbeat = message
-                self.membership.hear(link, message)
+                self.membership.follow_heartbeat(link, message)
                 self.collectives.progress(message.progress)
             case m.Offer() if link.paired:
                 self.exchanges.offered(link, message, payload)
@@ -189,8 +188,8 @@ class Protocol:
                         state.directory.learn(record, link.site)
                     if record.poll > state.own.poll:
                         self.inquiries.refresh(record.poll)
-                if state.directory.rival:
-                    self.linking.oust()
+                if state.directory.duplicate:
+                    self.linking.stop_as_duplicate()
                 state.changed |= bool(state.directory.news)
             case m.Grown():
                 state.grow(message.roster)
@@ -206,14 +205,14 @@ class Protocol:
             case m.StateTransfer():
                 link.transfer = message, payload
             case m.Leave() if state.job.elastic:
-                state.close(link, LEFT)
+                state.close(link, e.LEFT)
             case m.Leave():  # It may still be needed as a relay.
-                state.endings[link.site] = LEFT
+                state.endings[link.site] = e.LEFT
 
     def _tick(self) -> None:
         state = self.state
-        if beats := state.now >= self._beaten + state.job.beat:
-            self._beaten = state.now
+        if beats := state.now >= self._last_heartbeat + state.job.heartbeat_interval:
+            self._last_heartbeat = state.now
             stalled = state.job.elastic and state.now - state.active > state.patience
             state.publish(stalled=stalled)
         if state.changed or beats:
@@ -240,14 +239,14 @@ class Protocol:
         for site, link in state.neighbours.items():
             if (record := state.directory.records.get(site)) and record.process == link.process:
                 link.record = record
-            between = state.own.incarnation, link.record.incarnation if link.record else 0
-            if between != link.pairing.between:
-                link.reset(between)
+            incarnations = state.own.incarnation, link.record.incarnation if link.record else 0
+            if incarnations != link.pairing.incarnations:
+                link.reset(incarnations)
 
     def _describe_links(self) -> None:
         links = self.state.neighbours
         self.state.publish(
             links={site: it.round_trip for site, it in links.items() if it.relay is None},
             relayed={site: it.relay for site, it in links.items() if it.relay is not None},
-            paired=frozenset(it.pairing.between[1] for it in links.values() if it.paired),
+            paired=frozenset(it.pairing.incarnations[1] for it in links.values() if it.paired),
         )

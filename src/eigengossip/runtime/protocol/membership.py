@@ -1,8 +1,8 @@
-"""With whom a site exchanges, and whose model it takes instead.
+"""With which neighbours a site exchanges, and whose model it takes instead.
 
 Two sites pair if they were present together a moment ago, or start from the same point. Otherwise
-one takes the other's model, as `Standing` says. The lower site of a link claims, and the higher
-decides, so the two cannot disagree.
+one takes the other's model by a state transfer, as `Standing` decides. The lower site of a link
+asks to pair and the higher decides, so the two cannot disagree.
 """
 
 import math
@@ -12,19 +12,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from eigengossip.runtime.errors import PeerError
+from eigengossip.runtime.protocol import messages as m
 from eigengossip.runtime.protocol.events import LEFT, Call, Task
-from eigengossip.runtime.protocol.linking import Linking
-from eigengossip.runtime.protocol.messages import (
-    READY,
-    Claim,
-    Heartbeat,
-    Rates,
-    StateRequest,
-    StateTransfer,
-    Verdict,
-)
+from eigengossip.runtime.protocol.link import Link, Phase, Relation
 from eigengossip.runtime.protocol.standing import Standing
-from eigengossip.runtime.protocol.state import GRACE, Link, Phase, Relation, State
+from eigengossip.runtime.protocol.state import GRACE, State
 
 #: By the clock, a site that catches up stops at the multiples of these, where its loop may save.
 _STOPS, _FAR_BEHIND = (50, 64), 1000
@@ -40,11 +32,12 @@ class Membership:
     source
         The link on which a model has been asked for.
     taken_at
-        If a running site's model was taken during a start, the exchanges that it had started.
+        If this site has taken a running site's model during its start, how many exchanges that
+        site had begun by then.
     """
 
-    def __init__(self, state: State, linking: Linking) -> None:
-        self._state, self._linking = state, linking
+    def __init__(self, state: State) -> None:
+        self._state = state
         self.lost: set[int] = set()
         self.source: Link | None = None
         self.taken_at: int | None = None
@@ -54,38 +47,38 @@ class Membership:
         self._behind = False  # Whether the round is still that of a model that was taken.
         self._blown_up = False
         self._furthest = 0  # the latest round of any neighbour that it has been paired with
-        self._spoiled = self._majority_until = -math.inf
+        self._invalid_since = self._majority_until = -math.inf
 
     @property
     def standing(self) -> Standing:
-        """Where this site's model stands."""
+        """The version of this site's model."""
         return self._state.heartbeat.standing
 
     @property
-    def _harm(self) -> str:
+    def _defect(self) -> str:
         return "has blown up" if self._blown_up else "is not finite"
 
-    def say(self, **fields: Any) -> None:
-        """Change what heartbeats say."""
+    def advertise(self, **fields: Any) -> None:
+        """Change what this site's heartbeats say."""
         self._state.heartbeat = replace(self._state.heartbeat, **fields)
 
-    def move(self, **fields: Any) -> None:
-        """Change the standing."""
-        self.say(standing=replace(self.standing, **fields))
+    def set_version(self, **fields: Any) -> None:
+        """Change the version of this site's model."""
+        self.advertise(standing=replace(self.standing, **fields))
 
     def stepped(self, rounds: int) -> None:
-        """Count a step's work. A term ends when a majority, and all present, have seen it."""
+        """Count a step's work. The term rises once a majority, and all present, have reached it."""
         state, present = self._state, self._state.directory.view.present
-        work, seen = self.standing.work + len(present), state.heartbeat.seen
+        work, acks = self.standing.work + len(present), state.heartbeat.acks
         if state.job.by_clock and rounds < self._furthest:
             scale = 10 if self._furthest - rounds > _FAR_BEHIND else 1
             rounds = min(self._furthest, *(rounds + -rounds % (scale * it) for it in _STOPS))
-        self.move(rounds=rounds, work=work, site=state.site, members=present, origin="")
-        if seen >= present and 2 * len(seen) > state.n:
-            self.move(term=self.standing.term + 1)
-            self.say(seen=frozenset([state.site]))
+        self.set_version(rounds=rounds, work=work, site=state.site, members=present, origin="")
+        if acks >= present and 2 * len(acks) > state.n:
+            self.set_version(term=self.standing.term + 1)
+            self.advertise(acks=frozenset([state.site]))
 
-    def hear(self, link: Link, heartbeat: Heartbeat) -> None:
+    def follow_heartbeat(self, link: Link, heartbeat: m.Heartbeat) -> None:
         """Take up a paired neighbour's term and lineage, if they are later."""
         own, theirs, state = self.standing, heartbeat.standing, self._state
         if link.paired:
@@ -93,34 +86,36 @@ class Membership:
         if not link.paired or (theirs.term, theirs.lineage) < (own.term, own.lineage):
             return
         if (theirs.term, theirs.lineage) == (own.term, own.lineage):
-            self.say(seen=state.heartbeat.seen | heartbeat.seen)
+            self.advertise(acks=state.heartbeat.acks | heartbeat.acks)
             return
-        self.move(term=theirs.term, lineage=theirs.lineage)
-        self.say(seen=heartbeat.seen | {state.site})
+        self.set_version(term=theirs.term, lineage=theirs.lineage)
+        self.advertise(acks=heartbeat.acks | {state.site})
         if theirs.lineage != own.lineage:
             state.beat()
 
-    def rates(self) -> Rates | None:
+    def rates(self) -> m.Rates | None:
         """Return the learning rates of the neighbour whose schedule is nearest the job's."""
         heard = [link.heartbeat.rates for link in self._state.paired.values()]
         return min(filter(None, heard), key=lambda it: (it.lag, -it.round), default=None)
 
-    def spoil(self, *, finite: bool = False) -> None:
-        """Have the model replaced. One that has only blown up stays if all neighbours' have too."""
+    def invalidate(self, *, finite: bool = False) -> None:
+        """Have the model replaced. A ``finite`` one stays if no neighbour has a better one."""
         state, self._blown_up = self._state, finite
         if state.heartbeat.finite:
-            self.say(finite=False)
-            self._spoiled, state.changed = state.now, True
+            self.advertise(finite=False)
+            self._invalid_since, state.changed = state.now, True
             state.beat()
-            state.log(f"has a model that {self._harm} in round {self.standing.rounds}", warns=True)
+            state.log(
+                f"has a model that {self._defect} in round {self.standing.rounds}", warns=True
+            )
 
-    def renew(self, standing: Standing, parent: int = 0) -> None:
+    def replace_model(self, standing: Standing, parent: int = 0) -> None:
         """Begin with another model, which is paired with none."""
         state = self._state
-        self.say(standing=replace(standing, majority=False), finite=True)
-        self.say(seen=frozenset([state.site]))
+        self.advertise(standing=replace(standing, majority=False), finite=True)
+        self.advertise(acks=frozenset([state.site]))
         self._present, self._departed, self._majority_until = frozenset(), {}, -math.inf
-        self.taken_at, state.stranded, self._furthest = None, False, 0
+        self.taken_at, state.cut_off, self._furthest = None, False, 0
         state.publish(incarnation=state.new_name(), parent=parent, paired=frozenset())
         for link in state.neighbours.values():
             link.reset()
@@ -143,20 +138,20 @@ class Membership:
         turns = [it.heartbeat.turns for it in state.neighbours.values() if it.running]
         if self.taken_at is not None and max(turns, default=0) > self.taken_at + 1:
             taken_at = self.taken_at
-            self.renew(self.standing)
+            self.replace_model(self.standing)
             self.taken_at = taken_at
-        if stage == READY:
-            fresh = f"{state.job.founding}-{state.random.getrandbits(48):012x}"
-            self.move(lineage=self.standing.lineage or fresh)
+        if stage == m.READY:
+            fresh = f"{state.job.lineage_prefix}-{state.random.getrandbits(48):012x}"
+            self.set_version(lineage=self.standing.lineage or fresh)
             self._departed = {it: min(when, state.now) for it, when in self._departed.items()}
         state.publish(stage=stage, running=False)
 
-    def miss(self, site: int, purpose: str) -> None:
-        """Note that a site is not there for something, and tell the user unless it has left."""
+    def mark_lost(self, site: int, purpose: str) -> None:
+        """Note that a site is missing for some purpose, and warn or raise unless it has left."""
         state, kind = self._state, self._state.job.kind
         link, reason = state.neighbours.get(site), state.endings.get(site, LEFT)
         if link and link.paired:
-            reason = f"was silent for {state.job.suspicion:g} s"
+            reason = f"was silent for {state.job.suspect_timeout:g} s"
         elif not (reason == LEFT or state.job.survive or site in state.directory.view.reachable):
             raise PeerError(
                 f"{state.name} needs {kind} {site}, which {reason} in {purpose}; see that "
@@ -178,10 +173,10 @@ class Membership:
             kept = {it: when for it, when in self._departed.items() if state.now - when < GRACE}
             self._present, self._departed = present, kept | gone
         if own.parent and state.now - self._departed.get(own.parent, -math.inf) > GRACE:
-            state.publish(parent=0)  # By now its place among the others is its own.
+            state.publish(parent=0)  # By now the others know it by its own incarnation.
         majority = 2 * len(present) > state.n or state.now < self._majority_until
         if (majority := majority and own.running) != self.standing.majority:
-            self.move(majority=majority)
+            self.set_version(majority=majority)
         for link in list(state.neighbours.values()):
             if link.pairing.relation is Relation.AHEAD and link.site in view.present:
                 state.close(link, LEFT)  # The two parts have paired elsewhere, so these will too.
@@ -194,33 +189,33 @@ class Membership:
             if undecided and able and link.heartbeat.finite:
                 (self._claim if state.site < link.site else self._decide)(link)
 
-    def verdict(self, link: Link, verdict: Verdict) -> None:
-        """Hear the higher site's decision."""
+    def verdict(self, link: Link, verdict: m.Verdict) -> None:
+        """Take up the higher site's decision."""
         self._settle(link, Relation.PAIRED if verdict.paired else Relation.AHEAD)
 
     def attend(self, done: Callable[[], bool] = lambda: True) -> Call[None]:
-        """Between two steps, hand models over and take them as need be, until ``done``."""
+        """Between two steps, send and take models as need be, until ``done``."""
         state = self._state
         while True:
             self._report()
             if any(link.requested for link in state.neighbours.values()):
-                yield Task.GIVE
+                yield Task.SEND_STATE
             elif self._arrived():
-                yield Task.TAKE
+                yield Task.TAKE_STATE
             elif not self._request() and self._rejoined() and done():
                 return
             else:
                 others = [it for it in state.neighbours.values() if it.paired]
-                state.wait([self.source] if self.source else others)
+                state.drop_stalled([self.source] if self.source else others)
                 yield None
 
-    def give(self, tensors: Any, payload: Any) -> None:
+    def send_state(self, tensors: Any, payload: Any) -> None:
         """Send this site's model to those who have asked, or refuse if it is not finite."""
         state, own = self._state, self._state.own
         recent = frozenset([own.incarnation, *self._recent()])
         tensors, payload = (tensors, payload) if state.heartbeat.finite else (None, None)
         meeting = own.meeting - own.waits
-        message = StateTransfer(tensors, self.standing, own.incarnation, recent, meeting)
+        message = m.StateTransfer(tensors, self.standing, own.incarnation, recent, meeting)
         for link in state.neighbours.values():
             if link.requested:
                 link.requested = False
@@ -228,25 +223,25 @@ class Membership:
                 state.beat([link])
                 state.send(link, message, payload)
 
-    def take(self) -> tuple[StateTransfer, Any]:
-        """Return the model that has arrived, and go on from where it stands."""
+    def take_state(self) -> tuple[m.StateTransfer, Any]:
+        """Return the model that has arrived, and take up its version."""
         state, link, own = self._state, self.source, self.standing
         assert link
         assert link.transfer
         (message, payload), link.transfer, self.source = link.transfer, None, None
         if (theirs := message.standing).rounds and self.taken_at is None:
             why = "is not a majority's" if theirs.outvotes(own) else "has had no more work"
-            why = why if state.heartbeat.finite else self._harm
+            why = why if state.heartbeat.finite else self._defect
             why = f"as its own, of round {own.rounds}, {why}"
             why = why if own.rounds or not state.heartbeat.finite else "to join the job"
             taken = f"the model of {state.job.kind} {link.site} at round {theirs.rounds}"
             state.log(f"takes {taken}, {why}", warns=True)
-        self.renew(theirs, message.incarnation)
+        self.replace_model(theirs, message.incarnation)
         self._departed = dict.fromkeys(
-            message.recent, state.now if state.own.stage == READY else math.inf
+            message.recent, state.now if state.own.stage == m.READY else math.inf
         )
         self._majority_until = state.now + GRACE if theirs.majority else -math.inf
-        self.say(turns=link.heartbeat.turns)
+        self.advertise(turns=link.heartbeat.turns)
         state.publish(meeting=message.meeting)
         if link.running:
             self._behind = True
@@ -254,6 +249,7 @@ class Membership:
         return message, payload
 
     def _recent(self) -> set[int]:
+        """Return the incarnations that are present, or were a moment ago."""
         now = self._state.now
         return {*self._present, *(it for it, when in self._departed.items() if now - when < GRACE)}
 
@@ -263,7 +259,7 @@ class Membership:
 
     def _claim(self, link: Link) -> None:
         state, pairing = self._state, link.pairing
-        if (claim := Claim(pairing.between, self._knows(link))) != pairing.claim:
+        if (claim := m.Claim(pairing.incarnations, self._knows(link))) != pairing.claim:
             pairing.claim = claim
             state.flood()
             state.beat([link])
@@ -276,32 +272,35 @@ class Membership:
             return
         known = pairing.claim.knows and self._knows(link)
         if not (known or own.related(theirs)):
-            self._linking.stranger(link, theirs)
+            state.refuse_lineage(link, theirs)
         elif not (paired := known or own.fits(theirs)) and theirs.prevails(own):
             pairing.relation = Relation.AHEAD
         else:
             self._settle(link, Relation.PAIRED if paired else Relation.BEHIND)
             state.beat([link])
-            state.send(link, Verdict(pairing.between, paired))
+            state.send(link, m.Verdict(pairing.incarnations, paired))
 
     def _settle(self, link: Link, relation: Relation) -> None:
         link.pairing.relation = relation
         if link.paired:
             self._state.endings.pop(link.site, None)
-            self.hear(link, link.heartbeat)
+            self.follow_heartbeat(link, link.heartbeat)
 
     def _report(self) -> None:
-        """Tell of sites that were refused, and of those that are back."""
+        """Report the sites that were refused, and those that are back."""
         state = self._state
-        if state.ousted:
-            raise ValueError(state.ousted)
+        if state.duplicate_error:
+            raise ValueError(state.duplicate_error)
         while state.disagreements:
             found = state.disagreements.pop(0)
             if not (state.own.running or state.paired or self.taken_at is not None):
                 raise ValueError(found)
             state.log(f"has refused a site. {found.rstrip('.')}", warns=True)
         for site in sorted(self.lost and self.lost & state.directory.view.present):
-            link, near = state.neighbours.get(site), site in state.job.layout.neighbours[state.site]
+            link, near = (
+                state.neighbours.get(site),
+                site in state.job.overlay.neighbours[state.site],
+            )
             if (link.paired and not state.suspect(link)) if link else not near:
                 self.lost.remove(site)
                 if site in self._warned:
@@ -330,9 +329,9 @@ class Membership:
         able = [it for it in sound if it.pairing.relation is Relation.AHEAD]
         if not state.heartbeat.finite:
             able = [it for it in sound if it.paired] or [it for it in sound if it.running]
-            hopeless = not (able or (state.paired and state.now < self._spoiled + GRACE / 2))
+            hopeless = not (able or (state.paired and state.now < self._invalid_since + GRACE / 2))
             if hopeless and self._blown_up:
-                self.say(finite=True)
+                self.advertise(finite=True)
                 state.changed = True
                 state.beat()
             elif hopeless:
@@ -340,12 +339,12 @@ class Membership:
                     f"{state.name} has a model that is not finite, and no neighbour has a better "
                     "one; resume from the last checkpoint, with a smaller learning rate."
                 )
-        elif state.own.stage < READY and self.taken_at is None:
+        elif state.own.stage < m.READY and self.taken_at is None:
             able += [it for it in sound if it.running and self._outdates(it)]
         if able and state.now < state.deadline:
             self.source = min(able, key=lambda it: (state.suspect(it), it.round_trip))
             state.changed = True
-            state.send(self.source, StateRequest())
+            state.send(self.source, m.StateRequest())
         return bool(self.source)
 
     def _outdates(self, link: Link) -> bool:
@@ -355,33 +354,30 @@ class Membership:
         return later and not link.record.stalled
 
     def _rejoined(self) -> bool:
-        """Return whether it may step. One that has taken a model, or stood still, catches up."""
+        """Return whether this site may step. After a state transfer or a freeze, it catches up."""
         state = self._state
         if not state.heartbeat.finite:
             if state.now > state.deadline:
-                raise FloatingPointError(f"{state.name} has a model that {self._harm}.")
+                raise FloatingPointError(f"{state.name} has a model that {self._defect}.")
             return False
         if state.now > state.deadline:
             return True
-        if state.stranded and not state.paired:
+        if state.cut_off and not state.paired:
             if state.now - state.woke > max(state.job.timeout, GRACE):
                 raise PeerError(
                     f"{state.name} was frozen, and the others have given it up and cannot be "
                     "found. Its model is out of date; start it again to resume."
                 )
             return False
-        state.stranded = False
+        state.cut_off = False
         overtaken = state.now - state.resumed < GRACE and not state.job.by_clock
-        if not (self._behind or overtaken) or state.own.stage < READY:
+        if not (self._behind or overtaken) or state.own.stage < m.READY:
             return True
         running = [it for it in state.neighbours.values() if it.running and it.heartbeat.finite]
         rounds = [it.heartbeat.standing.rounds for it in running if it.paired]
-        if (
-            self._behind
-            and not rounds
-            and any(it.record and not it.record.stalled for it in running)
-        ):
+        stepping = any(it.record and not it.record.stalled for it in running)
+        if self._behind and stepping and not rounds:
             return False
-        self.move(rounds=max([self.standing.rounds, *rounds]))
+        self.set_version(rounds=max([self.standing.rounds, *rounds]))
         self._behind = False
         return True

@@ -7,17 +7,17 @@ from typing import Annotated, TypeAlias
 
 from msgspec import Meta, Struct
 
-from eigengossip.runtime.protocol.roster import Outline, Roster, Text
+from eigengossip.runtime.protocol.roster import Roster, Text
 from eigengossip.runtime.protocol.standing import Count, Standing
 
-VERSION = 3
-#: The stage of a site that is about to step. Its construction is stage 1, and each load adds one.
+VERSION = 4
+#: The stage of a site that is about to step. Building the optimiser is stage 1, and a load adds 1.
 READY = 2**30
 
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Sample = Annotated[tuple[float, ...], Meta(max_length=2**10)]
 #: The incarnations of a message's sender and receiver. Once either has changed, it is dropped.
-Between: TypeAlias = tuple[Count, Count]
+Incarnations: TypeAlias = tuple[Count, Count]
 #: Which of a round's exchanges it is: the numbers of the fragment, of the algorithm's message, of
 #: the chunk, and of the step that this takes.
 Key: TypeAlias = tuple[Count, Count, Count, Count]
@@ -28,9 +28,9 @@ class Typed(Struct, frozen=True, array_like=True, tag=True):
 
 
 class Rates(Struct, frozen=True, array_like=True):
-    """A step's learning rates, as factors of those that its optimiser's groups were built with.
+    """A step's learning rates, as factors of those that the optimiser was built with.
 
-    ``lag`` is by how many rounds the site's own schedule is off.
+    ``lag`` is the number of rounds by which the site's own schedule is off.
     """
 
     round: Count
@@ -54,7 +54,7 @@ class Vitals(Struct, frozen=True, array_like=True):
     weights
         A sample of its model.
     cure
-        The keys of an algorithm that would hide its waiting, if the links are the cause.
+        The options of the algorithm that would hide its waiting, if the links are the cause.
     """
 
     time: float
@@ -72,14 +72,15 @@ class Vitals(Struct, frozen=True, array_like=True):
 
 
 class Record(Struct, frozen=True, array_like=True):
-    """What a site tells all others of itself.
+    """What a site tells all others of itself, as a router does in a link-state advertisement.
 
     Attributes
     ----------
-    process
-        A random name for this run of the site's program.
+    sequence, process
+        A count that rises with each change, and a random name for this run of the site's program.
     incarnation, parent
-        A random name for its model, which changes when that is replaced, and the one it came from.
+        A random name for its model, which changes when that is replaced, and the name of the model
+        that it was copied from.
     address, settings
         Where it says that it is reached, if anywhere, and its starting hyperparameters.
     links, relayed
@@ -92,15 +93,15 @@ class Record(Struct, frozen=True, array_like=True):
         The number of its latest collective call, what that is for while it lasts, and the pairs of
         child and parent among those who take part, once they are known.
     notes, unlike
-        What its training thread has published, and how far its data are unlike a neighbour's.
+        What its training thread has published, and how far its data differ from a neighbour's.
     replaces, left
-        The other process with its number that it has last heard of, and whether it has gone.
+        The latest other process that has claimed its site's number, and whether it has left.
     poll, vitals
-        The latest poll that it has answered, and its answer.
+        The latest poll for the status that it has answered, and its answer.
     """
 
     site: Count
-    version: Count
+    sequence: Count
     process: Count
     incarnation: Count
     address: Text
@@ -131,8 +132,8 @@ class Record(Struct, frozen=True, array_like=True):
 class Hello(Typed, frozen=True):
     """Each end's first message.
 
-    ``job`` is a digest of all that must be the same on both. If the job can grow, ``core`` is one
-    of all but the topology.
+    ``job`` is a digest of all that must be the same on both. If new sites may join the job,
+    ``core`` is a digest of all that but the topology, and the roster is sent too.
     """
 
     site: Count
@@ -141,16 +142,11 @@ class Hello(Typed, frozen=True):
     settings: Text
     standing: Standing
     core: Text = ""
-    outline: Outline | None = None
+    roster: Roster | None = None
 
 
 class Welcome(Typed, frozen=True):
-    """The higher site is willing to use this link, or the lower one has chosen it.
-
-    It brings the sender's roster, if the receiver may lack that.
-    """
-
-    roster: Roster | None = None
+    """The higher site is willing to use this link, or the lower one has chosen it."""
 
 
 class Grown(Typed, frozen=True):
@@ -164,7 +160,7 @@ class Inquiry(Typed, frozen=True):
 
 
 class Report(Typed, frozen=True):
-    """All that a site knows of its job. Records of an earlier ``poll`` are of silent sites."""
+    """All that a site knows of its job. A record with an earlier ``poll`` is of a silent site."""
 
     site: Count
     poll: Count
@@ -183,7 +179,7 @@ class Drawn(Typed, frozen=True):
 
 
 class Refusal(Typed, frozen=True):
-    """The link is not wanted. If the jobs differ, the facts of the sender's say in what."""
+    """The link is not wanted. If the jobs differ, the sender's facts show in what."""
 
     reason: Text
     facts: dict[str, tuple[str, str]] | None = None
@@ -194,20 +190,20 @@ class Heartbeat(Typed, frozen=True):
 
     Attributes
     ----------
-    seen
-        The sites that are known to have reached the term of its standing.
-    turns
-        How many exchanges it has started.
+    acks
+        The sites that are known to have reached the sender's term.
+    turns, finite
+        How many exchanges it has started, and whether its model is fit to be sent.
     progress
         A Lamport clock of steps and arriving bytes, which stands still only if the whole job does.
     stepping
         The step that is under way, if one is: how often it has started from a state, and the round.
     rates
-        Those of its latest step.
+        The learning rates of its latest step.
     """
 
     standing: Standing
-    seen: frozenset[Count] = frozenset()
+    acks: frozenset[Count] = frozenset()
     turns: Count = 0
     finite: bool = True
     progress: Count = 0
@@ -224,14 +220,14 @@ class Records(Typed, frozen=True):
 class Claim(Typed, frozen=True):
     """The lower site asks to pair, and says whether the two were present together a moment ago."""
 
-    between: Between
+    incarnations: Incarnations
     knows: bool
 
 
 class Verdict(Typed, frozen=True):
-    """The higher site's answer: they are paired, or else its model prevails."""
+    """The higher site's answer: the two are paired, or else its model prevails."""
 
-    between: Between
+    incarnations: Incarnations
     paired: bool
 
 
@@ -250,13 +246,13 @@ class StateTransfer(Typed, frozen=True):
 
 
 class Offer(Typed, frozen=True):
-    """One end of an exchange, which counts if, and only if, the other sends one for it.
+    """One site's half of an exchange, which counts if, and only if, the other sends its half.
 
-    By the clock, it tells the sender's steps a second, and a sample of its latest gradients. In
-    an all-reduce it names the ``owners`` of the slices, and counts only if both name the same.
+    By the clock, it also has the sender's steps a second, and a sample of its latest gradients. In
+    an all-reduce it has a digest of the ``owners`` of the slices, which must be equal in both.
     """
 
-    between: Between
+    incarnations: Incarnations
     key: Key
     round: Count
     weight: Annotated[float, Meta(ge=-1e9, le=1e9)]
@@ -268,27 +264,27 @@ class Offer(Typed, frozen=True):
 
 
 class Decline(Typed, frozen=True):
-    """No offer will answer that one."""
+    """The sender will not answer an offer."""
 
-    between: Between
+    incarnations: Incarnations
     key: Key
     round: Count
 
 
 class Ready(Typed, frozen=True):
-    """The sender expects the parcels of some tag."""
+    """The sender has begun to receive the transfer of some tag."""
 
     tag: Count
 
 
 class Parcel(Typed, frozen=True):
-    """Tensors for the transfer of some tag."""
+    """The tensors of the transfer of some tag."""
 
     tag: Count
 
 
 class Leave(Typed, frozen=True):
-    """The sender's last message, which overtakes none."""
+    """The sender's last message, which overtakes no other."""
 
 
 Message: TypeAlias = (

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
+from eigengossip.runtime.protocol.link import Link
 from eigengossip.runtime.protocol.messages import Drawn
-from eigengossip.runtime.protocol.state import Link, State
+from eigengossip.runtime.protocol.state import State
 
 
 class Positions:

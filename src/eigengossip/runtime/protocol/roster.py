@@ -19,14 +19,6 @@ Text = Annotated[str, Meta(max_length=2**12)]
 _MOST_CHARACTERS = 2**19  # of a gossip file that fits a message
 
 
-class Outline(Struct, frozen=True, array_like=True, order=True):
-    """What decides between two rosters. The greater one prevails."""
-
-    sites: Count
-    grown: bool
-    digest: Text
-
-
 class Roster(Struct, frozen=True, array_like=True):
     """Who takes part in a job.
 
@@ -52,27 +44,30 @@ class Roster(Struct, frozen=True, array_like=True):
 
     @classmethod
     def of(cls, addresses: Sequence[str], pairs: Iterable[Pair], gossip: Gossip) -> "Roster":
-        """Return the one that a site's command gives."""
+        """Return the roster that a site's own arguments describe."""
         document = ""
         with suppress(ValueError):  # A function of the round has no file.
             document = json.dumps(encode(gossip) | {"costs": {}, "training": {}})
         document *= len(document) <= _MOST_CHARACTERS
         return cls(tuple(addresses), tuple(pairs), fingerprint(identity(gossip)), document)
 
-    @property
-    def outline(self) -> Outline:
-        """Its length, and whether a job has taken it up in place of another."""
-        return Outline(len(self.addresses), bool(self.earlier), self.digest)
-
     def gossip(self) -> Gossip:
         """Return its gossip, which is checked as any file is."""
         return decode(json.loads(self.document), Path("The topology of the job"))
 
     def merged(self, other: "Roster") -> "Roster":
-        """Return what a site goes on with once it has heard of another. It keeps its addresses."""
-        loser, winner = sorted([other, self], key=lambda it: it.outline)
+        """Return what a site goes on with once it has heard of another roster.
+
+        It keeps the addresses that it was given.
+        """
+        loser, winner = sorted([other, self], key=_precedence)
         return replace(
             winner,
             addresses=self.addresses + winner.addresses[len(self.addresses) :],
             earlier=self.earlier | other.earlier | {loser.digest} - {winner.digest},
         )
+
+
+def _precedence(roster: Roster) -> tuple[int, bool, str]:
+    """Prefer the longer list, and then one that a job has taken up in place of another."""
+    return len(roster.addresses), bool(roster.earlier), roster.digest

@@ -1,4 +1,4 @@
-"""Whose model prevails when two sites meet that have not trained together."""
+"""Whose model prevails when two sites connect that have not trained together."""
 
 from typing import Annotated
 
@@ -9,19 +9,19 @@ _NEAR, _LEVEL_STEPS = 0.01, 4
 
 
 class Standing(Struct, frozen=True, array_like=True):
-    """Where a model stands.
+    """The version of a model: how much training has gone into it, and by whom.
 
     Attributes
     ----------
     work
-        The steps of all sites that have gone into it: each step adds the sites that are present.
+        The steps of all sites that have gone into it. Each step adds the number of sites present.
     site, members
-        Whose it is or was, and the sites that were present at its last step.
+        The site that holds or held it, and the sites that were present at its last step.
     term
-        A count that only a majority of the sites can raise, by training together. Sites that train
-        together are at most one term apart, and a part that is cut off gains at most one more.
+        As in Raft, a count that only a majority of the sites can raise. Sites that train together
+        are at most one term apart, and a part that is cut off gains at most one more.
     majority
-        Whether it is being trained by a majority just now.
+        Whether a majority is training it just now.
     lineage
         The run that it descends from: a digest of that run's addresses, a dash, and a random name.
     origin
@@ -38,9 +38,10 @@ class Standing(Struct, frozen=True, array_like=True):
     origin: str = ""
 
     def related(self, other: "Standing") -> bool:
-        """Return whether the two are of one job.
+        """Return whether the two models are of one job.
 
-        Sites that start apart each name a lineage, which yields until a majority has confirmed one.
+        Sites that start apart each name a lineage. Until a majority has trained under one, it may
+        be replaced by another of the same addresses.
         """
         if self.lineage == other.lineage or not all(it.work and it.lineage for it in (self, other)):
             return True
@@ -48,20 +49,20 @@ class Standing(Struct, frozen=True, array_like=True):
         return same_addresses and min(self.term, other.term) < 2
 
     def fits(self, other: "Standing") -> bool:
-        """Return whether the two are of one moment, so that each keeps its own."""
+        """Return whether the two are of one round of one run, so that both may be kept."""
         together = self.site in other.members or other.site in self.members  # One may have left.
         apart = abs(self.work - other.work) - len(self.members | other.members)
         together &= apart <= _NEAR * self.work  # By the clock, one round comes at different times.
         return together and (self.rounds, self.origin) == (other.rounds, other.origin)
 
     def outvotes(self, other: "Standing") -> bool:
-        """Return whether a majority has trained this model further, or is training it alone."""
+        """Return whether a majority has trained this model further, or trains only this one."""
         if abs(self.term - other.term) > 1:
             return self.term > other.term
         return self.majority and not other.majority
 
     def prevails(self, other: "Standing") -> bool:
-        """Return whether the other gives way: to a majority, and failing that to more work."""
+        """Return whether this model replaces the other: by a majority, or else by more work."""
         if self.outvotes(other) or other.outvotes(self):
             return self.outvotes(other)
         # Two equal parts overtake each other at each step, and would swap their models to and fro.

@@ -1,12 +1,11 @@
-"""How a job starts, with sites that come in any order."""
+"""Waiting for other sites, which start in any order."""
 
 import logging
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Iterable
 
 from eigengossip.runtime.errors import PeerError
-from eigengossip.runtime.protocol.events import Call
 from eigengossip.runtime.protocol.linking import Linking
-from eigengossip.runtime.protocol.membership import Membership
 from eigengossip.runtime.protocol.messages import READY
 from eigengossip.runtime.protocol.state import GRACE, State
 
@@ -14,13 +13,13 @@ _LOOK_SECONDS, _FIRST_NOTICE, _NOTICE_SECONDS = 1.0, 5.0, 30.0
 
 
 class Wait:
-    """A wait for other sites, which says who they are and what has been seen of them."""
+    """A wait for other sites, which logs who they are and what has been seen of them."""
 
-    def __init__(self, state: State, linking: Linking, *, start: bool) -> None:
-        self._state, self._linking, self._start, self._said = state, linking, start, ""
+    def __init__(self, state: State, *, start: bool = False) -> None:
+        self._state, self._start, self._said = state, start, ""
         self._level = logging.WARNING if start and state.job.kind == "site" else logging.INFO
-        self._began, self._told = state.now, state.now - (_NOTICE_SECONDS - _FIRST_NOTICE) * start
-        self._looked = self._began
+        self._began = self._looked = state.now
+        self._notice = state.now + (_FIRST_NOTICE if start else _NOTICE_SECONDS)
 
     def check(self, sites: Iterable[int], limit: float | None = None) -> None:
         """Tell the user now and then, and raise `PeerError` once it has lasted too long."""
@@ -29,7 +28,7 @@ class Wait:
         if not late and state.now - self._looked < _LOOK_SECONDS:
             return
         sites, self._looked = sorted(sites), state.now
-        who = "; and for ".join(map(self._linking.describe, sites))
+        who = "; and for ".join(map(self._describe, sites))
         if late:
             raise PeerError(
                 f"{state.name} waited {limit:g} s for {who}. Start all with the same sites and the "
@@ -37,56 +36,50 @@ class Wait:
                 sites,
             )
         news = who != self._said and self._start and not state.seen.keys().isdisjoint(sites)
-        if news or state.now - self._told > _NOTICE_SECONDS:
-            self._told, self._said = state.now, who
+        if news or state.now > self._notice:
+            self._notice, self._said = state.now + _NOTICE_SECONDS, who
             state.log(f"is waiting for {who}", self._level)
 
+    def _describe(self, site: int) -> str:
+        state, who = self._state, f"{self._state.job.kind} {site}"
+        places = " or ".join(state.addresses_of(site))
+        who += f" at {places}" if places else ""
+        if site in state.directory.view.reachable:
+            return f"{who}, which is connected"
+        usual = "has not answered yet" if places else "only dials out, and has not called"
+        if site not in state.seen and state.now - state.intruded < 120:
+            usual += ", unless it was the one with a wrong key"
+        return f"{who}, which {state.seen.get(site, usual)}"
 
-def connect(state: State, linking: Linking, limit: float) -> Call[None]:
-    """Wait for all neighbours, in a job that needs every site."""
-    wait = Wait(state, linking, start=True)
-    while missing := set(state.job.layout.neighbours[state.site]) - state.neighbours.keys():
-        if state.disagreements:
-            raise ValueError(state.disagreements[0])
-        wait.check(missing, limit)
-        yield None
-    state.publish(running=True)
 
-
-def agree(
-    state: State, linking: Linking, membership: Membership, stage: int, least: int, limit: float
-) -> Call[None]:
-    """Go through a stage of the start, in a job whose sites may come and go.
+class Stage:
+    """A stage of the start, in a job whose sites may come and go.
 
     It is over once ``least`` sites have come, and all that have are agreed on their models. If the
-    job is running already, it is over once this site has what that has.
+    job is running already, it is over once this site has that job's model.
     """
-    membership.enter(stage)
-    over = _stage(state, linking, stage, least, limit)
-    yield from membership.attend(lambda: state.now > state.deadline or over())
-    if stage == READY:
-        membership.taken_at = None
-        state.publish(running=True)
 
+    def __init__(self, state: State, linking: Linking, stage: int, least: int, limit: float):
+        self._state, self._linking, self._wait = state, linking, Wait(state, start=True)
+        self._stage, self._least, self._limit = stage, least, limit
+        self._enough_since = math.inf
 
-def _stage(
-    state: State, linking: Linking, stage: int, least: int, limit: float
-) -> Callable[[], bool]:
-    enough_since, wait = None, Wait(state, linking, start=True)
-
-    def over() -> bool:
-        nonlocal enough_since
-        view, neighbours = state.directory.view, set(state.job.layout.neighbours[state.site])
+    def is_over(self) -> bool:
+        """Return whether this site may go on."""
+        state, stage, view = self._state, self._stage, self._state.directory.view
+        if state.now > state.deadline:
+            return True
+        neighbours = set(state.job.overlay.neighbours[state.site])
         records = [view.records[site] for site in view.reachable]
         running = {it.site for it in records if it.running}
         missing = set(range(state.n)) - view.reachable
         ahead = any(it.stage > stage for it in records)
-        if not (running or ahead) and (len(records) < least or linking.contested):
-            wait.check(neighbours & missing or missing, limit or None)
-            enough_since = None
+        if not (running or ahead) and (len(records) < self._least or self._linking.contested):
+            self._wait.check(neighbours & missing or missing, self._limit or None)
+            self._enough_since = math.inf
             return False
-        enough_since = state.now if enough_since is None else enough_since
-        waited = state.now - enough_since
+        self._enough_since = min(self._enough_since, state.now)
+        waited = state.now - self._enough_since
         if waited > state.patience:
             return True
         if stage < READY and running:
@@ -99,8 +92,6 @@ def _stage(
             return bool(running & view.present) and (agreed or waited > GRACE / 5)
         early = bool(missing) and stage == 1 and waited < GRACE
         together = all(it.stage == stage and it.site in view.present for it in records)
-        unlinked = (it for it in state.job.layout.links - view.links if view.reachable >= set(it))
+        unlinked = (it for it in state.job.overlay.links - view.links if view.reachable >= set(it))
         early = early or (stage == READY and waited < 2 * GRACE and any(unlinked))
         return agreed and together and not early
-
-    return over

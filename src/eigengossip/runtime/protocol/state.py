@@ -1,37 +1,24 @@
-"""The state that the parts of the protocol share: a site's settings, and its links."""
+"""The state that the parts of the protocol share."""
 
 import logging
 import math
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
-from enum import Enum
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count
 from random import Random
 from typing import Any
 
-from eigengossip.runtime.protocol.directory import Directory, Layout
+from eigengossip.runtime.protocol import messages as m
+from eigengossip.runtime.protocol.directory import Directory, Overlay
 from eigengossip.runtime.protocol.events import CLOSED, Action, Close, Log, Receipt, Send
 from eigengossip.runtime.protocol.facts import Facts
-from eigengossip.runtime.protocol.messages import (
-    Between,
-    Claim,
-    Grown,
-    Heartbeat,
-    Hello,
-    Key,
-    Message,
-    Offer,
-    Record,
-    Records,
-    StateTransfer,
-)
+from eigengossip.runtime.protocol.link import Link, Phase
 from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.protocol.standing import Standing
 
-#: For how many timeouts a site that is alive may keep another waiting.
+#: For how many timeouts a site that is alive, but does not step, may keep another waiting.
 PATIENCE = 20
 #: For how many seconds sites that have lost sight of each other still count as one part.
 GRACE = 5.0
@@ -44,7 +31,7 @@ class Job:
     Attributes
     ----------
     core
-        If sites that were not listed may join, the facts that they must share.
+        If sites that were not listed may join, the facts that they must share with the job.
     settings
         This site's starting hyperparameters, in words.
     timeout
@@ -84,159 +71,29 @@ class Job:
         return Standing(0, 0, self.site, frozenset(range(len(self.addresses))), origin=self.origin)
 
     @cached_property
-    def layout(self) -> Layout:
+    def overlay(self) -> Overlay:
         """The links that it wants."""
-        return Layout(len(self.addresses), self.roster.links)
+        return Overlay(len(self.addresses), self.roster.links)
 
     @cached_property
     def digest(self) -> str:
-        """That of its facts."""
+        """The digest of its facts."""
         return self.facts.digest
 
     @property
-    def founding(self) -> str:
-        """What the name of a run begins with, if that starts afresh."""
+    def lineage_prefix(self) -> str:
+        """What the lineage of a run at these addresses begins with."""
         return f"{zlib.crc32(repr(self.addresses).encode()):08x}"
 
     @cached_property
-    def beat(self) -> float:
+    def heartbeat_interval(self) -> float:
         """The seconds between two heartbeats."""
         return min(0.4, self.timeout / 5)
 
     @cached_property
-    def suspicion(self) -> float:
+    def suspect_timeout(self) -> float:
         """The seconds of silence after which exchanges go on without a neighbour."""
-        return max(3 * self.beat, self.timeout / 10)
-
-
-class Phase(Enum):
-    """How far a link has come."""
-
-    DIALLING = "dialling"
-    GREETING = "greeting"
-    WILLING = "willing"
-    OPEN = "open"
-    ENDED = "ended"
-
-
-class Relation(Enum):
-    """What two sites have settled about their present models."""
-
-    UNDECIDED = "undecided"
-    PAIRED = "paired"
-    AHEAD = "ahead"
-    BEHIND = "behind"
-
-
-@dataclass(eq=False)
-class Exchange:
-    """One end of an exchange on one link.
-
-    Attributes
-    ----------
-    pairing
-        That under which it began.
-    open, answer, payload
-        Whether the other site may still send its offer, and that offer if it has come.
-    began, late
-        When it was opened, and whether this site has stopped waiting for the answer.
-    sent
-        What the training thread wants to remember of its own message.
-    """
-
-    link: "Link"
-    pairing: "Pairing"
-    key: Key
-    round: int
-    weight: float
-    began: float
-    late: bool = False
-    open: bool = True
-    answer: Offer | None = None
-    payload: Any = None
-    sent: Any = None
-
-
-@dataclass(eq=False)
-class Pairing:
-    """All that depends on the models at the two ends of a link, and is forgotten with either.
-
-    Attributes
-    ----------
-    between
-        The incarnations of this site and of the other.
-    claim
-        What the lower of the two has last asked.
-    exchanges, offers
-        This site's exchanges that have not been collected, and the other's offers that met none.
-    mixed
-        The fragments of the latest exchanges that were answered.
-    number
-        What no other has in this process, and under which a codec's state is kept for it.
-    """
-
-    between: Between = (0, 0)
-    relation: Relation = Relation.UNDECIDED
-    claim: Claim | None = None
-    exchanges: dict[Key, Exchange] = field(default_factory=dict)
-    offers: dict[tuple[Key, int], tuple[Offer, Any]] = field(default_factory=dict)
-    mixed: list[int] = field(default_factory=list)
-    number: int = field(default_factory=count().__next__)
-
-
-@dataclass(eq=False)
-class Link:
-    """A link, from its call to its end.
-
-    Attributes
-    ----------
-    site
-        At its other end. On a link that the other has called, it is -1 until its `Hello`.
-    heard, flowed, needed
-        When something last arrived, when a payload last moved, and when it was last of use.
-    unsent
-        The ids of the payloads for which a receipt is awaited.
-    requested, transfer
-        Whether the other has asked for this site's model, and its own once it has come.
-    """
-
-    id: int
-    site: int
-    phase: Phase
-    heard: float
-    heartbeat: Heartbeat
-    called: bool = False
-    relay: int | None = None
-    round_trip: float = 0.0
-    hello: Hello | None = None
-    flowed: float = 0.0
-    needed: float = 0.0
-    record: Record | None = None
-    unsent: list[int] = field(default_factory=list)
-    pairing: Pairing = field(default_factory=Pairing)
-    requested: bool = False
-    transfer: tuple[StateTransfer, Any] | None = None
-
-    @property
-    def process(self) -> int:
-        """That at its other end."""
-        return self.hello.process if self.hello else 0
-
-    @property
-    def paired(self) -> bool:
-        """Whether the two sites exchange."""
-        return self.pairing.relation is Relation.PAIRED
-
-    @property
-    def running(self) -> bool:
-        """Whether the other site's start is over."""
-        return bool(self.record and self.record.running)
-
-    def reset(self, between: Between = (0, 0)) -> None:
-        """Begin anew, as a model at either end has been replaced or the link has ended."""
-        for exchange in self.pairing.exchanges.values():
-            exchange.open = False
-        self.pairing = Pairing(between)
+        return max(3 * self.heartbeat_interval, self.timeout / 10)
 
 
 class State:
@@ -249,19 +106,21 @@ class State:
     links, neighbours
         All links by their numbers, and the open ones by their sites.
     heartbeat
-        What this site says of itself, with its standing.
+        What this site says of itself, with the version of its model.
     endings, seen
         Why the last open link to each site ended, and what became of the last call to it.
     disagreements, warnings
-        What the training thread is yet to tell: how the jobs of refused sites differ, and the rest.
-    ousted
+        What the training thread is yet to report: how refused sites differ, and all else.
+    duplicate_error
         Why this process must stop, if another has its number.
     positions
         For each data set, how far the job has read in each lane.
     deadline
-        When a site that has been told to stop will wait for no other any more.
+        If this site has been told to stop, the time after which it waits for no other.
     resumed, woke
-        When it last ran again after standing still for long enough to be suspected, or given up.
+        When it last woke from a freeze that was long enough to be suspected, or declared dead.
+    cut_off
+        Whether it has lost its last partner on waking, so that its model may be out of date.
     changed
         Whether anything has happened that may alter who is linked or paired.
     """
@@ -271,21 +130,22 @@ class State:
         self.name = f"{job.kind.title()} {job.site}"
         self.now = self.began = self.active = self.progressed = now
         names = self.new_name(), self.new_name()
-        own = Record(job.site, 0, *names, job.addresses[job.site], job.settings)
-        self.directory = Directory(own, job.layout)
-        self.heartbeat = Heartbeat(standing, frozenset([job.site]))
+        own = m.Record(job.site, 0, *names, job.addresses[job.site], job.settings)
+        self.directory = Directory(own, job.overlay)
+        self.heartbeat = m.Heartbeat(standing, frozenset([job.site]))
         self.links: dict[int, Link] = {}
         self.neighbours: dict[int, Link] = {}
         self.endings: dict[int, str] = {}
         self.seen: dict[int, str] = {}
         self.disagreements: list[str] = []
+        self.reported: set[str] = set()
         self.warnings: list[str] = []
-        self.ousted = ""
+        self.duplicate_error = ""
         self.positions = defaultdict[str, dict[int, int]](dict)
         self.actions: list[Action] = []
         self.deadline = math.inf
         self.resumed = self.woke = self.intruded = -math.inf
-        self.changed, self.leaving, self.stranded = True, False, False
+        self.changed, self.leaving, self.cut_off = True, False, False
 
     @property
     def n(self) -> int:
@@ -293,7 +153,7 @@ class State:
         return len(self.job.addresses)
 
     @property
-    def own(self) -> Record:
+    def own(self) -> m.Record:
         """The record of this site."""
         return self.directory.own
 
@@ -304,7 +164,7 @@ class State:
 
     @property
     def just_woke(self) -> bool:
-        """Whether this process was frozen a moment ago, for long enough to be given up."""
+        """Whether this process was frozen a moment ago, for long enough to be declared dead."""
         return self.now - self.woke < self.job.timeout / 2
 
     @property
@@ -312,16 +172,22 @@ class State:
         """The seconds for which a site that is alive may keep another waiting."""
         return PATIENCE * self.job.timeout
 
+    def addresses_of(self, site: int) -> list[str]:
+        """Return where a site is listed, and where it says that it is."""
+        record = self.directory.records.get(site)
+        found = self.job.addresses[site], record.address if record else ""
+        return [it for it in dict.fromkeys(found) if it]
+
     def new_name(self) -> int:
         """Return a number that nothing else has."""
         return self.random.getrandbits(62) or 1
 
     def suspect(self, link: Link) -> bool:
         """Return whether a neighbour has been silent for too long to be waited for."""
-        return self.now - link.heard > self.job.suspicion + 2 * link.round_trip
+        return self.now - link.heard > self.job.suspect_timeout + 2 * link.round_trip
 
     def send(
-        self, link: Link, message: Message, payload: Any = None, receipt: Receipt | None = None
+        self, link: Link, message: m.Message, payload: Any = None, receipt: Receipt | None = None
     ) -> None:
         """Send a message, if the link has not ended."""
         if link.phase is not Phase.ENDED:
@@ -341,17 +207,17 @@ class State:
         self.changed |= self.own is not before
 
     def grow(self, roster: Roster) -> None:
-        """Hear of a roster, and tell the neighbours if this site's changes by it."""
+        """Merge another roster into this site's, and tell the neighbours of any change."""
         own = self.job.roster
         if not self.job.core or (merged := own.merged(roster)) == own:
             return
         self.job, self.changed = replace(self.job, roster=merged), True
-        self.directory.lay_out(self.job.layout)
+        self.directory.use_overlay(self.job.overlay)
         for link in self.neighbours.values():
-            self.send(link, Grown(merged))
+            self.send(link, m.Grown(merged))
 
     def flood(self) -> None:
-        """Pass news on to the neighbours that do not get it from its own site."""
+        """Pass new records on to the neighbours that do not get them directly."""
         if not (news := self.directory.news):
             return
         records = [(self.directory.records[site], source) for site, source in news.items()]
@@ -361,7 +227,7 @@ class State:
                 for it, source in records
                 if it.site == self.site or not (site == source or site in it.links)
             ):
-                self.send(link, Records(told))
+                self.send(link, m.Records(told))
         news.clear()
 
     def close(self, link: Link, reason: str = CLOSED) -> None:
@@ -369,6 +235,27 @@ class State:
         if link.phase is not Phase.ENDED:
             self.actions.append(Close(link.id))
             self.forget(link, reason)
+
+    def hang_up(self, link: Link, outcome: str | None) -> None:
+        """End a link that has not opened, and note what has become of the call."""
+        if outcome and 0 <= link.site < self.n:
+            self.seen[link.site] = outcome
+        self.close(link)
+
+    def refuse_lineage(self, link: Link, theirs: Standing) -> None:
+        """Refuse a site whose model descends from another run."""
+        self.disagree(
+            f"site {link.site} has a model of another job, {theirs.lineage}, and site {self.site} "
+            f"one of {self.heartbeat.standing.lineage}; check the folders of their checkpoints, "
+            "and their lists of sites."
+        )
+        self.hang_up(link, "runs another job")
+
+    def disagree(self, difference: str) -> None:
+        """Keep a difference between two jobs for the training thread to report, once."""
+        if difference not in self.reported:
+            self.reported.add(difference)
+            self.disagreements.append(f"The sites disagree: {difference}")
 
     def forget(self, link: Link, reason: str) -> None:
         """Note that a link has ended."""
@@ -384,8 +271,8 @@ class State:
         link.unsent.clear()
         link.reset()
 
-    def wait(self, awaited: Iterable[Link]) -> None:
-        """Give up those of some neighbours that have kept this site waiting for too long."""
+    def drop_stalled(self, awaited: Iterable[Link]) -> None:
+        """Close the links to those of some neighbours that have kept this site waiting too long."""
         for link in list(awaited):
             stalled = link.record and link.record.stalled
             if stalled or self.now - link.heard > self.patience:

@@ -18,7 +18,7 @@ from eigengossip.runtime.guards.sampling import model_sample
 
 _SAMPLES, _SPEEDS = 8, 9  # gradients that are read in a period, and periods that give a speed
 _DECAY, _LEAST_EXCHANGES = 1 - 1 / 32, 4
-#: The lasting shares of a difference between gradients at which balancing begins, and is whole.
+#: The lasting shares of a difference between gradients at which balancing begins, and is full.
 _ALIKE, _UNLIKE = 0.05, 0.1
 
 
@@ -66,7 +66,7 @@ class Balance:
 
     @property
     def unlike(self) -> float:
-        """How far the job should balance, going by this site's links: from 0 to 1, in quarters."""
+        """How far this site's gradients differ from a neighbour's: from 0 to 1, in quarters."""
         most = max((it.lasting for it in self._differences.values()), default=0.0)
         return round(4 * min(1, max(0, (most - _ALIKE) / (_UNLIKE - _ALIKE)))) / 4
 

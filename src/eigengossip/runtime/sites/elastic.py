@@ -20,35 +20,36 @@ from eigengossip.runtime.protocol.state import PATIENCE, Job
 from eigengossip.runtime.sites.peers import FOREVER, SitePeers
 from eigengossip.runtime.sites.tensors import payload_of, tensors_of
 from eigengossip.runtime.transport import collectives
-from eigengossip.runtime.transport.peers import Parcels, Peers, Tree
+from eigengossip.runtime.transport.peers import Peers, TensorsByNode, Tree
 
 
 class Replica(typing.Protocol):
     """What a site that joins takes from a neighbour."""
 
     def export(self) -> dict[str, Tensor]:
-        """Return copies on the host of the first rank."""
+        """Return copies of the state, on the host of the first rank."""
 
     def health(self) -> tuple[bool, bool]:
-        """Return whether the model is finite, and whether it is sound too."""
+        """Return whether the model is finite, and whether it has not blown up either."""
 
     def adopt(self, tensors: dict[str, Tensor], *, spoiled: bool) -> None:
-        """Take up another site's, whose values the first rank has, in place of its own."""
+        """Replace the model by another site's, whose values only the first rank has."""
 
 
 class ElasticPeers(SitePeers):
-    """The sites that are present. Where one is lost, they repair the job and do not raise.
+    """The sites that are present. If one is lost, they repair the job and do not raise.
 
     Attributes
     ----------
     standing
-        Where the site's model stands.
+        The version of the site's model.
     moved
-        Called with the round, and whether the model is another, when either has been replaced.
+        Called when the round has jumped or the model has been replaced, with the round and whether
+        the model has.
     regroup
-        Called with the gossip that a site which joins has brought.
+        Called with the new gossip when a site has joined.
     settle, giving_up
-        Called before a model is replaced, and before one that has been trained here is.
+        Called before any model is replaced, and before one that has been trained here is.
     heard
         The learning rates of the neighbour whose schedule is nearest the job's.
     running, leaving
@@ -98,15 +99,15 @@ class ElasticPeers(SitePeers):
                 collectives.share(present, "the loading of a state")
             self.running, self._stage = False, 1
         if loaded:
-            self.ask(lambda it: it.membership.renew(loaded))
+            self.ask(lambda it: it.membership.replace_model(loaded))
             self.standing = loaded
         self.rendezvous()
 
     def stepped(self, rounds: int, rates: Rates) -> None:
-        """Count a step's work, and attend to the neighbours."""
+        """Count a step's work, and send or take a model if that is due."""
 
         def call(protocol: Protocol) -> Call[None]:
-            protocol.membership.say(rates=rates)
+            protocol.membership.advertise(rates=rates)
             protocol.membership.stepped(rounds)
             yield from protocol.membership.attend()
 
@@ -115,17 +116,17 @@ class ElasticPeers(SitePeers):
 
     def skip_to(self, rounds: int) -> None:
         """Go on at a later round, with the same model."""
-        self.ask(lambda it: it.membership.move(rounds=rounds))
-        self._stand(msgspec.structs.replace(self.standing, rounds=rounds), replaced=False)
+        self.ask(lambda it: it.membership.set_version(rounds=rounds))
+        self._set_version(msgspec.structs.replace(self.standing, rounds=rounds), replaced=False)
 
     def keep_count(self, rounds: int) -> None:
-        """Go back to no round before one that this site has reached, unless all are in step."""
+        """By the clock, skip to a round that this site had reached before."""
         if self._job.by_clock and rounds > self.standing.rounds:
             self.skip_to(rounds)
 
     def heal(self, *, finite: bool) -> None:
-        """Take a neighbour's model in place of one that is spoiled."""
-        self.ask(lambda it: it.membership.spoil(finite=finite))
+        """Take a neighbour's model in place of one that is not finite, or has blown up."""
+        self.ask(lambda it: it.membership.invalidate(finite=finite))
         self.call(lambda it: it.membership.attend())
 
     def drawn(self, data: str, lanes: dict[int, int]) -> None:
@@ -133,7 +134,7 @@ class ElasticPeers(SitePeers):
         self.tell(lambda it: it.positions.advance(data, lanes))
 
     def hurry(self) -> None:
-        """Soon wait for no neighbour any more."""
+        """Stop waiting for other sites soon."""
         if self.first:
             self.network.protocol.hurry()
 
@@ -141,14 +142,14 @@ class ElasticPeers(SitePeers):
     def meeting(self, purpose: str) -> Iterator[Peers]:
         """Yield the sites that are present, once all of them have made this call."""
         try:
-            number, tree = self.call(lambda it: it.collectives.meet(purpose))
+            number, tree = self.call(lambda it: it.collectives.enter_collective(purpose))
             paired = self.ask(lambda it: list(it.state.paired))
             yield _Participants(self, number, Tree(dict(tree)), paired)
         finally:
-            self.tell(lambda it: it.collectives.adjourn())
+            self.tell(lambda it: it.collectives.leave_collective())
 
     def call(self, start: Callable[[Protocol], Call[Any]]) -> Any:
-        """Make a call of the protocol, and hand over and take models on the way."""
+        """Make a call of the protocol on all ranks, and do the state transfers that it asks for."""
         call: Any = self.first and start(self.network.protocol)
 
         def advance() -> list[Any]:
@@ -163,11 +164,11 @@ class ElasticPeers(SitePeers):
         while True:
             task, result, standing, lost, rates, roster, self.leaving = self.decided(advance)
             self._grow(roster)
-            self._stand(msgspec.convert(standing, Standing), replaced=False)
+            self._set_version(msgspec.convert(standing, Standing), replaced=False)
             self.lost, self.heard = set(lost), rates and msgspec.convert(rates, Rates)
             if task is None:
                 return result
-            (self._give if Task(task) is Task.GIVE else self._take)()
+            (self._send_state if Task(task) is Task.SEND_STATE else self._take_state)()
 
     def _later_roster(self, protocol: Protocol) -> Roster | None:
         roster = protocol.state.job.roster
@@ -183,25 +184,25 @@ class ElasticPeers(SitePeers):
         if other:
             self.regroup(roster.gossip())
 
-    def _stand(self, standing: Standing, *, replaced: bool) -> None:
+    def _set_version(self, standing: Standing, *, replaced: bool) -> None:
         moved, self.standing = standing.rounds != self.standing.rounds, standing
         if moved or replaced:
             self.moved(standing.rounds, replaced)
 
-    def _give(self) -> None:
+    def _send_state(self) -> None:
         named, (finite, sound) = self.replica.export(), self.replica.health()
 
         def give(protocol: Protocol) -> None:
             if not sound:
-                protocol.membership.spoil(finite=finite)
+                protocol.membership.invalidate(finite=finite)
             forms = (
                 (k, str(it.dtype).removeprefix("torch."), (*it.shape,)) for k, it in named.items()
             )
-            protocol.membership.give(tuple(forms), payload_of(named.values()))
+            protocol.membership.send_state(tuple(forms), payload_of(named.values()))
 
         self.ask(give)
 
-    def _take(self) -> None:
+    def _take_state(self) -> None:
         self.settle()
         spoiled = not self.ask(lambda it: it.state.heartbeat.finite)
         if self._trained and not spoiled:
@@ -209,7 +210,7 @@ class ElasticPeers(SitePeers):
         payload: list[Any] = []
 
         def take(protocol: Protocol) -> list[Any]:
-            message, parts = protocol.membership.take()
+            message, parts = protocol.membership.take_state()
             payload.extend(parts)
             return [message.tensors, protocol.membership.standing]
 
@@ -222,7 +223,7 @@ class ElasticPeers(SitePeers):
         by_name = {name: it for (name, *_), it in zip(named, tensors, strict=True)}
         self.replica.adopt(by_name, spoiled=spoiled)
         self._trained, rounds = False, self.standing.rounds
-        self._stand(msgspec.convert(standing, Standing), replaced=True)
+        self._set_version(msgspec.convert(standing, Standing), replaced=True)
         self.keep_count(rounds)
 
 
@@ -238,7 +239,7 @@ class _Participants(Peers):
         self._peers, self.tree, self.lost = peers, tree, set()
         self._key = number, sorted(tree.parents.items())
 
-    def swap(self, purpose: str, outboxes: Parcels, inboxes: Parcels) -> None:
+    def swap(self, purpose: str, outboxes: TensorsByNode, inboxes: TensorsByNode) -> None:
         """Send, receive and wait."""
         outboxes, inboxes = (
             {site: own for site, own in it.items() if site not in self.lost}

@@ -16,9 +16,9 @@ from eigengossip.runtime.guards.growth import Growth
 from eigengossip.runtime.protocol.machine import Protocol
 from eigengossip.runtime.sites.balance import Balance
 from eigengossip.runtime.sites.elastic import ElasticPeers
-from eigengossip.runtime.sites.links import Links, Pulls
+from eigengossip.runtime.sites.links import LinkMixer, Pulls
 from eigengossip.runtime.sites.offers import Offers
-from eigengossip.runtime.sites.slices import Slices
+from eigengossip.runtime.sites.slices import SlicedAllReduce
 from eigengossip.runtime.transport.exchange import Adder, Exchange
 from eigengossip.runtime.transport.messenger import Slot
 from eigengossip.runtime.transport.peers import Transfer
@@ -35,11 +35,11 @@ class ElasticExchange(Exchange):
         self, peers: ElasticPeers, algorithm: Composed, gossip: Gossip, seed: int, growth: Growth
     ) -> None:
         super().__init__(peers, algorithm, gossip, seed)
-        kind = Slices if self.two_steps else Links
+        kind = SlicedAllReduce if self.two_steps else LinkMixer
         self.links = kind(self, algorithm.split_codec()[1], algorithm.gamma or 1.0, growth)
         self._algorithm, self.offers = algorithm, Offers(peers)
         self.regroup(gossip)
-        self._handouts: dict[tuple[int | None, int], Transfer] = {}  # to the site's other ranks
+        self._handouts: dict[tuple[int, int], Transfer] = {}  # to the site's other ranks
         peers.moved, peers.settle = self._moved, self.settle
 
     @property
@@ -70,15 +70,15 @@ class ElasticExchange(Exchange):
             yield
 
     def copies(self, slot: Slot) -> float:
-        """Return how many copies of a chunk are under way. On a new link it travels in full."""
+        """Return how many copies of a chunk are under way. On a new link it is not compressed."""
         courier = (slot.own or not self.peers.several) and slot.courier  # All ranks must agree.
-        anew = courier and courier.has_new_link(slot.fragment or 0, slot.message)
+        anew = courier and courier.has_new_link(*slot.key)
         return self._in_full if anew else super().copies(slot)
 
     def concluded(self, slot: Slot) -> None:
         """Have any further offers for a message declined."""
-        if self.peers.first and not slot.idle:
-            self.offers.conclude(slot)
+        if not slot.idle:
+            self.peers.tell(lambda it: it.exchanges.conclude(slot.key))
 
     def start_swap(self, slot: Slot, message: Message) -> NoReturn:
         """Refuse, as what is kept for an edge would not survive its loss."""
@@ -92,8 +92,8 @@ class ElasticExchange(Exchange):
     def settle(self) -> None:
         """Let all that is under way arrive, at the site's other ranks too."""
         super().settle()
-        for handout in self._handouts.values() if self.peers.local else ():
-            self.peers.local.finish(handout)  # type: ignore[union-attr]
+        for handout in self._handouts.values():
+            self.peers.ranks.finish(handout)
         self._handouts = {}
 
     def leave(self) -> None:
@@ -124,27 +124,26 @@ class ElasticExchange(Exchange):
     def _shared(
         self, slot: Slot, pulls: list[tuple[float, Tensor]], like: Tensor, place: object
     ) -> Tensor:
-        """Return the sum of the first rank's pulls on each rank. That one waits for no other."""
-        ranks, total = self.peers.local, torch.zeros_like(like)
-        assert ranks
+        """Return the sum of the first rank's corrections on each rank. The first does not wait."""
+        ranks, total = self.peers.ranks, torch.zeros_like(like)
         for weight, pull in pulls:
             total.add_(pull, alpha=weight)
         if not self.peers.first:
             with self.waiting(slot):
                 ranks.finish(ranks.expect("an exchange", {0: [total := total.cpu()]}, place))
             return total.to(like.device)
-        if earlier := self._handouts.get(message := (slot.fragment, slot.message)):
+        if earlier := self._handouts.get(slot.key):
             ranks.finish(earlier)
         outboxes = dict.fromkeys(ranks.others, (total.cpu(),))
-        self._handouts[message] = ranks.send(ranks.expect("an exchange", {}, place), outboxes)
+        self._handouts[slot.key] = ranks.send(ranks.expect("an exchange", {}, place), outboxes)
         return total
 
 
 class TimedExchange(ElasticExchange):
     """An exchange by the clock, for which training never waits.
 
-    A site starts a turn when its time has come, or when a neighbour has started it. A message meets
-    the next that comes back for the same chunk, however late, and until then that link rests.
+    A site starts a turn when its time has come, or when a neighbour has started that turn. A chunk
+    is matched with the next that comes back for it, however late, and is not sent again until then.
     """
 
     def __init__(

@@ -28,8 +28,8 @@ from eigengossip.runtime.transport.peers import Forms, forms_of
 Pulls: TypeAlias = Callable[[], list[tuple[float, Tensor]]]
 
 
-class Sent(NamedTuple):
-    """A message, the types and shapes in which it travels, and the owners of its slices."""
+class Unanswered(NamedTuple):
+    """A message that was sent, the form in which it travels, and the owners of its slices."""
 
     message: Message
     forms: Forms
@@ -40,7 +40,7 @@ class Answer(NamedTuple):
     """An exchange that counts, with both messages as they were decoded."""
 
     site: int
-    kept: "Kept"
+    kept: "PairingState"
     round: int
     weight: float
     owners: int
@@ -49,23 +49,24 @@ class Answer(NamedTuple):
 
 
 @dataclass
-class Kept:
-    """What a rank keeps for one pairing: its unanswered messages, and what a codec needs."""
+class PairingState:
+    """What a rank keeps for one pairing: its unanswered messages, and a codec's references."""
 
-    sent: dict[Key, Sent] = field(default_factory=dict)
-    shared: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
+    sent: dict[Key, Unanswered] = field(default_factory=dict)
+    references: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
     owners: dict[tuple[int, ...], int] = field(default_factory=dict)
 
 
-class Links:
-    """A coarse codec is applied here, against a model that the two ends of a link share.
+class LinkMixer:
+    """Exchanges chunks on each link by itself.
 
-    That begins with one message in full, so it does not matter who has come or gone.
+    A coarse codec encodes the difference from a reference, which both ends of a link keep. A link's
+    first message is sent in full, so it does not matter who has come or gone.
     """
 
     def __init__(self, exchange: Exchange, codec: Codec | None, gamma: float, growth: Growth):
         self._exchange, self._codec, self._gamma, self._growth = exchange, codec, gamma, growth
-        self._kept = defaultdict[int, Kept](Kept)
+        self._kept = defaultdict[int, PairingState](PairingState)
         self.columns: Columns
 
     def forget(self) -> None:
@@ -73,20 +74,20 @@ class Links:
         self._kept.clear()
 
     def start(self, slot: Slot, message: Message) -> Pulls:
-        """Offer a chunk to the neighbours of its round, unless it is spoiled."""
+        """Offer a chunk to the neighbours of its round, unless it is not finite or has blown up."""
         key = self._next_key(slot)
         # By the clock, a late answer would otherwise keep this chunk's link from its next exchange.
         late = slot.background and self._exchange.traffic.timing.seconds and self._awaits(key)
         earlier = self._pulls(slot, key) if late else []
         for weight, pull in earlier if isinstance(message, Tensor) else ():
             message = torch.add(decoded(message), pull, alpha=weight)  # or it would overshoot
-        messages, whole = {}, None
+        messages, full = {}, None
         for site, pairing in self._begin(slot, key, message)[0].items():
-            if self._codec and (shared := self._kept[pairing].shared.get(key)) is not None:
-                messages[site, pairing] = self._coded(decoded(message), shared, slot.layout)
+            if self._codec and (reference := self._kept[pairing].references.get(key)) is not None:
+                messages[site, pairing] = self._coded(decoded(message), reference, slot.layout)
             else:
-                whole = private(message) if whole is None else whole
-                messages[site, pairing] = whole
+                full = _snapshot(message) if full is None else full
+                messages[site, pairing] = full
         self._send(slot, key, messages)
         return lambda: earlier + self._pulls(slot, key)
 
@@ -96,26 +97,24 @@ class Links:
             pull = it.theirs.sub_(it.own)
             found.append((self._gamma * it.weight, pull))
             if self._codec:
-                self._share(it.kept, key, torch.add(it.own, pull, alpha=0.5, out=_like(pull)))
+                middle = torch.add(it.own, pull, alpha=0.5, out=_like(pull))
+                self._add_to_reference(it.kept, key, middle)
         return found
 
-    def _share(self, kept: Kept, key: tuple[int, ...], change: Tensor) -> None:
-        """Add to what the two ends of a link share."""
-        if (shared := kept.shared.get(key)) is None:
-            kept.shared[key] = self.columns.empty(change.shape, change.dtype).copy_(change)
+    def _add_to_reference(self, kept: PairingState, key: tuple[int, ...], change: Tensor) -> None:
+        if (reference := kept.references.get(key)) is None:
+            kept.references[key] = self.columns.empty(change.shape, change.dtype).copy_(change)
         else:
-            shared.copy_(self._fetched(shared).add_(change))
+            reference.copy_(self.columns.fetched(reference).add_(change))
 
-    def _coded(self, values: Tensor, shared: Tensor, layout: Layout | None = None) -> Message:
+    def _coded(self, values: Tensor, reference: Tensor, layout: Layout | None = None) -> Message:
         assert self._codec
-        return self._codec(torch.sub(values, self._fetched(shared), out=_like(values)), layout)
-
-    def _fetched(self, shared: Tensor) -> Tensor:
-        return self.columns.fetched(shared)
+        change = torch.sub(values, self.columns.fetched(reference), out=_like(values))
+        return self._codec(change, layout)
 
     def _next_key(self, slot: Slot) -> Key:
         slot.transfers += 1
-        return slot.fragment or 0, slot.message, slot.chunk, slot.transfers - 1
+        return *slot.key, slot.chunk, slot.transfers - 1
 
     def _awaits(self, key: Key) -> bool:
         return any(key in kept.sent for kept in self._kept.values())
@@ -124,7 +123,7 @@ class Links:
         parts = message.parts if isinstance(message, Encoded) else [message]
         numbers = [it for it in parts if it.is_floating_point() or it.is_complex()]
         if not self._growth.allows(numbers, key):
-            slot.courier.spoil(all_finite(numbers))
+            slot.courier.invalidate(all_finite(numbers))
         return slot.courier.begin(key, None)
 
     def _send(
@@ -135,14 +134,14 @@ class Links:
             if id(message) not in packed:
                 packed[id(message)] = on_host(self._exchange.packed(message))
             outboxes[site] = parts = packed[id(message)]
-            self._kept[pairing].sent[key] = Sent(message, forms_of(parts), owners)
+            self._kept[pairing].sent[key] = Unanswered(message, forms_of(parts), owners)
         self._exchange.count(slot, outboxes)
         slot.courier.send(key, payloads_of(outboxes), owners)
 
     def _collect(self, slot: Slot, key: Key) -> list[Answer]:
         """Wait for an exchange, and return each link on which it, or an earlier one, counts."""
         with self._exchange.waiting(slot):
-            counted, uncollected, lasting = slot.courier.collect(key)
+            counted, uncollected, current = slot.courier.collect(key)
         answers = []
         for site, pairing, t, weight, payload in counted:
             message, forms, owners = (kept := self._kept[pairing]).sent[key]
@@ -156,12 +155,12 @@ class Links:
         for pairing, kept in list(self._kept.items()):
             if pairing not in uncollected:
                 kept.sent.pop(key, None)
-            if pairing not in lasting and not kept.sent:
+            if pairing not in current and not kept.sent:
                 del self._kept[pairing]
         return answers
 
 
-def private(message: Message) -> Message:
+def _snapshot(message: Message) -> Message:
     """Return a message that outlasts changes to the model, as an answer may be late."""
     return message if isinstance(message, Encoded) else _like(message).copy_(message)
 

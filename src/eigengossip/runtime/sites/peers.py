@@ -14,7 +14,7 @@ from eigengossip.core.tensors import on_host
 from eigengossip.runtime.errors import described, revived
 from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.network.thread import NetworkThread
-from eigengossip.runtime.protocol.directory import Layout
+from eigengossip.runtime.protocol.directory import Overlay
 from eigengossip.runtime.protocol.machine import Protocol
 from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.protocol.state import Job
@@ -23,8 +23,8 @@ from eigengossip.runtime.sites.tensors import payloads_of, received
 from eigengossip.runtime.transport.collectives import share
 from eigengossip.runtime.transport.peers import (
     LinkStats,
-    Parcels,
     Peers,
+    TensorsByNode,
     Transfer,
     Tree,
     forms_of,
@@ -39,7 +39,7 @@ FOREVER = 1e7
 class _Transfer(Transfer):
     """Only a rank that sends has a ``courier``. What arrives may be ``shared`` with all ranks."""
 
-    wait: Callable[[], Parcels]
+    wait: Callable[[], TensorsByNode]
     held: bool
     courier: Any
     shared: bool
@@ -69,7 +69,7 @@ class SitePeers(Peers):
         self.group, self.lost, self.lineage = ranks.group, set(), ""
         self._job, self._ranks, self._network = job, ranks, network
         self._epoch, self._loaded = 0, True
-        self._sharing, self._closed = list[Future[Parcels]](), False
+        self._sharing, self._closed = list[Future[TensorsByNode]](), False
         self.first = network is not None
         self._courier = network and Courier(network, lambda: self.timeout)
 
@@ -135,12 +135,12 @@ class SitePeers(Peers):
             self.decided(lambda: self.network.run(call), "the start")
             with agreeing(self, "the start"):
                 pass
-        self.lineage = f"{self._job.founding}-{self.salt[:12]}"
+        self.lineage = f"{self._job.lineage_prefix}-{self.salt[:12]}"
 
     def expect(
         self,
         purpose: str,
-        inboxes: Parcels,
+        inboxes: TensorsByNode,
         key: Any = None,
         courier: Any = None,
         *,
@@ -157,7 +157,7 @@ class SitePeers(Peers):
             transfer.courier.expect(transfer.tag, list(inboxes))
         return transfer
 
-    def send(self, transfer: Transfer, outboxes: Parcels) -> Transfer:
+    def send(self, transfer: Transfer, outboxes: TensorsByNode) -> Transfer:
         """Add the sends. If the first rank has to pass on what arrives, a thread does that."""
         assert isinstance(transfer, _Transfer)
         if transfer.courier:
@@ -234,9 +234,9 @@ class SitePeers(Peers):
             super().close()
 
     def _use_roster(self, roster: Roster) -> None:
-        layout = Layout(len(roster.addresses), roster.links)
-        self.roster, self.size = roster, layout.n
-        self.tree, self.neighbours = Tree(layout.tree), layout.neighbours[self.rank]
+        overlay = Overlay(len(roster.addresses), roster.links)
+        self.roster, self.size = roster, overlay.n
+        self.tree, self.neighbours = Tree(overlay.tree), overlay.neighbours[self.rank]
 
     def _require_open(self) -> None:
         if self._closed:
@@ -244,7 +244,7 @@ class SitePeers(Peers):
                 f"{self.kind.title()} {self.rank} has been closed; do this before close()."
             )
 
-    def _receive(self, transfer: _Transfer) -> Parcels:
+    def _receive(self, transfer: _Transfer) -> TensorsByNode:
         """Return what each sender that is still there has sent."""
         purpose, tag, inboxes = transfer.purpose, transfer.tag, transfer.inboxes
 

@@ -11,7 +11,7 @@ from eigengossip.core.arrays import Array
 from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.network.payloads import Payload
 from eigengossip.runtime.row import is_mapped, mapped
-from eigengossip.runtime.transport.peers import Forms, Parcels, as_bytes
+from eigengossip.runtime.transport.peers import Forms, TensorsByNode, as_bytes
 
 
 def payload_of(tensors: Iterable[Tensor]) -> Payload:
@@ -19,7 +19,7 @@ def payload_of(tensors: Iterable[Tensor]) -> Payload:
     return [as_bytes(it).numpy().view(np.memmap if is_mapped(it) else np.ndarray) for it in tensors]
 
 
-def payloads_of(outboxes: Parcels) -> dict[int, Payload]:
+def payloads_of(outboxes: TensorsByNode) -> dict[int, Payload]:
     """Return each site's payload. Sites that get the same tensors get the same arrays."""
     distinct = {id(own): payload_of(own) for own in outboxes.values()}
     return {site: distinct[id(own)] for site, own in outboxes.items()}

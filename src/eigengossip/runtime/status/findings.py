@@ -7,7 +7,7 @@ from eigengossip.io.display import duration
 from eigengossip.runtime.status.parts import LinkStatus, SiteStatus
 
 _MUCH_WAITING, _RATES_APART, _UNSAVED_SECONDS = 0.1, 0.25, 3 * 3600
-_AMISS = {
+_ADVICE = {
     "lost": "is lost{since}. Start it again with its own command.",
     "absent": "has not come. Start it, or read in its log for whom it waits.",
     "silent": "does not answer{since}. It is frozen or cut off, and will soon count as lost.",
@@ -23,12 +23,12 @@ def findings(
     *,
     by_clock: bool,
 ) -> Iterator[str]:
-    """Yield sentences, from the most urgent. A site's cure would hide the time of its links."""
+    """Yield sentences, the most urgent first. ``cures`` would hide each site's waiting."""
     for it in sites:
         known = math.isfinite(it.seconds_since_step)
         since = f"; its last known step was {duration(it.seconds_since_step)} ago" * known
-        if it.state in _AMISS:
-            yield f"{it.label} {_AMISS[it.state].format(since=since)}"
+        if it.state in _ADVICE:
+            yield f"{it.label} {_ADVICE[it.state].format(since=since)}"
         for name in it.not_finite[:1]:
             yield f"{it.label} logs a {name} that is not finite. Lower the learning rate."
     training = [it for it in sites if it.state == "training" and it.steps_per_second > 0]

@@ -12,10 +12,10 @@ from eigengossip.gossip.building.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.repair import bridged, restricted
 from eigengossip.io.display import html_table
-from eigengossip.runtime.protocol.directory import Layout, View
+from eigengossip.runtime.protocol.directory import MembershipView, Overlay
 from eigengossip.runtime.protocol.messages import Record, Report, Vitals
 from eigengossip.runtime.status.findings import findings
-from eigengossip.runtime.status.parts import AMISS, LinkStatus, SiteStatus
+from eigengossip.runtime.status.parts import UNHEALTHY, LinkStatus, SiteStatus
 from eigengossip.theory.analysis import analyze
 
 _STALLED_SECONDS, _STALLED_STEPS = 300.0, 20
@@ -55,7 +55,7 @@ class JobStatus:
     @property
     def healthy(self) -> bool:
         """Whether each site that has not left is at work, with finite metrics."""
-        return not any(it.state in AMISS or it.not_finite for it in self.sites)
+        return not any(it.state in UNHEALTHY or it.not_finite for it in self.sites)
 
     def as_dict(self) -> dict[str, Any]:
         """Return what ``status --json`` prints."""
@@ -68,25 +68,27 @@ class JobStatus:
 def job_status(report: Report) -> JobStatus:
     """Work out what a report says."""
     roster, records = report.roster, {it.site: it for it in report.records}
-    layout, gossip = (
-        Layout(len(roster.addresses), roster.links),
+    overlay, gossip = (
+        Overlay(len(roster.addresses), roster.links),
         roster.document and roster.gossip(),
     )
-    reachable = View(records, report.site, layout).reachable
+    reachable = MembershipView(records, report.site, overlay).reachable
     # The site that was asked may be on its way in, and not yet a part of the job.
-    views = (View(records, site, layout) for site in sorted(reachable, key=report.site.__ne__))
+    views = (
+        MembershipView(records, site, overlay) for site in sorted(reachable, key=report.site.__ne__)
+    )
     view = max(views, key=lambda it: sum(records[site].running for site in it.present))
     present = view.present if report.elastic else reachable
-    names = (gossip and gossip.network.names) or [None] * layout.n
+    names = (gossip and gossip.network.names) or [None] * overlay.n
     sites = tuple(
         _site(k, names[k], address, records.get(k), _state(report, records.get(k), view, present))
         for k, address in enumerate(roster.addresses)
     )
-    used = {*view.links, *view.bridges} if report.elastic else layout.links
+    used = {*view.links, *view.bridges} if report.elastic else overlay.links
     links = tuple(_link(records[a], records[b]) for a, b in sorted(used) if {a, b} <= present)
     gap, gain, exact = math.nan, math.nan, False
     if gossip:
-        standing = _as_it_stands(gossip, view) if report.elastic else gossip
+        standing = _repaired(gossip, view) if report.elastic else gossip
         found = analyze(standing)
         gap, gain = (
             math.nan if it is None else it for it in (found.spectral_gap, found.noise_gain)
@@ -99,7 +101,9 @@ def job_status(report: Report) -> JobStatus:
     return JobStatus(report.site, name, report.algorithm, sites, links, gap, gain, exact, said)
 
 
-def _state(report: Report, record: Record | None, view: View, present: Iterable[int]) -> str:
+def _state(
+    report: Report, record: Record | None, view: MembershipView, present: Iterable[int]
+) -> str:
     if record is None:
         return "absent"
     if record.left:
@@ -152,9 +156,9 @@ def _link(first: Record, second: Record) -> LinkStatus:
     return LinkStatus((first.site, second.site), latency, rate, drift, relay)
 
 
-def _as_it_stands(gossip: Gossip, view: View) -> Gossip:
+def _repaired(gossip: Gossip, view: MembershipView) -> Gossip:
     """Return the gossip among those present, repaired as the sites repair it."""
-    if len(view.present) == gossip.n and view.links == view.layout.links:
+    if len(view.present) == gossip.n and view.links == view.overlay.links:
         return gossip
     added, kept = view.weighted_bridges, sorted(view.present)
     turns = (

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 #: The states in which a site should be looked after.
-AMISS = "stalled", "silent", "lost", "absent"
+UNHEALTHY = "stalled", "silent", "lost", "absent"
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,8 @@ from eigengossip.core import draws
 from eigengossip.core.draws import Purpose
 from eigengossip.core.tensors import uniform
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.steps import Steps
 from eigengossip.runtime.transport.messenger import Messenger, Slot
-from eigengossip.runtime.transport.peers import Peers
+from eigengossip.runtime.transport.peers import Peers, Transfer
 
 #: Waits for a correction, adds it to a row in place, and returns that.
 Adder: TypeAlias = Callable[[Tensor], Tensor]
@@ -49,10 +48,6 @@ class Exchange(Messenger):
         self._seed = seed
         self._stochastic = traffic.gossip.doubly_stochastic
 
-    @property
-    def _steps(self) -> Steps:
-        return self.traffic.gossip.steps
-
     def copies(self, slot: Slot) -> float:
         """Return about how many copies of a chunk are held while it is under way."""
         return self._copies
@@ -61,25 +56,25 @@ class Exchange(Messenger):
         """Start to overwrite a row with this rank's row of ``W @ row``."""
         if slot.idle:
             return lambda: row
-        if self.peers.elastic or self.narrow or not self._steps.single:
+        if self.peers.elastic or self.narrow or not self.traffic.gossip.steps.single:
             return partial(self.start_adding(slot, row), row)
         if self.traffic.reduces:
             return self._start_all_reduce(slot, row)
-        receive = self._post(slot, row)
+        transfer = self._post(slot, row)
 
         def finish() -> Tensor:
             own, senders, _ = slot.route
             # A running mean takes one pass a neighbour, and cannot scale the row by rounding.
             running = self._stochastic and min([own, *senders.values()]) >= 0
-            with self.opened(receive(), row.device) as received:
-                if not running:
-                    row.mul_(own)
-                for rank, (theirs,) in received.items():
-                    own += (weight := senders[rank])
-                    if running:
-                        row.lerp_(theirs, weight / own if weight else 0)
-                    else:
-                        row.add_(theirs, alpha=weight)
+            received = self.finish(slot, transfer, row.device)
+            if not running:
+                row.mul_(own)
+            for rank, (theirs,) in received.items():
+                own += (weight := senders[rank])
+                if running:
+                    row.lerp_(theirs, weight / own if weight else 0)
+                else:
+                    row.add_(theirs, alpha=weight)
             return row
 
         return finish
@@ -88,13 +83,13 @@ class Exchange(Messenger):
         """Start this rank's row of ``W @ message - message``."""
         if slot.idle:
             return lambda x: x
-        if self._steps.single:
+        if (steps := self.traffic.gossip.steps).single:
             return self._launch(slot, self._narrowed(message))
 
         def pull(v: Tensor) -> Tensor:
             return self._launch(slot, self._narrowed(v))(torch.zeros_like(v))
 
-        return lambda x: x.add_(self._steps.pull(decoded(message), pull))
+        return lambda x: x.add_(steps.pull(decoded(message), pull))
 
     def start_swap(self, slot: Slot, message: Message) -> Handle:
         """Start to send a row to each neighbour."""
@@ -107,9 +102,9 @@ class Exchange(Messenger):
         transfer = self.send(slot, self.expect(slot, [part[:1] for part in parts]), outboxes)
 
         def finish() -> Tensor:
-            with self.opened(self.finish(slot, transfer), self.peers.device) as received:
-                rows = zip(*(received[rank] for rank in outboxes), strict=True)
-                return unpacked(message, [torch.cat(part).to(device) for part in rows])
+            received = self.finish(slot, transfer, device)
+            rows = zip(*(received[rank] for rank in outboxes), strict=True)
+            return unpacked(message, list(map(torch.cat, rows)))
 
         return finish
 
@@ -138,37 +133,36 @@ class Exchange(Messenger):
         plain = self.narrow and not isinstance(message, Encoded)
         return narrowed(message, self.narrow) if plain else message
 
-    def _post(self, slot: Slot, message: Message) -> Handle:
-        """Send a message to all receivers, and return what waits for the senders'."""
+    def _post(self, slot: Slot, message: Message) -> Transfer:
+        """Send a message to all receivers, and expect one like it from each sender."""
         parts = self.packed(message)
-        outboxes = dict.fromkeys(slot.route.receivers, parts)
-        return partial(self.finish, slot, self.send(slot, self.expect(slot, parts), outboxes))
+        return self.send(slot, self.expect(slot, parts), dict.fromkeys(slot.route.receivers, parts))
 
     def _launch(self, slot: Slot, message: Message) -> Adder:
         if self.traffic.reduces:
             reduce = self._start_all_reduce(slot, decoded(message).clone())
             return lambda x: x.add_(reduce().sub_(decoded(message)))
-        route, receive = slot.route, self._post(slot, message)
+        route, transfer = slot.route, self._post(slot, message)
 
         def add(x: Tensor) -> Tensor:
             """Add up differences, whose rounding errors cancel across each symmetric link."""
-            with self.opened(receive(), x.device) as received:
-                if self._codes_changes and _is_scaled(message, x):  # Their errors are small.
-                    for rank, got in received.items():
-                        theirs = message._replace(parts=message.packing.unpack(None, *got))
-                        plus(x, theirs, route.senders[rank], x)
-                    weight = -sum(route.senders.values()) if self._stochastic else route.own - 1
-                    return plus(x, message, weight, x)
-                own, draw = decoded(message), partial(self.uniform, x, slot.round)
-                pulls = (
-                    (route.senders[rank], unpacked(message, got, partial(draw, rank)).sub_(own))
-                    for rank, got in received.items()
-                )
-                if not self._stochastic:
-                    own, rest = own.clone(), route.own + sum(route.senders.values()) - 1
-                    x.add_(own, alpha=rest)
-                for weight, pull in list(pulls) if own is x else pulls:
-                    x.add_(pull, alpha=weight)
+            received = self.finish(slot, transfer, x.device)
+            if self._codes_changes and _is_scaled(message, x):  # Their errors are small.
+                for rank, got in received.items():
+                    theirs = message._replace(parts=message.packing.unpack(None, *got))
+                    plus(x, theirs, route.senders[rank], x)
+                weight = -sum(route.senders.values()) if self._stochastic else route.own - 1
+                return plus(x, message, weight, x)
+            own, draw = decoded(message), partial(self.uniform, x, slot.round)
+            pulls = (
+                (route.senders[rank], unpacked(message, got, partial(draw, rank)).sub_(own))
+                for rank, got in received.items()
+            )
+            if not self._stochastic:
+                own, rest = own.clone(), route.own + sum(route.senders.values()) - 1
+                x.add_(own, alpha=rest)
+            for weight, pull in list(pulls) if own is x else pulls:
+                x.add_(pull, alpha=weight)
             return x
 
         return add
@@ -210,19 +204,18 @@ class Exchange(Messenger):
 
         def hand_out() -> None:
             own = parts[peers.rank]
-            with self.opened(self.finish(slot, first), device) as received:
-                rows = [
-                    unpacked(own, received[k]) if k in received else decoded(own)
-                    for k in range(peers.size)
-                ]
-                found[peers.rank] = decoded(mean := average(rows))
+            received = self.finish(slot, first, device)
+            rows = [
+                unpacked(own, received[k]) if k in received else decoded(own)
+                for k in range(peers.size)
+            ]
+            found[peers.rank] = decoded(mean := average(rows))
             peers.send(second, dict.fromkeys(peers.others, self.packed(mean)))
 
         def finish() -> list[Tensor]:
             slot.pass_on()
-            self.finish(slot, second)
-            for rank, inbox in inboxes.items():
-                found[rank] = unpacked(parts[rank], [part.to(device) for part in inbox])
+            for rank, inbox in self.finish(slot, second, device).items():
+                found[rank] = unpacked(parts[rank], inbox)
             return [found[rank] for rank in range(peers.size)]
 
         slot.halfway.append(hand_out)

@@ -1,4 +1,4 @@
-"""The transfers of one rank's rounds, into inboxes that are reused and are opened early."""
+"""The transfers of one rank's rounds. Receives are posted ahead, which saves Gloo a round trip."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -19,8 +19,8 @@ from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.transport.peers import (
     PARTING_SECONDS,
     Forms,
-    Parcels,
     Peers,
+    TensorsByNode,
     Transfer,
     forms_of,
     in_thread,
@@ -41,15 +41,15 @@ class Slot:
         Whether nothing is sent, whether the site's other ranks have other messages, and whether the
         training thread goes on meanwhile.
     early
-        Whether its inbox is worth opening before its round.
+        Whether its receive is worth posting before its round.
     courier
-        What the site's first rank does for this one.
+        Through which this rank reaches other sites, if it has a message of its own.
     unpaid
-        If it is sent ahead, the bytes that count once it is used.
+        If it is sent ahead of its round, its bytes, which are counted once it is used.
     halfway
         What an all-reduce has to do between its start and its end.
     layout
-        That of a chunk's columns.
+        The tensors in a chunk's columns.
     """
 
     round: int
@@ -73,8 +73,13 @@ class Slot:
         """What messages call it."""
         return f"round {self.round}" + (f", message {self.message}" if self.message else "")
 
+    @property
+    def key(self) -> tuple[int, int]:
+        """What it has in common with the same message of other rounds."""
+        return self.fragment or 0, self.message
+
     def of_chunk(self, number: int | None, layout: Layout, *, first: bool) -> "Slot":
-        """Return that of a chunk, which may be among the ``first`` to be under way."""
+        """Return the slot of a chunk, which may be among the ``first`` to be under way."""
         early, idle = first and not (self.own or self.background), self.idle or number is None
         return replace(self, chunk=number or 0, idle=idle, early=early, halfway=[], layout=layout)
 
@@ -104,10 +109,9 @@ class Messenger:
 
     def __init__(self, peers: Peers, traffic: Traffic) -> None:
         self.peers, self.sent, self.waited, self.round = peers, 0, 0.0, 0
-        self._spare: dict[Forms, list[list[Tensor]]] = defaultdict(list)
         self._usual: dict[int | None, dict[tuple[int, int], Forms]] = defaultdict(dict)
         self._expected: dict[tuple[int, int, int, Forms], Transfer] = {}  # by round, message, chunk
-        self._regular = True  # Whether every inbox that was opened early has been used.
+        self._regular = True  # Whether every receive that was posted ahead has been used.
         self._under_way: set[Transfer] = set()  # the first of each exchange that holds inboxes
         self._waits: dict[int, Callable[[], object]] = {}
         self._latest: Future[Any] | None = None  # of those in the background
@@ -165,29 +169,30 @@ class Messenger:
         slot.transfers += 1
         return transfer
 
-    def expect_in(self, slot: Slot, inboxes: Parcels, forms: Forms | None = None) -> Transfer:
+    def expect_in(self, slot: Slot, inboxes: TensorsByNode, forms: Forms | None = None) -> Transfer:
         """Return a transfer of a chunk into given inboxes."""
         key = slot.message, slot.chunk, slot.transfers, self.shard, forms
         # Where no message comes back, nothing else keeps a sender from running far ahead.
         held = bool(slot.chunk) and not self.traffic.gossip.symmetric
         return self.peers.expect(f"round {slot.round}", inboxes, key, slot.courier, held=held)
 
-    def send(self, slot: Slot, transfer: Transfer, outboxes: Parcels) -> Transfer:
+    def send(self, slot: Slot, transfer: Transfer, outboxes: TensorsByNode) -> Transfer:
         """Add the sends to a transfer, and count them."""
         self.count(slot, outboxes)
         return self.peers.send(transfer, outboxes)
 
-    def finish(self, slot: Slot, transfer: Transfer) -> Transfer:
-        """Wait for a transfer."""
+    def finish(self, slot: Slot, transfer: Transfer, device: torch.device) -> TensorsByNode:
+        """Wait for a transfer, and return what each sender has sent."""
         with self.waiting(slot):
             self.peers.finish(transfer)
-        return transfer
+        self._under_way.discard(transfer)
+        return {rank: [part.to(device) for part in own] for rank, own in transfer.inboxes.items()}
 
     def waiting(self, slot: Slot) -> AbstractContextManager[None]:
         """Count a block's time as a wait, if it holds the training up."""
         return self._timed(counts=not slot.background)
 
-    def tracked(self, transfer: Transfer, outboxes: Parcels) -> Callable[[], Transfer]:
+    def tracked(self, transfer: Transfer, outboxes: TensorsByNode) -> Callable[[], Transfer]:
         """Add the sends to a transfer that is no part of an exchange, and return its wait."""
         self.peers.send(transfer, outboxes)
 
@@ -216,13 +221,8 @@ class Messenger:
                 side.synchronize()
             return result
 
-        self._latest = future = in_thread(run)
-
-        def finish() -> T:
-            with self._timed(counts=True):
-                return future.result()
-
-        return self.awaited(finish)
+        self._latest = in_thread(run)
+        return self.awaited(self._timed(counts=True)(self._latest.result))
 
     def awaited(self, finish: Callable[[], T]) -> Callable[[], T]:
         """Return a wait that happens once, even if it fails, and at the latest in `settle`."""
@@ -242,15 +242,7 @@ class Messenger:
         self._waits[id(outcome)] = once
         return once
 
-    @contextmanager
-    def opened(self, transfer: Transfer, device: torch.device) -> Iterator[dict[int, list[Tensor]]]:
-        """Yield what each sender has sent. Its inbox is reused afterwards."""
-        yield {rank: [part.to(device) for part in own] for rank, own in transfer.inboxes.items()}
-        self._under_way.discard(transfer)
-        for inbox in transfer.inboxes.values() if self.peers.all_connected else ():
-            self._spare[forms_of(inbox)].append(list(inbox))
-
-    def count(self, slot: Slot, outboxes: Parcels) -> None:
+    def count(self, slot: Slot, outboxes: TensorsByNode) -> None:
         """Add a chunk's messages to `sent`, if they come from this rank."""
         if slot.own or self.peers.first:
             size = sum(part.nbytes for parts in outboxes.values() for part in parts)
@@ -260,7 +252,7 @@ class Messenger:
                 slot.unpaid.append(size)
 
     def advance(self) -> None:
-        """Enter the next round, and be ready for messages like those that have come before."""
+        """Enter the next round, and post the receives for messages like the earlier ones."""
         self._enter(t := self.round + 1)
         for missed in [key for key in self._expected if key[0] < t]:
             self._regular &= not self._expected.pop(missed).inboxes
@@ -283,7 +275,6 @@ class Messenger:
         self._enter(rounds)
         self.sent, self._expected, self.early, self._latest = sent, {}, None, None
         self._under_way.clear()
-        self._spare.clear()
 
     def settle(self) -> None:
         """Let all that is under way arrive. To abandon a message would block its connection."""
@@ -297,7 +288,7 @@ class Messenger:
         if not self.busy:
             with suppress(PeerError):
                 self.settle()
-        self.restart(self.round, self.sent)  # Open inboxes hold on to Gloo's connections.
+        self.restart(self.round, self.sent)  # Posted receives hold on to Gloo's connections.
         self.peers.close()
 
     def _await_background(self) -> None:
@@ -325,11 +316,8 @@ class Messenger:
         self.route = self._routes(self.turn)
 
     def _receive(self, slot: Slot, forms: Forms) -> Transfer:
-        peers, spare = self.peers, self._spare[forms]
-        inboxes = {
-            rank: spare.pop() if spare else [peers.inbox(*form) for form in forms]
-            for rank in slot.route.senders
-        }
+        peers = self.peers
+        inboxes = {rank: [peers.inbox(*form) for form in forms] for rank in slot.route.senders}
         # Gloo needs another tag for another size. But the slices of an all-reduce differ by rank.
         sized = peers.all_connected and not self.traffic.reduces
         return self.expect_in(slot, inboxes, forms if sized else None)

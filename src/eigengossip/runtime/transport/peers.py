@@ -26,7 +26,7 @@ T = TypeVar("T")
 #: For how long a node that has failed, or whose process ends, waits for what is under way.
 PARTING_SECONDS = 10.0
 #: Contiguous tensors on `Peers.device`, for or from each of some ranks.
-Parcels: TypeAlias = Mapping[int, Sequence[Tensor]]
+TensorsByNode: TypeAlias = Mapping[int, Sequence[Tensor]]
 #: The type and the shape of each of some tensors.
 Forms: TypeAlias = Sequence[tuple[torch.dtype, Sequence[int]]]
 
@@ -77,9 +77,9 @@ class Transfer:
         For each rank, the operations that are under way, and the error if one could not start.
     """
 
-    def __init__(self, purpose: str, tag: int, inboxes: Parcels) -> None:
+    def __init__(self, purpose: str, tag: int, inboxes: TensorsByNode) -> None:
         self.purpose, self.tag, self.inboxes = purpose, tag, inboxes
-        self.outboxes: Parcels = {}
+        self.outboxes: TensorsByNode = {}
         self.works: dict[int, list[dist.Work]] = defaultdict(list)
         self.faults: dict[int, Exception] = {}
 
@@ -136,7 +136,7 @@ class Peers:
     def expect(
         self,
         purpose: str,
-        inboxes: Parcels,
+        inboxes: TensorsByNode,
         key: Any = None,
         courier: Any = None,
         *,
@@ -153,7 +153,7 @@ class Peers:
             self._post(transfer, inboxes, sending=False)
         return transfer
 
-    def send(self, transfer: Transfer, outboxes: Parcels) -> Transfer:
+    def send(self, transfer: Transfer, outboxes: TensorsByNode) -> Transfer:
         """Add the sends to a transfer. Their tensors must not change until it is finished."""
         transfer.outboxes = outboxes
         if self.backend == "gloo":
@@ -252,7 +252,7 @@ class Peers:
             self.close()
             raise
 
-    def swap(self, purpose: str, outboxes: Parcels, inboxes: Parcels) -> None:
+    def swap(self, purpose: str, outboxes: TensorsByNode, inboxes: TensorsByNode) -> None:
         """Send, receive and wait."""
         if outboxes or inboxes:
             self.finish(self.send(self.expect(purpose, inboxes), outboxes))
@@ -273,7 +273,7 @@ class Peers:
         """Start one operation on Gloo. It raises RuntimeError if the connection has closed."""
         return (self.group.send if sending else self.group.recv)([as_bytes(tensor)], rank, tag)
 
-    def _post(self, transfer: Transfer, parcels: Parcels, *, sending: bool) -> None:
+    def _post(self, transfer: Transfer, parcels: TensorsByNode, *, sending: bool) -> None:
         for rank, tensors in parcels.items():
             try:
                 for tensor in filter(torch.numel, tensors):

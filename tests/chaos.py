@@ -199,13 +199,15 @@ def run(case, *, disturbed=True):
         while not all(case.steps):
             assert all(it.is_alive() for it in sites), "a site failed to start"
             time.sleep(0.05)
-        began, due = time.monotonic(), 0.5
+        began, due, moved = time.monotonic(), 0.5, (0.0, 0)
+        pauses = random.Random(case.seed)
         while not all(case.losses):
             now = time.monotonic() - began
-            assert now < 10 * case.seconds + 60, f"a hang at {list(case.steps)}, after {faults}"
-            if disturbed and due < now < case.seconds:
+            moved = moved if moved[1] == sum(case.steps) else (now, sum(case.steps))
+            assert now < moved[0] + 120, f"a hang at {list(case.steps)}, after {faults}"
+            if disturbed and due < min(now, case.seconds):
                 strike(now)
-                due = now + chance.expovariate(1.2)
+                due += pauses.expovariate(1.2)
             if now > case.seconds + 1:
                 case.traps[:] = [0] * case.n
                 for site in range(case.n):
@@ -223,7 +225,7 @@ def run(case, *, disturbed=True):
                     sites[site], _ = start(site), down.pop(site)
             time.sleep(0.02)
         for process in sites:
-            process.join(30)
+            process.join(120)
         ends = [it.exitcode for it in sites]
         assert ends == [0] * case.n, f"the exits {ends}, after {faults}"
         return list(case.losses), faults

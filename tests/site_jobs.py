@@ -60,6 +60,12 @@ def advance(model, optimizer, site, rounds):
     return flat(model)
 
 
+def meet(folder, name, site, count):
+    """Return what tells whether so many sites have come to some point."""
+    (folder / f"{name}-{site}").touch()
+    return lambda: len(list(folder.glob(f"{name}-*"))) == count
+
+
 def simulated(gossip, algorithm, rounds=ROUNDS, faults=None):
     algorithm = eg.algorithm(algorithm)
     recipe = Recipe(algorithm.gossip(eg.topology(gossip)), 0.1, rounds, algorithm, faults=faults)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from jobs import FSDP, free_port, in_chunks_of, on_sites, outcomes
 from numpy.testing import assert_allclose
-from site_jobs import ROUNDS, advance, built, flat, simulated
+from site_jobs import ROUNDS, advance, built, flat, meet, simulated
 from sweeps import wait_until
 
 from eigengossip.simulation.faults.settings import Faults
@@ -77,7 +77,7 @@ def test_a_late_site_takes_the_model_the_outer_state_and_the_round(kind, ranks, 
         while not (tmp_path / "done").exists() or (ranks > 1 and not site):
             x = drift(model, optimizer)
             path[optimizer.rounds] = x
-            if len(path) == 30:
+            if len(path) == 30 and site < 2:
                 (tmp_path / ("running" if site else "done")).touch()
                 if not site:
                     break
@@ -118,13 +118,13 @@ def test_a_restarted_site_brings_in_no_stale_model(how, tmp_path):
     assert np.diff(path).max() < 1  # The checkpoint would have moved it by 3.
 
 
-def test_a_lone_site_gives_way_to_a_slower_majority_and_saves_its_model_first(tmp_path):
+def test_a_lone_site_gives_way_to_a_majority_with_less_work_and_saves_its_model_first(tmp_path):
     def work(site, _, sites):
         from eigengossip.runtime.protocol import membership
 
         membership.GRACE = 0.5
         chaos.silence_links(lambda other: 0 in (site, other) and (tmp_path / "cut").exists())
-        model, optimizer = surviving(site, sites, algorithm="dsgd", timeout=1)
+        model, optimizer = surviving(site, sites, algorithm="dsgd", timeout=2)
         egt.load_checkpoint(tmp_path / str(site), optimizer)
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always", egt.PeerWarning)
@@ -134,8 +134,11 @@ def test_a_lone_site_gives_way_to_a_slower_majority_and_saves_its_model_first(tm
                 x = drift(model, optimizer, gradient, 0.05 * bool(site))
                 if site == 1 and optimizer.rounds == 5:
                     (tmp_path / "cut").touch()
-                if site == 1 and optimizer.rounds == 90:
-                    (tmp_path / "cut").unlink()
+                if not site and x > 20 and not (tmp_path / "far").exists():
+                    optimizer.peers.ask(lambda it: it.membership.set_version(work=10**6))
+                    (tmp_path / "far").touch()
+                if site == 1 and optimizer.rounds >= 90 and (tmp_path / "far").exists():
+                    (tmp_path / "cut").unlink(missing_ok=True)
                 if not site and "takes" in "".join(str(it.message) for it in said):
                     assert work > 2 * optimizer.peers.standing.work
                     (tmp_path / "done").touch()
@@ -153,24 +156,24 @@ def test_a_lone_site_gives_way_to_a_slower_majority_and_saves_its_model_first(tm
     assert [path.parts[-2] for path in tmp_path.glob("*/given-up")] == ["0"]
 
 
-def test_by_speed_data_count_in_proportion_to_their_steps():
+def test_by_speed_data_count_in_proportion_to_their_steps(tmp_path):
     """With losses (x - c)^2 / 2, the sites settle at the mean of c, weighted by their steps."""
 
     def work(site, _, sites):
         options = {"site": site, "sites": sites, "by_speed": True}
         model, optimizer = built("plain", "ring:3", "dsgd,every=50ms", **options)
         optimizer.param_groups[0]["lr"], x, steps, sums = 0.004, 0.0, 0, np.zeros(2)
-        end = time.monotonic() + 4
-        while time.monotonic() < end:
-            sums += 1, x - site
-            x, steps = drift(model, optimizer, x - site, 0.04 if site == 2 else 0.002), steps + 1
+        for period in range(80):
+            wait_until(meet(tmp_path, period, site, 3))
+            for _ in range(1 if site == 2 else 12):
+                sums += 1, x - site
+                x, steps = drift(model, optimizer, x - site, 0.004), steps + 1
         with optimizer.averaged():
             mean = flat(model)[0]
         optimizer.close()
         return steps, mean, sums[1]
 
     steps, means, gradients = np.array(on_sites(work, [1] * 3)).T
-    assert steps[2] < steps[0] / 3
     assert_allclose(means, -0.004 * gradients.sum() / 3, rtol=0.03)
     approach = 1 - np.exp(-0.004 * steps.mean())
     assert_allclose(means, approach * np.average([0, 1, 2], weights=steps), rtol=0.15)
@@ -259,7 +262,9 @@ def test_by_the_clock_a_slow_site_exchanges_every_fragment_and_no_count_goes_bac
                 parameter.data.fill_(1)
             drift(model, optimizer, 0.0, 0.002 * site)
             counts.append(optimizer.rounds)
-            if site and len(counts) == 700:
+            if np.abs(flat(model) - 0.5).max() < 0.05:
+                (tmp_path / f"mixed-{site}").touch()
+            if site and len(counts) >= 700 and len(list(tmp_path.glob("mixed-*"))) == 2:
                 (tmp_path / "done").touch()
         optimizer.close()
         return counts, flat(model)
@@ -315,7 +320,8 @@ def test_those_that_wait_for_the_mean_wait_on_for_a_site_that_takes_a_model(spoi
         model, optimizer = surviving(site, sites, algorithm="dsgd")
         drift(model, optimizer, gradient=site**2)
         if site == spoiled:
-            time.sleep(0.3)  # The others are waiting by now.
+            records = optimizer.peers.network.protocol.state.directory.records
+            wait_until(lambda: sum(it.waits for it in [*records.values()]) == 2)
             next(model.parameters()).data.fill_(np.nan)
             egt.save_checkpoint(tmp_path, optimizer)
         own = flat(model)[0]

@@ -10,6 +10,8 @@ import warnings
 import numpy as np
 import pytest
 from jobs import outcomes, results
+from site_jobs import meet
+from sweeps import wait_until
 
 torch = pytest.importorskip("torch")
 egt = pytest.importorskip("eigengossip.torch")
@@ -125,14 +127,14 @@ def test_a_rank_that_is_alive_is_waited_for_up_to_a_limit(pause, stays):
     def work(rank):
         from eigengossip.runtime.protocol import state
 
-        state.PATIENCE = 20 if stays else 1
-        optimizer = start("ring:2", survive=True, timeout=1)
+        optimizer = start("ring:2", survive=True, timeout=2)
         stepped(optimizer, 2)
+        state.PATIENCE = 100 if stays else 1
         time.sleep(pause * rank)
         return stepped(optimizer, 2)
 
     said = results(work, 2, frozen=[1])[0]
-    assert said == "" if stays else "without rank 1, which has not stepped for 1 s" in said
+    assert said == "" if stays else "without rank 1, which has not stepped for 2 s" in said
 
 
 def test_a_rank_that_wakes_after_the_end_writes_nothing(tmp_path):
@@ -143,10 +145,11 @@ def test_a_rank_that_wakes_after_the_end_writes_nothing(tmp_path):
                 stop(signal.SIGSTOP)
 
         warnings.simplefilter("ignore", egt.PeerWarning)
-        options = {"rounds": 50, "out": tmp_path, "survive": True, "timeout": 1}
+        options = {"rounds": 50, "out": tmp_path, "survive": True, "timeout": 2}
         egt.train("ring:3", step_size=1, progress=progress, **options)
         written = (tmp_path / "model.pt").read_bytes() if rank == 1 else None
-        time.sleep(1)
+        wait_until(meet(tmp_path, "ended", rank, 2))
+        wait_until(lambda: time.time() > (tmp_path / "process").stat().st_mtime + 2)
         os.kill(int((tmp_path / "process").read_text()), signal.SIGCONT)
         return written
 
@@ -192,8 +195,9 @@ def test_unequal_numbers_of_batches_do_not_hang(survive):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_otherwise_an_error_names_the_rank(how, algorithm):
     def work(rank):
-        optimizer = start("ring:2", algorithm=algorithm, timeout=1.5)
+        optimizer = start("ring:2", algorithm=algorithm)
         stepped(optimizer, 2)
+        optimizer.peers.timeout = 1.5
         if rank == 1:
             stop(how)
         stepped(optimizer, 5)

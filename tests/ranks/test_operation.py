@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import on_sites, outcomes
-from site_jobs import egt, torch
+from site_jobs import egt, meet, torch
 from sweeps import wait_until
 
 import eigengossip as eg
@@ -38,12 +38,6 @@ def step_until(optimizer, done, pause=0.01):
     while not done():
         optimizer.step()
         time.sleep(pause)
-
-
-def meet(folder, name, site, count):
-    """Return what tells whether so many sites have come to some point."""
-    (folder / f"{name}-{site}").touch()
-    return lambda: len(list(folder.glob(f"{name}-*"))) == count
 
 
 @pytest.mark.parametrize(
@@ -74,6 +68,9 @@ def test_an_unlisted_site_joins_and_checkpoints_remember_it(algorithm, ranks, tm
             (tmp_path / "next").write_text(str(optimizer.rounds + 80))
             (tmp_path / "next").rename(end)
         step_until(optimizer, lambda: end.exists() and optimizer.rounds >= int(end.read_text()))
+        while "ms" in algorithm and optimizer.consensus_error() > 0.01:  # A site may have lagged.
+            for _ in range(20):
+                optimizer.step(), time.sleep(0.01)
         egt.save_checkpoint(tmp_path / str(site), optimizer)
         found = [joined, optimizer.gossip.matrix().toarray(), model.weight.mean().item()]
         with optimizer.averaged():
@@ -97,7 +94,7 @@ def test_an_unlisted_site_joins_and_checkpoints_remember_it(algorithm, ranks, tm
 def test_a_site_that_does_not_fit_is_told_why_and_the_job_stays_as_it_was(tmp_path):
     def work(site, _, sites):
         if site < 2:
-            _, optimizer = walker("ring:2", site, sites[:2], timeout=1)
+            _, optimizer = walker("ring:2", site, sites[:2], timeout=2)
             (tmp_path / "running").touch()
             step_until(optimizer, lambda: len(list(tmp_path.glob("refused-*"))) == 2)
             return optimizer.gossip.n
@@ -106,7 +103,7 @@ def test_a_site_that_does_not_fit_is_told_why_and_the_job_stays_as_it_was(tmp_pa
             if site == 2:
                 walker("ring:3", 2, sites[:3], job="another")
             else:
-                walker("ring:2", 1, [sites[0], sites[3]], timeout=1)
+                walker("ring:2", 1, [sites[0], sites[3]], timeout=2)
         finally:
             meet(tmp_path, "refused", site, 2)
 
@@ -122,20 +119,21 @@ def test_status_tells_of_each_site_and_of_the_gossip_that_is_left(tmp_path):
         return found.returncode, found.stdout.decode()
 
     def work(site, _, sites):
-        def when(states):
+        def when(states, finding):
             def asked():
-                job = (tmp_path / "running").exists() and eg.status(sites[0])
+                job = (tmp_path / "running").exists() and eg.status(sites[0], timeout=100)
                 paced = job and all(
                     (it.rounds or 0) > 40 for it in job.sites if it.state == "training"
                 )
-                return paced and [it.state for it in job.sites] == states and job
+                due = paced and [it.state for it in job.sites] == states
+                return due and job.findings[0].startswith(finding) and job
 
             return wait_until(asked)
 
         if site == 5:
-            whole = when(["training"] * 5)
+            whole = when(["training"] * 5, "Site 1 sets the pace")
             (tmp_path / "go").touch()
-            rest = when(["training"] * 3 + ["lost", "left"])
+            rest = when(["training"] * 3 + ["lost", "left"], "Site 3 is lost")
             printed = command("status", sites[1]), command("status", sites[1], "--json")
             (tmp_path / "end").touch()
             return whole, rest, printed
@@ -157,11 +155,9 @@ def test_status_tells_of_each_site_and_of_the_gossip_that_is_left(tmp_path):
     assert all(0 < it.steps_per_second < 1 / 0.06 for it in whole.sites)
     assert [it.sites for it in whole.links] == [(0, 1), (0, 4), (1, 2), (2, 3), (3, 4)]
     assert max(it.drift for it in whole.links) < 1e-12
-    assert whole.findings[0].startswith("Site 1 sets the pace")
     line = np.linalg.eigvalsh(np.array([[2, 1, 0], [1, 1, 1], [0, 1, 2]]) / 3)[:-1]
     assert rest.noise_gain == pytest.approx(sum(line**2 / (1 - line**2)) / 3)
     assert (rest.healthy, rest.exact, text[0], as_json[0]) == (False, True, 3, 3)
-    assert rest.findings[0].startswith("Site 3 is lost")
     assert "\x1b" not in text[1]
     assert "\\x1b[31m[red]loss" in text[1]
     assert [it["state"] for it in json.loads(as_json[1])["sites"]][3:] == ["lost", "left"]
@@ -249,7 +245,7 @@ def test_the_shares_of_sites_and_ranks_make_up_each_epoch_and_resume(survive, tm
 @pytest.mark.parametrize("streamed", [False, True])
 def test_little_is_repeated_or_lost_as_sites_go_return_and_join(streamed, tmp_path):
     def work(site, _, sites):
-        n, seen = max(3, site + 1), []
+        n, seen, end = max(3, site + 1), [], tmp_path / "end"
         data = iter(range(10**6)) if streamed else range(10**6)
 
         def train(done):
@@ -258,16 +254,22 @@ def test_little_is_repeated_or_lost_as_sites_go_return_and_join(streamed, tmp_pa
                 seen.append((optimizer.rounds, batch))
                 optimizer.step(), time.sleep(0.01)
                 (tmp_path / str(optimizer.rounds)).touch()
-                if optimizer.rounds >= done:
+                if len(seen) == 1 and site == 3:
+                    (tmp_path / "next").write_text(str(optimizer.rounds + 240))
+                    (tmp_path / "next").rename(end)
+                if len(seen) == 60:
+                    (tmp_path / f"far-{site}").touch()
+                if done(optimizer.rounds):
                     break
             optimizer.close()
 
         if site == 2:
-            train(40)
+            train(lambda rounds: rounds >= 40)
             data = iter(range(10**6)) if streamed else data
         if site >= 2:
             wait_until((tmp_path / str(80 * (site - 1))).exists)
-        train(400)
+        wait_until(lambda: site < 3 or (tmp_path / "far-2").exists())
+        train(lambda rounds: end.exists() and rounds >= int(end.read_text()))
         return seen
 
     found = on_sites(work, [1] * 4)

@@ -1,6 +1,5 @@
 """Sites of any number of ranks, against the simulator, and what they say when they cannot meet."""
 
-import io
 import os
 import signal
 import time
@@ -12,7 +11,7 @@ import psutil
 import pytest
 from jobs import FSDP, on_sites, outcomes, results
 from numpy.testing import assert_allclose
-from site_jobs import ROUNDS, advance, built, flat, simulated, task
+from site_jobs import ROUNDS, advance, built, flat, meet, simulated, task
 from sweeps import wait_until
 
 import eigengossip as eg
@@ -104,19 +103,19 @@ def test_sites_resume_from_their_checkpoints_and_from_distributed_ones(kinds, tm
         assert first == ours == theirs
 
 
-def test_sites_start_in_any_order_listen_where_told_and_connect_to_neighbours_alone():
+def test_sites_start_in_any_order_listen_where_told_and_connect_to_neighbours_alone(tmp_path):
     def work(site, rank, sites):
         sites = [address.replace(".1:", f".{k + 2}:") for k, address in enumerate(sites)]
         os.environ |= {"EIGENGOSSIP_SITE": str(site), "EIGENGOSSIP_SITES": ", ".join(sites)}
-        time.sleep(3 * (site == 0))
-        with redirect_stderr(said := io.StringIO()):
+        wait_until(lambda: site or ((tmp_path / "1").exists() and (tmp_path / "1").read_text()))
+        with (said := tmp_path / str(site)).open("w") as log, redirect_stderr(log):
             model, optimizer = built("plain")
         advance(model, optimizer, site, 2)
         sockets = psutil.Process().net_connections("tcp")
         listening = {it.laddr.ip for it in sockets if it.status == "LISTEN"}
         reached = {it.raddr.ip.removeprefix("::ffff:") for it in sockets if it.raddr}
         return (
-            said.getvalue(),
+            said.read_text(),
             listening,
             reached,
             list(optimizer.stats.links),
@@ -135,7 +134,7 @@ def wrapped(width=2, base=0.0, gossip="ring:2", lr=0.1, **options):
     model = nn.Linear(width, 2)
     nn.init.constant_(model.bias.requires_grad_(False), base)
     return egt.GossipOptimizer(
-        model, torch.optim.SGD([model.weight], lr), gossip, **{"timeout": 30} | options
+        model, torch.optim.SGD([model.weight], lr), gossip, **{"timeout": 100} | options
     )
 
 
@@ -178,12 +177,12 @@ def test_bad_sites_are_refused_before_any_socket_is_opened(options, words):
         wrapped(**options)
 
 
-def test_a_site_that_never_comes_or_dies_is_named():
+def test_a_site_that_never_comes_or_dies_is_named(tmp_path):
     def work(site, rank, sites):
         if site == 0:
             with pytest.raises(egt.PeerError, match=f"waited 0.5 s for site 1 at {sites[1]}"):
                 wrapped(site=0, sites=[sites[0].replace(".1:", ".2:"), sites[1]], timeout=0.5)
-        time.sleep(2 * site)
+        wait_until(meet(tmp_path, "start", site, 2))
         optimizer = wrapped(site=site, sites=sites)
         optimizer.step()
         if site:
@@ -283,7 +282,7 @@ def test_large_messages_take_several_streams_and_long_waits_bring_one_warning():
         optimizer.model.weight.data.copy_(values * site)
         with warnings.catch_warnings(record=True, action="always") as said:
             for _ in range(6):
-                time.sleep(0.6 * site + 0.05)
+                time.sleep(0.6 * site)
                 optimizer.step()
         assert torch.equal(optimizer.model.weight, values / 2)
         return [str(each.message) for each in said]

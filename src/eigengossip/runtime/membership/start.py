@@ -1,5 +1,7 @@
 """Setting a rank up as a node of the gossip, or as a part of one."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -141,13 +143,14 @@ def is_elastic(algorithm: Algorithm, survive: bool) -> bool:
 
 def _sharded_alike(peers: SitePeers, view: View) -> bool:
     """Return whether all sites cut every parameter over all their ranks, and in the same way."""
+    trained: list[Any] = list(view.trained.values())
     layout = [
         [p.device_mesh.size(), repr(p.placements)]
         if is_sharded(p)
         and p.device_mesh.size() == peers.ranks.size
         and all(it.is_shard() for it in p.placements)
         else None
-        for p in view.trained.values()
+        for p in trained
     ]
     found = collectives.share(peers, "the start-up check", layout)
     return all(layout) and all(theirs == layout for theirs in found.values())

@@ -54,7 +54,9 @@ class Site(Process):
         addresses = [*case.addresses[:site], address, *case.addresses[site + 1 : n]]
         roster = Roster(tuple(addresses), tuple(sorted(GRAPHS[graph](n))), f"{graph}:{n}")
         facts, policy = Facts.of({"the topology": roster.digest}), (True, True, case.by_clock)
-        job = Job(site, roster, facts, case.network.timeout, *policy, core=Facts.of({"seed": 0}))
+        job = Job(
+            site, roster, facts, case.network.timeout, *policy, join_facts=Facts.of({"seed": 0})
+        )
         super().__init__(case.network, job, Standing(0, 0, site, frozenset(range(n))), address)
         self.case, self.model, self.step_times = case, Model(0.0, 0), [0.0]
         self.shared = defaultdict(int)

@@ -77,7 +77,7 @@ class Tap:
     """Forwards a port, at some bytes a second, and keeps all that passes."""
 
     def __init__(self, target, rate=1e12, dropped=()):
-        self.address, self.seen, self.silent = local(), bytearray(), set()
+        self.address, self.call_outcomes, self.silent = local(), bytearray(), set()
         self._dropped = dropped  # the numbers of the callers on which it hangs up
         self._target, self._rate, self.count = Address.parse(target), rate, 0
         self._listener = listening_at(Address.parse(self.address))
@@ -100,7 +100,7 @@ class Tap:
         with suppress(OSError):
             while data := source.recv(2**14):
                 if number not in self.silent:
-                    self.seen += data
+                    self.call_outcomes += data
                     time.sleep(len(data) / self._rate)
                     sink.sendall(data)
             if number not in self.silent:
@@ -164,8 +164,8 @@ def test_a_site_says_what_it_has_seen_of_each_that_it_waits_for(start, caplog):
         pairs = [(0, site) for site in range(1, 5)]
         own = start(0, addresses, pairs=pairs)
         start(2, [*addresses[:1], "", addresses[2], "", ""], Key.fresh(), pairs=pairs)
-        wait_until(lambda: len(own.protocol.state.seen) == 3)
-        wait_until(lambda: "another key" in own.protocol.state.seen[2])
+        wait_until(lambda: len(own.protocol.state.call_outcomes) == 3)
+        wait_until(lambda: "another key" in own.protocol.state.call_outcomes[2])
         with pytest.raises(PeerError) as caught:
             connect(own, limit=1.5)
     for words in (
@@ -288,7 +288,7 @@ def test_sites_on_ipv4_and_ipv6_meet_through_a_relay_that_stays_until_they_are_d
     connect(relay, a, b)
     wait_until(lambda: relay.protocol.state.directory.records[1].relayed == {2: 0})
     (leaving := threading.Thread(target=relay.leave, args=(60,))).start()
-    wait_until(lambda: 0 in a.protocol.state.endings)
+    wait_until(lambda: 0 in a.protocol.state.end_reasons)
     post(a, 2, data := os.urandom(3_000_000))
     assert fetched(b, 1) == data
     a.leave(10), b.leave(10), leaving.join()

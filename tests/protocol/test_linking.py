@@ -31,3 +31,21 @@ def test_a_silent_link_gives_way_only_if_nothing_on_it_can_be_lost(elastic, seco
         protocol.handle(e.Tick(), tenth / 10)
     link(2, second_process, 3)
     assert protocol.state.neighbours[1].id == kept
+
+
+def test_jobs_that_differ_beyond_the_facts_that_fit_a_message_blame_no_tensor_wrongly():
+    roster, shared = Roster(("a:1", "b:1"), ((0, 1),)), {f"tensor {k}": 0 for k in range(9000)}
+    jobs = [Job(k, roster, Facts.of(shared | {"the last tensor": k}), timeout=1) for k in (0, 1)]
+    sites = [Protocol(job, job.untrained, Random(job.site), 0) for job in jobs]
+    events = [[e.Opened(1, 0.001)]] * 2
+    for _ in range(3):
+        acts = [
+            [it for one in own for it in site.handle(one, 0)]
+            for site, own in zip(sites, events, strict=True)
+        ]
+        events = [
+            [e.Received(1, it.message) for it in own if type(it) is e.Send] for own in acts[::-1]
+        ]
+    for site in sites:
+        (found,) = site.state.disagreements
+        assert "the tensors differ" in found

@@ -26,7 +26,7 @@ from eigengossip.runtime.network.sockets import (
     knock,
 )
 from eigengossip.runtime.protocol import messages
-from eigengossip.runtime.protocol.events import CLOSED, NO_ANSWER, Ended, Intruded
+from eigengossip.runtime.protocol.events import CLOSED, NO_ANSWER, Ended, WrongKey
 
 _UNDECIPHERABLE = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC
 _GONE = zmq.EVENT_DISCONNECTED, zmq.EVENT_CLOSED  # Each stream ends with one of them.
@@ -140,7 +140,7 @@ class Connections:
                 del self._accepted[descriptor], self._callers[name]
                 descriptors.hang_up(descriptor, self._port)
 
-    def wait(self, seconds: float) -> Iterator[Arrival | Ended | Intruded]:
+    def wait(self, seconds: float) -> Iterator[Arrival | Ended | WrongKey]:
         """Yield what happens, as soon as anything does."""
         ready = self.sockets.wait(seconds)
         while not self._answers.empty():
@@ -179,7 +179,7 @@ class Connections:
         )
         connection.router.send(name, frames.encode(greeting))
 
-    def _read(self, router: Router, own: Connection | None) -> Iterator[Arrival | Ended | Intruded]:
+    def _read(self, router: Router, own: Connection | None) -> Iterator[Arrival | Ended | WrongKey]:
         """Read a socket. All that came on a stream is read before the news of its end."""
         events = router.events()
         ended, unnamed = ([], set()) if own else self._sort_out(events)
@@ -201,7 +201,7 @@ class Connections:
         for name in ended + [self._accepted.pop(it) for it in unnamed & self._accepted.keys()]:
             yield from self._ended(self._callers.pop(name), CLOSED)
         if not own and _UNDECIPHERABLE in events:
-            yield Intruded()
+            yield WrongKey()
         self._drop_strangers()
 
     def _failed(self, connection: Connection, events: list[tuple[int, int]]) -> Iterator[Ended]:

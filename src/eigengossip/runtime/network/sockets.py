@@ -144,10 +144,10 @@ class Sockets:
         self._context.set(zmq.MAX_SOCKETS, 2**13)
         self._authenticator = self.new(zmq.REP)
         self._authenticator.bind("inproc://zeromq.zap.01")
-        self._bell, self._ringer = socket.socketpair()
-        self._bell.setblocking(False)
-        self._ringer.setblocking(False)
-        self._poller.register(self._bell, zmq.POLLIN)
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_reader.setblocking(False)
+        self._wakeup_writer.setblocking(False)
+        self._poller.register(self._wakeup_reader, zmq.POLLIN)
 
     def new(self, kind: int) -> "zmq.Socket[bytes]":
         """Return a socket whose queues have no limit, as credit bounds them."""
@@ -164,14 +164,14 @@ class Sockets:
 
     def wake(self) -> None:
         """End a `wait`. Any thread may call this."""
-        with suppress(OSError):  # It is ringing already, or has been closed.
-            self._ringer.send(b"\0")
+        with suppress(OSError):  # A wake-up is pending already, or it has been closed.
+            self._wakeup_writer.send(b"\0")
 
     def wait(self, seconds: float) -> dict[Any, int]:
         """Return the sockets that have something to read, as soon as any has."""
         ready = dict(self._poller.poll(max(0, int(1000 * seconds) + 1)))
-        if self._bell.fileno() in ready:
-            self._bell.recv(2**16)
+        if self._wakeup_reader.fileno() in ready:
+            self._wakeup_reader.recv(2**16)
         while self._authenticator in ready and _readable(self._authenticator):
             version, request, *_, mechanism, public = self._authenticator.recv_multipart()
             known = mechanism == b"CURVE" and z85.encode(public) == self.keys[1]
@@ -182,8 +182,8 @@ class Sockets:
     def destroy(self) -> None:
         """Close everything, and free the port."""
         self._context.destroy()
-        self._bell.close()
-        self._ringer.close()
+        self._wakeup_reader.close()
+        self._wakeup_writer.close()
 
 
 def _readable(source: "zmq.Socket[bytes]") -> bool:

@@ -57,7 +57,7 @@ class NetworkThread:
             with self._changed:
                 yield self.protocol
         finally:
-            self._nudge()
+            self._wake_if_needed()
             while state.warnings:
                 warnings.warn(state.warnings.pop(0), PeerWarning, stacklevel=4)
 
@@ -74,7 +74,7 @@ class NetworkThread:
                         return task
                 except StopIteration as stop:
                     return stop.value
-                self._nudge()
+                self._wake_if_needed()
                 self._changed.wait(_POLL_SECONDS)
 
     def measured(self) -> dict[int, tuple[float, float]]:
@@ -96,7 +96,7 @@ class NetworkThread:
             if not own:
                 self._thread.join()
 
-    def _nudge(self) -> None:
+    def _wake_if_needed(self) -> None:
         if self.protocol.state.actions or self.protocol.state.changed:
             self._connections.sockets.wake()
 

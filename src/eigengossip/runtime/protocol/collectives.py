@@ -20,6 +20,18 @@ from eigengossip.runtime.protocol.state import State
 _HELD_UP = 0.05  # the seconds after which a site that waits in a step says so at once
 
 
+def peer_error(kind: str, own: int, nodes: list[int], purpose: str, waited: float = 0) -> PeerError:
+    """Return the error of a transfer that has ``waited`` in vain, or else has been cut off."""
+    who = " or ".join(f"{kind} {node}" for node in nodes)
+    text = f"lost its connection to {who} in {purpose}; see that {kind}'s log"
+    if waited:
+        text = (
+            f"waited {waited:g} s for {who} in {purpose}; that {kind} is frozen, held up or at "
+            "another call, so see its log, or raise the timeout"
+        )
+    return PeerError(f"{kind.title()} {own} {text}.", nodes)
+
+
 class Collectives:
     """A site's transfers and collective calls."""
 
@@ -72,19 +84,18 @@ class Collectives:
         wait, told = Wait(state), state.job.elastic
         while True:
             missing = [site for site in senders if (site, tag) not in self._inbox]
-            links = state.neighbours
-            awaited = [
-                it for it, own in posted.items() if it in links and id(own) in links[it].unsent
-            ]
-            awaited += [it for it in posted if (it, tag) in self._held and it not in state.endings]
+            links, stuck = state.neighbours, state.now - max(began, state.progressed) > limit
+            awaited = [site for site, it in posted.items() if self._is_unsent(site, tag, it)]
             if state.job.elastic:
                 awaited += [it for it in missing if it in links and self._takes_part(links[it])]
                 state.drop_stalled(links[site] for site in awaited)
-                for site in {*awaited} & links.keys() if self._stuck(began, limit) else ():
+                for site in {*awaited} & links.keys() if stuck else ():
                     state.close(links[site], "is at another call")
             else:
                 awaited += missing
-                self._require(missing, posted, awaited, purpose, began, limit)
+                self._require(missing, posted, purpose)
+                if awaited and stuck:
+                    raise peer_error(state.job.kind, state.site, awaited[:1], purpose, limit)
             if not awaited:
                 break
             if not told and state.now - began > _HELD_UP:
@@ -160,39 +171,24 @@ class Collectives:
             return record.meeting == own.meeting
         return (record.meeting, record.tree) == (own.meeting, own.tree)
 
-    def _require(
-        self,
-        missing: list[int],
-        posted: Collection[int],
-        awaited: list[int],
-        purpose: str,
-        began: float,
-        limit: float,
-    ) -> None:
-        """Raise the error of a job that needs every site."""
-        state, kind = self._state, self._state.job.kind
-        for site in [*missing, *(it for it in posted if state.endings.get(it) != LEFT)]:
-            if site in state.endings or site not in state.neighbours:
-                raise PeerError(
-                    f"{state.name} lost its connection to {kind} {site} in {purpose}, which "
-                    f"{state.endings.get(site, LEFT)}; see that {kind}'s log.",
-                    [site],
-                )
-        if awaited and self._stuck(began, limit):
-            raise PeerError(
-                f"{state.name} waited {limit:g} s for {kind} {awaited[0]} in {purpose}; that "
-                f"{kind} is frozen, held up or at another call, so see its log, or raise the "
-                "timeout.",
-                awaited[:1],
-            )
+    def _is_unsent(self, site: int, tag: int, payload: Any) -> bool:
+        if (site, tag) in self._held:
+            return site not in self._state.end_reasons
+        link = self._state.neighbours.get(site)
+        return bool(link and id(payload) in link.unsent)
+
+    def _require(self, missing: list[int], posted: Collection[int], purpose: str) -> None:
+        """Raise `PeerError` if a site is lost whose payload is missing, or that was sent one."""
+        state = self._state
+        for site in [*missing, *(it for it in posted if state.end_reasons.get(it) != LEFT)]:
+            if site in state.end_reasons or site not in state.neighbours:
+                reason = state.end_reasons.get(site, LEFT)
+                raise peer_error(state.job.kind, state.site, [site], f"{purpose}, which {reason}")
 
     def _send(self, link: Link, tag: int, payload: Any) -> None:
         """In an elastic job, a payload must arrive before its sender leaves the collective call."""
         receipt = Receipt.DELIVERED if self._state.job.elastic else Receipt.COPIED
         self._state.send(link, Parcel(tag), payload, receipt)
-
-    def _stuck(self, began: float, limit: float) -> bool:
-        return self._state.now - max(began, self._state.progressed) > limit
 
     def _pop(self, site: int, tag: int) -> Any:
         payload = (queue := self._inbox[site, tag]).popleft()

@@ -53,7 +53,7 @@ class Ended(NamedTuple):
     fatal: bool = False
 
 
-class Intruded(NamedTuple):
+class WrongKey(NamedTuple):
     """Something has called with a wrong key."""
 
 
@@ -61,7 +61,7 @@ class Tick(NamedTuple):
     """Time has passed, or a batch of other events is complete."""
 
 
-Event: TypeAlias = Opened | Received | Flowing | Sent | Ended | Intruded | Tick
+Event: TypeAlias = Opened | Received | Flowing | Sent | Ended | WrongKey | Tick
 
 
 class Dial(NamedTuple):

@@ -7,12 +7,13 @@ that cannot reach each other go through a third, which both have a connection to
 import logging
 import math
 from collections import Counter
+from itertools import islice
 
 from eigengossip.core.striping import RELAYS
 from eigengossip.gossip.repair import pair
 from eigengossip.runtime.protocol import events as e
 from eigengossip.runtime.protocol import messages as m
-from eigengossip.runtime.protocol.facts import OF_THE_GOSSIP
+from eigengossip.runtime.protocol.facts import OF_THE_GOSSIP, Facts
 from eigengossip.runtime.protocol.link import Link, Phase
 from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.protocol.standing import Standing
@@ -21,7 +22,7 @@ from eigengossip.runtime.protocol.state import GRACE, State
 _FIRST_RETRY, _LAST_RETRY, _UPGRADE_RETRY = 0.1, 1.5, 30.0
 _RELAY_WAIT, _DIRECT_WAIT = 1.0, 5.0  # the seconds for relays, and for a direct call, to connect
 _GREETING_SECONDS = 30.0
-_MOST_FACTS = 8000  # that fit a message
+_MOST_FACTS = 8000
 _TAKEN = "is connected to another process that says it is site"
 
 
@@ -46,13 +47,14 @@ class Linking:
         link.phase, link.heard = Phase.GREETING, state.now
         link.round_trip, link.relay = event.round_trip, event.relay
         own = job.site, state.own.process, job.digest, job.settings, state.heartbeat.standing
-        state.send(link, m.Hello(*own, job.core.digest, job.roster) if job.core else m.Hello(*own))
+        to_join = (job.join_facts.digest, job.roster) if job.join_facts else ("", None)
+        state.send(link, m.Hello(*own, *to_join))
 
     def ended(self, link: Link, event: e.Ended) -> None:
         """Note the end of a link or of a call."""
         state, reason = self._state, event.reason
         if link.phase is Phase.DIALLING and link.relay is None:
-            state.seen[link.site] = reason
+            state.call_outcomes[link.site] = reason
         if event.fatal:
             state.disagree(f"site {link.site} {reason}.")
         if link.phase is Phase.OPEN and state.now - link.heard > 0.75 * state.job.timeout:
@@ -70,8 +72,8 @@ class Linking:
         if hello.job in job.earlier and hello.job != job.digest:
             self._refuse(link, "is still in the job before this one", "has gone on to another job")
         elif hello.job != job.digest and not other_roster:
-            facts = dict([*job.facts.items()][:_MOST_FACTS])
-            state.send(link, m.Refusal("runs another job", facts))  # The other's will end the link.
+            # The link ends when the other's facts have come.
+            state.send(link, m.Refusal("runs another job", self._first_facts()))
         elif hello.site != link.site or hello.site == job.site or hello.site >= listed:
             self._refuse(link, f"answers as site {hello.site}", "has another list of sites")
         elif not hello.standing.related(state.heartbeat.standing):
@@ -105,9 +107,9 @@ class Linking:
         crowd = max(len(own), len(theirs), state.job.addresses.count(""))
         crowd = crowd if link.site in own else state.n - 1
         state.actions.append(e.Establish(link.id, link.site, crowd))
-        state.seen.pop(link.site, None)
+        state.call_outcomes.pop(link.site, None)
         if not state.job.elastic:
-            state.endings.pop(link.site, None)
+            state.end_reasons.pop(link.site, None)
         self._failures[link.site], state.changed = 0, True
         way = "" if link.relay is None else f", through {state.job.kind} {link.relay}"
         state.log(f"has a link to {state.job.kind} {link.site}{way}")
@@ -121,10 +123,11 @@ class Linking:
         state = self._state
         if refusal.facts is not None:
             here, there = (f"on site {site}" for site in (state.site, link.site))
-            found = state.job.facts.difference(refusal.facts, here, there) or "the tensors differ"
-            if (core := state.job.core) and link.hello and link.hello.core:
-                theirs = {key: it for key, it in refusal.facts.items() if key not in OF_THE_GOSSIP}
-                found = core.without(OF_THE_GOSSIP).difference(theirs, here, there) or found
+            own, theirs = self._first_facts(), Facts(refusal.facts)
+            found = own.difference(theirs, here, there) or "the tensors differ"
+            if state.job.join_facts and link.hello and link.hello.roster:  # The gossip may differ.
+                own, theirs = own.without(OF_THE_GOSSIP), theirs.without(OF_THE_GOSSIP)
+                found = own.difference(theirs, here, there) or found
             state.disagree(f"{found}; make it the same on all.")
         if refusal.reason.startswith(_TAKEN) and not (state.neighbours or state.own.running):
             self._first_refused = self._first_refused if self.contested else state.now
@@ -142,12 +145,12 @@ class Linking:
             "sites and this one's address after it, and a topology for that many."
         )
 
-    def intruded(self) -> None:
+    def wrong_key(self) -> None:
         """Log a call with a wrong key, at most once a minute."""
         state = self._state
-        if state.now - state.intruded > 60:
+        if state.now - state.wrong_key_at > 60:
             state.log("has refused a call with a wrong key", logging.WARNING)
-            state.intruded = state.now
+            state.wrong_key_at = state.now
 
     def maintain(self) -> None:
         """Call the sites that are needed, and hang up on those that have not been for a while."""
@@ -167,10 +170,16 @@ class Linking:
             elif state.now - link.heard > _GREETING_SECONDS:
                 state.hang_up(link, e.NO_ANSWER)
 
+    def _first_facts(self) -> Facts:
+        """Return as many of the job's facts as fit a message."""
+        return Facts(islice(self._state.job.facts.items(), _MOST_FACTS))
+
     def _other_roster(self, link: Link) -> Roster | None:
         """Return the other end's roster, if the jobs may differ in that because one has grown."""
         job, hello = self._state.job, link.hello
-        if not (job.core and hello and hello.roster and hello.core == job.core.digest):
+        if not (hello and hello.roster and job.join_facts):
+            return None
+        if hello.join_digest != job.join_facts.digest:
             return None
         grown = job.roster.earlier or hello.roster.earlier
         return hello.roster if grown or len(job.addresses) != len(hello.roster.addresses) else None
@@ -179,7 +188,7 @@ class Linking:
         """Return why a site of the same job cannot be accepted just now, if it cannot."""
         state = self._state
         old, records = state.neighbours.get(hello.site), state.directory.records
-        over = not state.job.elastic and state.own.running and hello.site in state.endings
+        over = not state.job.elastic and state.own.running and hello.site in state.end_reasons
         if state.leaving or over:
             return "is still in the job before this one"
         if old:
@@ -199,9 +208,9 @@ class Linking:
             return f"runs another job, in which {found}"
         return None
 
-    def _refuse(self, link: Link, seen: str | None, reason: str) -> None:
+    def _refuse(self, link: Link, outcome: str | None, reason: str) -> None:
         self._state.send(link, m.Refusal(reason))
-        self._state.hang_up(link, seen)
+        self._state.hang_up(link, outcome)
 
     def _wanted(self) -> set[int]:
         """Return the neighbours, and if sites may be missing, those beyond the gaps."""
@@ -210,7 +219,7 @@ class Linking:
             return set()
         wanted = set(overlay.neighbours[state.site])
         if not state.job.elastic:
-            return wanted - state.endings.keys() if state.own.running else wanted
+            return wanted - state.end_reasons.keys() if state.own.running else wanted
         if state.own.running:
             records = (view.records[site] for site in view.reachable - view.present)
             rejoining = (it.site for it in records if it.running and not it.stalled)
@@ -224,7 +233,7 @@ class Linking:
         state = self._state
         needed = {it.relay for it in state.neighbours.values() if it.relay is not None}
         blocked = any(
-            state.now - since > _RELAY_WAIT and state.seen.get(site) != e.REFUSED
+            state.now - since > _RELAY_WAIT and state.call_outcomes.get(site) != e.REFUSED
             for site, since in self._missed.items()
         )
         if state.leaving or not (blocked or not state.own.address):
@@ -233,7 +242,7 @@ class Linking:
         for site in range(state.n):
             if count < RELAYS and site != state.site and state.addresses_of(site):
                 needed.add(site)
-                count += site in state.neighbours or site not in state.seen
+                count += site in state.neighbours or site not in state.call_outcomes
         return needed
 
     def _call(self, site: int, calling: set[tuple[int, bool]]) -> None:

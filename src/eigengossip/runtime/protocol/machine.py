@@ -44,7 +44,9 @@ class Protocol:
     def due(self) -> float:
         """When the next `Tick` is needed."""
         state = self.state
-        calling = state.seen or len(state.links) > len(state.neighbours) or not state.own.running
+        calling = (
+            state.call_outcomes or len(state.links) > len(state.neighbours) or not state.own.running
+        )
         beat = self._last_heartbeat + state.job.heartbeat_interval
         return min(beat, self._maintained + _MAINTENANCE_SECONDS) if calling else beat
 
@@ -56,8 +58,8 @@ class Protocol:
             self._tick()
         elif isinstance(event, e.Opened):
             self.linking.opened(event)
-        elif isinstance(event, e.Intruded):
-            self.linking.intruded()
+        elif isinstance(event, e.WrongKey):
+            self.linking.wrong_key()
         elif link := state.links.get(event.link):
             self._on_link(link, event)
         elif isinstance(event, e.Ended) and event.fatal:
@@ -207,7 +209,7 @@ class Protocol:
             case m.Leave() if state.job.elastic:
                 state.close(link, e.LEFT)
             case m.Leave():  # It may still be needed as a relay.
-                state.endings[link.site] = e.LEFT
+                state.end_reasons[link.site] = e.LEFT
 
     def _tick(self) -> None:
         state = self.state

@@ -149,7 +149,7 @@ class Membership:
     def mark_lost(self, site: int, purpose: str) -> None:
         """Note that a site is missing for some purpose, and warn or raise unless it has left."""
         state, kind = self._state, self._state.job.kind
-        link, reason = state.neighbours.get(site), state.endings.get(site, LEFT)
+        link, reason = state.neighbours.get(site), state.end_reasons.get(site, LEFT)
         if link and link.paired:
             reason = f"was silent for {state.job.suspect_timeout:g} s"
         elif not (reason == LEFT or state.job.survive or site in state.directory.view.reachable):
@@ -283,7 +283,7 @@ class Membership:
     def _settle(self, link: Link, relation: Relation) -> None:
         link.pairing.relation = relation
         if link.paired:
-            self._state.endings.pop(link.site, None)
+            self._state.end_reasons.pop(link.site, None)
             self.follow_heartbeat(link, link.heartbeat)
 
     def _report(self) -> None:

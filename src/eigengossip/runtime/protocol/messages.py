@@ -133,7 +133,7 @@ class Hello(Typed, frozen=True):
     """Each end's first message.
 
     ``job`` is a digest of all that must be the same on both. If new sites may join the job,
-    ``core`` is a digest of all that but the topology, and the roster is sent too.
+    ``join_digest`` is a digest of all that but the topology, and the roster is sent too.
     """
 
     site: Count
@@ -141,7 +141,7 @@ class Hello(Typed, frozen=True):
     job: Text
     settings: Text
     standing: Standing
-    core: Text = ""
+    join_digest: Text = ""
     roster: Roster | None = None
 
 

@@ -35,7 +35,9 @@ class Wait:
                 "same key, and open the port of each that has an address.",
                 sites,
             )
-        news = who != self._said and self._start and not state.seen.keys().isdisjoint(sites)
+        news = (
+            who != self._said and self._start and not state.call_outcomes.keys().isdisjoint(sites)
+        )
         if news or state.now > self._notice:
             self._notice, self._said = state.now + _NOTICE_SECONDS, who
             state.log(f"is waiting for {who}", self._level)
@@ -47,9 +49,9 @@ class Wait:
         if site in state.directory.view.reachable:
             return f"{who}, which is connected"
         usual = "has not answered yet" if places else "only dials out, and has not called"
-        if site not in state.seen and state.now - state.intruded < 120:
+        if site not in state.call_outcomes and state.now - state.wrong_key_at < 120:
             usual += ", unless it was the one with a wrong key"
-        return f"{who}, which {state.seen.get(site, usual)}"
+        return f"{who}, which {state.call_outcomes.get(site, usual)}"
 
 
 class Stage:

@@ -30,7 +30,7 @@ class Job:
 
     Attributes
     ----------
-    core
+    join_facts
         If sites that were not listed may join, the facts that they must share with the job.
     settings
         This site's starting hyperparameters, in words.
@@ -57,7 +57,7 @@ class Job:
     settings: str = ""
     earlier: Collection[str] = ()
     kind: str = "site"
-    core: Facts | None = None
+    join_facts: Facts | None = None
     origin: str = ""
 
     @property
@@ -107,7 +107,7 @@ class State:
         All links by their numbers, and the open ones by their sites.
     heartbeat
         What this site says of itself, with the version of its model.
-    endings, seen
+    end_reasons, call_outcomes
         Why the last open link to each site ended, and what became of the last call to it.
     disagreements, warnings
         What the training thread is yet to report: how refused sites differ, and all else.
@@ -135,8 +135,8 @@ class State:
         self.heartbeat = m.Heartbeat(standing, frozenset([job.site]))
         self.links: dict[int, Link] = {}
         self.neighbours: dict[int, Link] = {}
-        self.endings: dict[int, str] = {}
-        self.seen: dict[int, str] = {}
+        self.end_reasons: dict[int, str] = {}
+        self.call_outcomes: dict[int, str] = {}
         self.disagreements: list[str] = []
         self.reported: set[str] = set()
         self.warnings: list[str] = []
@@ -144,7 +144,7 @@ class State:
         self.positions = defaultdict[str, dict[int, int]](dict)
         self.actions: list[Action] = []
         self.deadline = math.inf
-        self.resumed = self.woke = self.intruded = -math.inf
+        self.resumed = self.woke = self.wrong_key_at = -math.inf
         self.changed, self.leaving, self.cut_off = True, False, False
 
     @property
@@ -209,7 +209,7 @@ class State:
     def grow(self, roster: Roster) -> None:
         """Merge another roster into this site's, and tell the neighbours of any change."""
         own = self.job.roster
-        if not self.job.core or (merged := own.merged(roster)) == own:
+        if not self.job.join_facts or (merged := own.merged(roster)) == own:
             return
         self.job, self.changed = replace(self.job, roster=merged), True
         self.directory.use_overlay(self.job.overlay)
@@ -239,7 +239,7 @@ class State:
     def hang_up(self, link: Link, outcome: str | None) -> None:
         """End a link that has not opened, and note what has become of the call."""
         if outcome and 0 <= link.site < self.n:
-            self.seen[link.site] = outcome
+            self.call_outcomes[link.site] = outcome
         self.close(link)
 
     def refuse_lineage(self, link: Link, theirs: Standing) -> None:
@@ -264,9 +264,9 @@ class State:
             del self.neighbours[link.site]
             self.log(f"has lost its link to {self.job.kind} {link.site}, which {reason}")
             if link.paired:
-                self.endings[link.site] = reason
+                self.end_reasons[link.site] = reason
             elif not self.job.elastic:
-                self.endings.setdefault(link.site, reason)
+                self.end_reasons.setdefault(link.site, reason)
         link.phase, self.changed = Phase.ENDED, True
         link.unsent.clear()
         link.reset()

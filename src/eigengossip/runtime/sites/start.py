@@ -88,8 +88,8 @@ def job_of(
     job = Job(place.sites.own, roster, facts, timeout, **policy)
     job = replace(job, earlier=tuple(_EARLIER_JOBS), kind="rank" if place.listener else "site")
     if gossip and job.survive and job.kind == "site" and roster.document:  # New sites may join.
-        job = replace(job, core=(core := facts.without(OF_THE_GOSSIP)))
-        core.state("the topology", gossip.name, gossip.steps.count, gossip.local_steps)
+        job = replace(job, join_facts=(shared := facts.without(OF_THE_GOSSIP)))
+        shared.state("the topology", gossip.name, gossip.steps.count, gossip.local_steps)
     return job
 
 

@@ -20,6 +20,7 @@ from torch.distributed.distributed_c10d import _get_process_group_store
 
 from eigengossip.core.tensors import CPU, empty
 from eigengossip.runtime.errors import PeerError
+from eigengossip.runtime.protocol.collectives import peer_error
 from eigengossip.runtime.termination import Termination
 
 T = TypeVar("T")
@@ -259,15 +260,7 @@ class Peers:
 
     def fault(self, transfer: Transfer, ranks: list[int], *, late: bool) -> PeerError:
         """Return the error that blames some ranks for a transfer."""
-        who = " or ".join(f"{self.kind} {rank}" for rank in ranks)
-        if late:
-            text = (
-                f"waited {self.timeout:g} s for {who} in {transfer.purpose}; that {self.kind} is "
-                "frozen, held up or at another call, so see its log, or raise the timeout"
-            )
-        else:
-            text = f"lost its connection to {who} in {transfer.purpose}; see that {self.kind}'s log"
-        return PeerError(f"{self.kind.title()} {self.rank} {text}.", ranks)
+        return peer_error(self.kind, self.rank, ranks, transfer.purpose, self.timeout * late)
 
     def start(self, tensor: Tensor, rank: int, tag: int, *, sending: bool) -> dist.Work:
         """Start one operation on Gloo. It raises RuntimeError if the connection has closed."""

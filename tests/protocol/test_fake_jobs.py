@@ -134,18 +134,18 @@ def test_no_model_is_taken_from_a_part_that_has_merged_with_this_one_meanwhile()
     assert [site.site for site, *_ in Case(12628).run().taken] == [3]
 
 
-def test_a_site_that_joins_as_a_meeting_begins_does_not_lead_a_second():
+def test_a_site_that_joins_as_a_collective_call_begins_does_not_lead_a_second():
     assert [len(site.result) for site in Case(99171).run().sites] == [4] * 4
 
 
-def test_a_site_in_a_meeting_pairs_before_its_first_step_and_awaits_one_whose_record_is_late():
+def test_a_site_in_a_collective_call_pairs_before_its_first_step_and_awaits_a_late_record():
     case = Case(0, 2, faults=0, graph="line", seconds=10, listening=range(2))
     case.least, case.step = 2, 100.0  # So they stay before their first step.
     case.network.run(3)
     protocol = case.network.processes[0].protocol
     link = protocol.state.neighbours[1]
-    protocol.state.publish(meeting=1, purpose="an evaluation", tree=((1, 0),))
+    protocol.state.publish(collective=1, purpose="an evaluation", tree=((1, 0),))
     assert next(protocol.collectives.fetch(1, {}, [1], "an evaluation", 100)) is None
     link.reset(link.pairing.incarnations)
     protocol.membership.review()
-    assert (link.pairing.relation, bool(link.pairing.claim)) == (Relation.UNDECIDED, True)
+    assert (link.pairing.relation, bool(link.pairing.request)) == (Relation.UNDECIDED, True)

@@ -130,7 +130,7 @@ class Collectives:
         for site in range(state.n) if state.own.running else ():
             if site not in state.directory.view.present:
                 self._membership.mark_lost(site, purpose)
-        return state.own.meeting, state.own.tree or ()
+        return state.own.collective, state.own.tree or ()
 
     def leave_collective(self) -> None:
         """End a collective call, and drop the payloads of those who were too late for it."""
@@ -144,32 +144,36 @@ class Collectives:
         unpaired = () if alone or not own.running else view.reachable - view.present
         records = (view.records[site] for site in unpaired)
         rejoining = [it for it in records if it.running or it.stage == READY]
-        number = max([own.meeting + (not own.waits), *(it.meeting for it in others if it.waits)])
-        absent = [it.site for it in others if it.meeting < number or not it.waits]
+        number = max(
+            [own.collective + (not own.waits), *(it.collective for it in others if it.waits)]
+        )
+        absent = [it.site for it in others if it.collective < number or not it.waits]
         absent += [it.site for it in rejoining if not it.stalled]
         tree = None
-        if begun := [it for it in others if it.meeting >= number and not it.waits]:
-            trees = (it.tree for it in begun if it.meeting == number and it.tree)
-            tree = next((it for it in trees if any(own.site in link for link in it)), ())
-            number = number if tree else max(it.meeting for it in begun)
+        if begun := [it for it in others if it.collective >= number and not it.waits]:
+            trees = (it.tree for it in begun if it.collective == number and it.tree)
+            tree = next((it for it in trees if any(own.site in edge for edge in it)), ())
+            number = number if tree else max(it.collective for it in begun)
         elif absent:
             wait.check(absent)
         elif all(it.site > own.site for it in others):
             tree = tuple(view.tree({it.site for it in others if it.purpose == purpose}).items())
-        state.publish(meeting=number, purpose=purpose, tree=tree)
+        state.publish(collective=number, purpose=purpose, tree=tree)
         return tree is not None
 
     def _takes_part(self, link: Link) -> bool:
         own, record = self._state.own, link.record
         if not (link.paired and record):
             return False
-        if record.meeting < own.meeting:  # The tree has come by a quicker way than its record.
+        if (
+            record.collective < own.collective
+        ):  # The tree has come by a quicker way than its record.
             return True
         if not record.purpose:
             return False
         if record.waits:
-            return record.meeting == own.meeting
-        return (record.meeting, record.tree) == (own.meeting, own.tree)
+            return record.collective == own.collective
+        return (record.collective, record.tree) == (own.collective, own.tree)
 
     def _is_unsent(self, site: int, tag: int, payload: Any) -> bool:
         if (site, tag) in self._held:

@@ -14,7 +14,7 @@ _ANSWER_SECONDS = 3.0  # for all sites to answer a poll
 _REFRESH_SECONDS = 30.0  # so that something is known of a site that has been lost
 
 
-class Inquiries:
+class Polls:
     """Polls the sites, and reports.
 
     Attributes

@@ -62,7 +62,7 @@ class Pairing:
     ----------
     incarnations
         Those of this site's model and of the other's.
-    claim
+    request
         What the lower of the two has last asked.
     exchanges, offers
         This site's exchanges that have not been collected, and the other's offers that met none.
@@ -74,7 +74,7 @@ class Pairing:
 
     incarnations: m.Incarnations = (0, 0)
     relation: Relation = Relation.UNDECIDED
-    claim: m.Claim | None = None
+    request: m.Claim | None = None
     exchanges: dict[m.Key, LinkExchange] = field(default_factory=dict)
     offers: dict[tuple[m.Key, int], tuple[m.Offer, Any]] = field(default_factory=dict)
     mixed: list[int] = field(default_factory=list)

@@ -85,7 +85,7 @@ class Linking:
             if job.site > link.site:
                 state.send(link, m.Welcome())
 
-    def welcome(self, link: Link) -> None:
+    def accept(self, link: Link) -> None:
         """Open a link, unless this is the lower site and has a better one."""
         state, old = self._state, self._state.neighbours.get(link.site)
         if state.site < link.site:

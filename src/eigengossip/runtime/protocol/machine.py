@@ -9,7 +9,7 @@ from eigengossip.runtime.protocol import messages as m
 from eigengossip.runtime.protocol.collectives import Collectives
 from eigengossip.runtime.protocol.events import Call
 from eigengossip.runtime.protocol.exchanges import Exchanges
-from eigengossip.runtime.protocol.inquiries import Inquiries
+from eigengossip.runtime.protocol.inquiries import Polls
 from eigengossip.runtime.protocol.link import Link, Phase
 from eigengossip.runtime.protocol.linking import Linking
 from eigengossip.runtime.protocol.membership import Membership
@@ -37,7 +37,7 @@ class Protocol:
         self.membership = Membership(state)
         self.exchanges = Exchanges(state, self.membership)
         self.collectives = Collectives(state, self.membership)
-        self.inquiries, self.positions = Inquiries(state), Positions(state)
+        self.inquiries, self.positions = Polls(state), Positions(state)
         self._last_heartbeat = self._maintained = now
 
     @property
@@ -114,7 +114,9 @@ class Protocol:
             """Elastic sites can find another relay, except in the middle of a collective call."""
             records = [it.record for it in links if it.record]
             if state.job.elastic:
-                records = [it for it in records if it.purpose and it.meeting <= state.own.meeting]
+                records = [
+                    it for it in records if it.purpose and it.collective <= state.own.collective
+                ]
             return any(state.site in it.relayed.values() for it in records)
 
         state.leaving = True
@@ -157,7 +159,7 @@ class Protocol:
         elif isinstance(event.message, m.Hello) and link.phase is Phase.GREETING:
             self.linking.hello(link, event.message)
         elif isinstance(event.message, m.Welcome) and link.phase is Phase.ACCEPTING:
-            self.linking.welcome(link)
+            self.linking.accept(link)
         elif isinstance(event.message, m.Inquiry) and link.phase is Phase.GREETING:
             self.inquiries.asked(link)
         elif isinstance(event.message, m.Refusal):
@@ -198,9 +200,9 @@ class Protocol:
             case m.Drawn():
                 self.positions.advance(message.data, message.lanes, link)
             case m.Claim():
-                link.pairing.claim, state.changed = message, True
+                link.pairing.request, state.changed = message, True
             case m.Verdict():
-                self.membership.verdict(link, message)
+                self.membership.reply(link, message)
                 state.changed = True
             case m.StateRequest():
                 link.requested = True

@@ -187,11 +187,11 @@ class Membership:
             record, undecided = link.record, link.pairing.relation is Relation.UNDECIDED
             able = record and record.stage == own.stage and not record.stalled
             if undecided and able and link.heartbeat.finite:
-                (self._claim if state.site < link.site else self._decide)(link)
+                (self._ask_to_pair if state.site < link.site else self._decide)(link)
 
-    def verdict(self, link: Link, verdict: m.Verdict) -> None:
+    def reply(self, link: Link, reply: m.Verdict) -> None:
         """Take up the higher site's decision."""
-        self._settle(link, Relation.PAIRED if verdict.paired else Relation.AHEAD)
+        self._settle(link, Relation.PAIRED if reply.paired else Relation.AHEAD)
 
     def attend(self, done: Callable[[], bool] = lambda: True) -> Call[None]:
         """Between two steps, send and take models as need be, until ``done``."""
@@ -214,8 +214,8 @@ class Membership:
         state, own = self._state, self._state.own
         recent = frozenset([own.incarnation, *self._recent()])
         tensors, payload = (tensors, payload) if state.heartbeat.finite else (None, None)
-        meeting = own.meeting - own.waits
-        message = m.StateTransfer(tensors, self.standing, own.incarnation, recent, meeting)
+        collective = own.collective - own.waits
+        message = m.StateTransfer(tensors, self.standing, own.incarnation, recent, collective)
         for link in state.neighbours.values():
             if link.requested:
                 link.requested = False
@@ -242,7 +242,7 @@ class Membership:
         )
         self._majority_until = state.now + GRACE if theirs.majority else -math.inf
         self.advertise(turns=link.heartbeat.turns)
-        state.publish(meeting=message.meeting)
+        state.publish(collective=message.collective)
         if link.running:
             self._behind = True
             self.taken_at = None if state.own.running else link.heartbeat.turns
@@ -257,20 +257,20 @@ class Membership:
         assert link.record
         return not self._recent().isdisjoint([link.record.incarnation, link.record.parent])
 
-    def _claim(self, link: Link) -> None:
+    def _ask_to_pair(self, link: Link) -> None:
         state, pairing = self._state, link.pairing
-        if (claim := m.Claim(pairing.incarnations, self._knows(link))) != pairing.claim:
-            pairing.claim = claim
+        if (request := m.Claim(pairing.incarnations, self._knows(link))) != pairing.request:
+            pairing.request = request
             state.flood()
             state.beat([link])
-            state.send(link, claim)
+            state.send(link, request)
 
     def _decide(self, link: Link) -> None:
         state, pairing = self._state, link.pairing
         own, theirs = self.standing, link.heartbeat.standing
-        if pairing.claim is None:
+        if pairing.request is None:
             return
-        known = pairing.claim.knows and self._knows(link)
+        known = pairing.request.knows and self._knows(link)
         if not (known or own.related(theirs)):
             state.refuse_lineage(link, theirs)
         elif not (paired := known or own.fits(theirs)) and theirs.prevails(own):

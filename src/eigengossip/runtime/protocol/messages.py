@@ -89,7 +89,7 @@ class Record(Struct, frozen=True, array_like=True):
         The incarnations with which it exchanges.
     stage, running, stalled
         How far its start has come, whether that is over, and whether it has not stepped for long.
-    meeting, purpose, tree
+    collective, purpose, tree
         The number of its latest collective call, what that is for while it lasts, and the pairs of
         child and parent among those who take part, once they are known.
     notes, unlike
@@ -113,7 +113,7 @@ class Record(Struct, frozen=True, array_like=True):
     stage: Count = 0
     running: bool = False
     stalled: bool = False
-    meeting: Count = 0
+    collective: Count = 0
     purpose: Text = ""
     tree: tuple[tuple[Count, Count], ...] | None = None
     notes: dict[Text, Sample] = {}
@@ -242,7 +242,7 @@ class StateTransfer(Typed, frozen=True):
     standing: Standing
     incarnation: Count
     recent: frozenset[Count]
-    meeting: Count
+    collective: Count
 
 
 class Offer(Typed, frozen=True):

@@ -68,10 +68,8 @@ class JobStatus:
 def job_status(report: Report) -> JobStatus:
     """Work out what a report says."""
     roster, records = report.roster, {it.site: it for it in report.records}
-    overlay, gossip = (
-        Overlay(len(roster.addresses), roster.links),
-        roster.document and roster.gossip(),
-    )
+    overlay = Overlay(len(roster.addresses), roster.links)
+    gossip = roster.document and roster.gossip()
     reachable = MembershipView(records, report.site, overlay).reachable
     # The site that was asked may be on its way in, and not yet a part of the job.
     views = (
@@ -88,12 +86,12 @@ def job_status(report: Report) -> JobStatus:
     links = tuple(_link(records[a], records[b]) for a, b in sorted(used) if {a, b} <= present)
     gap, gain, exact = math.nan, math.nan, False
     if gossip:
-        standing = _repaired(gossip, view) if report.elastic else gossip
-        found = analyze(standing)
+        current = _repaired(gossip, view) if report.elastic else gossip
+        found = analyze(current)
         gap, gain = (
             math.nan if it is None else it for it in (found.spectral_gap, found.noise_gain)
         )
-        drawn = standing is not gossip and gossip.schedule.period is None
+        drawn = current is not gossip and gossip.schedule.period is None
         exact = not (drawn or found.spectral_gap_error or found.noise_gain_error)
     cures = {site: (it.vitals or _UNKNOWN).cure for site, it in records.items()}
     said = tuple(findings(sites, links, cures, by_clock=report.by_clock))

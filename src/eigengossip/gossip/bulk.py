@@ -9,12 +9,12 @@ from scipy import sparse
 
 from eigengossip.core.arrays import Array
 from eigengossip.gossip.mixing import Mixing
-from eigengossip.gossip.schedules import Degrees, Schedule
+from eigengossip.gossip.schedules import Static
 from eigengossip.spectral.spectrum import ClosedForm, Spectrum
 
 
 @dataclass(frozen=True, eq=False)
-class Bulk(Schedule):
+class Bulk(Static):
     """``W = lambda I + (1 - lambda) 11'/n + (lambda_2 - lambda) vv'``, on a complete network.
 
     Attributes
@@ -29,25 +29,13 @@ class Bulk(Schedule):
     bulk_rate: float
     mode: Array
 
-    @property
-    def period(self) -> int:
-        """One matrix."""
-        return 1
-
-    def mixing(self, t: int, seed: int) -> Mixing:
-        """Return the one matrix, as a multiple of the identity plus rank two."""
-        return self._mixing
-
     @cached_property
     def _mixing(self) -> Mixing:
+        """A multiple of the identity plus rank two."""
         n = self.network.n
         left = np.column_stack([np.ones(n), self.mode])
         right = left * [self.bulk_rate / n, self.bulk_rate - self.slowest_rate]
         return Mixing((1 - self.bulk_rate) * sparse.eye_array(n, format="csr"), left, right)
-
-    def degrees(self) -> Degrees:
-        """Count a message from every node to every other."""
-        return Degrees(float(self.network.max_degree), self.network.max_degree)
 
     @property
     def closed_form(self) -> ClosedForm:

@@ -14,14 +14,7 @@ from eigengossip.gossip.schedules import Degrees, Schedule, Shifts
 
 
 @dataclass(frozen=True, eq=False)
-class _Random(Schedule):
-    @property
-    def period(self) -> None:
-        """Nothing repeats."""
-
-
-@dataclass(frozen=True, eq=False)
-class RandomLinks(_Random):
+class RandomLinks(Schedule):
     """Groups of links that are switched on independently of each other.
 
     The weight of a link that is off returns to the diagonal at both ends.
@@ -62,7 +55,7 @@ class RandomLinks(_Random):
 
 
 @dataclass(frozen=True, eq=False)
-class RandomMatching(_Random):
+class RandomMatching(Schedule):
     """Nodes pair up uniformly at random and average. If ``n`` is odd, one sits out."""
 
     def mixing(self, t: int, seed: int) -> Mixing:
@@ -78,7 +71,7 @@ class RandomMatching(_Random):
 
 
 @dataclass(frozen=True, eq=False)
-class EquiDyn(_Random):
+class EquiDyn(Schedule):
     """One peer a step, at an offset drawn from ``1 .. n - 1`` (Song et al., 2022).
 
     If directed, node ``i`` hears from ``i + offset``. If not, a walk from a random node pairs

@@ -1,4 +1,4 @@
-"""Fixed schedules: one mixing matrix, or several in turn."""
+"""Schedules, and those that repeat: one mixing matrix, or several in turn."""
 
 import math
 from abc import ABC, abstractmethod
@@ -37,13 +37,13 @@ class Schedule(ABC):
         """Return the matrix of step ``t``."""
 
     @property
-    @abstractmethod
     def period(self) -> int | None:
-        """The number of matrices that repeat, or None if they are random."""
+        """The number of matrices that repeat, or None if they do not."""
+        return None
 
-    @abstractmethod
     def degrees(self) -> Degrees:
-        """Count the messages."""
+        """Count the messages, which by default are one each way on every link."""
+        return Degrees(2 * self.network.link_count / self.network.n, self.network.max_degree)
 
     @property
     def symmetric(self) -> bool:
@@ -70,20 +70,25 @@ class Schedule(ABC):
         return None
 
 
-@dataclass(frozen=True, eq=False)
-class Uniform(Schedule):
-    """The same weight on every link."""
+class Static(Schedule):
+    """One matrix, which is built when it is first needed."""
 
-    weight: float
-
-    @property
-    def period(self) -> int:
-        """One matrix."""
-        return 1
+    period = 1
 
     def mixing(self, t: int, seed: int) -> Mixing:
         """Return the one matrix."""
         return self._mixing
+
+    @property
+    @abstractmethod
+    def _mixing(self) -> Mixing: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Uniform(Static):
+    """The same weight on every link."""
+
+    weight: float
 
     @cached_property
     def _mixing(self) -> Mixing:
@@ -91,10 +96,6 @@ class Uniform(Schedule):
         if self.network.complete and n > 3:
             return Mixing.averaging(n, n * self.weight)
         return Mixing.from_links(n, self.network.links, self.weight)
-
-    def degrees(self) -> Degrees:
-        """Count two messages for each link."""
-        return Degrees(2 * self.network.link_count / self.network.n, self.network.max_degree)
 
     @property
     def closed_form(self) -> ClosedForm | None:

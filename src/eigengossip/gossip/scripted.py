@@ -28,11 +28,6 @@ class Scripted(Schedule):
         """Return the schedule, on as many nodes as its first step has."""
         return cls(graphs.complete(build(function(0)).n), function, build)
 
-    @property
-    def period(self) -> None:
-        """It is not known to repeat."""
-        return None
-
     def mixing(self, t: int, seed: int) -> Mixing:
         """Return the matrix of step ``t``, which must be of the kind of the first ones."""
         if t < _SAMPLE:

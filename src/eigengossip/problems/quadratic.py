@@ -26,10 +26,8 @@ class Quadratic:
     heterogeneity: float
     squared_distance: float
 
-    @property
-    def notes(self) -> tuple[str, ...]:
-        """Nothing is assumed."""
-        return ()
+    notes = ()
+    side_by_side = True  # The arithmetic releases the GIL.
 
     def curvatures(self) -> Array:
         """Return the diagonal of H."""
@@ -44,11 +42,6 @@ class Quadratic:
         pulls = draws.normal(seed, Purpose.HETEROGENEITY, *np.ogrid[:n, : self.dimension])
         pulls -= pulls.mean(axis=0)
         return pulls * (self.heterogeneity * math.sqrt(n) / (np.linalg.norm(pulls) or 1))
-
-    @property
-    def side_by_side(self) -> bool:
-        """The arithmetic releases the GIL."""
-        return True
 
     def identity(self) -> Any:
         """Return the constants."""
@@ -71,7 +64,7 @@ class Quadratic:
         return n * self.dimension, 10 * n * self.dimension
 
     def task(self, n: int, seed: int, batch_size: int, dtype: np.dtype[Any]) -> "QuadraticTask":
-        """Draw the nodes' pulls."""
+        """Draw the nodes' ``c_i``."""
         return QuadraticTask(self, self.pulls(n, seed), seed, batch_size, dtype)
 
 

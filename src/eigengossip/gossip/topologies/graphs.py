@@ -1,6 +1,7 @@
 """The standard undirected networks."""
 
 import math
+import random
 from collections.abc import Sequence
 from functools import partial, reduce
 
@@ -11,7 +12,7 @@ from eigengossip.core.limits import number, require_memory, whole
 from eigengossip.gossip.network import Network
 from eigengossip.spectral import spectrum
 
-_NETWORKX_BYTES = 600  # for each node and each link, while NetworkX draws a graph
+_DRAWING_BYTES = 600  # for each node and each link, while a random graph is drawn
 
 
 def circulant(n: int, offsets: Sequence[int]) -> Network:
@@ -131,7 +132,7 @@ def regular(n: int, degree: int = 4, seed: int = 0) -> Network:
             f"No graph on {n} nodes has degree {degree} everywhere; "
             "choose a degree below the node count, and make one of the two even."
         )
-    _require_networkx_memory(n, n * degree / 2)
+    _require_memory_to_draw(n, n * degree / 2)
     if 2 * degree > n:  # NetworkX retries for ever when few pairs are left unlinked.
         graph = nx.complement(nx.random_regular_graph(n - 1 - degree, n, seed=seed))
     else:
@@ -144,15 +145,16 @@ def geometric(n: int, radius: float | None = None, seed: int = 0) -> Network:
 
     The default radius, ``sqrt(2 ln(n) / (pi n))``, usually gives a connected graph.
     """
-    import networkx as nx
+    from scipy.spatial import KDTree
 
     if radius is None:
         radius = math.sqrt(2 * math.log(n) / (math.pi * n))
-    _require_networkx_memory(n, n * n / 2 * min(1, math.pi * number("radius", radius) ** 2))
-    graph = nx.random_geometric_graph(n, radius, seed=seed)
-    return Network.from_links(n, np.fromiter(graph.edges, (np.int64, 2)))
+    _require_memory_to_draw(n, n * n / 2 * min(1, math.pi * number("radius", radius) ** 2))
+    draw = random.Random(seed).random
+    points = KDTree([(draw(), draw()) for _ in range(n)])
+    return Network.from_links(n, points.query_pairs(radius, output_type="ndarray"))
 
 
-def _require_networkx_memory(n: int, links: float) -> None:
+def _require_memory_to_draw(n: int, links: float) -> None:
     job = f"Drawing about {links:,.0f} links between {n:,} nodes"
-    require_memory(_NETWORKX_BYTES * (n + links), job, "use a smaller topology")
+    require_memory(_DRAWING_BYTES * (n + links), job, "use a smaller topology")

@@ -27,10 +27,10 @@ def spooled(sizes: Sequence[int], *, reserve: bool = True) -> list[Array]:
                 os.posix_fallocate(file.fileno(), 0, starts[-1] + 1)
             elif shutil.disk_usage(tempfile.gettempdir()).free < 2 * starts[-1]:
                 raise OSError
-            room: Array = np.memmap(file, np.uint8, "w+", shape=starts[-1] + 1)
+            memory: Array = np.memmap(file, np.uint8, "w+", shape=starts[-1] + 1)
     except OSError:
-        room = np.empty(starts[-1], np.uint8)
-    return [room[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+        memory = np.empty(starts[-1], np.uint8)
+    return [memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]
 
 
 def page_out(address: int, size: int) -> None:

@@ -46,18 +46,6 @@ def precision(dtype: np.dtype[Any]) -> torch.dtype:
     return getattr(torch, dtype.name)
 
 
-def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return zeros. On a CPU they are NumPy's, which asks for huge pages and so sweeps faster."""
-    if device.type != "cpu":
-        return torch.zeros(shape, dtype=dtype, device=device)
-    room = aligned_zeros((math.prod(shape) * dtype.itemsize,), np.dtype(np.uint8))
-    return (
-        torch.from_numpy(room).view(dtype).view(shape)
-        if len(room)
-        else torch.empty(shape, dtype=dtype)
-    )
-
-
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return memory. On a CPU a large block is NumPy's, which glibc can use again once it is free.
 
@@ -89,8 +77,11 @@ def on_host(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def zeros_like(tensor: Tensor) -> Tensor:
-    """Return `zeros` of a tensor's kind."""
-    return zeros(tensor.shape, tensor.dtype, tensor.device)
+    """Return zeros. On a CPU they are NumPy's, which asks for huge pages and so is read faster."""
+    if tensor.device.type != "cpu" or not tensor.numel():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    raw = aligned_zeros((tensor.numel() * tensor.dtype.itemsize,), np.uint8)
+    return torch.from_numpy(raw).view(tensor.dtype).view(tensor.shape)
 
 
 def uniform(keys: Tensor, like: Tensor) -> Tensor:

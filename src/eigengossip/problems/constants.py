@@ -165,7 +165,7 @@ def _of_data(problem: LinearProblem, nodes: int, batch_size: int, seed: int) -> 
         shares = problem.partition.split(problem.dataset.train.targets, nodes, seed)
         holdings = [shares.of(node) for node in range(nodes)]
     ridge, l2, start = problem.model == "ridge", problem.l2, np.zeros(problem.shape)
-    bend = 1.0 if ridge else 0.5  # the most that the loss curves in its outputs
+    curvature = 1.0 if ridge else 0.5  # the most that the loss curves in its outputs
     longest = max(float(np.vecdot(rows, rows).max()) for rows, _ in optimum.blocks(problem))
     flattest, steepest = np.transpose([_curvature_range(problem, held) for held in holdings])
 
@@ -192,12 +192,12 @@ def _of_data(problem: LinearProblem, nodes: int, batch_size: int, seed: int) -> 
     if len(holdings) == 1:
         basis |= {"heterogeneity": "exact", "peak_heterogeneity": "exact"}
     return Constants(
-        smoothness=bend * longest + l2,
+        smoothness=curvature * longest + l2,
         strong_convexity=(float(flattest.min()) if ridge else 0.0) + l2,
         noise=last.noise,
         heterogeneity=last.heterogeneity,
         squared_distance=distance,
-        node_smoothness=bend * float(steepest.max()) + l2,
+        node_smoothness=curvature * float(steepest.max()) + l2,
         peak_noise=max(first.noise, last.noise),
         peak_heterogeneity=max(first.heterogeneity, last.heterogeneity),
         initial_excess=excess,

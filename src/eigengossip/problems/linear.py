@@ -24,7 +24,6 @@ from eigengossip.problems.task import DIVERGED, split_sample
 if TYPE_CHECKING:
     from eigengossip.problems.tiles import Design
 
-_LOSS_BLOCK = 4096  # examples whose outputs fit the cache
 _QUICK_SAMPLE = 4096  # examples
 _DRAWN_AHEAD = 2**14  # examples, as a draw of few costs as much as a small round
 _NODE_LOSS_PAIRS = 4096  # pairs of a node and an example
@@ -36,6 +35,8 @@ class LinearProblem(LinearModel):
 
     _designs: dict[np.dtype[Any], tuple["Design", "Design"]] = field(default_factory=dict)
 
+    side_by_side = True  # The arithmetic releases the GIL.
+
     @property
     def notes(self) -> tuple[str, ...]:
         """What was assumed about the data."""
@@ -45,22 +46,6 @@ class LinearProblem(LinearModel):
     def layout(self) -> Layout:
         """That of a model, which is one matrix."""
         return Layout.of({"weight": self.shape})
-
-    def designs(self, dtype: np.dtype[Any]) -> tuple["Design", "Design"]:
-        """Return the training and test data in this precision. All nodes and runs share them."""
-        from eigengossip.problems.tiles import Design
-
-        if dtype not in self._designs:
-            self._designs[dtype] = (
-                Design(self.dataset.train, dtype),
-                Design(self.dataset.test, dtype),
-            )
-        return self._designs[dtype]
-
-    @property
-    def side_by_side(self) -> bool:
-        """The arithmetic releases the GIL."""
-        return True
 
     def identity(self) -> Any:
         """Return the model, the examples and the partition."""
@@ -96,9 +81,14 @@ class LinearProblem(LinearModel):
         return n * outputs * (features + 64), n * batch_size * (features + 64 + 8 * outputs)
 
     def task(self, n: int, seed: int, batch_size: int, dtype: np.dtype[Any]) -> "LinearTask":
-        """Partition the training examples among the nodes."""
-        shares = self.partition.split(self.dataset.train.targets, n, seed)
-        return LinearTask(self, *self.designs(dtype), shares, seed, batch_size)
+        """Partition the training examples among the nodes. All runs share the laid-out data."""
+        from eigengossip.problems.tiles import Design
+
+        data = self.dataset
+        shares = self.partition.split(data.train.targets, n, seed)
+        if dtype not in self._designs:
+            self._designs[dtype] = Design(data.train, dtype), Design(data.test, dtype)
+        return LinearTask(self, *self._designs[dtype], shares, seed, batch_size)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LinearProblem, (self.model, self.dataset, self.l2, self.partition)
@@ -151,9 +141,8 @@ class LinearTask:
         if self.shares.scales is not None:
             shares *= self.shares.scales[:, None, None]
         # A stack of matrix products of inner size 1 is four times slower than broadcasting.
-        gradients = (shares * features if self.batch_size == 1 else shares @ features).reshape(
-            x.shape
-        )
+        products = shares * features if self.batch_size == 1 else shares @ features
+        gradients = products.reshape(x.shape)
         return gradients + problem.l2 * x if problem.l2 else gradients
 
     def evaluate(self, x: Array) -> Metrics:
@@ -169,7 +158,7 @@ class LinearTask:
         """
         problem = self.problem
         model, consensus_error, shifts = self._spread(tiles)
-        outputs = self._outputs(self.train, model)
+        outputs = self.train.outputs(model)
         centre = outputs.take(self._sample, axis=1).astype(float)
         moved = centre + np.moveaxis(shifts, -1, 0)
         excess = problem.potential(moved, 0) - problem.potential(centre, 0)
@@ -179,34 +168,30 @@ class LinearTask:
         node_loss = train_loss + max(float(excess.mean()), 0.0) + problem.l2 / 2 * consensus_error
         if not problem.dataset.has_test:
             return Metrics(train_loss, node_loss, consensus_error, math.nan)
-        outputs, targets = self._outputs(self.test, model), problem.dataset.test.targets
+        outputs, targets = self.test.outputs(model), problem.dataset.test.targets
         accuracy = math.nan
         if problem.dataset.classes:
             accuracy = float(np.mean(outputs.argmax(axis=0) == targets))
-        test_loss = self._loss(outputs, targets)
+        test_loss = float(problem.losses(outputs, targets).mean(dtype=float))
         return Metrics(train_loss, node_loss, consensus_error, accuracy, test_loss)
 
     def loss(self, model: Array, outputs: Array | None = None) -> float:
         """Return the train loss of one model, whose outputs may be known."""
         problem = self.problem
-        outputs = self._outputs(self.train, model) if outputs is None else outputs
-        loss = self._loss(outputs, problem.dataset.train.targets, problem.weights)
-        return loss + problem.l2 / 2 * float(np.square(model, dtype=float).sum())
+        outputs = self.train.outputs(model) if outputs is None else outputs
+        losses = problem.losses(outputs, problem.dataset.train.targets).astype(float)
+        penalty = problem.l2 / 2 * np.square(model, dtype=float).sum()
+        return float(np.average(losses, weights=problem.weights) + penalty)
 
     def evaluate_quickly(self, state: dict[str, Array], metric: str) -> float:
         """Score each node on its part of the sample."""
-        problem, x = self.problem, state["x"]
+        problem, data, x = self.problem, self.problem.dataset, state["x"]
         design = self.train if metric == "node_loss" else self.test
         examples = split_sample(len(design.table), self.n, _QUICK_SAMPLE)
         outputs = x.reshape(self.n, *problem.shape) @ design.rows(examples).mT
         if metric == "test_accuracy":
-            return float(np.mean(outputs.argmax(1) == problem.dataset.test.targets[examples]))
-        targets = problem.targets(examples, x.dtype).mT
-        losses = (
-            problem.potential(outputs - targets, 1)
-            if problem.model == "ridge"
-            else problem.potential(outputs, 1) - (outputs * targets).sum(1)
-        )
+            return float(np.mean(outputs.argmax(1) == data.test.targets[examples]))
+        losses = problem.losses(outputs.swapaxes(0, 1), data.train.targets[examples])
         return float(losses.mean()) + problem.l2 / 2 * float(np.vdot(x, x)) / self.n
 
     def gradient_norm(self, state: dict[str, Array]) -> float:
@@ -221,10 +206,9 @@ class LinearTask:
             raise ValueError("it needs classes and a test set")
         hits = 0
         for block in self.test.blocks():
-            outputs = (self.test.rows(block) @ models.T).reshape(
-                -1, len(state["x"]), len(data.classes)
-            )
-            hits += int((outputs.argmax(axis=2) == data.test.targets[block, None]).sum())
+            outputs = self.test.rows(block) @ models.T
+            guesses = outputs.reshape(len(outputs), -1, len(data.classes)).argmax(axis=2)
+            hits += int((guesses == data.test.targets[block, None]).sum())
         return hits / len(data.test) / len(state["x"])
 
     def distance_to_optimum(self, state: dict[str, Array]) -> float:
@@ -235,10 +219,9 @@ class LinearTask:
 
     def loss_ceiling(self) -> float:
         """Scale the ceiling to the loss at the start."""
-        targets = self.problem.dataset.train.targets
-        return DIVERGED * (
-            1.0 if self.problem.dataset.classes else float(np.square(targets).sum(axis=1).mean())
-        )
+        data = self.problem.dataset
+        scale = 1.0 if data.classes else np.square(data.train.targets).sum(axis=1).mean()
+        return DIVERGED * float(scale)
 
     @cached_property
     def _sample(self) -> Indices:
@@ -259,30 +242,6 @@ class LinearTask:
         squares = spread(tiles, train.table, self._sample, means, shifts)
         model = train.untiled(means).reshape(self.problem.shape)
         return model, squares / self.n, shifts * train.unit
-
-    @staticmethod
-    def _outputs(design: "Design", model: Array) -> Array:
-        return (
-            design.outputs(model)
-            if model.any()
-            else np.zeros((len(model), len(design.table)), model.dtype)
-        )
-
-    def _loss(self, outputs: Array, targets: Array, weights: Array | None = None) -> float:
-        problem, total = self.problem, 0.0
-        if problem.dataset.classes is None:
-            return float(np.average(problem.potential(outputs - targets.T, 0), weights=weights))
-        for start in range(0, len(targets), _LOSS_BLOCK):
-            block, labels = (
-                outputs[:, start : start + _LOSS_BLOCK],
-                targets[start : start + _LOSS_BLOCK],
-            )
-            chosen = outputs.take(labels * len(targets) + np.arange(start, start + len(labels)))
-            losses = problem.potential(block, 0) - chosen
-            if weights is not None:
-                losses = losses * weights[start : start + _LOSS_BLOCK]
-            total += losses.sum(dtype=float)
-        return float(total) / len(targets) + (0.5 if problem.model == "ridge" else 0.0)
 
 
 def logistic(

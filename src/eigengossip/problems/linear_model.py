@@ -48,6 +48,16 @@ class LinearModel:
         exponentials = np.exp(outputs - outputs.max(axis, keepdims=True))
         return exponentials / exponentials.sum(axis, keepdims=True)
 
+    def losses(self, outputs: Array, targets: Array) -> Array:
+        """Return each example's loss without ``l2``, given its outputs along the first axis.
+
+        The targets are as the data set holds them: class numbers, or values along the last axis.
+        """
+        if self.dataset.classes is None:
+            return self.potential(outputs - np.moveaxis(targets, -1, 0), 0)
+        losses = self.potential(outputs, 0) - np.take_along_axis(outputs, targets[None], 0)[0]
+        return losses + 0.5 if self.model == "ridge" else losses
+
     def potential(self, outputs: Array, axis: int) -> Array:
         """Return the convex function whose gradient `predictions` is."""
         if self.model == "ridge":

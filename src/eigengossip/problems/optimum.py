@@ -132,21 +132,23 @@ def optimum(problem: LinearModel) -> Optimum | NoMinimiser:
         return least_squares(problem)
     if problem.l2 > 0:
         return _descend(problem, np.zeros(problem.shape))
-    if reason := _telltale_feature(problem):
+    if reason := _separating_feature(problem):
         return NoMinimiser(reason)
-    held = _descend(problem, np.zeros(problem.shape), leash=1e-6)
-    if all(np.array_equal((x @ held.model.T).argmax(1), y.argmax(1)) for x, y in blocks(problem)):
+    penalised = _descend(problem, np.zeros(problem.shape), penalty=1e-6)
+    if all(
+        np.array_equal((x @ penalised.model.T).argmax(1), y.argmax(1)) for x, y in blocks(problem)
+    ):
         return NoMinimiser("a linear model separates the classes")
-    # A minimiser would not feel so weak a leash. Weights that are running away do.
-    freed = _descend(problem, held.model, leash=1e-8)
+    # A minimiser would not feel so weak a penalty. Weights that grow without bound do.
+    relaxed = _descend(problem, penalised.model, penalty=1e-8)
     variances, basis = axes(problem)
-    before, after = (np.sum((each.model @ basis) ** 2 @ variances) for each in (held, freed))
-    if after > 1.1 * before or not freed.converged:
+    before, after = (np.sum((each.model @ basis) ** 2 @ variances) for each in (penalised, relaxed))
+    if after > 1.1 * before or not relaxed.converged:
         return NoMinimiser("the weights keep growing as the loss falls, so a class seems separable")
-    return freed
+    return relaxed
 
 
-def _telltale_feature(problem: LinearModel) -> str | None:
+def _separating_feature(problem: LinearModel) -> str | None:
     """Find a feature of one sign that a class never has. Its weight there can fall for ever."""
     positive, negative = np.zeros((2, *problem.shape), bool)
     for rows, targets in blocks(problem):
@@ -160,25 +162,24 @@ def _telltale_feature(problem: LinearModel) -> str | None:
     return f"the classes are partly separable (feature {feature} never occurs in class {label})"
 
 
-def _descend(problem: LinearModel, start: Array, leash: float = 0.0) -> Optimum:
+def _descend(problem: LinearModel, start: Array, penalty: float = 0.0) -> Optimum:
     """Run L-BFGS in coordinates in which the curvature is about the same along every axis.
 
-    ``leash`` adds so many times half the mean squared output to the loss.
+    ``penalty`` adds so many times half the mean squared output to the loss.
     """
     from scipy.optimize import minimize
 
     variances, basis = axes(problem)
     scales = 1 / np.sqrt(_SOFTNESS * variances + problem.l2)
-    frame, tension = basis * scales, leash * variances * scales**2
+    frame, stiffness = basis * scales, penalty * variances * scales**2
 
     def objective(flat: Array) -> tuple[float, Array]:
         point = flat.reshape(len(start), -1)
         loss, gradient = loss_and_gradient(problem, point @ frame.T)
-        return loss + np.vdot(point, tension * point) / 2, (
-            gradient @ frame + tension * point
-        ).ravel()
+        restoring = stiffness * point
+        return loss + np.vdot(point, restoring) / 2, (gradient @ frame + restoring).ravel()
 
-    tolerance = leash / 10 or 1e-6
+    tolerance = penalty / 10 or 1e-6
     options = {"gtol": tolerance, "ftol": 0, "maxiter": _MOST_ITERATIONS, "maxcor": 20}
     origin = (start @ basis / scales).ravel()
     found = minimize(objective, origin, jac=True, method="L-BFGS-B", options=options)

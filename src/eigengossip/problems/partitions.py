@@ -142,9 +142,11 @@ class Partition:
         if self.kind == "shards":
             owners = draws.permutation(n * each, seed, Purpose.PARTITION, 1)[owners] // each
         elif self.kind == "dirichlet":
-            stock = np.bincount(targets if targets.ndim == 1 else np.arange(count) * _BINS // count)
-            counts = _dirichlet_counts(stock, np.diff(bounds), self.parameter or 0, seed)
-            owners = np.repeat(np.tile(np.arange(n), len(stock)), counts.T.ravel())
+            supply = np.bincount(
+                targets if targets.ndim == 1 else np.arange(count) * _BINS // count
+            )
+            counts = _dirichlet_counts(supply, np.diff(bounds), self.parameter or 0, seed)
+            owners = np.repeat(np.tile(np.arange(n), len(supply)), counts.T.ravel())
         sizes = np.bincount(owners, minlength=n)
         return Shares(order[np.argsort(owners, kind="stable")], np.cumsum(sizes) - sizes, sizes)
 
@@ -196,7 +198,7 @@ def sampled(weights: Array, *counters: ArrayLike) -> Indices:
     return np.searchsorted(totals, totals[-1] * draws.uniform(0, Purpose.EVALUATION, *counters))
 
 
-def _dirichlet_counts(stock: Indices, quotas: Indices, alpha: float, seed: int) -> Indices:
+def _dirichlet_counts(supply: Indices, quotas: Indices, alpha: float, seed: int) -> Indices:
     """Fill each node's quota from a class mix of its own, drawn from Dirichlet(alpha).
 
     When a class runs out, the node turns to the others in its mix. So nothing is redrawn, no node
@@ -204,17 +206,17 @@ def _dirichlet_counts(stock: Indices, quotas: Indices, alpha: float, seed: int) 
     """
     generator = np.random.default_rng([seed, Purpose.PARTITION])
     concentration = np.maximum(
-        min(alpha, 1e12) * np.count_nonzero(stock) * stock / stock.sum(), 1e-12
+        min(alpha, 1e12) * np.count_nonzero(supply) * supply / supply.sum(), 1e-12
     )
     # Gamma(a) = Gamma(a + 1) U^(1/a), kept in logarithms, since it underflows for small a.
-    shape = len(quotas), len(stock)
-    tastes = np.log(generator.gamma(concentration + 1, size=shape))
-    tastes -= generator.exponential(size=shape) / concentration
-    counts, left = np.zeros(shape, np.int64), stock.copy()
+    shape = len(quotas), len(supply)
+    log_mixes = np.log(generator.gamma(concentration + 1, size=shape))
+    log_mixes -= generator.exponential(size=shape) / concentration
+    counts, left = np.zeros(shape, np.int64), supply.copy()
     for node in generator.permutation(len(quotas)):
         while wanted := quotas[node] - counts[node].sum():
-            taste = np.where(left > 0, tastes[node], -np.inf)
-            mix = np.exp(taste - taste.max())
+            log_mix = np.where(left > 0, log_mixes[node], -np.inf)
+            mix = np.exp(log_mix - log_mix.max())
             taken = np.minimum(generator.multinomial(wanted, mix / mix.sum()), left)
             counts[node] += taken
             left -= taken

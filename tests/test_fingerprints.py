@@ -4,6 +4,7 @@ from types import ModuleType
 import numpy as np
 import pytest
 
+import eigengossip as eg
 from eigengossip.io.fingerprints import fingerprint
 
 SOURCE = """
@@ -91,3 +92,11 @@ def test_an_edit_to_another_of_the_users_modules_changes_it():
         return eval("lambda t: settings.SCALE * t", {"__name__": "user", "settings": settings})
 
     assert fingerprint(user_of(1)) == fingerprint(user_of(1)) != fingerprint(user_of(2))
+
+
+def test_a_network_counts_with_the_units_of_its_links(tmp_path):
+    found = []
+    for unit in "ms", "ms", "us":
+        (tmp_path / "links.csv").write_text(f"from,to,rtt\na,b,3 {unit}\nb,c,4 ms\na,c,no route")
+        found.append(fingerprint(eg.topology(tmp_path / "links.csv")))
+    assert found[0] == found[1] != found[2]

@@ -97,8 +97,12 @@ def _parts(value: Any) -> list[Any]:
             return []
     if is_dataclass(value) and not _is_users(type(value).__module__):
         # Leaving defaults out lets a later release add an option and still find stored runs.
-        given = {field.name: (getattr(value, field.name), field.default) for field in fields(value)}
-        changed = {key: v for key, (v, usual) in given.items() if usual is MISSING or v != usual}
+        given = {field: getattr(value, field.name) for field in fields(value)}
+        changed = {
+            field.name: own
+            for field, own in given.items()
+            if field.default is MISSING or isinstance(own, np.ndarray) or own != field.default
+        }
         return [type(value), changed]
     if hasattr(value, "detach"):  # a tensor
         return [str(value.dtype), value.detach().cpu().double().numpy()]

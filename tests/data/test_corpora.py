@@ -41,7 +41,6 @@ TEXTS = {
     "plain.txt": TEXT,
     "packed.txt.gz": gzip.compress(TEXT),
     "frames.zst": zstd(TEXT[:9]) + zstd(TEXT[9:]),
-    "windows.txt": TEXT.decode().encode("utf-16"),
     "records.jsonl": lines().encode(),
     "RECORDS.JSONL": lines("Text", "\r\n\r\n", ensure_ascii=False).encode("utf-8-sig"),
     "code.jsonl.zst": zstd(lines("content").encode()),
@@ -55,6 +54,14 @@ TEXTS = {
 def test_each_form_gives_the_same_text(name, tmp_path):
     corpus = read(tmp_path, name, TEXTS[name])
     assert (corpus.runs[0].tobytes(), corpus.of_bytes) == (TEXT, True)
+
+
+def test_a_long_text_is_tokenized_whole_in_documents_that_end_with_a_line(tmp_path):
+    text, documents = "ash and elm\r\n\n" * 200_000 + "oak", []
+    (tmp_path / "long.txt").write_bytes(text.encode("utf-8-sig"))
+    read_corpus(tmp_path / "long.txt", lambda batch: documents.extend(batch) or np.zeros(1))
+    assert "".join(documents) == text
+    assert {it[-1] for it in documents[:-1]} == {"\n"}
 
 
 @pytest.mark.parametrize("form", ["<u2", "<u4", "llm.c", "npy"])
@@ -85,6 +92,7 @@ def test_a_folder_of_tables_leaves_its_description_out(tmp_path):
 NOISE = np.random.default_rng(0).bytes(200_000)
 BAD = {
     "image.png": (b"\x89PNG\r\n\x1a\n\0\0\0\r" + NOISE, "binary file"),
+    "windows.txt": (TEXT.decode().encode("utf-16"), "UTF-16; give UTF-8"),
     "weights.bin": (NOISE, "holds no tokens"),
     "odd.bin": (b"\1\0\1", "holds no tokens"),
     "false.parquet": (b"PAR1" + zlib.compress(TEXT) + b"PAR1", "truncated or damaged"),

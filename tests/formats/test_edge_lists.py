@@ -171,9 +171,10 @@ def test_a_number_on_a_link_is_a_cost_and_not_a_mixing_weight(file, check, name)
     assert f"not used as mixing weights: {name}" in gossip.notes[0]
 
 
+@pytest.mark.parametrize("case", [str.lower, str.upper])
 @pytest.mark.parametrize(("name", "read_as"), [("mixing_weight", None), ("weight", "weights")])
-def test_a_number_on_a_link_is_a_mixing_weight_on_request(file, name, read_as):
-    gossip = eg.topology(file(f"source,target,{name}\n0,1,0.1\n0,2,0.4\n"), read_as=read_as)
+def test_a_number_on_a_link_is_a_mixing_weight_on_request(file, name, read_as, case):
+    gossip = eg.topology(file(f"source,target,{case(name)}\n0,1,0.1\n0,2,0.4\n"), read_as=read_as)
     expected = [[0.5, 0.1, 0.4], [0.1, 0.9, 0], [0.4, 0, 0.6]]
     np.testing.assert_allclose(gossip.matrix().toarray(), expected)
 

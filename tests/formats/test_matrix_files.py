@@ -118,6 +118,13 @@ def test_a_typed_table_of_costs_is_read(file, text):
     assert network.costs["cost"].tolist() == [1, 2, 3]
 
 
+def test_numbered_nodes_may_have_a_title_and_remarks(file):
+    text = "Our network\n;0;1;2;Notes\n0;0;1,5;0;new\n1;1,5;0;2;\n2;0;2;0;ask Ada\n"
+    gossip = eg.topology(file(text))
+    assert gossip.network.costs["cost"].tolist() == [1.5, 2]
+    assert "remarks and not a node: 'Notes'" in gossip.notes[1]
+
+
 def test_true_and_false_are_adjacency(file, check):
     text = ",a,b,c\na,False,True,False\nb,True,False,True\nc,False,True,False\n"
     check(eg.topology(file(text)), nx.path_graph("abc"))

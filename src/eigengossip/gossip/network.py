@@ -173,5 +173,5 @@ def _means(group: Indices, values: Array, groups: int) -> Array:
         means = np.bincount(group[known], values[known], groups) / np.bincount(
             group[known], minlength=groups
         )
-    means[group[values < 0]] = values[values < 0]  # A mean could hide the slip.
+    means[group[values < 0]] = values[values < 0]  # A mean could hide the mistake.
     return means

@@ -13,7 +13,7 @@ import uuid
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -29,9 +29,6 @@ PathLike: TypeAlias = str | os.PathLike[str]
 MAX_UNPACKED = 2**30
 #: The characters that XML cannot hold, even as references.
 NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-#: What reading a damaged file may raise.
-DAMAGE = EOFError, OSError, lzma.LZMAError, zlib.error
-OPENERS: dict[str, Any] = {".gz": gzip.open, ".tgz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -101,40 +98,74 @@ def unguarded(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
 
 
+def pyarrow() -> Any:
+    """Import PyArrow, or say how to get it."""
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise ValueError("Parquet and zstd need pyarrow; install eigengossip[text].") from None
+    return pyarrow
+
+
+def _open_zstd(path: Path, mode: str) -> IO[bytes]:
+    return io.BufferedReader(pyarrow().input_stream(path, "zstd"))
+
+
+_OPENERS: dict[str, Any] = {
+    ".gz": gzip.open,
+    ".tgz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+}
+
+
+def is_compressed(path: Path) -> bool:
+    """Return whether a file's name says that it is compressed."""
+    return path.suffix.lower() in _OPENERS
+
+
 def suffix_of(path: Path) -> str:
     """Return the suffix that tells a file's format: in lower case, and before any compression."""
-    return (Path(path.stem) if path.suffix.lower() in OPENERS else path).suffix.lower()
+    return (Path(path.stem) if is_compressed(path) else path).suffix.lower()
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[IO[bytes]]:
+def streaming(path: Path) -> Iterator[IO[bytes]]:
     """Open a file, compressed if its name says so, and name it in any complaint about its bytes."""
-    with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
+    with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
         try:
-            if path.suffix.lower() in OPENERS:
-                _check_compressed(path, path.stat().st_mtime_ns, path.stat().st_size)
             yield file
         except UnicodeDecodeError:
             raise ValueError(f"{path} is not UTF-8 text; save it again as UTF-8.") from None
-        except DAMAGE as error:
+        except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
             raise ValueError(f"{path} is truncated or damaged ({error}); get it again.") from None
 
 
+def reading(path: Path) -> AbstractContextManager[IO[bytes]]:
+    """Open a file as `streaming` does, if what it unpacks to may be held in memory."""
+    if is_compressed(path):
+        _check_unpacked_size(path, path.stat().st_mtime_ns, path.stat().st_size)
+    return streaming(path)
+
+
+@lru_cache(64)
+def _check_unpacked_size(path: Path, *version: int) -> None:
+    """Count its bytes without keeping them, before a parser makes more of each."""
+    size = 0
+    with streaming(path) as file:
+        while block := file.read(2**22):
+            require_unpackable(path, size := size + len(block))
+
+
 def require_unpackable(path: Path, size: int) -> None:
-    """Refuse a compressed file of which so many bytes have come, if that is past the limit."""
+    """Refuse a compressed file that unpacks to so many bytes, if that is past the limit."""
     if size > MAX_UNPACKED:
         raise ValueError(
             f"{path} unpacks to more than {MAX_UNPACKED:,} bytes; if it should, unpack it first."
         )
     require_memory(2 * size, f"Unpacking {path}", "give a smaller file")
-
-
-@lru_cache(64)
-def _check_compressed(path: Path, *version: int) -> None:
-    """Count its bytes without keeping them, before a parser makes more of each."""
-    with OPENERS[path.suffix.lower()](path, "rb") as file:
-        while file.read(2**22):
-            require_unpackable(path, file.tell())
 
 
 def text_of(path: Path) -> str:

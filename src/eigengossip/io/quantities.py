@@ -32,6 +32,11 @@ class Unit(NamedTuple):
     size: float
     text: str
 
+    @property
+    def measures(self) -> str:
+        """Its kind on a link, where a size such as ``MB`` stands for a rate."""
+        return "rate" if self.kind == "size" else self.kind
+
 
 class Amount(NamedTuple):
     """A number with its unit."""

@@ -49,12 +49,9 @@ class Row(NamedTuple):
     cells: list[str]
     braces: str = ""
 
-    def without(self, columns: frozenset[int]) -> "Row":
-        """Return the row without some columns."""
-        cells = [cell for column, cell in enumerate(self.cells) if column not in columns]
-        while len(cells) > 1 and not cells[-1]:
-            cells.pop()
-        return self._replace(cells=cells)
+    def cell(self, column: int) -> str:
+        """Return a cell, which is empty past the end of the row."""
+        return self.cells[column] if column < len(self.cells) else ""
 
 
 def is_number(cell: str) -> bool:
@@ -82,6 +79,8 @@ class Table:
 
     Attributes
     ----------
+    margin
+        How many empty columns lie to the left of the table.
     head
         The rows above the body: titles, and perhaps a header.
     comment
@@ -92,8 +91,6 @@ class Table:
         The first rows of the body.
     width
         The usual number of cells in a row of the body.
-    left_out
-        The columns of the file that the body is read without.
     """
 
     path: Path
@@ -105,27 +102,24 @@ class Table:
     sample: list[Row]
     width: int
     decimal_mark: str | None
-    left_out: frozenset[int] = frozenset()
 
     @classmethod
     def open(cls, path: Path) -> "Table":
         """Work out the layout of a file from its first lines."""
         separator = _separator([text for _, text, _ in islice(_content(path), _SAMPLE_ROWS)])
-        rows = list(islice(_rows(path, separator, 0), _SAMPLE_ROWS))
+        rows = list(islice(_rows(path, separator), _SAMPLE_ROWS))
         if not rows:
             raise ValueError(f"{path} has no rows of data; check that it is the right file.")
-        later = rows[len(rows) // 2 :]
+        later = rows[len(rows) // 2 :]  # These are below any titles and header.
         margin = min(next(i for i, cell in enumerate(row.cells) if cell) for row in later)
-        if margin:
-            rows = list(islice(_rows(path, separator, margin), _SAMPLE_ROWS))
-            later = rows[len(rows) // 2 :]
+        rows = [_without_margin(row, margin) for row in rows]
+        later = rows[len(rows) // 2 :]
         widths = Counter(len(row.cells) for row in later)
         width = max(widths, key=lambda width: (widths[width], width))
         numeric = [
             column
             for column in range(width)
-            if 2 * sum(_is_value("".join(row.cells[column : column + 1])) for row in later)
-            > len(later)
+            if 2 * sum(_is_value(row.cell(column)) for row in later) > len(later)
         ]
         top = next(
             (i for i, row in enumerate(rows) if not _is_heading(row, rows, width, numeric)), 0
@@ -136,7 +130,7 @@ class Table:
         body = rows[top:]
         header = rows[top - 1].line if top and len(rows[top - 1].cells) >= max(2, width - 1) else 0
         titles = [line for number, line in enumerate(above, start=1) if number != header]
-        mark = _decimal_mark(body)
+        mark = decimal_mark_of(body)
         return cls(path, separator, margin, rows[:top], comment, titles, body, width, mark)
 
     @property
@@ -145,26 +139,27 @@ class Table:
         firsts = [row.cells[0] for row in self.sample]
         return any(firsts == [str(i + start) for i in range(len(firsts))] for start in (0, 1))
 
+    @property
+    def possible_headers(self) -> list[Row]:
+        """The head and the next few rows, since a header of words can pass for a row of names."""
+        return [*self.head, *self.sample[:5]]
+
+    def below(self, header: Row) -> "Table":
+        """Return the table with this row, and those above it, in its head."""
+        count = sum(row.line <= header.line for row in self.sample)
+        return replace(self, head=self.head + self.sample[:count], sample=self.sample[count:])
+
     def body(self) -> Iterator[Row]:
         """Yield the rows below the head."""
-        rows = islice(_rows(self.path, self.separator, self.margin), len(self.head), None)
-        return (row.without(self.left_out) for row in rows) if self.left_out else rows
+        rows = islice(_rows(self.path, self.separator), len(self.head), None)
+        return (_without_margin(row, self.margin) for row in rows) if self.margin else rows
 
-    def without(self, columns: frozenset[int]) -> "Table":
-        """Return the table without some columns."""
-        head, sample = ([row.without(columns) for row in rows] for rows in (self.head, self.sample))
-        width = self.width - sum(column < self.width for column in columns)
-        mark = _decimal_mark(sample)
-        return replace(
-            self, head=head, sample=sample, width=width, decimal_mark=mark, left_out=columns
-        )
-
-    def grid(self, skip: int = 0) -> Array | None:
-        """Read the body fast if, after ``skip`` rows, it is only full rows of finite numbers."""
-        if self.margin or self.left_out or self.decimal_mark == "," or skip >= len(self.sample):
+    def grid(self) -> Array | None:
+        """Read the body fast, if it is only full rows of finite numbers."""
+        if self.margin or self.decimal_mark == "," or not self.sample:
             return None
         for dtype in (np.int32, float):  # Integers are read several times faster.
-            lines = islice(lines_of(self.path), self.sample[skip].line - 1, None)
+            lines = islice(lines_of(self.path), self.sample[0].line - 1, None)
             with suppress(ValueError), warnings.catch_warnings():
                 warnings.simplefilter("error", DeprecationWarning)  # or old NumPy cuts 1.5 to 1
                 grid = np.loadtxt(lines, dtype, comments=None, delimiter=self.separator, ndmin=2)
@@ -214,9 +209,9 @@ class Table:
 
 def _content(path: Path) -> Iterator[tuple[int, str, str]]:
     """Yield the number, the text and any closing braces of each line that is not a comment."""
-    ruled = any(_RULE.fullmatch(line.strip()) for line in islice(lines_of(path), _SAMPLE_ROWS))
-    barred = ruled and any("|" in line for line in islice(lines_of(path), _SAMPLE_ROWS))
-    for number, line in _between_bars(path) if barred else enumerate(lines_of(path), start=1):
+    start = [line.strip() for line in islice(lines_of(path), _SAMPLE_ROWS)]
+    markdown = any(map(_RULE.fullmatch, start)) and any("|" in line for line in start)
+    for number, line in _markdown(path) if markdown else enumerate(lines_of(path), start=1):
         bare = line.strip()
         if "\0" in bare:
             raise ValueError(f"{path} is not UTF-8 text; save it again as UTF-8.")
@@ -232,7 +227,7 @@ def _content(path: Path) -> Iterator[tuple[int, str, str]]:
         yield number, text, braces
 
 
-def _between_bars(path: Path) -> Iterator[tuple[int, str]]:
+def _markdown(path: Path) -> Iterator[tuple[int, str]]:
     """Yield the numbered rows of a Markdown table, without its rules or the text around it."""
     ruled = ended = False
     for number, line in enumerate(lines_of(path), start=1):
@@ -246,10 +241,14 @@ def _between_bars(path: Path) -> Iterator[tuple[int, str]]:
             ended = ruled
 
 
-def _rows(path: Path, separator: str | None, margin: int) -> Iterator[Row]:
+def _rows(path: Path, separator: str | None) -> Iterator[Row]:
     for number, text, braces in _content(path):
         if cells := _cells(text, separator):
-            yield Row(number, cells if any(cells[:margin]) else cells[margin:], braces)
+            yield Row(number, cells, braces)
+
+
+def _without_margin(row: Row, margin: int) -> Row:
+    return row if any(row.cells[:margin]) else row._replace(cells=row.cells[margin:])
 
 
 def _cells(text: str, separator: str | None) -> list[str]:
@@ -304,13 +303,12 @@ def _is_heading(row: Row, rows: list[Row], width: int, numeric: list[int]) -> bo
         return False
     if len(row.cells) != width and not any(map(is_amount, row.cells)):
         return True
-    filled = [row.cells[column] for column in numeric if column < len(row.cells)]
-    filled = [cell for cell in filled if cell.lower() not in MISSING]
+    filled = [cell for cell in map(row.cell, numeric) if cell.lower() not in MISSING]
     words = sum(bool(re.search(r"[^\W\d]", cell)) and not _is_value(cell) for cell in filled)
     return 2 * words > len(filled)
 
 
-def _decimal_mark(rows: list[Row]) -> str | None:
+def decimal_mark_of(rows: list[Row]) -> str | None:
     """Return the decimal mark, if any number shows which it is."""
     numbers = [cell for row in rows for cell in row.cells if "," in cell or "." in cell]
     numbers = [split[0] if (split := split_unit(cell)) else cell for cell in numbers]

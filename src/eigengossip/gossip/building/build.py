@@ -11,9 +11,16 @@ import numpy as np
 from scipy import sparse
 
 from eigengossip.core.limits import MAX_SEED, choice, whole
-from eigengossip.gossip.building import options as apply
 from eigengossip.gossip.building import spec
-from eigengossip.gossip.building.raw import READINGS, Matrices, Pairs, Reading, Understood, in_order
+from eigengossip.gossip.building.options import with_options
+from eigengossip.gossip.building.raw import (
+    READINGS,
+    Interpretation,
+    Matrices,
+    Pairs,
+    Reading,
+    in_order,
+)
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats import reader
 from eigengossip.gossip.listings.hosts import united
@@ -111,7 +118,7 @@ def topology(
         source = _scripted(source, period, reading)
     elif period is not None:
         raise ValueError("period is for a function of the round; leave it out.")
-    return _built(source, given, name, alone=True)
+    return _built(source, given, name, unite_hosts=True)
 
 
 def _scripted(function: Any, period: int | None, reading: dict[str, Any]) -> Gossip:
@@ -130,11 +137,11 @@ def _static(reading: dict[str, Any], source: Topology) -> Mixing:
 
 
 def unjoined(source: Topology) -> Gossip:
-    """Build gossip, but leave a tool's hosts as it names them, for other files may tell more."""
-    return _built(source, {}, None, alone=False)
+    """Build gossip, but keep the host names that a tool used, since other files may match them."""
+    return _built(source, {}, None, unite_hosts=False)
 
 
-def _built(source: Topology, given: dict[str, Any], name: str | None, alone: bool) -> Gossip:
+def _built(source: Topology, given: dict[str, Any], name: str | None, unite_hosts: bool) -> Gossip:
     source, label, written = _split(source)
     own = spec.own_options(spec.family_of(source)) if isinstance(source, str) else _READING
     named = ("directed", *_SHAPING) if isinstance(source, str) and "directed" in own else _SHAPING
@@ -142,10 +149,9 @@ def _built(source: Topology, given: dict[str, Any], name: str | None, alone: boo
     label += "".join(f",{key.replace('_', '-')}={str(given[key]).lower()}" for key in added)
     options = given | written
 
+    known = [key.replace("_", "-") for key in dict.fromkeys([*own, *_SHAPING])]
     for key in written:
-        choice(
-            "option", key, [known.replace("_", "-") for known in dict.fromkeys([*own, *_SHAPING])]
-        )
+        choice("option", key, known)
     for key in _SWITCHES:
         if options.get(key, False) not in (True, False):
             raise ValueError(f"{key} must be true or false, not {options[key]!r}.")
@@ -155,7 +161,7 @@ def _built(source: Topology, given: dict[str, Any], name: str | None, alone: boo
         raise ValueError(f"{spec.family_of(source)} has no directed form; leave directed out.")
 
     for_source = {key: options[key] for key in own if key in options}
-    return _shape(_load(source, for_source, name or label, alone), options)
+    return with_options(_load(source, for_source, name or label, unite_hosts), options)
 
 
 def _split(source: Topology) -> tuple[Any, str, dict[str, Any]]:
@@ -186,16 +192,16 @@ def _is_graph(source: Any) -> bool:
     return "networkx" in sys.modules and isinstance(source, sys.modules["networkx"].Graph)
 
 
-def _load(source: Any, own: dict[str, Any], name: str, alone: bool) -> Gossip:
+def _load(source: Any, own: dict[str, Any], name: str, unite_hosts: bool) -> Gossip:
     if isinstance(source, str):
-        result, notes = Understood(spec.build(source, own))
+        result, notes = Interpretation(spec.build(source, own))
     else:
         reading = Reading(**own)
         if reading.read_as is not None:
             reading = replace(reading, read_as=choice("read_as", reading.read_as, READINGS))
         if isinstance(source, Path):
             source = reader.read(source, reading.read_as)
-            if alone and isinstance(source, Pairs) and source.hosts:
+            if unite_hosts and isinstance(source, Pairs) and source.hosts:
                 (source,) = united([source], {})
         elif _is_graph(source):
             source = Pairs.of_graph(source)
@@ -204,7 +210,7 @@ def _load(source: Any, own: dict[str, Any], name: str, alone: bool) -> Gossip:
             reading = replace(reading, read_as=reading.read_as or "weights")
         if isinstance(source, Gossip):
             return source if source.name == name else replace(source, name=name)
-        result, notes = source.understand(reading)
+        result, notes = source.interpret(reading)
     return Gossip(name, metropolis(result) if isinstance(result, Network) else result, notes=notes)
 
 
@@ -219,21 +225,3 @@ def _is_stack(source: Any) -> bool:
     if not isinstance(source, list | tuple | np.ndarray) or len(source) == 0:
         return False
     return sparse.issparse(source[0]) or np.ndim(source[0]) == 2
-
-
-def _shape(gossip: Gossip, options: dict[str, Any]) -> Gossip:
-    if options.get("largest_component"):
-        gossip = apply.largest_component(gossip)
-    if "weights" in options:
-        gossip = apply.with_weights(gossip, options["weights"])
-    if "bulk" in options:
-        gossip = apply.with_bulk(gossip, options["bulk"])
-    if "steps" in options:
-        gossip = apply.with_steps(gossip, options["steps"], options.get("chebyshev", False))
-    elif options.get("chebyshev"):
-        raise ValueError("chebyshev needs a number of gossip steps; add steps, as in steps=4.")
-    if "drop" in options:
-        gossip = apply.with_drops(gossip, options["drop"])
-    if "local_steps" in options:
-        gossip = apply.with_local_steps(gossip, options["local_steps"])
-    return gossip.reseeded(options["seed"]) if "seed" in options else gossip

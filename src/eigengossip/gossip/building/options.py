@@ -1,7 +1,9 @@
 """The options that apply to a topology wherever it came from."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Real
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -22,7 +24,28 @@ from eigengossip.spectral.extremes import extreme_rates, mode_of, range_of
 MAX_BULK_NODES = 10**6
 
 
-def largest_component(gossip: Gossip) -> Gossip:
+def with_options(gossip: Gossip, options: Mapping[str, Any]) -> Gossip:
+    """Apply those options of `topology` that change the gossip, each to the result of the last."""
+    if options.get("largest_component"):
+        gossip = _largest_component(gossip)
+    if "weights" in options:
+        _require_plain(gossip, "weights")
+        rule = RULES[choice("weights", options["weights"], RULES)]
+        gossip = replace(gossip, schedule=rule(gossip.network))
+    if "bulk" in options:
+        gossip = _with_bulk(gossip, options["bulk"])
+    if "steps" in options:
+        gossip = _with_steps(gossip, options["steps"], options.get("chebyshev", False))
+    elif options.get("chebyshev"):
+        raise ValueError("chebyshev needs a number of gossip steps; add steps, as in steps=4.")
+    if "drop" in options:
+        gossip = _with_drops(gossip, options["drop"])
+    if "local_steps" in options:
+        gossip = replace(gossip, local_steps=whole("local_steps", options["local_steps"], 1, 10**6))
+    return gossip.reseeded(options["seed"]) if "seed" in options else gossip
+
+
+def _largest_component(gossip: Gossip) -> Gossip:
     """Keep the largest connected part of the network, with its weights."""
     if gossip.connected:
         return gossip
@@ -34,13 +57,7 @@ def largest_component(gossip: Gossip) -> Gossip:
     return replace(gossip, schedule=schedule, notes=(*gossip.notes, note))
 
 
-def with_weights(gossip: Gossip, rule: str) -> Gossip:
-    """Weigh the gossip's links afresh."""
-    _require_plain(gossip, "weights")
-    return replace(gossip, schedule=RULES[choice("weights", rule, RULES)](gossip.network))
-
-
-def with_bulk(gossip: Gossip, bulk: float) -> Gossip:
+def _with_bulk(gossip: Gossip, bulk: float) -> Gossip:
     """Keep the second eigenvalue and its eigenvector, and set all later eigenvalues to ``bulk``."""
     rate = slowest_rate(gossip)
     second = round(abs(1 - rate), 14)
@@ -76,7 +93,7 @@ def slowest_rate(gossip: Gossip) -> float:
     return low if low <= 2 - high + TOLERANCE else high
 
 
-def with_drops(gossip: Gossip, chance: float) -> Gossip:
+def _with_drops(gossip: Gossip, chance: float) -> Gossip:
     """Let each link fail with this probability, independently in every round."""
     _require_plain(gossip, "drop")
     if number("drop", chance, most=1) == 0:
@@ -88,7 +105,7 @@ def with_drops(gossip: Gossip, chance: float) -> Gossip:
     return replace(gossip, schedule=schedule)
 
 
-def with_steps(gossip: Gossip, count: int, chebyshev: bool) -> Gossip:
+def _with_steps(gossip: Gossip, count: int, chebyshev: bool) -> Gossip:
     """Gossip several times in each round."""
     _require_plain(gossip, "steps")
     whole("steps", count, 1, MAX_STEPS)
@@ -100,11 +117,6 @@ def with_steps(gossip: Gossip, count: int, chebyshev: bool) -> Gossip:
             "use plain steps, or keep the largest component."
         )
     return replace(gossip, steps=Steps(count, _extreme_rates(gossip)))
-
-
-def with_local_steps(gossip: Gossip, count: int) -> Gossip:
-    """Gossip in the last of every ``count`` rounds only."""
-    return replace(gossip, local_steps=whole("local_steps", count, 1, 10**6))
 
 
 def _laplacian(gossip: Gossip) -> Sparse:

@@ -1,7 +1,7 @@
 """What a user hands over, links or a matrix, and how it becomes a network or a schedule."""
 
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,10 +12,11 @@ from scipy import sparse
 from eigengossip.core.arrays import Array, Sparse
 from eigengossip.gossip.building import matrices
 from eigengossip.gossip.listings.columns import Column
-from eigengossip.gossip.listings.listing import Listing, columns_of
+from eigengossip.gossip.listings.listing import Hosts, Listing, columns_of
 from eigengossip.gossip.listings.site_fields import coordinates_of
 from eigengossip.gossip.network import Network
 from eigengossip.gossip.schedules import Schedule
+from eigengossip.io.tables import folded
 
 READINGS = ("weights", "adjacency", "costs", "edges")
 #: The one attribute of a link that is taken as a mixing weight without being asked.
@@ -25,7 +26,7 @@ _INTEGER = re.compile(r"[-+]?\d+")
 
 @dataclass(frozen=True)
 class Reading:
-    """How the user wants a source to be understood. See `eigengossip.topology`."""
+    """How the user wants a source to be interpreted. See `eigengossip.topology`."""
 
     read_as: str | None = None
     directed: bool | None = None
@@ -33,7 +34,15 @@ class Reading:
     repair: bool = False
 
 
-class Understood(NamedTuple):
+class Record(NamedTuple):
+    """A link from one node to another, with whatever a file says of it."""
+
+    source: str
+    target: str
+    attributes: Mapping[str, Any]
+
+
+class Interpretation(NamedTuple):
     """A network still to be weighed, or a finished schedule, with what was assumed on the way."""
 
     result: Network | Schedule
@@ -42,7 +51,7 @@ class Understood(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Pairs(Listing):
-    """A listing that is still to be understood, and what was assumed in reading it."""
+    """A listing that is still to be interpreted, and what was assumed in reading it."""
 
     directed: bool = False
     notes: tuple[str, ...] = ()
@@ -65,50 +74,54 @@ class Pairs(Listing):
         sites = {node: place for node, place in enumerate(places) if place}
         return cls(names, pairs, *columns_of(attributes), sites, directed=graph.is_directed())
 
+    @classmethod
+    def of_records(cls, records: Sequence[Record], caption: str = "") -> "Pairs":
+        """List links that are given one by one. The caption is what a title says of them all."""
+        names = in_order(dict.fromkeys(name for record in records for name in record[:2]))
+        number = {name: node for node, name in enumerate(names)}
+        pairs = np.array([(number[record.source], number[record.target]) for record in records])
+        return cls(names, pairs, *columns_of((record.attributes for record in records), caption))
+
+    def measured_by(self, hosts: Hosts, addresses: Mapping[str, str]) -> "Pairs":
+        """Add where a tool ran, and the addresses to which it resolved the names of hosts."""
+        known = (node for node, name in enumerate(self.names) if name in addresses)
+        sites = {node: {"address": addresses[self.names[node]]} for node in known}
+        return replace(self, sites=sites, hosts=hosts)
+
     @cached_property
     def values(self) -> dict[str, Array]:
         """The numbers of each column that has any, in one unit."""
         costs = {name: column.costs() for name, column in self.columns.items()}
         return {name: values for name, values in costs.items() if not np.isnan(values).all()}
 
-    def understand(self, reading: Reading) -> Understood:
+    def interpret(self, reading: Reading) -> Interpretation:
         """Return the simple graph, or gossip along one-way arcs, or the listed mixing weights."""
-        linked = self if self.closed is None else self.rows(~(self.closed | self.blocked))
-        return linked._understand(reading, self)
-
-    def _understand(self, reading: Reading, listing: Listing) -> Understood:
-        n = len(self.names)
+        links = self if self.closed is None else self.rows(~(self.closed | self.blocked))
+        n, costs = len(self.names), links.values
         directed = self.directed if reading.directed is None else reading.directed
-        if reading.read_as == "weights" or (
-            not reading.read_as and WEIGHT_ATTRIBUTE in self.values
-        ):
-            return self._as_weights(directed, reading)
-        costs = {key: values for key, values in self.values.items() if key != WEIGHT_ATTRIBUTE}
-        network = replace(Network.from_links(n, self.pairs, self.names, costs), listing=listing)
+        if weight := _weight_column(list(costs), reading.read_as):
+            return links._as_weights(weight, directed, reading)
+        costs = {key: values for key, values in costs.items() if folded(key) != WEIGHT_ATTRIBUTE}
+        network = replace(Network.from_links(n, links.pairs, self.names, costs), listing=self)
         notes = self.notes
         if costs:
             notes += (f"Kept as link costs, not used as mixing weights: {', '.join(costs)}.",)
         if directed:
-            arcs = sparse.csr_array((np.ones(len(self.pairs), bool), tuple(self.pairs.T)), (n, n))
+            arcs = sparse.csr_array((np.ones(len(links.pairs), bool), tuple(links.pairs.T)), (n, n))
             if (arcs != arcs.T).nnz:
                 note = (
                     "Some links are one-way, so each node splits its value equally among itself "
                     "and its receivers; use directed=False (--undirected) to make them two-way."
                 )
-                return Understood(matrices.from_arcs(arcs, network), (*notes, note))
-        return Understood(network, notes)
+                return Interpretation(matrices.from_arcs(arcs, network), (*notes, note))
+        return Interpretation(network, notes)
 
-    def _as_weights(self, directed: bool, reading: Reading) -> Understood:
-        n = len(self.names)
-        keys = [key for key in (WEIGHT_ATTRIBUTE, "weight") if key in self.values] or [*self.values]
-        if not keys or (len(keys) > 1 and keys[0] != WEIGHT_ATTRIBUTE):
-            raise ValueError(
-                f"To read links as weights, give each a number called {WEIGHT_ATTRIBUTE}."
-            )
-        (senders, receivers), weights = self.pairs.T, self.values[keys[0]]
+    def _as_weights(self, name: str, directed: bool, reading: Reading) -> Interpretation:
+        n, costs = len(self.names), dict(self.values)
+        (senders, receivers), weights = self.pairs.T, costs.pop(name)
         if np.isnan(weights).any():
             ends = " and ".join(self.names[node] for node in self.pairs[np.isnan(weights)][0])
-            raise ValueError(f"The link between {ends} has no {keys[0]}; give it one.")
+            raise ValueError(f"The link between {ends} has no {name}; give it one.")
         if not directed:
             senders, receivers = np.append(senders, receivers), np.append(receivers, senders)
             weights = np.tile(weights, 2)
@@ -123,10 +136,9 @@ class Pairs(Listing):
         cycle = matrices.from_weights(
             [matrix], self.names, signed=reading.signed, repair=reading.repair
         )
-        costs = {key: values for key, values in self.values.items() if key != keys[0]}
         network = Network.from_links(n, self.pairs, self.names, costs)
-        note = f"The links' {keys[0]} was taken as mixing weights."
-        return Understood(type(cycle)(network, cycle.mixings), (*self.notes, note))
+        note = f"The links' {name} was taken as mixing weights."
+        return Interpretation(replace(cycle, network=network), (*self.notes, note))
 
 
 @dataclass(frozen=True)
@@ -145,7 +157,7 @@ class Matrices:
     closed: Array | None = None
     notes: tuple[str, ...] = ()
 
-    def understand(self, reading: Reading) -> Understood:
+    def interpret(self, reading: Reading) -> Interpretation:
         """Take the entries as the user says, or else as they look."""
         kind = reading.read_as
         if kind == "edges":
@@ -154,10 +166,10 @@ class Matrices:
             kind, squares = "weights", [matrices.square(array) for array in self.arrays]
         else:
             squares = [matrices.square(self.arrays[0], gaps=True)]
-            told = self.closed is not None or (
-                self.cells and self.cells.role not in (None, "other")
+            named = self.cells and self.cells.role not in (None, "other")
+            kind = kind or (
+                "costs" if named or self.closed is not None else _looks_like(squares[0])
             )
-            kind = kind or ("costs" if told else _looks_like(squares[0]))
         meaning = {"weights": "mixing weights", "adjacency": "adjacency", "costs": "link costs"}
         note = f"The matrix was taken as {meaning[kind]}; read_as (--read-as) can say otherwise."
         notes: tuple[str, ...] = self.notes if reading.read_as else (note, *self.notes)
@@ -165,7 +177,7 @@ class Matrices:
             cycle = matrices.from_weights(
                 squares, self.names, signed=reading.signed, repair=reading.repair
             )
-            return Understood(cycle, notes)
+            return Interpretation(cycle, notes)
 
         matrix, entries = squares[0], squares[0].tocoo()
         if not reading.read_as:
@@ -178,10 +190,10 @@ class Matrices:
         names = self.names or [str(node) for node in range(matrix.shape[0])]
         links = self._listed(names, entries, kind == "costs")
         costs = links.values
-        result, more = links.understand(Reading(directed=reading.directed))
+        result, more = links.interpret(Reading(directed=reading.directed))
         if costs and isinstance(result, Network):
             result = replace(result, blank=self.blank or matrices.blank_pair(self.arrays[0]))
-        return Understood(result, (*notes, *more[len(costs) :]))
+        return Interpretation(result, (*notes, *more[len(costs) :]))
 
     def _listed(self, names: Sequence[str], entries: Any, costs: bool) -> Pairs:
         pairs = np.column_stack([entries.row, entries.col]).astype(np.int64)
@@ -191,6 +203,17 @@ class Matrices:
             closed = np.arange(len(pairs)) >= entries.nnz
         column = self.cells.at(tuple(pairs.T)) if self.cells else Column("cost", entries.data)
         return Pairs(names, pairs, {column.name: column} if costs else {}, closed)
+
+
+def _weight_column(names: list[str], read_as: str | None) -> str | None:
+    """Return which of the links' numbers is their mixing weight, if any is."""
+    by_folded = {folded(name): name for name in names}
+    if read_as != "weights":
+        return None if read_as else by_folded.get(WEIGHT_ATTRIBUTE)
+    only = names[0] if len(names) == 1 else None
+    if name := by_folded.get(WEIGHT_ATTRIBUTE) or by_folded.get("weight") or only:
+        return name
+    raise ValueError(f"To read links as weights, give each a number called {WEIGHT_ATTRIBUTE}.")
 
 
 def _looks_like(matrix: Sparse) -> str:

@@ -5,20 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from eigengossip.gossip.building.raw import Pairs
-from eigengossip.gossip.formats.records import Record, listed
+from eigengossip.gossip.building.raw import Pairs, Record
 from eigengossip.gossip.listings.listing import Hosts
-
-
-def is_test(document: Any) -> bool:
-    """Return whether a JSON document is the result of one test."""
-    return isinstance(document, dict) and {"start", "intervals", "end"} <= document.keys()
 
 
 def read(tests: list[Mapping[str, Any]]) -> Pairs:
     """Return the rate that the receiver saw in each test, and the least round trip."""
-    failed = [test for test in tests if "error" in test or not test["start"].get("connected")]
-    done = [test for test in tests if test not in failed]
+    failed = [test for test in tests if not _succeeded(test)]
+    done = [test for test in tests if _succeeded(test)]
     cause = failed and failed[0].get("error", "no connection")
     if not done:
         raise ValueError(f"every test failed: {cause}")
@@ -36,9 +30,14 @@ def read(tests: list[Mapping[str, Any]]) -> Pairs:
         for record in _records(test, local, remote)
     ]
     hosts = Hosts({local: host for local, host, _ in ends}, frozenset(end[2] for end in ends))
-    pairs = listed(records, "", hosts, {name: address for address, name in names.items()})
+    addresses = {name: address for address, name in names.items()}
+    pairs = Pairs.of_records(records).measured_by(hosts, addresses)
     note = f"{len(failed)} of iperf3's {len(tests)} tests failed ({cause}) and were left out."
     return replace(pairs, notes=(note,)) if failed else pairs
+
+
+def _succeeded(test: Mapping[str, Any]) -> bool:
+    return "error" not in test and bool(test["start"].get("connected"))
 
 
 def _ends(start: Mapping[str, Any], names: Mapping[str, str]) -> tuple[str, str, str]:

@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from eigengossip.gossip.building.raw import Pairs
-from eigengossip.gossip.formats.records import Record, end_columns, listed
-from eigengossip.gossip.listings.columns import caption_of, role_of
+from eigengossip.gossip.building.raw import Pairs, Record
+from eigengossip.gossip.listings.columns import caption_of, end_columns, role_of
 from eigengossip.gossip.listings.listing import UNITS
 from eigengossip.io.tables import NO_ROUTE, folded, is_amount
 
@@ -20,7 +19,7 @@ def read(document: Any) -> Pairs | None:
     records = list(_records(document, {})) or _nested(_with_names(document))
     records = [record._replace(attributes=units | dict(record.attributes)) for record in records]
     titles = [text for key, text in fields.items() if isinstance(text, str) and key not in units]
-    return listed(records, caption_of(titles)) if records else None
+    return Pairs.of_records(records, caption_of(titles)) if records else None
 
 
 def _fields(item: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,8 +2,10 @@
 
 import math
 import re
+from collections.abc import Container
 from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +13,7 @@ from eigengossip.core.arrays import Array
 from eigengossip.core.limits import require_memory
 from eigengossip.gossip.building import matrices
 from eigengossip.gossip.building.raw import Matrices, in_order
-from eigengossip.gossip.formats.records import ENDS, end_columns
-from eigengossip.gossip.listings.columns import Column, caption_of, role_of
+from eigengossip.gossip.listings.columns import SOURCE, Column, caption_of, end_columns, role_of
 from eigengossip.io.files import unguarded
 from eigengossip.io.quantities import Amount, Unit
 from eigengossip.io.tables import (
@@ -21,6 +22,7 @@ from eigengossip.io.tables import (
     TRUTHS,
     Row,
     Table,
+    decimal_mark_of,
     folded,
     is_amount,
     is_number,
@@ -32,114 +34,118 @@ _REMARKS = re.compile(r"(note|remark|comment|description)s?", re.IGNORECASE)
 _NAMED_FOR_RATES = re.compile(r"(?<![a-z])(bandwidths?|throughputs?|bw)(?![a-z])", re.IGNORECASE)
 
 
+class _Square(NamedTuple):
+    """A corner and the labels of the columns, above rows that each start with a label."""
+
+    header: list[str]
+    rows: list[Row]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def labels(self) -> list[str]:
+        return [row.cells[0] for row in self.rows]
+
+
 def read(table: Table, certain: bool) -> Matrices | None:
     """Return the matrix that a table holds, or None if it holds none.
 
     ``certain`` says that the user has called it a matrix, which settles the smallest squares.
     """
-    if (found := _without_remarks(table)) and (matrix := _read(found[0], certain)):
-        return replace(matrix, notes=(*matrix.notes, found[1]))
-    return _read(table, certain)
-
-
-def _without_remarks(table: Table) -> tuple[Table, str] | None:
-    """Leave out, with a note, the columns of text beside those that repeat the rows' labels."""
-    if not table.head:
-        if len(table.sample) < 2 or is_number(table.sample[0].cells[0]):
-            return None
-        table = replace(table, head=table.sample[:1], sample=table.sample[1:])
     width = max(len(row.cells) for row in [*table.head, *table.sample])
     rows = list(islice(table.body(), 2 * width + 1))
-    labels = {folded(row.cells[0]) for row in rows} - {""}
-    header = max(table.head, key=lambda row: len(labels.intersection(map(folded, row.cells))))
-    if folded(header.cells[0]) in labels:  # It has no corner.
-        header, width = header._replace(cells=["", *header.cells]), width + 1
-        table = replace(table, head=[header if it.line == header.line else it for it in table.head])
-    nodes = {column for column, cell in enumerate(header.cells) if folded(cell) in labels}
-    if len(nodes) < 2 or 2 * len(nodes) < len(rows) or end_columns(header.cells):
-        return None
-    remarks = {}
-    for column in sorted({*range(1, width)} - nodes):
-        name = "".join(header.cells[column : column + 1])
-        cells = [cell for row in rows for cell in row.cells[column : column + 1]]
-        filled = [cell for cell in cells if cell.lower() not in MISSING]
-        # An entry with a slip, such as "12?", is no remark.
-        prose = filled and not any(_is_entry(cell) or cell[0].isdigit() for cell in filled)
-        if prose or _REMARKS.fullmatch(name):
-            remarks[column] = repr(name) if name else f"column {column + 1}"
-    note = f"Left out, as remarks and not a node: {', '.join(remarks.values())}."
-    return (table.without(frozenset(remarks)), note) if remarks else None
-
-
-def _read(table: Table, certain: bool) -> Matrices | None:
-    width = max(len(row.cells) for row in [*table.head[-1:], *table.sample])
-    firsts = [row.cells[0] for row in islice(table.body(), 2 * width + 1)]
-    seconds = [cell for row in table.sample[1:] for cell in row.cells[1:2]]
-    if len(firsts) > 2 * width or 2 * sum(map(_is_entry, seconds)) < len(seconds):
-        return None
-    if any(row.braces for row in table.sample):
+    if len(rows) > 2 * width or any(row.braces for row in table.sample):
         return None
 
     # The header is in the head or, if the labels are numbers, the first row of the body.
-    headers = [(row.cells, 0) for row in reversed(table.head)]
-    if not is_number(firsts[0]):
-        headers.append((table.sample[0].cells, 1))
-    for header, skip in headers:
-        if columns := _column_labels(header, firsts[skip:]):
-            corner = header[0] if len(header) > len(columns) else ""
-            return _matrix(table, skip, 1, firsts[skip:], columns, corner)
-    if any(end_columns(row.cells) for row in [*table.head, *table.sample[:5]]):
+    squares = [_square(header.cells, rows) for header in reversed(table.head)]
+    if not is_number(rows[0].cells[0]):
+        squares.append(_square(rows[0].cells, rows[1:]))
+    squares = [square for square in squares if _have_entries(square.rows)]
+    if square := next(filter(_has_same_labels, squares), None):
+        return _matrix(table, square)
+    if any(end_columns(row.cells) for row in table.possible_headers):
         return None
-    for header, skip in headers:
-        if _has_other_labels(header, firsts[skip:]):
-            return _matrix(table, skip, 1, firsts[skip:], header[1:], header[0])
-    return _without_header(table, firsts, certain)
+    if square := next(filter(_has_other_labels, squares), None):
+        return _matrix(table, square)
+    return _without_header(table, rows, certain) if _have_entries(rows[1:]) else None
 
 
-def _column_labels(header: list[str], labels: list[str]) -> list[str] | None:
-    """Return the cells of a header that repeat the labels of the rows, if it is such a header."""
-    columns = header[-len(labels) :]
-    fits = len(header) - len(labels) in (0, 1) and len(set(labels) - {""}) == len(labels) > 0
-    if fits and sorted(map(folded, columns)) == sorted(map(folded, labels)):
-        return columns if len(labels) > 1 or header[0] in ("", "node") else None
-    return None
+def _square(header: list[str], rows: list[Row]) -> _Square:
+    """Give the header a corner if it lacks one, and leave out any columns of remarks."""
+    labels = {folded(row.cells[0]) for row in rows} - {""}
+    width, (first, *others) = max((len(row.cells) for row in rows), default=0), map(folded, header)
+    if first in labels - {*others} and (width > len(header) or labels == {first, *others}):
+        header = ["", *header]
+    nodes = {column for column, cell in enumerate(header) if column and folded(cell) in labels}
+    if len(nodes) < 2 or 2 * len(nodes) < len(rows) or end_columns(header):
+        return _Square(header, rows)
+    remarks, names = {}, Row(0, header)
+    for column in sorted({*range(1, max(width, len(header)))} - nodes):
+        name = names.cell(column)
+        filled = [cell for row in rows if (cell := row.cell(column)).lower() not in MISSING]
+        # An entry with a typing error, such as "12?", is no remark.
+        prose = filled and not any(_is_entry(cell) or cell[0].isdigit() for cell in filled)
+        if prose or _REMARKS.fullmatch(name):
+            remarks[column] = repr(name) if name else f"column {column + 1}"
+    if not remarks:
+        return _Square(header, rows)
+    note = f"Left out, as remarks and not a node: {', '.join(remarks.values())}."
+    rows = [row._replace(cells=_without(row.cells, remarks)) for row in rows]
+    return _Square(_without(header, remarks), rows, (note,))
 
 
-def _has_other_labels(header: list[str], labels: list[str]) -> bool:
-    """Return whether a header names nodes, although not just those that the rows name."""
-    shared = set(header[1:]) & set(labels)
-    if 2 * len(shared) >= len(header) > 3:
+def _without(cells: list[str], columns: Container[int]) -> list[str]:
+    kept = [cell for column, cell in enumerate(cells) if column not in columns]
+    while len(kept) > 1 and not kept[-1]:
+        kept.pop()
+    return kept
+
+
+def _have_entries(rows: list[Row]) -> bool:
+    """Return whether the second column mostly holds entries, where an edge list has names."""
+    seconds = [row.cells[1] for row in rows if len(row.cells) > 1]
+    return 2 * sum(map(_is_entry, seconds)) >= len(seconds)
+
+
+def _has_same_labels(square: _Square) -> bool:
+    """Return whether the header repeats the labels of the rows, in any order."""
+    (corner, *columns), labels = square.header, square.labels
+    distinct = len(set(labels) - {""}) == len(labels) > 0
+    same = sorted(map(folded, columns)) == sorted(map(folded, labels))
+    return distinct and same and (len(labels) > 1 or corner in ("", "node"))
+
+
+def _has_other_labels(square: _Square) -> bool:
+    """Return whether the header names nodes, although not just those that the rows name."""
+    (corner, *columns), labels = square.header, square.labels
+    shared = set(columns) & set(labels)
+    if 2 * len(shared) > len(columns) > 2:
         return True
-    if len(header) < 3 or any(map(is_number, labels)) or len(set(labels)) < len(labels):
+    if len(columns) < 2 or any(map(is_number, labels)) or len(set(labels)) < len(labels):
         return False
-    cornered = (
-        not header[0] or ENDS[0].match(header[0]) or role_of(header[0]) not in (None, "other")
-    )
-    return bool(shared or cornered) and all(role_of(cell) == "other" for cell in header[1:])
+    is_corner = not corner or SOURCE.match(corner) or role_of(corner) not in (None, "other")
+    return bool(shared or is_corner) and all(role_of(cell) == "other" for cell in columns)
 
 
-def _without_header(table: Table, firsts: list[str], certain: bool) -> Matrices | None:
-    """Read a square with labels on one side or on none, given the first cell of each row."""
-    width = max(len(row.cells) for row in table.sample)
-    if 2 * sum(map(_is_entry, firsts)) <= len(firsts):
-        if len(firsts) != width - 1 or not all(map(_is_entry, table.sample[0].cells[1:2])):
-            return None
-        if len(firsts) == 1:
-            return None
-        return _matrix(table, 0, 1, firsts, firsts)
+def _without_header(table: Table, rows: list[Row], certain: bool) -> Matrices | None:
+    """Read a square with labels on one side or on none."""
+    width, firsts = max(len(row.cells) for row in rows), [row.cells[0] for row in rows]
+    if 2 * sum(map(_is_entry, firsts)) <= len(rows):  # The rows have labels.
+        is_square = len(rows) == width - 1 > 1 and _is_entry(rows[0].cell(1))
+        return _matrix(table, _Square(["", *firsts], rows)) if is_square else None
 
-    numbered = table.sample[0].cells == [str(column) for column in range(width)]
-    skip = int(numbered and len(firsts) == width + 1)
-    if len(firsts) - skip != width:
+    numbers = list(map(str, range(width)))
+    if rows[0].cells == numbers and len(rows) == width + 1:
+        rows = rows[1:]
+    if len(rows) != width:
         return None
     small = width <= _WIDEST_EDGE_LIST and not certain
-    if small and not all(
-        len(row.cells) == width and all(map(_is_entry, row.cells)) for row in table.sample
-    ):
+    if small and not all(len(it.cells) == width and all(map(_is_entry, it.cells)) for it in rows):
         return None
     names = table.head[-1].cells if table.head and len(table.head[-1].cells) == width else None
-    labels = names or list(map(str, range(width)))
-    matrix = _matrix(table, skip, 0, labels, labels)
+    labels = names or numbers
+    rows = [it._replace(cells=[label, *it.cells]) for label, it in zip(labels, rows, strict=True)]
+    matrix = _matrix(table, _Square(["", *labels], rows), full_rows=True)
     if small and not _unlike_links(matrix.arrays[0]):
         return None
     return matrix if names else replace(matrix, names=None)
@@ -164,18 +170,19 @@ def _entry(table: Table, cell: str, row: Row, link: tuple[str, str]) -> float | 
     return table.amount(cell, row, link)
 
 
-def _matrix(
-    table: Table, skip: int, margin: int, rows: list[str], columns: list[str], corner: str = ""
-) -> Matrices:
-    """Read the entries below ``skip`` rows and beside ``margin`` columns, in order of the nodes."""
-    names, down, across = _places(list(map(unguarded, rows)), list(map(unguarded, columns)))
+def _matrix(table: Table, square: _Square, full_rows: bool = False) -> Matrices:
+    """Read the entries, in order of the nodes. Without ``full_rows``, a row may end in blanks."""
+    corner, *columns = square.header
+    names, down, across = _places(*([*map(unguarded, it)] for it in (square.labels, columns)))
     n, width = len(names), len(columns)
     require_memory(40 * n * n, f"Reading a full matrix on {n:,} nodes", "use an edge list")
+    if square.notes:  # A remark may have looked like a number.
+        table = replace(table, decimal_mark=decimal_mark_of(square.rows))
     values, closed, units = np.full((n, n), math.nan), np.zeros((n, n), bool), {}
-    for i, row in zip(down, islice(table.body(), skip, None), strict=False):
-        cells = row.cells[margin:]
+    for i, row in zip(down, square.rows, strict=True):
+        cells = row.cells[1:]
         # Without labels or separators, nothing shows which entry a short row lacks.
-        if len(cells) > width or (len(cells) < width and not (margin and table.separator)):
+        if len(cells) > width or (len(cells) < width and (full_rows or not table.separator)):
             raise table.error(
                 row, f"the row has {len(cells)} entries, not {width}; make the matrix square"
             )
@@ -190,10 +197,10 @@ def _matrix(
             else:
                 values[i, j] = entry
     column = _column(table, values, units, corner)
-    notes: tuple[str, ...] = ()
-    if n > min(len(rows), width) or len(rows) != width or not all(names):
-        notes = (_one_sided(table, names, down, across, column),)
-    blank = None if notes else matrices.blank_pair(values)
+    if n == len(down) == len(across) and all(names):
+        blank, notes = matrices.blank_pair(values), square.notes
+    else:
+        blank, notes = None, (_one_sided(table, names, down, across, column), *square.notes)
     values[np.isnan(values)] = 0
     return Matrices([column.costs()], names, blank, column, closed if closed.any() else None, notes)
 
@@ -214,7 +221,7 @@ def _column(table: Table, values: Array, units: dict[tuple[int, int], Unit], cor
     caption = f"{caption_of(table.titles)} {corner}".strip()
     column = Column("cost", values, caption=caption)
     if units:
-        kinds = {"rate" if unit.kind == "size" else unit.kind for unit in units.values()}
+        kinds = {unit.measures for unit in units.values()}
         if len(kinds) > 1:
             raise ValueError(
                 f"{table.path} mixes units of {' and '.join(sorted(kinds))}; give each a matrix."
@@ -232,7 +239,7 @@ def _column(table: Table, values: Array, units: dict[tuple[int, int], Unit], cor
 def _one_sided(
     table: Table, names: list[str], down: list[int], across: list[int], column: Column
 ) -> str:
-    """Return a note on the nodes that lack a row or a column, unless that looks like a slip."""
+    """Return a note on the nodes that lack a row or a column, unless that looks like a mistake."""
     only_rows, only_columns = (sorted({*a} - {*b}) for a, b in ((down, across), (across, down)))
     stray = sorted(names[node] for node in [*only_rows, *only_columns])
     listed = ", ".join(label or "one is blank" for label in stray[:4]) or "one is repeated"

@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 from statistics import fmean
 
-from eigengossip.gossip.building.raw import Pairs
-from eigengossip.gossip.formats.records import Record, listed
+from eigengossip.gossip.building.raw import Pairs, Record
+from eigengossip.gossip.formats import other_tools
 from eigengossip.gossip.listings.listing import Hosts
+from eigengossip.io.files import text_of
 
 #: Finds the line with which one run of ping starts.
 START = re.compile(
@@ -28,17 +29,20 @@ _REPLY = re.compile(rf"time[=<]{_NUMBER} ?ms")
 _LOST = re.compile(r"\b100(\.0+)?% (packet )?loss|unreachable|no route to host", re.IGNORECASE)
 
 
-def read(path: Path, text: str) -> Pairs:
+def read(path: Path) -> Pairs:
     """Return the mean round trip of each run, from the host in the prompt above it."""
+    other_tools.refuse(path, text := text_of(path))
     starts, records, addresses = list(START.finditer(text)), [], {}
+    prompts = _SOURCE.findall(text, 0, starts[0].start())
     for start, stop in zip(starts, [*(it.start() for it in starts[1:]), len(text)], strict=True):
         output, address = text[start.end() : stop], start["address"] or start["at"]
         if address6 := start["address6"]:  # Only its summary has the name.
             target, address = [*_SUMMARY.findall(output), address6][0], address6
         else:
             target = start["name"] or start["host"]
-        above = ["".join(groups) for groups in _SOURCE.findall(text, 0, start.start())]
-        if not (source := above[-1] if above else start["source"] or start["source6"]):
+        source = "".join(prompts[-1]) if prompts else start["source"] or start["source6"]
+        prompts += _SOURCE.findall(text, start.end(), stop)
+        if not source:
             raise ValueError(
                 f"{path} is output of ping that does not name its source; keep the prompt "
                 "(user@host:~$ ping ...), or put a line such as 'source: oslo' above it."
@@ -51,4 +55,4 @@ def read(path: Path, text: str) -> Pairs:
         if address:
             addresses[target] = address
     hosts = Hosts({it.source: "" for it in records}, frozenset(it.target for it in records))
-    return listed(records, "", hosts, addresses)
+    return Pairs.of_records(records).measured_by(hosts, addresses)

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -27,40 +26,41 @@ from eigengossip.gossip.formats import (
     ping,
     site_table,
 )
-from eigengossip.io.files import arrays_of, lines_of, reading, suffix_of, text_of
+from eigengossip.io.files import arrays_of, reading, suffix_of, text_of
 from eigengossip.io.tables import Table
 
 _NOT_READ = (
     *(".pkl", ".pickle", ".gpickle", ".pt", ".xls", ".xlsx", ".mat", ".parquet", ".zip", ".tar"),
     *(".adjlist", ".net", ".gexf", ".dot", ".gv", ".gr", ".col", ".yaml", ".yml"),
 )
-_OPENING = 2**14  # characters in which a tool shows itself
+_START_BYTES = 2**16  # in which the output of a tool is recognised
 _STRING_OR_EXPONENT = re.compile(r'"[^"]*"|(?<![\w.])(\d+)([eE][-+]?\d+)\b')
 
 
 def read(path: Path, read_as: str | None) -> Pairs | Matrices | Gossip:
     """Return what a file holds, not yet interpreted."""
-    match suffix_of(path):
+    suffix = suffix_of(path)
+    if suffix in _NOT_READ:
+        raise ValueError(
+            f"{path} is in a format that is not read; save the network as an edge list, "
+            "GraphML, GML, node-link JSON, Matrix Market, CSV, .npy or .npz."
+        )
+    if suffix in (".npy", ".npz"):
+        return _numpy(path, read_as)
+    with reading(path) as file:
+        start = file.read(_START_BYTES).decode("utf-8-sig", "replace")
+    other_tools.refuse(path, start)
+    match suffix:
         case ".graphml" | ".xml":
             return _graphml(path)
         case ".gml":
             return _gml(path)
-        case ".json":
-            return _json(path, read_as)
         case ".mtx":
             return _matrix_market(path)
-        case ".npy" | ".npz":
-            return _numpy(path, read_as)
-        case suffix if suffix in _NOT_READ:
-            raise ValueError(
-                f"{path} is in a format that is not read; save the network as an edge list, "
-                "GraphML, GML, node-link JSON, Matrix Market, CSV, .npy or .npz."
-            )
-    start = "".join(islice(lines_of(path), 200))
+        case ".json":
+            return _json(path, read_as)
     if ping.START.search(start):
-        other_tools.refuse(path, text := text_of(path))
-        return ping.read(path, text)
-    other_tools.refuse(path, start[:_OPENING])
+        return ping.read(path)
     if re.match(r'\s*\[?\s*\{\s*"', start):
         return _json(path, read_as)
     table = Table.open(path)
@@ -85,8 +85,6 @@ def _parsing(path: Path, kind: str) -> Iterator[None]:
 def _graphml(path: Path) -> Pairs:
     import networkx as nx
 
-    with reading(path) as file:
-        other_tools.refuse(path, file.read(_OPENING).decode("latin-1"))
     with reading(path) as file, _parsing(path, "GraphML"):
         graph = nx.read_graphml(file, force_multigraph=True)
     for kind, items in (("node", graph.nodes), ("edge", graph.edges)):
@@ -112,35 +110,39 @@ def _gml(path: Path) -> Pairs:
 
 
 def _json(path: Path, read_as: str | None) -> Pairs | Matrices | Gossip:
-    other_tools.refuse(path, (text := text_of(path))[:_OPENING])
+    text = text_of(path)
     with _parsing(path, "JSON"):
         documents = list(_documents(text))
     document: Any = documents[0] if len(documents) == 1 else documents
-    if (tests := document if isinstance(document, list) else [document]) and iperf.is_test(
-        tests[0]
-    ):
-        with _parsing(path, "output of iperf3 -J"):
-            return iperf.read(tests)
-    if isinstance(document, list) and not (document and isinstance(document[0], dict)):
-        with _parsing(path, "JSON for a matrix or a list of pairs"):
-            table = np.array(document)
-        return _array(table, None, read_as)
-    if isinstance(document, dict) and document.get("format") == gossip_file.FORMAT:
-        return gossip_file.decode(document, path)
-    if isinstance(document, dict) and str(document.get("format")).startswith("eigengossip."):
-        raise ValueError(f"{path} holds results, not a topology; give the spec or network file.")
-    if not (
-        isinstance(document, dict) and "nodes" in document and {"links", "edges"} & {*document}
-    ):
-        with _parsing(path, "JSON for a table of links"):
-            if pairs := json_table.read(document):
-                return pairs
-        if isinstance(document, list) or (isinstance(document, dict) and "links" not in document):
+    match document:
+        case {"start": _, "intervals": _, "end": _} | [{"start": _, "intervals": _, "end": _}, *_]:
+            with _parsing(path, "output of iperf3 -J"):
+                return iperf.read(document if isinstance(document, list) else documents)
+        case {"format": gossip_file.FORMAT}:
+            return gossip_file.decode(document, path)
+        case {"format": str(kind)} if kind.startswith("eigengossip."):
             raise ValueError(
-                f"{path} holds no links; give node-link JSON, records with a source and a target, "
-                'or objects nested by node, as in {"a": {"b": 12}, "b": {"a": 12}}.'
+                f"{path} holds results, not a topology; give the spec or network file."
             )
+        case {"nodes": _, "links": _} | {"nodes": _, "edges": _}:
+            return _node_link(path, document)
+        case dict() | [dict(), *_]:
+            with _parsing(path, "JSON for a table of links"):
+                if pairs := json_table.read(document):
+                    return pairs
+            if "links" not in document:
+                raise ValueError(
+                    f"{path} holds no links; give node-link JSON, records with a source and a "
+                    'target, or objects nested by node, as in {"a": {"b": 12}, "b": {"a": 12}}.'
+                )
+        case list():
+            with _parsing(path, "JSON for a matrix or a list of pairs"):
+                table = np.array(document)
+            return _array(table, None, read_as)
+    return _node_link(path, document)
 
+
+def _node_link(path: Path, document: Any) -> Pairs:
     import networkx as nx
 
     with _parsing(path, "node-link JSON"):

@@ -9,7 +9,7 @@ import numpy as np
 from eigengossip.core.limits import require_memory
 from eigengossip.core.striping import DIALS_OUT
 from eigengossip.gossip.building.raw import Pairs
-from eigengossip.gossip.formats.records import ENDS, end_columns
+from eigengossip.gossip.listings.columns import SOURCE, TARGET, end_columns
 from eigengossip.gossip.listings.site_fields import COORDINATES, FIELDS, TEXTS, field_of
 from eigengossip.io.files import unguarded
 from eigengossip.io.quantities import Amount, unit_in, words
@@ -22,7 +22,7 @@ def site_in(table: Table, row: Row, header: list[str], fields: Mapping[int, str]
     """Return what some of the cells of a row say of a site."""
     site: dict[str, Any] = {}
     for column, field in fields.items():
-        cell = "".join(row.cells[column : column + 1])
+        cell = row.cell(column)
         if cell.lower() in MISSING and field != "name" and (field, cell) != ("address", DIALS_OUT):
             continue
         if field in TEXTS:
@@ -43,7 +43,7 @@ def _without_marks(cell: str) -> str:
 
 def _header(table: Table) -> tuple[Row, dict[int, str]] | None:
     """Return the row that names the sites' columns, and the field of each."""
-    for row in [*table.head, *table.sample[:5]]:
+    for row in table.possible_headers:
         named = [field_of(cell) for cell in row.cells]
         if "name" not in named and not is_amount(row.cells[0]) and named[0] is None:
             named[0] = "name"
@@ -110,9 +110,9 @@ def beside_links(
     for column, name in enumerate(header):
         first, *rest = words(name) or [""]
         field, own = field_of(name), field_of(" ".join(rest))
-        cells = [cell for row in table.sample for cell in row.cells[column : column + 1]]
-        if own in COORDINATES and (side := _side(first)) is not None:
-            found[ends[side]][column] = str(own)
+        cells = [row.cell(column) for row in table.sample]
+        if own in COORDINATES and (SOURCE.fullmatch(first) or TARGET.fullmatch(first)):
+            found[ends[0] if SOURCE.fullmatch(first) else ends[1]][column] = str(own)
         elif column not in ends and (
             (folded(first) in of_site and field == "uplink" and unit_in(name, "rate"))
             or (field == "window" and unit_in(name, "size"))
@@ -123,7 +123,3 @@ def beside_links(
         ):
             found[ends[0]][column] = "goodput" if field == "uplink" else str(field)
     return {end: fields for end, fields in found.items() if fields}
-
-
-def _side(word: str) -> int | None:
-    return next((side for side, end in enumerate(ENDS) if end.fullmatch(word)), None)

@@ -1,6 +1,5 @@
-"""The numbers that come with links, and what their names and units say that they are."""
+"""The columns of a list of links, and what their names and units say that they hold."""
 
-import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -18,6 +17,13 @@ KINDS = {"latency": ("time",), "bandwidth": ("rate", "size"), "distance": ("dist
 USUAL = ("latency", "delay", "rtt", "cost", "mean", "distance", "dist", "length", "weight")
 _USUAL_SIZES = {"latency": 1e-3, "bandwidth": 1e6}
 
+_FILLER = r"(?:node|vertex|id|name|region|host|site|rank|city|location|zone|[ _.-])*"
+#: These match what the two ends of a link are called.
+SOURCE = re.compile(f"(?i){_FILLER}(source|src|from|origin|start|sender|client|tail){_FILLER}")
+TARGET = re.compile(
+    f"(?i){_FILLER}(target|tgt|dst|dest|destination|to|end|receiver|server|head){_FILLER}"
+)
+
 # These search a name's words, in lower case and with a space between them.
 _ROUND_TRIP = re.compile(r"\b(avg|mean|min|max|s)?(rtt|ping|round ?trip)")
 _ONE_WAY = re.compile(r"\b(one ?way|owd)\b")
@@ -33,7 +39,7 @@ _PRICE = re.compile(
     r"|egress( (price|cost|fee|usd|\$))*"
 )
 _SPREAD = re.compile(r"\b(jitter|std|stdd?ev|sd|mdev|dev|var|variance|err|errors?|count|samples)\b")
-_ELSE = re.compile(
+_UNRELATED = re.compile(
     r"\b(loss|lost|hops?|prices?|usd|cents?|duration|interval|elapsed|timeout|timestamp)\b|\$"
 )
 _EXTREME = re.compile(r"\b(min|max)(imum|rtt)?\b|\b(best|worst|last|peak|p(?!50)\d+)\b")
@@ -70,27 +76,27 @@ class Column:
         """One of latency, bandwidth, distance, price and other, or None if nothing tells."""
         named = role_of(self.name)
         if self.kind == "time":
-            return "other" if _is_something_else(_spelt(self.name)) else "latency"
+            return "other" if _is_unrelated(_lowered(self.name)) else "latency"
         if self.kind == "money":
             return "price" if named == "price" or role_of(self.caption) == "price" else "other"
         if self.kind:
             return "bandwidth" if self.kind in KINDS["bandwidth"] else self.kind
         captioned = role_of(self.caption)
-        unknown = captioned == "other" and not re.search(_OTHER_TOPIC, _spelt(self.caption))
-        return named or (None if unknown and not _is_mixed(_spelt(self.caption)) else captioned)
+        unknown = captioned == "other" and not re.search(_OTHER_TOPIC, _lowered(self.caption))
+        return named or (None if unknown and not _names_both(_lowered(self.caption)) else captioned)
 
     @property
     def rank(self) -> tuple[int, bool, bool]:
         """Lower for the better of two measures of one thing, as a mean is better than a maximum."""
-        name = _spelt(self.name)
+        name = _lowered(self.name)
         tier = {None: 2, "distance": 1}.get(self.role, 0)
-        unnamed = self.role == "latency" and not _LATENCY.search(f"{name} {_spelt(self.caption)}")
+        unnamed = self.role == "latency" and not _LATENCY.search(f"{name} {_lowered(self.caption)}")
         return tier, unnamed, bool(_EXTREME.search(name))
 
     @property
     def round_trip(self) -> bool:
         """Whether the name, or else the caption, speaks of round trips."""
-        for text in map(_spelt, (self.name, self.caption)):
+        for text in map(_lowered, (self.name, self.caption)):
             if _ONE_WAY.search(text) or _ROUND_TRIP.search(text):
                 return not _ONE_WAY.search(text)
         return False
@@ -117,6 +123,13 @@ class Column:
         return replace(self, amounts=self.amounts[rows], sizes=sizes)
 
 
+def end_columns(cells: list[str]) -> tuple[int, int] | None:
+    """Return the columns of a link's two ends, if these cells are a header that names them."""
+    sources = [column for column, cell in enumerate(cells) if SOURCE.fullmatch(cell)]
+    targets = [column for column, cell in enumerate(cells) if TARGET.fullmatch(cell)]
+    return (sources[0], targets[0]) if sources and targets else None
+
+
 @lru_cache(1024)
 def role_of(name: str) -> str | None:
     """Return what a name says that its numbers are, or None if it is one such as ``mean``.
@@ -124,7 +137,7 @@ def role_of(name: str) -> str | None:
     >>> [role_of(name) for name in ("avg_rtt", "bw", "egress ($/GB)", "loss_rate", "weight")]
     ['latency', 'bandwidth', 'price', 'other', None]
     """
-    text, unit = _spelt(name), unit_in(name, "time", "rate", "distance")
+    text, unit = _lowered(name), unit_in(name, "time", "rate", "distance")
     kind = unit and unit.kind
     telling = " ".join(
         folded(word)
@@ -133,7 +146,7 @@ def role_of(name: str) -> str | None:
     )
     if _PRICE.fullmatch(text) and "cent" not in text:
         return "price"
-    if _is_something_else(text) or (_is_mixed(text) and not unit):
+    if _is_unrelated(text) or (_names_both(text) and not unit):
         return "other"
     if kind != "rate" and _LATENCY.search(text):
         return "latency"
@@ -154,7 +167,7 @@ def best(columns: Iterable[Column], *roles: str | None) -> list[Column]:
     found = [column for column in found if column.rank == top]
     # Topology Zoo has a speed in a unit of each link's own, and the same as LinkSpeedRaw.
     for hint in (r"raw$", rf"^({'|'.join(USUAL)})$", _CENTRAL):
-        if len(hinted := [it for it in found if re.search(hint, _spelt(it.name))]) == 1:
+        if len(hinted := [it for it in found if re.search(hint, _lowered(it.name))]) == 1:
             return hinted
     fullest = sorted(found, key=lambda column: np.isnan(column.amounts).sum())[:1]
     return fullest if all(_restates(column, fullest[0]) for column in found) else found
@@ -185,18 +198,14 @@ def caption_of(titles: Iterable[str]) -> str:
     return " ".join(found)
 
 
-def empty(name: str, rows: int) -> Column:
-    """Return a column in which no number could be read."""
-    return Column(name, np.full(rows, math.nan))
-
-
-def _spelt(name: str) -> str:
+def _lowered(name: str) -> str:
     return " ".join(map(folded, words(name)))
 
 
-def _is_something_else(text: str) -> bool:
-    return bool(_SPREAD.search(text) or _ELSE.search(text))
+def _is_unrelated(text: str) -> bool:
+    return bool(_SPREAD.search(text) or _UNRELATED.search(text))
 
 
-def _is_mixed(text: str) -> bool:
+def _names_both(text: str) -> bool:
+    """Return whether a name speaks of both latency and bandwidth."""
     return bool(_LATENCY.search(text) and _BANDWIDTH.search(text))

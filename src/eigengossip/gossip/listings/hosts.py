@@ -26,17 +26,17 @@ _LONGEST_TRIP_TO_ITSELF = 2e-3  # seconds, through a NAT and back
 
 def united(listings: Sequence[L], sites: Sites) -> list[L]:
     """Return the listings with one node for each machine, or raise ValueError if that is unsure."""
-    aliases, known, spelt = _aliases(listings, sites), dict[str, str](), []
+    aliases, known, spellings = _aliases(listings, sites), dict[str, str](), []
     for listing, hostnames in zip(listings, _hostnames(listings, sites, aliases), strict=True):
         renamed = aliases | hostnames if listing.hosts else {}
         own = [renamed.get(node, node) for node in listing.names]
-        spelt.append(
+        spellings.append(
             [node if node in known.values() else known.get(folded(node), node) for node in own]
         )
-        known = {folded(node): node for node in spelt[-1]} | known
-    names = in_order(dict.fromkeys(node for own in spelt for node in own))
-    found = [_renumbered(it, own, names) for it, own in zip(listings, spelt, strict=True)]
-    _refuse_doubles(found, sites)
+        known = {folded(node): node for node in spellings[-1]} | known
+    names = in_order(dict.fromkeys(node for own in spellings for node in own))
+    found = [_renumbered(it, own, names) for it, own in zip(listings, spellings, strict=True)]
+    _refuse_ambiguous_hosts(found, sites)
     return found
 
 
@@ -104,14 +104,14 @@ def _same_host(one: str, other: str) -> bool:
     return shorter in (longer, longer.partition(".")[0])
 
 
-def _refuse_doubles(listings: Sequence[Listing], sites: Sites) -> None:
+def _refuse_ambiguous_hosts(listings: Sequence[Listing], sites: Sites) -> None:
     """Raise ValueError if a host that only measured may be one that was only measured."""
     local = {name for it in listings if it.hosts for name in it.hosts.local}
     remote = {name for it in listings if it.hosts for name in it.hosts.remote}
     if min(len(local), len(remote)) < 2:
         return
-    names, apart = listings[0].names, {pair for it in listings for pair in _apart(it)}
-    doubts = [
+    names, apart = listings[0].names, {pair for it in listings for pair in _distinct_pairs(it)}
+    ambiguous = [
         (one, other)
         for one, other in product(sorted(local - remote), sorted(remote - local))
         if frozenset((one, other)) not in apart
@@ -119,8 +119,8 @@ def _refuse_doubles(listings: Sequence[Listing], sites: Sites) -> None:
         # A host on both sides shows that the machines call each other as they call themselves.
         and not (local & remote and _kind(one) == _kind(other))
     ]
-    if doubts:
-        own, dialled = (sorted({*side}, key=names.index) for side in zip(*doubts, strict=True))
+    if ambiguous:
+        own, dialled = (sorted({*side}, key=names.index) for side in zip(*ambiguous, strict=True))
         raise ValueError(
             f"The machines that measured ({_some(own)}) may be those that were measured "
             f"({_some(dialled)}) under other names, as a private and a public address are behind "
@@ -130,7 +130,7 @@ def _refuse_doubles(listings: Sequence[Listing], sites: Sites) -> None:
         )
 
 
-def _apart(listing: Listing) -> set[frozenset[str]]:
+def _distinct_pairs(listing: Listing) -> set[frozenset[str]]:
     """Return the pairs that are two machines: those in a table, or not very near each other."""
     near = np.zeros(len(listing.pairs), bool)
     for column in listing.columns.values() if listing.hosts else ():

@@ -72,10 +72,8 @@ class Listing:
 
     def restricted(self, keep: Array) -> Self:
         """Return the rows between the nodes of a mask."""
-        inside, number = (
-            self.rows(keep[self.pairs[:, 0]] & keep[self.pairs[:, 1]]),
-            np.cumsum(keep) - 1,
-        )
+        inside = self.rows(keep[self.pairs[:, 0]] & keep[self.pairs[:, 1]])
+        number = np.cumsum(keep) - 1
         sites = {int(number[node]): site for node, site in self.sites.items() if keep[node]}
         names = list(compress(self.names, keep))
         return replace(inside, names=names, pairs=number[inside.pairs], sites=sites)
@@ -89,31 +87,26 @@ def columns_of(
     found: dict[str, dict[str | None, array[float]]] = defaultdict(
         lambda: defaultdict(lambda: array("d"))
     )
-    closed, count = [], 0
-    for attributes in links:
+    closed: list[bool] = []
+    for row, attributes in enumerate(links):
         texts = [value for value in attributes.values() if isinstance(value, str)]
-        if any(map(NO_ROUTE.fullmatch, texts)):
-            closed.append(count)
+        closed.append(any(map(NO_ROUTE.fullmatch, texts)))
         for key, value in _with_units(attributes) if texts else attributes.items():
             if isinstance(value, Amount):
-                if _counts(value.unit, key):
-                    kind = "rate" if value.unit.kind == "size" else value.unit.kind
-                    found[key][kind].extend((count, value.value, value.unit.size))
+                if _describes_link(value.unit, key):
+                    found[key][value.unit.measures].extend((row, value.value, value.unit.size))
             elif _is_number(value) and key not in _NOT_COSTS:
-                found[str(key)][None].extend((count, float(value), math.nan))
-        count += 1
+                found[str(key)][None].extend((row, float(value), math.nan))
     columns = {}
     for key, kinds in found.items():
-        bare = kinds.pop(None, array("d"))
-        for of, entries in kinds.items() or [(None, array("d"))]:
-            table = np.frombuffer(entries + bare if entries else bare).reshape(-1, 3)
-            amounts, sizes = np.full((2, count), math.nan) if of else (np.full(count, np.nan), None)
-            amounts[rows := table[:, 0].astype(np.int64)] = table[:, 1]
-            if sizes is not None:
-                sizes[rows] = table[:, 2]
-            name = key if len(kinds) < 2 else f"{key} ({of})"
-            columns[name] = Column(name, amounts, of, sizes, caption)
-    return columns, np.isin(np.arange(count), closed) if closed else None
+        without_unit = kinds.pop(None, array("d"))
+        for kind, entries in kinds.items() or [(None, array("d"))]:
+            table = np.frombuffer(entries + without_unit).reshape(-1, 3)
+            amounts, sizes = values = np.full((2, len(closed)), math.nan)
+            values[:, table[:, 0].astype(np.int64)] = table[:, 1:].T
+            name = key if len(kinds) < 2 else f"{key} ({kind})"
+            columns[name] = Column(name, amounts, kind, sizes if kind else None, caption)
+    return columns, np.array(closed) if any(closed) else None
 
 
 def _with_units(attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -128,7 +121,8 @@ def _with_units(attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         elif _DECIMAL.fullmatch(value):
             numbers[str(key)] = float(value)
         elif owner := UNITS.fullmatch(str(key)):
-            units[owner[1]] = unit_of(value)
+            if unit := unit_of(value):
+                units[owner[1]] = unit
         elif METRIC.fullmatch(str(key)):
             metric = value
         elif (
@@ -138,8 +132,8 @@ def _with_units(attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         ):
             numbers[str(key)] = Amount(float(split[0]), split[1])
     for stem, unit in units.items():
-        for key in _owners(stem, unit.kind, tuple(numbers)) if unit else ():
-            if unit and not isinstance(numbers[key], Amount):
+        for key in _owners(stem, unit.kind, tuple(numbers)):
+            if not isinstance(numbers[key], Amount):
                 numbers[key] = Amount(float(numbers[key]), unit)
     for key, value in numbers.items():
         yield metric if metric and folded(key) == "value" else key, value
@@ -156,7 +150,7 @@ def _owners(stem: str, kind: str, keys: tuple[str, ...]) -> list[str]:
     )
 
 
-def _counts(unit: Unit, key: str) -> bool:
+def _describes_link(unit: Unit, key: str) -> bool:
     """Return whether an amount can describe a link, as a share or a volume of data cannot."""
     return unit.kind != "share" and (unit.kind != "size" or role_of(key) == "bandwidth")
 

@@ -1,6 +1,7 @@
 """CIFAR-10 in its binary or Python batches, loose or still in the official archive."""
 
 import io
+import os
 import pickle
 import re
 import tarfile
@@ -16,6 +17,7 @@ from eigengossip.problems.data.dataset import Raw
 
 _BATCH = re.compile(r"(data_batch_\d|test_batch)(\.bin)?")
 _ARCHIVE = re.compile(r"cifar-10-.*\.(tar|tar\.gz|tgz)", re.I)
+_CONSTRUCTORS = ("_reconstruct", "_frombuffer", "ndarray", "dtype")  # of NumPy, in a pickle
 _SHAPE = (3, 32, 32)
 _PIXELS = 3072
 _FULL_SIZE = 50_000
@@ -57,11 +59,8 @@ def _members(archive: Path) -> Iterator[tuple[Path, bytes]]:
             for member in tar:
                 require_unpackable(archive, size := size + member.size)
                 name = PurePosixPath(member.name).name
-                if (
-                    member.isfile()
-                    and _BATCH.fullmatch(name)
-                    and (content := tar.extractfile(member))
-                ):
+                wanted = member.isfile() and _BATCH.fullmatch(name)
+                if wanted and (content := tar.extractfile(member)):
                     yield archive / name, content.read()
     except tarfile.TarError as error:
         raise ValueError(f"{archive} is truncated or damaged ({error}); get it again.") from None
@@ -74,10 +73,7 @@ def _batch(path: Path, content: bytes) -> tuple[Array, Array]:
             images, labels = records[:, 1:], records[:, 0]
         else:
             loaded = _InertUnpickler(io.BytesIO(content), encoding="bytes").load()
-            fields = {
-                key.decode() if isinstance(key, bytes) else key: value
-                for key, value in loaded.items()
-            }
+            fields = {os.fsdecode(key): value for key, value in loaded.items()}
             labels = np.array(fields["labels"], np.uint8)
             images = fields["data"].pixels().reshape(len(labels), _PIXELS)
         if labels.max() > 9:
@@ -111,12 +107,7 @@ class _InertUnpickler(pickle.Unpickler):
     """Reads a pickle without importing or calling anything that it names."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "numpy" and name in (
-            "_reconstruct",
-            "_frombuffer",
-            "ndarray",
-            "dtype",
-        ):
+        if module.partition(".")[0] == "numpy" and name in _CONSTRUCTORS:
             return _Recorder
         if (module, name) == ("_codecs", "encode"):  # how Python 3 writes bytes in protocol 2
             return lambda text, _: text.encode("latin-1")

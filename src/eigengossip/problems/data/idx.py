@@ -14,6 +14,12 @@ from eigengossip.problems.data.dataset import Raw
 _NAME = re.compile(
     r"(?!\.)(.*?)(train|t10k|test)[-_](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.I
 )
+_PARTS = {
+    "train-images": "idx3",
+    "train-labels": "idx1",
+    "t10k-images": "idx3",
+    "t10k-labels": "idx1",
+}
 _UNSIGNED_BYTES = b"\0\0\x08"
 
 
@@ -24,27 +30,18 @@ def is_part(path: Path) -> bool:
 
 def read(paths: Iterable[Path], name: str) -> Raw:
     """Read the images and labels among these files."""
-    parts: dict[tuple[bool, str], Path] = {}
-    prefixes = set()
-    for path in sorted(paths):  # A plain file sorts before its gzipped twin.
-        if found := _NAME.fullmatch(path.name):
-            prefixes.add(found[1])
-            parts.setdefault((found[2].lower() == "train", found[3].lower()), path)
-    folder = next(iter(parts.values())).parent
-    if len(prefixes) > 1:
+    # A plain file sorts before its gzipped twin.
+    found = [(path, match) for path in sorted(paths) if (match := _NAME.fullmatch(path.name))]
+    folder = found[0][0].parent
+    if len({match[1] for _, match in found}) > 1:
         raise ValueError(f"{folder} holds several IDX data sets; put each in a folder of its own.")
-    arrays = []
-    for train in (True, False) if any(not train for train, _ in parts) else (True,):
-        for kind in ("images", "labels"):
-            if (train, kind) not in parts:
-                wanted = (
-                    f"{'train' if train else 't10k'}-{kind}-idx{3 if kind == 'images' else 1}-ubyte"
-                )
-                raise FileNotFoundError(
-                    f"{folder} lacks {wanted}; add that file, plain or gzipped."
-                )
-            arrays.append(_array(parts[train, kind]))
-    return Raw(name, tuple(arrays), scale=255)
+    parts: dict[str, Path] = {}
+    for path, match in found:
+        parts.setdefault(f"{match[2]}-{match[3]}".lower().replace("test", "t10k"), path)
+    wanted = list(_PARTS)[: 4 if any(part.startswith("t10k") for part in parts) else 2]
+    if missing := [f"{part}-{_PARTS[part]}-ubyte" for part in wanted if part not in parts]:
+        raise FileNotFoundError(f"{folder} lacks {missing[0]}; add that file, plain or gzipped.")
+    return Raw(name, tuple(_array(parts[part]) for part in wanted), scale=255)
 
 
 def _array(path: Path) -> Array:

@@ -1,6 +1,5 @@
 """Corpora as they are stored: text, JSON Lines, Parquet, and files of tokens."""
 
-import codecs
 import hashlib
 import io
 import json
@@ -8,17 +7,16 @@ import os
 import sysconfig
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import count
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from eigengossip.core.arrays import Array
-from eigengossip.io.files import DAMAGE, OPENERS, PathLike
+from eigengossip.io.files import PathLike, is_compressed, pyarrow, streaming, suffix_of
 
 #: The name of the sources of Python's standard library, which every installation has.
 STDLIB = "stdlib"
@@ -97,8 +95,9 @@ def read_corpus(source: PathLike, tokenize: Tokenize | None = None) -> Corpus:
     if tables:
         return joined(name, (it for file in tables for it in _documents(file)), tokenize, notes)
     if tokenize is None:
-        return Corpus(name, [mapped(it for file in files for it in _text(file))], True)
-    return joined(name, (it for file in files for it in _paragraphs(file)), tokenize)
+        return Corpus(name, [mapped(it for file in files for it in _bytes(file))], True)
+    # A text is one document, and a long one is several that end with a line.
+    return joined(name, (["".join(lines)] for it in files for lines in _lines(it)), tokenize)
 
 
 def joined(
@@ -132,97 +131,53 @@ def _files(folder: Path, skipped: set[str]) -> Iterator[Path]:
         yield from filter(Path.is_file, paths)
 
 
-def _kind(path: Path) -> str:
-    """Return a file's suffix, behind that of any compression."""
-    return (path.with_suffix("") if _is_packed(path) else path).suffix.lower()
-
-
-def _is_packed(path: Path) -> bool:
-    return path.suffix.lower() in {*OPENERS, ".zst", ".zstd"}
-
-
 def _is_table(path: Path) -> bool:
     """Return whether a file holds records. C4's are called .json.gz, and settings plain .json."""
-    if _kind(path) != ".json":
-        return _kind(path) in _TABLES
-    with _opened(path) as stream:
-        line = io.BufferedReader(stream).readline(64 * _BLOCK)  # type: ignore[type-var]
+    if suffix_of(path) != ".json":
+        return suffix_of(path) in _TABLES
+    with streaming(path) as stream:
+        line = stream.readline(64 * _BLOCK)
     try:
         return bool(text_column(json.loads(line).keys(), path))
     except (ValueError, AttributeError):
         return False
 
 
-def _arrow() -> Any:
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise ValueError("Parquet and zstd need pyarrow; install eigengossip[text].") from None
-    return pyarrow
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[IO[bytes]]:
-    opener = OPENERS.get(path.suffix.lower(), open)
-    zstd = _is_packed(path) and opener is open
-    try:
-        with _arrow().input_stream(path, "zstd") if zstd else opener(path, "rb") as stream:
-            yield stream
-    except PermissionError:
-        raise
-    except DAMAGE as error:
-        raise ValueError(f"{path} is truncated or damaged ({error}); get it again.") from None
-
-
-def _text(path: Path) -> Iterator[bytes]:
-    """Yield the bytes of a text. UTF-16, as Windows saves it, becomes UTF-8."""
-    with _opened(path) as stream:
-        first = stream.read(_BLOCK)
-        blocks = chain([first], iter(lambda: stream.read(_BLOCK), b""))
-        if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            yield from map(str.encode, codecs.iterdecode(blocks, "utf-16", "replace"))
-        elif b"\0" in first:
+def _require_text(path: Path) -> None:
+    with streaming(path) as stream:
+        if b"\0" in stream.read(_BLOCK):
             raise ValueError(
-                f"{path} is a binary file; give text, JSON Lines, Parquet, or tokens (.bin, .npy)."
+                f"{path} is a binary file, or UTF-16; give UTF-8 text, JSON Lines, Parquet, or "
+                "tokens (.bin, .npy)."
             )
-        else:
-            yield from blocks
+
+
+def _bytes(path: Path) -> Iterator[bytes]:
+    _require_text(path)
+    with streaming(path) as stream:
+        while block := stream.read(_BLOCK):
+            yield block
 
 
 def _lines(path: Path) -> Iterator[list[str]]:
-    """Yield a text's whole lines, a block at a time."""
-    rest = ""
-    for block in codecs.iterdecode(_text(path), "utf-8-sig", "replace"):
-        *lines, rest = (rest + block).split("\n")
-        yield lines
-    yield [rest]
-
-
-def _paragraphs(path: Path) -> Iterator[list[str]]:
-    """Yield a text as one document, or a long one as several that end with a line."""
-    blocks = ("\n".join(lines) for lines in _lines(path) if lines)
-    text = ""
-    for block in blocks:
-        if len(text) >= _BLOCK:
-            yield [text + "\n"]
-            text = block
-        else:
-            text = f"{text}\n{block}" if text else block
-    yield [text] if text else []
+    """Yield a text's lines, about a block at a time."""
+    _require_text(path)
+    with streaming(path) as stream:
+        text = io.TextIOWrapper(stream, "utf-8-sig", "replace", newline="\n")
+        while lines := text.readlines(_BLOCK):
+            yield lines
 
 
 def _documents(path: Path) -> Iterator[list[str]]:
     """Yield the texts of a table, a batch at a time."""
-    if _kind(path) == ".parquet":
+    if suffix_of(path) == ".parquet":
         yield from _parquet(path)
         return
-    number = 0
+    numbers = count(1)
     for lines in _lines(path):
-        found = []
-        for number, line in enumerate(lines, number + 1):  # noqa: B020
-            if line.strip():
-                found.append(_record(line, f"Line {number:,} of {path}"))
-        yield list(filter(None, found))
+        numbered = zip(lines, numbers, strict=False)
+        texts = (_record(line, f"Line {k:,} of {path}") for line, k in numbered if line.strip())
+        yield list(filter(None, texts))
 
 
 def _record(line: str, where: str) -> str | None:
@@ -236,33 +191,26 @@ def _record(line: str, where: str) -> str | None:
 
 
 def _parquet(path: Path) -> Iterator[list[str]]:
-    arrow = _arrow()
-    with _opened(path) as stream:
+    arrow = pyarrow()
+    with streaming(path) as stream:
+        source = io.BytesIO(stream.read()) if is_compressed(path) else path
         try:
-            table = arrow.parquet.ParquetFile(
-                io.BytesIO(stream.read()) if _is_packed(path) else path
-            )
+            table = arrow.parquet.ParquetFile(source)
             column = text_column(table.schema_arrow.names, path)
-            if (
-                "string" not in str(kind := table.schema_arrow.field(column).type)
-                or kind.num_fields
-            ):
+            kind = table.schema_arrow.field(column).type
+            if "string" not in str(kind) or kind.num_fields:
                 raise ValueError(f"{path} has {kind} for its text; give strings.")
             for batch in table.iter_batches(1024, columns=[column]):
                 yield list(filter(None, batch.column(0).to_pylist()))
         except arrow.ArrowInvalid as error:
-            raise OSError(error) from None
+            raise OSError(error) from None  # which is reported as damage
 
 
 def _tokens(path: Path) -> Array:
     """Map a NumPy file of whole numbers, one of llm.c's, or bare ones of 16 or 32 bits."""
     refusal = ValueError(f"{path} holds no tokens; give whole numbers from 0, of 16 or 32 bits.")
     try:
-        run = (
-            np.load(path, "r")
-            if path.suffix.lower() == ".npy"
-            else _bare(np.memmap(path, mode="r"))
-        )
+        run = np.load(path, "r") if path.suffix.lower() == ".npy" else _bin(path)
     except (ValueError, EOFError):
         raise refusal from None
     if not isinstance(run, np.ndarray) or run.dtype.kind not in "iu" or not run.size:
@@ -273,16 +221,16 @@ def _tokens(path: Path) -> Array:
     return run
 
 
-def _bare(raw: Array) -> Array:
+def _bin(path: Path) -> Array:
+    raw = np.memmap(path, mode="r")
     if kind := _HEADERS.get(int.from_bytes(raw[:4].tobytes(), "little")):
         return raw[_HEADER_BYTES:].view(kind)
     if len(raw) % 4 == 0 and raw[:_BLOCK].view("<u4").max() < _MOST_TOKEN:
         return raw.view("<u4")
     sample = raw[:_BLOCK].view("<u2")
     # Weights and archives use all numbers about equally, where a language repeats its common words.
-    if raw[:4].tobytes() == b"PK\x03\x04" or np.bincount(sample).max() < min(
-        len(sample) / 1000, 100
-    ):
+    uniform = np.bincount(sample).max() < min(len(sample) / 1000, 100)
+    if uniform or raw[:4].tobytes() == b"PK\x03\x04":
         raise ValueError
     return raw.view("<u2")
 

@@ -4,7 +4,6 @@ import math
 import re
 from array import array
 from collections import Counter
-from itertools import islice
 
 import numpy as np
 
@@ -20,18 +19,21 @@ _WHOLE = re.compile(r"[-+]?\d+([.,]0*(e\+00)?)?")
 
 def read(table: Table, label: str | int | None) -> Raw:
     """Read one example from each row, with its target in the column ``label`` if that is given."""
-    header, skip = _header(table)
+    top = table.sample[0].line
+    table, header = _with_header(table)
+    if all(row.cells == header for row in table.sample):
+        raise ValueError(f"{table.path} has no rows below its header; add the examples.")
     width = len(header) or table.width
     if width < 2:
         raise ValueError(
             f"{table.path} has one column; separate the features and the label with commas."
         )
-    sample = [row.cells for row in table.sample[skip:] if len(row.cells) == width]
+    sample = [row.cells for row in table.sample if len(row.cells) == width]
     columns = list(zip(*sample, strict=True))
     lowered = [cell.lower() for cell in header]
     target, notes = _label_column(table, lowered, columns, label)
-    if skip:
-        notes += (f"Line {table.sample[0].line} was taken as a header.",)
+    if table.sample[0].line != top:
+        notes += (f"Line {top} was taken as a header.",)
     first = int(bool(header) and lowered[0] in _ROW_NAMES and target != 0)
     if first:
         notes += ("The first column names the rows, so it was left out.",)
@@ -45,26 +47,21 @@ def read(table: Table, label: str | int | None) -> Raw:
     size = float(16 * width * table.path.stat().st_size / row_bytes)
     require_memory(size, f"Reading {table.path}", "use fewer rows or columns")
 
-    grid = table.grid(skip)
+    grid = table.grid()
     if grid is None or grid.shape[1] != width:
-        inputs, targets, merged = _from_rows(table, header, skip, first, target)
+        inputs, targets, merged = _from_rows(table, header, first, target)
         return Raw(table.path.name, (inputs, targets), notes + merged, has_columns=True)
-    before, after = grid[:, first:target], grid[:, target + 1 :]
-    inputs = (
-        np.hstack([before, after])
-        if before.size and after.size
-        else max(before, after, key=np.size)
-    )
-    return Raw(table.path.name, (inputs, grid[:, target]), notes, has_columns=True)
+    inputs = np.delete(grid, [*range(first), target], axis=1)
+    return Raw(table.path.name, (inputs, grid[:, target].copy()), notes, has_columns=True)
 
 
 def _from_rows(
-    table: Table, header: list[str], skip: int, first: int, target: int
+    table: Table, header: list[str], first: int, target: int
 ) -> tuple[Array, Array, tuple[str, ...]]:
     """Return the features from column ``first`` on, the targets, and notes, or name a bad line."""
     width = len(header) or table.width
     values, labels, lines = array("d"), [], []
-    for row in islice(table.body(), skip, None):
+    for row in table.body():
         if row.cells == header:
             continue
         if len(row.cells) != width or not row.cells[target]:
@@ -74,8 +71,6 @@ def _from_rows(
         lines.append(row.line)
         cells = row.cells[first:target] + row.cells[target + 1 :]
         values.fromlist(table.plain_numbers(cells) or [table.number(c, row) for c in cells])
-    if not labels:
-        raise ValueError(f"{table.path} has no rows below its header; add the examples.")
     inputs = np.frombuffer(values).reshape(len(labels), width - 1 - first)
     if not (finite := np.isfinite(inputs).all(axis=1)).all():
         bad = Row(lines[np.argmin(finite)], [])
@@ -83,8 +78,8 @@ def _from_rows(
     return inputs, *_labels(table, labels, lines)
 
 
-def _header(table: Table) -> tuple[list[str], int]:
-    """Return the header's cells, and 1 if it is the body's first row, as it is when numbered."""
+def _with_header(table: Table) -> tuple[Table, list[str]]:
+    """Return the table with only examples in its body, and the names of its columns if any."""
     first, *rest = (row.cells for row in table.sample)
     numbered = [cell for cell in first if is_number(cell)]
     counting = len(numbered) > 2 and numbered == [str(i) for i in range(len(numbered))]
@@ -94,11 +89,13 @@ def _header(table: Table) -> tuple[list[str], int]:
     named = [table.comment] if len(table.comment) == table.width else []
     named = list(filter(_labelled, full + named))
     if named or full:
-        return named[0] if named else min(reversed(full), key=len), 0
+        return table, named[0] if named else min(reversed(full), key=len)
     if table.head and table.numbered and len(table.head[-1].cells) == table.width - 1 > 1:
-        return ["", *table.head[-1].cells], 0  # R's write.table does not head the row numbers.
+        return table, ["", *table.head[-1].cells]  # R does not head the row numbers.
     unique = [cell for cell in first if not any(cell in cells for cells in rest if cells != first)]
-    return (first, 1) if counting or not rest or _labelled(unique) else ([], 0)
+    if counting or not rest or _labelled(unique):
+        return table.below(table.sample[0]), first
+    return table, []
 
 
 def _labelled(cells: list[str]) -> bool:

@@ -32,13 +32,11 @@ class FusedEngine:
             self._programs |= {
                 it: compile_mixing(it) for it in set(mixings) - self._programs.keys()
             }
-            self._launcher.run_dsgd(
-                self._task.minibatches(t, self._round + 1),
-                [self._programs[mixing] for mixing in mixings],
-                self._tiles,
-                recipe.step_sizes(t, self._round),
-                self._task.problem.l2 + recipe.weight_decay,
-            )
+            examples = self._task.minibatches(t, self._round + 1)
+            programs = [self._programs[mixing] for mixing in mixings]
+            steps = recipe.step_sizes(t, self._round)
+            decays = 1 - steps * (self._task.problem.l2 + recipe.weight_decay)
+            self._launcher.run(examples, programs, self._tiles, -steps, decays)
         # One model travels in the last round of each gap, as `Recipe.counts` has it.
         gap = recipe.traffic.gap if recipe.rounds >= recipe.gossip.local_steps else 1
         return (stop // gap - start // gap) * self._model_bytes

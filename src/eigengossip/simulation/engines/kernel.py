@@ -24,7 +24,7 @@ from eigengossip.core.simd import (
     scale,
     store,
 )
-from eigengossip.simulation.engines.program import HELD_TERMS, HUBS, MIX, STEP, THROUGH_HUBS
+from eigengossip.simulation.engines.program import HUBS, MIX, STEP, THROUGH_HUBS, UNROLLED_TERMS
 
 _AHEAD = 4  # examples between asking for one and reading it
 
@@ -188,7 +188,7 @@ def _advance_tile(work: Work, t: int, tile: int, scratch: Array) -> None:
             total = scale(weight_b, load(scratch, (b, at)))
             total = add_scaled(total, weight_c, load(scratch, (c, at)))
             if long:
-                for term in range(first + np.uint64(HELD_TERMS), last):
+                for term in range(first + np.uint64(UNROLLED_TERMS), last):
                     total = add_scaled(total, weights[term], load(scratch, (slots[term], at)))
             total = add_scaled(total, weight_a, value)
             store(x, (target, at), total)
@@ -265,7 +265,7 @@ def _advance_tile(work: Work, t: int, tile: int, scratch: Array) -> None:
             operate(op, False, True, True)
         elif kind == STEP:
             operate(op, True, False, False)
-        elif op["last"] - op["first"] == HELD_TERMS:
+        elif op["last"] - op["first"] == UNROLLED_TERMS:
             operate(op, True, True, False)
         else:
             operate(op, True, True, True)

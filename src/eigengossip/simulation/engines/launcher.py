@@ -55,28 +55,20 @@ class Launcher:
         each = self._residuals.size + (4 * task.n if recipe.gossip.period is None else 0)
         self.most_rounds = max(1, _CHUNK_NUMBERS // each)
 
-    def run_dsgd(
-        self, examples: Indices, programs: Sequence[Program], x: Array, steps: Array, decay: float
-    ) -> None:
-        """Run rounds of D-SGD at some step sizes. The examples are those of one round more."""
-        self._run(examples, programs, x, -steps, 1 - steps * decay, ())
-
-    def run_traced(
-        self, examples: Indices, programs: Sequence[Program], calls: Sequence[Call]
-    ) -> None:
-        """Run traced rounds."""
-        ones = np.ones(len(calls))
-        self._run(examples, programs, self._scratch[:0], ones, ones, calls)
-
-    def _run(
+    def run(
         self,
         examples: Indices,
         programs: Sequence[Program],
-        x: Array,
+        tiles: Array,
         rates: Array,
         decays: Array,
-        calls: Sequence[Call],
+        calls: Sequence[Call] = (),
     ) -> None:
+        """Run a round for each program, given the examples of one round more.
+
+        Without ``calls``, a node of ``tiles`` sends ``decay x + rate gradient``. With them, each
+        round is a traced one, which gets ``rate gradient`` and has the addresses of its own blocks.
+        """
         task, design, dtype = self._task, self._task.train, self._task.train.dtype
         distinct = {id(it): it for it in programs}
         position = {key: index for index, key in enumerate(distinct)}
@@ -85,7 +77,7 @@ class Launcher:
             self._scratch = aligned_zeros((shape[0], program.slot_count, shape[2]), dtype)
         sizes = np.array([(0, 0), *((len(it.blocks), len(it.numbers)) for it in calls)])
         work = kernel.Work(
-            tiles=x,
+            tiles=tiles,
             parts=self.parts,
             residuals=self._residuals,
             batches=self._batches,
@@ -107,12 +99,14 @@ class Launcher:
             blocks=np.fromiter(chain.from_iterable(it.blocks for it in calls), np.int64),
             numbers=np.fromiter(chain.from_iterable(it.numbers for it in calls), dtype),
         )
+        self._launch(work)
+
+    def _launch(self, work: kernel.Work) -> None:
+        """Use the quicker number of threads, but time the slower one again now and then."""
         self._launches += 1
-        retry = self._launches.bit_count() == 1 or self._launches % _RETRY == 0
-        threads = (max if retry and all(self._paces.values()) else min)(
-            self._paces, key=self._paces.__getitem__
-        )
-        start = perf_counter()
+        due = self._launches.bit_count() == 1 or self._launches % _RETRY == 0
+        pick = max if due and all(self._paces.values()) else min
+        threads, start = pick(self._paces, key=self._paces.__getitem__), perf_counter()
         if threads > 1 and _POOL.acquire(blocking=False):
             try:
                 numba.set_num_threads(threads)
@@ -121,4 +115,4 @@ class Launcher:
                 _POOL.release()
         else:
             kernel.run(work._replace(scratch=work.scratch[:1]))
-        self._paces[threads] = (perf_counter() - start) / len(programs)
+        self._paces[threads] = (perf_counter() - start) / len(work.spans)

@@ -27,7 +27,7 @@ OPERATION = np.dtype(
     + [(name, np.uint64) for name in ("first", "last")]
 )
 #: Sums are padded to this many terms, whose weights the kernel holds in registers.
-HELD_TERMS = 3
+UNROLLED_TERMS = 3
 
 
 class Program(NamedTuple):
@@ -83,7 +83,7 @@ def _allocate(
             last_use[source] = max(last_use[source], row)
 
     operations = np.zeros(2 * n, OPERATION)
-    slots = np.zeros(len(sources) + HELD_TERMS * n, np.uint32)
+    slots = np.zeros(len(sources) + UNROLLED_TERMS * n, np.uint32)
     weights = np.zeros(len(slots))
     slot_of, free = np.full(n, -1), np.arange(n)  # `free[busy:]` is a stack.
     done = first = busy = slot_count = 0
@@ -98,7 +98,7 @@ def _allocate(
                 done += 1
         slot_count = max(slot_count, busy)
 
-        last = first + max(count, HELD_TERMS)
+        last = first + max(count, UNROLLED_TERMS)
         for term in range(last - first):
             entry = start + (term + max(fresh, 0)) % max(count, 1)
             slots[first + term] = slot_of[sources[entry] if count else row]

@@ -92,10 +92,8 @@ class _Writer:
 
     def __init__(self, function: ir.Function, layout: Layout, shape: Shape) -> None:
         self._layout, self._shape, size = layout, shape, shape.dtype.itemsize
-        self._b, self._given = (
-            ir.IRBuilder(function.append_basic_block()),
-            Arguments(*function.args),
-        )
+        self._b = ir.IRBuilder(function.append_basic_block())
+        self._given = Arguments(*function.args)
         self._real = ir.FloatType() if size == 4 else ir.DoubleType()
         self._line = ir.VectorType(self._real, LINE_BYTES // size)
         self._strip, self._row_bytes = STRIP_BYTES // size, shape.outputs * STRIP_BYTES
@@ -141,27 +139,27 @@ class _Writer:
         def compute(line: int, offset: Any, residuals: list[Any]) -> Any:
             """Write one line of each value, and return that of x."""
 
-            def handed(value: int, slot: Any) -> Any:
+            def in_scratch(value: int, slot: Any) -> Any:
                 return self._at(b.add(slot, offset), _INT(layout.scratch[value]), self._row_bytes)
 
             @cache
             def found(value: int) -> Any:
                 name, _, operands, _ = layout.operations[value]
                 if layout.phase_of.get(value, phase) < phase:
-                    return self._load(handed(value, self._slot(visit.slot)))
+                    return self._load(in_scratch(value, self._slot(visit.slot)))
                 if name == "input":
                     return self._load(b.add(rows[value], offset))
                 if name == "gradient":
                     return self._sum(zip(residuals, features[line], strict=True))
                 if name in PRODUCTS:
-                    centre = found(operands[0]) if name == "pull" else None
-                    return self._product(partial(handed, operands[0]), centre, terms, visit)
+                    centre = found(operands[0]) if name == "correction" else None
+                    return self._product(partial(in_scratch, operands[0]), centre, terms, visit)
                 return constants[value] or self._elementwise(name, *map(found, operands))
 
             results = {value: found(value) for value in own}  # before any input is overwritten
             for value, result in results.items():
                 if value in layout.scratch:
-                    self._store(result, handed(value, self._slot(visit.slot)))
+                    self._store(result, in_scratch(value, self._slot(visit.slot)))
                 if value in layout.stored:
                     self._store(result, b.add(rows[value], offset))
             for value in layout.streamed[phase::2]:

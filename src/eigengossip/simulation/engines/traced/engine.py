@@ -19,7 +19,7 @@ from eigengossip.simulation.engines.traced.layout import Layout
 from eigengossip.simulation.engines.traced.tape import Tape, Traced, TracedRound
 from eigengossip.simulation.recipe import Recipe
 
-_HELD_TERMS = 8  # the most of a sum that are written out
+_UNROLLED_TERMS = 8  # the most of a sum that are written out
 _layout = lru_cache(256)(Layout)
 
 
@@ -46,12 +46,12 @@ class TracedEngine(StepwiseEngine):
         self._programs: dict[tuple[Any, ...], tuple[Program, Compiled]] = {}
         self._calls: list[tuple[Program, Call]] = []  # of the last rounds, which have yet to run
         self._spare: list[_Block] = []
-        self._ways: set[str] = set()
+        self._names: set[str] = set()
 
     @property
     def name(self) -> str:  # type: ignore[override]
         """``traced``, ``stepwise``, or both if it has run rounds of both kinds."""
-        return "+".join(sorted(self._ways, reverse=True)) or "traced"
+        return "+".join(sorted(self._names, reverse=True)) or "traced"
 
     def advance(self, rounds: int) -> float:
         """Run some more rounds."""
@@ -73,10 +73,8 @@ class TracedEngine(StepwiseEngine):
         return {key: self._plain(rows) for key, rows in super().state().items()}
 
     def _step(self, step_size: float, mixing: Mixing) -> float:
-        tape, now = (
-            Tape(self._width, self._dtype),
-            TracedRound(self._now(step_size, mixing), mixing),
-        )
+        tape = Tape(self._width, self._dtype)
+        now = TracedRound(self._now(step_size, mixing), mixing)
         held, results = [self._x, *self._state.values()], None
         wide = {id(rows): rows for rows in held if self._is_wide(rows)}
         inputs = {key: tape.record("input", _count(rows)) for key, rows in wide.items()}
@@ -87,7 +85,7 @@ class TracedEngine(StepwiseEngine):
             state = dict(zip(self._state, values, strict=True))
             x, state = self._recipe.parts.step(x, gradient + l2 * x if l2 else gradient, state, now)
             results = _results(tape, x, state, self._task.n)
-        self._ways.add("traced" if results else "stepwise")
+        self._names.add("traced" if results else "stepwise")
         if results is None:
             self._run_calls()
             self._x, self._spare = self._plain(self._x), []
@@ -103,7 +101,7 @@ class TracedEngine(StepwiseEngine):
         return now.sent
 
     def _call(self, tape: Tape, results: tuple[int, ...], inputs: list[_Block]) -> dict[int, Any]:
-        """Put a tape in line to be run, and return the block that each result will be in."""
+        """Queue a tape, and return the block that each result will be in."""
         layout, found = _layout(tuple(tape.operations), results), dict(enumerate(inputs))
         if len(self._calls) >= self._launcher.most_rounds:
             self._run_calls()
@@ -124,7 +122,7 @@ class TracedEngine(StepwiseEngine):
         visits, shape = program.operations, self._shape
         mixing = np.array([phase.matrix is not None for phase in layout.phases])[visits["kind"]]
         if len(counts := (visits["last"] - visits["first"])[mixing]):
-            terms = min(int(counts.min()), _HELD_TERMS)
+            terms = min(int(counts.min()), _UNROLLED_TERMS)
             shape = shape._replace(terms=terms, more=bool(counts.max() > terms))
         slots = program.slot_count * len(layout.scratch)
         return program._replace(slot_count=slots), compiled(layout, shape)
@@ -142,7 +140,8 @@ class TracedEngine(StepwiseEngine):
 
     def _launch(self, examples: Array) -> None:
         programs, calls = zip(*self._calls, strict=True)
-        self._launcher.run_traced(examples, programs, calls)
+        no_tiles, ones = np.empty((0, 0, 0), self._dtype), np.ones(len(calls))
+        self._launcher.run(examples, programs, no_tiles, ones, ones, calls)
         self._calls = []
         if self._recipe.gossip.period is None:
             self._programs.clear()

@@ -13,7 +13,7 @@ from eigengossip.gossip.mixing import Mixing
 from eigengossip.simulation.engines.program import MIX, OPERATION, STEP, Program, compile_mixing
 from eigengossip.simulation.engines.traced.tape import Operation
 
-PRODUCTS = "product", "pull"
+PRODUCTS = "product", "correction"
 
 
 class Phase(NamedTuple):
@@ -31,7 +31,7 @@ class Layout:
     phase_of
         For each value that is computed. The others are read wherever they are needed.
     scratch
-        The values that are handed on, each with its place in a slot.
+        The values that a later phase reads, each with its place in a slot.
     stored
         The results that are computed, each with the input whose memory it takes, if there is one.
     interleaves, streamed
@@ -46,7 +46,7 @@ class Layout:
         needed = set(results)
         for value in reversed(range(len(operations))):
             needed.update(operations[value][2] if value in needed else ())
-        last_read, handed = dict.fromkeys(range(self.inputs), 0), set[int]()
+        last_read, carried = dict.fromkeys(range(self.inputs), 0), set[int]()
         for value in sorted(needed):
             name, _, operands, _ = operations[value]
             if operands or (value in results and name != "input"):
@@ -54,8 +54,8 @@ class Layout:
                 for operand in operands:
                     last_read[operand] = max(phase, last_read.get(operand, 0))
                     if self.phase_of.get(operand, phase) < phase:
-                        handed.add(operand)
-        self.scratch = {value: place for place, value in enumerate(sorted(handed))}
+                        carried.add(operand)
+        self.scratch = {value: place for place, value in enumerate(sorted(carried))}
         first, *later = self.phases
         once = len(later) == 1 and later[0].rows == first.rows and later[0].matrix is not None
         self.streamed = [it for it in range(self.inputs) if it in needed - set(results)] * once

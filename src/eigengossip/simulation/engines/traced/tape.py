@@ -1,4 +1,4 @@
-"""Stand-ins for rows of parameters, which record what is done with them.
+"""Tracers for rows of parameters, which record what is done with them.
 
 Anything that is not elementwise, or a product with a sparse matrix, raises an error. Narrow arrays,
 such as a weight for each node, are real, and are computed as the step is recorded.
@@ -55,6 +55,10 @@ class Tape:
             raise NotImplementedError
         self.numbers += value.ravel().tolist()
         return self.record("column", rows, which=first).position
+
+
+def _untraceable(*arguments: Any, **options: Any) -> NoReturn:
+    raise NotImplementedError
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[..., "Traced"]:
@@ -121,10 +125,7 @@ class Traced:
         operands = [self.tape.operand(each, self.rows) for each in inputs]
         return self.tape.record(ufunc.__name__, self.rows, *operands)
 
-    def _unknown(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise NotImplementedError
-
-    __array__ = __array_function__ = __bool__ = __eq__ = __ne__ = __iter__ = _unknown
+    __array__ = __array_function__ = __bool__ = __eq__ = __ne__ = __iter__ = _untraceable
 
     def __getitem__(self, index: Any) -> Any:
         """Take some rows by their numbers, or all columns, or some only to multiply them by 0."""
@@ -157,7 +158,7 @@ class Traced:
         return self.tape.record("bfloat16", self.rows, self.position)
 
     def times(self, mixing: Mixing, name: str = "product") -> "Traced":
-        """Return ``mixing @ self``. A ``pull`` sums the differences from each row's own value."""
+        """Return ``mixing @ self``. A ``correction`` sums the differences from each row's value."""
         if mixing.direct.shape[1] != self.rows:
             raise NotImplementedError
         if mixing.rank:
@@ -176,7 +177,7 @@ class _Unread:
     """Some columns, as in ``0 * x[:, :1]``, whose values must not matter."""
 
     zeros: Array
-    __array__ = __array_ufunc__ = __bool__ = __eq__ = Traced._unknown
+    __array__ = __array_ufunc__ = __bool__ = __eq__ = _untraceable
 
     def __mul__(self, other: Any) -> Array:
         return self.zeros if other == 0 else NotImplemented
@@ -191,7 +192,7 @@ class TracedRound(Round):
         assert now.traffic
         vars(self).update(vars(now))
         self._mixing, self._gossip = mixing, now.traffic.gossip
-        self._of_arrays, self.multiply, self.uniform = now.multiply, self._times, self._undrawn
+        self._of_arrays, self.multiply, self.uniform = now.multiply, self._times, _untraceable
 
     @property
     def edges(self) -> Edges:
@@ -203,7 +204,7 @@ class TracedRound(Round):
         rows = self._send(message)
         if self._gossip.doubly_stochastic:
             if type(rows) is Traced and not self._mixing.rank:
-                return lambda: rows.times(_hollow(self._mixing), "pull")
+                return lambda: rows.times(_hollow(self._mixing), "correction")
             rows = rows - rows[np.zeros(len(rows), int)]
         return lambda: self._times(rows) - rows
 
@@ -211,9 +212,6 @@ class TracedRound(Round):
         if type(rows) is not Traced:
             return self._of_arrays(rows)
         return rows.copy() if self._mixing is self._gossip.identity else rows.times(self._mixing)
-
-    def _undrawn(self) -> NoReturn:
-        raise NotImplementedError
 
 
 class _TracedEdges(Edges):

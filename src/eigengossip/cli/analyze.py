@@ -12,7 +12,6 @@ from eigengossip.cli.groups import BatchSize, DataOptions, GossipOptions
 from eigengossip.cli.output import notice, print_json, print_table, printable
 from eigengossip.core.limits import number, whole
 from eigengossip.io.display import figure
-from eigengossip.problems.task import Problem
 from eigengossip.report.canvas import check_format
 from eigengossip.theory.gains.exact import require_spectrum
 
@@ -78,7 +77,10 @@ def analyze(
         analysis = eg.analyze(gossip, algorithm=rule, method=method, seed=seed)
         row = asdict(analysis) | {"bytes_per_round": analysis.bytes_per_round(parameters)}
         if full or problem:
-            row |= _measures(gossip, problem, batch_size, decay, method, seed)
+            gradients = problem and eg.sample_gradients(
+                problem, gossip.n, batch_size=batch_size, seed=seed
+            )
+            row |= _measures(gossip, gradients, decay, method, seed)
         if eigenvalues:
             listed = _has_spectrum(gossip, "--eigenvalues")
             row["eigenvalues"] = eg.eigenvalues(gossip).tolist() if listed else None
@@ -97,16 +99,8 @@ def analyze(
 
 
 def _measures(
-    gossip: eg.Gossip,
-    problem: Problem | None,
-    batch_size: int,
-    decay: float,
-    method: str,
-    seed: int,
+    gossip: eg.Gossip, gradients: Any, decay: float, method: str, seed: int
 ) -> dict[str, float | None]:
-    gradients = None
-    if problem:
-        gradients = eg.sample_gradients(problem, gossip.n, batch_size=batch_size, seed=seed)
     measures = (
         partial(eg.tracking_noise_gain, gossip, method=method),
         partial(eg.effective_neighbours, gossip, decay, method=method),

@@ -1,7 +1,8 @@
 """``eigengossip bounds``."""
 
 from dataclasses import asdict
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated
 
 import eigengossip as eg
 from eigengossip.cli import groups
@@ -38,15 +39,8 @@ def bounds(
     The constants are measured if there is `--data` or a `--model`, and otherwise are those given.
     """
     gossips = gossip_options.load(topologies)
-    stated: dict[str, Any] = groups.given(constants) | (
-        {"initial_excess": initial_excess} if initial_excess is not None else {}
-    )
-    settings: dict[str, Any] = {
-        "rounds": rounds,
-        "target": target,
-        "step_size": step_size,
-        "seed": seed,
-    }
+    bounds_of = partial(eg.bounds, rounds=rounds, target=target, step_size=step_size, seed=seed)
+    told: tuple[str, ...] = ()
     if groups.given(data_options):
         problem = data_options.load("logistic", constants)
         measured = {}
@@ -55,18 +49,18 @@ def bounds(
             measured[n] = eg.measure_constants(problem, n, batch_size=batch_size, seed=seed)
         if initial_excess is not None:
             notice("F0 was measured, so --initial-excess was not used.")
-        results, told = [eg.bounds(g, measured[g.n], **settings) for g in gossips], problem.notes
-    elif "dimension" in stated:
+        results, told = [bounds_of(g, measured[g.n]) for g in gossips], problem.notes
+    elif constants.dimension is not None:
         raise ValueError(
             "Bounds do not depend on --dimension; leave it out, or add --model quadratic."
         )
     else:
+        stated = groups.given(constants)
+        if initial_excess is not None:
+            stated["initial_excess"] = initial_excess
         basis = dict.fromkeys(CONVEX, "default") | dict.fromkeys(stated, "stated")
         given = eg.Constants(**stated, basis=basis)
-        results, told = (
-            [eg.bounds(g, given, batch_size=batch_size, **settings) for g in gossips],
-            (),
-        )
+        results = [bounds_of(g, given, batch_size=batch_size) for g in gossips]
     if as_json:
         print_json(list(map(asdict, results)))
     else:

@@ -1,6 +1,7 @@
 """``eigengossip forecast``."""
 
 import math
+from functools import partial
 from typing import Annotated, Any
 
 import eigengossip as eg
@@ -44,13 +45,9 @@ def forecast(
         usual = problem.step_sizes()
         grid = [usual[len(usual) // 2]]
         notice(f"No step size was given, so it is {grid[0]:g}.")
-    settings: dict[str, Any] = {"rounds": rounds, "batch_size": batch_size}
-    settings["algorithm"] = groups.algorithm(algorithm)
-    forecasts = [
-        eg.forecast(gossip, problem, step_size=step, **settings)
-        for gossip in gossips
-        for step in grid
-    ]
+    rule = groups.algorithm(algorithm) or "dsgd"
+    predict = partial(eg.forecast, rounds=rounds, batch_size=batch_size, algorithm=rule)
+    forecasts = [predict(gossip, problem, step_size=step) for gossip in gossips for step in grid]
     if as_json:
         print_json(list(map(_record, forecasts)))
     else:

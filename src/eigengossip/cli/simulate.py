@@ -1,9 +1,10 @@
 """``eigengossip simulate``."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -26,6 +27,7 @@ from eigengossip.report.series import value_of
 from eigengossip.simulation.storage.store import FILES
 
 _option, _running = groups.panel("Training"), groups.panel("Running")
+_compare, _show = groups.panel("Comparing"), groups.panel("Figures and tables")
 
 
 @dataclass(frozen=True)
@@ -79,15 +81,6 @@ class SweepOptions:
     checkpoint_seconds: Annotated[
         float | None, _running("Work between a run's checkpoints. Default: 60.")
     ] = None
-
-
-_compare, _show = groups.panel("Comparing"), groups.panel("Figures and tables")
-
-
-@dataclass(frozen=True)
-class ComparisonOptions:
-    """More arguments of `eigengossip.simulate`."""
-
     grid: Annotated[
         list[str] | None,
         _compare(
@@ -148,7 +141,6 @@ def simulate(
     forecast: Annotated[bool, _show("Draw forecasts over the curves.", "--forecast")] = False,
     as_json: groups.Json = False,
     sweep_options: SweepOptions,
-    comparison: ComparisonOptions,
     link_options: LinkOptions,
     data_options: DataOptions,
     constants: ConstantOptions,
@@ -160,7 +152,7 @@ def simulate(
 
     The default is decentralized SGD for logistic regression on the embedded digits.
     """
-    flags = given(sweep_options, comparison, link_options, data_options, constants, gossip_options)
+    flags = given(sweep_options, link_options, data_options, constants, gossip_options)
     files = [Path(word) for word in topologies or () if word.lower().endswith(".toml")]
     if len(files := files + ([config] if config else [])) > 1:
         raise ValueError("A sweep has one TOML file; run the others after it.")
@@ -190,14 +182,13 @@ def simulate(
     if out and rows:
         inputs = arguments["topologies"], arguments["problem"]
         overlay = eg.forecast_sweep(sweep, *inputs) if forecast else []
-        axis = against if against in AXES else "rounds"
-        shown: dict[str, Any] = {"metrics": show} if against in AXES else {}
-        drawn = {
-            "curves": eg.plot_curves(sweep, against=axis, forecasts=overlay, panels=panels, **shown)
-        }
-        if against not in AXES:
-            metric = show or sweep.settings.get("tune_by", "train_loss").rpartition(":")[2]
-            drawn["final"] = eg.plot_final(sweep, against=against, metric=metric, panels=panels)
+        curves = partial(eg.plot_curves, sweep, forecasts=overlay, panels=panels)
+        if against in AXES:
+            drawn = {"curves": curves(against=against, metrics=show)}
+        else:
+            metric = show or _tuned_metric(sweep)
+            final = eg.plot_final(sweep, against=against, metric=metric, panels=panels)
+            drawn = {"curves": curves(), "final": final}
         for name, suffix in product(drawn, ("png", "pdf")):
             canvas.save(drawn[name], out / f"{name}.{suffix}")
         for suffix in "md", "tex":
@@ -217,20 +208,20 @@ def simulate(
         raise typer.Exit(INTERRUPTED)
 
 
+def _tuned_metric(sweep: eg.Sweep) -> str:
+    return sweep.settings.get("tune_by", "train_loss").rpartition(":")[2]
+
+
 def _print(sweep: eg.Sweep) -> None:
-    rows, text = (
-        list({row.label: row for row in sweep.summary()}.values()),
-        "context" in sweep.settings,
-    )
-    tuned_by_test = "test" in sweep.settings.get("tune_by", "")
+    rows = list({row.label: row for row in sweep.summary()}.values())  # A baseline comes once.
     options = dict.fromkeys(key for row in rows for key in row.options if key != "step_size")
     extra = [key for key in rows[0].extra if not key.endswith("_stderr")]
-    chosen = "outer" not in options and any(row.outer for row in rows)
+    has_outer = "outer" not in options and any(row.outer for row in rows)
     table = [
         {
             "topology": row.trained_on,
             "algorithm": value_of(row, "algorithm"),
-            **({"outer": row.outer or "-"} if chosen else {}),
+            **({"outer": row.outer or "-"} if has_outer else {}),
             **{key.replace("_", "-"): str(row.options.get(key, "-")) for key in options},
             "noise gain Q": figure(row.noise_gain, row.noise_gain_error),
             "algorithm's gain": figure(row.algorithm_noise_gain, row.algorithm_noise_gain_error),
@@ -251,19 +242,19 @@ def _print(sweep: eg.Sweep) -> None:
         for row in rows
     ]
     plain = all(row.algorithm == "dsgd" for row in rows)
-    idle = {"algorithm", "algorithm's gain", "kB/round"} if plain else {"(1-p)/p"}
-    idle |= {"node loss", "(1-p)/p"} if text else {"test loss"}
-    idle |= {"accuracy %"} if all(line["accuracy %"] == "-" for line in table) else set()
-    idle -= {"test loss"} if tuned_by_test else set()
-    kept = [{key: cell for key, cell in line.items() if key not in idle} for line in table]
-    print_table(kept, labels=len({"topology", "algorithm"} - idle) + chosen + len(options))
+    hidden = {"algorithm", "algorithm's gain", "kB/round"} if plain else {"(1-p)/p"}
+    hidden |= {"node loss", "(1-p)/p"} if "context" in sweep.settings else {"test loss"}
+    hidden |= {"accuracy %"} if all(line["accuracy %"] == "-" for line in table) else set()
+    hidden -= {"test loss"} if "test" in _tuned_metric(sweep) else set()
+    kept = [{key: cell for key, cell in line.items() if key not in hidden} for line in table]
+    print_table(kept, labels=len({"topology", "algorithm"} - hidden) + has_outer + len(options))
     counts = sorted({row.seeds for row in rows})
     spread = f"mean ± standard error of {' or '.join(map(str, counts))} seeds"
     print(f"\nFinal values at the best learning rate: {'one seed' if counts == [1] else spread}.")
 
 
 def _print_differences(sweep: eg.Sweep, versus: str) -> None:
-    metric = sweep.settings.get("tune_by", "train_loss").rpartition(":")[2]
+    metric = _tuned_metric(sweep)
     table = [
         {
             "row": it.label,

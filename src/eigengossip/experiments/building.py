@@ -4,6 +4,7 @@ import importlib
 import inspect
 import re
 import sys
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -29,22 +30,21 @@ def build_problem(default: str, settings: dict[str, Any]) -> Problem:
     given = dict(settings)
     implied = "quadratic" if given and given.keys() <= set(CONSTANTS) else default
     model, options = parsed(str(given.pop("model", implied)))
-    if is_named(model):
-        return _language_model(model, options, given)
-    model = model if names_code(model) else choice("model", model, MODELS)
-    if options and model != "gpt":
+    if not (is_named(model) or names_code(model)):
+        model = choice("model", model, MODELS)
+    language = model == "gpt" or is_named(model)
+    if options and not language:
         raise ValueError(f"The model {model} has no options; write just {model}.")
-    if stray := given.keys() - set({"quadratic": CONSTANTS, "gpt": _TEXT}.get(model, DATA)):
+    allowed = _TEXT if language else CONSTANTS if model == "quadratic" else DATA
+    if stray := given.keys() - set(allowed):
         name = min(stray).replace("_", "-")
         raise ValueError(f"{name} does not apply to the model {model}; leave one of them out.")
     if model == "quadratic":
         return quadratic(**given)
-    if model == "gpt":
-        from eigengossip.torch import gpt
+    return _language_model(model, options, given) if language else _on_data(model, given)
 
-        require_known(model, options, ["layers", "width", "heads", "context"])
-        return gpt(**given, **options)
 
+def _on_data(model: str, given: dict[str, Any]) -> Problem:
     targets = given.pop("targets", "classes" if model == "logistic" else None)
     data = load_data(given.pop("data", "digits"), label=given.pop("label", None), targets=targets)
     device = str(given.pop("device", "cpu"))
@@ -67,30 +67,31 @@ def build_problem(default: str, settings: dict[str, Any]) -> Problem:
 def _language_model(model: str, options: dict[str, Any], given: dict[str, Any]) -> Problem:
     from eigengossip import torch
 
+    if model == "gpt":
+        require_known(model, options, ["layers", "width", "heads", "context"])
+        return torch.gpt(**given, **options)
     require_known(model, options, ["context"])
-    if stray := given.keys() - set(_TEXT):
-        raise ValueError(f"{min(stray)} does not apply to the model {model}; leave it out.")
     return torch.problem(model, **given, **options)
 
 
 def own_algorithms(given: Any) -> list[Any]:
     """Split lists of algorithms, and build those that name the user's code."""
     return [
-        _own_algorithm(spec) if isinstance(spec, str) and names_code(spec) else spec
-        for item in listed(given)
-        for spec in (specs_in(item) if isinstance(item, str) else [item])
+        _own_algorithm(it) if isinstance(it, str) and names_code(it) else it for it in _split(given)
     ]
 
 
 def own_metrics(given: Any) -> list[Any]:
     """Split lists of metrics, and import those that name the user's code."""
-    items = (
-        it for each in listed(given) for it in (specs_in(each) if isinstance(each, str) else [each])
-    )
     return [
         {it.partition(":")[2].strip(): imported(it)} if isinstance(it, str) and ":" in it else it
-        for it in items
+        for it in _split(given)
     ]
+
+
+def _split(given: Any) -> list[Any]:
+    pieces = (specs_in(item) if isinstance(item, str) else [item] for item in listed(given))
+    return list(chain.from_iterable(pieces))
 
 
 def names_code(spec: str) -> bool:

@@ -85,9 +85,8 @@ def load_experiment(path: PathLike | None = None, /, **overrides: Any) -> dict[s
         if isinstance(settings.get("seeds"), list):
             raise ValueError("The seeds are listed, so there is no first seed to set; drop one.")
         first = whole("seed", settings["seed"], 0, MAX_SEED)
-        arguments["seeds"] = range(
-            first, first + whole("seeds", settings.get("seeds", 1), 1, MAX_RUNS)
-        )
+        count = whole("seeds", settings.get("seeds", 1), 1, MAX_RUNS)
+        arguments["seeds"] = range(first, first + count)
     if "scheduler" in settings:
         arguments["executor"] = settings["scheduler"]
     return arguments | {"problem": build_problem("logistic", chosen(["model", *DATA, *CONSTANTS]))}
@@ -95,12 +94,8 @@ def load_experiment(path: PathLike | None = None, /, **overrides: Any) -> dict[s
 
 def _options(given: Any) -> dict[str, Any]:
     """Read the options of a grid, from a table or from flags such as ``every=10,50``."""
-    if isinstance(given, Mapping):
-        pairs = list(given.items())
-    else:
-        pairs = [
-            (key, values) for key, _, values in (str(it).partition("=") for it in listed(given))
-        ]
+    flags = (str(flag).partition("=")[::2] for flag in listed(given))
+    pairs = list(given.items() if isinstance(given, Mapping) else flags)
     options = {str(key).strip().lower().replace("-", "_"): values for key, values in pairs}
     if len(options) < len(pairs) or "" in options.values():
         raise ValueError("Give each option of a grid once, with its values, as in every=10,50.")
@@ -149,8 +144,8 @@ def step_sizes(texts: list[str]) -> list[float]:
 
 
 def _key(written: str) -> str:
-    spelt, known = written.lower().replace("-", "_"), [key.replace("_", "-") for key in _KEYS]
-    return choice("setting", _ALIASES.get(spelt, spelt), known).replace("-", "_")
+    key, known = written.lower().replace("-", "_"), [key.replace("_", "-") for key in _KEYS]
+    return choice("setting", _ALIASES.get(key, key), known).replace("-", "_")
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -192,7 +187,7 @@ def _checked(path: Path, key: str, value: Any) -> Any:
             f"{path} names code to run as its {key}, which a file may not; give that as --{key}."
         )
 
-    def placed(text: str) -> str:
+    def relative_to_file(text: str) -> str:
         head = text.partition(",")[0].lower()
         named = head.replace("_", "-").replace("cifar-", "cifar") in (*NAMES, STDLIB) or ":" in head
         if key != "out" and named and not (path.parent / text.partition(",")[0]).exists():
@@ -200,11 +195,8 @@ def _checked(path: Path, key: str, value: Any) -> Any:
         return str(path.parent / Path(text).expanduser())
 
     if key == "topologies":
-        return list(map(placed, items))
+        return list(map(relative_to_file, items))
     if isinstance(value, float) and value.is_integer():
         return int(value)  # as in rounds = 1e4
-    return (
-        placed(value)
-        if key in ("data", "out", "links", "sites") and isinstance(value, str)
-        else value
-    )
+    is_path = key in ("data", "out", "links", "sites") and isinstance(value, str)
+    return relative_to_file(value) if is_path else value

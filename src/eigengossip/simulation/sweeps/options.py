@@ -93,14 +93,14 @@ def expanded(
     for given, method in product(gossips, algorithms):
         of_gossip = [key for key in values if key in {*_options_of(given)} - (common - {"n"})]
         name = _without_size(given.name) if "n" in of_gossip else given.name
-        shapes = {
-            tuple(it.values()): _reshaped(given, it) for it in _combinations(values, of_gossip)
+        rebuilt = {
+            tuple(it.values()): _rebuilt(given, it) for it in _combinations(values, of_gossip)
         }
         for options in _combinations(values, list(values)):
             taken = {*common, *of_gossip}
             algorithm, used = with_options(method, {k: options[k] for k in options.keys() - taken})
             own = {key: value for key, value in options.items() if key in {*taken, *used}}
-            gossip = shapes[tuple(map(options.get, of_gossip))]
+            gossip = rebuilt[tuple(map(options.get, of_gossip))]
             place = places[tuple(map(options.get, of_problem))]
             variant = Variant((name, method.name), own, gossip, algorithm, place)
             found[given.name, method.name, str(own)] = variant
@@ -160,7 +160,7 @@ def _without_size(name: str) -> str:
     return head.partition(":")[0] + comma + options
 
 
-def _reshaped(gossip: Gossip, options: dict[str, Any]) -> Gossip:
+def _rebuilt(gossip: Gossip, options: dict[str, Any]) -> Gossip:
     """Build gossip again from its spec if it has one, and otherwise add the options to it."""
     if not options or "n" not in _options_of(gossip):
         return topology(gossip, **options) if options else gossip

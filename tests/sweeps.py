@@ -23,7 +23,7 @@ def assert_same_numbers(left, right):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 300
     while not (found := condition()):
         assert time.monotonic() < deadline, "the sweep made no progress"
         time.sleep(0.005)

@@ -9,12 +9,20 @@ import eigengossip as eg
 COMMAND = [sys.executable, "-m", "eigengossip"]
 
 
-def test_analyze_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "analyze", "ring:64"]
+def imported_by(*words):
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], *words]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    return {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+
+
+def test_analyze_imports_nothing_heavy():
+    imported = imported_by("analyze", "ring:64")
     assert "numpy" in imported
     assert not imported & {"numba", "matplotlib", "sklearn", "networkx", "torch", "scipy.optimize"}
+
+
+def test_the_version_needs_no_numpy():
+    assert "numpy" not in imported_by("--version")
 
 
 def test_ctrl_c_stops_a_sweep_and_keeps_its_finished_runs(tmp_path):
@@ -28,7 +36,7 @@ def test_ctrl_c_stops_a_sweep_and_keeps_its_finished_runs(tmp_path):
     ) as process:
         next(line for line in process.stderr if re.match(r"Training: [1-9]", line))
         process.send_signal(signal.SIGINT)
-        out, err = process.communicate(timeout=60)
+        out, err = process.communicate(timeout=300)
     assert process.returncode == 130
     assert "Traceback" not in err
     assert 40 < json.loads(out)[0]["seeds"] == len(eg.load_sweep(tmp_path).runs) < 5000

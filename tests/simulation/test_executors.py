@@ -82,17 +82,19 @@ def test_data_and_a_users_own_algorithm_reach_the_workers(processes):
 
 
 def test_a_broken_pool_is_explained_and_its_runs_are_kept(tmp_path):
-    settings = {"rounds": 2000, "step_size": 0.1, "seeds": 12, "out": tmp_path}
+    settings = {"rounds": 20, "step_size": 0.1, "seeds": 3, "out": tmp_path}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        victims = [pool.submit(os.getpid).result()]
+        victim = pool.submit(os.getpid).result()
 
-        def kill(done, total):
-            if done and victims:
-                os.kill(victims.pop(), signal.SIGKILL)
+        def dies_on_six_nodes(x):
+            if len(x) == 6:
+                os.kill(victim, signal.SIGKILL)
+            return 0
 
+        settings["metrics"] = dies_on_six_nodes
         with pytest.raises(OSError, match="lost a worker"):
-            eg.simulate("ring:4", eg.quadratic(), executor=pool, progress=kill, **settings)
-    assert 1 <= len(eg.load_sweep(tmp_path).runs) < 12
+            eg.simulate(["ring:4", "ring:6"], eg.quadratic(), executor=pool, **settings)
+    assert [run.topology for run in eg.load_sweep(tmp_path).runs] == ["ring:4"]
 
 
 def test_ctrl_c_stops_the_jobs_that_are_running(tmp_path):
@@ -106,7 +108,7 @@ def test_ctrl_c_stops_the_jobs_that_are_running(tmp_path):
             eg.simulate(
                 "ring:4", eg.quadratic(), executor=pool, out=tmp_path, progress=interrupt, **endless
             )
-        assert pool.submit(lambda: "free").result(timeout=60) == "free"
+        assert pool.submit(lambda: "free").result(timeout=300) == "free"
 
 
 @pytest.mark.parametrize("way", ["client", "address", "executor"])

@@ -1,5 +1,6 @@
 import math
 import tracemalloc
+from itertools import count
 
 import networkx as nx
 import numpy as np
@@ -138,7 +139,9 @@ def test_the_default_grid_trains(model, digits):
     assert any("No step size" in note for note in sweep.notes)
 
 
-def test_memory_does_not_grow_with_rounds_or_copy_the_data_for_each_node(digits):
+def test_memory_does_not_grow_with_rounds_or_copy_the_data_for_each_node(digits, monkeypatch):
+    # The clock decides how many rounds are drawn at once.
+    monkeypatch.setattr("eigengossip.simulation.loop.perf_counter", count(step=1e-6).__next__)
     problem = eg.logistic(digits)
 
     def peak(rounds):

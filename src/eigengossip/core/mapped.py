@@ -1,4 +1,4 @@
-"""Arrays in files, which take no more memory than the part that is being copied."""
+"""Memory-mapped arrays, of which only the part in use takes memory."""
 
 import ctypes
 import mmap
@@ -18,7 +18,8 @@ from eigengossip.core.arrays import LINE_BYTES, Array
 def spooled(sizes: Sequence[int], *, reserve: bool = True) -> list[Array]:
     """Return arrays of so many bytes in a temporary file, or in memory if no disk has room.
 
-    To write to a full disk would be fatal. To ``reserve`` the room rules that out, but can be slow.
+    Writing to a mapped file on a full disk kills the process. ``reserve`` allocates the space
+    first, which rules that out but can be slow.
     """
     starts = list(accumulate((size + -size % LINE_BYTES for size in sizes), initial=0))
     try:
@@ -34,7 +35,7 @@ def spooled(sizes: Sequence[int], *, reserve: bool = True) -> list[Array]:
 
 
 def page_out(address: int, size: int) -> None:
-    """Give back the memory of some bytes of a mapped file. Any other bytes would be erased."""
+    """Release the pages of part of a mapped file. On any other memory, this erases the data."""
     if size and hasattr(mmap, "MADV_DONTNEED"):
         first = address - address % mmap.PAGESIZE
         size += address - first
@@ -42,7 +43,7 @@ def page_out(address: int, size: int) -> None:
 
 
 def done_with(array: Any, offset: int, size: int) -> None:
-    """Give back the memory of some bytes of an array, if that is `spooled`."""
+    """Release the pages of part of an array, if it is memory-mapped."""
     if isinstance(array, np.memmap):
         page_out(array.ctypes.data + offset, size)
 

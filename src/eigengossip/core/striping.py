@@ -18,10 +18,11 @@ _SITE_STREAMS, _FEW_STREAMS = 120, 8  # that a site shares among its links, and 
 
 
 def stream_count(round_trip: Any, stay_warm: Any, neighbours: Any = 1) -> Any:
-    """Return how many streams fill a link, given the neighbours of its site, or many links.
+    """Return how many TCP streams fill a link. The arguments may be arrays over links.
 
-    One carries a window in each round trip, of which Linux allows about 2 MB. If streams start
-    slowly after each pause, it takes more of them to get going in time.
+    A stream carries one window in each round trip, and Linux allows a window of about 2 MB. If
+    streams go back to slow start after each pause, more are needed. A site with many neighbours
+    opens fewer to each.
     """
     window = np.where(stay_warm, 2**21, 2**18)
     share = np.clip(_SITE_STREAMS // neighbours, _FEW_STREAMS, _MOST_STREAMS)

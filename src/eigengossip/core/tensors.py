@@ -47,9 +47,10 @@ def precision(dtype: np.dtype[Any]) -> torch.dtype:
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return memory. On a CPU a large block is NumPy's, which glibc can use again once it is free.
+    """Return an uninitialised tensor. On a CPU, NumPy allocates a large one.
 
-    PyTorch asks for aligned blocks, and the heap fills with those that are a few bytes too short.
+    PyTorch asks glibc for aligned blocks. Once freed, those are a few bytes too short to be used
+    for the same request again, so the heap grows.
     """
     if device.type != "cpu" or (size := math.prod(shape) * dtype.itemsize) < _LARGE_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)
@@ -59,7 +60,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 
 def kept(shape: Sequence[int], dtype: torch.dtype, device: torch.device, offload: bool) -> Tensor:
-    """Return memory for a device's state: its own, or with ``offload`` pinned on the host."""
+    """Return an uninitialised tensor on a device, or with ``offload`` in pinned host memory."""
     if offload and device.type == "cuda":
         return torch.empty(shape, dtype=dtype, pin_memory=True)
     return empty(shape, dtype, device)
@@ -110,7 +111,7 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
 
 
 def pieces(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    """Yield some tensors in parts of which a copy takes little memory."""
+    """Yield tensors in slices that are small enough to copy."""
     for it in tensors:
         yield from it.view(-1).split(_PIECE) if it.is_contiguous() else [it]
 

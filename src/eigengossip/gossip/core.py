@@ -1,4 +1,4 @@
-"""The value that travels from analysis to training."""
+"""`Gossip`: the topology that analysis, simulation and training all take."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -93,7 +93,7 @@ class Gossip:
         return self.schedule.connected
 
     def training_for(self, model: str | None, data: str | None) -> Mapping[str, Any]:
-        """Return `training`, of which a stand-in passes only its algorithm to another model."""
+        """Return `training`, or only its algorithm if it was tuned on a stand-in for this model."""
         own, asked = self.training, {"model": model, "data": data}
         if own.get("stand_in") and any(it not in (None, own.get(key)) for key, it in asked.items()):
             return {key: own[key] for key in own.keys() & {"algorithm"}}

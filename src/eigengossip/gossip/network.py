@@ -43,7 +43,7 @@ class Network:
     blank
         A pair that a table of costs left empty, if it left any. Such pairs are not linked.
     listing
-        The rows that it was read from, if any, which keep their directions and units.
+        The rows of the file that it came from, if any, with their directions and units.
     """
 
     n: int

@@ -16,7 +16,7 @@ _SAMPLE = 64  # rounds that tell what kind of gossip it is
 class Scripted(Schedule):
     """Whatever a function gives for each step. Any two nodes may come to be linked.
 
-    ``build`` turns that into a matrix, as it would be turned if it were given alone.
+    ``build`` turns what the function returns into a matrix, as `eigengossip.topology` would.
     """
 
     function: Callable[[int], Any]
@@ -49,12 +49,12 @@ class Scripted(Schedule):
 
     @cached_property
     def symmetric(self) -> bool:
-        """Whether the first matrices are."""
+        """Whether the first matrices are symmetric."""
         return self._sample.symmetric
 
     @cached_property
     def doubly_stochastic(self) -> bool:
-        """Whether the first matrices are."""
+        """Whether the rows of the first matrices sum to 1."""
         return self._sample.doubly_stochastic
 
     @cached_property

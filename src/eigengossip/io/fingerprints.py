@@ -39,7 +39,7 @@ def fingerprint(*values: Any) -> str:
 
 
 def _pieces(value: Any, inside: tuple[int, ...], met: dict[int, tuple[int, Any]]) -> Iterator[Any]:
-    """Yield bytes. Containers count by content, and an object that was met before by its turn."""
+    """Yield bytes. Containers count by content, and an object seen before by its serial number."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and value.is_integer():

@@ -310,9 +310,11 @@ def _is_heading(row: Row, rows: list[Row], width: int, numeric: list[int]) -> bo
 
 def decimal_mark_of(rows: list[Row]) -> str | None:
     """Return the decimal mark, if any number shows which it is."""
-    numbers = [cell for row in rows for cell in row.cells if "," in cell or "." in cell]
-    numbers = [split[0] if (split := split_unit(cell)) else cell for cell in numbers]
-    numbers = list(filter(is_number, numbers))
-    if any("," in cell and not _COMMA_GROUPS.fullmatch(cell) for cell in numbers):
+    if not all(map(_COMMA_GROUPS.fullmatch, _numbers_with(",", rows))):
         return ","
-    return "." if any("." in cell for cell in numbers) else None
+    return "." if any(_numbers_with(".", rows)) else None
+
+
+def _numbers_with(mark: str, rows: list[Row]) -> Iterator[str]:
+    cells = (cell for row in rows for cell in row.cells if mark in cell)
+    return filter(is_number, (split[0] if (split := split_unit(cell)) else cell for cell in cells))

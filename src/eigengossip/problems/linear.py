@@ -44,7 +44,7 @@ class LinearProblem(LinearModel):
 
     @property
     def layout(self) -> Layout:
-        """That of a model, which is one matrix."""
+        """The parameters of a model, which are one matrix."""
         return Layout.of({"weight": self.shape})
 
     def identity(self) -> Any:
@@ -116,7 +116,7 @@ class LinearTask:
 
     @cached_property
     def layout(self) -> Layout:
-        """That of the problem."""
+        """The parameters of one node."""
         return self.problem.layout
 
     def start(self) -> Array:
@@ -195,7 +195,7 @@ class LinearTask:
         return float(losses.mean()) + problem.l2 / 2 * float(np.vdot(x, x)) / self.n
 
     def gradient_norm(self, state: dict[str, Array]) -> float:
-        """Return that of the train loss, at the mean model."""
+        """Return the norm of the train loss's gradient at the mean model."""
         model = state["x"].mean(axis=0, dtype=float).reshape(self.problem.shape)
         return float(np.linalg.norm(loss_and_gradient(self.problem, model)[1]))
 
@@ -212,7 +212,7 @@ class LinearTask:
         return hits / len(data.test) / len(state["x"])
 
     def distance_to_optimum(self, state: dict[str, Array]) -> float:
-        """Return that of the mean model from the minimiser of least norm."""
+        """Return the distance of the mean model from the minimiser of least norm."""
         if isinstance(best := optimum(self.problem), NoMinimiser):
             raise ValueError(f"the loss has no minimiser without l2, as {best.reason}")
         return float(np.linalg.norm(state["x"].mean(axis=0, dtype=float) - best.model.ravel()))

@@ -31,7 +31,7 @@ class LinearModel:
 
     @cached_property
     def weights(self) -> Array | None:
-        """Those of the training examples in the loss, or None if all are 1."""
+        """Each training example's weight in the loss, or None if all are 1."""
         return self.partition.weights(len(self.dataset.train))
 
     def targets(self, examples: Indices | slice, dtype: np.dtype[Any]) -> Array:
@@ -42,7 +42,10 @@ class LinearModel:
         return (chosen[..., None] == np.arange(self.shape[0])).astype(dtype)
 
     def predictions(self, outputs: Array, axis: int = -1) -> Array:
-        """Apply the link along an axis. Less the targets, this is the loss's gradient."""
+        """Apply softmax along an axis, or nothing for ridge.
+
+        Less the targets, this is the gradient of the loss in the outputs.
+        """
         if self.model == "ridge":
             return outputs
         exponentials = np.exp(outputs - outputs.max(axis, keepdims=True))

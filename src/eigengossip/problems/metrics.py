@@ -79,7 +79,7 @@ class Metrics(_Metrics):
         return {name: getattr(self, name) for name in NAMES} | dict(self.extra)
 
     def among(self, share: float) -> "Metrics":
-        """Return those of a share of the rows, given that the others hold their mean."""
+        """Return the metrics of a share of the nodes, if all other nodes hold the mean model."""
         excess, spread = (self.node_loss - self.train_loss) / share, self.consensus_error / share
         changed = {"node_loss": self.train_loss + excess, "consensus_error": spread}
         return self if share == 1 else Metrics.of(self.named() | changed)

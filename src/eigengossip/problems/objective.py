@@ -52,7 +52,7 @@ class Objective:
         return n * len(self.start), 0
 
     def task(self, n: int, seed: int, batch_size: int, dtype: np.dtype[Any]) -> "ObjectiveTask":
-        """Return it on ``n`` nodes."""
+        """Put the start on each of ``n`` nodes."""
         return ObjectiveTask(self, np.tile(self.start.astype(dtype), (n, 1)), seed)
 
 
@@ -70,7 +70,7 @@ class ObjectiveTask:
         return self._start.copy()
 
     def gradients(self, x: Array, t: int) -> Array:
-        """Return the user's, with a generator that depends on the seed and the round."""
+        """Call the user's function, with a generator that depends on the seed and the round."""
         key = [self._seed, Purpose.GRADIENT_NOISE, t]
         options = {"rng": np.random.default_rng(key)} if self._is_random else {}
         return self._called("gradient", x, x.shape, **options).astype(x.dtype)
@@ -82,14 +82,14 @@ class ObjectiveTask:
         return Metrics(self._loss(mean), float(node_loss), spread, math.nan)
 
     def gradient_norm(self, state: dict[str, Array]) -> float:
-        """Return that of the mean of the nodes' gradients, at the mean model."""
+        """Return the norm of the mean of the nodes' gradients, at the mean model."""
         if self._is_random:
             raise ValueError("the objective's gradient is random")
         x = np.broadcast_to(state["x"].mean(axis=0), self._start.shape)
         return float(np.linalg.norm(self.gradients(x, 0).mean(axis=0)))
 
     def distance_to_optimum(self, state: dict[str, Array]) -> float:
-        """Return that of the mean model."""
+        """Return the distance of the mean model from the given optimum."""
         if self._problem.optimum is None:
             raise ValueError("the objective was given no optimum")
         return float(np.linalg.norm(state["x"].mean(axis=0, dtype=float) - self._problem.optimum))

@@ -98,11 +98,11 @@ class QuadraticTask:
         return Metrics(train_loss, node_loss, float(spread.sum()), math.nan, train_loss)
 
     def gradient_norm(self, state: dict[str, Array]) -> float:
-        """Return that of the loss, at the mean model."""
+        """Return the norm of the loss's gradient at the mean model."""
         return float(np.linalg.norm(self._curvatures * (state["x"] - self._minimiser).mean(axis=0)))
 
     def distance_to_optimum(self, state: dict[str, Array]) -> float:
-        """Return that of the mean model."""
+        """Return the distance of the mean model from the minimiser."""
         return float(np.linalg.norm((state["x"] - self._minimiser).mean(axis=0)))
 
     def loss_ceiling(self) -> float:

@@ -59,7 +59,7 @@ class Problem(Protocol):
 
     @property
     def side_by_side(self) -> bool:
-        """Whether runs should share the threads of a process, rather than take them all in turn."""
+        """Whether several runs should go at once in threads, rather than one after another."""
 
     def settings(self) -> dict[str, Any]:
         """Return what describes the problem in a stored result."""
@@ -71,7 +71,7 @@ class Problem(Protocol):
         """Return a grid of step sizes that suits the problem's scale."""
 
     def evaluation_cost(self) -> int:
-        """Return how many examples of training take about six times as long as an evaluation."""
+        """Return the cost of six evaluations, as a number of examples trained on in that time."""
 
     def footprint(self, n: int, batch_size: int) -> tuple[int, int]:
         """Return how many numbers the parameters of all nodes take, and their minibatches."""

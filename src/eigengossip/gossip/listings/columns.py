@@ -60,7 +60,7 @@ class Column:
     amounts
         As they were written.
     kind, sizes
-        Of the units that stood beside them, with NaN for a row that had none.
+        The kind of the units in the cells, and each one's size, or NaN for a cell without one.
     caption
         What a corner or a title says of the whole table.
     """
@@ -139,7 +139,7 @@ def role_of(name: str) -> str | None:
     """
     text, unit = _lowered(name), unit_in(name, "time", "rate", "distance")
     kind = unit and unit.kind
-    telling = " ".join(
+    informative = " ".join(
         folded(word)
         for word in words(name)
         if not (unit_of(word) or _PLAIN.fullmatch(folded(word)))
@@ -150,14 +150,14 @@ def role_of(name: str) -> str | None:
         return "other"
     if kind != "rate" and _LATENCY.search(text):
         return "latency"
-    if kind == "rate" or _BANDWIDTH.search(text) or _RATE.fullmatch(telling):
+    if kind == "rate" or _BANDWIDTH.search(text) or _RATE.fullmatch(informative):
         return "bandwidth"
     if unit and kind == "time":  # Seconds alone are more often a clock's, or a test's length.
-        plain = not telling and len(text.split()) > 1
+        plain = not informative and len(text.split()) > 1
         return "latency" if unit.size < 1 or plain or _DISTANCE.search(text) else "other"
     if kind == "distance" or _DISTANCE.search(text):
         return "distance"
-    return "other" if telling or unit_in(name, "size") else None
+    return "other" if informative or unit_in(name, "size") else None
 
 
 def best(columns: Iterable[Column], *roles: str | None) -> list[Column]:

@@ -79,10 +79,10 @@ def _aliases(listings: Sequence[Listing], sites: Sites) -> dict[str, str]:
 def _hostnames(
     listings: Sequence[Listing], sites: Sites, aliases: Mapping[str, str]
 ) -> list[dict[str, str]]:
-    """Return, for each listing, the nodes that its local addresses are by their host names.
+    """Return, for each listing, the local addresses that should be replaced by a host name.
 
-    A host name counts if the machine is called so elsewhere, or if another has the same address.
-    One that goes with several addresses may be that of an image, such as ``ubuntu``.
+    That is done if other listings use the host name, or if two machines have the same address.
+    A host name with several addresses is not used: it may be an image's default, as ``ubuntu`` is.
     """
     claims = [{it for it in (x.hosts.local.items() if x.hosts else ()) if it[1]} for x in listings]
     every = {claim for own in claims for claim in own}
@@ -105,7 +105,7 @@ def _same_host(one: str, other: str) -> bool:
 
 
 def _refuse_ambiguous_hosts(listings: Sequence[Listing], sites: Sites) -> None:
-    """Raise ValueError if a host that only measured may be one that was only measured."""
+    """Raise ValueError if a host seen only as a source may be one seen only as a target."""
     local = {name for it in listings if it.hosts for name in it.hosts.local}
     remote = {name for it in listings if it.hosts for name in it.hosts.remote}
     if min(len(local), len(remote)) < 2:

@@ -57,7 +57,7 @@ class Listing:
 
     @property
     def blocked(self) -> Array:
-        """Whether each row's pair has no route: one of its ways is closed, and never measured."""
+        """Whether each row's pair cannot talk, as every row for one direction says ``no route``."""
         if self.closed is None:
             return np.zeros(len(self.pairs), bool)
         ways, back = (ends @ [len(self.names), 1] for ends in (self.pairs, self.pairs[:, ::-1]))
@@ -156,4 +156,4 @@ def _describes_link(unit: Unit, key: str) -> bool:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, float | Real) and not isinstance(value, bool)
+    return isinstance(value, float) or (isinstance(value, Real) and not isinstance(value, bool))

@@ -71,14 +71,14 @@ def _simple(groups: Indices, degree: int) -> list[_Round]:
             blocks.append(groups[:, start : start + parts * part].reshape(copies, parts, part))
             start += parts * part
 
-    of_whole = [_hyper_hypercube(block.reshape(copies, -1), degree) for block in blocks]
+    of_blocks = [_hyper_hypercube(block.reshape(copies, -1), degree) for block in blocks]
     of_parts = [
-        _hyper_hypercube(block.reshape(-1, block.shape[2]), degree) or whole
-        for block, whole in zip(blocks, of_whole, strict=True)
+        _hyper_hypercube(block.reshape(-1, block.shape[2]), degree) or own
+        for block, own in zip(blocks, of_blocks, strict=True)
     ]
     rounds = [
-        [patch for own in of_whole if own for patch in own[t % len(own)]]
-        for t in range(len(of_whole[0]))
+        [patch for own in of_blocks if own for patch in own[t % len(own)]]
+        for t in range(len(of_blocks[0]))
     ]
     last = len(blocks) - 1
     for j in range(top + 1):
@@ -94,13 +94,13 @@ def _simple(groups: Indices, degree: int) -> list[_Round]:
 def _exchange(block: Indices, smaller: list[Indices], degree: int) -> _Round:
     """Link each node of the smaller blocks to every part of a block, to equalise their means."""
     copies, parts, part = block.shape
-    guests = np.concatenate([other.reshape(copies, 1, -1) for other in smaller], axis=2)
-    visits = guests.shape[2]
-    pairs = np.stack(np.broadcast_arrays(guests, block[:, :, ::-1][:, :, :visits]), axis=-1)
-    idle = block[:, :, : part - visits].reshape(copies, -1)
+    outsiders = np.concatenate([other.reshape(copies, 1, -1) for other in smaller], axis=2)
+    linked = outsiders.shape[2]
+    pairs = np.stack(np.broadcast_arrays(outsiders, block[:, :, ::-1][:, :, :linked]), axis=-1)
+    idle = block[:, :, : part - linked].reshape(copies, -1)
     full = idle.shape[1] // (degree + 1) * (degree + 1)
     patches = [
-        (pairs.reshape(-1, 2), part / (parts * part + visits)),
+        (pairs.reshape(-1, 2), part / (parts * part + linked)),
         _cliques(idle[:, :full].reshape(-1, degree + 1)),
     ]
     return [*patches, _cliques(idle[:, full:])] if full < idle.shape[1] else patches

@@ -68,7 +68,7 @@ class Dataset:
 
     @property
     def has_test(self) -> bool:
-        """If not, all examples are for training, and ``test`` is the very same."""
+        """Whether there is a test split. If not, ``test`` is ``train``."""
         return self.test is not self.train
 
 
@@ -102,7 +102,7 @@ def checked(raw: Raw, kind: str | None, *, hold_out: bool = True) -> Dataset:
     targets = np.split(joined, [len(inputs[0])])
     if len(inputs) == 1 and not hold_out:
         notes += (NO_TEST,)
-        return Dataset(raw.name, whole := Examples(inputs[0], joined, scale), whole, classes, notes)
+        return Dataset(raw.name, every := Examples(inputs[0], joined, scale), every, classes, notes)
     if len(inputs) == 1:
         train, test = _split(len(joined))
         inputs, targets = [inputs[0][train], inputs[0][test]], [joined[train], joined[test]]

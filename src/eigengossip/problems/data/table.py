@@ -14,7 +14,7 @@ from eigengossip.problems.data.dataset import Raw, looks_like_classes
 
 _LABEL_NAMES = ("label", "labels", "target", "class", "y")
 _ROW_NAMES = ("", "id", "index", "unnamed: 0")
-_WHOLE = re.compile(r"[-+]?\d+([.,]0*(e\+00)?)?")
+_INTEGER = re.compile(r"[-+]?\d+([.,]0*(e\+00)?)?")
 
 
 def read(table: Table, label: str | int | None) -> Raw:
@@ -147,10 +147,9 @@ def _text(columns: list[tuple[str, ...]]) -> list[int]:
 
 def _are_classes(cells: tuple[str, ...]) -> bool:
     distinct = set(cells)
-    whole = all(not is_number(cell) or _WHOLE.fullmatch(cell) for cell in distinct)
-    return (
-        whole and 1 < len(distinct) < len(cells) and looks_like_classes(len(distinct), len(cells))
-    )
+    integers = all(not is_number(cell) or _INTEGER.fullmatch(cell) for cell in distinct)
+    repeated = 1 < len(distinct) < len(cells)
+    return integers and repeated and looks_like_classes(len(distinct), len(cells))
 
 
 def _labels(table: Table, labels: list[str], lines: list[int]) -> tuple[Array, tuple[str, ...]]:

@@ -20,7 +20,7 @@ from eigengossip.io.files import PathLike, is_compressed, pyarrow, streaming, su
 
 #: The name of the sources of Python's standard library, which every installation has.
 STDLIB = "stdlib"
-#: Turns documents into tokens, with any that ends each.
+#: Turns documents into tokens, including any end-of-text token after each.
 Tokenize: TypeAlias = Callable[[list[str]], Array]
 
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
@@ -48,7 +48,7 @@ class Corpus:
 
     @cached_property
     def digest(self) -> str:
-        """What tells it from another."""
+        """A hash of the tokens."""
         digest = hashlib.sha256()
         for block in self._blocks():
             digest.update(block.tobytes())

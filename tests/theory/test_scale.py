@@ -105,7 +105,7 @@ def test_a_large_disconnected_graph_has_effective_neighbours():
         (lambda: eg.analyze("equidyn:3000", method="dense"), "limited to 2,000 nodes"),
         (lambda: eg.analyze("ring:3000,directed", method="stochastic"), "mixes too slowly"),
         (lambda: eg.analyze("grid:3x4000", method="stochastic"), "4,001 hops across"),
-        (lambda: tracking_noise_gain("ring:3000,drop=0.1"), "settles too slowly"),
+        (lambda: tracking_noise_gain("torus:300x300,drop=0.1"), "settles too slowly"),
         (lambda: eg.eigenvalues("ring:100000000"), "At most"),
     ],
 )

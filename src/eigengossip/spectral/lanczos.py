@@ -1,11 +1,11 @@
 """Krylov methods, for matrices too large to decompose. They need only products with vectors.
 
-Both act on the vectors that sum to zero, so the constant mode never appears.
+Lanczos acts on the vectors that sum to zero, so the constant mode never appears.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy.linalg import eigh_tridiagonal
@@ -16,6 +16,8 @@ from eigengossip.core.draws import Purpose
 from eigengossip.core.limits import require_memory
 from eigengossip.spectral.estimate import Estimate, sample_mean
 from eigengossip.spectral.spectrum import Spectrum
+
+Operator: TypeAlias = Callable[[Array], Array]
 
 MAX_ITERATIONS = 3000
 #: The relative error at which an estimate of a gap stops.
@@ -42,7 +44,21 @@ def probes(n: int, count: int, seed: int, batch: int) -> Array:
     return signs - signs.mean(axis=0)
 
 
-def _tridiagonals(apply: Callable[[Array], Array], start: Array) -> Iterator[tuple[Array, Array]]:
+def solve(
+    apply: Operator, right: Array, rtol: float, most: int, preconditioner: Operator = np.asarray
+) -> tuple[Array, bool]:
+    """Solve by conjugate gradients for an array of any shape, and say whether that converged."""
+    from scipy.sparse.linalg import LinearOperator, cg
+
+    def flat(act: Operator) -> LinearOperator:
+        shape = right.size, right.size
+        return LinearOperator(shape, lambda x: act(x.reshape(right.shape)).ravel(), dtype=float)
+
+    found, failed = cg(flat(apply), right.ravel(), rtol=rtol, maxiter=most, M=flat(preconditioner))
+    return found.reshape(right.shape), not failed
+
+
+def _tridiagonals(apply: Operator, start: Array) -> Iterator[tuple[Array, Array]]:
     """Run Lanczos on each column apart, and yield its coefficients at growing intervals."""
     alphas, betas = [], []
     beta = np.sqrt(np.einsum("ij,ij->j", start, start))
@@ -76,9 +92,7 @@ def _ritz(alphas: Array, betas: Array) -> tuple[Array, Array, Array]:
     return values, vectors[0], betas[size - 1] * vectors[-1]
 
 
-def ends(
-    apply: Callable[[Array], Array], n: int, enough: Callable[[Ends], bool], least: int = 64
-) -> Ends:
+def ends(apply: Operator, n: int, enough: Callable[[Ends], bool], least: int = 64) -> Ends:
     """Estimate the ends of a symmetric operator's spectrum, until they are good ``enough``.
 
     A mode outside the bulk starts with a share of 1/n, and needs ``least`` iterations to show.

@@ -1,12 +1,12 @@
 """Second moments of gossip whose links switch on and off at random."""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from eigengossip.core.arrays import Array, Indices, Sparse
+from eigengossip.spectral import lanczos
 from eigengossip.spectral.moments import ROUNDING, DenseMoments, UnstableError, per_step
 
 
@@ -77,33 +77,26 @@ class DenseLinkGroups(DenseMoments):
 
     def steady(self, before: Array, after: Array | float = 0.0, decay: float = 1.0) -> Array:
         """Solve by conjugate gradients, preconditioned by the steady state of the mean matrix."""
-        from scipy.sparse.linalg import LinearOperator, cg
-
-        basis, shape = self._basis, self._centring.shape
-        removed = 1 - decay * np.outer(self._eigenvalues, self._eigenvalues)
+        basis, removed = self._basis, 1 - decay * np.outer(self._eigenvalues, self._eigenvalues)
         if removed.min() < ROUNDING:
             raise UnstableError
 
-        def operator(act: Any) -> Any:
-            size = self._centring.size
-            return LinearOperator(
-                (size, size), lambda flat: act(flat.reshape(shape)).ravel(), dtype=float
-            )
+        def under_mean(source: Array) -> Array:
+            return basis @ (basis.T @ source @ basis / removed) @ basis.T
 
-        system = operator(lambda s: s - decay * self._step(s.T))
-        guess = operator(lambda s: basis @ (basis.T @ s @ basis / removed) @ basis.T)
-
+        @np.errstate(all="ignore")
         def solve(source: Array) -> Array:
-            with np.errstate(all="ignore"):
-                solution, failed = cg(system, source.ravel(), rtol=1e-11, maxiter=200, M=guess)
-            if failed or not np.abs(solution).max() < 1 / ROUNDING:
+            found, converged = lanczos.solve(
+                lambda s: s - decay * self._step(s.T), source, 1e-11, 200, under_mean
+            )
+            if not (converged and np.abs(found).max() < 1 / ROUNDING):
                 raise UnstableError
-            return solution.reshape(shape)
+            return found
 
         # Without a gap, the system may have a solution that is no covariance.
         if self.gap() == 0 and np.linalg.eigvalsh(solve(self._centring))[0] < -1e-6:
             raise UnstableError
-        return solve(self._step(before[0]) + after)[None]
+        return solve((self._step(before[0])[None] + after)[0])[None]
 
     @cached_property
     def _gap(self) -> float:

@@ -91,13 +91,11 @@ class Matchings:
             limits=np.concatenate([np.zeros(count), np.ones(count), [self.budget * count]]),
             shares=scale * sparse.eye_array(count, format="csr")[self.groups],
         )
-        for x, (dual,), multipliers in program.iterates(np.full(count, self.budget / 2)):
-            found = np.where(x[:-1] < _UNUSED * self.budget, 0, x[:-1])
+        for state in program.iterates(np.full(count, self.budget / 2)):
+            found = np.where(state.x < _UNUSED * self.budget, 0, state.x)[:-1]
             second = np.linalg.eigvalsh(dense_laplacian(n, links, found[self.groups]))[1]
             yield Iterate(1 / max(second, 1e-300), found)
-            slack = x[-1] * np.eye(n) - program.disagreement(x[:-1])
-            duality_gap = np.vdot(dual, slack) + multipliers @ (program.limits - program.rows @ x)
-            if duality_gap < _MATCHA_PRECISION * (1 - x[-1]):
+            if state.duality_gap < _MATCHA_PRECISION * (1 - state.x[-1]):
                 return
 
     def matcha(self, probabilities: Array, signed: bool) -> Array:

@@ -126,12 +126,12 @@ class Goal:
         derivatives = partial(self._derivatives, noise) if self.noise_share else None
         program = SemidefiniteProgram(n, links, (-1, 1), rows, limits, derivatives)
         best, allowed = Iterate(math.inf, start), Polytope(n, links, signed)
-        for x, (upper, lower), multipliers in program.iterates(start):
+        for x, _, _, (upper, lower), row_duals in program.iterates(start):
             weights, s, trace = x[:-1], float(x[-1]), np.trace(upper) + np.trace(lower)
             a, witness = program.disagreement(weights), (upper - lower) / trace
             first, gradient = self._noise_term(noise, weights)
             second, slope, _ = self._gap_term(s)
-            on_nodes = np.zeros(n) if signed else multipliers[:n]
+            on_nodes = np.zeros(n) if signed else row_duals[:n]
             fall = allowed.most_decrease(
                 weights,
                 gradient - slope * forms(witness, links),

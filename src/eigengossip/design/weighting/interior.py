@@ -6,7 +6,6 @@ with Mehrotra's corrector. Each link adds a term of rank one to A, so the Newton
 entrywise product of two small Gram matrices.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,16 +22,32 @@ _TO_BOUNDARY = 0.95
 
 
 class State(NamedTuple):
-    """A strictly feasible x = (y, s), and the multipliers of the matrices and the rows."""
+    """A primal-dual point, or a change of one. Matrices are stacked, with one for each sign."""
 
     x: Array
-    duals: list[Array]
-    multipliers: Array
+    slacks: Array
+    row_slacks: Array
+    duals: Array
+    row_duals: Array
+
+    @property
+    def duality_gap(self) -> float:
+        """The inner product of all slacks with their duals."""
+        return float(np.vdot(self.duals, self.slacks) + self.row_duals @ self.row_slacks)
+
+    def moved(self, change: "State", together: bool) -> "State":
+        """Go as far along a change as is safe. Primal and dual parts may go unequally far."""
+        primal = _step_length(self.slacks, change.slacks, change.row_slacks / self.row_slacks)
+        dual = _step_length(self.duals, change.duals, change.row_duals / self.row_duals)
+        lengths = [min(primal, dual)] * 5 if together else [primal] * 3 + [dual] * 2
+        return State(*(it + k * by for it, k, by in zip(self, lengths, change, strict=True)))
 
 
 @dataclass(frozen=True, eq=False)
 class SemidefiniteProgram:
     """Minimise s subject to ``s I + sign A >= 0`` for each sign, and ``rows @ x <= limits``.
+
+    The variables x are y, which set the link weights, and then s.
 
     Attributes
     ----------
@@ -56,19 +71,14 @@ class SemidefiniteProgram:
 
     def iterates(self, y: Array) -> Iterator[State]:
         """Follow the central path from a strictly feasible y, until rounding stops it."""
-        top = max((-sign * np.linalg.eigvalsh(self.disagreement(y))).max() for sign in self.signs)
-        x = np.append(y, (1 + top) / 2)
-        duals = [np.linalg.inv(matrix) for matrix in self._slacks(x)]
-        gradient, limits = self._derivatives(x)[0], self.n * len(duals) + len(self.limits)
-        # The barrier must be as steep as the objective is in both s and y.
-        barrier_weight = max(
-            gradient[-1] / sum(map(np.trace, duals)), abs(gradient[:-1] * y).sum() / limits
-        )
-        state = State(
-            x,
-            [barrier_weight * dual for dual in duals],
-            barrier_weight / (self.limits - self.rows @ x),
-        )
+        a = self.disagreement(y)
+        x = np.append(y, (1 - np.outer(self.signs, np.linalg.eigvalsh(a)).min()) / 2)
+        slacks, row_slacks = self._slacks(x[-1], a), self.limits - self.rows @ x
+        duals, (gradient, _) = np.linalg.inv(slacks), self._derivatives(x)
+        # The barrier must be as steep as the objective is, both in s and in y.
+        in_s = gradient[-1] / np.einsum("kii->", duals)
+        mu = max(in_s, np.abs(gradient[:-1] * y).sum() / self._barrier_size)
+        state = State(x, slacks, row_slacks, mu * duals, mu / row_slacks)
         for _ in range(_MOST_STEPS):
             yield state
             try:
@@ -77,24 +87,26 @@ class SemidefiniteProgram:
             except (np.linalg.LinAlgError, FloatingPointError):
                 return
 
+    @property
+    def _barrier_size(self) -> int:
+        return self.n * len(self.signs) + len(self.limits)
+
     def _derivatives(self, x: Array) -> tuple[Array, Array | None]:
         return self.derivatives(x) if self.derivatives else (np.r_[0 * x[:-1], 1.0], None)
 
     def _laplacian(self, y: Array) -> Array:
         return dense_laplacian(self.n, self.links, y if self.shares is None else self.shares @ y)
 
-    def _slacks(self, x: Array) -> list[Array]:
-        a = self.disagreement(x[:-1])
-        return [x[-1] * np.eye(self.n) + sign * a for sign in self.signs]
+    def _slacks(self, s: float, a: Array) -> Array:
+        return s * np.eye(self.n) + np.multiply.outer(self.signs, a)
 
-    def _adjoint(self, matrices: list[Array]) -> Array:
+    def _adjoint(self, matrices: Array) -> Array:
         """Return the gradient in x of the inner product of these matrices with the slacks."""
-        pairs = zip(self.signs, matrices, strict=True)
-        on_links = -sum(sign * forms(matrix, self.links) for sign, matrix in pairs)
+        on_links = -forms(np.tensordot(self.signs, matrices, 1), self.links)
         on_y = on_links if self.shares is None else self.shares.T @ on_links
-        return np.append(on_y, sum(map(np.trace, matrices)))
+        return np.append(on_y, np.einsum("kii->", matrices))
 
-    def _system(self, state: State, inverses: list[Array], row_slacks: Array) -> Array:
+    def _newton_system(self, state: State, inverses: Array) -> Array:
         count, size = len(self.links), len(state.x)
         system = np.zeros((size, size))
         on_links = system[:-1, :-1] if self.shares is None else np.zeros((count, count))
@@ -102,68 +114,37 @@ class SemidefiniteProgram:
             add_products(on_links, dual, slack_inverse, self.links)
         if self.shares is not None:
             system[:-1, :-1] = self.shares.T @ on_links @ self.shares
-        system[-1] = system[:, -1] = self._adjoint(list(map(np.matmul, state.duals, inverses)))
-        barrier = (
-            self.rows.T @ sparse.diags_array(state.multipliers / row_slacks) @ self.rows
-        ).tocoo()
-        system[barrier.coords] += barrier.data
+        system[-1] = system[:, -1] = self._adjoint(state.duals @ inverses)
+        ratios = sparse.diags_array(state.row_duals / state.row_slacks)
+        on_rows = (self.rows.T @ ratios @ self.rows).tocoo()
+        system[on_rows.coords] += on_rows.data
         return system
 
     def _advance(self, state: State) -> State:
-        x, duals, multipliers = state
-        slacks, row_slacks = self._slacks(x), self.limits - self.rows @ x
-        inverses = [_inverse(slack) for slack in slacks]
-        gradient, hessian = self._derivatives(x)
-        system = self._system(state, inverses, row_slacks)
+        inverses = np.array([_inverse(slack) for slack in state.slacks])
+        gradient, hessian = self._derivatives(state.x)
+        system = self._newton_system(state, inverses)
         if hessian is not None:
             system += hessian
         factor = linalg.cho_factor(system.T, overwrite_a=True, check_finite=False)
 
-        def direction(targets: list[Array], row_targets: Array) -> tuple[State, list[Array], Array]:
-            """Return the change that takes the multipliers to these targets, if x did not move."""
+        def direction(targets: Array, row_targets: Array) -> State:
+            """Return the change that would take the duals to these targets if x did not move."""
             right = self._adjoint(targets) - self.rows.T @ row_targets - gradient
-            move = linalg.cho_solve(factor, right, check_finite=False)
-            shrunk, widened = self._laplacian(move[:-1]), -(self.rows @ move)
-            grown = [move[-1] * np.eye(self.n) - sign * shrunk for sign in self.signs]
-            parts = zip(targets, duals, grown, inverses, strict=True)
-            changes = [_symmetric(to - dual @ g @ inv) - dual for to, dual, g, inv in parts]
-            return (
-                State(
-                    move, changes, row_targets - multipliers - multipliers * widened / row_slacks
-                ),
-                grown,
-                widened,
-            )
+            x = linalg.cho_solve(factor, right, check_finite=False)
+            slacks, row_slacks = self._slacks(x[-1], -self._laplacian(x[:-1])), -(self.rows @ x)
+            duals = targets - state.duals @ slacks @ inverses
+            row_duals = row_targets - state.row_duals * (1 + row_slacks / state.row_slacks)
+            return State(x, slacks, row_slacks, (duals + duals.mT) / 2 - state.duals, row_duals)
 
-        def lengths(change: State, grown: list[Array], widened: Array) -> tuple[float, float]:
-            primal = _step_length(slacks, grown, row_slacks, widened)
-            dual = _step_length(duals, change.duals, multipliers, change.multipliers)
-            return (primal, dual) if hessian is None else (min(primal, dual),) * 2
-
-        predictor, grown, widened = direction([0 * dual for dual in duals], 0 * multipliers)
-        primal, dual = lengths(predictor, grown, widened)
-        now = sum(map(np.vdot, duals, slacks)) + multipliers @ row_slacks
-        then = (multipliers + dual * predictor.multipliers) @ (row_slacks + primal * widened) + sum(
-            np.vdot(old + dual * change, slack + primal * more)
-            for old, change, slack, more in zip(duals, predictor.duals, slacks, grown, strict=True)
-        )
-        # A curved objective needs time to settle, or the iterates jam against the boundary.
-        unsettled = (
-            0 if hessian is None else max(now / 10, min(now, predictor.x @ hessian @ predictor.x))
-        )
-        barrier_weight = max((then / now) ** 2 * now, unsettled) / (
-            self.n * len(duals) + len(row_slacks)
-        )
-        targets = [
-            (barrier_weight * np.eye(self.n) - change @ more) @ inv
-            for change, more, inv in zip(predictor.duals, grown, inverses, strict=True)
-        ]
-        change, grown, widened = direction(
-            targets, (barrier_weight - predictor.multipliers * widened) / row_slacks
-        )
-        primal, dual = lengths(change, grown, widened)
-        moved = [old + dual * more for old, more in zip(duals, change.duals, strict=True)]
-        return State(x + primal * change.x, moved, multipliers + dual * change.multipliers)
+        predictor, now = direction(0 * state.duals, 0 * state.row_duals), state.duality_gap
+        wanted = now * (state.moved(predictor, hessian is not None).duality_gap / now) ** 2
+        if hessian is not None:  # A curved objective needs time, or iterates jam at the boundary.
+            wanted = max(wanted, now / 10, min(now, predictor.x @ hessian @ predictor.x))
+        mu = wanted / self._barrier_size
+        targets = (mu * np.eye(self.n) - predictor.duals @ predictor.slacks) @ inverses
+        row_targets = (mu - predictor.row_duals * predictor.row_slacks) / state.row_slacks
+        return state.moved(direction(targets, row_targets), hessian is not None)
 
 
 def require_size(links: int, job: str, remedy: str) -> None:
@@ -178,15 +159,10 @@ def _inverse(matrix: Array) -> Array:
     return 1e6 * found
 
 
-def _symmetric(matrix: Array) -> Array:
-    return (matrix + matrix.T) / 2
-
-
-def _step_length(matrices: list[Array], changes: list[Array], numbers: Array, more: Array) -> float:
-    """Return the share of a change, up to 1, that keeps matrices and numbers well positive."""
+def _step_length(matrices: Array, changes: Array, row_rates: Array) -> float:
+    """Return the share of a change, up to 1, that keeps the matrices and the rows well positive."""
     rates = [
         linalg.eigvalsh(change, matrix, subset_by_index=[0, 0], check_finite=False)[0]
         for matrix, change in zip(matrices, changes, strict=True)
     ]
-    fastest = -min(*rates, (more / numbers).min(initial=math.inf))
-    return _TO_BOUNDARY / max(fastest, _TO_BOUNDARY)
+    return _TO_BOUNDARY / max(-min(*rates, row_rates.min()), _TO_BOUNDARY)

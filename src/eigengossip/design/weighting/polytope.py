@@ -10,15 +10,16 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.design.descent import Point, descend
 from eigengossip.design.link_algebra import dense_matrix
 from eigengossip.design.time_limit import Iterate
 from eigengossip.gossip.network import strengths, symmetric_matrix
+from eigengossip.spectral import lanczos
 
 _DENSE_NODES = 200
+_STALLED, _STALLED_WITHOUT_PROOF = 1e-14, 1e-7
 _NEWTON_STEPS = 50
 _HALVINGS = 30
 _FEASIBLE = 1e-11
@@ -65,8 +66,8 @@ class Polytope:
         The objective must lie above each tangent by ``convexity |change of W|^2`` at least. If that
         is None, there is no proof, and the descent ends when it stalls.
         """
-        best = Iterate(math.inf, start)
-        for weights, point in descend(objective, self.step, start, 1e-14 if convexity else 1e-7):
+        best, stalled = Iterate(math.inf, start), _STALLED if convexity else _STALLED_WITHOUT_PROOF
+        for weights, point in descend(objective, self.step, start, stalled):
             bound = -math.inf
             if convexity:
                 fall = self.most_decrease(weights, point.gradient, convexity, self.multipliers)
@@ -139,7 +140,5 @@ class Polytope:
     def _solve(self, on_links: Array, diagonal: Array, right: Array) -> Array:
         if self.n <= _DENSE_NODES:
             return np.linalg.solve(dense_matrix(self.links, on_links, diagonal), right)
-        from scipy.sparse.linalg import cg
-
         matrix = symmetric_matrix(self.links, on_links, diagonal)
-        return cg(matrix, right, rtol=1e-4, maxiter=200, M=sparse.diags_array(1 / diagonal))[0]
+        return lanczos.solve(matrix.__matmul__, right, 1e-4, 200, lambda it: it / diagonal)[0]

@@ -6,7 +6,7 @@ derivative (see `noise`), for every link at once. Only ``M z`` needs solving for
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 from scipy import sparse
@@ -16,7 +16,7 @@ from eigengossip.design.link_algebra import across, blocks
 from eigengossip.design.time_limit import Iterate
 from eigengossip.design.weighting.polytope import Polytope
 from eigengossip.gossip.mixing import Mixing
-from eigengossip.spectral import fill
+from eigengossip.spectral import fill, lanczos
 from eigengossip.spectral.factorisation import Inverse
 
 _PROBES = 48  # fresh in each step
@@ -41,7 +41,7 @@ def minimise(
         mixing = Mixing.from_links(n, links, weights).direct
         probes = np.hstack([fixed, generator.choice([-1.0, 1.0], (n, _PROBES))])
         probes -= probes.mean(axis=0)
-        solved = _resolvent(mixing, damping, factorise)(probes)
+        solved = _solved(mixing, damping, factorise, probes)
         mixed = mixing @ solved
         value = float(np.vdot(mixed[:, :_FIXED_PROBES], mixing @ probes[:, :_FIXED_PROBES])) / (
             n * _FIXED_PROBES
@@ -62,28 +62,13 @@ def minimise(
         weights = weights + (target - weights) * 2 / (4 + t)
 
 
-def _resolvent(mixing: Sparse, damping: float, factorise: bool) -> Callable[[Array], Array]:
-    """Return M, as the mean of ``(I - root W)^-1`` and ``(I + root W)^-1``."""
+def _solved(mixing: Sparse, damping: float, factorise: bool, columns: Array) -> Array:
+    """Apply M roughly, as the mean of ``(I - root W)^-1`` and ``(I + root W)^-1``."""
     identity, root = sparse.eye_array(mixing.shape[0], format="csr"), math.sqrt(damping)
     slow, fast = identity - root * mixing, identity + root * mixing
 
-    def apply(columns: Array) -> Array:
-        if factorise:
-            first = Inverse(slow, singular=damping == 1)(columns)
-        else:
-            first = _iterated(slow, columns)
-        return (first + _iterated(fast, columns)) / 2
+    def iterated(matrix: Sparse) -> Array:
+        return lanczos.solve(matrix.__matmul__, columns, _RESIDUAL, _MOST_ITERATIONS)[0]
 
-    return apply
-
-
-def _iterated(matrix: Sparse, columns: Array) -> Array:
-    """Solve roughly by conjugate gradients, with all columns as one long vector."""
-    from scipy.sparse.linalg import LinearOperator, cg
-
-    def product(flat: Array) -> Array:
-        return (matrix @ flat.reshape(columns.shape)).ravel()
-
-    system = LinearOperator((columns.size,) * 2, product, dtype=float)
-    solution = cg(system, columns.ravel(), rtol=_RESIDUAL, maxiter=_MOST_ITERATIONS)[0]
-    return solution.reshape(columns.shape)
+    first = Inverse(slow, singular=damping == 1)(columns) if factorise else iterated(slow)
+    return (first + iterated(fast)) / 2

@@ -21,8 +21,9 @@ _WIDTH = 400  # parameters, as a codec works on many at once
 _GROUPS = 8
 _ALGORITHM_TARGET = 0.01
 _OVERHEAD = 20_000  # numbers that take as long to update as a step takes to start
+_RANDOM_COST = 20  # Drawing a matrix takes so many times as long as plain gossip's round.
 _BUDGET = 2 * 10**9  # updates of a number, after which a larger error is accepted
-_MOST_LINEAR_WORK = 4 * 10**10  # updates of a number, for a linear run that needs them to settle
+_MOST_WORK = 4 * 10**10  # for a linear run on fixed matrices, if it needs so much to settle
 _DIVERGENCE = 30  # from one window to the next, which is more than any slow mode grows by
 
 
@@ -33,7 +34,7 @@ def redrawn(gossip: Gossip, seed: int, trial: int = 0) -> Gossip:
 
 def total_gain(gossip: Gossip, decay: float, gap: float, seed: int) -> Estimate:
     """Estimate the steady ``E||x||^2`` of ``x <- W (sqrt(decay) x + noise)``, given the gap."""
-    n, width, gossip = gossip.n, _linear_width(gossip.n), redrawn(gossip, seed)
+    n, gossip, (width, most_work) = gossip.n, redrawn(gossip, seed), _linear_run(gossip)
 
     def errors() -> Iterator[Array]:
         x = np.zeros((n, width))
@@ -42,7 +43,8 @@ def total_gain(gossip: Gossip, decay: float, gap: float, seed: int) -> Estimate:
             yield np.einsum("ij,ij->j", x, x)
 
     work, rate = n * width + _OVERHEAD, 1 - decay * (1 - gap)
-    found = _steady(errors(), gossip, rate, estimate.TARGET, work, _MOST_LINEAR_WORK / work)
+    cost = work if gossip.period else _RANDOM_COST * work
+    found = _steady(errors(), gossip, rate, estimate.TARGET, cost, most_work / work)
     if found is None:
         raise ValueError(f"{gossip.name} mixes too slowly to estimate; analyze it on fewer nodes.")
     return found
@@ -62,10 +64,10 @@ def algorithm_gain(
     """
     gossip, generator = redrawn(gossip, seed), np.random.default_rng(seed)
     if response:
-        width, steps, most_work = _linear_width(gossip.n), 1, _MOST_LINEAR_WORK
+        steps, (width, most_work) = 1, _linear_run(gossip)
         errors = by_response(response, gossip, width, generator)
     else:
-        width, steps, most_work = _WIDTH, parts.traffic(gossip).gap, _BUDGET
+        steps, width, most_work = parts.traffic(gossip).gap, _WIDTH, _BUDGET
         errors = by_steps(parts, gossip, generator)
     work = steps * (gossip.n * width + _OVERHEAD)
     most = min(most_steps / steps, most_work / work)
@@ -77,11 +79,11 @@ def algorithm_gain(
     return found
 
 
-def _linear_width(n: int) -> int:
-    """Return how many parameters a linear run follows. Few nodes need more of them."""
-    width = _GROUPS * min(8, 1 + 1000 // n)
-    require_memory(200 * n * width, f"An estimate on {n:,} nodes", "use a smaller topology")
-    return width
+def _linear_run(gossip: Gossip) -> tuple[int, int]:
+    """Return how many parameters a linear run follows, and the most work that it may take."""
+    width = _GROUPS * min(8, 1 + 1000 // (n := gossip.n))
+    require_memory(100 * n * width, f"An estimate on {n:,} nodes", "use a smaller topology")
+    return width, _MOST_WORK if gossip.schedule.period else _BUDGET
 
 
 def _steady(

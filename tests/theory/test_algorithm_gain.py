@@ -12,7 +12,7 @@ from eigengossip.simulation.engines.stepwise import StepwiseEngine
 from eigengossip.simulation.recipe import Recipe
 from eigengossip.spectral import estimate
 from eigengossip.theory.gains import monte_carlo
-from eigengossip.theory.response import Response
+from eigengossip.theory.response import Response, _Prober
 from eigengossip.theory.stability import affordable_gain, resolved
 
 
@@ -150,6 +150,22 @@ def test_every_method_gives_the_dense_value(algorithm, monkeypatch):
     assert factorised.algorithm_noise_gain_error == 0
     probed = eg.analyze(gossip, algorithm=algorithm, method="stochastic")
     assert 0 < abs(probed.algorithm_noise_gain - dense) < 4 * probed.algorithm_noise_gain_error
+
+
+@pytest.mark.parametrize("local_steps", [1, 2])
+@pytest.mark.parametrize("delay", [0, 1, 2, 7, 13, 14])
+@pytest.mark.parametrize(
+    "algorithm", ["dsgd,outer=local", "momentum,outer=mixed", "tracking", "quasi-global", "overlap"]
+)
+def test_the_steps_of_a_preset_that_are_not_probed_are_copies(algorithm, delay, local_steps):
+    try:
+        parts = eg.algorithm(algorithm, every=14, delay=delay)
+    except ValueError:
+        pytest.skip("The rule takes no delay.")
+    gossip = eg.topology("ring:4", local_steps=local_steps)
+    traffic = parts.traffic(gossip)
+    every_step = _Prober(parts, traffic, 1.0).run(list(range(2 * traffic.gap)))
+    np.testing.assert_allclose(Response.of(parts, gossip).maps[0], every_step[traffic.gap :])
 
 
 def test_a_large_ring_keeps_its_digits():

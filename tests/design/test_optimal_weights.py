@@ -8,6 +8,7 @@ from random_graphs import connected, graphs, links_of
 from scipy.optimize import approx_fprime, minimize
 
 import eigengossip as eg
+from eigengossip.design.descent import Point
 from eigengossip.design.networks import metropolis_weights
 from eigengossip.design.weighting import goals, optimal, probes
 from eigengossip.design.weighting.noise import Noise
@@ -243,3 +244,14 @@ def test_fastest_mixing_can_be_worse_than_metropolis():
 def test_bad_requests_are_explained(network, settings, message):
     with pytest.raises(ValueError, match=message):
         eg.design.weights(network, **settings)
+
+
+def test_a_negative_value_is_not_taken_for_a_proof():
+    def objective(weights):
+        return Point(
+            float(np.square(weights - 0.3).sum()) - 1, 2 * (weights - 0.3), 0 * weights + 2
+        )
+
+    allowed = Polytope(3, np.array([[0, 1], [1, 2]]))
+    *_, last = allowed.minimise(objective, np.array([0.1, 0.2]), 1e-4, convexity=None)
+    assert (last.value, last.gap) == (pytest.approx(-1), np.inf)

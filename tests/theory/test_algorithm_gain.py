@@ -155,13 +155,11 @@ def test_every_method_gives_the_dense_value(algorithm, monkeypatch):
 @pytest.mark.parametrize("local_steps", [1, 2])
 @pytest.mark.parametrize("delay", [0, 1, 2, 7, 13, 14])
 @pytest.mark.parametrize(
-    "algorithm", ["dsgd,outer=local", "momentum,outer=mixed", "tracking", "quasi-global", "overlap"]
+    "algorithm",
+    ["dsgd,outer=local", "momentum,outer=mixed", "tracking", "quasi-global", "local-sgd"],
 )
 def test_the_steps_of_a_preset_that_are_not_probed_are_copies(algorithm, delay, local_steps):
-    try:
-        parts = eg.algorithm(algorithm, every=14, delay=delay)
-    except ValueError:
-        pytest.skip("The rule takes no delay.")
+    parts = eg.algorithm(algorithm, every=14, delay=delay)
     gossip = eg.topology("ring:4", local_steps=local_steps)
     traffic = parts.traffic(gossip)
     every_step = _Prober(parts, traffic, 1.0).run(list(range(2 * traffic.gap)))

@@ -17,8 +17,8 @@ def front(matrix: Sparse) -> int:
     """Estimate the size of the largest dense block in the factor of a symmetric matrix.
 
     A level of a breadth-first search cuts the graph in two, and elimination turns such a cut into
-    a dense block. Trees and graphs with hubs have wide levels but no fill, so a wide level is
-    believed only once nodes of low degree have been eliminated, as a good ordering would.
+    a dense block. Trees and graphs with hubs have wide levels but no fill, so after a wide
+    level, nodes of low degree are eliminated first, as a good ordering would do.
     """
     pattern = sparse.csr_array((matrix != 0) + sparse.eye_array(matrix.shape[0], dtype=bool))
     width = _widest_level(pattern)

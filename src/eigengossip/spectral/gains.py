@@ -22,10 +22,10 @@ def dsgd(moments: Moments, decay: float = 1.0) -> float:
 
 def tracking(moments: Moments, local_steps: int = 1) -> float:
     """Return it for gradient tracking: ``y = c + noise; x <- W (x - y); c <- W y - noise``."""
-    k, unit, (move, square) = local_steps, moments.unit, moments.movement()
+    k, unit, (first, second) = local_steps, moments.unit, moments.laplacian_moments()
     # E[c c'], E[x c' + c x'] and E[x x'] just after a step. Each is driven by those before it.
-    correction = moments.steady(0 * unit, square)
-    cross = moments.steady(-2 * k * correction, move - 2 * square)
+    correction = moments.steady(0 * unit, second)
+    cross = moments.steady(-2 * k * correction, first - 2 * second)
     own = moments.steady(k * (k * correction - cross + unit))
     between = (k - 1) / 2 * (unit - cross + (2 * k - 1) / 3 * correction)
     return moments.trace(own + between)

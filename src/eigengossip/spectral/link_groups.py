@@ -66,7 +66,7 @@ class DenseLinkGroups(DenseMoments):
         self._mean = sparse.eye_array(n, format="csr") - groups.mean
         self._eigenvalues, self._basis = np.linalg.eigh(self._mean @ self._centring)
 
-    def movement(self) -> tuple[Array, Array]:
+    def laplacian_moments(self) -> tuple[Array, Array]:
         """Return ``2 E[L]`` and ``E[L^2]``."""
         twice = 2 * self._groups.mean
         return twice.toarray()[None], (twice - self._groups.square()).toarray()[None]

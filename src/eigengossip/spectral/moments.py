@@ -27,7 +27,7 @@ class Moments(Protocol):
     def unit(self) -> Array:
         """The covariance of unit white noise."""
 
-    def movement(self) -> tuple[Array, Array]:
+    def laplacian_moments(self) -> tuple[Array, Array]:
         """Return ``E[L + L']`` and ``E[L L']`` in each phase, where ``L = I - W``."""
 
     def steady(self, before: Array, after: Array | float = 0.0, decay: float = 1.0) -> Array:
@@ -71,7 +71,7 @@ class Modes:
         self._removed[np.abs(self._removed) < ROUNDING * np.abs(self._rates)] = 0
         self.unit = np.broadcast_to(1.0, rates.shape)
 
-    def movement(self) -> tuple[Array, Array]:
+    def laplacian_moments(self) -> tuple[Array, Array]:
         """Work from the rates, so that slow modes keep their digits."""
         return 2 * self._rates, self._rates**2 + self._variance
 
@@ -116,7 +116,7 @@ class CoupledModes:
         self._transfer, self._means = transfer, means
         self.unit = np.ones((1, len(means)))
 
-    def movement(self) -> tuple[Array, Array]:
+    def laplacian_moments(self) -> tuple[Array, Array]:
         """Expand ``(I - W)(I - W)'``."""
         means = self._means[None]
         return 2 * (1 - means), 1 - 2 * means + self._transfer.sum(axis=1)
@@ -157,7 +157,7 @@ class DenseCycle(DenseMoments):
         for matrix in matrices:
             self._product = matrix @ self._product
 
-    def movement(self) -> tuple[Array, Array]:
+    def laplacian_moments(self) -> tuple[Array, Array]:
         """Return ``L + L'`` and ``L L'`` in each phase."""
         moves = np.array([self._centring - matrix @ self._centring for matrix in self._matrices])
         return moves + moves.swapaxes(1, 2), moves @ moves.swapaxes(1, 2)

@@ -27,8 +27,8 @@ class Span(NamedTuple):
     def step(cls, matrix: Array, observed: int = 1) -> "Span":
         """Return one step, given ``[A B]``. Its first few coordinates are ``observed``."""
         carry, gain = np.split(matrix, [matrix.shape[-2]], axis=-1)
-        seen, shaken = carry[..., :observed, :], gain[..., :observed, :]
-        return cls(carry, gain @ _adjoint(gain), _adjoint(seen) @ seen, _inner(shaken, shaken), 1)
+        seen, fresh = carry[..., :observed, :], gain[..., :observed, :]
+        return cls(carry, gain @ _adjoint(gain), _adjoint(seen) @ seen, _inner(fresh, fresh), 1)
 
     @classmethod
     def empty(cls, size: int) -> "Span":

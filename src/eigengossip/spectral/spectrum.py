@@ -1,8 +1,8 @@
 """Spectra, in closed form for graphs that have one and by dense algebra for the rest.
 
-A spectrum is that of a Laplacian ``L``, such as ``I - W``, without the zero that belongs to the
-constant vector. Keeping ``1 - lambda`` instead of ``lambda`` keeps the slow modes, which decide
-everything, accurate: on a ring of 10^8 nodes ``lambda_2`` is within 12 ulps of 1.
+A spectrum is that of a Laplacian, such as ``I - W``, without the constant vector's zero. We call
+its eigenvalues ``1 - lambda`` rates, as each is the rate at which its mode decays. Rates keep the
+digits of the slow modes: on a ring of 10^8 nodes, ``lambda_2`` is within 12 ulps of 1.
 """
 
 from collections.abc import Callable, Iterator

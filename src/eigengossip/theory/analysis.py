@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.presets import one_algorithm
@@ -190,4 +192,6 @@ def eigenvalues(gossip: Topology) -> Array:
     >>> eigenvalues("hypercube:8").round(2)
     array([ 1. ,  0.5,  0.5,  0.5,  0. ,  0. ,  0. , -0.5])
     """
-    return exact.eigenvalues(topology(gossip))
+    exact.require_spectrum(gossip := topology(gossip))
+    pieces = [np.repeat(it.rates, it.counts.astype(int)) for it in exact.round_spectrum(gossip)]
+    return 1 - np.sort(np.concatenate([[0.0], *pieces]))

@@ -20,7 +20,7 @@ from eigengossip.design.networks import (
     weighted,
 )
 from eigengossip.design.result import Design, row
-from eigengossip.design.time_limit import Progress, TimeLimit
+from eigengossip.design.time_limit import Iterate, Progress, TimeLimit
 from eigengossip.gossip.building.build import Topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network, components
@@ -128,15 +128,15 @@ def front(
         caps = np.clip(spare / transfer, 0, most) if transfer else most * (spare >= 0)
         return Constraints.of(n, links, caps.astype(np.int64), links[:0], len(links))
 
+    def best_of(steps: Iterator[Iterate], first: Indices) -> Iterate:
+        return timer.best(steps, (first, metropolis_weights(n, first)), n)
+
     usual = dict(_usual(given, costs, timer))
     lowest = costs[positions(given, usual["spanning tree"])].max() + transfer
     usual = {key: it for key, it in usual.items() if np.bincount(it.ravel()).max() <= most}
     highest = costs.max() + transfer * most
     starts = [*usual.values()] or [spanning.connected(given, rules_at(highest), generator, timer)]
-    found = [
-        timer.best(search.optimal_weights(n, it), (it, metropolis_weights(n, it)), n)
-        for it in starts
-    ]
+    found = [best_of(search.optimal_weights(n, it), it) for it in starts]
     spread = np.geomspace(lowest or highest / 100, highest, points) if highest else [0.0]
     for time in sorted({*spread, *map(time_of, starts)}):
         if timer.status != "finished":
@@ -146,8 +146,7 @@ def front(
         best = min(fitting, key=lambda step: step.value, default=None)
         first = best.solution[0] if best else spanning.greedy(rules, generator)
         if first is not None:
-            steps = search.improve(rules, [first], None, _EFFORT, generator)
-            found.append(timer.best(steps, (first, metropolis_weights(n, first)), n))
+            found.append(best_of(search.improve(rules, [first], None, _EFFORT, generator), first))
 
     baselines = tuple(plain(key, given, chosen) for key, chosen in usual.items())
     timed = partial(round_time, cost=name, transfer=transfer)

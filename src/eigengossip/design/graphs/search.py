@@ -85,7 +85,7 @@ def _cool(
     acceptance: float,
     generator: Generator,
 ) -> Iterator[Iterate]:
-    """Steer the temperature to the given rate of acceptance, and then lower it steadily."""
+    """Find the temperature that accepts this share of proposals, and then lower it steadily."""
     n, temperature = len(node_weights), 1e-2
     stretches = max(_LEAST_STRETCHES, round(work / _STRETCH_WORK))
     for stretch in range(stretches):

@@ -35,7 +35,7 @@ def greedy(rules: Constraints, generator: Generator) -> Indices | None:
 def shallow_trees(rules: Constraints) -> Iterator[Indices]:
     """Yield shallow trees, for rules with one limit on all degrees and few links to spare.
 
-    These mix far better than the path that `greedy` tends to, and annealing does not get there.
+    `greedy` tends to give a path, which mixes far worse, and annealing does not repair that.
     """
     n, required = len(rules.caps), np.argwhere(np.triu(rules.required))
     if rules.most_links > _FEW_LINKS * n:

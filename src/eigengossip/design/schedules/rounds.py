@@ -27,7 +27,7 @@ _WORTHWHILE = 1e-3
 
 @dataclass(frozen=True, eq=False)
 class Rounds:
-    """Schedules with so many peers at most. One is a row of weights for each round."""
+    """The schedules with at most so many peers, each as a row of weights for each round."""
 
     n: int
     links: Indices

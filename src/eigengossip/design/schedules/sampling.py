@@ -45,7 +45,7 @@ _UNUSED = 1e-6  # An interior-point method leaves a probability of 0 at about th
 
 @dataclass(frozen=True, eq=False)
 class Matchings:
-    """Schedules on given matchings. One is a vector of the links' weights, then probabilities."""
+    """The schedules on given matchings, each as a vector x of weights and then probabilities."""
 
     network: Network
     groups: Indices

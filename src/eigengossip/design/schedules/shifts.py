@@ -30,8 +30,8 @@ def improve(n: int, offsets: Indices) -> Iterator[Iterate]:
     def factor(row: Indices) -> Array:
         return (1 + roots[np.outer(row, modes) % n].sum(axis=0)) / (len(row) + 1)
 
-    for best in (offsets, None):
-        offsets = np.array(best) if best is not None else np.vstack([offsets, offsets])
+    for repeats in (1, 2):
+        offsets = np.tile(offsets, (repeats, 1))
         factors, improved = np.array(list(map(factor, offsets))), True
         value, weights = _gain(factors)
         yield Iterate(value, offsets.copy())

@@ -147,10 +147,8 @@ def weights(
     if n > DENSE_NODES:
         remark = f"Above {DENSE_NODES:,} nodes there is no certificate of how good the weights are."
         return replace(design, notes=(*design.notes, remark))
-    gap = Iterate(
-        goal.value(gossip, design.analysis), None, max(best.bound, goal.lower_bound(given))
-    ).gap
-    return _proved(design, gap, tolerance)
+    value, bound = goal.value(gossip, design.analysis), max(best.bound, goal.lower_bound(given))
+    return _proved(design, Iterate(value, None, bound).gap, tolerance)
 
 
 def _proved(design: Design, gap: float, tolerance: float) -> Design:

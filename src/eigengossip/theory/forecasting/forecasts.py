@@ -117,7 +117,7 @@ def forecast(
             "Forecasts cover quadratics, ridge and logistic regression on the CPU, and networks; "
             "for another problem, compare noise gains with analyze, or simulate."
         )
-    elif (problem.model, str(problem.partition)) == ("ridge", "shared") and job.is_eq_2:
+    elif (problem.model, str(problem.partition)) == ("ridge", "shared") and job.is_static_dsgd:
         found = of_shared_ridge(job, problem)
     else:
         found = of_linear_model(job, problem)

@@ -70,7 +70,7 @@ class Groups(NamedTuple):
         return self.mixes[0] if len(self.mixes) == 1 and self.mixes.any() else None
 
     def driving(self, second: Array, pulls: Array) -> tuple[Array, Array, Array]:
-        """Split the variance of an example's gradient: within a node, by chance and by the mixes.
+        """Split a gradient's variance: within nodes, between them by chance, and by their mixes.
 
         ``pulls`` are the groups' mean gradients, less the mean of all.
         """

@@ -24,8 +24,8 @@ class Job:
     rounds: int | None
 
     @property
-    def is_eq_2(self) -> bool:
-        """Whether every round is the paper's, with one symmetric matrix."""
+    def is_static_dsgd(self) -> bool:
+        """Whether this is the paper's D-SGD: one symmetric matrix, and no local steps."""
         return self.parts.is_dsgd and self.gap == 1 and exact.is_plain(self.gossip)
 
     @property

@@ -54,7 +54,7 @@ def of_quadratic(job: Job, problem: Quadratic) -> Found:
     gossip, stops, notes = job.gossip, [*job.points(), math.inf], []
     modes, limit, spectrum = gossip.n * problem.dimension, 2 / problem.smoothness, None
     algorithm: Response | float = job.step_size
-    if job.is_eq_2:
+    if job.is_static_dsgd:
         whole("For a forecast, nodes times dimension", modes, 1, MAX_MODES)
         spectrum = job.spectrum()
     elif job.parts.is_dsgd and not exact.is_plain(gossip):
@@ -97,7 +97,7 @@ def of_linear_model(job: Job, problem: LinearProblem) -> Found:
         raise ValueError("Logistic regression may never settle without l2; give that, or rounds.")
     _require_work(job, math.prod(problem.shape))
     axes = at_start(problem)
-    if job.is_eq_2:
+    if job.is_static_dsgd:
         limit = Dynamics(axes, gossip.n, job.spectrum(), job.batch_size).max_step_size()
     else:
         coupling = axes.coupling / job.batch_size

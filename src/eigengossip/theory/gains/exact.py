@@ -23,7 +23,7 @@ _SPECTRA: WeakKeyDictionary[Schedule, Spectrum] = WeakKeyDictionary()
 
 
 def is_plain(gossip: Gossip) -> bool:
-    """Return whether every gossip step uses the same symmetric matrix."""
+    """Return whether gossip is plain: every gossip step uses the same symmetric matrix."""
     return gossip.schedule.period == 1 and gossip.symmetric
 
 
@@ -46,7 +46,7 @@ def round_laplacian(gossip: Gossip) -> Sparse:
 
 
 def link_groups(schedule: RandomLinks) -> LinkGroups:
-    """Return the moments' view of random links."""
+    """Return random links in the form that their second moments are computed from."""
     parts = schedule.links, schedule.weights, schedule.groups, schedule.probabilities
     return LinkGroups(schedule.network.n, *parts)
 
@@ -148,10 +148,3 @@ def require_spectrum(gossip: Gossip) -> None:
         )
     if not gossip.schedule.closed_form:
         _require_dense(gossip, 3)
-
-
-def eigenvalues(gossip: Gossip) -> Array:
-    """Return all eigenvalues of a static symmetric W, largest first."""
-    require_spectrum(gossip)
-    pieces = [np.repeat(rates, counts.astype(int)) for rates, counts in round_spectrum(gossip)]
-    return 1 - np.sort(np.concatenate([[0.0], *pieces]))

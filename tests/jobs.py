@@ -59,11 +59,10 @@ def environment(rank, size, port):
 def in_chunks_of(size):
     """Let a small model travel as a large one does, and be handed over through files."""
     from eigengossip.algorithms import rows
-    from eigengossip.runtime import handover
     from eigengossip.runtime.network import payloads
 
     rows.CHUNK = size
-    handover.SPOOLED_BYTES = payloads.SPOOLED_BYTES = 0
+    payloads.SPOOLED_BYTES = 0
 
 
 def _rank(work, settings, pipe):

@@ -7,6 +7,7 @@ import warnings
 from contextlib import suppress
 
 import numpy as np
+import psutil
 import pytest
 from jobs import FSDP, in_chunks_of, on_sites, outcomes, results
 from numpy.testing import assert_allclose
@@ -261,7 +262,7 @@ def test_a_late_site_takes_the_state_whatever_the_shards(kinds, tmp_path):
 
 
 @pytest.mark.parametrize("codec", ["none", "bfloat16", "int4", "top-k:0.3"])
-def test_a_surviving_all_reduce_sends_slices_keeps_the_mean_and_outlives_an_owner(codec):
+def test_a_surviving_all_reduce_sends_slices_keeps_the_mean_and_outlives_an_owner(codec, tmp_path):
     kinds, start = (
         ("rows", "plain", "plain", "plain"),
         np.random.default_rng(0).normal(size=(4, 300)),
@@ -273,9 +274,11 @@ def test_a_surviving_all_reduce_sends_slices_keeps_the_mean_and_outlives_an_owne
         step(optimizer, np.zeros(300))
         first = optimizer.bytes_sent
         ends = [[drift(optimizer, start[site] * (t == 0), 0) for t in range(40)][-1]]
+        (tmp_path / f"{site}-{os.getpid()}").touch()
+        wait_until(lambda: len(list(tmp_path.iterdir())) == 5)
         if site == 3:
-            time.sleep(0.5), os.kill(os.getpid(), signal.SIGKILL)
-        time.sleep(1)
+            os.kill(os.getpid(), signal.SIGKILL)
+        wait_until(lambda: not psutil.pid_exists(int(next(tmp_path.glob("3-*")).name[2:])))
         ends.append([drift(optimizer, start[site] * (t == 0), 0) for t in range(40)][-1])
         with optimizer.averaged():
             optimizer.close()
@@ -367,19 +370,27 @@ def at_rest(size, algorithm, **options):
     return egt.GossipOptimizer(model, local, "line:2", algorithm=algorithm, **options)
 
 
-def test_a_wait_that_was_interrupted_leaves_no_gain_behind():
+def test_a_wait_that_was_interrupted_leaves_no_gain_behind(tmp_path):
+    def interrupt(*_):
+        from eigengossip.runtime.introspection import called_within
+
+        if called_within("steps"):  # of the exchange's pipeline
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+
     def work(site, _, sites):
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, interrupt)
         optimizer = at_rest(10, "dsgd,every=2,delay=1", site=site, sites=sites)
         optimizer.step()
         if site:
-            return time.sleep(2)
+            return wait_until((tmp_path / "interrupted").exists)
         optimizer.step()
-        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
         with pytest.raises(KeyboardInterrupt):
             optimizer.step()
         with pytest.raises(egt.PeerError, match="round 1 was interrupted"):
             optimizer.state_dict()
+        (tmp_path / "interrupted").touch()
         with suppress(egt.PeerError):
             optimizer.close()
         return flat(optimizer.model)
@@ -389,7 +400,7 @@ def test_a_wait_that_was_interrupted_leaves_no_gain_behind():
 
 def test_a_gain_is_used_once_although_its_step_is_interrupted():
     def work(_):
-        from eigengossip.runtime.round import RankRound
+        from eigengossip.runtime.stepping.rank_round import RankRound
 
         def interrupt(*arguments, **options):
             raise KeyboardInterrupt

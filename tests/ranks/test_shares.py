@@ -13,7 +13,7 @@ import eigengossip as eg
 torch = pytest.importorskip("torch")
 egt = pytest.importorskip("eigengossip.torch")
 
-from eigengossip.runtime.row import Row  # noqa: E402
+from eigengossip.runtime.row import TensorRow  # noqa: E402
 from eigengossip.runtime.shards.share import Share  # noqa: E402
 
 SHAPES = st.lists(st.lists(st.integers(1, 4), max_size=3), min_size=1, max_size=4)
@@ -46,7 +46,7 @@ def test_a_row_reads_writes_and_adds_in_any_memory_order(shapes, data):
         torch.rand(shape[::-1]).permute(*range(len(shape))[::-1]) if shape else torch.rand(())
         for shape in shapes
     ]
-    dense, row = torch.cat([it.flatten() for it in tensors])[None], Row(tensors)
+    dense, row = torch.cat([it.flatten() for it in tensors])[None], TensorRow(tensors)
     columns = slice(*data.draw(two_up_to(dense.shape[1])))
     assert torch.equal(row.read(columns), dense[:, columns])
     row[columns] = dense[:, columns] = torch.rand_like(dense[:, columns])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 
@@ -18,38 +19,21 @@ PURPOSE = "the averaging of the model"
 
 
 @torch.no_grad()
-def take_mean(node: Node, present: Peers) -> None:
-    """Give a node the mean parameters and floating-point buffers."""
-    _meet(node, present, "mean")
-
-
-@torch.no_grad()
-def borrow_mean(node: Node, present: Peers) -> Callable[[], None]:
-    """Do `take_mean`, and return what undoes that."""
-    kept = {k: it.to(CPU, copy=True) for k, it in node.buffers.items()}
-    own = [(p, local(p).to(CPU, copy=True)) for p in node.row.parameters]
+def backup(node: Node) -> Callable[[], None]:
+    """Copy the parameters and buffers to the host, and return what puts them back."""
+    buffers = {name: it.to(CPU, copy=True) for name, it in node.buffers.items()}
+    parameters = [(p, local(p).to(CPU, copy=True)) for p in node.row.parameters]
 
     @torch.no_grad()
-    def undo() -> None:
+    def restore() -> None:
         node.view.reshard()
-        for parameter, values in own:
+        for parameter, values in parameters:
             local(parameter).copy_(values)
         for name, buffer in node.buffers.items():
-            if name in kept:
-                refill(buffer, kept[name])
+            if name in buffers:
+                refill(buffer, buffers[name])
 
-    try:
-        take_mean(node, present)
-    except BaseException:
-        undo()
-        raise
-    return undo
-
-
-@torch.no_grad()
-def consensus_error(node: Node, present: Peers) -> float:
-    """Return the mean over nodes of the squared distance from their mean."""
-    return _meet(node, present, "error")
+    return restore
 
 
 def average(row: Spread, means: Means, *, keep: bool = True) -> float:
@@ -63,11 +47,12 @@ def average(row: Spread, means: Means, *, keep: bool = True) -> float:
     return squares
 
 
-def _meet(node: Node, present: Peers, wanted: str) -> float:
-    """Take the mean or return the consensus error, a part at a time.
+@torch.no_grad()
+def all_reduce(node: Node, present: Peers, wanted: Literal["mean", "error"]) -> float:
+    """Give a node the mean model, or return the consensus error.
 
-    Nodes that lag may meet in different calls, and must then all take the same part. A buffer whose
-    shape differs between the nodes has no mean.
+    Nodes that lag may meet with different wishes, and then all take part in both. The mean includes
+    floating-point buffers, if they have one shape on all nodes.
     """
     floating = {name: it for name, it in node.buffers.items() if it.is_floating_point()}
     shapes = {name: list(it.shape) for name, it in floating.items()}

@@ -1,4 +1,4 @@
-"""What a framework's loop needs in order to go by the job's step, and to last through restarts."""
+"""What a framework's loop needs in order to follow the job's step, and to resume after a stop."""
 
 import math
 import warnings
@@ -21,7 +21,7 @@ _EXAMPLES = "the examples of a step of the job"
 
 
 class Timetable:
-    """A scheduler that takes a step in every so many of the job's steps, or of its epochs."""
+    """A scheduler that steps once in ``frequency`` of the job's steps, or of its epochs."""
 
     def __init__(self, scheduler: Any, frequency: int = 1, *, by_epoch: bool = False) -> None:
         self.scheduler, self._frequency, self._by_epoch = scheduler, frequency, by_epoch
@@ -40,15 +40,14 @@ class Timetable:
             group["lr"] = rate
 
     def seek(self, steps: int, epochs: int, *, anew: bool) -> None:
-        """Put it at the job's place. After a load, the optimiser's rates must be set ``anew``."""
+        """Step the scheduler to the job's place. After a load, it must start ``anew`` from 0."""
         scheduler, due = self.scheduler, (epochs if self._by_epoch else steps) // self._frequency
         if not self.counts or not (anew or due != scheduler.last_epoch):
             return
         if anew or due < scheduler.last_epoch:
             self.rewind()
-        with warnings.catch_warnings(
-            action="ignore", category=UserWarning
-        ):  # on the order of calls
+        # PyTorch would warn that the optimiser has not been stepped first.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
             for _ in range(due - scheduler.last_epoch):
                 scheduler.step()
 
@@ -66,7 +65,7 @@ class Driver:
     Attributes
     ----------
     steps_per_epoch
-        How many the sites that started the job need for all the data, unless that is a stream.
+        The steps in which the sites that started the job read all the data. A stream has None.
     """
 
     def __init__(
@@ -87,13 +86,13 @@ class Driver:
 
     @property
     def epoch(self) -> float:
-        """How many the job has completed."""
+        """How many epochs the job has completed."""
         return self.optimizer.rounds / (self.steps_per_epoch or math.inf)
 
     def batches(
         self, data: Any, loading: Mapping[str, Any], *, split: bool, **sampling: Any
     ) -> Iterator[Any]:
-        """Return this rank's, given the options of a ``DataLoader`` and of a `GossipSampler`."""
+        """Return this rank's batches, given options of a ``DataLoader`` and a `GossipSampler`."""
         optimizer, peers = self.optimizer, self.optimizer.peers
         if self._saved["examples"]:
             peers.publish(_EXAMPLES, [self._saved["examples"]])
@@ -115,7 +114,7 @@ class Driver:
         return endless()
 
     def start(self, timetables: Sequence[Timetable]) -> None:
-        """Take charge of some schedulers, which have not been stepped yet."""
+        """Keep some schedulers at the job's step from now on. None has been stepped yet."""
         self._timetables = timetables
         for k, state in self._saved["schedulers"].items():
             if k < len(timetables) and not timetables[k].counts:
@@ -146,7 +145,7 @@ class Driver:
         self._export()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return all that is not in the optimiser's."""
+        """Return all that the optimiser's state does not hold."""
         timetables = enumerate(self._timetables)
         return self._saved | {
             "schedulers": {k: it.scheduler.state_dict() for k, it in timetables if not it.counts},
@@ -154,7 +153,7 @@ class Driver:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take that up."""
+        """Undo `state_dict`."""
         self._saved = state
         for name in self._others.keys() & state["others"].keys():
             self._others[name].load_state_dict(state["others"][name])

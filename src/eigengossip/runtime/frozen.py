@@ -15,7 +15,7 @@ from eigengossip.runtime.view import View
 
 
 def digest(tensors: Iterable[Tensor]) -> str:
-    """Return what changes with any bit of some tensors."""
+    """Return a hash of some tensors' bytes."""
     total = hashlib.sha256()
     for tensor in pieces(tensors):
         if tensor.numel():
@@ -34,7 +34,7 @@ class Frozen:
     Attributes
     ----------
     copied
-        The names of those that differed between nodes, and which no rank could build again.
+        The names of those that were copied from node 0, and so must be saved.
     """
 
     def __init__(
@@ -43,12 +43,12 @@ class Frozen:
         chosen, self._model, self._local = set(trained), model, local_names
         self._names = {plain_name(k) for k, p in model.named_parameters() if p not in chosen}
         self._first = {name: digest([local(tensor)]) for name, tensor in self.tensors.items()}
-        self._checksums = {name: _mark(tensor) for name, tensor in self.tensors.items()}
+        self._checksums = {name: _checksums(tensor) for name, tensor in self.tensors.items()}
         self.copied: set[str] = set()
 
     @property
     def tensors(self) -> dict[str, nn.Parameter]:
-        """Each by its name."""
+        """The parameters by their names."""
         named = ((plain_name(name), p) for name, p in self._model.named_parameters())
         return {name: p for name, p in named if name in self._names}
 
@@ -76,10 +76,10 @@ class Frozen:
 
     def _as_built(self) -> dict[str, str]:
         """Return the first digests that still hold. A checksum tells that far sooner."""
-        same = (name for name, p in self.tensors.items() if _mark(p) == self._checksums[name])
+        same = (name for name, p in self.tensors.items() if _checksums(p) == self._checksums[name])
         return {name: self._first[name] for name in same}
 
 
-def _mark(tensor: Tensor) -> tuple[int, ...]:
-    """Return the checksums of its halves, which also show most reorderings."""
+def _checksums(tensor: Tensor) -> tuple[int, ...]:
+    """Return the checksums of a tensor's halves, which also show most reorderings."""
     return tuple(int(checksum(half)) for half in local(tensor).flatten().chunk(2))

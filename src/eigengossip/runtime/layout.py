@@ -10,8 +10,8 @@ from eigengossip.algorithms.layout import Layout
 def hidden_matrices(model: nn.Module) -> list[nn.Parameter]:
     """Return the trainable matrices that Muon is for, in the order of the modules.
 
-    Those are the layers' weights of two dimensions, but for embeddings and for the output's. That
-    is the last of them, unless the model names its own by ``get_output_embeddings``.
+    Those are all two-dimensional weights but the embeddings' and the output layer's. The output
+    layer is the last, unless the model names its own by ``get_output_embeddings``.
 
     Examples
     --------
@@ -37,7 +37,7 @@ def layout_of(
     named: Mapping[str, Tensor],
     shape: Callable[[Tensor], Sequence[int]] = lambda it: it.shape,
 ) -> Layout:
-    """Return that of a row of some of a model's parameters."""
+    """Return the layout of a row of some of a model's parameters."""
     hidden = set(hidden_matrices(model))
     shapes = {name: shape(p) for name, p in named.items()}
     return Layout.of(shapes, {name for name, p in named.items() if p in hidden})

@@ -1,25 +1,25 @@
-"""Where a rank's time goes, and warnings of what would spoil a job unnoticed."""
+"""Where a rank's time goes: for the user, for ``eigengossip status``, and as a warning."""
 
 import math
 import warnings
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
-from time import perf_counter
-
-import torch
+from time import monotonic, time
+from typing import NamedTuple, SupportsFloat
 
 from eigengossip.algorithms.composed import Composed
-from eigengossip.runtime.sites.exchange import ElasticExchange
+from eigengossip.runtime.guards.sampling import model_sample
+from eigengossip.runtime.node import Node
+from eigengossip.runtime.protocol.messages import Vitals
 from eigengossip.runtime.sites.peers import SitePeers
-from eigengossip.runtime.transport.messenger import Messenger
-from eigengossip.runtime.transport.peers import LinkStats, Transfer
+from eigengossip.runtime.transport.exchange import Exchange
+from eigengossip.runtime.transport.peers import LinkStats
 
-_MOST_WAITING = 0.2
-_JUDGED_SECONDS, _JUDGED_EXCHANGES = 2.0, 3
-_RATES_ROUNDS, _RATES_APART = 32, 0.05
+_MOST_METRICS, _MOST_CHARACTERS = 32, 64
+_MOST_WAITING, _LEAST_SECONDS = 0.2, 2.0  # the share of the time that brings a warning, and when
+_MARK_SECONDS, _RECENT_SECONDS = 0.5, 20.0
+_LEAST_EXCHANGES = 3  # over which waiting is measured
 
 
 @dataclass(frozen=True)
@@ -62,138 +62,120 @@ class Stats:
         )
 
 
-class Monitor:
-    """Watches a rank's steps."""
+class _Mark(NamedTuple):
+    time: float
+    steps: int
+    waited: float
 
-    def __init__(self, messenger: Messenger, algorithm: Composed) -> None:
-        self._messenger, self._algorithm = messenger, algorithm
-        self._began = self._seconds = self._waited = 0.0
-        self._steps, self._warned = 0, set[str]()
-        self._rates: tuple[float, Callable[[], Transfer]] | None = None
-        self._rates_due = 0
-        self._rounds: tuple[int, int, Callable[[], Transfer]] | None = None
+
+class Monitor:
+    """Times a rank's steps. The network thread reads its values, so it only ever replaces them.
+
+    Attributes
+    ----------
+    speed, waiting
+        Lately: the site's own steps a second, and the share of its time in which it waited.
+    """
+
+    def __init__(self, node: Node, exchange: Exchange, algorithm: Composed) -> None:
+        self._node, self._exchange, self._algorithm = node, exchange, algorithm
+        self.speed = self.waiting = self.learning_rate = math.nan
+        self._first = self._last = _Mark(0.0, 0, 0.0)
+        self._recent, self._stride, self._warned = deque[_Mark](), 1, False
+        self._metrics, self._weights = dict[str, float](), tuple[float, ...]()
+        self._stepped: float | None = None
+        self._checkpoint: tuple[int, float] | None = None
+        peers = node.peers
+        self._network = peers.network if isinstance(peers, SitePeers) and peers.first else None
+        if self._network:
+            self._network.protocol.inquiries.vitals = self._vitals
 
     @property
     def stats(self) -> Stats:
         """The measurements so far."""
-        own, computing = self._messenger, self._seconds - self._waited
-        return Stats(own.round, own.sent, self._waited, computing, own.peers.links())
+        own, waited = self._exchange, self._last.waited - self._first.waited
+        computing = self._last.time - self._first.time - waited
+        return Stats(own.round, own.sent, waited, computing, own.peers.links())
 
-    def restart(self) -> None:
-        """Forget what was under way before a state was loaded."""
-        self._rates, self._rates_due = None, 0
+    def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
+        """Keep the latest values of the names that were logged last."""
+        found = {name: it for name, it in self._metrics.items() if name not in metrics}
+        for name, value in metrics.items():
+            try:
+                found[name[:_MOST_CHARACTERS]] = float(getattr(value, "item", lambda v=value: v)())
+            except (TypeError, ValueError, RuntimeError):
+                raise ValueError(f"log takes single numbers, but {name} is {value!r}.") from None
+        self._metrics = dict([*found.items()][-_MOST_METRICS:])
 
-    def announce_round(self, peers: SitePeers) -> None:
-        """Tell the neighbouring sites from which round of which run this one starts."""
-        messenger, run = self._messenger, zlib.crc32(peers.lineage.encode())
-        sent = [torch.tensor([messenger.round, run], device=peers.device)]
-        inboxes = {site: [torch.empty_like(sent[0])] for site in peers.neighbours}
-        transfer = peers.expect("the first step", inboxes)
-        self._rounds = (
-            messenger.round,
-            run,
-            messenger.tracked(transfer, dict.fromkeys(inboxes, sent)),
+    def saved(self, rounds: int, when: float) -> None:
+        """Note a checkpoint, and tell the other sites, which may outlive this one."""
+        self._checkpoint = rounds, when
+        if self._network:
+            with self._network.using() as protocol:
+                protocol.inquiries.refresh()
+
+    def begin(self, learning_rate: float) -> None:
+        """Note that a step begins."""
+        self.learning_rate = learning_rate
+        if not self._last.steps:
+            self._first = self._last = _Mark(monotonic(), 0, self._exchange.waited)
+
+    def stepped(self) -> None:
+        """Note that a step has ended."""
+        self._last = _Mark(monotonic(), self._last.steps + 1, self._exchange.waited)
+        if self._node.peers.kind == "site" and not self._warned:
+            self._warn_of_waiting()
+        if self._network:
+            self._update_vitals()
+
+    def _update_vitals(self) -> None:
+        self._stepped, marks, now = time(), self._recent, self._last
+        if self._exchange.round % self._stride == 0:  # Sites of like speed sample the same rounds.
+            self._weights = tuple(model_sample(self._node.row.parameters).tolist())
+        if len(marks) > 3 and now.time < marks[-1].time + _MARK_SECONDS:
+            return
+        marks.append(now)
+        old_time = now.time - _RECENT_SECONDS
+        old_steps = now.steps - _LEAST_EXCHANGES * self._exchange.traffic.gap
+        while len(marks) > 2 and marks[1].time < old_time and marks[1].steps < old_steps:
+            marks.popleft()
+        if seconds := now.time - marks[0].time:
+            self.speed = (now.steps - marks[0].steps) / seconds
+            self.waiting = min(1, (now.waited - marks[0].waited) / seconds)
+            self._stride = 2 ** int(self.speed).bit_length()
+
+    def _vitals(self) -> Vitals:
+        own, links = self._exchange, self._node.peers.links()
+        return Vitals(
+            *(time(), self._stepped, own.round, self.speed, self.waiting, self.learning_rate),
+            *(own.sent, self._metrics, self._checkpoint),
+            links={site: (it.latency, it.rate) for site, it in links.items()},
+            weights=self._weights,
+            cure=self._advice(self.waiting) if self.waiting > 0 else "",
         )
 
-    @contextmanager
-    def step(self, rate: float) -> Iterator[None]:
-        """Time a step at some learning rate."""
-        self._began, before = self._began or perf_counter(), self._messenger.waited
-        self._messenger.peers.stepping(self._messenger.round)
-        self._require_same_round()
-        self._compare(rate)
-        yield
-        self._messenger.peers.stepping(None)
-        self._seconds, self._steps = perf_counter() - self._began, self._steps + 1
-        self._waited += self._messenger.waited - before
-        exchanges = self._steps // self._messenger.traffic.gap
-        judged = self._seconds > _JUDGED_SECONDS and exchanges >= _JUDGED_EXCHANGES
-        if (
-            self._messenger.peers.kind == "site"
-            and judged
-            and self._waited > _MOST_WAITING * self._seconds
-        ):
-            self._warn("waiting", self._waiting)
-
-    def _require_same_round(self) -> None:
-        """Read the neighbours' rounds, once this one is about to wait for them in any case."""
-        if self._rounds is None:
+    def _warn_of_waiting(self) -> None:
+        first, last = self._first, self._last
+        seconds, exchanges = last.time - first.time, last.steps // self._exchange.traffic.gap
+        if seconds <= _LEAST_SECONDS or exchanges < _LEAST_EXCHANGES:
             return
-        messenger, (own, run, wait) = self._messenger, self._rounds
-        if (
-            messenger.round
-            >= messenger.traffic.timing.next_start(own) + messenger.traffic.timing.delay
-        ):
-            for site, ((theirs, their_run),) in wait().inboxes.items():
-                if int(theirs) == own and int(their_run) != run:
-                    raise ValueError(
-                        f"The sites disagree: site {site} has resumed another job than site "
-                        f"{messenger.peers.rank}; check the folders of their checkpoints."
-                    )
-                if int(theirs) != own:
-                    raise ValueError(
-                        f"The sites disagree: the round is {own} on site {messenger.peers.rank}, "
-                        f"but {int(theirs)} on site {site}; resume all from the same step."
-                    )
-            self._rounds = None
+        if (share := (last.waited - first.waited) / seconds) > _MOST_WAITING:
+            self._warned = True
+            warnings.warn(
+                f"Site {self._node.peers.rank} waits for {share:.0%} of its time. If its links are "
+                f"the cause, {self._advice(share)}. If a slower site is, make every a time, such "
+                "as 2s.",
+                stacklevel=2,
+            )
 
-    def _compare(self, rate: float) -> None:
-        """Now and then, send the learning rate to the neighbours, and read theirs of last time."""
-        messenger, peers = self._messenger, self._messenger.peers
-        if isinstance(messenger, ElasticExchange):  # Its messages carry them.
-            messenger.offers.rate = rate
-            for node, (own, theirs) in messenger.offers.rates.items():
-                self._require_near(own, node, theirs)
-            return
-        if messenger.round < self._rates_due or messenger.turn is None:
-            return
-        if self._rates:
-            own, wait = self._rates
-            for node, (sent_back,) in wait().inboxes.items():
-                self._require_near(own, node, float(sent_back))
-        sent = [torch.tensor([rate], dtype=torch.float64, device=peers.device)]
-        inboxes = {node: [torch.empty_like(sent[0])] for node in messenger.route.senders}
-        transfer = peers.expect(f"round {messenger.round}", inboxes, "the learning rates")
-        self._rates = (
-            rate,
-            messenger.tracked(transfer, dict.fromkeys(messenger.route.receivers, sent)),
-        )
-        self._rates_due = messenger.round + max(_RATES_ROUNDS, messenger.traffic.timing.delay + 1)
-
-    def _require_near(self, own: float, node: int, theirs: float) -> None:
-        if abs(own - theirs) > _RATES_APART * max(own, theirs):  # NaN is near anything.
-            self._warn("rates", partial(self._unequal, own, node, theirs))
-
-    def _warn(self, subject: str, text: Callable[[], str]) -> None:
-        if subject not in self._warned:
-            self._warned.add(subject)
-            warnings.warn(text(), stacklevel=6)
-
-    def _unequal(self, own: float, node: int, theirs: float) -> str:
-        kind = self._messenger.peers.kind
-        return (
-            f"The learning rate is {own:.3g} here and {theirs:.3g} on {kind} {node}. A node's data "
-            "count in proportion to its rate, so the job may settle elsewhere; give all the same "
-            "schedule, and a plateau scheduler the same metric."
-        )
-
-    def cure(self, waiting: float) -> str:
+    def _advice(self, waiting: float) -> str:
         """Return the keys of an algorithm that would hide the links, at some share of waiting."""
         timing, algorithm = self._algorithm.timing, self._algorithm
-        lacking = waiting / max(1 - waiting, 1e-3) * self._messenger.traffic.gap  # steps a cycle
+        lacking = waiting / max(1 - waiting, 1e-3) * self._exchange.traffic.gap  # steps a cycle
         delay = timing.delay + math.ceil(1.2 * lacking / timing.fragments)
         every = max(timing.every, timing.fragments * delay)
         keys = f"every={every},delay={delay}" if every > timing.every else f"delay={delay}"
         if "delay" in algorithm.rule.refuses:
             keys = f"dsgd,{keys}"
-        other = (
-            "" if algorithm.codec else ", and compress=int4 would shorten it if the uplink is full"
-        )
-        return f"{keys} in the algorithm would hide that{other}"
-
-    def _waiting(self) -> str:
-        share, site = self._waited / self._seconds, self._messenger.peers.rank
-        return (
-            f"Site {site} waits for {share:.0%} of its time. If its links are the cause, "
-            f"{self.cure(share)}. If a slower site is, make every a time, such as 2s."
-        )
+        codec = ", and compress=int4 would shorten it if the uplink is full"
+        return f"{keys} in the algorithm would hide that{'' if algorithm.codec else codec}"

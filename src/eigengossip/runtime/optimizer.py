@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, SupportsFloat
 
@@ -17,7 +17,8 @@ from eigengossip.algorithms.exchanges import settled
 from eigengossip.core.limits import number, whole
 from eigengossip.gossip.building.build import Topology
 from eigengossip.gossip.core import Gossip
-from eigengossip.runtime import averaging, snapshot
+from eigengossip.runtime import averaging
+from eigengossip.runtime.checkpoints import snapshot
 from eigengossip.runtime.membership import admission
 from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.membership.launch import START_TIMEOUT
@@ -25,12 +26,10 @@ from eigengossip.runtime.membership.start import start_node
 from eigengossip.runtime.monitor import Stats
 from eigengossip.runtime.network.addresses import sites_of
 from eigengossip.runtime.protocol.facts import Facts
-from eigengossip.runtime.rounds import Rounds
 from eigengossip.runtime.row import in_memory
-from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.sites.peers import SitePeers
-from eigengossip.runtime.wrapped import zero
-from eigengossip.runtime.wrapped.combined import as_one, each_of, stepping
+from eigengossip.runtime.stepping.rounds import Rounds
+from eigengossip.runtime.wrapped import optimizers
 from eigengossip.runtime.wrapped.wrapper import Wrapper
 
 
@@ -118,16 +117,17 @@ class GossipOptimizer(Wrapper):
         by_speed: bool = False,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
-        admission.require_supported(
-            model, *(optimizer if isinstance(optimizer, list) else [optimizer])
-        )
-        super().__init__(as_one(optimizer if isinstance(model, nn.Module) else None))
+        given = optimizer if isinstance(optimizer, list) else [optimizer]
+        admission.require_supported(model, *given)
+        super().__init__(optimizers.as_one(optimizer if isinstance(model, nn.Module) else None))
         self.model = model
         places, inner = sites_of(site, sites, listen, job), getattr(model, "_orig_mod", model)
         if min_sites is not None and not (survive and places):
             raise ValueError("min_sites is for sites that survive; give sites and survive=True.")
         if min_sites is not None and places:
             whole("min_sites", min_sites, 1, len(places.addresses))
+        if timeout is not None:
+            timeout = number("timeout", timeout, positive=True, most=1e7)
         self.node = node = start_node(
             # Sites must agree on the names of parameters, whether or not they use DDP.
             inner.module if places and isinstance(inner, DistributedDataParallel) else model,
@@ -135,9 +135,7 @@ class GossipOptimizer(Wrapper):
             gossip,
             algorithm=algorithm,
             seed=seed,
-            timeout=None
-            if timeout is None
-            else number("timeout", timeout, positive=True, most=1e7),
+            timeout=timeout,
             survive=bool(survive),
             group=group,
             sites=places,
@@ -145,12 +143,11 @@ class GossipOptimizer(Wrapper):
             local_parameters=local,
             settings=Facts.of(settings or {}),
         )
-        self.peers, listed = node.peers, node.gossip.n
-        self._elastic = self.peers if isinstance(self.peers, ElasticPeers) else None
+        self.peers, self._elastic, listed = node.peers, node.elastic, node.gossip.n
         with self.peers.closing_on_error():
             self._rounds = Rounds(node, seed, same_batches=same_batches, by_speed=by_speed)
         self._exchange, self._averaging = self._rounds.exchange, False
-        self.readings, self.schedule = self._rounds.readings, self._rounds.schedule
+        self.monitor, self.schedule = self._rounds.monitor, self._rounds.schedule
         self._leave = weakref.finalize(self, self._exchange.leave)
         if self._elastic:
             self._elastic.replica = node
@@ -193,7 +190,7 @@ class GossipOptimizer(Wrapper):
     @property
     def stats(self) -> Stats:
         """The time that this rank has computed and waited, its bytes, and its links."""
-        return self._rounds.monitor.stats
+        return self.monitor.stats
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -209,7 +206,7 @@ class GossipOptimizer(Wrapper):
 
     def log(self, **metrics: SupportsFloat) -> None:
         """Keep some numbers for ``eigengossip status`` to show, as in ``log(loss=2.31)``."""
-        self.readings.log(metrics)
+        self.monitor.log(metrics)
 
     @torch.no_grad()
     def close(self, *, average: bool = False) -> None:
@@ -223,7 +220,7 @@ class GossipOptimizer(Wrapper):
             self._leave.detach()
             if average:
                 with self._rounds.meeting() as present:
-                    averaging.take_mean(self.node, present)
+                    averaging.all_reduce(self.node, present, "mean")
             self._rounds.finish(own_model=not (average or self._averaging))
         self.peers.close()
 
@@ -234,14 +231,13 @@ class GossipOptimizer(Wrapper):
         All ranks enter, though one alone may evaluate or save. Integer buffers stay as they are.
         """
         self._require_open()
-        with self._rounds.meeting() as present:
-            undo = averaging.borrow_mean(self.node, present)
-        outer, self._averaging = self._averaging, True
-        try:
-            with self._undoing(undo):
-                yield self.model
-        finally:
-            self._averaging = outer
+        with ExitStack() as stack:
+            with self._rounds.meeting() as present:
+                stack.enter_context(self._undoing(averaging.backup(self.node)))
+                averaging.all_reduce(self.node, present, "mean")
+            stack.callback(setattr, self, "_averaging", self._averaging)
+            self._averaging = True
+            yield self.model
 
     def consensus_error(self) -> float:
         """Return ``(1/n) sum_i ||x_i - mean||^2``, exactly. It costs an all-reduce.
@@ -250,7 +246,7 @@ class GossipOptimizer(Wrapper):
         """
         self._require_open()
         with self._rounds.meeting() as present:
-            return averaging.consensus_error(self.node, present)
+            return averaging.all_reduce(self.node, present, "error")
 
     @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:
@@ -261,18 +257,16 @@ class GossipOptimizer(Wrapper):
         and still takes effect when it is due.
         """
         self._require_own_model("take its state")
-        node, own = self.node, self._rounds
-        own.follow()
-        node.state = settled(node.state)
-        saved = snapshot.snapshot(node, snapshot.Position(self.rounds, self.bytes_sent, node.state))
-        ranks = self.peers.local
-        if ranks and ranks.size > 1 and any(map(zero.is_zero, each_of(self.optimizer))):
-            zero.require_all_ranks(ranks.group)
-        plain = zero.state_dict(self.optimizer)
-        return self._beside(plain, saved | {"schedule": own.schedule.state_dict()})
+        self._rounds.refresh()
+        self.node.state = settled(self.node.state)
+        own = snapshot.snapshot(self.node, self.rounds, self.bytes_sent)
+        if (ranks := self.peers.local) and ranks.size > 1 and optimizers.has_zero(self.optimizer):
+            optimizers.require_all_ranks(ranks.group)
+        plain = optimizers.state_dict_of(self.optimizer)
+        return self._packed(plain, own | {"schedule": self.schedule.state_dict()})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take up this node's own state. If any rank's does not fit, all raise and none changes.
+        """Load this node's own state. If any rank's does not fit, all raise and none changes.
 
         Sites load on their own, and compare their rounds before the next exchange ends. With
         ``survive``, all go on from the state that has had the most work. If the job was built
@@ -280,45 +274,42 @@ class GossipOptimizer(Wrapper):
         """
         self._require_own_model("load a state")
         self._exchange.settle()
-        self._rounds.follow()
-        node, elastic, (plain, own, beside) = self.node, self._elastic, self._apart(state_dict)
+        self._rounds.refresh()
+        # The model, and what goes with the optimiser, may be from the files of two nodes.
+        node, elastic, (plain, saved, own) = self.node, self._elastic, self._unpacked(state_dict)
         if self.peers.local:
-            snapshot.check(node, own, plain["param_groups"])
+            snapshot.check(node, saved, plain["param_groups"])
         else:
             with agreeing(self.peers, "the loading of a state") as facts:
-                snapshot.check(node, own, plain["param_groups"])
+                snapshot.check(node, saved, plain["param_groups"])
                 if not elastic:
-                    facts.state("the round of the saved state", own["rounds"])
-        standing = snapshot.standing(own, self.gossip.n)
+                    facts.state("the round of the saved state", saved["rounds"])
+        standing = snapshot.standing(saved, self.gossip.n)
         outdated = elastic and elastic.outdates(standing)
-        snapshot.restore_shared(node, own, beside)
-        schedule = beside.get("schedule", {"steps": beside["rounds"]})
+        snapshot.restore_shared(node, saved, own)
+        schedule = own.get("schedule", {"steps": own["rounds"]})
         groups = self.schedule.resumed(in_memory(plain["param_groups"]), schedule)
         state = dict(plain["state"])  # which ZeRO changes
         self.optimizer.load_state_dict(plain | {"state": state, "param_groups": groups})
-        for each in stepping(self.optimizer):
+        for each in optimizers.stepping(self.optimizer):
             for held in each.state.values():
                 held.update(in_memory(held))
-        snapshot.restore_untrained(node, beside, node.view.local)  # They belong with the optimiser.
+        snapshot.restore_untrained(node, own, node.view.local)
         if outdated:
             node.row.restart()
         else:
-            node.state = {}
-            together = all(own[key] == beside[key] for key in ("rank", "rounds"))
-            rounds, sent, node.state = snapshot.restore(
-                node, own, self._rounds.parts, with_optimizer=together
-            )
-            self._exchange.restart(rounds, sent)
-            node.resumed, node.term = rounds > 0, standing.term
+            one_file = all(saved[key] == own[key] for key in ("rank", "rounds"))
+            snapshot.restore(node, saved, self._rounds.parts, with_optimizer=one_file)
+            self._exchange.restart(saved["rounds"], saved["bytes_sent"])
         self._rounds.restart()
         if elastic:
             elastic.resume(None if outdated else standing)
-            elastic.keep_count(standing.rounds if own["rank"] == elastic.rank else 0)
+            elastic.keep_count(standing.rounds if saved["rank"] == elastic.rank else 0)
         elif isinstance(self.peers, SitePeers):
             self.peers.loaded(standing.lineage)
 
     def __repr__(self) -> str:
-        kinds = " and ".join(type(each).__name__ for each in each_of(self.optimizer))
+        kinds = " and ".join(type(each).__name__ for each in optimizers.each_of(self.optimizer))
         parts = kinds, self.gossip.name, self.algorithm.name
         return "GossipOptimizer({}, {!r}, algorithm={!r})".format(*parts)
 

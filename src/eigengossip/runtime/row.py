@@ -40,7 +40,7 @@ def refill(buffer: Tensor, values: Tensor) -> None:
 
 
 def memory_of(tensor: Tensor) -> object:
-    """Return what is equal for parameters that are tied, even if only through ``.data``."""
+    """Return a key that tied parameters share, even if they are tied only through ``.data``."""
     place = 0 if is_sharded(tensor) else tensor.data_ptr()
     return (tensor.device, place, tensor.nbytes) if place and tensor.numel() else id(tensor)
 
@@ -51,7 +51,7 @@ def plain_name(name: str) -> str:
 
 
 def mapped(value: Any) -> Any:
-    """Mark a tensor as a part of a file, whose pages a `Row` gives back once it has used them."""
+    """Mark a tensor as memory-mapped, so that a `TensorRow` releases its pages after reading."""
     if _is_dense(value):
         local(value).untyped_storage().in_file = True  # type: ignore[attr-defined]
     return value
@@ -68,7 +68,7 @@ def _is_dense(value: Any) -> bool:
 
 def copy(target: Tensor, source: Tensor) -> Tensor:
     """Copy this rank's part of a tensor a chunk at a time, and return the target."""
-    into, row = Row([target]), Row([source])
+    into, row = TensorRow([target]), TensorRow([source])
     if into.shape != row.shape:
         raise ValueError(f"A saved tensor has {row.shape[1]} entries, and not {into.shape[1]}.")
     for columns in row.chunks():
@@ -82,15 +82,15 @@ def in_memory(value: Any) -> Any:
 
 
 def absent(width: int, like: Any) -> Tensor:
-    """Return zeros that take no memory, to stand for some columns of a `Row`."""
+    """Return zeros that take no memory, to stand for some columns of a `TensorRow`."""
     return torch.zeros((), dtype=like.dtype, device=like.device).expand(width)
 
 
-class Row:
+class TensorRow:
     """Stands for a tensor of shape ``(1, d)``: this rank's part of some tensors, in their order.
 
-    They keep their own memory: ``row[a:b]`` copies some columns out, and assigning to it copies
-    them back. Tensors of several types are read in the widest, and in ``least`` at least.
+    The tensors keep their own memory: ``row[a:b]`` copies some columns out, and assigning to it
+    copies them back. Several number types are read in the widest, and in ``least`` at least.
     """
 
     def __init__(self, tensors: Iterable[Any], least: torch.dtype | None = None) -> None:
@@ -118,8 +118,8 @@ class Row:
 
     def fill(self, values: Tensor, columns: slice) -> None:
         """Copy some columns into a row."""
-        for k, own, part in self._overlaps(columns):
-            for held, target in self._paired(self._source(k), own, values[0, part]):
+        for k, entries, part in self._split(columns, values):
+            for held, target in self._paired(self._source(k), entries, part):
                 target.copy_(held)
 
     def read(self, columns: slice) -> Tensor:
@@ -127,54 +127,60 @@ class Row:
         k = bisect_right(self._starts, columns.start) - 1
         within = k < len(self.sizes) and columns.stop <= self._starts[k + 1]
         if within and (view := self._view(k)) is not None:
-            return view[:, shifted(columns, self._starts[k])]
+            return view[None, shifted(columns, self._starts[k])]
         return self[columns]
 
     def __setitem__(self, columns: slice, values: Tensor) -> None:
-        for k, own, part in self._overlaps(columns):
-            self._assign(k, own, values[0, part])
+        for k, entries, part in self._split(columns, values):
+            self._assign(k, entries, part)
 
     def add(self, columns: slice, values: Tensor) -> None:
         """Add to some columns."""
-        for k, own, part in self._overlaps(columns):
+        for k, entries, part in self._split(columns, values):
             if (view := self._view(k)) is not None:
-                view[:, own].add_(values[:, part].to(view.device))
+                view[entries].add_(part.to(view.device))
                 continue
-            for chunk in self.chunks(shifted(own, -self._starts[k])):
-                self[chunk] = self[chunk].add_(
-                    values[:, shifted(chunk, columns.start)].to(self.device)
-                )
+            span = shifted(entries, -self._starts[k])
+            for chunk in self.chunks(span):
+                self[chunk] = self[chunk].add_(part[shifted(chunk, span.start)].to(self.device))
 
     def _source(self, k: int) -> Tensor:
         return self.parameters[k]
 
-    def _assign(self, k: int, own: slice, values: Tensor) -> None:
+    def _assign(self, k: int, entries: slice, values: Tensor) -> None:
         if self.parameters[k].stride() == (0,):  # It is `absent`.
             return
-        for held, new in self._paired(self._source(k), own, values):
+        for held, new in self._paired(self._source(k), entries, values):
             held.copy_(new)
 
-    def _paired(self, tensor: Tensor, own: slice, values: Tensor) -> Iterator[Sequence[Tensor]]:
-        """Yield matching views of a run of a tensor's entries, and of as many values."""
-        if not (tensor := local(tensor)).is_contiguous():
-            first = 0
-            for block in blocks(tensor.shape, own.start, own.stop):
-                held = tensor[tuple(slice(it.start, it.stop) for it in block)]
-                yield held, values[first : (first := first + held.numel())].view(held.shape)
-            return
-        yield (held := tensor.view(-1)[own]), values
-        if self._mapped and is_mapped(held):
-            page_out(held.data_ptr(), held.nbytes)
+    def _split(self, columns: slice, values: Tensor) -> Iterable[tuple[int, slice, Tensor]]:
+        """Return each tensor among some columns: its number, which entries, and their values."""
+        start, stop, starts, sizes = columns.start, columns.stop, self._starts, self.sizes
+        tensors = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
+        runs = [slice(max(start - starts[k], 0), min(stop - starts[k], sizes[k])) for k in tensors]
+        parts = values[0].split([it.stop - it.start for it in runs]) if runs else ()
+        return zip(tensors, runs, parts, strict=True)
 
-    def _overlaps(self, columns: slice) -> Iterator[tuple[int, slice, slice]]:
-        """Yield each tensor among some columns, with their place in it and its place in them."""
-        start, stop = columns.start, columns.stop
-        for k in range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)):
-            both = slice(max(start, self._starts[k]), min(stop, self._starts[k + 1]))
-            yield k, shifted(both, self._starts[k]), shifted(both, start)
+    def _paired(self, tensor: Tensor, entries: slice, values: Tensor) -> Iterator[Sequence[Tensor]]:
+        """Yield matching views of a run of a tensor's entries, and of as many values."""
+        tensor = local(tensor)
+        if entries == slice(0, tensor.numel()) and not self._mapped:
+            yield tensor, values.view_as(tensor)
+        elif tensor.is_contiguous():
+            yield (held := tensor.view(-1)[entries]), values
+            if self._mapped and is_mapped(held):
+                page_out(held.data_ptr(), held.nbytes)
+        else:
+            first = 0
+            for block in blocks(tensor.shape, entries.start, entries.stop):
+                held = tensor[tuple(slice(it.start, it.stop) for it in block)]
+                yield held, values[first : (first := first + held.numel())].view_as(held)
 
     def _view(self, k: int) -> Tensor | None:
-        """Return a tensor's memory as a part of the row, if it has that form."""
-        own = local(self.parameters[k])
-        fits = own.is_contiguous() and (own.dtype, own.device) == (self.dtype, self.device)
-        return own.view(1, -1) if fits and not self._mapped else None
+        """Return a flat view of a tensor, if it is contiguous and has the row's type and device."""
+        tensor = local(self.parameters[k])
+        fits = tensor.is_contiguous() and (tensor.dtype, tensor.device) == (self.dtype, self.device)
+        return tensor.view(-1) if fits and not self._mapped else None
+
+
+Row = TensorRow

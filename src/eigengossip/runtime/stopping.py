@@ -23,10 +23,8 @@ class Stopping:
         if optimizer.rounds < self._due:
             return
         (then, rounds, cost), termination = self._looked, optimizer.peers.termination
-        seconds, steps = (
-            min(max(_LEAST_SECONDS, cost / _SHARE), _MOST_SECONDS),
-            optimizer.rounds - rounds,
-        )
+        seconds = min(max(_LEAST_SECONDS, cost / _SHARE), _MOST_SECONDS)
+        steps = optimizer.rounds - rounds
         own = termination.requested, min(int(steps * seconds / (began - then)), 8 * steps)
         said = collectives.share_by_name(optimizer.peers, "a look for SIGTERM", own).values()
         if any(requested for requested, _ in said):

@@ -4,10 +4,11 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
+
+from eigengossip.runtime.introspection import in_runtime
 
 _RETRY_SECONDS = 0.02
 
@@ -68,8 +69,7 @@ class Termination:
         # The signal may end a DataLoader's workers too, at which PyTorch's handler would raise.
         if sys.platform != "win32":
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        modules = (it.f_globals.get("__package__") or "" for it, _ in traceback.walk_stack(frame))
-        if not self._act(any(name.startswith(__package__) for name in modules)):
+        if not self._act(in_runtime(frame)):
             (timer := threading.Timer(_RETRY_SECONDS, self._retry)).daemon = True
             timer.start()
 

@@ -1,7 +1,6 @@
 """What is gossiped of a model, which a framework may cast, shard or tie after it is wrapped."""
 
 from collections.abc import Collection, Mapping, Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,35 +13,32 @@ from eigengossip.algorithms.rows import State
 from eigengossip.core.tensors import CPU, kept
 from eigengossip.runtime.layout import layout_of
 from eigengossip.runtime.membership.admission import trained_parameters
-from eigengossip.runtime.row import Row, box_of, is_sharded, local, memory_of, plain_name
-from eigengossip.runtime.shards.columns import Columns, Gathered, dealt_share
+from eigengossip.runtime.row import TensorRow, box_of, is_sharded, local, memory_of, plain_name
+from eigengossip.runtime.shards.columns import Columns, Gathered
 from eigengossip.runtime.shards.placement import REMAINDER, Holding, Placement, SpreadState
-from eigengossip.runtime.shards.share import Box, Shard, Share
+from eigengossip.runtime.shards.share import Box, Share
 from eigengossip.runtime.shards.spread import Holder, Spread
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.peers import Alone, Peers
-from eigengossip.runtime.wrapped.combined import parameters_of
 from eigengossip.runtime.wrapped.iterates import Iterates
+from eigengossip.runtime.wrapped.optimizers import parameters_of
 
 
 class View:
-    """A model's trained parameters, as they now are. `lay_out` makes the rows.
+    """A model's trained parameters, as they now are. `lay_out` completes it.
 
     Attributes
     ----------
     trained, distinct
-        The parameters by name, and the same with only one of those that share their memory.
-    weights, row
-        What this rank holds of those two: for copying a model, and for the algorithm.
-    columns
-        What it steps and exchanges.
+        The parameters by name, and the same with only the first of any that share their memory.
+    row, columns
+        What this rank holds of the distinct ones, and what it steps and exchanges.
     ranks, boxes, placements
         The ranks of the site, what each holds of each sharded parameter, and of the row and state.
     by_shard
         Whether it gossips its own shard, with the ranks that hold the same at the other nodes.
     """
 
-    weights: Row
     row: Iterates
     columns: Columns
     boxes: list[dict[str, Box]]
@@ -56,7 +52,7 @@ class View:
         self.reshard()
         self.trained = trained_parameters(model, optimizer, local)
         self.distinct = _distinct(self.trained)
-        self._held: list[Any] = []
+        self._seen: list[Any] = []  # the optimiser's parameters and their types, at the last look
 
     @property
     def named(self) -> dict[str, nn.Parameter]:
@@ -65,35 +61,25 @@ class View:
 
     def lay_out(self, ranks: Peers | None, parts: Composed, *, by_shard: bool) -> None:
         """Make the rows. The ``ranks`` are those of a site, which do so together."""
-        self._site, self.ranks, self._parts, self.by_shard = (
-            ranks,
-            ranks or Alone(),
-            parts,
-            by_shard,
-        )
-        self.weights = Row(self.trained.values())
-        self.row = Iterates(self.distinct.values(), self._optimizer, offload=self._offload)
-        self._types, size = [p.dtype for p in self.trained.values()], self.ranks.size
+        self._site, self._parts, self.by_shard = ranks, parts, by_shard
+        self.ranks, self._types = ranks or Alone(), [p.dtype for p in self.trained.values()]
+        self.row = row = Iterates(self.distinct.values(), self._optimizer, offload=self._offload)
+        size, fragments, offload = self.ranks.size, parts.timing.fragments, self._offload
         own = {name: box_of(p) for name, p in self.named.items() if ranks and is_sharded(p)}
         said = collectives.share(self.ranks, "the shards", own).values() if own else [own] * size
-        self.boxes, fragments = list(said), parts.timing.fragments
+        self.boxes = list(said)
         held, width = self.shares(self.distinct), self.width(self.distinct)
         if by_shard or all(share.width == width for share in held):
             self.placements = [Placement(it, None if by_shard else it) for it in held]
             apart = by_shard and size > 1
-            self.columns = Columns(self.row, fragments, offload=self._offload, own_messages=apart)
+            self.columns = Columns(row, fragments, offload=offload, own_messages=apart)
             self.columns.layout = layout_of(self._model, self.distinct, lambda p: local(p).shape)
-            return
-        dealt = parts.elementwise
-        self.placements = [
-            Placement(it, dealt_share(width, fragments, size, k) if dealt else Share.whole(width))
-            for k, it in enumerate(held)
-        ]
-        place = self.placements, self.ranks
-        self.columns = Gathered(
-            self.row, fragments, width, *place, offload=self._offload, dealt=dealt
-        )
-        self.columns.layout = layout_of(self._model, self.distinct)
+        else:
+            self.columns = Gathered(
+                row, fragments, width, held, self.ranks, parts.elementwise, offload=offload
+            )
+            self.placements = self.columns.placements
+            self.columns.layout = layout_of(self._model, self.distinct)
 
     def shares(
         self, named: Mapping[str, Tensor], boxes: Sequence[Mapping[str, Box]] = ()
@@ -102,40 +88,28 @@ class View:
         shapes = [(p if self._site else local(p)).shape for p in named.values()]
         return [Share.of(shapes, map(own.get, named)) for own in boxes or self.boxes]
 
-    def with_ties(self) -> Share:
-        """Return where the distinct parameters are in the row of all."""
-        starts = dict(zip(self.trained, accumulate(self.weights.sizes, initial=0), strict=False))
-        sizes = {name: local(p).numel() for name, p in self.distinct.items()}
-        columns = accumulate(sizes.values(), initial=0)
-        shards = (
-            Shard(start, starts[name], (size,), (range(size),))
-            for (name, size), start in zip(sizes.items(), columns, strict=False)
-        )
-        return Share(tuple(shards), self.weights.shape[1])
-
     def width(self, named: Mapping[str, Tensor]) -> int:
         """Return how many entries of some parameters the node has."""
         return sum((p if self._site else local(p)).numel() for p in named.values())
 
-    def spread(self, named: Mapping[str, Tensor], row: Row | None = None) -> Spread:
+    def spread(self, named: Mapping[str, Tensor], row: TensorRow | None = None) -> Spread:
         """Return the node's row of some parameters, or a row that is sharded as they are."""
-        row = row or Row(named.values())
+        row = row or TensorRow(named.values())
         holders = (Holder(*it, row) for it in enumerate(self.shares(named)))
         return Spread(self.ranks, holders, self.width(named), "the gathering of a chunk")
 
     def spread_state(
         self, state: State, placements: Sequence[Placement] = (), fragments: int = 0
     ) -> SpreadState:
-        """Return the site's state, given this rank's. It may have been kept in another way."""
+        """Return the site's state, given this rank's, which may have had other placements."""
         placements, ranks = placements or self.placements, self.ranks
         holdings = [Holding(k, it, state) for k, it in enumerate(placements)]
         if len(set(placements)) > 1:
             forms = {key: list(it.shape) for key, it in state.items()}
             for rank, theirs in collectives.share(ranks, "the shards", forms).items():
                 like = {key: state[key].new_empty(()).expand(it) for key, it in theirs.items()}
-                holdings[rank] = Holding(
-                    rank, placements[rank], state if rank == ranks.rank else like
-                )
+                if rank != ranks.rank:
+                    holdings[rank] = Holding(rank, placements[rank], like)
         count = fragments or len(self.columns.fragments)
         return SpreadState(ranks, holdings, self.width(self.distinct), count)
 
@@ -153,7 +127,7 @@ class View:
         for module in self._sharding:
             module.reshard()
 
-    def follow(self, *, started: bool) -> bool:
+    def refresh(self, *, started: bool) -> bool:
         """Look at the model again, and return whether it can be gossiped as before.
 
         Its type may change at any time. Until it has ``started``, it may be sharded or tied too.
@@ -161,15 +135,15 @@ class View:
         self._sharding = self._sharding if started else _sharding_modules(self._model)
         self.reshard()
         held = [p for p in parameters_of(self._optimizer) if p.requires_grad]
-        marks = [*map(id, held), *(p.dtype for p in held)]
-        if started and marks == self._held:
+        seen = [*map(id, held), *(p.dtype for p in held)]
+        if started and seen == self._seen:
             return True
         old, row = list(map(id, self.distinct.values())), self.row
         local = (p for name, p in self._model.named_parameters() if plain_name(name) in self.local)
         if set(held) - {*self.trained.values(), *local}:
             found = trained_parameters(self._model, self._optimizer, self.local)
-            shapes = ([p.shape for p in it.values()] for it in (found, self.trained))
-            if started or self.by_shard or next(shapes) != next(shapes):
+            reshaped = [p.shape for p in found.values()] != [p.shape for p in self.trained.values()]
+            if started or self.by_shard or reshaped:
                 return False
             self.trained = found
         if started and _distinct(self.trained).keys() - self.distinct.keys():
@@ -179,7 +153,7 @@ class View:
         if retyped or old != list(map(id, self.distinct.values())):
             self.lay_out(self._site, self._parts, by_shard=self.by_shard)
         self.row.take_remainder(row.remainder)
-        self._held = marks
+        self._seen = seen
         return True
 
 

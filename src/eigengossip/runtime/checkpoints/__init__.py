@@ -1,1 +1,1 @@
-"""Checkpoints of a whole job, which stay whole whenever and wherever it is killed."""
+"""Checkpoints of a whole job, which stay usable whenever and wherever it is killed."""

@@ -24,7 +24,7 @@ class Stateful(Protocol):
         """Return tensors and plain values."""
 
     def load_state_dict(self, state: Any, /) -> Any:
-        """Take them up again."""
+        """Load them again."""
 
 
 class DamagedError(ValueError):
@@ -55,31 +55,38 @@ def save(value: Any, path: Path) -> None:
         with path.open("wb") as file:
             torch.save(value, file)
     except (OSError, RuntimeError) as error:
-        if not isinstance(
-            cause := error if isinstance(error, OSError) else error.__context__, OSError
-        ):
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
             raise
         raise OSError(cause.errno, cause.strerror, str(path.parent)) from None
 
 
 def load(path: Path, *, whole: bool) -> Any:
-    """Return a file's content, with its tensors `mapped`. Only if ``whole`` are they checked."""
+    """Return a file's content, with `mapped` tensors. With ``whole``, verify all checksums."""
     import torch.distributed.tensor  # which declares sharded tensors safe to load
 
+    check_archive(path, verify=whole)
     try:
-        with zipfile.ZipFile(path) as archive:
-            if any(member.compress_type for member in archive.infolist()):
-                raise zipfile.BadZipFile  # PyTorch compresses nothing, and would unpack any size.
-            if whole and torch.serialization.get_crc32_options() and archive.testzip():
-                raise zipfile.BadZipFile  # PyTorch writes checksums, and does not read them.
         return tree_map(mapped, torch.load(path, "cpu", weights_only=True, mmap=True))
     except Exception as error:  # A damaged archive can raise nearly anything.
         raise _damaged(path) from error
 
 
-def read(path: Path, *, whole: bool = True) -> dict[str, Any]:
+def check_archive(path: Path, *, verify: bool) -> None:
+    """Raise `DamagedError` unless a file is a plain archive, and ``verify`` its checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if any(member.compress_type for member in archive.infolist()):
+                raise zipfile.BadZipFile  # PyTorch compresses nothing, and would unpack any size.
+            if verify and torch.serialization.get_crc32_options() and archive.testzip():
+                raise zipfile.BadZipFile  # PyTorch writes checksums, and does not read them.
+    except Exception as error:
+        raise _damaged(path) from error
+
+
+def read(path: Path, *, verify: bool = True) -> dict[str, Any]:
     """Return the content of a rank's checkpoint, as `load` does."""
-    document = load(path, whole=whole)
+    document = load(path, whole=verify)
     if not (isinstance(document, dict) and isinstance(document.get("version"), int)):
         raise _damaged(path)
     if document["version"] > VERSION:
@@ -122,7 +129,7 @@ def generators() -> dict[str, Any]:
 
 
 def restore_generators(generators: dict[str, Any]) -> None:
-    """Take up the saved state of the global random generators."""
+    """Load the saved state of the global random generators."""
     random.setstate(generators["python"])
     np.random.set_state(generators["numpy"])  # noqa: NPY002
     torch.set_rng_state(generators["torch"])

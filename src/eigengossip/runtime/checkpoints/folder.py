@@ -35,7 +35,7 @@ class RankFolder:
             self.own = top / f"rank-{peers.rank}"
         else:
             self.own = top / f"group-{dist.get_global_rank(peers.group, 0)}" / f"rank-{peers.rank}"
-        self.top, self._of_site, self._found = top, bool(peers.local), self._stamps()
+        self.top, self._of_site, self._seen = top, bool(peers.local), self._times()
         self._rank = peers.local.rank if peers.local else 0
         self._lock: FileLock | None = None
         self.continued = False
@@ -51,24 +51,23 @@ class RankFolder:
 
     @property
     def folder(self) -> Path:
-        """That of its files. A group's ranks may have saved without its subfolder."""
+        """Where its files are. In earlier releases, a group had no subfolder."""
         return self.own if self._of_site or self.own.exists() else self.top / self.own.name
 
     def saved(self) -> dict[int, Path]:
-        """Return its files by their rounds, or the first rank's where the site had not this one."""
+        """Return its files by their rounds. Where the site had fewer ranks, those are rank 0's."""
         first = _files(self.own.with_name("rank-0"), "") if self._of_site and self._rank else []
         borrowed = [path for path in first if _ranks_of(path) <= self._rank]
         return {rounds_of(path): path for path in (*_files(self.folder, ""), *borrowed)}
 
     def of_others(self) -> list[Path]:
         """Return the files of the job's other ranks that are on this disk."""
-        top, pattern = (
-            (self.top, "site-*/rank-*/") if self._of_site else (self.own.parent, "rank-*/")
-        )
-        return [path for path in _files(top, pattern) if path.parent != self.own]
+        top = self.top if self._of_site else self.own.parent
+        found = _files(top, "site-*/rank-*/" if self._of_site else "rank-*/")
+        return [path for path in found if path.parent != self.own]
 
     def of_any_job(self) -> list[Path]:
-        """Return the finished files of ranks and sites, also if the folder is given a level off."""
+        """Return the finished files of any rank or site, also one level above or below."""
         groups = () if self.own.parent.name.startswith("group-") else ("group-*/rank-*/",)
         places = "", "rank-*/", "site-*/rank-*/", *groups
         found = (_files(top, it) for top in (self.top, self.top / "checkpoints") for it in places)
@@ -85,16 +84,16 @@ class RankFolder:
             lock.acquire()
         except Timeout:
             raise self._taken() from None
-        if self._stamps().items() - self._found.items() - _WRITTEN.items():
+        if self._times().items() - self._seen.items() - _WRITTEN.items():
             lock.release()
             raise self._taken()
         self._lock = lock
 
-    def looked(self) -> None:
+    def mark_seen(self) -> None:
         """Note that this job has seen all that it holds."""
-        self._found = self._stamps()
+        self._seen = self._times()
 
-    def keep(self, path: Path) -> None:
+    def prune(self, path: Path) -> None:
         """Remove all but a new file and the one before it, which stands in if that is damaged."""
         earlier = [it for it in _files(self.own, "") if rounds_of(it) < rounds_of(path)]
         kept = {path, max(earlier, key=rounds_of, default=path)}
@@ -103,7 +102,7 @@ class RankFolder:
             if old.name.startswith((".", "round-")):
                 old.unlink()
                 _WRITTEN.pop(old, None)
-        _WRITTEN.update(self._stamps())
+        _WRITTEN.update(self._times())
         self.continued = True
 
     def release(self) -> None:
@@ -112,7 +111,7 @@ class RankFolder:
             self._lock.release()
         self._lock = None
 
-    def _stamps(self) -> dict[Path, int]:
+    def _times(self) -> dict[Path, int]:
         return {path: path.stat().st_mtime_ns for path in _files(self.own, "")}
 
     def _taken(self) -> ValueError:
@@ -129,7 +128,7 @@ def rounds_of(path: Path) -> int:
 
 def _ranks_of(path: Path) -> float:
     try:
-        return saved_ranks(file.read(path, whole=False)) or math.inf
+        return saved_ranks(file.read(path, verify=False)) or math.inf
     except (file.DamagedError, KeyError):  # Its writer may have just removed it.
         return math.inf
 

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from eigengossip.io.files import PathLike, replacing
-from eigengossip.runtime import snapshot
-from eigengossip.runtime.checkpoints import file, resharding
+from eigengossip.runtime.checkpoints import file, resharding, snapshot
 from eigengossip.runtime.checkpoints.file import DamagedError, Stateful
 from eigengossip.runtime.checkpoints.folder import RankFolder, rounds_of
 from eigengossip.runtime.errors import PeerError, PeerWarning
@@ -27,11 +26,11 @@ from eigengossip.runtime.row import in_memory, is_sharded
 from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.transport.collectives import share_by_name
 from eigengossip.runtime.transport.peers import Peers
+from eigengossip.runtime.wrapped.optimizers import parameters_of
 
 _FAULTS = FloatingPointError, OSError, ValueError
 _LOADING = "the loading of a checkpoint"
-_GIVEN_UP = 3  # how many such models are kept
-_ADVICE = "bring back a sound copy, or start afresh in another folder"
+_MOST_GIVEN_UP = 3  # how many models that gave way to another are kept
 
 
 def save_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stateful) -> None:
@@ -56,7 +55,7 @@ def save_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
     finite = optimizer.node.finite()
     path = own.own / f"round-{optimizer.rounds}.partial"
     purpose = f"the checkpoint of round {optimizer.rounds}"
-    with _on_all(peers, purpose):
+    with _raising_on_all(peers, purpose):
         own.claim()
         _require_continued(own, optimizer)
         if not finite:
@@ -66,15 +65,15 @@ def save_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
                 "that, with a smaller learning rate or with survive."
             )
     try:
-        with _on_all(peers, purpose):
+        with _raising_on_all(peers, purpose):
             file.write(path, optimizer, others)
     except PeerError:
         raise  # The other ranks may have finished theirs, and then need this one.
     except _FAULTS:
         path.unlink(missing_ok=True)
         raise
-    own.keep(path := path.replace(path.with_suffix(".pt")))
-    optimizer.readings.saved(rounds_of(path), path.stat().st_mtime)
+    own.prune(path := path.replace(path.with_suffix(".pt")))
+    optimizer.monitor.saved(rounds_of(path), path.stat().st_mtime)
 
 
 def load_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stateful) -> int:
@@ -85,21 +84,22 @@ def load_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
     With ``survive``, the latest is the model that prevails, on any node's disk or in a running job.
     """
     peers = optimizer.peers
-    (own := RankFolder.of(folder, peers)).looked()
+    (own := RankFolder.of(folder, peers)).mark_seen()
     peers.termination.save = partial(_save, folder, others)
     paths = _by_work(own, optimizer) if peers.elastic else _held_by_all(own, peers)
-    found, damage = _first_sound(paths, optimizer, others)
+    found, damage = _first_readable(paths, optimizer, others)
     if found:
         (best, latest), mine = found, list(own.saved().values())
-        if peers.elastic and any(_among(peers, _LOADING, best not in mine).values()):
-            found = _first_sound([it for it in paths if it in mine], optimizer, others)[0] or found
         # All but the model is this node's own, if it has any: another's would repeat its data.
+        if peers.elastic and any(_share(peers, _LOADING, best not in mine).values()):
+            paths = [it for it in paths if it in mine]
+            found = _first_readable(paths, optimizer, others)[0] or found
         path, document = found
         optimizer.load_state_dict(document["optimizer"] | {"gossip": latest["optimizer"]["gossip"]})
         for name, other in others.items():
             other.load_state_dict(in_memory(document["others"][name]))
         if path.parent == own.folder:
-            optimizer.readings.saved(rounds_of(path), path.stat().st_mtime)
+            optimizer.monitor.saved(rounds_of(path), path.stat().st_mtime)
             file.restore_generators(document["generators"])
         if best not in mine and optimizer.rounds == rounds_of(best):
             taken = "model" if path in mine else "whole state"
@@ -114,7 +114,7 @@ def load_checkpoint(folder: PathLike, optimizer: GossipOptimizer, **others: Stat
             pass  # The ranks that do load one check it together.
         peers.resume(None)
     if damage and not (found or optimizer.rounds):
-        raise ValueError(f"{damage}; {_ADVICE}.")
+        raise ValueError(f"{damage}; bring back a sound copy, or start afresh in another folder.")
     if not (found or optimizer.rounds):
         _require_empty(own, peers)
     own.continued = True
@@ -153,7 +153,7 @@ def _require_continued(own: RankFolder, optimizer: GossipOptimizer) -> None:
 def _require_empty(own: RankFolder, peers: Peers) -> None:
     """Refuse to start afresh beside checkpoints that are not this rank's to load."""
     seen = [str(path) for path in own.of_any_job()[-1:]]
-    for who, found in _among(peers, _LOADING, seen).items():
+    for who, found in _share(peers, _LOADING, seen).items():
         for path in found:
             raise FileNotFoundError(
                 f"{who.capitalize()} has no checkpoint in {own.own}, but finds {path}. To resume, "
@@ -181,7 +181,8 @@ def _set_aside(own: RankFolder, peers: Peers, rounds: int, write: Callable[[Path
     """Keep a model that gives way to another, in a folder that `load_checkpoint` can read."""
     folder = own.top / "given-up" / own.own.relative_to(own.top)
     write(path := folder / f"round-{rounds}.pt")
-    for old in sorted(folder.glob("round-*.pt"), key=lambda it: it.stat().st_mtime_ns)[:-_GIVEN_UP]:
+    by_age = sorted(folder.glob("round-*.pt"), key=lambda it: it.stat().st_mtime_ns)
+    for old in by_age[:-_MOST_GIVEN_UP]:
         old.unlink()
     logger.warning(
         "%s %d has saved the model that it gives up, as %s.", peers.kind.title(), peers.rank, path
@@ -200,7 +201,7 @@ def _trained_apart(own: dict[str, Any], peers: ElasticPeers) -> bool:
 
 
 @contextmanager
-def _on_all(peers: Peers, purpose: str) -> Iterator[None]:
+def _raising_on_all(peers: Peers, purpose: str) -> Iterator[None]:
     """If a block fails on one of the ranks that must agree on a checkpoint, raise on all."""
     fault = None
     try:
@@ -208,12 +209,12 @@ def _on_all(peers: Peers, purpose: str) -> Iterator[None]:
     except _FAULTS as error:
         fault = error
     report = fault and [[isinstance(fault, it) for it in _FAULTS].index(True), str(fault)]
-    for who, theirs in _among(peers, purpose, report).items():
+    for who, theirs in _share(peers, purpose, report).items():
         if theirs:
             raise fault or _FAULTS[theirs[0]](f"On {who}: {theirs[1]}")
 
 
-def _among(peers: Peers, purpose: str, value: Any) -> dict[str, Any]:
+def _share(peers: Peers, purpose: str, value: Any) -> dict[str, Any]:
     """Share a value among the ranks that must agree on a checkpoint."""
     if not peers.elastic:
         return share_by_name(peers, purpose, value)
@@ -223,10 +224,10 @@ def _among(peers: Peers, purpose: str, value: Any) -> dict[str, Any]:
 def _held_by_all(own: RankFolder, peers: Peers) -> list[Path]:
     """Return this rank's files of the rounds that all hold, from the latest."""
     paths = own.saved()
-    whole = max((rounds for rounds, path in paths.items() if path.suffix == ".pt"), default=-1)
-    held = share_by_name(peers, "the search for a checkpoint", [whole, list(paths)])
+    finished = max((rounds for rounds, path in paths.items() if path.suffix == ".pt"), default=-1)
+    held = share_by_name(peers, "the search for a checkpoint", [finished, list(paths)])
     common = set.intersection(*(set(rounds) for _, rounds in held.values()))
-    if (due := max(whole for whole, *_ in held.values())) > max(common, default=-1):
+    if (due := max(finished for finished, *_ in held.values())) > max(common, default=-1):
         who = next(who for who, (_, rounds) in held.items() if due not in rounds)
         raise FileNotFoundError(
             f"{who.capitalize()} lacks its part of the checkpoint of round {due} in {own.top}; "
@@ -236,23 +237,17 @@ def _held_by_all(own: RankFolder, peers: Peers) -> list[Path]:
 
 
 def _by_work(own: RankFolder, optimizer: GossipOptimizer) -> list[Path]:
-    """Return all files that this rank could use, from the best. Its own win among their like."""
+    """Return all files that this rank could use, from the best. Of one moment, its own is."""
     mine = list(own.saved().values())
-    sharded = any(is_sharded(p) for group in optimizer.param_groups for p in group["params"])
+    sharded = any(map(is_sharded, parameters_of(optimizer)))
     found = _standings([*mine, *([] if sharded else own.of_others())], optimizer.peers.size)
 
     def merit(path: Path) -> tuple[Any, ...]:
         it = found[path]
         like = [other for other in found.values() if other is it or other.fits(it)]
         outvoted = all(any(other.outvotes(each) for other in found.values()) for each in like)
-        return (
-            not outvoted,
-            max(each.work for each in like),
-            it.rounds,
-            path in mine,
-            it.work,
-            -it.site,
-        )
+        most_work = max(each.work for each in like)
+        return not outvoted, most_work, it.rounds, path in mine, it.work, -it.site
 
     unread = sorted(set(mine) - found.keys())  # which are damaged, as the user should hear
     return [*unread, *sorted(found, key=merit, reverse=True)]
@@ -262,32 +257,28 @@ def _standings(paths: list[Path], nodes: int) -> dict[Path, Standing]:
     found = {}
     for path in paths:
         with suppress(DamagedError, KeyError):  # Its writer may have just removed it.
-            own = file.read(path, whole=False)["optimizer"]["gossip"]
+            own = file.read(path, verify=False)["optimizer"]["gossip"]
             found[path] = snapshot.standing(own, nodes)
     return found
 
 
-def _first_sound(
+def _first_readable(
     paths: list[Path], optimizer: GossipOptimizer, others: Mapping[str, Stateful]
 ) -> tuple[tuple[Path, dict[str, Any]] | None, str | None]:
     """Return the first file of a round that all ranks can read, and the first damage on the way."""
     damage, peers = None, optimizer.peers
     while True:
-        document, harm, fault = None, None, None
-        try:
-            if paths:
-                file.require_names(paths[0], read := file.read(paths[0]), others)
-                document = resharding.fitted(paths[0], read, optimizer.node)
-        except DamagedError as error:
-            harm = str(error) if paths[0].exists() else None
-        except ValueError as error:
-            fault = str(error)
+        document, harm = None, None
+        with _raising_on_all(peers, _LOADING):
+            try:
+                if paths:
+                    file.require_names(paths[0], read := file.read(paths[0]), others)
+                    document = resharding.resharded(paths[0], read, optimizer.node)
+            except DamagedError as error:
+                harm = str(error) if paths[0].exists() else None
         rounds = rounds_of(paths[0]) if paths else -1
-        said = _among(peers, _LOADING, [rounds, document is None, harm, fault]).values()
-        for *_, text in said:
-            if text:
-                raise ValueError(text)
-        damage = damage or next((text for _, _, text, _ in said if text), None)
+        said = _share(peers, _LOADING, [rounds, document is None, harm]).values()
+        damage = damage or next((text for *_, text in said if text), None)
         if (least := min(rounds for rounds, *_ in said)) < 0:
             return None, damage
         if document and all(it[:2] == [least, False] for it in said):

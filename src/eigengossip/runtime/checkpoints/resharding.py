@@ -7,15 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eigengossip.runtime import snapshot
-from eigengossip.runtime.checkpoints import file
+from eigengossip.runtime.checkpoints import file, snapshot
 from eigengossip.runtime.node import Node
-from eigengossip.runtime.row import Row, is_sharded, local, plain_name
-from eigengossip.runtime.shards.share import Box, Share
-from eigengossip.runtime.shards.spread import Holder, Spread
-from eigengossip.runtime.transport.peers import Alone
-from eigengossip.runtime.wrapped import zero
-from eigengossip.runtime.wrapped.combined import each_of, parameters_of
+from eigengossip.runtime.row import TensorRow, is_sharded, local, plain_name
+from eigengossip.runtime.shards.share import Share
+from eigengossip.runtime.shards.spread import Spread
+from eigengossip.runtime.wrapped.optimizers import has_zero, parameters_of
 
 
 def saved_ranks(document: dict[str, Any]) -> int | None:
@@ -23,13 +20,13 @@ def saved_ranks(document: dict[str, Any]) -> int | None:
     return document["optimizer"]["gossip"].get("layout", {}).get("ranks")
 
 
-def fitted(path: Path, document: dict[str, Any], node: Node) -> dict[str, Any]:
+def resharded(path: Path, document: dict[str, Any], node: Node) -> dict[str, Any]:
     """Return what this rank would have saved, from the files of all that the site then had."""
     own, view = document["optimizer"]["gossip"], node.view
     if not (node.peers.local and (ranks := saved_ranks(document))):
         return document
     boxes, layout = view.boxes[view.ranks.rank], snapshot.layout(node)
-    regrouped = ranks != view.ranks.size and any(map(zero.is_zero, each_of(node.optimizer)))
+    regrouped = ranks != view.ranks.size and has_zero(node.optimizer)
     if own["layout"]["sharding"] == layout["sharding"] and not regrouped:
         return document
     snapshot.require_same_job(node, own)
@@ -37,8 +34,15 @@ def fitted(path: Path, document: dict[str, Any], node: Node) -> dict[str, Any]:
     shards, named = [it["gossip"] for it in saved], view.named
 
     def assembled(name: str, tensors: Sequence[Tensor]) -> Tensor:
+        """Return a tensor that is sharded as a parameter now is, from each saved rank's part."""
+        like, box = named[name], boxes.get(name)
         then = [it["layout"]["boxes"].get(name) for it in shards]
-        return _assembled(named[name], boxes.get(name), tensors, then)
+        if box is None and then[0] is None:
+            return tensors[0]
+        source = Spread.of_boxes(like.shape, tensors, then)
+        found = torch.empty_like(like, dtype=source.dtype, requires_grad=False)
+        source.copy_to(TensorRow([found]), [Share.of([like.shape], [box])])
+        return found
 
     values = [_parameters(it) for it in shards]
     found = {name: local(assembled(name, [it[name] for it in values])) for name in values[0]}
@@ -46,7 +50,7 @@ def fitted(path: Path, document: dict[str, Any], node: Node) -> dict[str, Any]:
         "model": _model(node, shards[0]["model"], found),
         "parameters": [found[name] for name in layout["parameters"]],
         "untrained": {name: found[name] for name in shards[0]["untrained"]},
-        "frozen": {},  # These digests are of shards. The sites have compared the whole tensors.
+        "frozen": {},  # These digests are of shards. The sites have compared the full tensors.
         "layout": layout,
         "shards": shards,
     }
@@ -65,9 +69,8 @@ def fitted(path: Path, document: dict[str, Any], node: Node) -> dict[str, Any]:
                 )
     first, *rest = saved[0]["param_groups"]
     groups = [first | {snapshot.key(node): (own,)}, *rest]
-    return document | {
-        "optimizer": saved[0] | {"state": state, "param_groups": groups, "gossip": own}
-    }
+    optimizer = saved[0] | {"state": state, "param_groups": groups, "gossip": own}
+    return document | {"optimizer": optimizer}
 
 
 def _of_rank(path: Path, rank: int, ranks: int) -> Path:
@@ -95,21 +98,3 @@ def _model(node: Node, saved: dict[str, Any], found: dict[str, Tensor]) -> dict[
     plain = {plain_name(name) for name, it in state.items() if not is_sharded(it)}
     entries = {plain_name(name): it for name, it in saved.items()} | found
     return {name: it for name, it in entries.items() if name in plain}
-
-
-def _assembled(
-    parameter: Tensor, box: Box | None, tensors: Sequence[Tensor], boxes: Sequence[Box | None]
-) -> Tensor:
-    """Return a tensor that is sharded as a parameter is, from the boxes in which it was saved."""
-    holders = (
-        Holder(0, Share.of([parameter.shape], [then]), Row([it]))
-        for it, then in zip(tensors, boxes, strict=True)
-    )
-    saved = Spread(Alone(), holders, parameter.numel(), "")
-    if box is None and boxes[0] is None:
-        return tensors[0]
-    found = torch.empty_like(parameter, dtype=saved.dtype, requires_grad=False)
-    share, row = Share.of([parameter.shape], [box]), Row([found])
-    for span, values in saved.dealt([share]):
-        row[span] = values
-    return found

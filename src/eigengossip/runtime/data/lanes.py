@@ -12,12 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from eigengossip.runtime.monitor import Monitor
 from eigengossip.runtime.node import Node
 from eigengossip.runtime.protocol.events import Call
 from eigengossip.runtime.protocol.machine import Protocol
 from eigengossip.runtime.protocol.messages import READY, Record
-from eigengossip.runtime.readings import Readings
-from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.transport.collectives import share
 
 _LANES, _NODES = 840, 420  # Up to eight nodes, and many larger counts, get equally many.
@@ -49,9 +48,9 @@ class Lanes:
         How many each node that reads this data set takes in a step.
     """
 
-    def __init__(self, node: Node, readings: Readings, name: str, examples: int) -> None:
-        peers, self._readings, self._note = node.peers, readings, (examples, 0.0)
-        self._elastic = peers if isinstance(peers, ElasticPeers) else None
+    def __init__(self, node: Node, monitor: Monitor, name: str, examples: int) -> None:
+        peers, self._monitor, self._note = node.peers, monitor, (examples, 0.0)
+        self._elastic = node.elastic
         count = _LANES * math.ceil(peers.size / _NODES)
         self._name, self._node = f"{_PREFIX}{name} in {count} lanes", peers.rank
         self._next = node.positions.setdefault(self._name, list(range(count)))
@@ -62,8 +61,8 @@ class Lanes:
             return
         self._elastic.publish(self._name, self._note)
         self._elastic.call(self._all_have_published)
-        node.followers[self._name] = self.follow
-        self.follow()
+        node.step_hooks[self._name] = self.refresh
+        self.refresh()
 
     @property
     def position(self) -> int:
@@ -83,7 +82,7 @@ class Lanes:
             self._elastic.drawn(self._name, moved)
         return found
 
-    def follow(self) -> None:
+    def refresh(self) -> None:
         """Hear who is there, and what the others have drawn."""
         if self._elastic:
             news, notes = self._elastic.ask(self._look)
@@ -103,7 +102,7 @@ class Lanes:
             self._own = [lane for lane, node in enumerate(owners) if node == self._node]
 
     def _look(self, protocol: Protocol) -> list[list[Any]]:
-        state, (examples, told), speed = protocol.state, self._note, self._readings.speed
+        state, (examples, told), speed = protocol.state, self._note, self._monitor.speed
         if state.job.by_clock and abs(speed - told) > _OTHER_SPEED * told:
             self._note = examples, speed
             state.publish(notes=state.own.notes | {self._name: self._note})

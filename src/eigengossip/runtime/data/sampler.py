@@ -1,4 +1,4 @@
-"""Batches for one rank, from a data set that every site has whole."""
+"""Batches for one rank, from a data set that every site has in full."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from eigengossip.core import draws
+from eigengossip.core.draws import Purpose, shuffled
 from eigengossip.core.limits import MAX_SEED, whole
 from eigengossip.runtime.data.lanes import Lanes
 from eigengossip.runtime.optimizer import GossipOptimizer
@@ -43,7 +43,7 @@ class GossipSampler(Sampler[list[Any]]):
     Attributes
     ----------
     length
-        That of indexed data, and 0 for a stream.
+        The number of examples in indexed data, and 0 for a stream.
 
     Examples
     --------
@@ -81,7 +81,7 @@ class GossipSampler(Sampler[list[Any]]):
         self._skips = bool(self._stream) and optimizer.peers.elastic
         examples = self._count * whole("accumulation", accumulation)
         about = "a stream" if self._stream else f"{self.length} examples, seed {self._seed}"
-        self._lanes = Lanes(optimizer.node, optimizer.readings, f"{name[:99]} {about}", examples)
+        self._lanes = Lanes(optimizer.node, optimizer.monitor, f"{name[:99]} {about}", examples)
         self._earliest = 0
 
     @property
@@ -91,7 +91,7 @@ class GossipSampler(Sampler[list[Any]]):
 
     @property
     def examples_per_step(self) -> dict[int, int]:
-        """Those of each site that now shares the data."""
+        """How many examples each site takes in a step, of the sites that now share the data."""
         return self._lanes.examples
 
     def loader(self, **options: Any) -> DataLoader[Any]:
@@ -102,10 +102,12 @@ class GossipSampler(Sampler[list[Any]]):
         if hasattr(signal, "sigwaitinfo"):
             then = options.get("worker_init_fn")
             options["worker_init_fn"] = partial(_outlast_sigterm, os.getpid(), then)
-        return DataLoader(_Itself() if self._stream else self._data, batch_sampler=self, **options)
+        return DataLoader(
+            _Identity() if self._stream else self._data, batch_sampler=self, **options
+        )
 
     def __iter__(self) -> Iterator[list[Any]]:
-        self._lanes.follow()
+        self._lanes.refresh()
         while True:
             positions = self._lanes.draw(self._count, self._earliest)
             self._earliest = (positions[-1] + 1) * self._skips  # A stream cannot go back.
@@ -118,9 +120,7 @@ class GossipSampler(Sampler[list[Any]]):
             return self._stream.at(positions)[self._rank :: self._ranks]
         epochs, places = np.divmod(positions[self._rank :: self._ranks], self.length)
         if self._seed is not None:
-            places = draws.shuffled(
-                places, self.length, self._seed, draws.Purpose.MINIBATCH, epochs
-            )
+            places = shuffled(places, self.length, self._seed, Purpose.MINIBATCH, epochs)
         return places.tolist()
 
 
@@ -157,7 +157,7 @@ class _Stream:
             yield from examples
 
 
-class _Itself(Dataset[Any]):
+class _Identity(Dataset[Any]):
     def __getitem__(self, example: Any) -> Any:
         return example
 

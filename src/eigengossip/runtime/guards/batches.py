@@ -14,7 +14,8 @@ from eigengossip.core.arrays import Array
 from eigengossip.runtime.guards.sampling import checksum, model_sample
 from eigengossip.runtime.transport.peers import Peers
 
-_STEPS, _LOOKS = 12, {2**k for k in range(4, 11)}
+_STEPS = 12  # that go into a fingerprint
+_COMPARED_AT = {2**k for k in range(4, 11)}
 _NEAREST = 8  # nodes on either side, by number, with which it compares
 _ALIKE = 0.5  # the least cosine of gradients on the same tokens, with the same targets
 _SUMS = 8  # into which a gradient's sample is folded
@@ -45,25 +46,21 @@ class Batches:
         if self._steps == _STEPS:
             self._hook.remove()
             self._peers.publish(f"batches of {self._peers.rank}", np.ravel(self._rows).tolist())
-        elif self._steps in _LOOKS:
+        elif self._steps in _COMPARED_AT:
             self._compare()
 
     def _compare(self) -> None:
         peers, own = self._peers, np.array(self._rows)
-        for node in range(
-            max(0, peers.rank - _NEAREST), min(peers.size, peers.rank + _NEAREST + 1)
-        ):
+        for node in range(peers.size)[max(0, peers.rank - _NEAREST) : peers.rank + _NEAREST + 1]:
             theirs = peers.published(f"batches of {node}") if node != peers.rank else ()
             if len(theirs) == own.size and peers.decided(partial(_same, own, theirs)):
-                raise self._error(node)
-
-    def _error(self, other: int) -> ValueError:
-        kind, own = self._peers.kind, self._peers.rank
-        return ValueError(
-            f"{kind.title()}s {min(own, other)} and {max(own, other)} take the same batches, so "
-            "they do the work of one. Split the data by a GossipSampler, or seed the draws of each "
-            f"{kind} by its number. If they are meant to be the same, say same_batches=True."
-        )
+                first, second = sorted([peers.rank, node])
+                raise ValueError(
+                    f"{peers.kind.title()}s {first} and {second} take the same batches, so they do "
+                    "the work of one. Split the data by a GossipSampler, or seed the draws of each "
+                    f"{peers.kind} by its number. If they are meant to be the same, say "
+                    "same_batches=True."
+                )
 
 
 class _Inputs:

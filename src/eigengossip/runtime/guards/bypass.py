@@ -1,4 +1,4 @@
-"""Training that goes past the gossip."""
+"""Training that bypasses the gossip."""
 
 from collections.abc import Callable, Collection, Iterable
 from itertools import count
@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from eigengossip.runtime.guards.sampling import checksum
 from eigengossip.runtime.row import memory_of, plain_name
-from eigengossip.runtime.wrapped.combined import each_of
+from eigengossip.runtime.wrapped.optimizers import each_of
 
 _MOST_DIRECT_STEPS = 1000
 

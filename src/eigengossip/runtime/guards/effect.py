@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from eigengossip.core.arrays import Array
 from eigengossip.runtime.guards.sampling import ENTRIES, sample
-from eigengossip.runtime.wrapped.combined import stepping
+from eigengossip.runtime.wrapped.optimizers import stepping
 
 _FIRST_CHECKS, _MOST_ROUNDS = 4, 2048
 _LEAST_VOTES, _MAJORITY = 8, 0.9
@@ -19,8 +19,8 @@ class Effect:
     """Samples the parameters around some exchanges, ever more rarely, and raises if two are undone.
 
     An entry counts as undone if it is next seen much nearer its value before the exchange than that
-    after it. On non-IID data a sound update does the same. So within a step, only entries count
-    that the exchange moved by far more than an update does, and PyTorch's optimisers are trusted.
+    after it. On non-IID data a correct update does the same. So PyTorch's optimisers are trusted,
+    and under others an entry counts only if the exchange moved it far more than an update does.
     """
 
     def __init__(self, named: Mapping[str, Tensor], optimizer: Optimizer, fragments: int) -> None:
@@ -28,12 +28,11 @@ class Effect:
         self._optimizer, self._fragments = optimizer, fragments
         self._trusted = all(type(it).__module__.startswith("torch.") for it in stepping(optimizer))
         self._steps = self._due = self._checks = 0
+        # Samples from before and after an update, its bound, and then one from after the exchange
         self._update: tuple[Array, Array, Array] | None = None
         self._exchange: tuple[Array, Array, Array, Array] | None = None
-        self._votes, self._landed = (
-            np.zeros(len(named), int),
-            np.full((len(named), ENTRIES), np.nan),
-        )
+        self._votes = np.zeros(len(named), int)
+        self._landed = np.full((len(named), ENTRIES), np.nan)  # where undone entries last went
 
     @property
     def due(self) -> bool:
@@ -82,9 +81,8 @@ class Effect:
         start, unmixed, largest, mixed = self._exchange
         moved, edited = abs(mixed - unmixed), (before != mixed).any(1, keepdims=True)
         update = np.minimum(_size(unmixed - start), largest)
-        voting = (moved > 0) & (
-            edited | ((moved > 8 * update) & (update > 0) & (not self._trusted))
-        )
+        far = (moved > 8 * update) & (update > 0) & (not self._trusted)
+        voting = (moved > 0) & (edited | far)
         landed = np.where(edited, before, after)
         undone = voting & (abs(landed - unmixed) < moved / 4)
         # A constraint undoes an exchange too, but it brings an entry to the same bound each time.

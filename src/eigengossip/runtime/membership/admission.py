@@ -15,10 +15,10 @@ from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.gossip_file import identity
-from eigengossip.runtime.instances import instances, subclasses
+from eigengossip.runtime.introspection import instances
 from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.row import is_sharded, plain_name
-from eigengossip.runtime.wrapped.combined import parameters_of
+from eigengossip.runtime.wrapped.optimizers import parameters_of
 
 #: Parameters that stay on their node: those, their modules, or the names of either.
 Local: TypeAlias = str | nn.Module | nn.Parameter | Iterable[str | nn.Module | nn.Parameter]
@@ -80,8 +80,10 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def require_supported(*given: object) -> None:
-    """Refuse a module or an optimiser of a library that hides the parameters in flat shards."""
-    for library in filter(None, map(_flattening, map(type, given))):
+    """Refuse a module, optimiser or parameter of a library that hides parameters in flat shards."""
+    found = set(map(_flattening, set(map(type, given))))
+    found |= {"FSDP1" for it in given if "_fsdp_flattened" in getattr(it, "__dict__", ())}
+    for library in filter(None, found):
         raise ValueError(
             f"{library} is not supported, as it steps flat shards of its own in place of the "
             "parameters; use DDP, ZeroRedundancyOptimizer or FSDP2's fully_shard within a site."
@@ -106,12 +108,11 @@ def require_apart(
     """
     trained: set[Any] = set(parameters)
     apart = len(set(nodes.values())) > 1
-    kinds = set(subclasses(DistributedDataParallel) if apart else ())
-    if "deepspeed" in sys.modules or any(hasattr(p, "_fsdp_flattened") for p in trained):
-        kinds.update(filter(_flattening, subclasses(nn.Module)))
+    candidates = instances(DistributedDataParallel) if apart else []
+    candidates += instances(nn.Module, _flattening) if "deepspeed" in sys.modules else []
     wrappers = [
         it
-        for it in (instances(kinds) if kinds else ())
+        for it in candidates
         if "_modules" in vars(it)
         if model in it.children() or not trained.isdisjoint(it.parameters())
     ]

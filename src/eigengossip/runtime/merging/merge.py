@@ -14,10 +14,9 @@ from torch import Tensor
 from eigengossip.io import files
 from eigengossip.runtime.merging.saved import TRAINER_STATE, Saved, latest, trainer_checkpoints
 from eigengossip.runtime.merging.tensors import Stored, read_safetensors, write_safetensors
-from eigengossip.runtime.protocol.standing import Standing
 
 #: The share of the job's rounds by which a site may be behind, and still be merged.
-MOST_BEHIND = 0.1
+_MOST_BEHIND = 0.1
 _OF_TRAINING = re.compile(rf".*\.(safetensors|bin|pt|pth|index\.json)|{TRAINER_STATE}|\..*")
 _ADAPTER = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")  # which PEFT drops as it saves
 
@@ -73,29 +72,28 @@ def merge(folders: files.PathLike | Iterable[files.PathLike], out: files.PathLik
     notes += [f"Site {site} is missing; add its folder, if it has one." for site in missing]
     first = next(iter(chosen.values()))
     tensors = dict(_means(chosen))
-    tensors |= {alias: tensors[name] for alias, name in first.ties if name in tensors}
+    tensors |= {alias: tensors[name] for alias, name in first.ties.items() if name in tensors}
     if template:
         _write_folder(target, template, tensors, first)
     else:
         write_safetensors(target, tensors)
-        notes += ["The file has no frozen parameters; load it with strict=False."] * bool(
-            first.frozen
-        )
+        if first.frozen:
+            notes.append("The file has no frozen parameters; load it with strict=False.")
     rounds = {site: it.standing.rounds for site, it in found.items()}
     left_out = tuple(site for site in found if site not in chosen)
     return Merged(target, rounds, tuple(chosen), left_out, missing, tuple(notes))
 
 
 def _belongs(saved: Saved, best: Saved, notes: list[str]) -> bool:
-    """Return whether a site's model goes into the mean, and say so unless it is level."""
+    """Return whether a site's model goes into the mean, and add a note if it is behind."""
     own, theirs = saved.standing, best.standing
-    if _forms(saved) != _forms(best):
+    if _shapes(saved) != _shapes(best):
         raise ValueError(f"{saved.path} and {best.path} are of different jobs; give those of one.")
     behind, site = theirs.rounds - own.rounds, f"Site {own.site}"
-    if _apart(own, theirs):
+    if own.site not in theirs.members and theirs.site not in own.members:
         notes.append(f"{site} is left out, as it has trained apart from site {theirs.site}.")
         return False
-    near = behind <= MOST_BEHIND * theirs.rounds
+    near = behind <= _MOST_BEHIND * theirs.rounds
     if behind > 0:
         fate = "is merged all the same" if near else "is left out"
         lag = "a round" if behind == 1 else f"{behind:,} rounds"
@@ -103,25 +101,18 @@ def _belongs(saved: Saved, best: Saved, notes: list[str]) -> bool:
     return near
 
 
-def _apart(own: Standing, other: Standing) -> bool:
-    return own.site not in other.members and other.site not in own.members
-
-
-def _forms(saved: Saved) -> dict[str, tuple[int, ...]]:
+def _shapes(saved: Saved) -> dict[str, tuple[int, ...]]:
     return {name: saved.tensors[name].shape for name in saved.trained}
 
 
 def _means(sites: Mapping[int, Saved]) -> Iterator[tuple[str, Stored]]:
-    """Yield each tensor. One that has no mean, as a count has not, is the lowest site's."""
+    """Yield each tensor. One that has no mean, such as a count, is the lowest site's."""
     first = next(iter(sites.values()))
     for name, own in first.tensors.items():
         alike = {site: it.tensors[name] for site, it in sites.items() if name in it.tensors}
         numbers = own.dtype.is_floating_point or own.dtype.is_complex
-        if (
-            numbers
-            and name not in first.private
-            and all(it.shape == own.shape for it in alike.values())
-        ):
+        one_shape = all(it.shape == own.shape for it in alike.values())
+        if numbers and one_shape and name not in first.local:
             own = own._replace(read=partial(_mean, name, alike, name in first.trained))
         yield name, own
 
@@ -153,7 +144,7 @@ def _write_folder(target: Path, template: Path, tensors: dict[str, Stored], firs
     trained = set(first.trained)
     if adapter:
         tensors = {_ADAPTER.sub("", name): tensors[name] for name in trained}
-    elif trained <= stored.keys() | {name for alias, name in first.ties if alias in stored}:
+    elif trained <= stored.keys() | {name for alias, name in first.ties.items() if alias in stored}:
         tensors = {name: it for name, it in tensors.items() if name in stored}
     elif first.frozen - stored.keys():
         raise ValueError(

@@ -4,9 +4,9 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, combinations, pairwise
 from pathlib import Path
@@ -15,8 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eigengossip.runtime import snapshot
-from eigengossip.runtime.checkpoints import file
+from eigengossip.runtime.checkpoints import file, snapshot
 from eigengossip.runtime.checkpoints.file import DamagedError
 from eigengossip.runtime.merging.tensors import Stored, read_safetensors
 from eigengossip.runtime.protocol.standing import Standing
@@ -36,32 +35,32 @@ class Saved:
     ----------
     nodes
         How many sites its job had, as far as it says.
-    trained, frozen, private
+    trained, frozen, local
         The names of the parameters that are gossiped, of those that the checkpoint leaves out, and
         of those that stay on their site.
     ties
-        Each further name of a parameter, with its first.
+        The first name of each tied parameter, by its other names.
     """
 
     path: Path
     standing: Standing
     nodes: int
     tensors: dict[str, Stored]
-    trained: frozenset[str]
-    frozen: frozenset[str] = frozenset()
-    private: frozenset[str] = frozenset()
-    ties: tuple[tuple[str, str], ...] = ()
+    trained: Set[str]
+    frozen: Set[str] = frozenset()
+    local: Set[str] = frozenset()
+    ties: dict[str, str] = field(default_factory=dict)
 
 
 def latest(folders: Sequence[Path], notes: list[str]) -> dict[int, Saved]:
-    """Return each site's latest sound checkpoint, and add a note on each that is passed over."""
-    parts = defaultdict[tuple[int, int], list[Path]](list)  # by site and round
+    """Return each site's latest intact checkpoint, and add a note on each that is passed over."""
+    parts = defaultdict[tuple[int, int], dict[Path, Any]](dict)  # by site and round
     runs: dict[str, tuple[Path, Standing]] = {}
     weights = defaultdict[Path, dict[int, Path]](dict)  # of sites with no other checkpoints
     for folder in folders:
         states = list(_states(folder, notes))
         for path, own in states:
-            parts[own["rank"], own["rounds"]].append(path)
+            parts[own["rank"], own["rounds"]][path] = own
             runs[own.get("lineage", "")] = path, snapshot.standing(own, 0)
         exports = [] if states else sorted(trainer_checkpoints(folder), key=lambda it: it[1])
         for rounds, path in exports:
@@ -80,7 +79,7 @@ def latest(folders: Sequence[Path], notes: list[str]) -> dict[int, Saved]:
             "site's whole output_dir, as for the others."
         )
     readers: dict[tuple[int, int], Callable[[], Saved]]
-    readers = {key: partial(_from_states, paths) for key, paths in parts.items()}
+    readers = {key: partial(_from_states, states) for key, states in parts.items()}
     for site, saved in enumerate(weights.values()):
         for rounds, path in saved.items():
             readers[site, rounds] = partial(_from_weights, path, site, rounds, len(weights))
@@ -89,9 +88,8 @@ def latest(folders: Sequence[Path], notes: list[str]) -> dict[int, Saved]:
         try:
             found[site] = found.get(site) or readers[site, rounds]()
         except DamagedError as error:
-            notes.append(
-                f"The checkpoint of site {site} at round {rounds} is passed over: {error}."
-            )
+            which = f"The checkpoint of site {site} at round {rounds}"
+            notes.append(f"{which} is passed over: {error}.")
     return dict(sorted(found.items()))
 
 
@@ -108,14 +106,14 @@ def _states(folder: Path, notes: list[str]) -> Iterator[tuple[Path, dict[str, An
     paths = [folder] if folder.is_file() else [it for it in within if _FILES.fullmatch(it.name)]
     for path in sorted(paths, key=lambda it: list(map(int, re.findall(r"\d+", str(it))))):
         try:
-            if path.is_file() and (own := _state(path, whole=False)):
+            if path.is_file() and (own := _state(path)):
                 yield path, own
         except DamagedError as error:
             notes.append(f"{error}.")
 
 
-def _state(path: Path, *, whole: bool) -> dict[str, Any] | None:
-    found = file.load(path, whole=whole)
+def _state(path: Path) -> dict[str, Any] | None:
+    found = file.load(path, whole=False)
     for key in "optimizer", "optimizer_states", 0, "gossip":  # Ours, Lightning's and any other's
         with suppress(LookupError, TypeError):
             found = found[key]
@@ -133,37 +131,44 @@ def _from_weights(folder: Path, site: int, rounds: int, nodes: int) -> Saved:
     return Saved(folder, standing, nodes, tensors, frozenset(tensors))
 
 
-def _from_states(paths: Sequence[Path]) -> Saved:
+def _from_states(files: dict[Path, Any]) -> Saved:
     """Put a site's model together from its ranks' files. If it is not sharded, one will do."""
-    own = _state(paths[0], whole=True)
-    assert own
+    (path, own), *rest = files.items()
+    file.check_archive(path, verify=True)
     forms = {
         plain_name(key.removeprefix(_PARAMETER)): form
         for key, (form, _) in own["facts"].items()
         if key.startswith(_PARAMETER)
     }
-    whole = {plain_name(k): it for k, it in own["model"].items() if torch.is_tensor(it)}
     trained = [name for name, form in forms.items() if not form.startswith("frozen")]
-    tensors = {name: Stored.of(it.shape, [it], [None]) for name, it in whole.items()}
+    model = {plain_name(k): Stored.full(v) for k, v in own["model"].items() if torch.is_tensor(v)}
 
-    def held(state: dict[str, Any]) -> dict[str, Tensor]:
-        names = (name for name in trained if name not in whole)
+    def others(state: dict[str, Any]) -> dict[str, Tensor]:
+        """Return a rank's part of the parameters that are not in the model's state."""
+        names = (name for name in trained if name not in model)
         return dict(zip(names, state["parameters"], strict=True)) | state.get("untrained", {})
 
-    shapes = {
-        k: tuple(map(int, re.findall(r"\d+", it.partition("(")[2]))) for k, it in forms.items()
-    }
-    sharded = any(it.shape != shapes[name] for name, it in held(own).items())
-    states = [own, *filter(None, (_state(it, whole=True) for it in paths[1:] if sharded))]
-    for name, parts in ((k, [held(it)[k] for it in states]) for k in held(own)):
+    shapes = {name: _shape(form) for name, form in forms.items()}
+    sharded = any(it.shape != shapes[name] for name, it in others(own).items())
+    states = [own]
+    for other, state in rest if sharded else ():
+        file.check_archive(other, verify=True)
+        states.append(state)
+    held = list(map(others, states))
+    for name in held[0]:
+        parts = [it[name] for it in held]
         boxes = [it.get("layout", {}).get("boxes", {}).get(name) for it in states]
         boxes = boxes if all(boxes) else _stacked(shapes[name], parts)
-        tensors[name] = Stored.of(shapes[name], parts[: len(boxes)], boxes)
+        model[name] = Stored.of(shapes[name], parts[: len(boxes)], boxes)
     nodes = own.get("nodes") or _nodes(own)
-    names = trained, own.get("frozen", ()), own.get("untrained", ())
-    ties = tuple(own.get("ties", {}).items())
-    standing = snapshot.standing(own, nodes)
-    return Saved(paths[0], standing, nodes, tensors, *map(frozenset, names), ties)  # type: ignore[arg-type, call-arg]
+    frozen, local = set(own.get("frozen", ())), set(own.get("untrained", ()))
+    standing, ties = snapshot.standing(own, nodes), own.get("ties", {})
+    return Saved(path, standing, nodes, model, set(trained), frozen, local, ties)
+
+
+def _shape(form: str) -> tuple[int, ...]:
+    """Return the shape in a fact such as ``float32 of shape (2, 3)``."""
+    return tuple(map(int, re.findall(r"\d+", form.partition("(")[2])))
 
 
 def _stacked(shape: Sequence[int], parts: Sequence[Tensor]) -> list[Box | None]:

@@ -4,7 +4,6 @@ import json
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +13,10 @@ from torch import Tensor
 
 from eigengossip.io.files import replacing
 from eigengossip.runtime.checkpoints.file import DamagedError
-from eigengossip.runtime.row import Row, mapped
+from eigengossip.runtime.row import TensorRow, mapped
 from eigengossip.runtime.shards.share import Box, Share
-from eigengossip.runtime.shards.spread import Holder, Spread
-from eigengossip.runtime.transport.peers import Alone, as_bytes
+from eigengossip.runtime.shards.spread import Spread
+from eigengossip.runtime.transport.peers import as_bytes
 
 _CHUNK = 2**20
 _CODES = {
@@ -39,12 +38,15 @@ class Stored(NamedTuple):
     def of(
         cls, shape: Sequence[int], parts: Sequence[Tensor], boxes: Sequence[Box | None]
     ) -> "Stored":
-        """Return the one that some boxes make up. Raise `DamagedError` if any is missing."""
-        shares, size = [Share.of([shape], [box]) for box in boxes], math.prod(shape)
-        if sum(it.width for it in set(shares)) != size:
+        """Return the tensor that some boxes make up. Raise `DamagedError` if any is missing."""
+        if sum(it.width for it in {Share.of([shape], [box]) for box in boxes}) != math.prod(shape):
             raise DamagedError("it lacks the file of a rank that held a shard")
-        holders = (Holder(0, share, Row([it])) for share, it in zip(shares, parts, strict=True))
-        return cls(tuple(shape), parts[0].dtype, Spread(Alone(), holders, size, "").__getitem__)
+        return cls(tuple(shape), parts[0].dtype, Spread.of_boxes(shape, parts, boxes).__getitem__)
+
+    @classmethod
+    def full(cls, tensor: Tensor) -> "Stored":
+        """Return a tensor that is not sharded."""
+        return cls(tuple(tensor.shape), tensor.dtype, TensorRow([tensor]).read)
 
 
 def read_safetensors(folder: Path) -> dict[str, Stored]:
@@ -54,15 +56,10 @@ def read_safetensors(folder: Path) -> dict[str, Stored]:
         try:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118
-                    it = file.get_tensor(name)
-                    found[name] = Stored(tuple(it.shape), it.dtype, partial(_read, mapped(it)))
+                    found[name] = Stored.full(mapped(file.get_tensor(name)))
         except SafetensorError as error:
             raise DamagedError(f"{path} is damaged ({error})") from error
     return found
-
-
-def _read(tensor: Tensor, columns: slice) -> Tensor:
-    return Row([tensor])[columns]
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Stored]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -12,22 +12,20 @@ from eigengossip.algorithms.layout import Layout
 from eigengossip.algorithms.rows import chunks, shifted, slices
 from eigengossip.core.tensors import empty, kept
 from eigengossip.runtime.lazy import Lazy
-from eigengossip.runtime.row import Row, absent, local
+from eigengossip.runtime.row import TensorRow, absent, local
 from eigengossip.runtime.shards.placement import Placement
 from eigengossip.runtime.shards.share import Share
 from eigengossip.runtime.shards.spread import Holder, Spread
 from eigengossip.runtime.transport.peers import Peers
 
+#: The model's columns that the ranks of a sharded site take at the same time, by rank.
+Wave = Mapping[int, slice]
+
 
 class Chunk(NamedTuple):
-    """Some of a rank's columns, which are exchanged at once.
+    """Some of a rank's ``own`` columns, which are exchanged at once.
 
-    Attributes
-    ----------
-    number
-        Its place in its fragment, or None if the rank has no part in this ``wave``.
-    wave
-        The model's columns that each rank of a sharded site takes at the same time.
+    ``number`` is its place in its fragment, or None if the rank has no part in this ``wave``.
     """
 
     number: int | None
@@ -43,7 +41,7 @@ class Access(NamedTuple):
 
     @classmethod
     def of(cls, values: Tensor) -> "Access":
-        """Return that to a tensor of a rank's columns."""
+        """Return the access to a tensor that holds the rank's columns."""
 
         def write(chunk: Chunk, new: Tensor) -> None:
             values[:, chunk.own] = new
@@ -59,18 +57,19 @@ class Columns:
     fragments, held, chunks
         For each fragment: its place among these columns, that in the rank's row, and its chunks.
     layout
-        That of the row, or of the whole model if that is gathered.
+        The tensors in the row, or in the full model if the ranks gather that.
     own_messages
-        Whether each rank of a site has other columns.
-    gathers, dealt
-        Whether the ranks pass their columns to each other, and if so whether each takes only some.
+        Whether each rank of a site has other columns, and so sends its own messages.
+    gathers, round_robin
+        Whether the ranks pass their columns to each other, and whether they then take the chunks in
+        turn. Otherwise each takes all.
     """
 
-    gathers = dealt = False
+    gathers = round_robin = False
     layout = Layout()
 
     def __init__(
-        self, row: Row, fragments: int, *, offload: bool, own_messages: bool = False
+        self, row: TensorRow, fragments: int, *, offload: bool, own_messages: bool = False
     ) -> None:
         self.row, self.offload, self.own_messages = row, offload, own_messages
         self.shape, self.dtype, self.model_width = row.shape, row.dtype, row.shape[1]
@@ -83,12 +82,12 @@ class Columns:
         """Where it is computed on."""
         return self.row.device
 
-    def access(self, row: Row, purpose: str = "a step") -> Access:
+    def access(self, row: TensorRow, purpose: str = "a step") -> Access:
         """Return the access to these columns of a row like the parameters'."""
         return Access(lambda it: row.read(it.own), lambda it, new: row.__setitem__(it.own, new))
 
     def layout_of(self, chunk: Chunk) -> Layout:
-        """Return that of a chunk's columns."""
+        """Return the layout of a chunk's columns."""
         return self.layout.cut(chunk.own)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -108,9 +107,9 @@ class Columns:
                 found[-1][:, shifted(chunk.own, part.start)] = read(chunk)
         return found
 
-    def clone(self, row: Row | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    def clone(self, row: TensorRow | None = None, dtype: torch.dtype | None = None) -> Tensor:
         """Return a copy of these columns of the parameters, or of a like row."""
-        values = torch.empty(self.shape, dtype=dtype or self.dtype, device=self.device)
+        values = empty(self.shape, dtype or self.dtype, self.device)
         self.transfer(self.access(row or self.row), Access.of(values))
         return values
 
@@ -118,7 +117,7 @@ class Columns:
         """Return a copy in another number type, which is made when it is first used."""
         return Lazy.of(self.shape, dtype, self.device, lambda: self.clone(dtype=dtype))
 
-    def assign(self, values: Tensor, row: Row | None = None) -> None:
+    def assign(self, values: Tensor, row: TensorRow | None = None) -> None:
         """Set these columns of the parameters, or of a like row."""
         self.transfer(Access.of(values), self.access(row or self.row))
 
@@ -136,7 +135,7 @@ class Columns:
             absent(size, p) if p.grad is None else local(p.grad).to_dense()
             for p, size in zip(self.row.parameters, self.row.sizes, strict=True)
         )
-        return self.clone(Row(gradients, self.dtype))
+        return self.clone(TensorRow(gradients, self.dtype))
 
     @contextmanager
     def with_gradient(self, values: Tensor) -> Iterator[None]:
@@ -146,7 +145,7 @@ class Columns:
         try:
             for p in parameters:
                 p.grad = torch.empty_like(p)
-            self.assign(values, Row((p.grad for p in parameters), self.dtype))
+            self.assign(values, TensorRow((p.grad for p in parameters), self.dtype))
             yield
         finally:
             for p, gradient in zip(parameters, saved, strict=True):
@@ -166,55 +165,59 @@ class Columns:
         fits = buffer.dtype == self.dtype and buffer.untyped_storage().nbytes() >= room
         self._spare = buffer if fits and buffer.is_cpu else None
 
-    def around(self, buffer: Tensor, fragment: int) -> Row:
+    def around(self, buffer: Tensor, fragment: int) -> TensorRow:
         """Return a row like the parameters', in which a `buffer` is one fragment."""
-        return Row([absent(self.held[fragment].start, buffer), buffer])
+        return TensorRow([absent(self.held[fragment].start, buffer), buffer])
 
 
 class Gathered(Columns):
     """Stands for ``x`` at a sharded site, whose ranks gather the model's columns chunk by chunk.
 
-    So it exchanges what a site of one rank would. If the chunks are ``dealt``, each rank steps and
-    sends its own. Otherwise each gathers all.
+    So the site exchanges what a site of one rank would.
+
+    Attributes
+    ----------
+    placements
+        What each rank holds of the parameters, and of the state.
     """
 
     gathers = True
 
     def __init__(
         self,
-        row: Row,
+        row: TensorRow,
         fragments: int,
         width: int,
-        placements: Sequence[Placement],
+        shares: Sequence[Share],
         ranks: Peers,
+        round_robin: bool,
         *,
         offload: bool,
-        dealt: bool,
     ) -> None:
-        super().__init__(row, fragments, offload=offload, own_messages=dealt)
-        self._ranks, self._shares, rank = ranks, [it.held for it in placements], ranks.rank
-        self.model_width, self.dealt, (held, owned) = width, dealt, placements[rank]
-        assert owned
-        cuts, self.shape = slices(width, fragments), torch.Size((1, owned.width))
-        self.fragments, self.held = [*map(owned.span, cuts)], [*map(held.span, cuts)]
+        super().__init__(row, fragments, offload=offload, own_messages=round_robin)
+        self._ranks, self.model_width, self.round_robin = ranks, width, round_robin
+        cuts = slices(width, fragments)
+        waves = _waves([chunks(part, width) for part in cuts], ranks.size, round_robin)
+        owned = [_taken(waves, k) if round_robin else Share.full(width) for k in range(ranks.size)]
+        self.placements = list(map(Placement, shares, owned))
+        held, own = shares[ranks.rank], owned[ranks.rank]
+        self.shape = torch.Size((1, own.width))
+        self.fragments, self.held = list(map(own.span, cuts)), list(map(held.span, cuts))
         self.chunks = []
-        for part, found in zip(cuts, waves(width, fragments, len(placements), dealt), strict=True):
-            starts = {it.start: k for k, it in enumerate(chunks(part, width))}
-            own = [wave.get(rank, slice(part.stop, part.stop)) for wave in found]
-            self.chunks.append(
-                [
-                    Chunk(starts.get(it.start), owned.span(it), wave)
-                    for it, wave in zip(own, found, strict=True)
-                ]
-            )
+        for part, its_waves in zip(cuts, waves, strict=True):
+            numbers = {it.start: k for k, it in enumerate(chunks(part, width))}
+            self.chunks.append([])
+            for wave in its_waves:
+                columns = wave.get(ranks.rank, slice(part.stop, part.stop))
+                self.chunks[-1].append(Chunk(numbers.get(columns.start), own.span(columns), wave))
 
-    def access(self, row: Row, purpose: str = "a step") -> Access:
+    def access(self, row: TensorRow, purpose: str = "a step") -> Access:
         """Return the access to these columns of a row like the parameters', for all ranks."""
-        holders = (Holder(*it, row) for it in enumerate(self._shares))
+        holders = (Holder(k, it.held, row) for k, it in enumerate(self.placements))
         spread = Spread(self._ranks, holders, self.model_width, f"the gathering of {purpose}")
 
         def write(chunk: Chunk, values: Tensor) -> None:
-            if self.dealt:
+            if self.round_robin:
                 spread.scatter(chunk.wave, values.to(spread.dtype))
             else:
                 spread[chunk.own] = values
@@ -222,25 +225,20 @@ class Gathered(Columns):
         return Access(lambda chunk: spread.gather(chunk.wave), write)
 
     def layout_of(self, chunk: Chunk) -> Layout:
-        """Return that of the model's columns that this rank takes."""
+        """Return the layout of the model's columns that this rank takes."""
         return self.layout.cut(chunk.wave.get(self._ranks.rank, slice(0, 0)))
 
 
-def waves(width: int, fragments: int, ranks: int, dealt: bool) -> list[list[dict[int, slice]]]:
-    """Return, for each fragment, the chunks that the ranks take together, by rank."""
-    found, first = [], 0
-    for part in slices(width, fragments):
-        cuts = chunks(part, width)
-        if dealt:
-            turns = [((first + k) % ranks, chunk) for k, chunk in enumerate(cuts)]
-            found.append([dict(turns[k : k + ranks]) for k in range(0, len(cuts), ranks)])
-        else:
-            found.append([dict.fromkeys(range(ranks), chunk) for chunk in cuts])
-        first += len(cuts)
-    return found
+def _waves(fragments: list[list[slice]], ranks: int, round_robin: bool) -> list[list[Wave]]:
+    """Group each fragment's chunks in waves."""
+    if not round_robin:
+        return [[dict.fromkeys(range(ranks), chunk) for chunk in cuts] for cuts in fragments]
+    takers = cycle(range(ranks))
+    turns = ([(next(takers), chunk) for chunk in cuts] for cuts in fragments)
+    return [[dict(own[k : k + ranks]) for k in range(0, len(own), ranks)] for own in turns]
 
 
-def dealt_share(width: int, fragments: int, ranks: int, rank: int) -> Share:
-    """Return the chunks that are dealt to a rank."""
-    own = (wave.get(rank) for part in waves(width, fragments, ranks, True) for wave in part)
-    return Share.of_runs((it.start, it.stop) for it in own if it)
+def _taken(waves: list[list[Wave]], rank: int) -> Share:
+    """Return all columns that a rank takes."""
+    own = (wave[rank] for wave in chain(*waves) if rank in wave)
+    return Share.of_runs((it.start, it.stop) for it in own)

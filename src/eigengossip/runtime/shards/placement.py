@@ -1,8 +1,8 @@
-"""Where a site keeps an algorithm's state, and moving that state from one such way to another."""
+"""How an algorithm's state is sharded over a site's ranks, and moving it to another sharding."""
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eigengossip.algorithms.exchanges import PREFIX
 from eigengossip.algorithms.rows import State, slices
-from eigengossip.runtime.row import Row, absent, copy
+from eigengossip.runtime.row import TensorRow, absent, copy
 from eigengossip.runtime.shards.share import Share
 from eigengossip.runtime.shards.spread import Holder, Spread
 from eigengossip.runtime.transport.peers import Peers
@@ -25,16 +25,12 @@ _FRAGMENT = re.compile(rf"(?<=^{re.escape(PREFIX)})(\d+)\.\d+\.")
 class Placement(NamedTuple):
     """The columns of which a rank holds the parameters, and those of which it keeps the state.
 
-    If ``owned`` is None, it keeps the state of what it holds, and cuts that in fragments itself.
+    If ``owned`` is None, the rank gossips its own shard: it keeps the state of what it holds, and
+    cuts that in fragments itself.
     """
 
     held: Share
     owned: Share | None
-
-    @classmethod
-    def whole(cls, width: int) -> "Placement":
-        """Return that of a rank which has all columns."""
-        return cls(share := Share.whole(width), share)
 
     def share(self, key: str) -> Share:
         """Return the columns of an entry. A delayed exchange's gain lies with the parameters."""
@@ -51,7 +47,7 @@ class Placement(NamedTuple):
 
 
 class Holding(NamedTuple):
-    """The state that a rank has, or has read. On other ranks only its shapes are used."""
+    """The state that a rank has, or has read from a file. Other ranks use only its shapes."""
 
     rank: int
     placement: Placement
@@ -69,21 +65,13 @@ class SpreadState:
 
     @property
     def names(self) -> list[str]:
-        """The keys of its entries."""
-        return sorted(self.holdings[0].state)
+        """The keys of the algorithm's entries."""
+        return sorted(self.holdings[0].state.keys() - {REMAINDER})
 
-    def without(self, key: str) -> "SpreadState":
-        """Return it without an entry."""
-        holdings = [
-            it._replace(state={k: v for k, v in it.state.items() if k != key})
-            for it in self.holdings
-        ]
-        return replace(self, holdings=holdings)
-
-    def cut_as(self, placements: Sequence[Placement]) -> bool:
-        """Return whether some placements have the same fragments, and a codec can go on."""
+    def same_fragments(self, placements: Sequence[Placement]) -> bool:
+        """Return whether other placements cut the same fragments, so that a codec can go on."""
         then = [it.placement for it in self.holdings]
-        if all(it.owned or it.held == Share.whole(self.width) for it in (*then, *placements)):
+        if all(it.owned or it.held == Share.full(self.width) for it in (*then, *placements)):
             return True
         return set(then) == set(placements)
 
@@ -101,7 +89,7 @@ class SpreadState:
                 return []
             like = next(iter(there.values()))
             rows = (
-                Row(there[it][k] if it in there else absent(widths[it], like) for it in parts)
+                TensorRow(there[it][k] if it in there else absent(widths[it], like) for it in parts)
                 for k in range(len(like))
             )
             found.append([Holder(rank, placement.share(key), row) for row in rows])
@@ -109,12 +97,12 @@ class SpreadState:
 
     def moved(self, to: Sequence[Placement], allocate: Allocate) -> State:
         """Return this rank's part of the same state, given the placement of each rank."""
+        held = {(it.rank, it.placement): it.state for it in self.holdings}
+        if all(it in held for it in enumerate(to)):
+            own = held[self.ranks.rank, to[self.ranks.rank]]
+            return {k: copy(allocate(k, own[k].shape, own[k].dtype), own[k]) for k in self.names}
         found: State = {}
         for key in self.names:
-            own = self._held_as(to, key)
-            if own is not None:
-                found[key] = copy(allocate(key, own.shape, own.dtype), own)
-                continue
             found |= self.entries(key, to, allocate, self.fragments, only=key)
         return found
 
@@ -133,26 +121,17 @@ class SpreadState:
         if only and len(parts) > 1 and to[0].owned:
             columns = cuts[list(parts).index(only)]
         for k, source in enumerate(rows):
-            target = Row(found[it][k] if it in found else absent(widths[it], like) for it in parts)
-            for span, values in source.dealt([it.share(key) for it in to], columns):
-                target[span] = values
+            target = (found[it][k] if it in found else absent(widths[it], like) for it in parts)
+            source.copy_to(TensorRow(target), [it.share(key) for it in to], columns)
         return found
 
     def copied(self, key: str, allocate: Allocate) -> Tensor:
-        """Return an entry of which all ranks have the whole."""
+        """Return a copy of an entry that is not sharded, on every rank."""
         like = self.holdings[0].state[key]
-        share, target = Share.whole(like.numel()), allocate(key, like.shape, like.dtype)
-        holders = [Holder(rank, share, Row([state[key]])) for rank, _, state in self.holdings]
-        source, shares = self._spread(holders, share.width), [share] * self.ranks.size
-        for span, values in source.dealt(shares):
-            Row([target])[span] = values
+        share, target = Share.full(like.numel()), allocate(key, like.shape, like.dtype)
+        holders = [Holder(rank, share, TensorRow([state[key]])) for rank, _, state in self.holdings]
+        self._spread(holders, share.width).copy_to(TensorRow([target]), [share] * self.ranks.size)
         return target
-
-    def _held_as(self, to: Sequence[Placement], key: str) -> Tensor | None:
-        """Return this rank's entry, if all ranks have theirs as they are to."""
-        held = {(it.rank, it.placement): it.state for it in self.holdings}
-        fits = all(it in held for it in enumerate(to))
-        return held[self.ranks.rank, to[self.ranks.rank]][key] if fits else None
 
     def _spread(self, holders: Sequence[Holder], width: int) -> Spread:
         return Spread(self.ranks, holders, width, "the moving of a state")

@@ -4,23 +4,26 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
-#: A part of a tensor: the first index and the last but one, for each dimension.
+#: A part of a tensor: the start and the stop of its indices in each dimension.
 Box: TypeAlias = Sequence[Sequence[int]]
 
 
 class Shard(NamedTuple):
-    """A box of the tensor that begins at some column of the row, and at one of the rank's own."""
+    """A box of a tensor that begins at column ``start``. The rank holds it from ``offset`` on."""
 
     start: int
-    own: int
+    offset: int
     shape: tuple[int, ...]
     box: tuple[range, ...]
+
+    @classmethod
+    def run(cls, start: int, offset: int, size: int) -> "Shard":
+        """Return some adjacent columns."""
+        return cls(start, offset, (size,), (range(size),))
 
     @property
     def size(self) -> int:
@@ -46,30 +49,28 @@ class Share:
 
     @classmethod
     def of(cls, shapes: Iterable[Sequence[int]], boxes: Iterable[Box | None]) -> "Share":
-        """Return a box of each of the row's tensors. None stands for a whole one."""
-        shards, start, own = [], 0, 0
+        """Return a box of each of the row's tensors. None stands for the full tensor."""
+        shards, start, offset = [], 0, 0
         for shape, box in zip(shapes, boxes, strict=True):
             size = math.prod(shape)
             if box is None:
-                shards.append(Shard(start, own, (size,), (range(size),)))
+                shards.append(Shard.run(start, offset, size))
             else:
-                shards.append(Shard(start, own, tuple(shape), tuple(range(*it) for it in box)))
-            start, own = start + size, own + shards[-1].size
-        return cls(tuple(it for it in shards if it.size), own)
+                shards.append(Shard(start, offset, tuple(shape), tuple(range(*it) for it in box)))
+            start, offset = start + size, offset + shards[-1].size
+        return cls(tuple(it for it in shards if it.size), offset)
 
     @classmethod
     def of_runs(cls, runs: Iterable[Sequence[int]]) -> "Share":
-        """Return some runs of columns, each given by its two ends."""
-        found = [(start, stop - start) for start, stop in runs]
-        owns = list(accumulate((size for _, size in found), initial=0))
-        shards = (
-            Shard(start, own, (size,), (range(size),))
-            for (start, size), own in zip(found, owns, strict=False)
-        )
-        return cls(tuple(shards), owns[-1])
+        """Return some runs of columns, each given by its start and its stop."""
+        shards, offset = [], 0
+        for start, stop in runs:
+            shards.append(Shard.run(start, offset, stop - start))
+            offset += stop - start
+        return cls(tuple(shards), offset)
 
     @classmethod
-    def whole(cls, width: int) -> "Share":
+    def full(cls, width: int) -> "Share":
         """Return all columns."""
         return cls.of_runs([(0, width)])
 
@@ -78,13 +79,13 @@ class Share:
         return slice(self._before(columns.start), self._before(columns.stop))
 
     def pieces(self, columns: slice, values: Tensor, own: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        """Yield matching views of a row of some columns' values, and of one of their `span`."""
+        """Yield matching views of the ``values`` of some columns, and of the rank's ``own``."""
         origin = self._before(columns.start)
-        for shard in self.shards[max(0, bisect_right(self._starts, columns.start) - 1) :]:
+        for shard in self.shards[max(0, self._begun_by(columns.start) - 1) :]:
             if shard.start >= columns.stop:
                 break
             ends = columns.start - shard.start, columns.stop - shard.start
-            at = shard.own + _held(shard, ends[0]) - origin
+            at = shard.offset + _held(shard, ends[0]) - origin
             first = max(0, -ends[0])
             for block in blocks(shard.shape, *ends):
                 sizes = list(map(len, block))
@@ -93,7 +94,7 @@ class Share:
                 yield part, own[0, at : (at := at + part.numel())].view(part.shape)
 
     def extract(self, columns: slice, values: Tensor) -> Tensor:
-        """Return the rank's among the values of some columns."""
+        """Return the rank's part of the values of some columns."""
         span = self.span(columns)
         if span.stop - span.start == values.shape[1]:
             return values
@@ -102,15 +103,16 @@ class Share:
             target.copy_(part)
         return own
 
-    @cached_property
-    def _starts(self) -> list[int]:
-        return [shard.start for shard in self.shards]
+    def _begun_by(self, column: int) -> int:
+        """Return how many shards are of tensors that begin at a column or before it."""
+        return bisect_right(self.shards, column, key=lambda it: it.start)
 
     def _before(self, column: int) -> int:
-        if not (k := bisect_right(self._starts, column)):
+        """Return how many of the rank's columns lie before one of the model's."""
+        if not (k := self._begun_by(column)):
             return 0
         shard = self.shards[k - 1]
-        return shard.own + _held(shard, column - shard.start)
+        return shard.offset + _held(shard, column - shard.start)
 
 
 def blocks(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[range, ...]]:

@@ -1,7 +1,8 @@
 """A row that is spread over the ranks of a site, and is put together a chunk at a time."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from eigengossip.algorithms.rows import chunks
 from eigengossip.core.tensors import CPU, empty
-from eigengossip.runtime.row import Row
-from eigengossip.runtime.shards.share import Share
-from eigengossip.runtime.transport.peers import Peers
+from eigengossip.runtime.row import TensorRow
+from eigengossip.runtime.shards.share import Box, Share
+from eigengossip.runtime.transport.peers import Alone, Peers
 
 
 class Holder(NamedTuple):
@@ -19,11 +20,11 @@ class Holder(NamedTuple):
 
     rank: int
     share: Share
-    row: Row
+    row: TensorRow
 
 
 class Spread:
-    """The holders of a row of some width. All ranks gather and scatter together.
+    """A row of some width, of which each holder has a share. All ranks make the same calls.
 
     The ``purpose`` keeps its transfers apart from those of another thread.
     """
@@ -35,10 +36,21 @@ class Spread:
         self.dtype, self.device = like.dtype, like.device if self._own else CPU
 
     @classmethod
-    def alone(cls, ranks: Peers, row: Row) -> "Spread":
-        """Return a row that every rank holds whole."""
-        share = Share.whole(row.shape[1])
+    def alone(cls, ranks: Peers, row: TensorRow) -> "Spread":
+        """Return a row that every rank holds in full."""
+        share = Share.full(row.shape[1])
         return cls(ranks, (Holder(k, share, row) for k in range(ranks.size)), share.width, "")
+
+    @classmethod
+    def of_boxes(
+        cls, shape: Sequence[int], parts: Iterable[Tensor], boxes: Iterable[Box | None]
+    ) -> "Spread":
+        """Return one tensor as a row, given all of its parts and where each lies."""
+        holders = (
+            Holder(0, Share.of([shape], [box]), TensorRow([part]))
+            for part, box in zip(parts, boxes, strict=True)
+        )
+        return cls(Alone(), holders, math.prod(shape), "")
 
     def __getitem__(self, columns: slice) -> Tensor:
         """Return some columns on every rank. They may be the holder's own memory."""
@@ -49,25 +61,28 @@ class Spread:
         for _, share, row in self._own:
             row[share.span(columns)] = share.extract(columns, values)
 
-    def dealt(
-        self, shares: Sequence[Share], columns: slice | None = None
-    ) -> Iterator[tuple[slice, Tensor]]:
-        """Yield this rank's new share of some columns or all, chunk by chunk, with their places."""
-        own = shares[self._ranks.rank]
+    def copy_to(
+        self,
+        target: TensorRow,
+        shares: Sequence[Share],
+        columns: slice | None = None,
+        *,
+        add: bool = False,
+    ) -> None:
+        """Copy or ``add`` some columns, or all, to a row of which the ranks hold other shares."""
+        own, write = shares[self._ranks.rank], target.add if add else target.__setitem__
         for chunk in chunks(columns or slice(0, self.width), self.width):
             spans = enumerate(share.span(chunk) for share in shares)
             wanted = {rank: chunk for rank, span in spans if span.start < span.stop}
             values = self.gather(wanted)
             if self._ranks.rank in wanted:
-                yield own.span(chunk), own.extract(chunk, values)
+                write(own.span(chunk), own.extract(chunk, values))
 
     def gather(self, wanted: Mapping[int, slice]) -> Tensor:
-        """Return the columns that this rank is to get, given those of each. They may be none."""
+        """Give each rank the columns that it wants, and return those of this rank, if any."""
         me, found = self._ranks.rank, []
-        outboxes, inboxes = (
-            defaultdict[int, list[Tensor]](list),
-            defaultdict[int, list[Tensor]](list),
-        )
+        outboxes = defaultdict[int, list[Tensor]](list)
+        inboxes = defaultdict[int, list[Tensor]](list)
         for rank, columns in wanted.items():
             for holder in self._sources(rank):
                 span = holder.share.span(columns) if me in (rank, holder.rank) else slice(0, 0)
@@ -105,25 +120,25 @@ class Spread:
         width = columns.stop - columns.start
         if len(found) == 1 and found[0][1].shape[1] == width and found[0][0].width == self.width:
             return found[0][1].to(self.device)
-        whole = empty((1, width), self.dtype, self.device)
+        full = empty((1, width), self.dtype, self.device)
         for share, values in found:
-            for target, part in share.pieces(columns, whole, values.to(self.device)):
+            for target, part in share.pieces(columns, full, values.to(self.device)):
                 target.copy_(part)
-        return whole
+        return full
 
     def _inbox(self, span: slice) -> Tensor:
         return empty((1, span.stop - span.start), self.dtype, CPU)
 
     def _sources(self, rank: int) -> list[Holder]:
-        """Return a holder of each different share for a rank: itself, if it can be, and last."""
+        """Return one holder of each share for a rank. Its own are preferred, and come last."""
         chosen = (
-            next((it for it in alike if it.rank == rank), alike[rank % len(alike)])
-            for alike in self._alike
+            next((it for it in replicas if it.rank == rank), replicas[rank % len(replicas)])
+            for replicas in self._replicas
         )
         return sorted(chosen, key=lambda it: it.rank == rank)
 
     @cached_property
-    def _alike(self) -> list[list[Holder]]:
+    def _replicas(self) -> list[list[Holder]]:
         groups = defaultdict[Share, list[Holder]](list)
         for holder in self._holders:
             groups[holder.share].append(holder)

@@ -9,13 +9,13 @@ from torch.optim import Optimizer
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.parts import optimizers
 from eigengossip.algorithms.parts.muon import Muon
-from eigengossip.runtime.wrapped.combined import parameters_of, stepping
+from eigengossip.runtime.wrapped.optimizers import parameters_of, stepping
 
 
 def applied(algorithm: Composed, optimizer: Optimizer) -> Composed:
-    """Return the parts that are left to apply, as the wrapped optimiser is one of them.
+    """Return the algorithm without its own optimiser, whose place the wrapped one takes.
 
-    The names ``momentum`` and ``adam`` keep theirs around plain SGD, and so does a user's own.
+    If that is plain SGD, ``momentum``, ``adam`` and a user's own optimiser part keep theirs.
     """
     if algorithm.brings_optimizer and _families(optimizer) == {optimizers.SGD}:
         return algorithm
@@ -28,11 +28,8 @@ def warn_if_other(algorithm: Composed, optimizer: Optimizer) -> None:
     asked |= isinstance(algorithm.optimizer, Muon)
     families = Muon, optimizers.Adam, optimizers.Momentum, optimizers.SGD
     named = next((kind for kind in families if isinstance(algorithm.optimizer, kind)), None)
-    if (
-        asked
-        and applied(algorithm, optimizer) is not algorithm
-        and named not in _families(optimizer)
-    ):
+    replaced = applied(algorithm, optimizer) is not algorithm
+    if asked and replaced and named not in _families(optimizer):
         first = type(stepping(optimizer)[0]).__name__
         warnings.warn(
             f"{algorithm.name} names an optimiser, but the wrapped {first} is "
@@ -43,10 +40,9 @@ def warn_if_other(algorithm: Composed, optimizer: Optimizer) -> None:
 
 def require_fitting(algorithm: Composed, optimizer: Optimizer) -> None:
     """Refuse an optimiser that the algorithm cannot work with."""
-    rounds = (algorithm.codec and not algorithm.codec.share) or getattr(
-        algorithm.rule, "bits", None
-    )
-    if rounds and any(p.is_complex() and p.requires_grad for p in parameters_of(optimizer)):
+    codec, rule = algorithm.codec, algorithm.rule
+    quantizes = (codec and not codec.share) or getattr(rule, "bits", None)
+    if quantizes and any(p.is_complex() and p.requires_grad for p in parameters_of(optimizer)):
         raise ValueError(
             f"{algorithm.name} would drop the imaginary part of a complex parameter; use top-k or "
             "no codec, or hold the parameter as torch.view_as_real does."

@@ -1,4 +1,4 @@
-"""The row that an algorithm steps, where that is more than the parameters hold."""
+"""The row that an algorithm steps: the parameters, or what the optimiser keeps in their place."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -9,22 +9,23 @@ from torch.optim import Optimizer
 
 from eigengossip.algorithms.rows import shifted
 from eigengossip.core.tensors import kept
-from eigengossip.runtime.row import Row, local
-from eigengossip.runtime.wrapped.combined import each_of
+from eigengossip.runtime.row import TensorRow, local
+from eigengossip.runtime.wrapped.optimizers import each_of
 
 
 class Iterate(NamedTuple):
-    """What an optimiser steps in place of a parameter, and the share of its changes that this gets.
+    """The tensor that an optimiser steps in place of a parameter.
 
-    Master weights have no share, as the parameter is their rounded copy.
+    The parameter gets a ``share`` of each change to it. Master weights have no share, as the
+    parameter is their rounded copy.
     """
 
     tensor: Tensor
     share: float | None = None
 
 
-class Iterates(Row):
-    """A `Row` in float32 at least, which reads and writes what the optimiser really steps.
+class Iterates(TensorRow):
+    """A `TensorRow` in float32 at least, which reads and writes what the optimiser really steps.
 
     An optimiser would overwrite a change to the parameters from its master weights, and a
     schedule-free one would pull them back to its own ``z``.
@@ -61,14 +62,14 @@ class Iterates(Row):
         }
 
     def restart(self) -> None:
-        """Take the parameters for all that there is, as they have been replaced."""
+        """Start again from the parameters' values, which have been replaced."""
         self.find_iterates()
         self.remainder = None
         for parameter, iterate in self._iterates.items():
             local(iterate.tensor).copy_(local(parameter))
 
     def take_remainder(self, remainder: Tensor | None) -> None:
-        """Take up that of an earlier row. Parameters that have been widened absorb it."""
+        """Keep the remainder of an earlier row, or add it to parameters that are now wider."""
         self.remainder = None
         if remainder is None or remainder.shape != self.shape:
             return
@@ -91,25 +92,21 @@ class Iterates(Row):
         found = self._iterates.get(parameter := self.parameters[k])
         return found.tensor if found else parameter
 
-    def _assign(self, k: int, own: slice, values: Tensor) -> None:
+    def _assign(self, k: int, entries: slice, values: Tensor) -> None:
         source, values = self._source(k), values.to(self.device)
         if found := self._iterates.get(parameter := self.parameters[k]):
-            new = values
+            row, new = TensorRow([parameter], self.dtype), values[None]
             if found.share is not None:
-                change = values - Row([source])[own][0]
-                new = Row([parameter], self.dtype)[own][0].add_(change, alpha=found.share)
-            Row([parameter])[own] = new[None]
-        super()._assign(k, own, values)
-        if self._lossy:
-            if self.remainder is None:
-                self.remainder = kept(
-                    self.shape, torch.bfloat16, self.device, self._offload
-                ).zero_()
-            lost = values.to(source.dtype).to(values.dtype)
-            lost = torch.sub(values, lost, out=None if lost is values else lost).nan_to_num_(
-                0, 0, 0
-            )
-            self.remainder[0, shifted(own, -self._starts[k])] = lost
+                new = row[entries].add_(new - TensorRow([source])[entries], alpha=found.share)
+            row[entries] = new
+        super()._assign(k, entries, values)
+        if not self._lossy:
+            return
+        if self.remainder is None:
+            self.remainder = kept(self.shape, torch.bfloat16, self.device, self._offload).zero_()
+        rounded = values.to(source.dtype).to(values.dtype)
+        lost = torch.sub(values, rounded, out=None if rounded is values else rounded)
+        self.remainder[0, shifted(entries, -self._starts[k])] = lost.nan_to_num_(0, 0, 0)
 
     def _view(self, k: int) -> Tensor | None:
         plain = self.remainder is None and self.parameters[k] not in self._iterates

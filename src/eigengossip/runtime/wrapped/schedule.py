@@ -12,13 +12,13 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from eigengossip.runtime.instances import instances, subclasses
+from eigengossip.runtime.introspection import instances
 from eigengossip.runtime.network.thread import logger
 from eigengossip.runtime.protocol.messages import Rates
 
 _SETTINGS = "momentum", "betas", "eps", "weight_decay"
 _RATES = "lr", "initial_lr", "max_lr", "min_lr"
-_APART, _HISTORY = 0.05, 2**12
+_TOLERANCE, _HISTORY = 0.05, 2**12
 
 
 class Schedule:
@@ -66,9 +66,7 @@ class Schedule:
         ):
             # Without a record, the saved settings are those of the start, unless they cycle.
             before = then or (now if "max_momentum" in group else group)
-            group |= {
-                key: now[key] for key in _SETTINGS if key in now and before.get(key) != now[key]
-            }
+            group |= {key: it for key, it in now.items() if key != "lr" and before.get(key) != it}
             new = now["lr"]
             if "initial_lr" in group:
                 old, new = float(group["initial_lr"]), float(live.get("initial_lr", new))
@@ -97,7 +95,7 @@ class Schedule:
     def start(self) -> None:
         """Before the first step, tell the schedulers of new rates, as they have loaded the old."""
         groups = self._optimizer.param_groups
-        for scheduler in self._found() if self._rescaled else ():
+        for scheduler in self._all_schedulers() if self._rescaled else ():
             if not all(old := getattr(scheduler, "base_lrs", [0])):
                 continue
             scheduler.base_lrs = new = [group["initial_lr"] for group in groups]
@@ -137,9 +135,8 @@ class Schedule:
     def _follow(self, lag: int, own: list[float], heard: Rates | None) -> None:
         """Choose whose rates to use. A lost neighbour's stay until the own ones meet them."""
         if heard and heard.lag < lag:
-            theirs = (
-                heard.factors if len(heard.factors) == len(own) else heard.factors[:1] * len(own)
-            )
+            same_groups = len(heard.factors) == len(own)
+            theirs = heard.factors if same_groups else heard.factors[:1] * len(own)
             k = bisect_left(self._history, heard.round, key=lambda it: it[0])
             then = self._history[min(k, len(self._history) - 1)][1]
             self.following = None if _near(then, theirs) or _near(own, theirs) else theirs
@@ -147,32 +144,31 @@ class Schedule:
             self.following = None
 
     def _step_schedulers(self, rounds: int) -> None:
-        """Step those on that have been seen to advance evenly, unlike one that counts epochs."""
-        self._epochs.append(epochs := [it.last_epoch for it in self._schedulers])
+        """Step the schedulers on to a round, if they advance evenly. One by epochs does not."""
+        self._epochs.append(epochs := [it.last_epoch for it in self._counting])
         if (lag := rounds - self.steps - self._skipped) <= 0 or len(self._epochs) < 3:
             return
-        for scheduler, *(first, second, last) in zip(self._schedulers, *self._epochs, strict=True):
+        for scheduler, *(first, second, last) in zip(self._counting, *self._epochs, strict=True):
             if (pace := last - second) == second - first > 0:
                 for _ in range(min(pace * lag, pace * rounds - last)):
                     scheduler.step()
                 self._skipped = rounds - self.steps
-        skipped = [it.last_epoch - was for it, was in zip(self._schedulers, epochs, strict=True)]
+        skipped = [it.last_epoch - was for it, was in zip(self._counting, epochs, strict=True)]
         for earlier in self._epochs:
             earlier[:] = map(sum, zip(earlier, skipped, strict=True))
 
     @cached_property
-    def _schedulers(self) -> list[Any]:
-        """Those that count steps, and are not stepped by another that does."""
-        found = [it for it in self._found() if hasattr(it, "last_epoch")]
+    def _counting(self) -> list[Any]:
+        """The schedulers that count steps, and are not stepped by another that does."""
+        found = [it for it in self._all_schedulers() if hasattr(it, "last_epoch")]
         inner = [it for each in found for it in _within(each)]
         return [it for it in found if it not in inner and not isinstance(it, ReduceLROnPlateau)]
 
-    def _found(self) -> list[Any]:
-        """Return the optimiser's schedulers."""
+    def _all_schedulers(self) -> list[Any]:
         first = self._optimizer.param_groups[0]
         return [
             it
-            for it in instances(set(subclasses(LRScheduler)))
+            for it in instances(LRScheduler)
             if hasattr(it, "optimizer")
             if any(group is first for group in it.optimizer.param_groups)
         ]
@@ -185,4 +181,4 @@ def _within(scheduler: Any) -> Iterator[Any]:
 
 
 def _near(own: Sequence[float], theirs: Sequence[float]) -> bool:
-    return all(math.isclose(a, b, rel_tol=_APART) for a, b in zip(own, theirs, strict=True))
+    return all(math.isclose(a, b, rel_tol=_TOLERANCE) for a, b in zip(own, theirs, strict=True))

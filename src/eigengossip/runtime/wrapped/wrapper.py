@@ -1,18 +1,13 @@
-"""An optimiser that stands in for another, before schedulers, scalers and frameworks.
+"""An optimiser that stands in for another, before schedulers, scalers and frameworks."""
 
-PyTorch's tools have no hooks for a wrapper. So in four places it looks at who is calling.
-"""
-
-import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any
 
 from torch.optim import Optimizer
 
-from eigengossip.runtime.wrapped.combined import each_of, parameters_of
+from eigengossip.runtime.introspection import called_within, caller
+from eigengossip.runtime.wrapped.optimizers import each_of, parameters_of
 
 
 class Wrapper(Optimizer):
@@ -26,20 +21,20 @@ class Wrapper(Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        """Those of the wrapped optimiser, so a scheduler may be given either."""
+        """The wrapped optimiser's groups, so a scheduler may be given either."""
         groups = self.optimizer.param_groups
-        if sys._getframe(1).f_code.co_name == "_unflatten_optim_state_dict":
+        if caller().f_code.co_name == "_unflatten_optim_state_dict":
             return [groups[0] | {self._key: None}, *groups[1:]]  # It loads the keys that it sees.
         return groups
 
     @property
     def state(self) -> Any:  # type: ignore[override]
-        """That of the wrapped optimiser."""
+        """The wrapped optimiser's state."""
         return self.optimizer.state
 
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
-        """Those of the wrapped optimiser."""
+        """The wrapped optimiser's defaults."""
         return self.optimizer.defaults
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -68,26 +63,28 @@ class Wrapper(Optimizer):
 
         False to Lightning, which would otherwise refuse to clip the gradients.
         """
-        return sys._getframe(1).f_globals["__name__"].startswith("torch.")
+        return caller().f_globals["__name__"].startswith("torch.")
 
     @property
     def _key(self) -> str:
-        """That under which a group holds the wrapper's own state."""
+        """The key under which a group holds the wrapper's own state."""
         return "gossip"
 
     @contextmanager
     def _undoing(self, undo: Callable[[], None]) -> Iterator[None]:
-        """Undo a change afterwards, whatever mode a schedule-free optimiser is left in."""
+        """Undo a change afterwards, in the mode that a schedule-free optimiser was in before."""
         before = self._training
         try:
             yield
         finally:
-            switches = ("eval", "train")[:: 1 if self._training else -1]
-            if switched := self._training != before:
-                getattr(self, switches[0])()
+            after = self._training
+            self._set_training(before)
             undo()
-            if switched:
-                getattr(self, switches[1])()
+            self._set_training(after)
+
+    def _set_training(self, mode: bool) -> None:
+        if mode != self._training:
+            (self.train if mode else self.eval)()
 
     @property
     def _training(self) -> bool:
@@ -104,24 +101,27 @@ class Wrapper(Optimizer):
     def _only_fills_state(self) -> bool:
         """Return whether ``torch.distributed.checkpoint`` is stepping, to make the state appear."""
         idle = not (any(group.get("lr") for group in self.param_groups) or self.state)
-        return idle and _caller("_init_optim_state") is not None
+        return idle and called_within("_init_optim_state") is not None
 
-    def _beside(self, plain: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    def _packed(self, plain: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
         """Return the wrapped optimiser's ``state_dict``, with this one's under ``gossip``.
 
         ``torch.distributed.checkpoint`` keeps the groups and nothing beside them, so the first
-        group refers to the same. There it is in a tuple, which is stored whole.
+        group refers to the same. There it is in a tuple, which is stored as one value.
         """
         (first, *rest), held = plain["param_groups"], {self._key: (own,)}
         groups = [first | held, *rest]
-        frame = _caller("_get_optim_state_dict")
+        frame = called_within("_get_optim_state_dict")
         if frame and frame.f_locals["info"].flatten_optimizer_state_dict:
             # Flattening repeats a group's values for each of its parameters.
             groups = [first, *rest, {"params": first["params"][:1]} | held]
         return plain | {"param_groups": groups, "gossip": own}
 
-    def _apart(self, saved: dict[str, Any]) -> tuple[dict[str, Any], ...]:
-        """Undo `_beside`, with both copies of the own state, as one may have been replaced."""
+    def _unpacked(self, saved: dict[str, Any]) -> tuple[dict[str, Any], ...]:
+        """Undo `_packed`: return the plain state, that under ``gossip``, and that in the group.
+
+        The last two differ if `load_checkpoint` has taken the model from another file.
+        """
         groups = saved.get("param_groups") or [{}]
         within = groups[0].get(self._key, [{}])[0]
         own = saved.get("gossip") or within
@@ -131,8 +131,3 @@ class Wrapper(Optimizer):
         ]
         plain = {key: value for key, value in saved.items() if key != "gossip"}
         return plain | {"param_groups": groups}, own, within or own
-
-
-def _caller(function: str) -> FrameType | None:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next((frame for frame in frames if frame.f_code.co_name == function), None)

@@ -1,4 +1,4 @@
-"""Nodes in step that have unequal numbers of batches.
+"""Nodes in step that have unequal numbers of batches, as in PyTorch's ``Join``.
 
 One that has run out, and waits to average, goes on gossiping without a gradient for as long as any
 other steps. A site hears of that in its neighbours' heartbeats. A rank hears of it through the
@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.1
 
 
 class Uneven:
-    """Says in which round this rank is held up, and helps others out of theirs."""
+    """Publishes the round in which this rank waits, and gossips for others that wait for it."""
 
     def __init__(self, messenger: Messenger) -> None:
         self._messenger, peers = messenger, messenger.peers
@@ -30,7 +30,7 @@ class Uneven:
             self._thread.start()
             peers.on_close.append(self._closed.set)
 
-    def level(self, purpose: str, gossip: Callable[[], None]) -> None:
+    def catch_up(self, purpose: str, gossip: Callable[[], None]) -> None:
         """Take rounds of gossip until all nodes have made this call, and taken equally many."""
         messenger, peers = self._messenger, self._messenger.peers
 

@@ -19,21 +19,21 @@ from eigengossip.algorithms.rows import Rows, State
 from eigengossip.algorithms.rules.dsgd import DDP
 from eigengossip.algorithms.step_schedules import LEAST_STEP
 from eigengossip.algorithms.traffic import Edges
-from eigengossip.runtime.deferral import deferring
 from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.guards.effect import Effect
-from eigengossip.runtime.lazy import Lazy, computed
-from eigengossip.runtime.row import Row
+from eigengossip.runtime.lazy import Lazy, computed, deferring
+from eigengossip.runtime.node import Node
+from eigengossip.runtime.row import TensorRow
 from eigengossip.runtime.shards.columns import Access, Chunk, Columns
-from eigengossip.runtime.sweep import Sweep, Work, unavailable
+from eigengossip.runtime.stepping.pipeline import Pipeline, Work, unavailable
 from eigengossip.runtime.transport.exchange import Exchange
-from eigengossip.runtime.view import View
+from eigengossip.runtime.wrapped.optimizers import learning_rates
 
 
 class RankRound(Round):
     """A round whose `descend` is the wrapped optimiser, and whose messages really travel.
 
-    It changes the parameters themselves, which are its ``x``, and leaves any tensor as it is.
+    Its ``x`` is the parameters themselves, which it changes in place. It changes no other tensor.
 
     Attributes
     ----------
@@ -69,7 +69,7 @@ class RankRound(Round):
 
     @property
     def edges(self) -> Edges:
-        """Those of this rank."""
+        """The links of this rank."""
         return self._exchange.traffic.edges(self.index, self._exchange.peers.rank)
 
     def run(self, step: Step, x: Rows, gradient: Rows, state: State, now: Round) -> Any:
@@ -78,7 +78,7 @@ class RankRound(Round):
         return call(x, gradient, state, now)
 
     def descend(self, x: Rows, direction: Rows) -> Rows:
-        """Return the parameters after the wrapped optimiser's step. A lazy direction is its own."""
+        """Step the wrapped optimiser. A lazy direction is the gradient, which that has already."""
         if x is not self._x:
             self._x.assign(x)
         if direction is None or isinstance(direction, Lazy):
@@ -102,7 +102,7 @@ class RankRound(Round):
         early, self._exchange.early = self._exchange.early, None
         if early:
             return early()
-        work, pull = self._pulling(message, delayed=False)
+        work, pull = self._correcting(message, delayed=False)
         self._do(work)
         return pull()
 
@@ -122,7 +122,7 @@ class RankRound(Round):
 
     def send_early(self, message: Message) -> None:
         """Start this round's first `correction` before its gradient is there."""
-        (work, pull), exchange = self._pulling(message, delayed=True), self._exchange
+        (work, pull), exchange = self._correcting(message, delayed=True), self._exchange
         work.slot.unpaid = unpaid = list[int]()
         finish = self._begin(work)
 
@@ -135,7 +135,7 @@ class RankRound(Round):
 
     def start_swap(self, message: Message) -> Handle:
         """Make a `swap`, and return what gives it."""
-        work, result = self._whole(message, lambda y, _, now: now.start_swap(y), delayed=False)
+        work, result = self._uncut(message, lambda y, _, now: now.start_swap(y), delayed=False)
         self._do(work)
         return result
 
@@ -172,9 +172,8 @@ class RankRound(Round):
         if y is x:
             x.row.add(x.held[fragment], gain)
         else:
-            x.transfer(
-                x.access(x.around(gain, fragment)), Access.of(y := y.clone()), fragment, add=True
-            )
+            y = y.clone()
+            x.transfer(x.access(x.around(gain, fragment)), Access.of(y), fragment, add=True)
         x.recycle(gain)
         return y
 
@@ -194,14 +193,14 @@ class RankRound(Round):
         x, like_model = self._x, y is self._x or getattr(y, "shape", None) == self._x.shape
         access = x.access(x.row) if y is x else Access.of(y)
         chunks = x.chunks[fragment] if like_model else [Chunk(0, slice(0, None))]
-        own, exchange = x.own_messages and (like_model or not x.dealt), self._exchange
+        own, exchange = x.own_messages and (like_model or not x.round_robin), self._exchange
         long = len(chunks) > 1 or own or x.gathers or exchange.two_steps
         # NCCL needs all ranks' calls in one order, so it gets no thread.
         background = delayed and long and exchange.peers.backend != "nccl"
         slot = exchange.next_message(own=own, background=background)
-        return Work(slot, chunks, access, start, State() if state is None else state)
+        return Work(x, slot, chunks, access, start, State() if state is None else state)
 
-    def _pulling(self, message: Message, *, delayed: bool) -> tuple[Work, Handle]:
+    def _correcting(self, message: Message, *, delayed: bool) -> tuple[Work, Handle]:
         """Return the work of a correction, and what then gives that."""
         message, x = computed(message), self._x
 
@@ -212,7 +211,7 @@ class RankRound(Round):
             pull = message.clone()
             return self._work(pull, 0, start, delayed=delayed), lambda: pull
         if not (message.packing.narrowed and (short := message.parts[0]).shape == x.shape):
-            return self._whole(message, start, delayed=delayed)
+            return self._uncut(message, start, delayed=delayed)
         pull = torch.empty(x.shape, dtype=x.dtype, device=x.device)
         work = self._work(pull, 0, start, delayed=delayed)
         work.access = Access(
@@ -220,20 +219,20 @@ class RankRound(Round):
         )
         return work, lambda: pull
 
-    def _whole(self, message: Message, start: Start, *, delayed: bool) -> tuple[Work, Handle]:
+    def _uncut(self, message: Message, start: Start, *, delayed: bool) -> tuple[Work, Handle]:
         """Return the work of a message that cannot be cut, and what then gives its result."""
         work, found = self._work(None, 0, start, delayed=delayed), list[Tensor]()
         work.access = Access(lambda _: message, lambda _, result: found.append(result))
         return work, found.pop
 
     def _do(self, *works: Work) -> None:
-        for _ in Sweep(self._exchange, self._x, works).steps():
+        for _ in Pipeline(self._exchange, works).steps():
             pass
 
     def _begin(self, work: Work) -> Handle:
         """Start a work that goes on during later steps, and return what waits for it."""
         exchange, x, background = self._exchange, self._x, work.slot.background
-        steps = Sweep(exchange, x, [work], at_once=not background).steps()
+        steps = Pipeline(exchange, [work], at_once=not background).steps()
         if not background or (len(work.chunks) == 1 and not x.gathers and x.device.type == "cpu"):
             next(steps)
 
@@ -250,28 +249,26 @@ class RankRound(Round):
 
 
 def take_round(
+    node: Node,
     algorithm: Composed,
-    state: State,
-    view: View,
     exchange: Exchange,
-    optimizer: Optimizer,
-    closure: Callable[[], Any] | None,
     effect: Effect,
+    closure: Callable[[], Any] | None,
     descend: bool,
-) -> tuple[State, Any]:
-    """Run a round on the parameters, and return the algorithm's state and the closure's loss.
+) -> Any:
+    """Advance a node's parameters and state, and return the closure's loss.
 
     A rank that is not to ``descend`` only gossips, with a gradient of zero.
     """
-    x, rule, losses = view.columns, algorithm.rule, list[Any]()
-    in_place = algorithm.in_place
-    plain = in_place and type(algorithm.optimizer) is SGD
+    x, optimizer, state = node.view.columns, node.optimizer, node.state
+    rule, in_place, losses = algorithm.rule, algorithm.in_place, list[Any]()
+    plain = in_place and type(algorithm.optimizer) is SGD  # Such a rule needs no gradient.
 
     def update() -> None:
         if descend or isinstance(rule, DDP):  # whose nodes must all take the step of their mean
             with effect.update(watched=effect.due and _takes_effect(state, exchange)):
                 losses.append(optimizer.step(closure) if closure and plain else optimizer.step())
-            view.row.find_iterates()
+            node.row.find_iterates()
 
     def send_early() -> None:
         if exchange.idle or exchange.early or type(rule).early_message is Algorithm.early_message:
@@ -279,11 +276,11 @@ def take_round(
         if (message := algorithm.early_message(x if in_place else x.clone())) is not None:
             RankRound(x, exchange, update, in_place=in_place).send_early(message)
 
-    view.row.find_iterates()
+    node.row.find_iterates()
     send_early()  # if the last round has not done so
     now, gradient = RankRound(x, exchange, update, in_place=in_place), None
     if descend and algorithm.outer:
-        now.learning_rate = max(float(it.get("lr") or 0) for it in optimizer.param_groups)
+        now.learning_rate = max(learning_rates(optimizer))
     if not plain:
         if closure:
             with torch.enable_grad():
@@ -292,7 +289,7 @@ def take_round(
         zeros = partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
         gradient = Lazy.of(x.shape, x.dtype, x.device, x.gradient if descend else zeros)
     try:
-        result, state = algorithm.step(x, gradient, dict(state), now)
+        result, node.state = algorithm.step(x, gradient, dict(state), now)
     except BaseException:
         for key in (key_of(0, fragment, "gain") for fragment in now.gained):  # These are used up.
             state |= settled({key: state[key]})
@@ -303,7 +300,7 @@ def take_round(
     effect.round_ended()
     exchange.advance()
     send_early()
-    return state, losses[0] if losses else None
+    return losses[0] if losses else None
 
 
 def _takes_effect(state: State, exchange: Exchange) -> bool:
@@ -316,12 +313,12 @@ def _takes_effect(state: State, exchange: Exchange) -> bool:
 def _step_size(x: Columns, optimizer: Optimizer) -> float | Tensor:
     """Return the learning rate, or a row of them if the optimiser's groups differ."""
     rates = {
-        parameter: max(float(group.get("lr") or 0), LEAST_STEP)
-        for group in optimizer.param_groups
+        parameter: max(rate, LEAST_STEP)
+        for group, rate in zip(optimizer.param_groups, learning_rates(optimizer), strict=True)
         for parameter in group["params"]
     }
     if len(set(rates.values())) == 1:
         return rates[x.row.parameters[0]]
     each = torch.tensor([rates[p] for p in x.row.parameters], dtype=x.dtype, device=x.device)
-    row = Row(rate.expand(size) for rate, size in zip(each, x.row.sizes, strict=True))
+    row = TensorRow(rate.expand(size) for rate, size in zip(each, x.row.sizes, strict=True))
     return Lazy.of(x.shape, x.dtype, x.device, partial(x.clone, row))

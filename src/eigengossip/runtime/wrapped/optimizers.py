@@ -1,14 +1,18 @@
-"""Several optimisers as one, such as Muon for the matrices and AdamW for the rest."""
+"""Several optimisers as one, such as Muon and AdamW, and ZeRO's as an ordinary one."""
 
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from datetime import timedelta
 from itertools import islice
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from eigengossip.runtime.wrapped import zero
+from eigengossip.runtime.errors import PeerError
+
+_GATHERING = timedelta(minutes=5)
 
 
 class Combined(Optimizer):
@@ -27,7 +31,7 @@ class Combined(Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        """Those of all."""
+        """The groups of all optimisers."""
         return [group for each in self.optimizers for group in each.param_groups]
 
     @property
@@ -56,20 +60,19 @@ class Combined(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return what one optimiser with all the groups would."""
-        saved, start = list(map(zero.state_dict, self.optimizers)), 0
+        saved, start = list(map(state_dict_of, self.optimizers)), 0
         joined: dict[str, Any] = {"state": {}, "param_groups": []}
         for own, each in zip(saved, self.optimizers, strict=True):
             joined["state"] |= {start + k: value for k, value in own["state"].items()}
             for group in own["param_groups"]:
-                joined["param_groups"].append(
-                    group | {"params": [start + k for k in group["params"]]}
-                )
+                numbers = [start + k for k in group["params"]]
+                joined["param_groups"].append(group | {"params": numbers})
             start += len(parameters_of(each))
         extras = [{key: value for key, value in own.items() if key not in joined} for own in saved]
         return joined | {"extras": extras} if any(extras) else joined
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take that up. Its parameters may go by numbers or by names."""
+        """Undo `state_dict`. The parameters may go by numbers or by names."""
         groups, saved = iter(state_dict["param_groups"]), state_dict["state"]
         extras = state_dict.get("extras", [{}] * len(self.optimizers))
         for each, more in zip(self.optimizers, extras, strict=True):
@@ -130,9 +133,47 @@ def each_of(optimizer: Optimizer) -> list[Optimizer]:
 
 def stepping(optimizer: Optimizer) -> list[Optimizer]:
     """Return the optimisers that compute this rank's updates, and hold their state."""
-    return [getattr(it, "optim", it) if zero.is_zero(it) else it for it in each_of(optimizer)]
+    return [getattr(it, "optim", it) if _is_zero(it) else it for it in each_of(optimizer)]
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:
     """Return the parameters of all its groups."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def learning_rates(optimizer: Optimizer) -> list[float]:
+    """Return each group's learning rate, or 0 for one that has none."""
+    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+
+
+def has_zero(optimizer: Optimizer) -> bool:
+    """Return whether a ``ZeroRedundancyOptimizer`` shards any of its state over the ranks."""
+    return any(map(_is_zero, each_of(optimizer)))
+
+
+def state_dict_of(optimizer: Any) -> dict[str, Any]:
+    """Return a ``state_dict``. Under ZeRO the first rank gets all, as frameworks save only that."""
+    if not _is_zero(optimizer):
+        return optimizer.state_dict()
+    optimizer.consolidate_state_dict()
+    if optimizer.rank == 0:
+        saved = optimizer.state_dict()
+        return saved | {"state": {k: own for k, own in saved["state"].items() if own}}
+    held = optimizer.optim.state
+    state = {k: held[p] for k, p in enumerate(parameters_of(optimizer)) if p in held}
+    return Optimizer.state_dict(optimizer) | {"state": state}
+
+
+def require_all_ranks(group: dist.ProcessGroup) -> None:
+    """Wait for the ranks of a Gloo group, without which ZeRO's ``state_dict`` would hang."""
+    try:
+        dist.monitored_barrier(group, _GATHERING)
+    except RuntimeError as error:
+        raise PeerError(
+            "ZeRO's state is spread over the ranks, and not all have asked for it; call "
+            "state_dict or save_checkpoint on each, which Trainer does not do."
+        ) from error
+
+
+def _is_zero(optimizer: Optimizer) -> bool:
+    return hasattr(optimizer, "consolidate_state_dict")  # Its class is slow to import.

@@ -26,78 +26,103 @@ class Work:
     Attributes
     ----------
     state
-        That of its columns, which is updated in place.
+        The state of its columns, which is complete again after `commit`.
     gains
         Whether a chunk is replaced by what it gains, and not by its next values.
     """
 
+    x: Columns
     slot: Slot
     chunks: Sequence[Chunk]
     access: Access
     start: Start
-    state: State = field(default_factory=dict)
+    state: State
     gains: bool = False
+    _next: State = field(default_factory=dict)
+
+    def state_of(self, chunk: Chunk) -> State:
+        """Return a chunk's part of the state."""
+        return {key: self.x.fetched(self._part(it, chunk)) for key, it in self.state.items()}
+
+    def store(self, chunk: Chunk, state: State) -> None:
+        """Keep what has become of a chunk's state."""
+        for key, values in state.items():
+            if key not in self._next:
+                self._next[key] = self._memory(key, values, state)
+            self._part(self._next[key], chunk).copy_(values, non_blocking=True)
+
+    def commit(self) -> None:
+        """Leave in the state only what the chunks have stored."""
+        self.state.clear()
+        self.state |= self._next
+
+    def _part(self, entry: Tensor, chunk: Chunk) -> Tensor:
+        return entry[:, shifted(chunk.own, self.chunks[0].own.start)]
+
+    def _memory(self, key: str, like: Tensor, kept: State) -> Tensor:
+        """Return memory for an entry of the state. A new entry reuses that of a dropped one."""
+        old, shape = self.state, (len(like), self.chunks[-1].own.stop - self.chunks[0].own.start)
+        taken = set(map(id, self._next.values()))
+        free = (it for name, it in old.items() if name not in kept and id(it) not in taken)
+        for it in [old[key]] if key in old else free:
+            if (it.shape, it.dtype) == (shape, like.dtype):
+                return it
+        return self.x.empty(shape, like.dtype)
 
 
-class Sweep:
-    """Does some works, with a window of chunks under way. At a sharded site all ranks take part."""
+class Pipeline:
+    """Exchanges some messages, a window of chunks at a time, or all ``at_once``.
 
-    def __init__(
-        self, exchange: Exchange, columns: Columns, works: Sequence[Work], *, at_once: bool = False
-    ) -> None:
-        self._exchange, self._columns, self._works = exchange, columns, works
-        self._at_once = at_once
+    At a sharded site, all ranks take part.
+    """
+
+    def __init__(self, exchange: Exchange, works: Sequence[Work], *, at_once: bool = False) -> None:
+        self._exchange, self._works, self._at_once = exchange, works, at_once
+        self._x, self._slot = works[0].x, works[0].slot
         self._fault: Exception | None = None
 
     def steps(self) -> Generator[None, None, None]:
         """Start the first window, yield, and finish all."""
-        exchange, columns = self._exchange, self._columns
+        exchange, x = self._exchange, self._x
         with ExitStack() as stack:
             for work in self._works:
                 stack.enter_context(exchange.carrying(work.slot))
-            stores = [_Store(work, columns) for work in self._works]
-            waiting = ((it, chunk) for it in stores for chunk in it.work.chunks)
+            waiting = ((work, chunk) for work in self._works for chunk in work.chunks)
             most = self._window()
-            under_way = deque(self._start(*it, True) for it in islice(waiting, most))
+            under_way = deque(self._start(*it, first=True) for it in islice(waiting, most))
             yield
             while under_way:
                 # An all-reduce hands its slices out well before it waits for those of the others.
                 for slot, _ in islice(under_way, (most + 1) // 2):
                     self._attempt(slot.pass_on)
                 under_way.popleft()[1]()
-                under_way.extend(self._start(*it, False) for it in islice(waiting, 1))
-        if columns.dealt:
-            exchange.peers.raise_on_all(self._fault, self._works[0].slot.name)
-        for store in stores:
-            store.close()
-            exchange.concluded(store.work.slot)
+                under_way.extend(self._start(*it, first=False) for it in islice(waiting, 1))
+        if x.round_robin:
+            exchange.peers.raise_on_all(self._fault, self._slot.name)
+        for work in self._works:
+            work.commit()
+            exchange.concluded(work.slot)
         # The host may read the state now, and the training may reuse the memory of the messages.
-        if columns.device.type == "cuda" and (columns.offload or self._works[0].slot.background):
-            torch.cuda.current_stream(columns.device).synchronize()
+        if x.device.type == "cuda" and (x.offload or self._slot.background):
+            torch.cuda.current_stream(x.device).synchronize()
 
     def _window(self) -> int:
-        count, slot, x = (
-            sum(len(it.chunks) for it in self._works),
-            self._works[0].slot,
-            self._columns,
-        )
+        x, slot, count = self._x, self._slot, sum(len(it.chunks) for it in self._works)
         if count == 1 or self._at_once or slot.idle:
             return count if self._at_once else 1
         site, copies = self._exchange.peers.local, self._exchange.copies(slot) + x.gathers
-        return window(
-            x.model_width, copies * x.dtype.itemsize, site.size if site and slot.own else 1
-        )
+        ranks = site.size if site and slot.own else 1
+        return window(x.model_width, copies * x.dtype.itemsize, ranks)
 
-    def _start(self, store: "_Store", chunk: Chunk, first: bool) -> tuple[Slot, Handle]:
-        work = store.work
-        values, own = work.access.read(chunk), store.chunk(chunk)
-        slot = work.slot.of_chunk(chunk.number, self._columns.layout_of(chunk), first=first)
+    def _start(self, work: Work, chunk: Chunk, *, first: bool) -> tuple[Slot, Handle]:
+        values, state = work.access.read(chunk), work.state_of(chunk)
+        slot = work.slot.of_chunk(chunk.number, self._x.layout_of(chunk), first=first)
         now = ChunkRound(self._exchange, slot, values if work.gains else None)
-        handle = self._attempt(lambda: work.start(values, own, now))
+        handle = self._attempt(lambda: work.start(values, state, now))
 
         def finish() -> None:
             if (result := self._attempt(handle)) is not None:
-                store.keep(chunk, own)
+                work.store(chunk, state)
                 result = torch.sub(result, values, out=values) if work.gains else result
             work.access.write(chunk, decoded(values) if result is None else result)
 
@@ -108,46 +133,14 @@ class Sweep:
         try:
             return None if self._fault else call()
         except Exception as fault:
-            if not self._columns.dealt:
+            if not self._x.round_robin:
                 raise
             self._fault = fault
             return None
 
 
-class _Store:
-    """Hands out a work's state chunk by chunk, and takes back what has become of it."""
-
-    def __init__(self, work: Work, columns: Columns) -> None:
-        self.work, self._columns, self._next = work, columns, State()
-        self._part = slice(work.chunks[0].own.start, work.chunks[-1].own.stop)
-
-    def chunk(self, chunk: Chunk) -> State:
-        fetched, origin = self._columns.fetched, self._part.start
-        return {k: fetched(it[:, shifted(chunk.own, origin)]) for k, it in self.work.state.items()}
-
-    def keep(self, chunk: Chunk, state: State) -> None:
-        for key, values in state.items():
-            if key not in self._next:
-                self._next[key] = self._memory(key, values, state)
-            self._next[key][:, shifted(chunk.own, self._part.start)].copy_(values, True)
-
-    def close(self) -> None:
-        self.work.state.clear()
-        self.work.state |= self._next
-
-    def _memory(self, key: str, like: Tensor, kept: State) -> Tensor:
-        """Return that of an entry. A new one takes over from one that is no longer kept."""
-        old, shape = self.work.state, (len(like), self._part.stop - self._part.start)
-        taken = set(map(id, self._next.values()))
-        free = (it for name, it in old.items() if name not in kept and id(it) not in taken)
-        for it in [old[key]] if key in old else free:
-            if (it.shape, it.dtype) == (shape, like.dtype):
-                return it
-        return self._columns.empty(shape, like.dtype)
-
-
 class ChunkRound(Round):
-    """The round of one chunk, which overwrites all that it may but what is to be ``kept``."""
+    """The round of one chunk. It works in place on any tensor but the one to be ``kept``."""
 
     overlaps = True
 
@@ -163,7 +156,7 @@ class ChunkRound(Round):
 
     @property
     def edges(self) -> Edges:
-        """Those of this rank."""
+        """The links of this rank."""
         return self._exchange.traffic.edges(self.index, self._exchange.peers.rank)
 
     def plus(self, a: Rows, b: Message, factor: float = 1, *, into: Rows | None) -> Rows:

@@ -18,25 +18,29 @@ from eigengossip.algorithms.rules.dsgd import AllReduce
 from eigengossip.core.arrays import keep_free_memory
 from eigengossip.gossip.core import Gossip
 from eigengossip.runtime import averaging
-from eigengossip.runtime.conversion import give_reference, start_state, take_first_weights
 from eigengossip.runtime.guards.batches import Batches
 from eigengossip.runtime.guards.bypass import Bypass
 from eigengossip.runtime.guards.effect import Effect
+from eigengossip.runtime.guards.neighbours import Neighbours
 from eigengossip.runtime.guards.sampling import checksum
 from eigengossip.runtime.membership import admission
 from eigengossip.runtime.monitor import Monitor
 from eigengossip.runtime.network.thread import logger
 from eigengossip.runtime.node import Node
-from eigengossip.runtime.readings import Readings
-from eigengossip.runtime.round import take_round
-from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.sites.exchange import ElasticExchange, TimedExchange
 from eigengossip.runtime.sites.peers import SitePeers
+from eigengossip.runtime.stepping.initial_state import (
+    give_reference,
+    start_state,
+    take_first_weights,
+)
+from eigengossip.runtime.stepping.rank_round import take_round
+from eigengossip.runtime.stepping.uneven import Uneven
 from eigengossip.runtime.transport import collectives
 from eigengossip.runtime.transport.exchange import Exchange
 from eigengossip.runtime.transport.peers import Peers
-from eigengossip.runtime.uneven import Uneven
 from eigengossip.runtime.wrapped.fitting import applied, warn_if_other
+from eigengossip.runtime.wrapped.optimizers import learning_rates
 from eigengossip.runtime.wrapped.schedule import Schedule
 from eigengossip.theory.stability import resolved
 
@@ -45,17 +49,17 @@ _CHECK_STEPS = 1024  # between two checks of the model, which come at each power
 
 
 class Rounds:
-    """Takes a node's rounds.
+    """Takes a node's rounds, and runs the guards around them.
 
     Attributes
     ----------
     parts
-        Those of the algorithm that are applied here, and not by the optimiser or link by link.
+        The algorithm, without the parts that the wrapped optimiser or each link applies.
     """
 
     def __init__(self, node: Node, seed: int, *, same_batches: bool, by_speed: bool) -> None:
         self._node, self._by_speed, peers = node, by_speed, node.peers
-        self._elastic = peers if isinstance(peers, ElasticPeers) else None
+        self._elastic = node.elastic
         warn_if_other(Composed.of(node.algorithm), node.optimizer)
         self.parts = parts = applied(Composed.of(node.algorithm), node.optimizer)
         if self._elastic:
@@ -68,48 +72,47 @@ class Rounds:
             if node.row.narrow and isinstance(parts.rule, AllReduce):
                 # A mean that is handed out in 16 bits would be rounded, so its change is.
                 self.parts = replace(parts, codec=parts.codec or Bfloat16())
-        self.monitor, self.schedule = Monitor(self.exchange, parts), Schedule(node.optimizer)
-        self.readings = Readings(node, self.exchange, self.monitor.cure)
+        self.monitor, self.schedule = Monitor(node, self.exchange, parts), Schedule(node.optimizer)
         self._uneven = Uneven(self.exchange)
         self._bypass = Bypass(node.model, node.optimizer, node.view.local)
         peers.on_close.append(self._bypass.close)
         self._batches = None if same_batches or peers.size == 1 else Batches(node.model, peers)
         self._started, self._next_round, self._steps = False, 0, 0
-        self._codes = not self._elastic and (self.parts.feeds_back or isinstance(parts.rule, Choco))
+        codes_changes = self.parts.feeds_back or isinstance(parts.rule, Choco)
+        self._has_reference = codes_changes and not self._elastic  # a model that all code against
         self._built = self._checksums()
         keep_free_memory(_FREE_BYTES)
         start_state(node, self.parts)
 
     def restart(self) -> None:
         """Forget what was under way before a state was loaded."""
-        self.monitor.restart()
         self._node.note_size()
         self._started, self._next_round = False, 0
 
     @torch.no_grad()
-    def follow(self) -> bool:
-        """Take up what has become of the model, and return whether it can be gossiped as before."""
-        node, before = self._node, self._node.view.columns
-        kept = node.view.placements
-        fits = node.view.follow(started=self._started)
-        if (x := node.view.columns) is before and self._started:
+    def refresh(self) -> bool:
+        """Adapt to a model that was cast or sharded, and return whether it can be gossiped."""
+        node, view = self._node, self._node.view
+        before, kept = view.columns, view.placements
+        fits = view.refresh(started=self._started)
+        if (x := view.columns) is before and self._started:
             return fits
         self.exchange.narrow = None if self.exchange.traffic.reduces else node.row.narrow
         if isinstance(self.exchange, ElasticExchange):
             self.exchange.links.columns = x
-        if node.view.placements != kept and not self.exchange.round:
+        if view.placements != kept and not self.exchange.round:
             start_state(node, self.parts)
-        elif node.view.placements != kept and x.model_width == before.model_width:
-            state = node.view.spread_state(node.state, kept)  # It was sharded after a load.
-            node.state = state.moved(node.view.placements, node.view.allocate)
+        elif view.placements != kept and x.model_width == before.model_width:
+            state = view.spread_state(node.state, kept)  # It was sharded after a load.
+            node.state = state.moved(view.placements, view.allocate)
         for key, it in node.state.items():
             if isinstance(it, Tensor):
                 dtype = x.dtype if it.dtype in (before.dtype, node.row.narrow) else it.dtype
-                node.state[key] = it.to(node.view.device_of(key), dtype)
+                node.state[key] = it.to(view.device_of(key), dtype)
         return fits
 
     def step(self, closure: Callable[[], Any] | None, *, descend: bool) -> Any:
-        """Take the round of a user's step. One that catches up with a job changes nothing else."""
+        """Take the round of a user's step, unless the node has just taken another's model."""
         rounds, elastic = self.exchange.round, self._elastic
         self._prepare()
         if self.exchange.round != rounds:
@@ -134,21 +137,21 @@ class Rounds:
             self._bypass.check()
         if elastic:
             elastic.stepped(self.exchange.round, rates)
-        self.readings.stepped()
-        for follow in self._node.followers.values():
-            follow()
+        self.monitor.stepped()
+        for hook in self._node.step_hooks.values():
+            hook()
         return loss
 
     @contextmanager
     def meeting(self) -> Iterator[Peers]:
         """Yield the nodes that take part in an average."""
         purpose = averaging.PURPOSE
-        self.follow()
+        self.refresh()
         with torch.no_grad():
             if self._elastic:
                 self._node.finite()
             else:
-                self._uneven.level(purpose, self._gossip)
+                self._uneven.catch_up(purpose, self._gossip)
         with self._node.peers.meeting(purpose) as present:
             if self._elastic and not self.parts.timing.seconds:
                 said = collectives.share(present, purpose, self.exchange.round)
@@ -162,7 +165,7 @@ class Rounds:
             exchange.settle()
             # Otherwise x is not what was mixed, but push-sum's quotient.
             if own_model and node.gossip.doubly_stochastic and not exchange.failed:
-                self.follow()
+                self.refresh()
                 node.row.find_iterates()
                 node.state = settled(node.state)
                 for fragment, columns in enumerate(node.view.columns.held):
@@ -172,7 +175,7 @@ class Rounds:
             exchange.restart(exchange.round, exchange.sent)
 
     def _regroup(self, gossip: Gossip) -> None:
-        """Take up the gossip of a job that has grown, and the outer rule that suits it."""
+        """Switch to the gossip of a job that has grown, and the outer rule that suits it."""
         node = self._node
         assert isinstance(self.exchange, ElasticExchange)
         if node.peers.first:
@@ -189,7 +192,7 @@ class Rounds:
         self._round(None, descend=False)
 
     def _prepare(self) -> None:
-        if not self.follow():
+        if not self.refresh():
             admission.require_apart(self._node.model, self._node.row.parameters, self._node.nodes)
             raise ValueError(
                 "A parameter has become trainable since this GossipOptimizer was built, or has "
@@ -208,8 +211,8 @@ class Rounds:
         elif isinstance(peers, SitePeers):
             peers.device = node.row.device
             peers.begin_epoch()
-            self.monitor.announce_round(peers)
-        if self._codes:
+        self._neighbours = Neighbours(self.exchange)
+        if self._has_reference:
             peers.stepping(rounds)  # A node that has no batches then comes too.
             node.row.find_iterates()
             if rounds:
@@ -222,16 +225,14 @@ class Rounds:
         self._started = True
 
     def _round(self, closure: Callable[[], Any] | None, *, descend: bool) -> Any:
-        node, optimizer = self._node, self._node.optimizer
-        rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
-        self.readings.learning_rate = rate = sum(rates) / len(rates)
-        self.exchange.begin()
-        with self.monitor.step(math.nan if self.schedule.following else rate):
-            node.state, loss = take_round(
-                *(self.parts, node.state, node.view, self.exchange),
-                *(optimizer, closure, self._effect, descend),
-            )
+        node, exchange, rates = self._node, self.exchange, learning_rates(self._node.optimizer)
+        self.monitor.begin(rate := sum(rates) / len(rates))
+        exchange.begin()
+        node.peers.stepping(exchange.round)
+        self._neighbours.check(math.nan if self.schedule.following else rate)
+        loss = take_round(node, self.parts, exchange, self._effect, closure, descend)
+        node.peers.stepping(None)
         return loss
 
     def _checksums(self) -> list[int]:
-        return [int(checksum(p)) for p in self._node.row.parameters if self._codes]
+        return [int(checksum(p)) for p in self._node.row.parameters if self._has_reference]

@@ -1,0 +1,1 @@
+"""The rounds of one rank: when they are taken, and how their messages travel in chunks."""

@@ -287,7 +287,7 @@ def test_a_rank_whose_shard_is_empty_trains():
             wrapper.close()
         return ends
 
-    for ends in on_sites(work, [2, 2], seconds=60):
+    for ends in on_sites(work, [2, 2]):
         assert ends == pytest.approx([0.5] * 16, abs=0.05)
 
 

@@ -291,20 +291,17 @@ def test_plain_gossip_allocates_nothing_but_chunks_and_overlap_does_not_wait():
 
 def test_batches_as_nccl_takes_them_do_the_same():
     def work(rank):
-        from eigengossip.runtime import node as module
+        from eigengossip.runtime.transport.peers import Peers
 
-        class Batched(module.Peers):
-            def __init__(self, *arguments):
-                super().__init__(*arguments)
-                self.backend = "nccl"
+        found, batches = [], []
+        build, post = Peers.__init__, dist.batch_isend_irecv
 
-            def finish(self, transfer):
-                assert all(transfer.works.values())
-                super().finish(transfer)
+        def as_nccl(self, *arguments):
+            build(self, *arguments)
+            self.backend = "nccl"
 
-        found = []
-        for kind in (Batched.__base__, Batched):
-            module.Peers = kind
+        dist.batch_isend_irecv = lambda batch: batches.append(len(batch)) or post(batch)
+        for Peers.__init__ in build, as_nccl:
             for gossip, algorithm in (
                 ("base:3", "dsgd"),
                 (GOSSIP, "all-reduce"),
@@ -320,6 +317,7 @@ def test_batches_as_nccl_takes_them_do_the_same():
                 list(ordinary(model, optimizer, rank))
                 optimizer._exchange.settle()
                 found.append((model[0].weight.tolist(), optimizer.consensus_error()))
+        assert min(batches) > 0
         return found
 
     for found in results(work, N):

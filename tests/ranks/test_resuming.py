@@ -319,7 +319,10 @@ def test_a_site_that_joins_steps_at_the_job_s_rate(name, tmp_path):
 
 
 @pytest.mark.parametrize(("unlike", "by_speed"), [(1, False), (0, False), (1, True)])
-def test_by_the_clock_data_count_equally_and_all_end_together(unlike, by_speed):
+def test_by_the_clock_data_count_equally_and_all_end_together(unlike, by_speed, tmp_path):
+    """The slow site takes one step for twelve of the quick one's, however busy the machine is."""
+    np.zeros(1, int).tofile(tmp_path / "steps")
+
     def work(site, _, sites):
         options = {
             "algorithm": "dsgd,every=30ms",
@@ -328,10 +331,17 @@ def test_by_the_clock_data_count_equally_and_all_end_together(unlike, by_speed):
             "sites": sites,
         }
         (x,), path = (optimizer := built("ring:2", 0.01, 200, **options)).model, {}
+        quick_steps = np.memmap(tmp_path / "steps", int)
         torch.manual_seed(site)
         while optimizer.rounds < 2000:
             x.grad = x.detach() - unlike * site + 0.2 * torch.randn(200)
-            optimizer.step(), time.sleep(0.015 if site else 0.001)
+            optimizer.step()
+            if site:
+                due = min(quick_steps[0] + 12, 2000)
+                wait_until(lambda due=due: quick_steps[0] >= due)
+            else:
+                quick_steps[0] = optimizer.rounds
+                time.sleep(0.001)  # so that the job lasts for many periods
             own = optimizer.peers.ask(lambda it: it.state.own.unlike)
             path[optimizer.rounds] = x.mean().item(), own
         optimizer.consensus_error(), optimizer.close()
@@ -349,12 +359,16 @@ def test_by_the_clock_data_count_equally_and_all_end_together(unlike, by_speed):
 
 def test_the_advice_against_waiting_names_no_codec_that_is_in_use():
     def work(site, _, sites):
+        from eigengossip.runtime import monitor
+
         options = {"site": site, "sites": sites, "survive": True}
         optimizer = built("ring:2", algorithm="diloco,every=8,compress=int4", **options)
+        monitor.monotonic = lambda: optimizer.rounds  # A step takes a second, half in a wait.
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")
             for _ in range(50):
-                stepped(optimizer, 1, site), time.sleep(0.05 * site)
+                stepped(optimizer, 1, site)
+                optimizer._exchange.waited += 0.5
         optimizer.close()
         return " ".join(str(it.message) for it in said)
 

@@ -150,6 +150,16 @@ def test_a_mixed_step_that_few_bits_make_unstable_is_named():
         eg.algorithm("all-reduce,outer=auto,compress=sign")
 
 
+@pytest.mark.parametrize("timing", ["every=1", "every=3,delay=1", "every=4,fragments=2,delay=4"])
+@pytest.mark.parametrize("rule", ["local", "mixed"])
+@pytest.mark.parametrize("gossip", ["ring:6", "one-peer-exp:8", "star:5,local-steps=2"])
+def test_the_quick_check_of_stability_agrees_with_the_gain_under_any_timing(gossip, rule, timing):
+    for rate in 0.3, 1, 2:
+        method = eg.algorithm(f"dsgd,{timing},outer={rule},outer-lr={rate}")
+        gain = eg.analyze(gossip, algorithm=method).algorithm_noise_gain
+        assert bool(instability(method, eg.topology(gossip))) == (gain == np.inf)
+
+
 def test_a_larger_outer_momentum_would_not_be(train):
     spec = "muloco,optimizer=sgd,every=2,outer-momentum=0.6"
     assert train(Curved(9), "ring:9,weights=max-degree", spec, 1.0, 1200).parameters().std() > 1e9

@@ -13,6 +13,7 @@ import pytest
 
 import eigengossip as eg
 from eigengossip.theory.loss.model import LossModel
+from eigengossip.theory.stability import instability
 
 SIZE = 1_300_000_000
 JOB = {"parameters": SIZE, "compute": "2s", "rounds": 20_000, "local_steps": (8, 32, 128)}
@@ -155,6 +156,12 @@ def test_muon_keeps_one_copy_of_the_hidden_matrices_where_adamw_keeps_two():
 def test_an_all_reduce_in_two_bits_gets_little_momentum():
     alike = eg.plan(links(3, "50Mbit"), **JOB).baselines["DiLoCo with the same parts"].definition
     assert (str(alike.codec), alike.outer.momentum) == ("int2", 0.5)
+
+
+@pytest.mark.parametrize("network", [3, "line:6"])
+def test_a_job_accepts_every_candidate(network):
+    for each in eg.plan(links(network, "50Mbit"), **JOB).candidates:
+        assert not instability(each.definition, each.definition.gossip(each.gossip))
 
 
 def test_named_algorithms_are_tried_once_each():

@@ -14,10 +14,10 @@ from eigengossip.algorithms.on_tensors import OnEither
 from eigengossip.algorithms.parts import feedback
 from eigengossip.algorithms.parts.codecs import Codec
 from eigengossip.algorithms.parts.optimizers import SGD
-from eigengossip.algorithms.round import Handle, Message, Round, one_or_all
+from eigengossip.algorithms.round import Handle, Message, Round, WrappedRound, one_or_all
 from eigengossip.algorithms.rows import Rows, State, prefixed, within
 from eigengossip.algorithms.rules.dsgd import Baseline
-from eigengossip.algorithms.traffic import Edges, Traffic
+from eigengossip.algorithms.traffic import Traffic
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.repair import require_symmetric
 
@@ -112,7 +112,7 @@ class Composed(Composition):
             return _checked(self.rule, now.run(self.rule.step, x, gradient, state, now))
         parts = {key: v for key, v in state.items() if key.startswith((OPTIMIZER, PREFIX, RATES))}
         own = {key: v for key, v in state.items() if key not in parts}
-        seen = _Parts(self, x, parts, now)
+        seen = _ComposedRound(self, x, parts, now)
         x, own = _checked(self.rule, now.run(self.rule.step, x, gradient, own, seen))
         return x, own | (parts if now.overlaps else settled(parts))
 
@@ -135,21 +135,13 @@ def _checked(rule: Algorithm, result: Any) -> tuple[Rows, State]:
     return result
 
 
-class _Parts(Round):
+class _ComposedRound(WrappedRound):
     """The round that a rule sees. It updates the parts' state that it is given."""
 
     def __init__(self, algorithm: Composed, x: Rows, state: State, now: Round) -> None:
-        vars(self).update(vars(now))
-        self._optimizer, self._state, self._now = algorithm.optimizer, state, now
+        super().__init__(now)
+        self._optimizer, self._state = algorithm.optimizer, state
         self._exchanges = Exchanges(algorithm, x, state, now) if algorithm.staged else None
-
-    @property
-    def exchanges(self) -> bool:
-        return self._now.exchanges
-
-    @property
-    def edges(self) -> Edges:
-        return self._now.edges
 
     def descend(self, x: Rows, direction: Rows) -> Rows:
         x, own = self._optimizer.descend(x, direction, within(self._state, OPTIMIZER), self._now)

@@ -203,6 +203,24 @@ class Round:
         return rows
 
 
+class WrappedRound(Round):
+    """The base of a round that stands between a rule and another round, and changes some calls."""
+
+    def __init__(self, now: Round) -> None:
+        vars(self).update(vars(now))
+        self._now = now
+
+    @property
+    def exchanges(self) -> bool:
+        """That of the other round."""
+        return self._now.exchanges
+
+    @property
+    def edges(self) -> Edges:
+        """Those of the other round."""
+        return self._now.edges
+
+
 def one_or_all(results: list[Rows]) -> Any:
     """Return a lone result as it is, and several as a tuple."""
     return results[0] if len(results) == 1 else tuple(results)

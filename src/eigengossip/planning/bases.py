@@ -1,12 +1,13 @@
 """The three ways to rank a search: by the models of cost and loss, by theory and by simulation."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from eigengossip.algorithms.presets import algorithms
 from eigengossip.core.limits import number
 from eigengossip.design.time_limit import TimeLimit
-from eigengossip.io.display import volume
+from eigengossip.io.display import duration, volume
 from eigengossip.planning import rates
 from eigengossip.planning.by_loss import LossSearch
 from eigengossip.planning.candidate import Candidate
@@ -18,13 +19,13 @@ from eigengossip.problems.constants import Constants
 
 _NON_IID = 0.3  # the zeta, as a share of sigma, from which tracking may pay
 _UNEVEN = 1.05  # the ratio of two speeds from which exchanges by the clock may pay
+_CPU_RATE = 5e10  # bytes a second, which every GPU exceeds
 
 
 @dataclass
 class Ranking:
     """The options of a search, and the shortlist that was made of them."""
 
-    search: Search
     constants: Constants | None = None
     target: Target | None = None
     options: list[Option] = field(default_factory=list)
@@ -33,15 +34,14 @@ class Ranking:
     notes: list[str] = field(default_factory=list)
     timer: TimeLimit = field(default_factory=TimeLimit)
 
-    def list_options(self) -> "Ranking":
-        """List them up to Ctrl-C, and return itself."""
+    def list_options(self, search: Search) -> None:
+        """List them up to Ctrl-C."""
         known = self.constants
         drifts = known and known.heterogeneity > _NON_IID * known.noise
-        tracks = drifts and self.search.optimizer == {"optimizer": "sgd"}
+        tracks = drifts and search.optimizer == {"optimizer": "sgd"}
         with self.timer.stoppable():
-            for option in self.search.options(algorithms("tracking") if tracks else []):
+            for option in search.options(algorithms("tracking") if tracks else []):
                 self.options.append(option)
-        return self
 
     def require_any(self, options: list[Option]) -> None:
         """Raise if nothing can be recommended. If Ctrl-C is the cause, pass that on."""
@@ -69,15 +69,18 @@ class Ranking:
 
 def by_costs(searches: list[Search], rounds: int) -> Ranking:
     """Rank by the price of the loss that DDP has after so many rounds of the first optimiser."""
-    found = Ranking(usual := searches[0], target=Target("rounds_of_ddp", rounds))
+    found = _ranked_by_costs(searches, rounds)
+    found.notes += _on_losses(found.candidates[0], searches, rounds)
+    return found
+
+
+def _ranked_by_costs(searches: list[Search], rounds: int) -> Ranking:
+    found, usual = Ranking(target=Target("rounds_of_ddp", rounds)), searches[0]
     speeds = [site.speed for site in usual.machines.links.sites]
     if max(speeds) > _UNEVEN * min(speeds) and not usual.algorithms:
-        searches = [*searches, *(it.with_clock() for it in searches)]
+        searches = [*searches, *(it.on(by_clock=True) for it in searches)]
     if any(site.gpu_memory for site in usual.machines.links.sites):
-        searches = [
-            *searches,
-            *(replace(it, machines=replace(it.machines, offload=True)) for it in searches),
-        ]
+        searches = [*searches, *(it.on(offload=True) for it in searches)]
     search = LossSearch(usual.ddp, rounds)
     with found.timer.stoppable():
         search.run(searches)
@@ -87,10 +90,34 @@ def by_costs(searches: list[Search], rounds: int) -> Ranking:
     return found
 
 
+def _on_losses(best: Candidate, searches: list[Search], rounds: int) -> Iterator[str]:
+    """Say what a plan that has trained nothing rests on."""
+    machines, sites = searches[0].machines, searches[0].machines.links.sites
+    yield "Nothing was trained: losses are estimates for a language model that starts from scratch."
+    if beyond := best.option.loss.extrapolated(rounds):
+        yield f"They are an extrapolation, as no run with {' or '.join(beyond)} was measured here."
+    if not machines.has_gpus:
+        return
+    if not any(site.gpu_memory for site in sites):
+        size = volume(best.memory_bytes)
+        yield f"Each GPU is assumed to hold {size} and the activations; --gpu-memory checks that."
+    if slow := [it.name for it in sites if (it.memory_rate or math.inf) < _CPU_RATE]:
+        gpus = tuple(replace(it, memory_rate=None) if it.name in slow else it for it in sites)
+        on_gpus = [it.on(links=replace(machines.links, sites=gpus)) for it in searches]
+        other = _ranked_by_costs(on_gpus, rounds).candidates[0]
+        if other.name != best.name or best.seconds_to_target > 1.05 * other.seconds_to_target:
+            yield (
+                f"The memory_rate of {slow[0]} is that of a CPU, and decides this plan. At a GPU's "
+                f"rate, it would be {other.name}, in {duration(other.seconds_to_target)}; "
+                "probe with --device cuda."
+            )
+
+
 def by_theory(search: Search, constants: Constants, target: Target, rounds: int) -> Ranking:
     """Rank by the paper's rate. A target of NaN is all-reduce's loss after so many rounds."""
     number("squared_distance", constants.squared_distance, positive=True)
-    found = Ranking(search, constants).list_options()
+    found = Ranking(constants)
+    found.list_options(search)
     found.require_any(found.options)
     if picked := math.isnan(target.value):
         loss = rates.loss_after(search.all_reduce, constants, rounds)
@@ -109,8 +136,8 @@ def by_simulation(searches: list[Search], comparison: Comparison, seeds: int) ->
     runner = comparison.runner
     picked_at = runner.rounds if math.isnan(runner.target.value) else None
     winner = comparison.start([it.all_reduce for it in searches])
-    search = next(it for it in searches if it.all_reduce is winner)
-    found = Ranking(search, comparison.constants).list_options()
+    found = Ranking(comparison.constants)
+    found.list_options(next(it for it in searches if it.all_reduce is winner))
     found.require_any(found.options if found.timer.status == "finished" else [winner])
     found.set_target(runner.target, picked_at=picked_at)
     if found.timer.status == "finished":

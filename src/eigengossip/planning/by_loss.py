@@ -4,7 +4,7 @@ That price is the price of a step, times the steps that the model of `loss_gap` 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -16,24 +16,23 @@ import numpy as np
 from eigengossip.algorithms.parts.blocks import OddLevels
 from eigengossip.algorithms.rules.dsgd import DSGD
 from eigengossip.planning.candidate import Candidate, Outlook
+from eigengossip.planning.graphs import Graph
 from eigengossip.planning.options import ALIKE, ALONE, BASELINES, DDP, DILOCO, Option
-from eigengossip.planning.search import Graph, Search
+from eigengossip.planning.search import CODECS, Keys, Search, timing_keys
 from eigengossip.planning.trials import local_search
 from eigengossip.spectral.estimate import Estimate
 from eigengossip.theory.loss.model import LossModel
-from eigengossip.theory.stability import instability
+from eigengossip.theory.stability import is_unstable
 
 #: The outer rates and momenta to try, in the order of how far they carry.
 _OUTER = (1, 0.1), (1, 0.3), (1, 0.5), (1, 0.6), (1, 0.7), (1, 0.8), (0.7, 0.9)
 _FIRST_OUTER = 2
 # Under more momentum, an all-reduce in two bits drives the mean away along sharp directions.
 _MOST_FED_BACK = 0.5
-_CODECS = "none", "bfloat16", "int4", "int2"  # the least lossy first
-_FRAGMENTS, _USUAL_EVERY = 8, 4
-_WORTHWHILE = 1.02  # the factor that a codec, a delay or fragments must save on a step
+_CODECS = *CODECS, "int2"
+_USUAL_EVERY = 4
 _WITHIN = 1.5  # times the lowest price, beyond which an option is not listed
 _LEAST_EXCHANGES = 6  # in a job, as in the shortest that were measured
-_MARGIN = 1.25  # on the time of an exchange, that a delay leaves
 _LISTED = 5  # graphs, beside the baselines
 _LENGTHS = np.geomspace(0.25, 4, 17)  # of an outlook, relative to the steps that are needed
 
@@ -48,20 +47,21 @@ class LossSearch:
 
     def run(self, searches: list[Search]) -> None:
         """Try the baselines in each search, and then gossip in those whose optimiser did best."""
-        leads = {}
-        for search in (it for it in searches if not it.by_clock):
-            if search.plain:
-                self._add(search.all_reduce, search.ddp, *search.alone)
+        by_diloco = {}
+        for search in (it for it in searches if not it.machines.by_clock):
+            if _as_baselines_run(search):
+                self._add(search.all_reduce, search.ddp, *search.alone())
             found = [self._diloco(search, every) for every in self._rare(search)]
-            leads[search] = min((not it.cost.fits, self.total(it)) for it in found)
-        optimizer = min(leads, key=leads.__getitem__).optimizer
+            by_diloco[search] = min((not it.cost.fits, self.total(it)) for it in found)
+        optimizer = min(by_diloco, key=by_diloco.__getitem__).optimizer
         for search in searches:
-            if search.machines.offload and self._fits_without_offload:
+            if search.machines.offload and not any(it.short_of_memory for it in searches):
                 continue
-            if search.algorithms:
-                self._add(*(search.gossiping() if search.optimizer == self.reference.keys else ()))
-            elif search.optimizer == optimizer:
-                self._explore(search)
+            if search.algorithms and search.optimizer == self.reference.optimizer:
+                self._add(*search.gossiping())
+            elif not search.algorithms and search.optimizer == optimizer:
+                for graph in search.graphs.all_reduce, *search.graphs.gossip:
+                    self._explore(search, graph)
         for best in self.ranked():
             if best.runnable and best.baseline not in (DDP, ALONE):
                 with suppress(ValueError):  # All-reduce does not take every codec.
@@ -98,94 +98,75 @@ class LossSearch:
     def _target(self) -> float:
         return self.reference.loss.log_loss(self.rounds)
 
-    @property
-    def _lowest(self) -> float:
-        """The lowest price of the options that use all sites."""
-        together = (it for it in self.needed if it.runnable and it.baseline != ALONE)
-        return min(map(self.total, together), default=math.inf)
-
-    @property
-    def _fits_without_offload(self) -> bool:
-        usual = [it for it in self.needed if it.parts.outer and not it.machines.offload]
-        return all(it.cost.fits for it in usual)
+    def _lowest(self, counts: Callable[[Option], object]) -> float:
+        """Return the lowest price of some of the options that can be run."""
+        options = (it for it in self.needed if it.runnable and counts(it))
+        return min(map(self.total, options), default=math.inf)
 
     def _steps(self, model: LossModel) -> float:
         return model.rounds_to(self._target, self.rounds)
 
     def _add(self, *options: Option) -> None:
         for option in options:
-            steps = self._steps(option.loss)
-            self.needed[option] = steps if math.isinf(steps) else _whole(steps, option.gap)
+            steps, every = self._steps(option.loss), option.local_steps
+            self.needed[option] = float(every * np.ceil(steps / every - 1e-6))
 
-    def _gaps(self, search: Search) -> list[int]:
-        fitting = [it for it in search.gaps if _LEAST_EXCHANGES * it <= self.rounds]
-        return fitting or [min(search.gaps)]
+    def _local_steps(self, search: Search) -> list[int]:
+        fitting = [it for it in search.local_steps if _LEAST_EXCHANGES * it <= self.rounds]
+        return fitting or [min(search.local_steps)]
 
     def _rare(self, search: Search) -> list[int]:
-        return [it for it in self._gaps(search) if it > 1] or [_USUAL_EVERY]
+        return [it for it in self._local_steps(search) if it > 1] or [_USUAL_EVERY]
 
     def _diloco(self, search: Search, every: int) -> Option:
         """Add all-reduce with its best outer step. With the target's optimiser, that is DiLoCo."""
-        baseline = DILOCO if search.optimizer == self.reference.keys and search.plain else None
-        outer = self._tuned(search, search.everyone, every, {})[1]
-        self._add(found := search.composed(search.everyone, every, baseline, **outer))
-        return found
+        usual = search.optimizer == self.reference.optimizer and _as_baselines_run(search)
+        return self._add_tuned(
+            search, search.graphs.all_reduce, every, {}, DILOCO if usual else None
+        )
 
     def _alike(self, best: Option, searches: list[Search]) -> None:
         """Add DiLoCo with an option's parts, and its delay in steps or as a share of a period."""
-        search = next(it for it in searches if it.optimizer == best.keys and not it.by_clock)
-        search = replace(search, machines=replace(search.machines, offload=best.machines.offload))
+        search = next(it for it in searches if it.optimizer == best.optimizer)
+        search, graph = search.on(offload=best.machines.offload), search.graphs.all_reduce
         timing, codec = best.parts.timing, {"compress": best.parts.codec or "none"}
         for every in self._rare(search):
-            for delay in sorted({min(timing.delay, every), -(-every * timing.delay // best.gap)}):
-                keys: dict[str, Any] = codec | _timing(min(timing.fragments, every), delay)
-                keys |= self._tuned(search, search.everyone, every, keys)[1]
-                self._add(search.composed(search.everyone, every, ALIKE, **keys))
+            fewest = self._tuned(search, graph, every, {})[0]
+            if search.floor * fewest > self._lowest(lambda it: it.baseline == ALIKE):
+                return
+            scaled = math.ceil(timing.delay * every / best.local_steps)
+            for delay in sorted({min(timing.delay, every), scaled}):
+                keys = codec | timing_keys(min(timing.fragments, every), delay)
+                self._add_tuned(search, graph, every, keys, ALIKE)
 
-    def _explore(self, search: Search) -> None:
-        for graph in search.every_graph:
-            if search.plain and graph.gossip.name in BASELINES and graph is not search.everyone:
-                self._add(search.composed(graph, 1, graph.gossip.name))
-            if not search.allows(graph):
-                continue
-            for every in self._gaps(search):
-                if search.floor * self._tuned(search, graph, every, {})[0] > _WITHIN * self._lowest:
-                    break  # Even free exchanges would not do, and rarer ones need more steps.
-                for keys in self._savings(search, graph, every):
-                    keys |= self._tuned(search, graph, every, keys)[1]
-                    self._add(search.composed(graph, every, **keys))
+    def _explore(self, search: Search, graph: Graph) -> None:
+        """Add those options that could be the best on a graph, and be listed."""
+        gossips = graph is not search.graphs.all_reduce
+        if gossips and graph.gossip.name in BASELINES and _as_baselines_run(search):
+            self._add(search.composed(graph, 1, graph.gossip.name))
+        for every in self._local_steps(search) if search.allows(graph) else ():
+            listed = _WITHIN * self._lowest(lambda it: it.baseline != ALONE)
+            to_beat = min(listed, self._lowest(lambda it: it.graph is graph and not it.baseline))
+            fewest = self._tuned(search, graph, every, {})[0]  # Codecs and delays only add steps.
+            if search.floor * fewest > to_beat:
+                return  # Even free exchanges would not do, and rarer ones need more steps.
+            for keys, cost in search.cheaper_exchanges(graph, every, _CODECS, to_beat / fewest):
+                if cost.fits:
+                    self._add_tuned(search, graph, every, keys)
 
-    def _savings(self, search: Search, graph: Graph, every: int) -> Iterator[dict[str, Any]]:
-        """Yield ever coarser codecs while they pay, each with the delays that hide its exchange."""
-        lowest, outer = math.inf, {"outer": "local"} if every > 1 else {}
-        for codec in _CODECS:
-            keys: dict[str, Any] = {"compress": codec}
-            waiting = search.cost(graph, every, **outer, **keys)
-            if _WORTHWHILE * (price := search.price(waiting)) >= lowest and waiting.fits:
-                continue
-            lowest = price
-            yield from () if search.by_clock else [dict(keys)]
-            for fragments in sorted({1, min(_FRAGMENTS, every)}):
-                # Each fragment waits for the latency, and for its share of the bytes.
-                whole = search.cost(graph, every, **outer, **keys, fragments=fragments)
-                steps = (1 / whole.compute_share - 1) * every / fragments
-                delay = min(math.ceil(_MARGIN * steps), max(1, every // 2))
-                delayed = keys | _timing(fragments, delay)
-                cost = search.cost(graph, every, **outer, **delayed)
-                if search.by_clock and cost.compute_share < 1 / _MARGIN:
-                    continue
-                if search.by_clock or _WORTHWHILE * search.price(cost) < price:
-                    price = search.price(cost) if cost.fits else price
-                    yield delayed
+    def _add_tuned(
+        self, search: Search, graph: Graph, every: int, keys: Keys, baseline: str | None = None
+    ) -> Option:
+        outer = self._tuned(search, graph, every, keys)[1]
+        self._add(option := search.composed(graph, every, baseline, **keys, **outer))
+        return option
 
-    def _tuned(
-        self, search: Search, graph: Graph, every: int, keys: dict[str, Any]
-    ) -> tuple[float, dict[str, Any]]:
+    def _tuned(self, search: Search, graph: Graph, every: int, keys: Keys) -> tuple[float, Keys]:
         """Return the fewest steps, and the keys of the outer step that takes them."""
+        reduces = graph is search.graphs.all_reduce
         coarse = isinstance(search.algorithm(graph, every, **keys).codec, OddLevels)
-        rules = ["mixed"] if graph is search.everyone else ["local"] + ["mixed"] * (not coarse)
-        most = _MOST_FED_BACK if coarse and graph is search.everyone else 1
-        found: dict[tuple[str, int], tuple[float, dict[str, Any]]] = {}
+        most = _MOST_FED_BACK if coarse and reduces else 1
+        found: list[tuple[float, Keys]] = []
 
         def steps(rule: str, index: int) -> tuple[float]:
             if not 0 <= index < len(_OUTER) or _OUTER[index][1] > most:
@@ -195,18 +176,16 @@ class LossSearch:
             outer = outer | {"outer_anneal": "true"} if every > 1 else {}
             parts = search.algorithm(graph, every, **keys, **outer)
             model = LossModel.of(graph.gossip, parts, search.machines.parameters)
-            found[rule, index] = self._steps(model), outer
-            return found[rule, index][:1]
+            found.append((self._steps(model), outer))
+            return found[-1][:1]
 
-        for rule in rules:
+        for rule in ["mixed"] if reduces else ["local"] if coarse else ["local", "mixed"]:
             local_search(_FIRST_OUTER, partial(steps, rule))
         # A job refuses an outer step that is unstable, which the loss hardly shows at its edge.
         return next(
             (steps, outer)
-            for steps, outer in sorted(found.values(), key=lambda it: it[0])
-            if outer.get("outer") != "mixed"
-            or graph is search.everyone
-            or not instability(search.algorithm(graph, every, **outer), graph.gossip)
+            for steps, outer in sorted(found, key=lambda it: it[0])
+            if not is_unstable(search.algorithm(graph, every, **keys, **outer), graph.gossip)
         )
 
     def _candidate(self, option: Option) -> Candidate:
@@ -222,9 +201,6 @@ class LossSearch:
         return replace(found, outlook=outlook)
 
 
-def _timing(fragments: int, delay: int) -> dict[str, int]:
-    return ({"fragments": fragments} if fragments > 1 else {}) | ({"delay": delay} if delay else {})
-
-
-def _whole(steps: float, period: int) -> float:
-    return float(period * math.ceil(steps / period - 1e-6))
+def _as_baselines_run(search: Search) -> bool:
+    """Return whether the sites run in step, and with all their state on the GPU."""
+    return not (search.machines.by_clock or search.machines.offload)

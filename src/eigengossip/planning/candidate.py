@@ -105,18 +105,19 @@ class Candidate:
 
         For a language model, ``gap_at`` is the rounds after which to estimate its loss.
         """
-        gap, haste = option.loss_gap(gap_at) if gap_at else _UNKNOWN, option.haste or 1
+        gap = option.loss.gap(gap_at, option.machines.links.n) if gap_at else _UNKNOWN
+        speedup = option.machines.speedup_of_fastest  # whose steps a job counts
         cost, gain, reached = option.cost, option.algorithm_gain, math.isfinite(rounds.value)
         return cls(
             name=option.name,
             topology=option.topology,
-            weights=option.weights,
+            weights=option.graph.weights,
             algorithm=option.definition.name,
-            local_steps=option.gap,
+            local_steps=option.local_steps,
             step_size=size,
             noise_gain=option.noise_gain,
-            seconds_per_round=cost.seconds / haste,
-            rounds_to_target=rounds.value * haste,
+            seconds_per_round=cost.seconds / speedup,
+            rounds_to_target=rounds.value * speedup,
             seconds_to_target=rounds.value * cost.seconds,
             seconds_to_target_stderr=rounds.error * cost.seconds if reached else math.nan,
             seeds=len(trials),

@@ -23,7 +23,7 @@ from eigengossip.spectral.estimate import Estimate, mean_of
 _PATIENCE = 10  # By default, a run is stopped after so many times the rounds of all-reduce.
 _SCREENED = 16  # the most options that are tried beside the baselines
 _STALE = 6  # of those in a row that bring no new leader, after which screening ends
-_FINAL_RUNS = 5  # entries
+_FINALISTS, _TIED = 5, 1.01  # entries, and the ratio of two prices that are the same
 _MARGIN = 1.4  # by which a prediction, or one seed, may overstate a price
 _total = attrgetter("total")
 
@@ -136,7 +136,7 @@ class Comparison:
 
     def _baselines(self, options: list[Option]) -> None:
         """Each DiLoCo has only the others to beat. Plain gossip goes all the way under SGD."""
-        for option in sorted(options, key=lambda it: it.price * math.sqrt(it.gap)):
+        for option in sorted(options, key=lambda it: it.price * math.sqrt(it.local_steps)):
             if option.baseline == DILOCO:
                 self._enter(option, min(map(_total, self._diloco), default=math.inf))
         for option in options:
@@ -146,14 +146,15 @@ class Comparison:
     def _screen(self, options: list[Option]) -> None:
         for option in sorted(options, key=lambda it: it.price * (1 + it.noise_gain)):
             # What SGD has needed says nothing of another optimiser.
-            if (option.parts.outer or option.parts.optimizer != SGD()) and not self._kin(option):
+            unlike_sgd = option.parts.outer or option.parts.optimizer != SGD()
+            if unlike_sgd and not self._similar(option):
                 self._enter(option, self._to_beat)
         leaders = deque([self.leader], maxlen=_STALE + 1)
         for _ in range(_SCREENED):
-            promises = {it: self._promise(it) for it in options if it not in self.tried}
-            if not promises or min(promises.values()) > _MARGIN * self._to_beat:
+            predicted = {it: self._predicted_price(it) for it in options if it not in self.tried}
+            if not predicted or min(predicted.values()) > _MARGIN * self._to_beat:
                 break
-            self._enter(min(promises, key=promises.__getitem__), self._to_beat)
+            self._enter(min(predicted, key=predicted.__getitem__), self._to_beat)
             leaders.append(self.leader)
             if leaders.count(self.leader) > _STALE:
                 break
@@ -161,7 +162,10 @@ class Comparison:
     def _finals(self, seeds: int) -> None:
         """Run the best entries, all-reduce and DiLoCo on fresh seeds, until the leader has been."""
         ranked = sorted(self.entries, key=_rank)
-        close = [it for it in ranked[:_FINAL_RUNS] if it.total <= _MARGIN * ranked[0].total]
+        # Rounds come in whole periods, so several entries may tie for the last place.
+        last = max(map(_total, ranked[:_FINALISTS]))
+        most = min(_TIED * last, _MARGIN * ranked[0].total)
+        close = [it for it in ranked[: 2 * _FINALISTS] if it.total <= most]
         diloco = sorted(self._diloco, key=_total)[:1]
         for entry in dict.fromkeys([*close, self.entries[0], *diloco]):
             self._final(entry, seeds)
@@ -193,7 +197,7 @@ class Comparison:
     def _spread(self, option: Option) -> float:
         return math.sqrt(option.disagreement(self.constants))
 
-    def _kin(self, option: Option) -> list[Entry]:
+    def _similar(self, option: Option) -> list[Entry]:
         """Return what has been tried with the same kind of step."""
         return [it for it in self.tried.values() if it.option.kind == option.kind]
 
@@ -201,9 +205,9 @@ class Comparison:
         alike = [
             it for it in self.entries[:1] if it.option.parts.optimizer == option.parts.optimizer
         ]
-        if kin := self._kin(option) or alike:
+        if similar := self._similar(option) or alike:
             spread = self._spread(option)
-            return min(kin, key=lambda it: abs(self._spread(it.option) - spread)).index
+            return min(similar, key=lambda it: abs(self._spread(it.option) - spread)).index
         grid = option.algorithm.step_sizes(self.runner.problem.step_sizes())
         return grid_index(grid[len(grid) // 2])
 
@@ -217,17 +221,17 @@ class Comparison:
         matched = np.clip(np.interp(level, levels[::-1], usual.rounds[::-1]), 1, usual.reached)
         return float(trial.rounds[-1] * usual.reached / matched)
 
-    def _promise(self, option: Option) -> float:
-        """Predict an option's price, hopefully: between known rounds, they grow geometrically."""
-        kin = self._kin(option) or self.tried.values()
-        known = sorted((self._spread(it.option), self._needed(it.first)) for it in kin)
+    def _predicted_price(self, option: Option) -> float:
+        """Return an optimistic price, from the rounds that similar options have needed."""
+        similar = self._similar(option) or self.tried.values()
+        known = sorted((self._spread(it.option), self._needed(it.first)) for it in similar)
         spreads, rounds = np.transpose([(0.0, self.entries[0].first.reached), *known])
         # An option needs no more rounds than one with more disagreement was seen to.
         rounds, spread = np.minimum.accumulate(rounds[::-1])[::-1], self._spread(option)
         needed = math.exp(np.interp(spread, spreads, np.log(rounds)))
         if spread > spreads[-1] > 0:  # Theory has them grow linearly.
             needed = rounds[0] + (rounds[-1] - rounds[0]) * spread / spreads[-1]
-        needed = option.gap * math.ceil(needed / option.gap)
+        needed = option.local_steps * math.ceil(needed / option.local_steps)
         return needed * option.price if needed <= self.most_rounds else math.inf
 
 

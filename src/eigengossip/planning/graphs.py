@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,14 +13,33 @@ from eigengossip.design.networks import adopted, plain, spanning_tree
 from eigengossip.gossip.building.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network, laplacian
+from eigengossip.gossip.topologies.graphs import complete
+from eigengossip.theory.analysis import Analysis, analyze
 from eigengossip.timing.rounds import Machines
 from eigengossip.timing.tcp import Messages
 
-METROPOLIS, RING, TREE = "Metropolis", "ring", "spanning tree"
+ALL_REDUCE, METROPOLIS, RING, TREE = "all-reduce", "Metropolis", "ring", "spanning tree"
 _DESIGNS, _APART = 5, 1.2  # the most, and the least ratio of their prices
-_ALIKE = 0.9  # of the dearest link's price, from which a link may go in its place
-_DROPPED = 0.02  # the share of the links that go before their prices are found anew
-_RING_SECONDS = 5.0
+_EXPENSIVE = 0.9  # of the highest price of a link, from which another may be dropped in its place
+_BATCH = 0.02  # the share of the links that are dropped before their prices are found anew
+_BRIDGE = 1e-7  # A link whose effective resistance is so near 1 holds the graph together.
+_RING_SECONDS, _RING_CHOICES = 5.0, 8  # to search for, and the links of a site that are tried first
+
+
+class Graph(NamedTuple):
+    """Gossip, the kind of its weights, and the analysis of one exchange on it.
+
+    The weights are ``metropolis``, ``equal``, ``optimal``, or a family's ``standard`` ones.
+    """
+
+    gossip: Gossip
+    weights: str
+    analysis: Analysis
+
+    @classmethod
+    def of(cls, gossip: Gossip, weights: str) -> "Graph":
+        """Analyse some gossip."""
+        return cls(gossip, weights, analyze(gossip))
 
 
 @dataclass(frozen=True)
@@ -32,13 +52,25 @@ class Graphs:
     routed: bool
 
     @cached_property
+    def all_reduce(self) -> Graph:
+        """The complete graph of an all-reduce."""
+        links = self.machines.links
+        network = replace(complete(links.n), names=links.network.names)
+        return Graph.of(plain(ALL_REDUCE, network), "equal")
+
+    @cached_property
+    def gossip(self) -> list[Graph]:
+        """All the other graphs to try."""
+        return list(self._gossip())
+
+    @cached_property
     def reachable(self) -> Network:
         """All pairs that have a route."""
         links = self.machines.links
         pairs = np.argwhere(np.triu(links.reachable, 1))
         return Network.from_links(links.n, pairs, links.network.names)
 
-    @property
+    @cached_property
     def allowed(self) -> Network:
         """The pairs that may gossip."""
         return self.reachable if self.routed else self.machines.links.network
@@ -46,46 +78,52 @@ class Graphs:
     @cached_property
     def ring_order(self) -> Indices:
         """The sites along the cheapest ring, for DDP. If none is found, they are as listed."""
-        ring = self._ring(self.reachable)
+        ring = self._ring_of_routes
         return np.arange(self.reachable.n) if ring is None else _along(ring)
 
-    def __iter__(self) -> Iterator[tuple[Gossip, str]]:
-        """Yield each gossip, and the kind of its weights."""
+    @cached_property
+    def _ring_of_routes(self) -> Indices | None:
+        return self._ring(self.reachable)
+
+    def _gossip(self) -> Iterator[Graph]:
         allowed, physical, n = self.allowed, self.machines.links.network, self.allowed.n
-        yield plain(METROPOLIS, physical), "metropolis"
+        yield Graph.of(plain(METROPOLIS, physical), "metropolis")
         if allowed.link_count > physical.link_count:
-            yield plain("all pairs", allowed), "metropolis"
-        yield plain(TREE, allowed, spanning_tree(allowed, self._alone(allowed))), "metropolis"
-        if (ring := self._ring(allowed)) is not None:
-            yield (both_ways := plain(RING, allowed, ring)), "metropolis"
-            yield _one_way(both_ways), "equal"
+            yield Graph.of(plain("all pairs", allowed), "metropolis")
+        tree = spanning_tree(allowed, self._alone(allowed))
+        yield Graph.of(plain(TREE, allowed, tree), "metropolis")
+        all_routes = allowed.link_count == self.reachable.link_count
+        if (ring := self._ring_of_routes if all_routes else self._ring(allowed)) is not None:
+            yield Graph.of(both_ways := plain(RING, allowed, ring), "metropolis")
+            yield Graph.of(_one_way(both_ways), "equal")
         for name, spec in {"one-peer exponential": "one-peer-exp", "Base-2": "base"}.items():
             if n > 2 and (gossip := adopted(topology(f"{spec}:{n}"), allowed)):
-                yield replace(gossip, name=name), "standard"
+                yield Graph.of(replace(gossip, name=name), "standard")
         for links in self._designs():
             found = design.weights(plain("", allowed, links), tolerance=1e-3)
             if found.status == "interrupted":
                 raise KeyboardInterrupt
-            yield replace(found.gossip, name=f"design of {len(links)} links"), "optimal"
+            yield Graph.of(replace(found.gossip, name=f"design of {len(links)} links"), "optimal")
 
     def _ring(self, network: Network) -> Indices | None:
+        """Return the cheapest ring of each site's few cheapest links, or else of all links."""
         from eigengossip.design.graphs.spanning import cheapest
 
-        if network.link_count not in self._rings:
-            n, prices, found = network.n, self._alone(network), None
-            if n > 2 and network.complete and np.ptp(prices) == 0:  # Any ring will do.
-                found = topology(f"ring:{n}").network.links
-            elif network.degrees().min() >= 2:
-                found = cheapest(n, network.links, prices, (2, 2), _RING_SECONDS)[0]
-            self._rings[network.link_count] = found
-        return self._rings[network.link_count]
-
-    @cached_property
-    def _rings(self) -> dict[int, Indices | None]:
-        return {}
+        n, links, prices = network.n, network.links, self._alone(network)
+        if n > 2 and network.complete and np.ptp(prices) == 0:  # Any ring will do.
+            return topology(f"ring:{n}").network.links
+        if network.degrees().min() < 2:
+            return None
+        table = np.full((n, n), np.inf)
+        table[tuple(_both_ways(links).T)] = np.tile(prices, 2)
+        cheap = prices <= np.sort(table)[:, :_RING_CHOICES].max(axis=1)[links].max(axis=1)
+        ring = cheapest(n, links[cheap], prices[cheap], (2, 2), _RING_SECONDS)[0]
+        if ring is None and not cheap.all():
+            ring = cheapest(n, links, prices, (2, 2), _RING_SECONDS)[0]
+        return ring
 
     def _alone(self, network: Network) -> Array:
-        """Return the price of each link if it were the only one, relative to the dearest."""
+        """Return the price of each link if it were the only one, relative to the highest."""
         links, ways = self.machines.links, _both_ways(network.links)
         paths = links.paths[ways @ [links.n, 1]]
         narrowest = np.minimum.reduceat(links.capacities[paths.indices], paths.indptr[:-1])
@@ -122,9 +160,9 @@ class Graphs:
         return [links for _, links in chosen]
 
     def _thinned(self) -> Iterator[tuple[float, Indices]]:
-        """Drop links down to a tree: of the dearest, always the one that mixing misses least.
+        """Drop links down to a tree: of the most expensive, those that mixing misses least.
 
-        That is the one whose loss adds least to the trace of the Laplacian's inverse.
+        Those are the ones whose loss adds least to the trace of the Laplacian's inverse.
         """
         n, links = self.allowed.n, self.allowed.links
         inverse = np.linalg.inv(laplacian(n, links, np.ones(len(links))).toarray() + 1 / n)
@@ -133,17 +171,28 @@ class Graphs:
             yield total, links
             if len(links) < n:
                 return
-            square = inverse @ inverse
-            for _ in range(max(1, int(_DROPPED * (len(links) - n)))):
-                slack = 1 - _across(inverse, links)  # which is 0 for a bridge
-                spare = slack > 1e-7
-                dear = np.flatnonzero(spare & (prices >= _ALIKE * prices[spare].max()))
-                k = dear[np.argmin(_across(square, links[dear]) / slack[dear])]
-                flow = (inverse[links[k, 0]] - inverse[links[k, 1]]) / np.sqrt(slack[k])
-                twice = inverse @ flow + flow @ flow / 2 * flow
-                square += np.outer(twice, flow) + np.outer(flow, twice)
-                inverse += np.outer(flow, flow)
-                links, prices = np.delete(links, k, 0), np.delete(prices, k)
+            slack = 1 - _across(inverse, links)  # which is 0 for a bridge
+            spare = np.flatnonzero(slack > _BRIDGE)
+            expensive = spare[prices[spare] >= _EXPENSIVE * prices[spare].max()]
+            missed = _across(inverse @ inverse, links[expensive]) / slack[expensive]
+            count = max(1, int(_BATCH * (len(links) - n)))
+            # A batch is picked from more links than it has, so that it can spread over the sites.
+            pool = expensive[np.argsort(missed, kind="stable")[: 4 * count - 3]]
+            links = np.delete(links, pool[_drop(inverse, links[pool], count)], 0)
+
+
+def _drop(inverse: Array, links: Indices, count: int) -> list[int]:
+    """Take up to so many links out of a Laplacian's inverse, each that of the least resistance."""
+    dropped: list[int] = []
+    while len(dropped) < count:
+        slack = 1 - _across(inverse, links)
+        slack[dropped] = 0
+        if slack[k := int(slack.argmax())] <= _BRIDGE:
+            break
+        flow = (inverse[links[k, 0]] - inverse[links[k, 1]]) / np.sqrt(slack[k])
+        inverse += np.outer(flow, flow)
+        dropped.append(k)
+    return dropped
 
 
 def _across(matrix: Array, links: Indices) -> Array:

@@ -16,17 +16,16 @@ from eigengossip.algorithms.presets import algorithm
 from eigengossip.algorithms.rules.choco import Choco
 from eigengossip.algorithms.rules.dsgd import DSGD
 from eigengossip.gossip.core import Gossip
-from eigengossip.planning.graphs import METROPOLIS, RING, TREE
+from eigengossip.planning.graphs import ALL_REDUCE, METROPOLIS, RING, TREE, Graph
 from eigengossip.problems.constants import Constants
 from eigengossip.spectral.estimate import Estimate
 from eigengossip.spectral.gains import with_local_steps
-from eigengossip.theory.analysis import Analysis
 from eigengossip.theory.loss.model import LossModel
 from eigengossip.theory.stability import affordable_gain
 from eigengossip.timing.costs import Cost
 from eigengossip.timing.rounds import Machines
 
-ALL_REDUCE, DDP, DILOCO, ALL_LINKS = "all-reduce", "DDP", "DiLoCo", "all links"
+DDP, DILOCO = "DDP", "DiLoCo"
 #: DiLoCo with the optimiser, the codec and the delay of a plan, and the best site on its own.
 ALIKE, ALONE = "DiLoCo with the same parts", "one site"
 #: What people use without a plan. The last four average the models at every step.
@@ -42,11 +41,8 @@ class Option:
 
     Attributes
     ----------
-    topology, weights
-        What the links are called, and their weights: ``metropolis``, ``equal``, ``optimal``, or
-        a family's ``standard`` ones.
-    analysis
-        Of one exchange.
+    gossip
+        The graph's, with the option's name and any local steps.
     price
         Of a step, in what the plan minimises: seconds or dollars.
     baseline
@@ -57,24 +53,33 @@ class Option:
         Why it cannot be run, if so. Sites that have no route are priced with a detour, to compare.
     site
         The one that trains alone, if any.
-    haste
-        If the sites exchange by the clock, how many times their mean speed the quickest has. All
-        else is then said of sites of that mean speed.
     """
 
-    name: str
-    topology: str
-    weights: str
+    graph: Graph
     gossip: Gossip
     algorithm: Algorithm
-    analysis: Analysis
     cost: Cost
     price: float
     baseline: str | None
     machines: Machines
     obstacle: str | None = None
     site: int | None = None
-    haste: float | None = None
+
+    @property
+    def name(self) -> str:
+        """What a plan calls it."""
+        return self.gossip.name
+
+    @property
+    def topology(self) -> str:
+        """What a plan calls its links."""
+        name = self.graph.gossip.name
+        return "all links" if name == METROPOLIS else name
+
+    @property
+    def haste(self) -> float:
+        """The machines' `speedup_of_fastest`."""
+        return self.machines.speedup_of_fastest
 
     @property
     def runnable(self) -> bool:
@@ -84,16 +89,16 @@ class Option:
     @property
     def definition(self) -> Algorithm:
         """The algorithm as real sites take it."""
-        if self.haste is None:
+        if not self.machines.by_clock:
             return self.algorithm
         seconds = np.format_float_positional(
-            self.gap * self.cost.seconds, 3, fractional=False, trim="-"
+            self.local_steps * self.cost.seconds, 3, fractional=False, trim="-"
         )
         return algorithm(self.algorithm, every=f"{seconds}s", delay=0)
 
     @property
-    def keys(self) -> dict[str, Any]:
-        """Those of its optimiser."""
+    def optimizer(self) -> dict[str, Any]:
+        """The keys of its optimiser."""
         return optimizer_of(self.algorithm)
 
     @cached_property
@@ -103,17 +108,13 @@ class Option:
             self.algorithm.gossip(self.gossip), self.parts, self.machines.parameters
         )
 
-    def loss_gap(self, rounds: int) -> Estimate:
-        """Return its gap to DDP on all sites, after so many steps of each."""
-        return self.loss.gap(rounds, self.machines.links.n)
-
     @property
     def parts(self) -> Composed:
         """The parts of its algorithm."""
         return Composed.of(self.algorithm)
 
     @property
-    def gap(self) -> int:
+    def local_steps(self) -> int:
         """The rounds from one exchange to the next."""
         return self.gossip.local_steps * self.parts.timing.every
 
@@ -128,8 +129,8 @@ class Option:
     @cached_property
     def noise_gain(self) -> float:
         """Q, averaged over the rounds between two exchanges."""
-        n = self.gossip.n
-        return with_local_steps(n * (self.analysis.noise_gain or 0), n - 1, self.gap) / n
+        n, gain = self.gossip.n, self.graph.analysis.noise_gain or 0
+        return with_local_steps(n * gain, n - 1, self.local_steps) / n
 
     @cached_property
     def algorithm_gain(self) -> Estimate | None:
@@ -139,13 +140,17 @@ class Option:
     @cached_property
     def drift_gain(self) -> float:
         """The most by which a steady pull of length 1 can part the nodes, in step sizes."""
-        if self.parts.rule.corrects_drift:
+        if (rule := self.parts.rule).corrects_drift:
             return 0.0
-        kept = math.sqrt(max(0, 1 - (self.analysis.spectral_gap or 0)))
-        kept = 1 - self._consensus_step * (1 - kept)
+        if isinstance(rule, Choco):
+            gamma = rule.consensus_step(_WIDTH)
+        else:
+            gamma = self.parts.consensus_step(self.gossip)
+        kept = math.sqrt(max(0, 1 - (self.graph.analysis.spectral_gap or 0)))
+        kept = 1 - gamma * (1 - kept)
         # Gossip that averages exactly within a period holds a pull for half of that, on average.
         exchanges = max(kept / (1 - kept), ((self.gossip.schedule.period or 1) - 1) / 2)
-        return (self.gap - 1) / 2 + self.gap * exchanges + self.parts.timing.delay
+        return (self.local_steps - 1) / 2 + self.local_steps * exchanges + self.parts.timing.delay
 
     def disagreement(self, constants: Constants) -> float:
         """Return theory's consensus error for a step size of 1: ``sigma^2 G + (zeta g)^2``."""
@@ -153,16 +158,6 @@ class Option:
         gain = None if isinstance(self.parts.optimizer, Momentum) else self.algorithm_gain
         noise = constants.noise**2 * (gain.value if gain else self.noise_gain)
         return noise + (constants.heterogeneity * self.drift_gain) ** 2
-
-    @property
-    def _consensus_step(self) -> float:
-        """The share of an exchange's correction that compression lets through."""
-        rule = self.parts.rule
-        return (
-            rule.consensus_step(_WIDTH)
-            if isinstance(rule, Choco)
-            else self.parts.consensus_step(self.gossip)
-        )
 
 
 def lossless_gain(parts: Composed, gossip: Gossip) -> Estimate | None:

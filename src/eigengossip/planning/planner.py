@@ -14,13 +14,13 @@ from eigengossip.algorithms.presets import Algorithms, algorithms, one_algorithm
 from eigengossip.algorithms.rules.dsgd import Baseline
 from eigengossip.core.limits import MAX_SEED, choice, number, require_memory, whole
 from eigengossip.gossip.building.build import Topology
-from eigengossip.io.display import duration, volume
+from eigengossip.io.display import duration
 from eigengossip.planning import bases, sampling
 from eigengossip.planning.candidate import Candidate
 from eigengossip.planning.comparison import Comparison
 from eigengossip.planning.options import optimizer_of
 from eigengossip.planning.result import LARGE, Plan
-from eigengossip.planning.search import Search
+from eigengossip.planning.search import Keys, Search
 from eigengossip.planning.trials import Target, TrialRunner
 from eigengossip.problems.constants import Constants
 from eigengossip.problems.linear import logistic
@@ -35,7 +35,6 @@ LOCAL_STEPS["theory"] = LOCAL_STEPS["simulation"]
 MOMENTA = {"costs": (0.7,), "simulation": (None, 0.9, 0.5), "theory": (None,)}
 _USUAL_PARAMETERS, _USUAL_COMPUTE, _LARGE_COMPUTE = 10**6, 0.01, 1.0
 _LEAST_COMPUTE = 1e-9
-_CPU_RATE = 5e10  # bytes a second, which every GPU exceeds
 
 
 def plan(
@@ -144,15 +143,21 @@ def plan(
     most = None if max_rounds is None else whole("max_rounds", max_rounds, 1, 10**9)
     seeds = whole("seeds", (8 if cheap else 3) if seeds is None else seeds, 1, 1000)
     batch_size = whole("batch_size", 16 if batch_size is None else batch_size)
-    seed, itemsize = whole("seed", seed, 0, MAX_SEED), layout.itemsize if layout else 4
-    size = parameters, itemsize
-    machines, own_size = _machines(links, data, batch_size, *size, compute, transport, notes)
+    seed = whole("seed", seed, 0, MAX_SEED)
+    own_size, own_time = _own_size_and_time(data, links.n, batch_size, parameters)
+    time = f"{own_time}s" if compute is None else compute
+    machines = machines_of(links, parameters or own_size, time, transport)
+    machines = replace(machines, itemsize=layout.itemsize if layout else 4, survive=survive)
+    notes += _on_machines(machines, data, sized=bool(parameters), timed=compute is not None)
     if basis == "costs":  # The steps of a delay are counted in this time.
         machines = replace(machines, compute=max(machines.compute, _LEAST_COMPUTE))
     if data and not layout and machines.parameters == own_size:
         layout = getattr(data, "layout", None)
-    machines = replace(machines, layout=layout or Layout(), itemsize=itemsize, survive=survive)
-    searches = _searches(machines, basis, data, algorithm, optimizer, local_steps, minimize, routed)
+    machines = replace(machines, layout=layout or Layout())
+    steps, methods = _local_steps(local_steps, basis), _algorithms(algorithm)
+    search = Search(machines, {}, steps, MOMENTA[basis], methods, routed, _dollars(minimize, links))
+    optimizers = _optimizers(optimizer, methods, basis, data)
+    searches = [replace(search, optimizer=keys) for keys in optimizers]
 
     with threadpool_limits(1, "blas"):
         if data:
@@ -164,7 +169,6 @@ def plan(
             found = bases.by_theory(searches[0], problem, target, rounds)
         else:
             found = bases.by_costs(searches, rounds)
-            notes += _on_losses(found, searches, rounds)
     assert found.target
     return Plan(
         candidates=tuple(found.candidates),
@@ -180,11 +184,11 @@ def plan(
         parameters=machines.parameters,
         compute_seconds=machines.compute,
         workload=_described(data, batch_size),
-        notes=(*notes, *found.notes, *_advice(found.candidates[0], found.search)),
+        notes=(*notes, *found.notes, *_advice(found.candidates[0], search)),
         stand_in=bool(data) and (problem is None or machines.parameters != own_size),
-        minimize="dollars" if found.search.dollars else "time",
+        minimize="dollars" if search.dollars else "time",
         transport=machines.transport,
-        ring=tuple(found.search.graphs.ring_order.tolist()),
+        ring=tuple(search.graphs.ring_order.tolist()),
         status=found.timer.status,
     )
 
@@ -201,40 +205,33 @@ def _basis(problem: object, simulate: bool | None, asked: bool, parameters: int 
     return "simulation" if (not large if simulate is None else simulate) else "costs"
 
 
-def _searches(
-    machines: Machines,
-    basis: str,
-    problem: Problem | None,
-    algorithm: Algorithms | None,
-    optimizer: str | Iterable[str] | None,
-    local_steps: int | Iterable[int] | None,
-    minimize: str,
-    routed: bool,
-) -> list[Search]:
-    """Return a search for each optimiser."""
-    steps = LOCAL_STEPS[basis] if local_steps is None else local_steps
+def _local_steps(given: int | Iterable[int] | None, basis: str) -> list[int]:
+    steps = LOCAL_STEPS[basis] if given is None else given
     listed = steps if isinstance(steps, Iterable) else [steps]
-    gaps = sorted({whole("local_steps", every, 1, 10**6) for every in listed}) or [1]
-    methods = [] if algorithm is None else algorithms(algorithm)
+    return sorted({whole("local_steps", every, 1, 10**6) for every in listed}) or [1]
+
+
+def _algorithms(given: Algorithms | None) -> list[Algorithm]:
+    methods = [] if given is None else algorithms(given)
     if any(isinstance(Composed.of(method).rule, Baseline) for method in methods):
         raise ValueError("A plan always tries all-reduce and local SGD; name gossip algorithms.")
-    dollars, links = choice("objective", minimize, ("time", "dollars")) == "dollars", machines.links
+    return methods
+
+
+def _dollars(minimize: str, links: Links) -> bool:
+    dollars = choice("objective", minimize, ("time", "dollars")) == "dollars"
     if dollars and not (links.prices.any() or links.hourly):
         raise ValueError(
             "To minimise dollars, give the price of egress (--egress) or of the sites' hours "
             "(--site-table)."
         )
-    search = Search(machines, {}, gaps, MOMENTA[basis], methods, routed, dollars)
-    keys = list(map(optimizer_of, _optimizers(optimizer, methods, basis, problem)))
-    if optimizer is not None and len(keys) > 1 and basis == "theory":
-        raise ValueError("Theory cannot choose between optimisers; name one.")
-    return [replace(search, optimizer=it) for k, it in enumerate(keys) if it not in keys[:k]]
+    return dollars
 
 
 def _optimizers(
     given: str | Iterable[str] | None, methods: list[Algorithm], basis: str, problem: Problem | None
-) -> list[Algorithm]:
-    """Return an algorithm with each optimiser."""
+) -> list[Keys]:
+    """Return the keys of each optimiser to try."""
     if given is not None and methods:
         raise ValueError("An algorithm has its own optimiser; write it as in dsgd,optimizer=adamw.")
     if given is None and basis == "costs":
@@ -243,7 +240,11 @@ def _optimizers(
         text = problem and "context" in problem.settings()
         given = "adamw" if text else "sgd,adamw" if problem and not problem.side_by_side else "sgd"
     names = given.split(",") if isinstance(given, str) else list(given) or ["sgd"]
-    return methods or [one_algorithm(f"dsgd,optimizer={name}") for name in names]
+    if len(names) > 1 and basis == "theory":
+        raise ValueError("Theory cannot choose between optimisers; name one.")
+    methods = methods or [one_algorithm(f"dsgd,optimizer={name}") for name in names]
+    found = list(map(optimizer_of, methods))
+    return [keys for k, keys in enumerate(found) if keys not in found[:k]]
 
 
 def _target(loss: float | None, accuracy: float | None, problem: Problem | None) -> Target:
@@ -258,37 +259,31 @@ def _target(loss: float | None, accuracy: float | None, problem: Problem | None)
     return Target("test_accuracy", number("target_accuracy", accuracy, positive=True, most=1))
 
 
-def _machines(
-    links: Links,
-    problem: Problem | None,
-    batch_size: int,
-    parameters: int | None,
-    itemsize: int,
-    compute: float | str | None,
-    transport: str,
-    notes: list[str],
-) -> tuple[Machines, int]:
-    """Return the machines, and the size of the problem's own model."""
-    size, time, how = _USUAL_PARAMETERS, _USUAL_COMPUTE, ("assumed", "assumed")
-    if (parameters or 0) >= LARGE:
-        time = _LARGE_COMPUTE
-    if problem:
-        job = f"Simulating {links.n} nodes with a batch size of {batch_size:,}"
-        require_memory(48 * sum(problem.footprint(links.n, batch_size)), job, "use a smaller model")
-        size, time = sampling.size_and_pace(problem, batch_size)
-        how = "the model's own", "timed on this machine"
-    time_given = f"{time}s" if compute is None else compute
-    machines = machines_of(links, parameters or size, time_given, transport)
-    of_size = "" if parameters else f" ({how[0]}; --parameters)"
-    of_time = "" if compute is not None else f" ({how[1]}; --compute)"
-    notes.append(
-        f"A model is {machines.parameters:,} numbers of {8 * itemsize} bits{of_size}, and a "
-        f"minibatch takes a node {duration(machines.compute)}{of_time}."
+def _own_size_and_time(
+    problem: Problem | None, nodes: int, batch_size: int, parameters: int | None
+) -> tuple[int, float]:
+    """Return the parameters and the seconds of a step: those of the problem, or usual ones."""
+    if not problem:
+        return _USUAL_PARAMETERS, _LARGE_COMPUTE if (parameters or 0) >= LARGE else _USUAL_COMPUTE
+    job = f"Simulating {nodes} nodes with a batch size of {batch_size:,}"
+    require_memory(48 * sum(problem.footprint(nodes, batch_size)), job, "use a smaller model")
+    return sampling.size_and_pace(problem, batch_size)
+
+
+def _on_machines(
+    machines: Machines, problem: Problem | None, *, sized: bool, timed: bool
+) -> Iterator[str]:
+    """Say what is taken for the model and the sites, and which of that the user did not give."""
+    how = ("the model's own", "timed on this machine") if problem else ("assumed", "assumed")
+    of_size = "" if sized else f" ({how[0]}; --parameters)"
+    of_time = "" if timed else f" ({how[1]}; --compute)"
+    yield (
+        f"A model is {machines.parameters:,} numbers of {8 * machines.itemsize} bits{of_size}, "
+        f"and a minibatch takes a node {duration(machines.compute)}{of_time}."
     )
-    if machines.transport == "sites" and not all(site.congestion for site in links.sites):
+    if machines.transport == "sites" and not all(site.congestion for site in machines.links.sites):
         device = "a GPU" if machines.has_gpus else "one CPU core"
-        notes.append(f"Sites are taken to use TCP BBR and to compress on {device}; probe tells.")
-    return machines, size
+        yield f"Sites are taken to use TCP BBR and to compress on {device}; probe tells."
 
 
 def _usual_rounds(parameters: int, notes: list[str]) -> int:
@@ -299,36 +294,11 @@ def _usual_rounds(parameters: int, notes: list[str]) -> int:
     return rounds
 
 
-def _on_losses(found: bases.Ranking, searches: list[Search], rounds: int) -> Iterator[str]:
-    """Say what a plan that has trained nothing rests on."""
-    best, machines = found.candidates[0], found.search.machines
-    yield "Nothing was trained: losses are estimates for a language model that starts from scratch."
-    if beyond := best.option.loss.extrapolated(rounds):
-        yield f"They are an extrapolation, as no run with {' or '.join(beyond)} was measured here."
-    if not machines.has_gpus:
-        return
-    if not any(site.gpu_memory for site in machines.links.sites):
-        size = volume(best.memory_bytes)
-        yield f"Each GPU is assumed to hold {size} and the activations; --gpu-memory checks that."
-    sites = machines.links.sites
-    if slow := [it.name for it in sites if (it.memory_rate or math.inf) < _CPU_RATE]:
-        gpus = tuple(replace(it, memory_rate=None) if it.name in slow else it for it in sites)
-        quick = replace(machines, links=replace(machines.links, sites=gpus))
-        on_gpus = [replace(it, machines=quick) for it in searches]
-        other = bases.by_costs(on_gpus, rounds).candidates[0]
-        if other.name != best.name or best.seconds_to_target > 1.05 * other.seconds_to_target:
-            yield (
-                f"The memory_rate of {slow[0]} is that of a CPU, and decides this plan. At a GPU's "
-                f"rate, it would be {other.name}, in {duration(other.seconds_to_target)}; "
-                "probe with --device cuda."
-            )
-
-
 def _advice(best: Candidate, search: Search) -> Iterator[str]:
     links, speeds = search.machines.links, search.machines.computing()
     if not search.routed and search.graphs.reachable.link_count > links.network.link_count:
         yield "All-reduce may join nodes that have no link; --routed lets gossip do so too."
-    if best.local_steps == (most := search.gaps[-1]) > 1:
+    if best.local_steps == (most := search.local_steps[-1]) > 1:
         yield (
             "The best candidate takes the most local steps tried; "
             f"--local-steps {most},{4 * most} tries more."

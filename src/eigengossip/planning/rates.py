@@ -10,7 +10,8 @@ import numpy as np
 
 from eigengossip.core.arrays import Array
 from eigengossip.planning.candidate import Candidate
-from eigengossip.planning.options import ALL_REDUCE, Option
+from eigengossip.planning.graphs import ALL_REDUCE
+from eigengossip.planning.options import Option
 from eigengossip.problems.constants import Constants
 from eigengossip.spectral.estimate import Estimate
 
@@ -37,7 +38,7 @@ def shortlist(options: list[Option], constants: Constants, target: float) -> lis
     ranked = sorted(options, key=lambda it: (not it.runnable, found[it][1] * it.price))
     if math.isinf(found[ranked[0]][1]):
         raise ValueError(f"No step size reaches a loss of {target:g}; set an easier target.")
-    local = [each for each in ranked if each.topology == ALL_REDUCE and each.gap > 1]
+    local = [each for each in ranked if each.topology == ALL_REDUCE and each.local_steps > 1]
     kept = [*ranked[:_LISTED], *local[:1]]
     return [
         Candidate.of(each, found[each][0], Estimate(found[each][1], math.nan))
@@ -49,7 +50,7 @@ def shortlist(options: list[Option], constants: Constants, target: float) -> lis
 def _best(option: Option, constants: Constants, target: float) -> tuple[float, float]:
     """Return the best step size, and its rounds."""
     sizes, floors = _floors(option, constants)
-    progress, every = sizes * (target - floors), option.gap
+    progress, every = sizes * (target - floors), option.local_steps
     size, rounds = math.nan, math.inf
     if progress[best := progress.argmax()] > 0:
         size = float(f"{sizes[best]:.2g}")

@@ -20,9 +20,9 @@ from eigengossip.simulation.sweeps.pool import default_threads
 
 _MANTISSAS = 1, 2, 5
 _GROWTH = 1.12  # of the rounds between two evaluations of a run
-_FIRST_LOOK = 0.3  # of all-reduce's rounds, up to which the gaps between looks double
+_EARLY = 0.3  # of all-reduce's rounds, up to which the rounds between two evaluations double
 _MOST_TRIES = 12
-_HOPELESS = 100  # times the loss at the start, from which a run cannot be the best
+_DIVERGED = 100  # times the loss at the start, from which a run cannot be the best
 
 
 class Target(NamedTuple):
@@ -62,7 +62,7 @@ def grid_index(size: float) -> int:
 
 
 def local_search(start: int, score: Callable[[int], tuple[float, ...]]) -> int:
-    """Return an index whose score is below its neighbours'. Where all is endless, it goes down."""
+    """Return an index whose score is below its neighbours'. From infinite scores, it goes down."""
     best, scores = start, {start: score(start)}
     for direction in (-1, 1):
         for _ in range(_MOST_TRIES):
@@ -99,11 +99,11 @@ class TrialRunner:
         consecutive evaluations, so that a lucky dip does not count. The rounds to it are
         interpolated, and then rounded up to such a moment.
         """
-        every, progress = option.gap, loop.Progress()
+        every, progress = option.local_steps, loop.Progress()
         recipe = Recipe(
             gossip=option.algorithm.gossip(option.gossip),
             step_size=step_size(index),
-            rounds=math.ceil(1.5 * most) + 3 * every + 4,  # which no look goes past
+            rounds=math.ceil(1.5 * most) + 3 * every + 4,  # which no evaluation goes past
             algorithm=option.algorithm,
             weight_decay=weight_decay_of(option.algorithm),
             seed=seed,
@@ -117,20 +117,20 @@ class TrialRunner:
             yield 0
             while held < 2 and (held or progress.rounds < most):
                 done = progress.rounds
-                wanted = max(_GROWTH * done, min(_FIRST_LOOK * self.rounds, 2 * done + 4))
+                wanted = max(_GROWTH * done, min(_EARLY * self.rounds, 2 * done + 4))
                 wanted = wanted if held else min(wanted, most)
                 yield max(done + every, every * round(wanted / every))
 
         def sound(metrics: Metrics) -> bool:
             nonlocal held
             value = getattr(metrics, self.target.metric)
-            fine = abs(value) < _HOPELESS * (1 + abs(values[0] if values else value))
+            fine = abs(value) < _DIVERGED * (1 + abs(values[0] if values else value))
             values.append(value if fine else self.sign * math.inf)
             there = progress.rounds and self.sign * (values[-1] - self.target.value) <= 0
             held = held + 1 if there else 0
             return fine
 
-        loop.train(engine, progress, stops(), sound, measure=partial(self._look, task, engine))
+        loop.train(engine, progress, stops(), sound, measure=partial(self._evaluate, task, engine))
         rounds = list(progress.points)
         reached = math.inf
         if held == 2:
@@ -139,7 +139,7 @@ class TrialRunner:
             reached = every * max(1, math.ceil(crossing / every))
         return Trial(np.array(rounds), np.array(values), reached)
 
-    def _look(self, task: Any, engine: Engine) -> Metrics:
+    def _evaluate(self, task: Any, engine: Engine) -> Metrics:
         if not isinstance(task, QuickEvaluation):
             return engine.evaluate()
         metric = self.target.metric

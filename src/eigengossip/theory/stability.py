@@ -1,4 +1,4 @@
-"""What an algorithm's noise gain decides: its outer rule, its largest outer rate, and a warning."""
+"""Whether an algorithm is stable on some gossip, and under which outer rule and outer rate."""
 
 import math
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.parts.blocks import OddLevels
+from eigengossip.algorithms.parts.timing import Timing
 from eigengossip.algorithms.rules.dsgd import DSGD
 from eigengossip.gossip.core import Gossip
 from eigengossip.spectral.estimate import Estimate
@@ -48,10 +49,11 @@ def max_outer_lr(parts: Composed, gossip: Gossip) -> float | None:
     """Return the outer rate below which the gain is finite, or None if that is not known."""
     if not (parts.outer and gossip.connected and gossip.n > 1):
         return None
+    parts, gossip = _untimed(as_analysed(parts), gossip)
     test = stability_test(gossip)
 
     def stable(lr: float) -> bool | None:
-        response = Response.of(_with_outer(as_analysed(parts), lr=lr), gossip)
+        response = Response.of(_with_outer(parts, lr=lr), gossip)
         return test(response) if response else None
 
     low, high = 1e-6, _ANY_RATE
@@ -65,20 +67,24 @@ def max_outer_lr(parts: Composed, gossip: Gossip) -> float | None:
     return float(f"{low:.6g}")
 
 
-def instability(algorithm: Algorithm, gossip: Gossip, gain: float | None = None) -> str | None:
-    """Say so if an algorithm drives the nodes apart where plain gossip would not.
+def is_unstable(algorithm: Algorithm, gossip: Gossip, gain: float | None = None) -> bool:
+    """Return whether an algorithm diverges where plain gossip would not. Jobs refuse those.
 
     Unless the ``gain`` is given, this is kept quick, and misses most of what a codec causes.
     """
     parts = as_analysed(Composed.of(algorithm))
     if parts.is_dsgd or not gossip.connected:
-        return None
+        return False
     if gain is None:
-        gain = _quick_gain(replace(parts, codec=None), gossip, _QUICK_STEPS if parts.outer else 0)
-        suspect = isinstance(parts.codec, OddLevels) and parts.outer and parts.outer.rule == "mixed"
-        gain = _quick_gain(parts, gossip) if parts.codec and (gain == math.inf or suspect) else gain
-    if gain != math.inf or _quick_gain(Composed(DSGD()), gossip) == math.inf:
+        gain = _gain_for_stability(*_untimed(parts, gossip))
+    return gain == math.inf and _quick_gain(Composed(DSGD()), gossip) != math.inf
+
+
+def instability(algorithm: Algorithm, gossip: Gossip, gain: float | None = None) -> str | None:
+    """Say so if an algorithm `is_unstable`, and what to do instead."""
+    if not is_unstable(algorithm, gossip, gain):
         return None
+    parts = Composed.of(algorithm)
     cure = "use other gossip, or another algorithm"
     if parts.outer and parts.outer.rule == "mixed":
         limit = max_outer_lr(parts, gossip)
@@ -91,6 +97,27 @@ def instability(algorithm: Algorithm, gossip: Gossip, gain: float | None = None)
         f"{algorithm.name} is unstable on {gossip.name}: noise drives the nodes ever further "
         f"apart, however small the step size; {cure}."
     )
+
+
+def _is_plain(parts: Composed) -> bool:
+    return parts.built_in and isinstance(parts.rule, DSGD)
+
+
+def _untimed(parts: Composed, gossip: Gossip) -> tuple[Composed, Gossip]:
+    """Exchange in every step, if that is as stable: under D-SGD, local steps only add noise."""
+    if not _is_plain(parts):
+        return parts, gossip
+    return replace(parts, timing=Timing()), replace(gossip, local_steps=1)
+
+
+def _gain_for_stability(parts: Composed, gossip: Gossip) -> float:
+    """Return a number that is infinite if the gain is quickly seen to be."""
+    mixed = parts.outer and parts.outer.rule == "mixed"
+    if _is_plain(parts) and not mixed:  # The nodes' differences then enter only the gossip.
+        return math.nan
+    gain = _quick_gain(replace(parts, codec=None), gossip, _QUICK_STEPS if parts.outer else 0)
+    suspect = mixed and isinstance(parts.codec, OddLevels) and not parts.reduces
+    return _quick_gain(parts, gossip) if parts.codec and (gain == math.inf or suspect) else gain
 
 
 def _with_outer(parts: Composed, **changes: Any) -> Composed:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import cycle, islice
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,9 @@ class Machines:
         The bytes of one parameter.
     survive, offload
         As for `GossipOptimizer`.
+    by_clock
+        Whether ``every`` is a time, so that no site waits for a slower one. All sites are then
+        taken to have their mean speed.
     """
 
     links: Links
@@ -57,6 +61,7 @@ class Machines:
     itemsize: int = 4
     survive: bool = False
     offload: bool = False
+    by_clock: bool = False
     _known: dict[Any, Messages | None] = field(default_factory=dict, init=False, compare=False)
 
     @property
@@ -64,16 +69,24 @@ class Machines:
         """Whether the model is so large that it is taken to train on GPUs."""
         return self.parameters >= GPU_PARAMETERS
 
+    @property
+    def speedup_of_fastest(self) -> float:
+        """The steps that the fastest site takes for each step at the modelled pace."""
+        speeds = [site.speed for site in self.links.sites]
+        return max(speeds) / fmean(speeds) if self.by_clock else 1.0
+
     def computing(self, algorithm: Algorithm | None = None) -> Array:
         """Return each site's seconds for one gradient, and for Muon's products if there are any."""
         speeds, ranks = np.transpose([(site.speed, site.ranks) for site in self.links.sites])
+        if self.by_clock:
+            speeds = np.full_like(speeds, speeds.mean())
         if not (algorithm and isinstance(Composed.of(algorithm).optimizer, Muon)):
             return self.compute / speeds
         flops = ranks * (_GPU_FLOPS if self.has_gpus else _CORE_FLOPS)
         return (self.compute + _MUON_FLOPS * self.parameters ** (4 / 3) / flops) / speeds
 
     @cached_property
-    def passing(self) -> Array:
+    def seconds_a_pass(self) -> Array:
         """Each site's seconds for one elementwise pass over the model."""
         usual = _GPU_RATE if self.has_gpus else _CORE_RATE
         return 4 * self.parameters / np.array([it.memory_rate or usual for it in self.links.sites])
@@ -160,12 +173,15 @@ class Machines:
         """Yield the time at each node, whenever all fragments have had one more exchange."""
         n, timing, computing = traffic.gossip.n, traffic.timing, self.computing(parts)
         numbers = self.parameters / timing.fragments / (n if traffic.reduces else 1)
-        before, each = (count * self.passing / timing.fragments for count in passes(parts))
-        copy = self.passing / timing.fragments * bool(timing.delay)  # to start it, and to add it
+        one_pass = self.seconds_a_pass / timing.fragments
+        before, each = (count * one_pass for count in passes(parts))
+        copy = one_pass * bool(timing.delay)  # to start it, and to add it
         if self.offload:  # The state goes to the GPU and back.
             before = before + 8 * self.parameters * _OFFLOADED / _BUS_RATE / timing.fragments
         count = len(chunks(slice(0, self.parameters // timing.fragments), self.parameters))
         most = window(self.parameters, 4 * parts.copies_under_way(traffic.gossip))
+        # Sites whose neighbours stay the same send without waiting to hear of an inbox.
+        eager = self.transport == "sites" and traffic.gossip.schedule.period == 1
 
         @lru_cache(traffic.gossip.schedule.period or 1)
         def step_of(turn: int, size: float) -> tuple[Messages, Array, Array] | None:
@@ -173,16 +189,13 @@ class Machines:
                 return None
             heard = 1 if traffic.reduces else np.bincount(messages.receivers, minlength=n)
             # A chunk waits for the one that is a window ahead of it, and perhaps for its inbox.
-            waits = (count / most - 1) * (messages.latencies if early else messages.round_trips)
+            waits = (count / most - 1) * (messages.latencies if eager else messages.round_trips)
             return messages, np.maximum(messages.durations(size, interval), waits), each * heard
 
         clock = free = np.zeros(n)  # the time, and when each node's uplink has sent all
         now, t = -1, -1  # the last round that is done, and the last that had an exchange
         due = deque[tuple[int, Array, Array | float]]()  # a round, its wait, and the work after it
         ends = deque([clock], maxlen=traffic.inboxes(numbers * max(sizes.cycle)))
-
-        # Sites whose neighbours stay the same send without waiting to hear of an inbox.
-        early = math.inf if self.transport == "sites" and traffic.gossip.schedule.period == 1 else 0
 
         def reach(stop: int) -> None:
             nonlocal clock, now
@@ -201,11 +214,12 @@ class Machines:
                     continue
                 (messages, durations, work), clock = step, clock + copy
                 ready = np.maximum(clock + before / count, free)
-                free, done = messages.finish(durations, ready, ends[0] - early)
+                free, done = messages.finish(durations, ready, None if eager else ends[0])
                 if traffic.reduces:  # Each node hands out the slice that it has averaged.
-                    free, done = messages.finish(durations, done, ready - early)
+                    free, done = messages.finish(durations, done, None if eager else ready)
                 for _ in range(traffic.gossip.steps.count - 1):
-                    free, done = messages.finish(durations, done + work, done + work - early)
+                    ready = done + work
+                    free, done = messages.finish(durations, ready, None if eager else ready)
                 if count > 1:  # Chunks are worked on while others travel, and training goes on.
                     done = np.maximum(done + work / count, clock + before + work)
                     due.append((t + timing.delay, done, copy))

@@ -13,7 +13,7 @@ from scipy.sparse.csgraph import dijkstra
 
 from eigengossip.core.arrays import Array, Indices, Sparse
 from eigengossip.core.striping import RELAYS
-from eigengossip.design.networks import link_name, positions
+from eigengossip.design.networks import link_name
 from eigengossip.gossip.network import Network
 from eigengossip.io.tables import folded
 from eigengossip.timing.sites import Site
@@ -163,19 +163,18 @@ class Links:
 
     @cached_property
     def _routes(self) -> tuple[Array, Sparse]:
-        n, network = self.n, self.network
-        tails, heads = ways_of(network)
+        n, (tails, heads) = self.n, ways_of(self.network)
         table = sparse.csr_array((self.way_delays + 1e-15, (tails, heads)), (n, n))
         before = dijkstra(table, return_predecessors=True)[1].astype(np.int64)
         # A pair with a link of its own uses it, even if a detour would be quicker.
-        last = before.copy()
-        last[tails, heads] = tails
+        last, ways = before.copy(), np.zeros((n, n), np.int64)
+        last[tails, heads], ways[tails, heads] = tails, np.arange(len(tails))
         source, at = np.nonzero(~np.eye(n, dtype=bool))
         pair, choices, rows, columns = n * source + at, last, [], []
         while len(pair):
             tail, choices = choices[source, at], before
             rows.append(pair)
-            columns.append(2 * positions(network, np.column_stack([tail, at])) + (tail > at))
+            columns.append(ways[tail, at])
             source, at, pair = (values[tail != source] for values in (source, tail, pair))
         places = np.concatenate(rows), np.concatenate(columns)
         paths = sparse.csr_array((np.ones(len(places[0])), places), (n * n, len(tails)))

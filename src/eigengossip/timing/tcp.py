@@ -139,10 +139,15 @@ class Messages:
         waits = np.ceil(size / (_RING_WINDOW * min(np.ceil(buckets), _RING_THREADS))) - 1
         return size * self.seconds_a_byte + waits * self.round_trips + self.setup
 
-    def finish(self, durations: Array, ready: Array, opened: Array) -> tuple[Array, Array]:
-        """Return when each node has sent all, and is done. Senders wait to hear of inboxes."""
-        heard = opened[self.receivers] + self.round_trips - self.latencies
-        gone = np.maximum(ready[self.senders], heard) + durations
+    def finish(self, durations: Array, ready: Array, opened: Array | None) -> tuple[Array, Array]:
+        """Return when each node has sent all, and is done.
+
+        Given when the receivers have ``opened`` their inboxes, the senders wait to hear of that.
+        """
+        gone = ready[self.senders]
+        if opened is not None:
+            gone = np.maximum(gone, opened[self.receivers] + self.round_trips - self.latencies)
+        gone += durations
         sent = ready.copy()
         np.maximum.at(sent, self.senders, gone)
         done = sent.copy()

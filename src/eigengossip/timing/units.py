@@ -36,19 +36,10 @@ def bits_a_second(name: str, given: float | str) -> float:
     (100000000.0, 8000000000.0)
     """
     amount, unit = _split(name, given, "100Mbit")
-    if (size := rate_unit(unit)) is None:
-        raise ValueError(f"The {name} {given!r} needs a unit, as in 100Mbit, 1Gbit/s or 12MB/s.")
-    return number(name, amount, positive=True, most=1e18) * size
-
-
-def rate_unit(unit: str) -> float | None:
-    """Return the bits a second in a unit, or None if it is no unit of rate."""
     known = unit_of(unit)
-    return (
-        known.size
-        if known and known.kind in ("rate", "size") and unit.lower() not in tuple("kmgt")
-        else None
-    )
+    if not known or known.kind not in ("rate", "size") or unit.lower() in tuple("kmgt"):
+        raise ValueError(f"The {name} {given!r} needs a unit, as in 100Mbit, 1Gbit/s or 12MB/s.")
+    return number(name, amount, positive=True, most=1e18) * known.size
 
 
 def rate(value: float) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from eigengossip.spectral.estimate import Estimate
 from eigengossip.theory.loss import formula
 from eigengossip.theory.loss.formula import PARAMETERS, ROUNDS, Dynamics
 from eigengossip.theory.loss.quadratic import FLAT, SHARP, Quadratic
-from eigengossip.theory.stability import instability, resolved
+from eigengossip.theory.stability import is_unstable, resolved
 
 MAX_NODES = 100_000
 _LONGEST = 1000  # times a job's rounds, beyond which a loss counts as out of reach
@@ -86,7 +86,7 @@ def loss_gap(
     method = one_algorithm(algorithm)
     accepted = method.gossip(topology(gossip))
     whole("For a loss gap, the number of nodes", accepted.n, 1, MAX_NODES)
-    if instability(method := resolved(method, accepted), accepted):
+    if is_unstable(method := resolved(method, accepted), accepted):
         return LossGap(math.inf)
     return LossModel.of(accepted, Composed.of(method), parameters).gap(rounds, accepted.n)
 
@@ -134,14 +134,10 @@ class LossModel:
         }
         return cls(dynamics, parameters, tuple(key for key, it in unmeasured.items() if it))
 
-    @cached_property
-    def constants(self) -> dict[str, float]:
-        """Those of the formula."""
-        return _constants(self.parameters, self.dynamics.muon)
-
     def log_loss(self, rounds: float) -> float:
         """Return the logarithm of the final loss, up to a constant for each size of model."""
-        return float(formula.log_loss(self.constants, self.dynamics, rounds, self.parameters))
+        constants = _constants(self.parameters, self.dynamics.muon)
+        return float(formula.log_loss(constants, self.dynamics, rounds, self.parameters))
 
     def ddp(self, nodes: int) -> "LossModel":
         """Return DDP with the same optimiser."""
@@ -209,9 +205,6 @@ def _lag(codec: Codec) -> float:
     """Return for how many exchanges the entries of normal noise wait, if the rest is fed back."""
     v = np.random.default_rng(0).standard_normal((1, math.prod(_MATRIX)), np.float32)
     layout = Layout.of({"weight": _MATRIX}, {"weight"})
-    if not codec.built_in:  # which may be written for PyTorch
-        sent = OnEither()(lambda rows: codec(rows, layout).decoded(), v)
-    else:
-        sent = codec(v, layout).decoded()
+    sent = OnEither()(lambda rows: codec(rows, layout).decoded(), v)
     lost = min(float(np.square(sent - v).sum() / np.square(v).sum()), 0.99)
     return lost / (1 - lost)

@@ -77,11 +77,11 @@ def require_static(algorithm: Algorithm, gossip: Gossip, reason: str) -> None:
         )
 
 
-def require_one_step(algorithm: Algorithm, gossip: Gossip, feat: str) -> Gossip:
+def require_one_step(algorithm: Algorithm, gossip: Gossip, needed: str) -> Gossip:
     """Return the gossip, unless it takes several steps in a round."""
     if not gossip.steps.single:
         raise ValueError(
-            f"{algorithm.name} cannot {feat}, as the several steps of {gossip.name} would need; "
+            f"{algorithm.name} cannot {needed}, as the several steps of {gossip.name} would need; "
             "leave steps out."
         )
     return gossip

@@ -88,17 +88,17 @@ class Layout:
         start = self._start
         return replace(self, _start=start + columns.start, _stop=start + (columns.stop or 0))
 
-    def _pieces(self, whole: Parameter) -> Iterator[Parameter]:
-        origin = whole.offset - self._start
-        stop = whole.size if self._stop is None else min(whole.size, self._stop - whole.offset)
+    def _pieces(self, tensor: Parameter) -> Iterator[Parameter]:
+        origin = tensor.offset - self._start
+        stop = tensor.size if self._stop is None else min(tensor.size, self._stop - tensor.offset)
         if (start := max(0, -origin)) >= stop:
             return
-        if stop - start == whole.size:
-            yield whole._replace(offset=origin)
+        if stop - start == tensor.size:
+            yield tensor._replace(offset=origin)
             return
-        row = math.prod(whole.shape[1:])
+        row = math.prod(tensor.shape[1:])
         first = min(stop, start + -start % row)
         last = max(first, stop - stop % row)
-        shapes = (first - start,), ((last - first) // row, *whole.shape[1:]), (stop - last,)
+        shapes = (first - start,), ((last - first) // row, *tensor.shape[1:]), (stop - last,)
         for at, shape in zip((start, first, last), shapes, strict=True):
-            yield whole._replace(shape=shape, offset=origin + at)
+            yield tensor._replace(shape=shape, offset=origin + at)

@@ -167,14 +167,14 @@ class Round:
         return self._replaced(y, fragment, y[:, self._part(y, fragment)] + gain)
 
     def _exchanged(self, y: Rows, fragment: int, state: State, start: Start, cut: bool) -> Rows:
-        part, whole = self._part(y, fragment), self.layout
+        part, layout = self._part(y, fragment), self.layout
 
         def exchanged(columns: slice, own: State) -> Rows:
-            self.layout = whole.cut(columns)
+            self.layout = layout.cut(columns)
             try:
                 return start(y[:, columns], own, self)()
             finally:
-                self.layout = whole
+                self.layout = layout
 
         if not cut or len(cuts := chunks(part, y.shape[1])) == 1:
             return exchanged(part, state)

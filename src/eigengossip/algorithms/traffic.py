@@ -52,9 +52,7 @@ class Edges(NamedTuple):
             shape = self.rows, len(weights)
             return sparse.csr_array((weights.astype(values.dtype), places), shape) @ values
         terms = values.new_tensor(weights)[:, None] * values
-        if (
-            self.rows == 1
-        ):  # The ranks of a site must agree to the bit, which a GPU's atomics do not.
+        if self.rows == 1:  # A site's ranks must agree to the bit, which a GPU's atomics do not.
             return terms.sum(0)[None]
         owners = namespace(values).tensor(self.owners, device=values.device)
         return zeros((self.rows, values.shape[1]), values).index_add_(0, owners, terms)

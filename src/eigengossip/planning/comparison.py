@@ -202,10 +202,8 @@ class Comparison:
         return [it for it in self.tried.values() if it.option.kind == option.kind]
 
     def _likely_index(self, option: Option) -> int:
-        alike = [
-            it for it in self.entries[:1] if it.option.parts.optimizer == option.parts.optimizer
-        ]
-        if similar := self._similar(option) or alike:
+        exact = [it for it in self.entries[:1] if it.option.optimizer == option.optimizer]
+        if similar := self._similar(option) or exact:
             spread = self._spread(option)
             return min(similar, key=lambda it: abs(self._spread(it.option) - spread)).index
         grid = option.algorithm.step_sizes(self.runner.problem.step_sizes())

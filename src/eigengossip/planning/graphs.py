@@ -117,8 +117,8 @@ class Graphs:
         table = np.full((n, n), np.inf)
         table[tuple(_both_ways(links).T)] = np.tile(prices, 2)
         cheap = prices <= np.sort(table)[:, :_RING_CHOICES].max(axis=1)[links].max(axis=1)
-        ring = cheapest(n, links[cheap], prices[cheap], (2, 2), _RING_SECONDS)[0]
-        if ring is None and not cheap.all():
+        ring, certain = cheapest(n, links[cheap], prices[cheap], (2, 2), _RING_SECONDS)
+        if ring is None and certain and not cheap.all():
             ring = cheapest(n, links, prices, (2, 2), _RING_SECONDS)[0]
         return ring
 

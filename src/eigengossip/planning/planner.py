@@ -135,11 +135,9 @@ def plan(
         )
     target, cheap = _target(target_loss, target_accuracy, data), not data or data.side_by_side
     notes = [*links.notes, *(data.notes if data else ())]
-    if rounds is None:
-        rounds = (
-            _usual_rounds(parameters or 0, notes) if basis == "costs" else 300 if cheap else 100
-        )
-    rounds = whole("rounds", rounds, 1, 10**9)
+    if rounds is None and basis == "costs":
+        rounds = _usual_rounds(parameters or 0, notes)
+    rounds = whole("rounds", (300 if cheap else 100) if rounds is None else rounds, 1, 10**9)
     most = None if max_rounds is None else whole("max_rounds", max_rounds, 1, 10**9)
     seeds = whole("seeds", (8 if cheap else 3) if seeds is None else seeds, 1, 1000)
     batch_size = whole("batch_size", 16 if batch_size is None else batch_size)

@@ -44,9 +44,9 @@ class Plan(Shortlist):
     @property
     def gossip(self) -> Gossip:
         """Its gossip, which carries the algorithm, the settings and the workload to a file."""
-        training = {**self.workload, **self.settings} | (
-            {"stand_in": True} if self.stand_in else {}
-        )
+        training = {**self.workload, **self.settings}
+        if self.stand_in:
+            training["stand_in"] = True
         if self.learning_rate is None and self.parameters >= LARGE:
             training = {}
         return replace(self.best.gossip, training=training | {"algorithm": self.best.algorithm})

@@ -1,4 +1,4 @@
-"""Quick measurements of a problem: its noise, its pace, and how well the nodes' own models do."""
+"""Quick measurements of a problem: its noise, its size and the time of a step."""
 
 import math
 from collections.abc import Callable
@@ -30,9 +30,8 @@ def measure_spread(problem: Problem, nodes: int, batch_size: int, seed: int) -> 
     ):
         total, squares = total + gradients, squares + float(np.vdot(gradients, gradients))
     means = total / _GRADIENTS
-    variance = max(0, squares - _GRADIENTS * float(np.vdot(means, means))) / (
-        nodes * (_GRADIENTS - 1)
-    )
+    deviations = max(0, squares - _GRADIENTS * float(np.vdot(means, means)))
+    variance = deviations / (nodes * (_GRADIENTS - 1))
     apart = float(means.var(axis=0).sum()) - variance / _GRADIENTS * (1 - 1 / nodes)
     if not math.isfinite(variance + apart):
         raise ValueError("The gradients at the start are not finite; check the model and the data.")

@@ -235,6 +235,7 @@ class Search:
             auto = self.algorithm(graph, every, outer="auto", **keys)
             outer = Composed.of(resolved(auto, graph.gossip)).outer
             keys["outer"] = outer and outer.rule
+        method: Algorithm
         if keys:
             method, every = self.algorithm(graph, every, **keys), 1
         elif graph.gossip.name == ALL_REDUCE and every > 1:

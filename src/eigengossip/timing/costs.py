@@ -85,11 +85,8 @@ def _sharded(machines: Machines, state: Array | float) -> Array:
 
 
 def _memory(machines: Machines, parts: Composed, gossip: Gossip) -> Array:
-    timing, width, sizes = (
-        parts.timing,
-        machines.parameters,
-        machines.sizes(parts, gossip.local_steps),
-    )
+    timing, width = parts.timing, machines.parameters
+    sizes = machines.sizes(parts, gossip.local_steps)
     models: Array | float = sizes.state - 2 * bool(parts.outer)
     if not machines.offload:
         by_link = machines.survive and parts.feeds_back and not parts.reduces

@@ -19,7 +19,7 @@ from eigengossip.timing import measures, units
 from eigengossip.timing.joining import MAX_NODES, Source, joined, sources_of
 from eigengossip.timing.measures import SECONDS_A_KM, SECONDS_A_PATH, first_of
 from eigengossip.timing.routes import Links, node_called, ways_of
-from eigengossip.timing.sites import Facts, Site, amounts, described, kilometres, site_of
+from eigengossip.timing.sites import Fields, Site, amounts, described, kilometres, site_of
 
 __all__ = ["MAX_NODES", "Links", "Site", "read_links"]
 
@@ -37,7 +37,7 @@ def read_links(
     bandwidth: str | None = None,
     bandwidth_unit: str | None = None,
     bandwidth_column: str | None = None,
-    sites: PathLike | Mapping[str, Facts] | None = None,
+    sites: PathLike | Mapping[str, Fields] | None = None,
     no_route: Iterable[str | Sequence[str | int]] | None = None,
     egress: float | None = None,
     gpu_memory: float | str | None = None,
@@ -82,33 +82,36 @@ def read_links(
     table, notes = described(network if isinstance(network, Mapping) and not sites else sites)
     sources = joined(sources_of(network), table)
     name, names = " + ".join(it.name for it in sources), sources[0].listing.names
-    n, facts = len(names), _facts(sources, table)
+    n, fields = len(names), _fields_of_sites(sources, table)
     notes += [note for source in sources for note in source.notes]
 
-    as_latency, as_bandwidth = (measures.named(sources, it) for it in (cost, bandwidth_column))
-    wide = measures.picked(sources, as_bandwidth, as_latency, "bandwidth")
-    capacities, on_bandwidths = measures.bandwidths(wide, bandwidth_unit, n)
-    slow, km = [], np.full((n, n), np.nan)
+    named_latency = measures.named(sources, cost)
+    named_bandwidth = measures.named(sources, bandwidth_column)
+    of_bandwidth = measures.picked(sources, named_bandwidth, named_latency, "bandwidth")
+    capacities, on_bandwidths = measures.bandwidths(of_bandwidth, bandwidth_unit, n)
+    of_latency, km = [], np.full((n, n), np.nan)
     if latency is None:
-        slow = measures.picked(sources, as_latency, wide, "latency", "distance", None)
-        km = kilometres(names, facts)
-    if (cost or latency_unit) and not slow:
+        of_latency = measures.picked(
+            sources, named_latency, of_bandwidth, "latency", "distance", None
+        )
+        km = kilometres(names, fields)
+    if (cost or latency_unit) and not of_latency:
         raise ValueError("cost and latency_unit describe the links' own latencies; leave them out.")
 
     reachable = _reachable(sources, no_route)
     linked = _marked(n, [source.listing.pairs for source in sources]) & reachable
-    if slow or np.isfinite(km[linked]).any():
-        seconds, lengths, said = measures.latencies(slow, latency_unit, round_trip, n)
-        delays, overhead = _own_delays(seconds, lengths, km, linked, said, bool(slow))
+    if of_latency or np.isfinite(km[linked]).any():
+        seconds, lengths, said = measures.latencies(of_latency, latency_unit, round_trip, n)
+        delays, overhead = _own_delays(seconds, lengths, km, linked, said, bool(of_latency))
         linked &= ~(np.isnan(delays) & np.isnan(capacities))
         delays = _with_detours(delays, linked, names, said)
     else:
         if latency is None:
-            measures.refuse_leftovers(sources, wide)
+            measures.refuse_unused_columns(sources, of_bandwidth)
         each, note = _uniform_delay(latency, round_trip)
         delays, overhead, said = np.full((n, n), each), 0.0, [note]
     for_all = {} if gpu_memory is None else {"gpu_memory": gpu_memory}
-    places = tuple(map(site_of, names, (for_all | own for own in facts)))
+    places = tuple(map(site_of, names, (for_all | own for own in fields)))
     if any(closed := [site.dials_out for site in places]):
         linked, hidden = linked & ~np.outer(closed, closed), compress(names, closed)
         notes.append(
@@ -118,7 +121,7 @@ def read_links(
     graph = Network.from_links(n, np.argwhere(linked), names)
     if not graph.connected:
         network_of(plain(name, graph), "A plan", MAX_NODES)  # which says where
-    rates, on_rates = _rates(np.where(linked, capacities, np.nan), names, facts, bandwidth)
+    rates, on_rates = _rates(np.where(linked, capacities, np.nan), names, fields, bandwidth)
     notes += [*said, *on_bandwidths, *on_rates]
     if not graph.complete:
         notes.append("Between nodes without a link, a message takes the path of least latency.")
@@ -135,22 +138,22 @@ def read_links(
         tuple(dict.fromkeys(notes)),
         places,
         reachable,
-        _prices(sources, amounts(names, facts, "egress"), egress),
+        _prices(sources, amounts(names, fields, "egress"), egress),
     )
 
 
-def _facts(sources: list[Source], table: Mapping[str, Facts]) -> list[dict[str, Any]]:
+def _fields_of_sites(sources: list[Source], table: Mapping[str, Fields]) -> list[dict[str, Any]]:
     """Return what is said of each node. The table of sites has the last word."""
     names = sources[0].listing.names
-    facts: list[dict[str, Any]] = [{} for _ in names]
+    fields: list[dict[str, Any]] = [{} for _ in names]
     for source in sources:
         for node, own in source.listing.sites.items():
-            facts[node] |= own
+            fields[node] |= own
     for name, own in table.items():
-        facts[node_called(name, names)] |= own
-    if all(own.get("address", DIALS_OUT) == DIALS_OUT for own in facts):  # A dash for "unknown"
-        return [{key: it for key, it in own.items() if key != "address"} for own in facts]
-    return facts
+        fields[node_called(name, names)] |= own
+    if all(own.get("address", DIALS_OUT) == DIALS_OUT for own in fields):  # A dash for "unknown"
+        return [{key: it for key, it in own.items() if key != "address"} for own in fields]
+    return fields
 
 
 def _reachable(sources: list[Source], no_route: Any) -> Array:
@@ -231,7 +234,7 @@ def _with_detours(delays: Array, linked: Array, names: Sequence[str], notes: lis
 
 
 def _rates(
-    capacities: Array, names: Sequence[str], facts: Sequence[Facts], bandwidth: str | None
+    capacities: Array, names: Sequence[str], fields: Sequence[Fields], bandwidth: str | None
 ) -> tuple[Array, list[str]]:
     """Return each node's uplink: its own, the one for all, as measured, or its fastest link."""
     known = np.where(np.isfinite(capacities), capacities, np.nan)
@@ -241,9 +244,9 @@ def _rates(
     data = f"of which {_GOODPUT:.0%} carries data"
     for_all = _GOODPUT * uplink, f"an uplink of {units.rate(uplink)} each way{assumed}, {data}"
     choices: list[tuple[Any, str]] = [
-        (_GOODPUT * amounts(names, facts, "uplink"), f"its uplink in the table of sites, {data}"),
+        (_GOODPUT * amounts(names, fields, "uplink"), f"its uplink in the table of sites, {data}"),
         *[for_all] * (bandwidth is not None),
-        (amounts(names, facts, "goodput"), "its uplink as it was measured"),
+        (amounts(names, fields, "goodput"), "its uplink as it was measured"),
         (fastest, "the rate of its fastest link; --bandwidth sets another"),
     ]
     if len(measured := fastest[~np.isnan(fastest)]):

@@ -109,7 +109,7 @@ def picked(
     return found
 
 
-def refuse_leftovers(sources: Sequence[Source], taken: list[Measure]) -> None:
+def refuse_unused_columns(sources: Sequence[Source], taken: list[Measure]) -> None:
     """Raise ValueError if links without a latency have numbers that nothing explains."""
     left = [it for it in all_of(sources) if it.column.role == "other"]
     if left := [it for it in left if all(it.column is not other.column for other in taken)]:
@@ -125,7 +125,7 @@ def latencies(
     measures: list[Measure], unit: str | None, round_trip: bool | None, n: int
 ) -> tuple[Array, Array, list[str]]:
     """Return one-way seconds, the kilometres of links that have only those, and notes."""
-    _refuse_unnamed_twins(measures)
+    _refuse_unnamed_duplicates(measures)
     times: dict[tuple[int, bool, bool], list[Array]] = {}
     distances, notes = [], []
     for measure in measures:
@@ -161,13 +161,13 @@ def latencies(
     return seconds, both_ways(_mean(distances, n)), notes
 
 
-def _refuse_unnamed_twins(measures: list[Measure]) -> None:
+def _refuse_unnamed_duplicates(measures: list[Measure]) -> None:
     """Two tables of the same ways are more likely a latency and a bandwidth than two samples."""
-    for twins in combinations(measures, 2):
-        unnamed = [it for it in twins if it.column.role is None]
-        if unnamed and not np.isnan(sum(it.ways(it.column.amounts) for it in twins)).all():
+    for pair in combinations(measures, 2):
+        unnamed = [it for it in pair if it.column.role is None]
+        if unnamed and not np.isnan(sum(it.ways(it.column.amounts) for it in pair)).all():
             raise ValueError(
-                f"{twins[0].source.name} and {twins[1].source.name} list the same links, and "
+                f"{pair[0].source.name} and {pair[1].source.name} list the same links, and "
                 f"{unnamed[-1].source.name} does not say what its numbers are; name the file of "
                 "bandwidths with --bandwidth-column, or write 'latency (ms)' in its corner."
             )

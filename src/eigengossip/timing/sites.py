@@ -21,7 +21,7 @@ from eigengossip.io.quantities import Amount, split_unit
 from eigengossip.io.tables import Table
 
 #: What is said of a site, by field, before it is checked.
-Facts: TypeAlias = Mapping[str, Any]
+Fields: TypeAlias = Mapping[str, Any]
 
 _SPELT = [field.replace("_", "-") for field in FIELDS]
 _EARTH_KM = 6371.0
@@ -84,7 +84,7 @@ class Site:
         return self.address == DIALS_OUT
 
 
-def described(sites: PathLike | Mapping[str, Facts] | None) -> tuple[dict[str, Facts], list[str]]:
+def described(sites: PathLike | Mapping[str, Fields] | None) -> tuple[dict[str, Fields], list[str]]:
     """Return what a table or a mapping says of each site, and notes."""
     if sites is None:
         return {}, []
@@ -99,33 +99,35 @@ def described(sites: PathLike | Mapping[str, Facts] | None) -> tuple[dict[str, F
     return {
         str(name): {
             choice("fact of a site", key, _SPELT).replace("-", "_"): value
-            for key, value in facts.items()
+            for key, value in fields.items()
             if value is not None
         }
-        for name, facts in sites.items()
+        for name, fields in sites.items()
     }, []
 
 
-def site_of(name: str, facts: Facts) -> Site:
+def site_of(name: str, fields: Fields) -> Site:
     """Check what is said of a site."""
-    known = {key: amount(name, facts, key) / size for key, size in _NUMBERS.items() if key in facts}
-    ranks = amount(name, facts, "ranks", 1)
-    congestion = str(facts.get("congestion")).lower()
+    known = {
+        key: amount(name, fields, key) / size for key, size in _NUMBERS.items() if key in fields
+    }
+    ranks = amount(name, fields, "ranks", 1)
+    congestion = str(fields.get("congestion")).lower()
     return Site(
         name,
         ranks=whole(f"The ranks of {name}", int(ranks) if ranks % 1 == 0 else ranks),
-        address=str(facts["address"]) if "address" in facts else None,
-        listen=str(facts["listen"]) if "listen" in facts else None,
+        address=str(fields["address"]) if "address" in fields else None,
+        listen=str(fields["listen"]) if "listen" in fields else None,
         congestion=next((it for it in ("bbr", "cubic") if congestion.startswith(it)), None),
         **known,
     )
 
 
-def amount(name: str, facts: Facts, field: str, default: float = math.nan) -> float:
-    """Return a fact of a site that is a number: an uplink in bit/s, and a window in bits."""
-    if field not in facts:
+def amount(name: str, fields: Fields, field: str, default: float = math.nan) -> float:
+    """Return a field of a site that is a number: an uplink in bit/s, and a window in bits."""
+    if field not in fields:
         return default
-    value, (kinds, size) = facts[field], _UNITS.get(field, ((), 1.0))
+    value, (kinds, size) = fields[field], _UNITS.get(field, ((), 1.0))
     if isinstance(value, str):
         digits, unit = split_unit(value.strip()) or (value, None)
         with suppress(ValueError):
@@ -147,14 +149,14 @@ def amount(name: str, facts: Facts, field: str, default: float = math.nan) -> fl
     return float(value)
 
 
-def amounts(names: Sequence[str], facts: Sequence[Facts], field: str) -> Array:
-    """Return one fact of every site, with NaN where it is unknown."""
-    return np.array([amount(name, own, field) for name, own in zip(names, facts, strict=True)])
+def amounts(names: Sequence[str], fields: Sequence[Fields], field: str) -> Array:
+    """Return one field of every site, with NaN where it is unknown."""
+    return np.array([amount(name, own, field) for name, own in zip(names, fields, strict=True)])
 
 
-def kilometres(names: Sequence[str], facts: Sequence[Facts]) -> Array:
+def kilometres(names: Sequence[str], fields: Sequence[Fields]) -> Array:
     """Return the great-circle distances between sites, with NaN where coordinates are missing."""
-    north, east = (np.radians(amounts(names, facts, field)) for field in _DEGREES)
+    north, east = (np.radians(amounts(names, fields, field)) for field in _DEGREES)
     up, across = (np.sin((angles - angles[:, None]) / 2) ** 2 for angles in (north, east))
     haversine = up + np.outer(np.cos(north), np.cos(north)) * across
     return 2 * _EARTH_KM * np.arcsin(np.sqrt(haversine.clip(0, 1)))

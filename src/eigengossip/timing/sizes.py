@@ -20,7 +20,7 @@ from eigengossip.gossip.building.build import topology
 _PAIR = topology("complete:2")
 _WIDTH, _CHUNKS = 2**14, 8  # of a model of which nothing is known, and of a large one
 _ROW = 64
-_ROUNDS = 1024  # for which a user's rule is watched
+_ROUNDS = 1024  # for which a user's rule is run
 _OUTER_PASSES = 4
 _FEEDBACK_PASSES = 4  # which a precise codec needs only where it sends changes
 
@@ -52,7 +52,7 @@ def message_sizes(algorithm: Algorithm, local_steps: int, layout: Layout | None 
     gap = parts.timing.every * local_steps
     parts = replace(parts, timing=Timing(parts.timing.every))
     rounds = _ROUNDS * _WIDTH // max(_WIDTH, layout.width)
-    return _watched(parts, gap, max(2, rounds // gap), layout)
+    return _measured(parts, gap, max(2, rounds // gap), layout)
 
 
 def passes(parts: Composed) -> tuple[float, float]:
@@ -67,8 +67,8 @@ def passes(parts: Composed) -> tuple[float, float]:
 
 @lru_cache(256)
 def _of_preset(parts: Composed, layout: Layout) -> Sizes:
-    """Watch one exchange, as a built-in rule sends the same in each, whenever that is."""
-    return _watched(parts, 1, 1, layout)
+    """Measure one exchange, as a built-in rule sends the same in each, whenever that is."""
+    return _measured(parts, 1, 1, layout)
 
 
 @lru_cache(8)
@@ -89,11 +89,11 @@ def _sample(layout: Layout) -> Layout:
     return Layout.joined([it for cut in chosen for it in layout.cut(cut).parameters])
 
 
-def _watched(parts: Composed, gap: int, count: int, layout: Layout) -> Sizes:
+def _measured(parts: Composed, gap: int, count: int, layout: Layout) -> Sizes:
+    """Run so many exchanges, ``gap`` rounds apart."""
     traffic = parts.traffic(replace(_PAIR, local_steps=gap // parts.timing.every))
-    x = np.linspace(0.1, 0.9, 2 * (width := layout.width or _WIDTH), dtype=np.float32).reshape(
-        2, -1
-    )
+    width = layout.width or _WIDTH
+    x = np.linspace(0.1, 0.9, 2 * width, dtype=np.float32).reshape(2, width)
     state, sizes = parts.start(x), []
     with np.errstate(all="ignore"):
         for t in range(count * gap):

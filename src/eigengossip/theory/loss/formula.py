@@ -104,8 +104,8 @@ def log_loss(c: Mapping[str, Any], run: Dynamics, rounds: Any, parameters: Any) 
     flat, sharp = (_saturated(it, np.exp(c["most_mean"])) for it in (run.flat_mean, run.sharp_mean))
     share = 1 / (1 + np.exp(-c["sharp_mean"]))
     # DDP could take as long a step as the outer one, so that gains nothing for the mean.
-    shaking = np.maximum(1, (flat + share * (sharp - flat)) / run.outer_gain ** c["gain_power"])
-    noise = shaking * (1 / run.nodes + np.exp(c["least_noise"]))
+    of_mean = np.maximum(1, (flat + share * (sharp - flat)) / run.outer_gain ** c["gain_power"])
+    noise = of_mean * (1 / run.nodes + np.exp(c["least_noise"]))
     # A larger model at its usual length behaves as that of 3.3M parameters does at its own.
     length = rounds / usual_rounds(parameters)
     late = np.exp(c["memory"] + c["annealing"] * run.anneals) * run.outer_memory / (length * ROUNDS)

@@ -79,10 +79,8 @@ def loss_gap(
     >>> loss_gap("ring:8", "muloco", rounds=20_000, parameters=10**9).extrapolated
     ('over 3.3M parameters', 'over 4,000 steps')
     """
-    rounds, parameters = (
-        whole("rounds", rounds, 1, 10**12),
-        whole("parameters", parameters, 1, 10**15),
-    )
+    rounds = whole("rounds", rounds, 1, 10**12)
+    parameters = whole("parameters", parameters, 1, 10**15)
     method = one_algorithm(algorithm)
     accepted = method.gossip(topology(gossip))
     whole("For a loss gap, the number of nodes", accepted.n, 1, MAX_NODES)

@@ -1,4 +1,4 @@
-"""An algorithm on a noisy quadratic: how much the nodes' mean shakes, and how far apart they drift.
+"""An algorithm on a noisy quadratic: the variance of the nodes' mean, and that between them.
 
 Along a direction of curvature ``a``, the gradient is ``a x`` plus noise. That closes the loop of
 the algorithm's linear `Response`. The mean is its mode of rate 0, and the gossip sets the others.
@@ -78,7 +78,7 @@ class Quadratic:
     @cached_property
     def response(self) -> Response | None:
         """That of the closed loop, if the algorithm is linear."""
-        return _closed(self)
+        return _closed_loop(self)
 
     @property
     def exchanges(self) -> int:
@@ -93,7 +93,7 @@ class Quadratic:
 
     def mean_variance(self) -> float:
         """Return that of the nodes' mean, as a multiple of DDP's."""
-        return _mean_variance(self if self.response else self._usual) / _mean_variance(self._usual)
+        return _mean_variance(self if self.response else self._ddp) / _mean_variance(self._ddp)
 
     def consensus_error(self, gossip: Gossip) -> float:
         """Return the variance between the nodes. On random or large gossip, it is an estimate."""
@@ -103,7 +103,7 @@ class Quadratic:
         return found if self.curvature * found < _DIVERGED else math.inf
 
     @property
-    def _usual(self) -> "Quadratic":
+    def _ddp(self) -> "Quadratic":
         return Quadratic(Composed(DSGD(), preset="dsgd"), 1, 1.0, self.curvature)
 
     @property
@@ -113,12 +113,12 @@ class Quadratic:
 
     def _variance(self, span: Span) -> Array:
         steps = self.exchanges * self.parts.timing.every
-        whole = span.repeated(max(1, round(steps / span.steps)))
-        return whole.fresh / whole.steps
+        run = span.repeated(max(1, round(steps / span.steps)))
+        return run.fresh / run.steps
 
 
 @lru_cache(2048)
-def _closed(of: Quadratic) -> Response | None:
+def _closed_loop(of: Quadratic) -> Response | None:
     """Feed the model back into the gradient, so that SGD keeps ``exp(-curvature)`` of it a step."""
     decay = of.curvature * of._length
     # Another rule may bring a momentum of its own.

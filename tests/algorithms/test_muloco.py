@@ -152,12 +152,22 @@ def test_a_mixed_step_that_few_bits_make_unstable_is_named():
 
 @pytest.mark.parametrize("timing", ["every=1", "every=3,delay=1", "every=4,fragments=2,delay=4"])
 @pytest.mark.parametrize("rule", ["local", "mixed"])
-@pytest.mark.parametrize("gossip", ["ring:6", "one-peer-exp:8", "star:5,local-steps=2"])
+@pytest.mark.parametrize("gossip", ["ring:6", "one-peer-exp:8", "line:4,local-steps=2"])
 def test_the_quick_check_of_stability_agrees_with_the_gain_under_any_timing(gossip, rule, timing):
     for rate in 0.3, 1, 2:
         method = eg.algorithm(f"dsgd,{timing},outer={rule},outer-lr={rate}")
         gain = eg.analyze(gossip, algorithm=method).algorithm_noise_gain
         assert bool(instability(method, eg.topology(gossip))) == (gain == np.inf)
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_an_outer_step_that_amplifies_rounding_errors_alone_is_named(every, train):
+    """No noise reaches the star's mode of eigenvalue 0, so its gain is finite."""
+    keys = f"every={every},outer=mixed,outer-lr=2"
+    engine = train(Curved(5, [0]), "star:5", f"dsgd,{keys}", 0.1, 100 * every)
+    assert engine.parameters().std(0).max() > 1e6
+    assert instability(eg.algorithm(f"dsgd,{keys}"), eg.topology("star:5"))
+    assert not instability(eg.algorithm(f"all-reduce,{keys}"), eg.topology("complete:5"))
 
 
 def test_a_larger_outer_momentum_would_not_be(train):

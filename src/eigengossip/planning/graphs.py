@@ -22,7 +22,6 @@ ALL_REDUCE, METROPOLIS, RING, TREE = "all-reduce", "Metropolis", "ring", "spanni
 _DESIGNS, _APART = 5, 1.2  # the most, and the least ratio of their prices
 _EXPENSIVE = 0.9  # of the highest price of a link, from which another may be dropped in its place
 _BATCH = 0.02  # the share of the links that are dropped before their prices are found anew
-_BRIDGE = 1e-7  # A link whose effective resistance is so near 1 holds the graph together.
 _RING_SECONDS, _RING_CHOICES = 5.0, 8  # to search for, and the links of a site that are tried first
 
 
@@ -160,9 +159,9 @@ class Graphs:
         return [links for _, links in chosen]
 
     def _thinned(self) -> Iterator[tuple[float, Indices]]:
-        """Drop links down to a tree: of the most expensive, those that mixing misses least.
+        """Drop links down to a tree: of the most expensive, the one that mixing misses least.
 
-        Those are the ones whose loss adds least to the trace of the Laplacian's inverse.
+        That is the one whose loss adds least to the trace of the Laplacian's inverse.
         """
         n, links = self.allowed.n, self.allowed.links
         inverse = np.linalg.inv(laplacian(n, links, np.ones(len(links))).toarray() + 1 / n)
@@ -171,33 +170,29 @@ class Graphs:
             yield total, links
             if len(links) < n:
                 return
-            slack = 1 - _across(inverse, links)  # which is 0 for a bridge
-            spare = np.flatnonzero(slack > _BRIDGE)
-            expensive = spare[prices[spare] >= _EXPENSIVE * prices[spare].max()]
-            missed = _across(inverse @ inverse, links[expensive]) / slack[expensive]
-            count = max(1, int(_BATCH * (len(links) - n)))
-            # A batch is picked from more links than it has, so that it can spread over the sites.
-            pool = expensive[np.argsort(missed, kind="stable")[: 4 * count - 3]]
-            links = np.delete(links, pool[_drop(inverse, links[pool], count)], 0)
+            links = _dropped(inverse, links, prices, max(1, int(_BATCH * (len(links) - n))))
 
 
-def _drop(inverse: Array, links: Indices, count: int) -> list[int]:
-    """Take up to so many links out of a Laplacian's inverse, each that of the least resistance."""
-    dropped: list[int] = []
-    while len(dropped) < count:
-        slack = 1 - _across(inverse, links)
-        slack[dropped] = 0
-        if slack[k := int(slack.argmax())] <= _BRIDGE:
-            break
-        flow = (inverse[links[k, 0]] - inverse[links[k, 1]]) / np.sqrt(slack[k])
+def _dropped(inverse: Array, links: Indices, prices: Array, count: int) -> Indices:
+    """Return the links without so many, and update the Laplacian's inverse (Sherman-Morrison)."""
+    (a, b), square = links.T.copy(), inverse @ inverse
+    kept = np.ones(len(links), bool)
+    for _ in range(count):
+        slack = 1 - _across(inverse, a, b)  # which is 0 for a bridge
+        spare_prices = np.where(kept & (slack > 1e-7), prices, -1)
+        expensive = np.flatnonzero(spare_prices >= _EXPENSIVE * spare_prices.max())
+        k = expensive[np.argmin(_across(square, a[expensive], b[expensive]) / slack[expensive])]
+        flow = (inverse[a[k]] - inverse[b[k]]) / np.sqrt(slack[k])
+        half = np.outer(inverse @ flow + flow @ flow / 2 * flow, flow)
+        square += half + half.T
         inverse += np.outer(flow, flow)
-        dropped.append(k)
-    return dropped
+        kept[k] = False
+    return links[kept]
 
 
-def _across(matrix: Array, links: Indices) -> Array:
-    a, b = links.T
-    return matrix[a, a] + matrix[b, b] - 2 * matrix[a, b]
+def _across(matrix: Array, a: Indices, b: Indices) -> Array:
+    diagonal = matrix.diagonal().copy()
+    return diagonal[a] + diagonal[b] - 2 * matrix.take(len(matrix) * a + b)
 
 
 def _both_ways(pairs: Indices) -> Indices:

@@ -73,6 +73,8 @@ def is_unstable(algorithm: Algorithm, gossip: Gossip, gain: float | None = None)
     Unless the ``gain`` is given, this is kept quick, and misses most of what a codec causes.
     """
     parts = as_analysed(Composed.of(algorithm))
+    if parts.reduces:  # All nodes then hold the same bits.
+        return False
     if parts.is_dsgd or not gossip.connected:
         return False
     if gain is None:
@@ -99,13 +101,13 @@ def instability(algorithm: Algorithm, gossip: Gossip, gain: float | None = None)
     )
 
 
-def _is_plain(parts: Composed) -> bool:
-    return parts.built_in and isinstance(parts.rule, DSGD)
+def _gossips_models(parts: Composed) -> bool:
+    return parts.built_in and isinstance(parts.rule, DSGD) and not parts.reduces
 
 
 def _untimed(parts: Composed, gossip: Gossip) -> tuple[Composed, Gossip]:
     """Exchange in every step, if that is as stable: under D-SGD, local steps only add noise."""
-    if not _is_plain(parts):
+    if not _gossips_models(parts):
         return parts, gossip
     return replace(parts, timing=Timing()), replace(gossip, local_steps=1)
 
@@ -113,10 +115,10 @@ def _untimed(parts: Composed, gossip: Gossip) -> tuple[Composed, Gossip]:
 def _gain_for_stability(parts: Composed, gossip: Gossip) -> float:
     """Return a number that is infinite if the gain is quickly seen to be."""
     mixed = parts.outer and parts.outer.rule == "mixed"
-    if _is_plain(parts) and not mixed:  # The nodes' differences then enter only the gossip.
+    if _gossips_models(parts) and not mixed:  # The nodes' differences then enter only the gossip.
         return math.nan
     gain = _quick_gain(replace(parts, codec=None), gossip, _QUICK_STEPS if parts.outer else 0)
-    suspect = mixed and isinstance(parts.codec, OddLevels) and not parts.reduces
+    suspect = mixed and isinstance(parts.codec, OddLevels)
     return _quick_gain(parts, gossip) if parts.codec and (gain == math.inf or suspect) else gain
 
 

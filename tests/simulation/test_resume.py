@@ -75,7 +75,7 @@ def fill_disk_at(monkeypatch, write):
 def test_a_full_disk_at_any_write_is_explained_and_survived(tmp_path, monkeypatch, write):
     with monkeypatch.context() as patch:
         fill_disk_at(patch, write)
-        with pytest.raises(OSError, match=r"No space left on device\); mend that and run again"):
+        with pytest.raises(OSError, match=r"No space left on device\); fix that and run again"):
             eg.simulate("ring:4", eg.quadratic(), out=tmp_path, **SMALL)
     resumed = eg.simulate("ring:4", eg.quadratic(), out=tmp_path, **SMALL)
     assert reused(resumed) == min(write, 4)

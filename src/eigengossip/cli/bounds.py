@@ -40,7 +40,7 @@ def bounds(
     """
     gossips = gossip_options.load(topologies)
     bounds_of = partial(eg.bounds, rounds=rounds, target=target, step_size=step_size, seed=seed)
-    told: tuple[str, ...] = ()
+    announced: tuple[str, ...] = ()
     if groups.given(data_options):
         problem = data_options.load("logistic", constants)
         measured = {}
@@ -49,7 +49,7 @@ def bounds(
             measured[n] = eg.measure_constants(problem, n, batch_size=batch_size, seed=seed)
         if initial_excess is not None:
             notice("F0 was measured, so --initial-excess was not used.")
-        results, told = [bounds_of(g, measured[g.n]) for g in gossips], problem.notes
+        results, announced = [bounds_of(g, measured[g.n]) for g in gossips], problem.notes
     elif constants.dimension is not None:
         raise ValueError(
             "Bounds do not depend on --dimension; leave it out, or add --model quadratic."
@@ -66,7 +66,7 @@ def bounds(
     else:
         _print(results)
     notes = [note for row in results for note in (*row.constants.notes, *row.notes)]
-    for note in dict.fromkeys(note for note in notes if note not in told):
+    for note in dict.fromkeys(note for note in notes if note not in announced):
         notice(note)
 
 

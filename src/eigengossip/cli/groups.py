@@ -83,7 +83,7 @@ class GossipOptions:
         bool | None, _gossip("Whether links are one-way.", "--directed/--undirected")
     ] = None
     signed: Annotated[bool | None, _gossip("Accept negative weights.", "--signed")] = None
-    repair: Annotated[bool | None, _gossip("Mend weights that were rounded.", "--repair")] = None
+    repair: Annotated[bool | None, _gossip("Repair weights that were rounded.", "--repair")] = None
 
     def load(self, sources: list[str]) -> list[eg.Gossip]:
         """Build the topologies, and say what was assumed."""

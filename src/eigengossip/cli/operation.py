@@ -1,4 +1,4 @@
-"""``eigengossip status`` and ``eigengossip merge``, for those who look after a job."""
+"""``eigengossip status`` and ``eigengossip merge``, which operate on a job."""
 
 import math
 import sys
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from eigengossip.runtime.status.job import JobStatus
     from eigengossip.runtime.status.parts import LinkStatus, SiteStatus
 
-#: The exit status if a site needs looking after.
+#: The exit status if a site needs attention.
 UNHEALTHY = 3
 _WATCH_SECONDS, _MOST_METRICS, _MOST_LINKS = 2.0, 3, 16
 _asking = groups.panel("Asking")
@@ -33,11 +33,11 @@ def status(
     timeout: Annotated[float, _asking("Seconds to wait for the answer.")] = 10.0,
     as_json: groups.Json = False,
 ) -> None:
-    """Show how a running job is doing, and what holds it back.
+    """Show how a running job is doing, and what slows it down.
 
     Example: `eigengossip status 127.0.0.1:29400 --watch`
 
-    It needs the job's key. The exit status is 0 if all is well, 3 if a site needs looking after,
+    It needs the job's key. The exit status is 0 if all is well, 3 if a site needs attention,
     and 1 if the one that was asked gives no answer.
     """
     if not watch:
@@ -70,7 +70,7 @@ def merge(
 
     Example: `eigengossip merge run-0 run-1 run-2 -o model.safetensors`
 
-    A site that is over a tenth of the rounds behind, or has trained apart, is left out.
+    A site that is over a tenth of the rounds behind, or has trained on its own, is left out.
     """
     from eigengossip.torch import merge
 

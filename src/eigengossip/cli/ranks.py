@@ -108,28 +108,23 @@ def train(
     from eigengossip.runtime.membership.launch import TIMEOUT, join_as
     from eigengossip.torch import train
 
-    options, apart = given(train_options), sites_of(**vars(site_options))
-    with nullcontext() if apart else _said_once():
+    options, is_site = given(train_options), bool(sites_of(**vars(site_options)))
+    with nullcontext() if is_site else _only_rank_0_prints():
         gossip = eg.topology(topology, **given(gossip_options))
-        place = (
-            device
-            if apart
-            else join_as(
-                gossip, device, survive=survive, timeout=TIMEOUT if survive else timeout or TIMEOUT
-            )
-        )
+        wait = TIMEOUT if survive else timeout or TIMEOUT
+        place = device if is_site else join_as(gossip, device, survive=survive, timeout=wait)
         flags = given(data_options) | {key: options[key] for key in options.keys() & PLANNED}
         experiment = eg.load_experiment(topologies=gossip, device=str(place), **flags)
         groups.announce(experiment["topologies"], problem := experiment["problem"])
-    leads = False
+    reports = False
 
     def progress(rounds: int, metrics: eg.Metrics) -> None:
-        nonlocal leads
-        leads = True
+        nonlocal reports
+        reports = True
         notice(f"train loss {figure(metrics.train_loss)}", f"Round {rounds:,}")
 
     def monitor(stats: Any) -> None:
-        if apart or dist.get_rank() == 0:
+        if is_site or dist.get_rank() == 0:
             notice(str(stats), f"Round {stats.rounds:,}")
 
     options |= vars(site_options) | {"monitor": monitor, "min_sites": min_sites}
@@ -137,7 +132,7 @@ def train(
     run = train(
         gossip, problem, **options, out=out, timeout=timeout, survive=survive, progress=progress
     )
-    if leads or apart or dist.get_rank() == 0:
+    if reports or is_site or dist.get_rank() == 0:
         _report(run, as_json)
         if out and run.status == "ok":
             notice(f"model.pt, curve.csv and checkpoints in {out}", "Saved")
@@ -215,7 +210,7 @@ def key() -> None:
 
 
 @contextmanager
-def _said_once() -> Iterator[None]:
+def _only_rank_0_prints() -> Iterator[None]:
     """Leave notices to rank 0, since all ranks would give the same."""
     with redirect_stderr(sys.stderr if os.environ.get("RANK", "0") == "0" else io.StringIO()):
         yield

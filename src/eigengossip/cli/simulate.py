@@ -169,7 +169,7 @@ def simulate(
         raise ValueError(
             "--forecast, --against, --show and --panels are for the figure; add -o FOLDER."
         )
-    told = groups.announce(arguments["topologies"], arguments["problem"])
+    announced = groups.announce(arguments["topologies"], arguments["problem"])
     try:
         with progress_bar("Training") as progress:
             sweep = eg.simulate(**arguments, progress=progress)
@@ -200,7 +200,11 @@ def simulate(
         _print(sweep)
         if versus:
             _print_differences(sweep, versus)
-    for note in [*(note for note in sweep.notes if note not in told), *sweep.advice(), *caveats]:
+    for note in [
+        *(note for note in sweep.notes if note not in announced),
+        *sweep.advice(),
+        *caveats,
+    ]:
         notice(note)
     if out and rows:
         notice(f"{', '.join(name for name in FILES if (out / name).exists())} in {out}", "Saved")

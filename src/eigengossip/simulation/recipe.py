@@ -47,7 +47,7 @@ class Recipe:
         return self.parts.traffic(self.gossip)
 
     def counts(self, t: int) -> bool:
-        """Return whether round ``t`` sends. In a run that ends before any does, all stand in."""
+        """Return whether round ``t`` sends. If the run ends before any does, every round counts."""
         return self.traffic.turn(t) is not None or self.rounds < self.gossip.local_steps
 
     def bytes_per_round(self, sent: float, rounds: int) -> float:

@@ -18,7 +18,7 @@ class HeldRound(Round):
     """The round of an engine that holds all nodes on a CPU, and owns the state."""
 
     def code_change(self, y: Rows, codec: Codec, copy: Rows, total: Rows) -> bool:
-        """Do so for float32 on a sparse matrix."""
+        """Use the kernel if the rows are float32 and W is sparse. Return whether it has run."""
         assert self.traffic
         arrays: list[Any] = [
             it if isinstance(it, np.ndarray) else it.numpy() for it in (y, copy, total)

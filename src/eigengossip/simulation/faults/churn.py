@@ -15,7 +15,7 @@ from eigengossip.simulation.faults.settings import Faults
 
 
 class Churn:
-    """The faults of one run, replayed from its seed. To ask for the rounds in order is quickest."""
+    """The faults of one run, replayed from its seed. Going back a round replays it from 0."""
 
     def __init__(self, faults: Faults, gossip: Gossip, seed: int) -> None:
         self._faults, self._gossip, self._seed = faults, gossip, seed
@@ -50,7 +50,7 @@ class Churn:
         return np.flatnonzero(idle)
 
     def nearest(self, present: Array) -> Indices:
-        """Return for each node the lowest of the nearest of some, or of all if none is linked."""
+        """Return each node's nearest present one: the lowest in a tie, or if none is linked."""
         n, (here, there) = len(present), np.vstack([self._links, self._links[:, ::-1]]).T
         found = np.where(present, np.arange(n), n)
         while (next_to := (found[here] == n) & (found[there] < n)).any():
@@ -85,7 +85,7 @@ class ChurnTraffic(Traffic):
     churn: Churn = field(kw_only=True)
 
     def mixing(self, t: int) -> Mixing:
-        """Return W for round ``t``, in which an absent node keeps to itself."""
+        """Return W for round ``t``, in which an absent node keeps its own row."""
         if (turn := self.turn(t)) is None:
             return self.gossip.identity
         hop, steps = self.churn.hop(t, turn), self.gossip.steps

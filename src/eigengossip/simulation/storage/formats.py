@@ -51,7 +51,7 @@ def writing(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise OSError(
-            f"Cannot write results into {folder} ({error.strerror or error}); mend that and run "
+            f"Cannot write results into {folder} ({error.strerror or error}); fix that and run "
             "again, which keeps the runs that were saved, or choose another folder."
         ) from error
 

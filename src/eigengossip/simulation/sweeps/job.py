@@ -57,7 +57,7 @@ class Job:
     def run(self, problems: Sequence[Problem], threads: int, report: Callable[[int], None]) -> Run:
         """Train, from the checkpoint if there is one.
 
-        ``report`` hears of the rounds that are done, and may raise CancelledError to stop the run.
+        ``report`` is called with each count of new rounds, and may raise CancelledError to stop.
         """
         task, engine = start_engine(problems[self.problem], self.recipe, threads)
         # A worker that does not see the sweep's folder has nowhere to save a checkpoint.

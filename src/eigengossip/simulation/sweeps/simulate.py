@@ -1,4 +1,4 @@
-"""The one way to train."""
+"""`simulate`, which lists the runs of a sweep, does them, and saves the results."""
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress

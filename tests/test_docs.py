@@ -15,7 +15,7 @@ import pytest
 import typer
 
 import eigengossip as eg
-from eigengossip.cli import app, main
+from eigengossip.cli import build_app, main
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -100,7 +100,7 @@ def commands(group, prefix=""):
         yield from commands(command, f"{name} ") if nested else [(prefix + name, command)]
 
 
-COMMANDS = dict(commands(typer.main.get_command(app)))
+COMMANDS = dict(commands(typer.main.get_command(build_app())))
 
 
 @pytest.mark.parametrize("name", COMMANDS)

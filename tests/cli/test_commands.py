@@ -185,3 +185,14 @@ def test_a_table_fits_a_narrow_terminal(cli, monkeypatch):
     table = re.sub(r"\x1b\[\d+m", "", cli("analyze ring:64").out.partition("Messages")[0])
     assert max(map(len, table.splitlines())) <= 50
     assert {"7.443", "155", "closed-form"} <= set(table.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("simulate ring:4 --lr 0.1 0.3", "with commas, as in 0.1,0.3"),
+        ("simulate ring:4 --algorithm mine.py:Rule", "for ./models.py, write models:factory"),
+    ],
+)
+def test_a_slip_of_syntax_is_named(cli, line, advice):
+    assert advice in cli(line).err

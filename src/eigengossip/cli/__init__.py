@@ -46,12 +46,6 @@ def build_app(first_word: str = "") -> typer.Typer:
     return app
 
 
-def __getattr__(name: str) -> typer.Typer:
-    if name != "app":
-        raise AttributeError(name)
-    return build_app()
-
-
 def _add_command(app: typer.Typer, name: str) -> None:
     from eigengossip.cli.groups import with_groups
 

@@ -133,9 +133,14 @@ def _plot(gossips: list[eg.Gossip], path: Path) -> None:
     notice(str(path), "Saved")
 
 
+def _traffic(row: dict[str, Any]) -> dict[str, str]:
+    return {
+        "messages": figure(row["messages_per_round"], digits=3),
+        "MB": figure(row["bytes_per_round"] / 1e6, digits=3),
+    }
+
+
 def _of_algorithm(row: dict[str, Any]) -> dict[str, str]:
-    if row["algorithm"] == "dsgd":
-        return {}
     gain, limit = row["algorithm_noise_gain"], row["max_outer_lr"]
     unstable = gain == math.inf and row["noise_gain"] != math.inf
     shown = "unstable" if unstable else figure(gain, row["algorithm_noise_gain_error"])
@@ -148,6 +153,7 @@ def _print(rows: list[dict[str, Any]], parameters: int) -> None:
     def estimate(row: dict[str, Any], key: str) -> str:
         return figure(row[key], row[f"{key}_error"])
 
+    name = rows[0]["algorithm"]
     print_table([
         {
             "topology": row["topology"],
@@ -157,17 +163,16 @@ def _print(rows: list[dict[str, Any]], parameters: int) -> None:
             "gap p": estimate(row, "spectral_gap"),
             "(1-p)/p": figure(row["gap_bound"]),
             "noise gain Q": estimate(row, "noise_gain"),
-            **_of_algorithm(row),
             **{label: estimate(row, key) for key, label in _MEASURES.items() if key in row},
-            "messages": figure(row["messages_per_round"], digits=3),
-            "MB": figure(row["bytes_per_round"] / 1e6, digits=3),
+            **(_traffic(row) if name == "dsgd" else _of_algorithm(row)),
             "method": row["method"],
         }
         for row in rows
     ])  # fmt: skip
-    print(f"\nMessages and MB are per node and round, for {parameters:,} float32 parameters.")
-    if (name := rows[0]["algorithm"]) != "dsgd":
-        print(f"They are for dsgd. The algorithm's gain is for {printable(name)}.")
+    if name == "dsgd":
+        print(f"\nMessages and MB are per node and round, for {parameters:,} float32 parameters.")
+    else:
+        print(f"\nThe algorithm is {printable(name)}. `simulate` counts the bytes that it sends.")
     if any(value for row in rows for key, value in row.items() if key.endswith("_error")):
         print("A number with ± is an estimate, with its error. The others are exact.")
     for row in rows:

@@ -42,6 +42,7 @@ TOPOLOGIES = typer.Argument(
 Topologies = Annotated[list[str], TOPOLOGIES]
 #: The names of the flag for the step size, which is the learning rate.
 LR = "--step-size", "--lr", "--learning-rate"
+WEIGHT_DECAY = "Default: 0.01 for adamw, 0.1 for muon, and otherwise 0."
 
 
 def panel(title: str) -> Callable[..., Any]:

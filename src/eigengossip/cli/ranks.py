@@ -66,9 +66,7 @@ class TrainOptions:
     rounds: Annotated[int | None, _option("Default: 2000.", **groups.COUNT)] = None
     batch_size: Annotated[int | None, _option("Examples for each rank. Default: 1.")] = None
     step_schedule: Annotated[str | None, _option("As for `simulate`.")] = None
-    weight_decay: Annotated[float | None, _option("Default: 0.01 for adamw, and otherwise 0.")] = (
-        None
-    )
+    weight_decay: Annotated[float | None, _option(groups.WEIGHT_DECAY)] = None
     seed: Annotated[int | None, _option("Default: 0.")] = None
     dtype: Annotated[str | None, _option("float32 (the default) or float64.")] = None
     evaluations: Annotated[int | None, _option("Points on the curve. Default: 5.")] = None

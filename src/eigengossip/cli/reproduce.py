@@ -49,7 +49,7 @@ def reproduce(
 
     Example: `eigengossip reproduce figure1 -o paper`
 
-    In full, all of them take about three hours on two cores.
+    In full, all of them take about three hours.
     """
     from eigengossip import paper
 

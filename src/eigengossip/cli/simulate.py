@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import eigengossip as eg
-from eigengossip.algorithms.presets import PRESETS
+from eigengossip.algorithms.presets import KEYS, PRESETS
 from eigengossip.cli import groups
 from eigengossip.cli.groups import ConstantOptions, DataOptions, GossipOptions, LinkOptions, given
 from eigengossip.cli.output import (
@@ -38,7 +38,7 @@ class SweepOptions:
         list[str] | None,
         _option(
             f"{', '.join(PRESETS)} or `package.module:factory`. Default: dsgd. Each takes the keys "
-            "optimizer, every, outer, outer-lr, outer-momentum, compress, fragments and delay. "
+            f"{', '.join(KEYS).replace('_', '-')}. "
             "Options follow a name: `dsgd,momentum,beta=0.95`.",
             metavar="A[,A...]",
         ),
@@ -55,9 +55,7 @@ class SweepOptions:
     step_schedule: Annotated[
         str | None, _option("constant, linear, cosine, inverse or step, as in `cosine,warmup=100`.")
     ] = None
-    weight_decay: Annotated[
-        float | None, _option("Default: 0.01 for adamw, 0.1 for muon, else 0.")
-    ] = None
+    weight_decay: Annotated[float | None, _option(groups.WEIGHT_DECAY)] = None
     faults: Annotated[
         list[str] | None,
         _option(

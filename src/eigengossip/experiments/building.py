@@ -119,7 +119,8 @@ def _own_algorithm(spec: str) -> Any:
 def imported(reference: str) -> Any:
     """Return what ``package.module:name`` names, looking in the working folder too."""
     module_name, _, name = (part.strip() for part in reference.partition(":"))
-    if not all(map(str.isidentifier, [*module_name.split("."), name])):
+    words = [*module_name.split("."), name]
+    if module_name.endswith(".py") or not all(map(str.isidentifier, words)):
         raise ValueError(
             f"{reference!r} is not of the form package.module:factory; for ./models.py, write "
             "models:factory. Options follow a comma, as in momentum,beta=0.5."

@@ -1,6 +1,7 @@
 """The one way in: gossip from a spec, a file, a graph or a matrix."""
 
 import os
+import re
 import sys
 from dataclasses import replace
 from functools import partial
@@ -180,6 +181,10 @@ def _split(source: Topology) -> tuple[Any, str, dict[str, Any]]:
         raise ValueError(
             f"{head or 'An empty name'} is a folder; "
             "give a network file, or a spec such as ring:64."
+        )
+    if not whole_path and re.fullmatch(r"\d*\.\d+", head):
+        raise ValueError(
+            f"{head} is not a topology; join the values of one flag with commas, as in 0.1,{head}."
         )
     if whole_path or any(mark in head.partition(":")[0] for mark in "./\\"):
         raise FileNotFoundError(

@@ -1,6 +1,7 @@
 """Data sets by name: one that is embedded, and three that are downloaded once and checked."""
 
 import os
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,11 +47,10 @@ NAMES = ("digits", *DOWNLOADS)
 
 
 def digits() -> Raw:
-    """Return scikit-learn's 1,797 digits of 8 by 8 pixels."""
-    from sklearn.datasets import load_digits
-
-    data = load_digits()
-    return Raw("digits", (data.images.astype(np.uint8), data.target), scale=16)
+    """Return scikit-learn's 1,797 digits of 8 by 8 pixels. Importing it would take a second."""
+    path = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = np.loadtxt(str(path), np.uint8, delimiter=",")
+    return Raw("digits", (table[:, :-1].reshape(-1, 8, 8), table[:, -1].astype(int)), scale=16)
 
 
 def fetch(name: str) -> list[Path]:

@@ -84,7 +84,7 @@ class RunIndex:
         done = [(cell, job.key) for cell, job in grid.runs if job.key in self._runs]
         folder = self.folder if done else None
         if folder and (earlier := store.move_other_results(folder, grid.fingerprint)):
-            self._notes.append(f"Files that were not this sweep's were moved to {earlier}.")
+            self._notes.append(f"The folder's earlier tables and figures were moved to {earlier}.")
         sweep = Sweep(
             settings=grid.settings,
             versions=self._versions,

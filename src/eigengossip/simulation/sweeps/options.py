@@ -109,7 +109,7 @@ def expanded(
         known = _hyphenated(", ".join([*OF_RUNS, "n", *OF_GOSSIP, *of_problems, *KEYS]))
         raise ValueError(
             f"No topology, algorithm or problem of this sweep has the option {_hyphenated(key)}. "
-            f"Some have their own, beside these, as far as they apply: {known}."
+            f"Give an option of the algorithm itself, or one of these: {known}."
         )
     return list(found.values()), list(problems.values())
 

@@ -82,8 +82,8 @@ def simulate(
         ``constant``, ``linear``, ``cosine``, ``inverse`` or ``step``, with options such as
         ``warmup=100``; or a function from the round to a factor on the step size.
     weight_decay
-        As in PyTorch's optimisers, whose defaults it has: 0.01 for ``adamw``, and otherwise 0.
-        Unlike a problem's ``l2``, it is no part of the loss.
+        As in PyTorch's optimisers, whose defaults it has: 0.01 for ``adamw``, 0.1 for ``muon``,
+        and otherwise 0. Unlike a problem's ``l2``, it is no part of the loss.
     seeds
         How many, counted from 0, or the seeds themselves.
     evaluations

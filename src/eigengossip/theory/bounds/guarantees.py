@@ -111,7 +111,7 @@ def bounds(
 ) -> Bounds:
     """Return the paper's rates and explicit bounds for D-SGD, in every case that applies.
 
-    Bounds are certificates, and are 10 to 1,000 times above the truth. Choose step sizes by
+    Bounds are certificates, and may be hundreds of times above the truth. Choose step sizes by
     `forecast` or `simulate`.
 
     Parameters

@@ -93,7 +93,8 @@ def add_legend(
     from matplotlib.lines import Line2D
 
     handles, blanks = [Line2D([], [], **style) for _, style in entries], [" "] * len(entries)
-    for rows in range(math.ceil(len(entries) / _MOST_COLUMNS), len(entries) + 1):
+    for most in range(_MOST_COLUMNS, 0, -1):
+        rows = math.ceil(len(entries) / most)
         layout: dict[str, Any] = {"ncols": math.ceil(len(entries) / rows), "columnspacing": 1.2}
         legend = figure.legend(handles, blanks, loc="outside lower center", frameon=False, **layout)
         for text, (label, _) in zip(legend.get_texts(), entries, strict=True):

@@ -124,7 +124,8 @@ def test_a_site_that_returns_and_one_that_joins_go_by_the_jobs_step(train, tmp_p
         def after_step(step):
             (tmp_path / f"at-{step}").touch()
             (tmp_path / f"back-{site}").touch() if step > 90 else None
-            time.sleep(0.01 if step < 100 or len(list(tmp_path.glob("back-*"))) == 3 else 0.3)
+            if step >= 100 and len(list(tmp_path.glob("back-*"))) < 3:
+                time.sleep(0.02 * (step - 99))  # Sites join at exchanges, so it can only slow down.
             if site == 1 and step == 50:
                 os.kill(os.getpid(), signal.SIGTERM)
 
@@ -140,7 +141,7 @@ def test_a_site_that_returns_and_one_that_joins_go_by_the_jobs_step(train, tmp_p
             wait_until((tmp_path / "at-90").exists)
         return train(tmp_path / "out", after_step, **options)
 
-    found = on_sites(work, [1, 1, 1])
+    found = on_sites(work, [1, 1, 1], seconds=400)
     for steps, _, w in found:
         assert [rate for _, rate in steps] == pytest.approx([cosine(t) for t, _ in steps], abs=1e-6)
         assert w == found[0][2] == pytest.approx(sum(map(cosine, range(200))), rel=0.05)

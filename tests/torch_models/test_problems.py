@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import eigengossip as eg
 from eigengossip.io.fingerprints import fingerprint
-from eigengossip.torch import lenet, mlp, on_device, problem
+from eigengossip.torch import gpt, lenet, mlp, on_device, problem
 from eigengossip.torch.data import reading
 
 X = torch.linspace(-1, 1, 600).view(150, 4).sin()
@@ -233,6 +233,7 @@ def scripted():
         (lambda: problem(softmax, Made(lambda k: (X[0, : 1 + k % 2], 0))), "differ in shape"),
         (lambda: problem(softmax, TABLE, test_data=TensorDataset(X[:, :2], Y)), "differ in shape"),
         (lambda: problem(softmax, "digits", test_data=TABLE), "both"),
+        (lambda: gpt(__file__, test_data=__file__), "leave it out for a name or a path"),
         (lambda: lenet(TABLE), "lenet needs images"),
         (lambda: on_device(eg.quadratic(), "cpu"), "takes logistic"),
         (lambda: eg.simulate("ring:3", problem(nn.BatchNorm1d(4), TABLE)), "batch size"),

@@ -50,7 +50,7 @@ class Log:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take them up, if they are of this job. One that has not ended may change its rate."""
+        """Restore them, if they are of this job. One that has not ended may change its rate."""
         self.ended = state["diverged"] or self.rounds in state["points"]
         saved = state["facts"] | ({} if self.ended else {_RATE: self.facts[_RATE]})
         if found := self.facts.difference(saved, "now", "in the checkpoint"):
@@ -73,7 +73,7 @@ class RankJob:
         monitor: Callable[[Stats], None] | None,
     ) -> None:
         self._rank, self._optimizer, self._log, self._folder = rank, rank.optimizer, log, folder
-        self._every, self._monitor, self._told = checkpoint_rounds, monitor, monotonic()
+        self._every, self._monitor, self._monitored = checkpoint_rounds, monitor, monotonic()
         peers = rank.optimizer.peers
         self._elastic = peers if isinstance(peers, ElasticPeers) else None
         if folder:
@@ -114,8 +114,8 @@ class RankJob:
         due, self._saves = self._saves, self._optimizer.rounds // self._every
         if self._folder and (last or self._saves != due):
             save_checkpoint(self._folder / "checkpoints", self._optimizer, log=self._log)
-        if self._monitor and (last or monotonic() - self._told > _MONITOR_SECONDS):
-            self._told = monotonic()
+        if self._monitor and (last or monotonic() - self._monitored > _MONITOR_SECONDS):
+            self._monitored = monotonic()
             self._monitor(self._optimizer.stats)
 
     def _saved(self, run: Run) -> Run:

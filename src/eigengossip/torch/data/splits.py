@@ -80,7 +80,7 @@ def hold_out(split: Split, noun: str) -> tuple[Split, Split, str]:
 
 def splits(data: Any, test_data: Any, partition: Partition) -> Splits:
     """Load what `problem` was given. If there is no test split, that is the training one."""
-    if isinstance(data, Splits):
+    if isinstance(data, Splits) and test_data is None:
         return data
     if isinstance(data, IterableDataset) or isinstance(test_data, IterableDataset):
         raise ValueError(

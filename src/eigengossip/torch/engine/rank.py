@@ -122,7 +122,7 @@ def local_optimizers(model: nn.Module, recipe: Recipe) -> list[optim.Optimizer]:
     return [optim.SGD(parameters, **options)]
 
 
-class _Unrounded(TorchFunctionMode):
+class _SkipBfloat16(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (torch.clone if func is torch.Tensor.bfloat16 else func)(*args, **(kwargs or {}))
 
@@ -131,8 +131,8 @@ def _without_bfloat16(muon: optim.Optimizer) -> None:
     """Keep Newton-Schulz in the weights' type, as most CPUs emulate bfloat16 at a great cost."""
     step = muon.step
 
-    def unrounded(closure: Any = None) -> Any:
-        with _Unrounded():
+    def unrounded_step(closure: Any = None) -> Any:
+        with _SkipBfloat16():
             return step(closure)
 
-    muon.step = unrounded  # type: ignore[method-assign]
+    muon.step = unrounded_step  # type: ignore[method-assign]

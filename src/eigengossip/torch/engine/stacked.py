@@ -78,7 +78,7 @@ class TorchEngine:
         return {name: tensor.numpy(force=True) for name, tensor in ({"x": self._x} | own).items()}
 
     def restore(self, state: dict[str, Array], rounds: int) -> None:
-        """Take up a saved state."""
+        """Go on from a saved state."""
         with forked_state(self._task.device):
             saved = {name: torch.tensor(a, device=self._task.device) for name, a in state.items()}
             for name, buffer in self._buffers.items():

@@ -75,9 +75,8 @@ class GossipCallback(Callback):
         settings["max_epochs"] = trainer.max_epochs
         if not self._options.get("survive"):  # Such sites save together.
             settings["save_steps"] = self._save_steps
-        options: dict[str, Any] = self._options | {
-            "settings": settings | dict(self._options.get("settings") or {})
-        }
+        settings |= self._options.get("settings") or {}
+        options: dict[str, Any] = self._options | {"settings": settings}
         timetables = [
             Timetable(it.scheduler, it.frequency, by_epoch=it.interval == "epoch")
             for it in trainer.lr_scheduler_configs
@@ -85,9 +84,8 @@ class GossipCallback(Callback):
         self.optimizer = GossipOptimizer(module, trainer.optimizers[0], self._gossip, **options)
         trainer.optimizers = [self.optimizer]
         folder = Path(self._folder or trainer.default_root_dir)
-        self._driver = driver = Driver(
-            self.optimizer, folder, {"precision": trainer.precision_plugin}
-        )
+        others = {"precision": trainer.precision_plugin}
+        self._driver = driver = Driver(self.optimizer, folder, others)
         place = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         batches = driver.batches(
             *(loader.dataset, {name: getattr(loader, name) for name in _LOADING}),

@@ -62,7 +62,7 @@ class GossipTrainer(Trainer):
     def __init__(self, *args: Any, gossip: Topology, split: bool = True, **kwargs: Any) -> None:
         options = {name: kwargs.pop(name) for name in _OPTIONS & kwargs.keys()}
         super().__init__(*args, **kwargs)
-        self._site = _Site(self, gossip, split, options)
+        self._site = _SiteCallback(self, gossip, split, options)
         # It comes first, so that all other callbacks see the job's step and the mean model.
         self.callback_handler.callbacks.insert(0, self._site)
 
@@ -80,7 +80,6 @@ class GossipTrainer(Trainer):
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Return the batches of a step, unless the sites stop before it."""
-        assert self._site.driver
         self._site.driver.look()
         return super().get_batch_samples(*args, **kwargs)
 
@@ -89,14 +88,14 @@ class GossipTrainer(Trainer):
         if "train_steps_per_second" in logs:
             examples = self.get_total_train_batch_size(self.args)
             logs["train_samples_per_second"] = round(logs["train_steps_per_second"] * examples, 3)
-        if self._site.driver and not (optimizer := self.gossip_optimizer).closed:
+        if (optimizer := getattr(self, "gossip_optimizer", None)) and not optimizer.closed:
             optimizer.log(**{k: it for k, it in logs.items() if k.endswith(("loss", "grad_norm"))})
             logs |= optimizer.stats.as_dict() if "loss" in logs else {}
         super().log(logs, *args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         """Save the model. Sites that share the folder take turns."""
-        with self._writing():
+        with self._folder_lock():
             super().save_model(*args, **kwargs)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
@@ -104,7 +103,6 @@ class GossipTrainer(Trainer):
             super()._run_epoch(*args, **kwargs)
 
     def _save_checkpoint(self, *_: Any, **__: Any) -> None:
-        assert self._site.driver
         self._site.driver.save()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -117,11 +115,12 @@ class GossipTrainer(Trainer):
                     save(output_dir)
 
     def _export(self) -> None:
+        """Write Trainer's own checkpoint, after each of the job's."""
         self._site.catch_up()
-        with self._writing():
+        with self._folder_lock():
             super()._save_checkpoint(self.model_wrapped, None)
 
-    def _writing(self) -> AbstractContextManager[Any]:
+    def _folder_lock(self) -> AbstractContextManager[Any]:
         lock = Path(self.args.output_dir, ".sites.lock").absolute()
         return FileLock(lock, is_singleton=True) if self.args.should_save else nullcontext()
 
@@ -136,17 +135,17 @@ class _Batches:
         return self._batches()
 
 
-class _Site(TrainerCallback):
+class _SiteCallback(TrainerCallback):
     """Joins the job once Trainer has wrapped the model, and keeps Trainer at the job's step."""
 
+    driver: Driver
     batches: Iterator[Any]
 
     def __init__(
         self, trainer: GossipTrainer, gossip: Topology, split: bool, options: dict[str, Any]
     ) -> None:
         self._trainer, self._gossip, self._split, self._options = trainer, gossip, split, options
-        self.driver: Driver | None = None
-        self._bare: torch.optim.Optimizer | None = None
+        self._unwrapped: torch.optim.Optimizer | None = None
 
     def prepare(self, resumed: Any) -> None:
         """Refuse what cannot work, before any other site has to wait for this one."""
@@ -155,20 +154,20 @@ class _Site(TrainerCallback):
             raise ValueError("Training needs a train_dataset.")
         streamed = is_stream(data)
         self._length = len(data) if self._split and not streamed else None
-        together = not self._options.get("survive")
+        save_together = not self._options.get("survive")
         refused = {
             "auto_find_batch_size": args.auto_find_batch_size,
             "load_best_model_at_end": args.load_best_model_at_end,
             "sampling by length": args.train_sampling_strategy not in ("random", "sequential"),
             "evaluating a stream by epoch": streamed and args.eval_strategy == "epoch",
             "saving by epoch, with a stream or with split=False": args.save_strategy == "epoch"
-            and (streamed or (together and not self._split)),
+            and (streamed or (save_together and not self._split)),
         }
         for name in filter(refused.get, refused):
             raise ValueError(f"GossipTrainer does not support {name}; leave it out.")
         if self._length is None and args.max_steps <= 0:
             raise ValueError("With a stream, or with split=False, give the job's max_steps.")
-        self._earlier = _earlier_state(Path(args.output_dir), resumed)
+        self._plain_state = _plain_trainer_state(Path(args.output_dir), resumed)
         self._max_steps, args.max_steps = args.max_steps, max(args.max_steps, 0) or _ENDLESS
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -176,11 +175,11 @@ class _Site(TrainerCallback):
         trainer.gossip_optimizer = optimizer = self._wrap(args)
         others = {"history": self} | ({"scaler": it} if (it := trainer.accelerator.scaler) else {})
         timetable = Timetable(trainer.lr_scheduler)
-        if self._earlier:
-            optimizer.load_state_dict(self._earlier)
-            self._earlier = None
+        if self._plain_state:
+            optimizer.load_state_dict(self._plain_state)
+            self._plain_state = None
         self.driver = driver = Driver(optimizer, args.output_dir, others, trainer._export)
-        self.batches = self._load(args, driver)
+        self.batches = self._batches(args, driver)
         if args.max_steps <= 0:
             state.max_steps = math.ceil(args.num_train_epochs * (driver.steps_per_epoch or 0))
             state.compute_steps(args, state.max_steps)
@@ -197,7 +196,6 @@ class _Site(TrainerCallback):
         driver.listen()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        assert self.driver
         self.driver.follow()
         self.catch_up()
         due, self._before = partial(crossed, self._before, state.global_step), state.global_step
@@ -212,7 +210,6 @@ class _Site(TrainerCallback):
 
     def catch_up(self) -> None:
         """Move Trainer to the job's step. Its mean losses stay those of the steps that it took."""
-        assert self.driver
         trainer, state = self._trainer, self._trainer.state
         skipped = self.driver.optimizer.rounds - state.global_step
         trainer._globalstep_last_logged += skipped
@@ -225,9 +222,9 @@ class _Site(TrainerCallback):
         """Leave the job, and give Trainer its own optimiser back."""
         trainer = self._trainer
         trainer.args.max_steps, self.batches = self._max_steps, iter(())
-        if self._bare:
-            self._use(self._bare)
-            self._bare = None
+        if self._unwrapped:
+            self._use(self._unwrapped)
+            self._unwrapped = None
             trainer.gossip_optimizer.close()
 
     def state_dict(self) -> str:
@@ -235,7 +232,7 @@ class _Site(TrainerCallback):
         return json.dumps({key: getattr(self._trainer.state, key) for key in _HISTORY})
 
     def load_state_dict(self, state: str) -> None:
-        """Take that up."""
+        """Restore what `state_dict` returned."""
         own = self._trainer.state
         for key, value in json.loads(state).items():
             setattr(own, key, value)
@@ -244,21 +241,22 @@ class _Site(TrainerCallback):
 
     def _wrap(self, args: Any) -> GossipOptimizer:
         trainer, options = self._trainer, self._options
+        duration = args.max_steps if args.max_steps > 0 else f"{args.num_train_epochs} epochs"
         settings = {
             "the length of the data": self._length,
             "data_seed": args.data_seed,
-            "max_steps": args.max_steps
-            if args.max_steps > 0
-            else f"{args.num_train_epochs} epochs",
+            "max_steps": duration,
         }
         if not options.get("survive"):  # Such sites save together.
             settings["the saving"] = f"{args.save_strategy}, {args.save_steps}"
         options = options | {"settings": settings | dict(options.get("settings") or {})}
-        bare = trainer.optimizer.optimizer
-        while hasattr(bare, "accelerator_state"):  # Each call of train has wrapped it once more.
-            bare = bare.optimizer
-        optimizer = GossipOptimizer(trainer.model, bare, self._gossip, **options)
-        self._bare = bare
+        unwrapped = trainer.optimizer.optimizer
+        while hasattr(
+            unwrapped, "accelerator_state"
+        ):  # Each call of train has wrapped it once more.
+            unwrapped = unwrapped.optimizer
+        optimizer = GossipOptimizer(trainer.model, unwrapped, self._gossip, **options)
+        self._unwrapped = unwrapped
         self._use(optimizer)
         return optimizer
 
@@ -267,7 +265,7 @@ class _Site(TrainerCallback):
         wrapper = self._trainer.optimizer
         type(wrapper).__init__(wrapper, optimizer, device_placement=False, scaler=wrapper.scaler)
 
-    def _load(self, args: Any, driver: Driver) -> Iterator[Any]:
+    def _batches(self, args: Any, driver: Driver) -> Iterator[Any]:
         trainer = self._trainer
         size, accumulation = args.train_batch_size, args.gradient_accumulation_steps
         ranks = trainer.get_total_train_batch_size(args) // (size * accumulation)
@@ -290,7 +288,7 @@ class _Site(TrainerCallback):
         )
 
 
-def _earlier_state(folder: Path, resumed: Any) -> Any:
+def _plain_trainer_state(folder: Path, resumed: Any) -> Any:
     """Return the state that a plain Trainer has saved of a `GossipOptimizer`, if there is no later.
 
     Checkpoints that the job could not go on from are refused, as it would overwrite them.

@@ -54,7 +54,7 @@ class Named:
             return kind.from_pretrained(self._place, config=self.config(), **_NO_CODE).float()
 
     def config(self) -> Any:
-        """Return its settings."""
+        """Return its configuration."""
         with self._loading() as library:
             config = library.AutoConfig.from_pretrained(self._place, **_NO_CODE)
         config.use_cache = False

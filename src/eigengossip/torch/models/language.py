@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,6 @@ from torch.nn import functional
 from eigengossip.core.limits import require_memory, whole
 from eigengossip.io.files import PathLike
 from eigengossip.problems.data.text import STDLIB, read_corpus
-from eigengossip.problems.partitions import Partitions
 from eigengossip.torch.data.windows import windows
 from eigengossip.torch.models.neural import NeuralProblem, problem
 
@@ -24,11 +24,7 @@ def gpt(
     width: int = 64,
     heads: int = 4,
     context: int = 64,
-    l2: float = 0.0,
-    partition: Partitions = "shared",
-    device: str | torch.device = "cpu",
-    autocast: bool = False,
-    compile: bool = False,
+    **options: Any,
 ) -> NeuralProblem:
     """Return a language model that predicts the next byte of a text, or the next of its tokens.
 
@@ -39,8 +35,9 @@ def gpt(
         library. It is cut into windows, of which a fixed fifth is held out. An example is one.
     layers, width, heads, context
         The blocks, the size of an embedding, the attention heads, and the bytes of a window.
-    l2, partition, device, autocast, compile
-        As for `problem`. A non-IID partition gives nodes different stretches of the text.
+    **options
+        ``l2``, ``partition``, ``device``, ``autocast`` and ``compile``, as for `problem`. A non-IID
+        partition gives nodes different stretches of the text.
 
     Examples
     --------
@@ -57,17 +54,9 @@ def gpt(
     corpus = read_corpus(data)
     splits = windows(corpus, context, tokens := max(2, corpus.vocabulary))
     sizes = shape if corpus.of_bytes else shape | {"tokens": tokens}
-    made = problem(
-        partial(GPT, **sizes),
-        splits,
-        l2=l2,
-        partition=partition,
-        device=device,
-        autocast=autocast,
-        compile=compile,
-    )
-    options = "".join(f",{key}={v}" for key, v in shape.items() if v != _DEFAULTS[key])
-    return replace(made, factory=replace(made.factory, label=f"gpt{options}"))
+    made = problem(partial(GPT, **sizes), splits, **options)
+    changed = "".join(f",{key}={size}" for key, size in shape.items() if size != _DEFAULTS[key])
+    return replace(made, factory=replace(made.factory, label=f"gpt{changed}"))
 
 
 class GPT(nn.Module):

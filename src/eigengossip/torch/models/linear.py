@@ -24,7 +24,7 @@ class DeviceProblem:
     host: LinearProblem
     device: torch.device
     compile: bool = False
-    _on_device: dict[np.dtype[Any], tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
+    _uploads: dict[np.dtype[Any], tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
     side_by_side = False  # PyTorch has one pool of threads.
 
     @property
@@ -61,11 +61,11 @@ class DeviceProblem:
         """Partition the training examples among the nodes. All runs share a copy on the device."""
         task = self.host.task(n, seed, batch_size, dtype)
         with forked_state(self.device):
-            if dtype not in self._on_device:
+            if dtype not in self._uploads:
                 table = torch.from_numpy(task.train.table).to(self.device)
                 targets = torch.from_numpy(self.host.targets(slice(None), dtype)).to(self.device)
-                self._on_device[dtype] = table[:, : task.train.features], targets
-        return DeviceTask(task, *self._on_device[dtype], compile=self.compile)
+                self._uploads[dtype] = table[:, : task.train.features], targets
+        return DeviceTask(task, *self._uploads[dtype], compile=self.compile)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DeviceProblem, (self.host, self.device, self.compile)

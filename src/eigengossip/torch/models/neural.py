@@ -20,6 +20,7 @@ from eigengossip.problems.partitions import Partition, Partitions
 from eigengossip.theory.forecasting.job import Job
 from eigengossip.theory.forecasting.linearised import Survey
 from eigengossip.torch.data.on_device import DeviceSplit
+from eigengossip.torch.data.reading import Split
 from eigengossip.torch.data.records import as_pairs
 from eigengossip.torch.data.splits import Splits, splits
 from eigengossip.torch.engine.replicas import Replicas
@@ -56,9 +57,7 @@ class NeuralProblem:
     digest: str
     autocast: bool = False
     compile: bool = False
-    _on_device: dict[torch.dtype, tuple[DeviceSplit, DeviceSplit]] = field(
-        default_factory=dict, init=False
-    )
+    _uploads: dict[tuple[Split, torch.dtype], DeviceSplit] = field(default_factory=dict, init=False)
     side_by_side = False  # PyTorch has one pool of threads.
 
     @property
@@ -108,14 +107,7 @@ class NeuralProblem:
         data, device, kind = self.data, self.device, precision(dtype)
         shares = self.partition.split(data.strata(), n, seed)
         with forked_state(device, threads=1):
-            if kind not in self._on_device:
-                train = DeviceSplit(data.train, device, kind)
-                own = data.test is not data.train
-                self._on_device[kind] = (
-                    train,
-                    DeviceSplit(data.test, device, kind) if own else train,
-                )
-            train, test = self._on_device[kind]
+            train, test = self._on_device(data.train, kind), self._on_device(data.test, kind)
             batch = _batch(train, batch_size)
             module = self.factory.build(seed, batch[0]).to(device, kind)
             loss = _placed(self.loss, device, kind)
@@ -144,12 +136,19 @@ class NeuralProblem:
 
     def survey(self, job: Job, stops: list[float]) -> Survey:
         """Measure it for a forecast, by products of its Hessian with vectors."""
-        chance = job.gossip.n / len(self.data.train) if self.partition.kind == "iid" else 0.0
-        return survey(replace(self, partition=Partition("shared")).task, chance, job, stops)
+        iid = self.partition.kind == "iid"
+        heterogeneity = job.gossip.n / len(self.data.train) if iid else 0.0
+        return survey(replace(self, partition=Partition("shared")).task, heterogeneity, job, stops)
 
     @property
     def _speedups(self) -> list[str]:
         return [key for key in ("autocast", "compile") if getattr(self, key)]
+
+    def _on_device(self, split: Split, dtype: torch.dtype) -> DeviceSplit:
+        """Return a split on the device, where all runs share it."""
+        if (split, dtype) not in self._uploads:
+            self._uploads[split, dtype] = DeviceSplit(split, self.device, dtype)
+        return self._uploads[split, dtype]
 
     def _at_once(self, n: int, batch_size: int) -> int:
         room = trials.capacity(self.device, batch_size * self.size.activations)

@@ -1,4 +1,4 @@
-"""A network's curvature as its gradient noise feels it, along a few centralised runs."""
+"""A network's curvature in the directions of its gradient noise, along a few centralised runs."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -26,17 +26,18 @@ _RUNS, _PROBES, _ITERATIONS, _BATCH = 4, 12, 4, 128
 _DTYPE = np.dtype(np.float32)
 
 
-def survey(tasks: Tasks, chance: float, job: Job, stops: list[float]) -> Survey:
+def survey(tasks: Tasks, heterogeneity: float, job: Job, stops: list[float]) -> Survey:
     """Average over the runs, each of which has its own start.
 
-    ``chance`` is the variance of the mean gradient of a node's data, over that of one example.
+    ``heterogeneity`` is the variance of the mean gradient of a node's data, in units of one
+    example's.
     """
     runs = [list(_run(tasks, job, stops, seed)) for seed in range(_RUNS)]
     found = []
     for at_stop in zip(*runs, strict=True):
         losses, measures = zip(*at_stop, strict=True)
         curvatures, variances = np.hstack(measures)
-        driving = np.outer([1 / job.batch_size, chance, 0], variances / (_RUNS * _PROBES))
+        driving = np.outer([1 / job.batch_size, heterogeneity, 0], variances / (_RUNS * _PROBES))
         effects = np.array([curvatures / 2, np.ones_like(curvatures), 0 * curvatures])
         found.append([Local(float(np.mean(losses)), curvatures.clip(0), driving, effects)])
     return Survey(found)

@@ -227,7 +227,7 @@ def test_idle_callers_are_few_and_soon_dropped_and_the_job_goes_on(start, monkey
         for _ in range(300):
             socket.create_connection(place).close()  # as a health check does
             stack.enter_context(socket.create_connection(place)).send(b"\xff")
-        wait_until(lambda: accepted() <= sockets.MOST_STRANGERS + 2)
+        wait_until(lambda: accepted() <= sockets.MOST_UNVERIFIED + 2)
         assert accepted() > 2
         wait_until(lambda: accepted() == 2)
     post(b, 0, b"still here")
@@ -241,9 +241,9 @@ def test_a_flood_from_one_host_displaces_no_caller_of_another(start, monkeypatch
     place, flood = Address.parse(address), []
     with ExitStack() as stack:
         slow = stack.enter_context(socket.create_connection(place))
-        for _ in range(2 * sockets.MOST_STRANGERS):
+        for _ in range(2 * sockets.MOST_UNVERIFIED):
             flood.append(stack.enter_context(socket.create_connection(place, 60, ("127.0.0.2", 0))))
-        while flood[sockets.MOST_STRANGERS].recv(99):  # until the site has hung up on it
+        while flood[sockets.MOST_UNVERIFIED].recv(99):  # until the site has hung up on it
             pass
         assert slow.recv(99).startswith(b"\xff")
         slow.setblocking(False)
@@ -252,7 +252,7 @@ def test_a_flood_from_one_host_displaces_no_caller_of_another(start, monkeypatch
 
 
 def test_a_stream_for_payloads_that_is_dropped_as_it_opens_is_dialled_again(start):
-    # The first caller is the knock, and the second the stream for messages.
+    # The first caller is `find_site`, and the second the stream for messages.
     _, a, b = tapped(start, dropped={3, 4, 5})
     post(b, 0, data := os.urandom(10**5))
     assert fetched(a, 1) == data

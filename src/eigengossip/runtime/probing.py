@@ -7,7 +7,7 @@ from itertools import combinations
 from pathlib import Path
 from statistics import median
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -18,7 +18,7 @@ from eigengossip.gossip.network import Network
 from eigengossip.io.files import PathLike, write_csv
 from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.membership.launch import START_TIMEOUT, TIMEOUT, join
-from eigengossip.runtime.network.addresses import Address, sites_of
+from eigengossip.runtime.network.addresses import Sites, sites_of
 from eigengossip.runtime.network.descriptors import can_use_bbr
 from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.sites.start import Place, job_of, start_site
@@ -33,16 +33,8 @@ _ROUND_TRIPS = 3  # that a test must outlast, for TCP to have found the link's r
 _BURST, _MOST_GAIN = 0.03, 4  # its seconds, and the factor by which it may raise a rate
 _IP_MTU = 14  # Linux's option
 _WINDOW_SHARE = 0.7  # of a send buffer, which also holds the kernel's own records
-_OF_SITES = (
-    "uplink_mbit",
-    "window_bytes",
-    "congestion",
-    "mtu",
-    "memory_rate (GB/s)",
-    "gpu_memory (GB)",
-    "address",
-    "listen",
-)
+#: For each partner of a node, the one-way milliseconds and the Mbit/s of the way there.
+Partners: TypeAlias = dict[int, tuple[float, float]]
 
 
 class Measurement(NamedTuple):
@@ -107,8 +99,9 @@ def probe(
     else:
         peers = Peers(None, join(device, timeout=wait), wait)
     with closing(peers):
-        own = _pairs(peers, seconds, missing)
-        ways = {(a, b): it for a, all_ in share(peers, "the probe", own).items() for b, *it in all_}
+        own = _measure_pairs(peers, seconds, missing)
+        said = share(peers, "the probe", own)
+        ways = {(a, b): it for a, partners in said.items() for b, it in partners.items()}
         links = [
             Measurement(a, b, ms, min(mbit, ways[b, a][1]))
             for (a, b), (ms, mbit) in sorted(ways.items())
@@ -117,16 +110,10 @@ def probe(
         header: Sequence[str] = Measurement._fields
         rows: Sequence[Sequence[Any]] = links
         if places:
-            header, addresses = (*header, *_OF_SITES), places.addresses
-            said = (
-                _uplink(peers, own, seconds),
-                *_tcp(addresses, peers.rank),
-                *_memory(peers.device),
-            )
-            where = str(addresses[peers.rank] or DIALS_OUT), str(places.listen or "")
-            known = share(peers, "the probe of the sites", [*said, *where])
+            described = share(peers, "the probe of the sites", _site(peers, places, own, seconds))
             ways |= {way: ["no route", ""] for a, b in missing for way in ((a, b), (b, a))}
-            rows = [[a, b, *it, *known[a]] for (a, b), it in sorted(ways.items())]
+            header = *header, *described[0]
+            rows = [[a, b, *it, *described[a].values()] for (a, b), it in sorted(ways.items())]
     if out is not None and peers.leads:
         write_csv(out, header, rows)
     return links
@@ -142,15 +129,14 @@ def _routes(n: int, missing: list[tuple[int, ...]]) -> list[tuple[int, int]]:
     return pairs
 
 
-def _pairs(peers: Peers, seconds: float, missing: list[tuple[int, ...]]) -> list[list[Any]]:
-    """Return each partner, with the milliseconds and the Mbit/s of the way to it."""
+def _measure_pairs(peers: Peers, seconds: float, missing: list[tuple[int, ...]]) -> Partners:
     with agreeing(peers, "the start of the probe") as facts:
         facts.state("the time of a test", float(seconds))
         if peers.size < 2:
             raise ValueError(
                 "A probe needs two ranks or more; start it with torchrun, or give it sites."
             )
-    own = []
+    partners = {}
     for turn in range(peers.size):
         share(peers, f"turn {turn} of the probe")
         partner = (turn - peers.rank) % peers.size
@@ -161,8 +147,8 @@ def _pairs(peers: Peers, seconds: float, missing: list[tuple[int, ...]]) -> list
                     _receive(peers, partner)
                 else:
                     rate = _bandwidth(peers, partner, trip, seconds) / _MBIT
-                    own.append([partner, _rounded(500 * trip), _rounded(rate)])
-    return own
+                    partners[partner] = _rounded(500 * trip), _rounded(rate)
+    return partners
 
 
 def _round_trip(peers: Peers, partner: int) -> float:
@@ -200,10 +186,11 @@ def _bandwidth(peers: Peers, partner: int, trip: float, seconds: float) -> float
     return best
 
 
-def _uplink(peers: Peers, own: list[list[Any]], seconds: float) -> float:
+def _uplink(peers: Peers, partners: Partners, seconds: float) -> float:
     """Return the Mbit/s at which this site sends to all its partners at once. Sites take turns."""
-    trip, rates = max(ms for _, ms, _ in own) / 500, {site: mbit for site, _, mbit in own}
-    span, best = (seconds + _ROUND_TRIPS * trip) / len(own) ** 0.5, max(rates.values())
+    trip = max(ms for ms, _ in partners.values()) / 500
+    rates = {site: mbit for site, (_, mbit) in partners.items()}
+    span, best = (seconds + _ROUND_TRIPS * trip) / len(rates) ** 0.5, max(rates.values())
     sizes = {site: min(_MOST_BYTES, int(span * mbit * _MBIT) + 1) for site, mbit in rates.items()}
     for sender in range(peers.size):
         if sender == peers.rank:
@@ -252,32 +239,38 @@ def _zeros(peers: Peers, size: int = 1) -> torch.Tensor:
     return torch.zeros(size, dtype=torch.uint8, device=peers.device)
 
 
-def _tcp(addresses: Sequence[Address | None], own: int) -> tuple[int | str, str, int | str]:
-    """Return the largest window, the congestion control and the packet size, where Linux tells."""
-    window: int | str = ""
-    mtu: int | str = ""
+def _site(peers: Peers, sites: Sites, partners: Partners, seconds: float) -> dict[str, Any]:
+    """Return the columns that describe this site. Linux alone tells its window and packet size."""
+    device, window, mtu = peers.device, None, None
     with suppress(OSError, IndexError):
-        sending, receiving = (
-            int(Path(f"/proc/sys/net/ipv4/tcp_{way}mem").read_text().split()[-1]) for way in "wr"
-        )
-        window = int(_WINDOW_SHARE * min(sending, receiving))
-        others = [it for site, it in enumerate(addresses) if it and site != own]
+        limits = (Path(f"/proc/sys/net/ipv4/tcp_{way}mem").read_text() for way in "wr")
+        window = int(_WINDOW_SHARE * min(int(it.split()[-1]) for it in limits))
+        others = [it for site, it in enumerate(sites.addresses) if it and site != sites.own]
         with socket.socket(type=socket.SOCK_DGRAM) as unsent:
             unsent.connect(others[0])
             mtu = unsent.getsockopt(socket.IPPROTO_IP, _IP_MTU)
-    return window, "bbr" if can_use_bbr() else "cubic", mtu
+    on_gpu = device.type == "cuda"
+    return {
+        "uplink_mbit": _uplink(peers, partners, seconds),
+        "window_bytes": window or "",
+        "congestion": "bbr" if can_use_bbr() else "cubic",
+        "mtu": mtu or "",
+        "memory_rate (GB/s)": _rounded(_memory_rate(device) / 1e9),
+        "gpu_memory (GB)": _rounded(torch.cuda.mem_get_info(device)[1] / 1e9) if on_gpu else "",
+        "address": str(sites.addresses[sites.own] or DIALS_OUT),
+        "listen": str(sites.listen or ""),
+    }
 
 
-def _memory(device: torch.device) -> tuple[float, float | str]:
-    """Return the GB a second of one array that a device adds to another, and a GPU's GB."""
+def _memory_rate(device: torch.device) -> float:
+    """Return the bytes a second of one array that a device adds to another."""
     x, y = torch.ones(2, 2**24, device=device)
     laps = []
     for _ in range(5):
         start = perf_counter()
         x.add_(y)[0].item()  # which waits for a GPU
         laps.append(perf_counter() - start)
-    size = _rounded(torch.cuda.mem_get_info(device)[1] / 1e9) if device.type == "cuda" else ""
-    return _rounded(x.nbytes / min(laps) / 1e9), size
+    return x.nbytes / min(laps)
 
 
 def _rounded(value: float) -> float:

@@ -18,12 +18,12 @@ from eigengossip.runtime.network.addresses import Address
 from eigengossip.runtime.network.frames import Chunk, End, Frame, Open
 from eigengossip.runtime.network.key import Key
 from eigengossip.runtime.network.sockets import (
-    MOST_STRANGERS,
+    MOST_UNVERIFIED,
     WRONG_KEY,
     Answer,
     Router,
     Sockets,
-    knock,
+    find_site,
 )
 from eigengossip.runtime.protocol import messages
 from eigengossip.runtime.protocol.events import CLOSED, NO_ANSWER, Ended, WrongKey
@@ -90,12 +90,12 @@ class Connections:
     def __init__(self, key: Key, listener: socket.socket | None, timeout: float) -> None:
         self.sockets, self._bbr = Sockets(key, timeout), descriptors.can_use_bbr()
         self.open: dict[int, Connection] = {}
-        self._knocking: set[int] = set()
+        self._finding: set[int] = set()
         self._answers = SimpleQueue[tuple[int, Answer | str]]()
         self._listener, self._port = None, 0
         self._callers: dict[bytes, Connection] = {}  # by the names of their streams
         self._accepted: dict[int, bytes] = {}  # those names, by descriptor
-        self._strangers: dict[int, str] = {}  # hosts yet to prove the key, by descriptor
+        self._unverified: dict[int, str] = {}  # hosts yet to prove the key, by descriptor
         if listener:
             self._listener, self._port = Router(self.sockets), listener.getsockname()[1]
             self._listener.listen(listener)
@@ -105,12 +105,12 @@ class Connections:
 
         def find() -> None:
             try:
-                self._answers.put((link, knock(Address.parse(address))))
+                self._answers.put((link, find_site(Address.parse(address))))
             except ValueError:
                 self._answers.put((link, "has given no valid address"))
             self.sockets.wake()
 
-        self._knocking.add(link)
+        self._finding.add(link)
         threading.Thread(target=find, daemon=True).start()
 
     def widen(self, connection: Connection, neighbours: int) -> None:
@@ -123,7 +123,7 @@ class Connections:
 
     def close(self, link: int) -> None:
         """End a connection or a call, once the other site has all its messages."""
-        self._knocking.discard(link)
+        self._finding.discard(link)
         if (connection := self.open.get(link)) and not connection.streams:
             self.cut(connection)
         elif connection and connection.closing == math.inf:
@@ -155,9 +155,9 @@ class Connections:
                 self.cut(connection)
 
     def _answered(self, link: int, answer: Answer | str) -> Iterator[Ended]:
-        if link not in self._knocking:
+        if link not in self._finding:
             return
-        self._knocking.remove(link)
+        self._finding.remove(link)
         if isinstance(answer, str):
             yield Ended(link, answer)
             return
@@ -202,7 +202,7 @@ class Connections:
             yield from self._ended(self._callers.pop(name), CLOSED)
         if not own and _UNDECIPHERABLE in events:
             yield WrongKey()
-        self._drop_strangers()
+        self._drop_unverified()
 
     def _failed(self, connection: Connection, events: list[tuple[int, int]]) -> Iterator[Ended]:
         """End a connection that this site has made, unless only new lanes have failed.
@@ -210,7 +210,7 @@ class Connections:
         A site with too many callers drops some before it knows who they are, so those call again.
         """
         if not connection.streams:
-            # The site has answered the knock. One with another key hangs up without a word.
+            # The site has answered `find_site`. One with another key hangs up without a word.
             event, code = events[0]
             late = event != zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL or code == zmq.ETIMEDOUT
             yield from self._ended(connection, NO_ANSWER if late else WRONG_KEY)
@@ -221,12 +221,12 @@ class Connections:
         if was_open or connection.failures > _ATTEMPTS * connection.wanted:
             yield from self._ended(connection, CLOSED)
 
-    def _drop_strangers(self) -> None:
+    def _drop_unverified(self) -> None:
         """Hang up on callers past the limit, on the oldest of the host with the most first."""
-        while len(self._strangers) > MOST_STRANGERS:
-            [(busiest, _)] = Counter(self._strangers.values()).most_common(1)
-            oldest = next(it for it, host in self._strangers.items() if host == busiest)
-            del self._strangers[oldest]
+        while len(self._unverified) > MOST_UNVERIFIED:
+            [(busiest, _)] = Counter(self._unverified.values()).most_common(1)
+            oldest = next(it for it, host in self._unverified.items() if host == busiest)
+            del self._unverified[oldest]
             descriptors.hang_up(oldest, self._port)
 
     def _sort_out(self, events: list[tuple[int, int]]) -> tuple[list[bytes], set[int]]:
@@ -238,10 +238,10 @@ class Connections:
         for event, descriptor in events:
             # ZeroMQ may tell of a stream only after its first frame has been read.
             if event == zmq.EVENT_ACCEPTED and descriptor not in self._accepted:
-                self._strangers[descriptor] = descriptors.remote_host(descriptor)
+                self._unverified[descriptor] = descriptors.remote_host(descriptor)
                 unnamed.discard(descriptor)
             elif event == zmq.EVENT_DISCONNECTED:
-                self._strangers.pop(descriptor, None)
+                self._unverified.pop(descriptor, None)
                 if name := self._accepted.pop(descriptor, None):
                     ended.append(name)
                 else:
@@ -263,7 +263,7 @@ class Connections:
         connection.streams.append(stream)
         connection.bbr = connection.bbr and frame.bbr
         if router is self._listener:
-            self._strangers.pop(descriptor, None)
+            self._unverified.pop(descriptor, None)
             self._accepted[descriptor], self._callers[name] = name, connection
             self._greet(connection, name, frame.lanes)
         if connection.bbr and frame.round_trip > striping.NEAR:

@@ -23,7 +23,7 @@ from eigengossip.runtime.network.key import Key
 from eigengossip.runtime.protocol.events import NO_ANSWER, REFUSED
 
 #: For how many seconds a caller may stay without proving the key, and how many may at once.
-HANDSHAKE_SECONDS, MOST_STRANGERS = 5.0, 128
+HANDSHAKE_SECONDS, MOST_UNVERIFIED = 5.0, 128
 WRONG_KEY = "has another key"
 _RETRY_MILLISECONDS = 200
 _BATCH = 256  # messages of one socket, after which the others have their turn
@@ -43,7 +43,7 @@ class Answer(NamedTuple):
     round_trip: float
 
 
-def knock(address: Address) -> Answer | str:
+def find_site(address: Address) -> Answer | str:
     """Find a site, or say what was seen instead.
 
     It waits for DNS and for the first byte of ZeroMQ's greeting, so it needs a thread. ZeroMQ

@@ -104,9 +104,9 @@ class Linking:
             state.send(link, m.Grown(state.job.roster))  # It may have changed since `Hello`.
         link.phase, link.needed, state.neighbours[link.site] = Phase.OPEN, state.now, link
         own, theirs = (state.job.overlay.neighbours[it] for it in (state.site, link.site))
-        crowd = max(len(own), len(theirs), state.job.addresses.count(""))
-        crowd = crowd if link.site in own else state.n - 1
-        state.actions.append(e.Establish(link.id, link.site, crowd))
+        degree = max(len(own), len(theirs), state.job.addresses.count(""))
+        degree = degree if link.site in own else state.n - 1
+        state.actions.append(e.Establish(link.id, link.site, degree))
         state.call_outcomes.pop(link.site, None)
         if not state.job.elastic:
             state.end_reasons.pop(link.site, None)

@@ -105,9 +105,8 @@ class Membership:
             self.advertise(finite=False)
             self._invalid_since, state.changed = state.now, True
             state.beat()
-            state.log(
-                f"has a model that {self._defect} in round {self.standing.rounds}", warns=True
-            )
+            rounds = self.standing.rounds
+            state.log(f"has a model that {self._defect} in round {rounds}", warns=True)
 
     def replace_model(self, standing: Standing, parent: int = 0) -> None:
         """Begin with another model, which is paired with none."""

@@ -39,7 +39,7 @@ class ElasticExchange(Exchange):
         self.links = kind(self, algorithm.split_codec()[1], algorithm.gamma or 1.0, growth)
         self._algorithm, self.offers = algorithm, Offers(peers)
         self.regroup(gossip)
-        self._handouts: dict[tuple[int, int], Transfer] = {}  # to the site's other ranks
+        self._broadcasts: dict[tuple[int, int], Transfer] = {}  # to the site's other ranks
         peers.moved, peers.settle = self._moved, self.settle
 
     @property
@@ -87,14 +87,14 @@ class ElasticExchange(Exchange):
     def restart(self, rounds: int, sent: int) -> None:
         """Take up another position, and forget what was under way."""
         super().restart(rounds, sent)
-        self._handouts, self._waits = {}, {}
+        self._broadcasts, self._waits = {}, {}
 
     def settle(self) -> None:
         """Let all that is under way arrive, at the site's other ranks too."""
         super().settle()
-        for handout in self._handouts.values():
-            self.peers.ranks.finish(handout)
-        self._handouts = {}
+        for broadcast in self._broadcasts.values():
+            self.peers.ranks.finish(broadcast)
+        self._broadcasts = {}
 
     def leave(self) -> None:
         """Disconnect."""
@@ -132,10 +132,10 @@ class ElasticExchange(Exchange):
             with self.waiting(slot):
                 ranks.finish(ranks.expect("an exchange", {0: [total := total.cpu()]}, place))
             return total.to(like.device)
-        if earlier := self._handouts.get(slot.key):
+        if earlier := self._broadcasts.get(slot.key):
             ranks.finish(earlier)
         outboxes = dict.fromkeys(ranks.others, (total.cpu(),))
-        self._handouts[slot.key] = ranks.send(ranks.expect("an exchange", {}, place), outboxes)
+        self._broadcasts[slot.key] = ranks.send(ranks.expect("an exchange", {}, place), outboxes)
         return total
 
 

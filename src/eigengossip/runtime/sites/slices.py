@@ -54,7 +54,7 @@ class SlicedAllReduce(LinkMixer):
         pull, due = torch.zeros_like(padded), dict[int, Tensor]()
         pulls = dict(zip(owners, pull.view(len(owners), 1, -1), strict=True))
 
-        def hand_out() -> None:
+        def send_mean() -> None:
             heard = self._heard(slot, first, name)
             total = sum(heard.values(), rows[me] + self._pop_residual(chunk, name))
             mean = total.div_(len(heard) + 1)
@@ -79,7 +79,7 @@ class SlicedAllReduce(LinkMixer):
                 self._residuals[chunk] = name, sum(due.values()) - sum(delivered)  # type: ignore[assignment]
             return [(1.0, pull[:, :width])]
 
-        slot.halfway.append(hand_out)
+        slot.halfway.append(send_mean)
         return finish
 
     def _heard(self, slot: Slot, key: Key, name: int) -> dict[int, Tensor]:

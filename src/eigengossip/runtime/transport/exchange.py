@@ -202,7 +202,7 @@ class Exchange(Messenger):
         second = self.expect_in(slot, inboxes)
         self.send(slot, first, outboxes)
 
-        def hand_out() -> None:
+        def send_mean() -> None:
             own = parts[peers.rank]
             received = self.finish(slot, first, device)
             rows = [
@@ -218,7 +218,7 @@ class Exchange(Messenger):
                 found[rank] = unpacked(parts[rank], inbox)
             return [found[rank] for rank in range(peers.size)]
 
-        slot.halfway.append(hand_out)
+        slot.halfway.append(send_mean)
         return finish
 
     def packed(self, message: Message) -> list[Tensor]:

@@ -24,7 +24,7 @@ class Means:
     """The nodes that take part, and the ways between them. All build it together."""
 
     def __init__(self, peers: Peers, purpose: str) -> None:
-        self._peers, self._purpose, self._crowding = peers, purpose, 1.0
+        self._peers, self._purpose, self._congestion = peers, purpose, 1.0
         self._parents: Hops = defaultdict(lambda: defaultdict(list))
         self._children: Hops = defaultdict(lambda: defaultdict(list))
         if peers.all_connected:
@@ -41,7 +41,7 @@ class Means:
 
     def batches(self, width: int, itemsize: int) -> list[slice]:
         """Cut a row in the runs that are averaged at once."""
-        return batches(width, round(itemsize * self._crowding))
+        return batches(width, round(itemsize * self._congestion))
 
     def __call__(self, x: Tensor) -> Tensor:
         """Return the mean of a row over the living nodes, with the same bits on each."""
@@ -92,4 +92,4 @@ class Means:
                 elif me == parent:
                     self._children[depth][node].append(k)
             self._depth = max(self._depth, *depths.values())
-        self._crowding = max(1, max(loads.values(), default=0) / self._size)
+        self._congestion = max(1, max(loads.values(), default=0) / self._size)

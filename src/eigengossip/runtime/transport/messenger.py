@@ -47,7 +47,7 @@ class Slot:
     unpaid
         If it is sent ahead of its round, its bytes, which are counted once it is used.
     halfway
-        What an all-reduce has to do between its start and its end.
+        What an all-reduce does between its start and its end: average a slice, and send that.
     layout
         The tensors in a chunk's columns.
     """
@@ -84,7 +84,7 @@ class Slot:
         return replace(self, chunk=number or 0, idle=idle, early=early, halfway=[], layout=layout)
 
     def pass_on(self) -> None:
-        """Do what is due `halfway`, once."""
+        """Take the second step of an all-reduce, if that is still due."""
         while self.halfway:
             self.halfway.pop()()
 

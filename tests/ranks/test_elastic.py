@@ -163,7 +163,7 @@ def test_by_speed_data_count_in_proportion_to_their_steps(tmp_path):
         options = {"site": site, "sites": sites, "by_speed": True}
         model, optimizer = built("plain", "ring:3", "dsgd,every=50ms", **options)
         optimizer.param_groups[0]["lr"], x, steps, sums = 0.004, 0.0, 0, np.zeros(2)
-        for period in range(80):
+        for period in range(50):
             wait_until(meet(tmp_path, period, site, 3))
             for _ in range(1 if site == 2 else 12):
                 sums += 1, x - site

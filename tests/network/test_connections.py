@@ -77,7 +77,7 @@ class Tap:
     """Forwards a port, at some bytes a second, and keeps all that passes."""
 
     def __init__(self, target, rate=1e12, dropped=()):
-        self.address, self.call_outcomes, self.silent = local(), bytearray(), set()
+        self.address, self.seen, self.silent = local(), bytearray(), set()
         self._dropped = dropped  # the numbers of the callers on which it hangs up
         self._target, self._rate, self.count = Address.parse(target), rate, 0
         self._listener = listening_at(Address.parse(self.address))
@@ -100,7 +100,7 @@ class Tap:
         with suppress(OSError):
             while data := source.recv(2**14):
                 if number not in self.silent:
-                    self.call_outcomes += data
+                    self.seen += data
                     time.sleep(len(data) / self._rate)
                     sink.sendall(data)
             if number not in self.silent:

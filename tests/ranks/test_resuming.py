@@ -73,6 +73,22 @@ def test_loading_a_folder_of_other_nodes_is_an_error(tmp_path):
     assert results(load, 1) == [0]
 
 
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [({"rounds": 2}, "resume all from the same step"), ({"lineage": "b"}, "resumed another job")],
+)
+def test_sites_that_load_states_which_do_not_belong_together_stop(other, words):
+    def work(site, _, sites):
+        stepped(optimizer := built("ring:2", site=site, sites=sites), 3)
+        state = optimizer.state_dict()
+        state["gossip"] |= other if site else {}
+        optimizer.load_state_dict(state)
+        with pytest.raises(ValueError, match=words):
+            stepped(optimizer, 1)
+
+    on_sites(work, [1, 1])
+
+
 def test_a_full_disk_is_an_os_error_on_all_ranks_and_costs_no_checkpoint(tmp_path):
     def work(rank):
         import resource

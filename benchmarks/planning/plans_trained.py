@@ -194,7 +194,7 @@ def rows(folder, name, job, plan, target, runs):
     timed, ours = kept(folder, partial(real, folder, NETWORKS[name], plan, rates), name, ways), None
     for each, (_, loss, steps) in runs.items():
         pace, ended = timed[each.name]
-        seconds = steps * (each.option.haste or 1) * pace
+        seconds = steps * each.option.machines.speedup_of_fastest * pace
         yield [
             f"{name}, {job}" * (ours is None),
             each.name + f" ({each.obstacle})" * (not each.runnable),
@@ -223,7 +223,8 @@ def main(folder, stage=None):
         targets, runs = {job: it.result()[1] for job, it in targets.items()}, {}
         for (name, job), plan in plans.items():
             for each in contestants(plan):
-                option, steps = each.option, round(each.rounds_to_target / (each.option.haste or 1))
+                option = each.option
+                steps = round(each.rounds_to_target / option.machines.speedup_of_fastest)
                 gossip = (
                     eg.topology(option.gossip.matrix())
                     if option.gossip.period == 1

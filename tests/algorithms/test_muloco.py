@@ -146,8 +146,45 @@ def test_few_bits_are_stable_on_one_way_links_if_one_entry_outweighs_its_block(g
 def test_a_mixed_step_that_few_bits_make_unstable_is_named():
     method = eg.algorithm("diloco,every=2,outer=mixed,compress=sign")
     assert "a finer codec" in instability(method, eg.topology("ring:8"))
-    with pytest.raises(ValueError, match="use int2"):
-        eg.algorithm("all-reduce,outer=auto,compress=sign")
+
+
+class HeavyTailed:
+    """Curvatures up to one that a period flattens, and a few entries with far the most noise."""
+
+    def __init__(self, n):
+        generator = np.random.default_rng(1)
+        self.n, self.sizes = n, np.exp(2 * generator.normal(size=512))
+        self.curvatures = generator.choice([0, 0.01, 0.1, 0.3, 0.7], 512)
+
+    def start(self):
+        return np.zeros((self.n, 512))
+
+    def gradients(self, x, t):
+        return self.curvatures * x + self.sizes * np.random.default_rng(t).normal(size=x.shape)
+
+
+@pytest.mark.parametrize(
+    ("keys", "diverges"),
+    [
+        ("outer=mixed,compress=int2", True),
+        ("outer=local,compress=int2,delay=1,outer-momentum=0.7", True),
+        ("outer=mixed,compress=sign", True),
+        ("outer=mixed,compress=top-k:0.01", True),
+        ("outer=mixed,compress=int2,outer-lr=1,outer-momentum=0.5", False),
+        ("outer=mixed,compress=top-k:0.3", False),
+        ("outer=mixed,compress=int4", False),
+        ("compress=sign", False),
+    ],
+)
+@np.errstate(all="ignore")
+def test_a_coarse_all_reduce_is_refused_if_it_diverges_under_its_outer_step(keys, diverges, train):
+    spec, task = f"all-reduce,every=2,{keys}", HeavyTailed(4)
+    x = train(task, "ring:4", spec, 1.0, 1200).parameters()
+    bounded = (task.curvatures * x**2).mean() < 1e3 * (task.sizes**2).mean()
+    assert bounded != diverges
+    said = instability(eg.algorithm(spec), eg.topology("complete:4"))
+    assert ("use int4, a lower outer-momentum" in (said or "")) == diverges
+    assert np.isinf(eg.loss_gap("ring:4", spec).value) == diverges
 
 
 @pytest.mark.parametrize("timing", ["every=1", "every=3,delay=1", "every=4,fragments=2,delay=4"])

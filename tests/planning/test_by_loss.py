@@ -171,7 +171,7 @@ def test_named_algorithms_are_tried_once_each():
     assert not any("diloco" in name and "Muon" in name for name in names)
 
 
-def test_an_algorithm_whose_codec_all_reduce_refuses_is_planned():
+def test_an_algorithm_whose_codec_can_make_an_all_reduce_diverge_is_planned():
     plan = eg.plan(links(3, "100Mbit"), **JOB, algorithm="muloco,compress=sign")
     assert "compress=sign" in plan.best.algorithm
 

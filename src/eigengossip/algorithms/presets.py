@@ -176,11 +176,6 @@ def _composed(name: str, preset: Preset, given: dict[str, Any]) -> Composed:
             f"{name} cannot send {parts.codec} ahead, as that codes a change, not the model; "
             f"use dsgd,compress={parts.codec},delay=1."
         )
-    if parts.reduces and parts.outer and keys["compress"] == "sign":
-        raise ValueError(
-            f"{name} feeds back more of what sign leaves out than an outer step is stable under; "
-            "use int2, or muloco on a complete graph."
-        )
     if parts.gamma is not None and (parts.reduces or not parts.feeds_back):
         raise ValueError("gamma is for gossip with a coarse codec, such as int4; leave it out.")
     if parts.preset == "local-sgd" and not parts.staged:

@@ -5,7 +5,6 @@ That price is the price of a step, times the steps that the model of `loss_gap` 
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -27,8 +26,6 @@ from eigengossip.theory.stability import is_unstable
 #: The outer rates and momenta to try, in the order of how far they carry.
 _OUTER = (1, 0.1), (1, 0.3), (1, 0.5), (1, 0.6), (1, 0.7), (1, 0.8), (0.7, 0.9)
 _FIRST_OUTER = 2
-# Under more momentum, an all-reduce in two bits drives the mean away along sharp directions.
-_MOST_FED_BACK = 0.5
 _CODECS = *CODECS, "int2"
 _USUAL_EVERY = 4
 _WITHIN = 1.5  # times the lowest price, beyond which an option is not listed
@@ -64,8 +61,7 @@ class LossSearch:
                     self._explore(search, graph)
         for best in self.ranked():
             if best.runnable and best.baseline not in (DDP, ALONE):
-                with suppress(ValueError):  # All-reduce does not take every codec.
-                    self._alike(best, searches)
+                self._alike(best, searches)
                 return
 
     def total(self, option: Option) -> float:
@@ -165,11 +161,10 @@ class LossSearch:
         """Return the fewest steps, and the keys of the outer step that takes them."""
         reduces = graph is search.graphs.all_reduce
         coarse = isinstance(search.algorithm(graph, every, **keys).codec, OddLevels)
-        most = _MOST_FED_BACK if coarse and reduces else 1
         found: list[tuple[float, Keys]] = []
 
         def steps(rule: str, index: int) -> tuple[float]:
-            if not 0 <= index < len(_OUTER) or _OUTER[index][1] > most:
+            if not 0 <= index < len(_OUTER):
                 return (math.inf,)
             rate, momentum = _OUTER[index]
             outer = {"outer": rule, "outer_lr": rate, "outer_momentum": momentum}
@@ -182,11 +177,10 @@ class LossSearch:
         for rule in ["mixed"] if reduces else ["local"] if coarse else ["local", "mixed"]:
             local_search(_FIRST_OUTER, partial(steps, rule))
         # A job refuses an outer step that is unstable, which the loss hardly shows at its edge.
-        return next(
-            (steps, outer)
-            for steps, outer in sorted(found, key=lambda it: it[0])
-            if not is_unstable(search.algorithm(graph, every, **keys, **outer), graph.gossip)
-        )
+        for fewest, outer in sorted(found, key=lambda it: it[0]):
+            if not is_unstable(search.algorithm(graph, every, **keys, **outer), graph.gossip):
+                return fewest, outer
+        return math.inf, {}
 
     def _candidate(self, option: Option) -> Candidate:
         model, reference, steps = option.loss, self.reference.loss, self.needed[option]

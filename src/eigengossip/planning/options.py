@@ -77,11 +77,6 @@ class Option:
         return "all links" if name == METROPOLIS else name
 
     @property
-    def haste(self) -> float:
-        """The machines' `speedup_of_fastest`."""
-        return self.machines.speedup_of_fastest
-
-    @property
     def runnable(self) -> bool:
         """Whether it has no obstacle."""
         return self.obstacle is None

@@ -2,13 +2,20 @@
 
 import math
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
+
+import numpy as np
 
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.composed import Composed
 from eigengossip.algorithms.parts.blocks import OddLevels
+from eigengossip.algorithms.parts.codecs import Codec
+from eigengossip.algorithms.parts.outer import OuterStep
 from eigengossip.algorithms.parts.timing import Timing
-from eigengossip.algorithms.rules.dsgd import DSGD
+from eigengossip.algorithms.round import Round
+from eigengossip.algorithms.rules.dsgd import DSGD, AllReduce
+from eigengossip.gossip.building.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.spectral.estimate import Estimate
 from eigengossip.theory.gains.algorithm_gain import algorithm_gain, stability_test
@@ -16,6 +23,8 @@ from eigengossip.theory.response import Response, as_analysed
 
 _QUICK_STEPS = 1024  # of an estimate that a job waits for
 _ANY_RATE = 1024.0
+_TRIAL_NODES, _TRIAL_WIDTH, _TRIAL_STEPS = 3, 1024, 400  # of the run that tries a codec
+_DIVERGED = 1000  # times the squared error of the same run without the codec
 
 
 def affordable_gain(parts: Composed, gossip: Gossip, steps: int = _QUICK_STEPS) -> Estimate | None:
@@ -70,11 +79,12 @@ def max_outer_lr(parts: Composed, gossip: Gossip) -> float | None:
 def is_unstable(algorithm: Algorithm, gossip: Gossip, gain: float | None = None) -> bool:
     """Return whether an algorithm diverges where plain gossip would not. Jobs refuse those.
 
-    Unless the ``gain`` is given, this is kept quick, and misses most of what a codec causes.
+    Unless the ``gain`` is given, this is kept quick, and misses most of what a codec causes on
+    gossip.
     """
     parts = as_analysed(Composed.of(algorithm))
-    if parts.reduces:  # All nodes then hold the same bits.
-        return False
+    if parts.reduces:  # All nodes then hold the same bits, so only their mean can diverge.
+        return _feedback_diverges(parts, gossip.n)
     if parts.is_dsgd or not gossip.connected:
         return False
     if gain is None:
@@ -87,6 +97,12 @@ def instability(algorithm: Algorithm, gossip: Gossip, gain: float | None = None)
     if not is_unstable(algorithm, gossip, gain):
         return None
     parts = Composed.of(algorithm)
+    if parts.reduces:
+        return (
+            f"{algorithm.name} is unstable: what {parts.codec} leaves out arrives late, and the "
+            "outer step then overshoots ever further; use int4, a lower outer-momentum, or gossip "
+            "(muloco) in place of the all-reduce."
+        )
     cure = "use other gossip, or another algorithm"
     if parts.outer and parts.outer.rule == "mixed":
         limit = max_outer_lr(parts, gossip)
@@ -120,6 +136,37 @@ def _gain_for_stability(parts: Composed, gossip: Gossip) -> float:
     gain = _quick_gain(replace(parts, codec=None), gossip, _QUICK_STEPS if parts.outer else 0)
     suspect = mixed and isinstance(parts.codec, OddLevels)
     return _quick_gain(parts, gossip) if parts.codec and (gain == math.inf or suspect) else gain
+
+
+def _feedback_diverges(parts: Composed, nodes: int) -> bool:
+    """Return whether a coarse codec makes the outer step of an all-reduce diverge.
+
+    All nodes restart from one model, which lacks what their messages left out. Along a curved
+    direction they then make that progress again, and it is sent twice. No noise gain shows this,
+    since the nodes agree, so the algorithm is run with and without the codec.
+    """
+    codec, outer = parts.codec, parts.outer
+    coarse = codec and codec.built_in and (codec.share or isinstance(codec, OddLevels))
+    if not (coarse and outer and nodes > 1):
+        return False
+    coded, exact = (_final_error(it, outer, min(nodes, _TRIAL_NODES)) for it in (codec, None))
+    return math.isfinite(exact) and not coded < _DIVERGED * exact
+
+
+@lru_cache(64)
+@np.errstate(all="ignore")
+def _final_error(codec: Codec | None, outer: OuterStep, nodes: int) -> float:
+    """Run an all-reduce on a quadratic with heavy-tailed noise. A step stands for a period."""
+    parts = Composed(AllReduce(), codec=codec, outer=replace(outer, rule="mixed"))
+    traffic, generator = parts.traffic(topology(f"complete:{nodes}")), np.random.default_rng(0)
+    noise, curvatures = generator.lognormal(size=_TRIAL_WIDTH), generator.random(_TRIAL_WIDTH) ** 2
+    x = np.zeros((nodes, _TRIAL_WIDTH))
+    state, uniform = parts.start(x), partial(generator.random, x.shape)
+    for t in range(_TRIAL_STEPS):
+        now = Round(1.0, 0.0, traffic.mixing(t).__matmul__, uniform, index=t, traffic=traffic)
+        gradient = curvatures * x + noise * generator.standard_normal(x.shape)
+        x, state = parts.step(x, gradient, state, now)
+    return float(np.square(x).mean())
 
 
 def _with_outer(parts: Composed, **changes: Any) -> Composed:

@@ -166,9 +166,9 @@ class HeavyTailed:
 @pytest.mark.parametrize(
     ("keys", "diverges"),
     [
-        ("outer=mixed,compress=int2", True),
-        ("outer=local,compress=int2,delay=1,outer-momentum=0.7", True),
-        ("outer=mixed,compress=sign", True),
+        ("outer=mixed,compress=int2", False),
+        ("outer=local,compress=int2,delay=1,outer-momentum=0.7", False),
+        ("outer=mixed,compress=sign", False),
         ("outer=mixed,compress=top-k:0.01", True),
         ("outer=mixed,compress=int2,outer-lr=1,outer-momentum=0.5", False),
         ("outer=mixed,compress=top-k:0.3", False),

@@ -182,8 +182,6 @@ def test_combinations_of_parts_follow_the_simulator():
         rule, kind = chance.choice(ways)
         if keys[1:] == ("outer=mixed", "compress=int2"):  # Sparser gossip is refused as unstable.
             rule, kind = ways[0]
-        if rule == "all-reduce" and keys[1] != "outer=none" and keys[2] == "compress=int2":
-            keys = (*keys, "outer-momentum=0.3")  # More is refused as unstable.
         pairs.append((",".join([rule, chance.choice(PARTS[0]), *keys]), kind))
     found = []
     for spec, kind in pairs:

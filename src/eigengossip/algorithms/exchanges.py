@@ -179,7 +179,7 @@ class Exchanges:
         if not (codec and coded):
             return now.start_adding(y, y) if algorithm.timing.delay else now.start_mix(y)
         if self._traffic.reduces:
-            return feedback.against_mean(widened(y), codec, own, now)
+            return feedback.against_mean(widened(y), codec, algorithm.outer, own, now)
         if not algorithm.codes_changes:
             return now.start_adding(y, codec(y, now.layout))
         correction = self._correction(y, own, now)

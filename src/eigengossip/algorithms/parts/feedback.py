@@ -22,6 +22,9 @@ from eigengossip.gossip.schedules import Schedule
 #: A message carries only 3/16 or 1/64 of an entry that is far the largest of its block. A directed
 #: ring is stable under such a lag only while the weight is below half of that share.
 _MOST_WEIGHT = {2: (1.0, 0.09), 1: (0.6, 0.0075)}
+#: After an all-reduce, nodes restart from a model that lacks their error, and so make some of that
+#: progress again. With one or two bits, outer momentum diverges if all the error is sent as well.
+_ERROR_DECAY = 0.5
 
 
 def possible(gossip: Gossip) -> bool:
@@ -111,10 +114,14 @@ def against_links(y: Rows, codec: Codec, gamma: float, state: State, now: Round)
     return finish
 
 
-def against_mean(y: Rows, codec: Codec, state: State, now: Round) -> Handle:
+def against_mean(
+    y: Rows, codec: Codec, outer: OuterStep | None, state: State, now: Round
+) -> Handle:
     """Give the mean of y, by an all-reduce of the progress from an anchor that all share."""
-    anchor = state["anchor"]
-    reduce = now.start_mean(y - anchor + state.get("error", 0), codec)
+    anchor, error = state["anchor"], state.get("error", 0)
+    if outer and isinstance(codec, OddLevels):
+        error = _ERROR_DECAY * error
+    reduce = now.start_mean(y - anchor + error, codec)
 
     def finish() -> Rows:
         mean, state["error"] = reduce()

@@ -171,7 +171,7 @@ def _print(result: eg.Plan, path: str) -> None:
     print(f"Recommended: {printable(best.name)}\n{printable(result.reason)}")
     print(f"Weights: {best.weights}. Algorithm: {best.algorithm}.{own}\n")
     print_table(result.table())
-    print(f"\n{result.method}\n\n{reasons.on_outages(result)}")
+    print(f"\n{reasons.LEGEND}\n{result.method}\n\n{reasons.on_outages(result)}")
     if rows := reasons.outage_table(result):
         sites, links = rows[: 1 + result.links.n], rows[1 + result.links.n :]
         print_table(sites[: 1 + _WORST] + links[:_WORST])

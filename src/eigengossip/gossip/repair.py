@@ -10,7 +10,6 @@ from typing import TypeAlias
 
 import numpy as np
 from scipy import sparse
-from scipy.cluster.hierarchy import DisjointSet
 
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.gossip.core import Gossip
@@ -60,6 +59,8 @@ def bridges(n: int, kept: Indices, candidates: Iterable[Pair]) -> list[Pair]:
     >>> bridges(4, as_links([(0, 1)]), [(0, 2), (1, 2), (2, 3)])
     [(0, 2), (2, 3)]
     """
+    from scipy.cluster.hierarchy import DisjointSet
+
     parts = components(n, kept).tolist()
     joined = DisjointSet(set(parts))
     return [(a, b) for a, b in sorted(candidates) if joined.merge(parts[a], parts[b])]

@@ -11,14 +11,14 @@ _SPANS = ((2 * 86400, 86400, "days"), (7200, 3600, "h"), (120, 60, "min"), (1, 1
 def figure(value: float | None, error: float | None = None, digits: int = 4) -> str:
     """Format a number, to the precision of its error if it has one. A missing one is a dash.
 
-    >>> figure(0.301234, 0.00042), figure(12345.6), figure(None)
-    ('0.30123 ± 0.00042', '12,346', '-')
+    >>> figure(0.301234, 0.00042), figure(0.0, 0.7), figure(12345.6), figure(None)
+    ('0.30123 ± 0.00042', '0.00 ± 0.70', '12,346', '-')
     """
     if value is None or math.isnan(value):
         return "-"
     if not error or not math.isfinite(error) or not math.isfinite(value):
         return f"{value:,.0f}" if 10**digits <= abs(value) < 1e9 else f"{value:.{digits}g}"
-    if not 1e-4 <= abs(value) < 1e6:
+    if not 1e-4 <= abs(value or error) < 1e6:
         return f"{value:.2e} ± {error:.0e}"
     places = min(max(0, 1 - math.floor(math.log10(float(f"{error:.1e}")))), 6)
     return f"{value:.{places}f} ± {error:.{places}f}"

@@ -9,6 +9,12 @@ from eigengossip.planning.options import ALIKE, ALONE, DDP, DILOCO
 from eigengossip.planning.outages import MOST_LINKS
 from eigengossip.planning.shortlist import Shortlist
 
+#: What the name of a candidate says.
+LEGEND = (
+    'In a name, "every 8" exchanges the model every 8 steps, "outer 0.5" is the outer momentum, '
+    '"int4" is the compression, "fragments" are parts of the model that take turns, and "delay 2" '
+    "trains on for 2 steps while a message travels."
+)
 _CLOSE = 0.05  # Prices that differ by less are as good as each other.
 
 
@@ -22,20 +28,23 @@ def reason(plan: Shortlist) -> Iterator[str]:
     elif best.baseline:
         yield f"{_called(best)}, a baseline, is best here: nothing else did better."
     elif alike := next((it for it in plan.baselines.values() if _as_good(plan, it)), None):
-        yield f"{alike.name}, a baseline, is as good and is simpler."
+        yield f"A simpler baseline is as good, so you may prefer it: {alike.name}."
+    reaches, price = f"recommended job reaches {plan.target} in", _price(plan, best)
+    if plan.basis == "costs":
+        yield f"The {reaches} an estimated {price}."
+    elif plan.basis == "theory":
+        yield f"By theory alone, the {reaches} about {price}."
+    elif plan.stand_in:
+        yield f"The stand-in, {_workload(plan)}, reaches {plan.target} in {price}."
+    else:
+        yield f"The {reaches} {price}."
     rivals = [
-        f"{_called(each)}: {_price(plan, each)}" + (f", {each.obstacle}" if each.obstacle else "")
+        f"{_called(each)}: {_price(plan, each)}" + (f" ({each.obstacle})" if each.obstacle else "")
         for name, each in plan.baselines.items()
         if name in (DILOCO, DDP, ALIKE, ALONE) and each is not best
     ]
-    against = f" ({'; '.join(rivals)})" if rivals else ""
-    if plan.basis == "costs":
-        yield f"It reaches {plan.target} in an estimated {_price(plan, best)}{against}."
-    elif plan.basis == "theory":
-        yield f"By theory alone, it reaches {plan.target} in about {_price(plan, best)}{against}."
-    else:
-        who = f"The stand-in, {_workload(plan)}," if plan.stand_in else "It"
-        yield f"{who} reaches {plan.target} in {_price(plan, best)}{against}."
+    if rivals:
+        yield f"Compare {'; '.join(rivals)}."
     if plan.stand_in:
         yield "That loss and its learning rate are not your model's: tune your own."
 
@@ -44,13 +53,15 @@ def method(plan: Shortlist) -> str:
     """Say what kind of number each one is."""
     said = (
         f"A shortlist from {len(plan.considered)} options. Times, bytes and memory are estimates. "
-        "Memory is without activations, for a model that a site's ranks shard."
+        "Bytes are those of all sites together. Memory is without activations, for a model that a "
+        "site's ranks shard."
     )
     if plan.basis == "costs":
         return (
-            f"{said} Nothing was trained. The loss gap is the estimated loss above that of DDP "
-            "with the same optimiser and steps, if both are tuned and the data are IID. ± is a "
-            "standard error of that model, and leaves out the error of the time model."
+            f"{said} A step includes the time of the optimiser and the codec. Nothing was trained. "
+            "The loss gap is the estimated loss above that of DDP with the same optimiser and "
+            "steps, if both are tuned and the data are IID. ± is a standard error of that model, "
+            "and leaves out the error of the time model."
         )
     said += " Gains are exact unless they have an error, and leave out the rounding of int4."
     if plan.basis == "theory":

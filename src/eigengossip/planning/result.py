@@ -9,12 +9,15 @@ from eigengossip.gossip.core import Gossip
 from eigengossip.io.display import duration, html_table
 from eigengossip.planning import reasons
 from eigengossip.planning.commands import advice, commands
-from eigengossip.planning.options import ALONE, BASELINES, DDP
+from eigengossip.planning.graphs import ALL_REDUCE, METROPOLIS, RING, TREE
+from eigengossip.planning.options import ALONE, DDP
 from eigengossip.planning.script import script
 from eigengossip.planning.shortlist import Shortlist
 
 #: The parameters from which a model is too large to simulate.
 LARGE = 10**8
+#: Baselines that exchange in every step. In the table of a large model, DDP stands for them.
+_EVERY_STEP = ALL_REDUCE, RING, TREE, METROPOLIS
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,7 +94,7 @@ class Plan(Shortlist):
 
     def table(self) -> list[dict[str, str]]:
         """Return the candidates as rows of text."""
-        hidden = BASELINES[-4:] if self.basis == "costs" else ()  # DDP stands for those.
+        hidden = _EVERY_STEP if self.basis == "costs" else ()
         shown = [it for it in self.candidates if it is self.best or it.baseline not in hidden]
         priced = any(each.dollars_per_day for each in self.candidates)
         return [each.cells(priced=priced, stand_in=self.stand_in) for each in shown]

@@ -64,6 +64,7 @@ def _page(plan: Plan) -> str:
         best=plan.best,
         drawings=drawings,
         outages=reasons.outage_table(plan),
+        legend=reasons.LEGEND,
         on_outages=reasons.on_outages(plan),
         version=__version__,
     )

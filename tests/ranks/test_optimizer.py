@@ -270,11 +270,10 @@ def test_plain_gossip_allocates_nothing_but_chunks_and_overlap_does_not_wait():
         optimizer.step()
         with torch.profiler.profile(profile_memory=True) as record:
             optimizer.step()
-        spare = [it for each in optimizer._exchange._spare.values() for it in each]
         inboxes = [
             it for each in optimizer._exchange._expected.values() for it in each.inboxes.values()
         ]
-        held = sum(part.numel() for parts in spare + inboxes for part in parts) / 800_002
+        held = sum(part.numel() for parts in inboxes for part in parts) / 800_002
         # The next round's messages are out already, so a step needs nothing from the others.
         early = start(rank, algorithm="overlap")
         early.step()

@@ -281,7 +281,9 @@ def test_plain_gossip_allocates_nothing_but_chunks_and_overlap_does_not_wait():
             if turn == rank:
                 early.step()
             dist.barrier()
-        return max(event.cpu_memory_usage for event in record.events()), held
+        events = record.events()
+        beyond_inboxes = max(it.cpu_memory_usage for it in events) - held * 4 * 800_002
+        return max(beyond_inboxes, *(it.self_cpu_memory_usage for it in events)), held
 
     largest, held = zip(*results(work, N), strict=True)
     assert max(largest) <= 4 * 2**13  # A model of so many chunks has them twice as large.

@@ -181,6 +181,3 @@ class TensorRow:
         tensor = local(self.parameters[k])
         fits = tensor.is_contiguous() and (tensor.dtype, tensor.device) == (self.dtype, self.device)
         return tensor.view(-1) if fits and not self._mapped else None
-
-
-Row = TensorRow

@@ -61,11 +61,11 @@ def save(value: Any, path: Path) -> None:
         raise OSError(cause.errno, cause.strerror, str(path.parent)) from None
 
 
-def load(path: Path, *, whole: bool) -> Any:
-    """Return a file's content, with `mapped` tensors. With ``whole``, verify all checksums."""
+def load(path: Path, *, verify: bool) -> Any:
+    """Return a file's content, with `mapped` tensors. With ``verify``, check all checksums."""
     import torch.distributed.tensor  # which declares sharded tensors safe to load
 
-    check_archive(path, verify=whole)
+    check_archive(path, verify=verify)
     try:
         return tree_map(mapped, torch.load(path, "cpu", weights_only=True, mmap=True))
     except Exception as error:  # A damaged archive can raise nearly anything.
@@ -86,7 +86,7 @@ def check_archive(path: Path, *, verify: bool) -> None:
 
 def read(path: Path, *, verify: bool = True) -> dict[str, Any]:
     """Return the content of a rank's checkpoint, as `load` does."""
-    document = load(path, whole=verify)
+    document = load(path, verify=verify)
     if not (isinstance(document, dict) and isinstance(document.get("version"), int)):
         raise _damaged(path)
     if document["version"] > VERSION:

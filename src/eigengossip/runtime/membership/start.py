@@ -22,7 +22,7 @@ from eigengossip.runtime.membership.launch import START_TIMEOUT, TIMEOUT, join_a
 from eigengossip.runtime.network.addresses import Sites
 from eigengossip.runtime.node import Node
 from eigengossip.runtime.protocol.facts import Facts
-from eigengossip.runtime.row import Row, is_sharded
+from eigengossip.runtime.row import TensorRow, is_sharded
 from eigengossip.runtime.shards.spread import Spread
 from eigengossip.runtime.sites import start
 from eigengossip.runtime.sites.peers import SitePeers
@@ -183,5 +183,5 @@ def _copy_first_model(peers: Peers, model: nn.Module, view: View, frozen: Frozen
     others: list[torch.Tensor] = [tensors[name] for name in sorted(frozen.copied)]
     others += buffers.values() if "buffers" in differ else ()
     for dtype in dict.fromkeys(it.dtype for it in others):
-        row = Row(it for it in others if it.dtype == dtype)
+        row = TensorRow(it for it in others if it.dtype == dtype)
         collectives.broadcast(peers, purpose, Spread.alone(view.ranks, row))

@@ -113,7 +113,7 @@ def _states(folder: Path, notes: list[str]) -> Iterator[tuple[Path, dict[str, An
 
 
 def _state(path: Path) -> dict[str, Any] | None:
-    found = file.load(path, whole=False)
+    found = file.load(path, verify=False)
     for key in "optimizer", "optimizer_states", 0, "gossip":  # Ours, Lightning's and any other's
         with suppress(LookupError, TypeError):
             found = found[key]

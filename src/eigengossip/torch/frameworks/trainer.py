@@ -304,7 +304,7 @@ def _plain_trainer_state(folder: Path, resumed: Any) -> Any:
     if not last or any(folder.glob("site-*")):
         return None
     path = Path(last, "optimizer.pt")
-    if not (path.exists() and "gossip" in (saved := file.load(path, whole=True))):
+    if not (path.exists() and "gossip" in (saved := file.load(path, verify=True))):
         raise ValueError(
             f"{last} is no checkpoint of a job of sites, and would be overwritten. To start from "
             "its model, load that by from_pretrained, and give a new output_dir."

@@ -142,7 +142,7 @@ def train(case, site):
         timeout=TIMEOUT,
     )
     egt.load_checkpoint(case.folder / str(site), optimizer)
-    assert optimizer.peers.standing.work >= case.saved[site], "saved work has been lost"
+    assert optimizer.peers.version.work >= case.saved[site], "saved work has been lost"
     while (t := optimizer.rounds) < case.rounds:
         rows = np.random.default_rng([site, t]).integers(len(labels), size=32)
         optimizer.param_groups[0]["lr"] = 0.5 * (1 - t / case.rounds)
@@ -153,7 +153,7 @@ def train(case, site):
         case.steps[site] += 1
         if optimizer.rounds % SAVE_ROUNDS == 0:
             egt.save_checkpoint(case.folder / str(site), optimizer)
-            case.saved[site] = optimizer.peers.standing.work
+            case.saved[site] = optimizer.peers.version.work
     with optimizer.averaged(), torch.no_grad():
         decay = 0.005 * sum(p.square().sum() for p in model.parameters())
         case.losses[site] = torch.nn.functional.cross_entropy(model(features), labels) + decay

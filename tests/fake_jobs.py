@@ -15,8 +15,8 @@ from eigengossip.runtime.protocol.events import Task
 from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.protocol.messages import READY
 from eigengossip.runtime.protocol.roster import Roster
-from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import Job
+from eigengossip.runtime.protocol.version import ModelVersion
 
 TIMEOUT, KEY = 2.0, (0, 0, 0, 0)
 GRAPHS = {
@@ -57,7 +57,7 @@ class Site(Process):
         job = Job(
             site, roster, facts, case.network.timeout, *policy, join_facts=Facts.of({"seed": 0})
         )
-        super().__init__(case.network, job, Standing(0, 0, site, frozenset(range(n))), address)
+        super().__init__(case.network, job, ModelVersion(0, 0, site, frozenset(range(n))), address)
         self.case, self.model, self.step_times = case, Model(0.0, 0), [0.0]
         self.shared = defaultdict(int)
         self.start(self.train())
@@ -80,15 +80,15 @@ class Site(Process):
             self.offer()
             if not case.delayed:
                 yield from self.collect()
-            membership.stepped(membership.standing.rounds + 1)
+            membership.stepped(membership.version.rounds + 1)
             self.step_times.append(self.network.now)
-            yield membership.attend()
-            if membership.standing.rounds % case.save_every == 0 and self.finite():
-                case.saved[self.site] = self.model, membership.standing
+            yield membership.sync_models()
+            if membership.version.rounds % case.save_every == 0 and self.finite():
+                case.saved[self.site] = self.model, membership.version
         self.finite()
         mean = yield from self.mean()
         yield from self.collect()
-        yield protocol.leave(protocol.state.patience)
+        yield protocol.leave(protocol.state.stall_timeout)
         return mean
 
     def finite(self):
@@ -105,7 +105,7 @@ class Site(Process):
         bridged = {sum(it) - self.site for it in state.directory.view.bridges if self.site in it}
         partners = sorted(bridged.union(state.job.overlay.neighbours[self.site]))
         weights = dict.fromkeys(partners, 1 / (1 + len(partners)))
-        t = self.protocol.membership.standing.rounds
+        t = self.protocol.membership.version.rounds
         self.protocol.exchanges.announce(KEY[:2], t)
         for it in (begun := self.protocol.exchanges.begin(KEY, t, weights)):
             it.sent = Message(next(case.names), self.model, self.shared[it.pairing.number])
@@ -350,5 +350,5 @@ if __name__ == "__main__":
                 site.result,
                 site.error,
                 site.protocol.state.own,
-                site.protocol.membership.standing,
+                site.protocol.membership.version,
             )

@@ -19,9 +19,9 @@ class Process:
     That yields the seconds for which it computes, or a call of the protocol, whose result it gets.
     """
 
-    def __init__(self, network, job, standing, address):
+    def __init__(self, network, job, version, address):
         self.network, self.site, self.address = network, job.site, address
-        self.protocol = Protocol(job, standing, Random(network.random.random()), network.now)
+        self.protocol = Protocol(job, version, Random(network.random.random()), network.now)
         self.alive, self.frozen, self.vanished = True, False, False
         self.inbox, self.log, self.error, self.result = [], [], None, None
         self._call, self._scheduled, self._due = None, False, None

@@ -31,7 +31,7 @@ from torch.distributed.fsdp import fully_shard
 
 import eigengossip as eg
 from benchmarks.support.harness import print_table, seconds
-from eigengossip.runtime.sites.courier import Courier
+from eigengossip.runtime.sites.gateway import Gateway
 from eigengossip.timing.costs import cost_of
 from eigengossip.timing.rounds import machines_of
 from eigengossip.torch import GossipOptimizer, load_checkpoint, save_checkpoint
@@ -304,7 +304,7 @@ def passes(algorithm, survive, echo, size, ranks, site, rank, port):
     model.zero_grad()
     optimizer = wrapped(model, local, ranks, site, port, algorithm, survive=survive)
     optimizer.step(), optimizer.step()
-    posted, carrying, real = {}, [0.0], Courier.fetch
+    posted, carrying, real = {}, [0.0], Gateway.fetch
 
     def spent(call):
         start = time.thread_time() - carrying[0]
@@ -323,7 +323,7 @@ def passes(algorithm, survive, echo, size, ranks, site, rank, port):
         time.sleep(10)
         return optimizer.close()
     if echo:
-        Courier.post, Courier.fetch = lambda _, tag, own, held: posted.update({tag: own}), fetch
+        Gateway.post, Gateway.fetch = lambda _, tag, own, held: posted.update({tag: own}), fetch
     source, target = torch.ones(2, size)
     laps = [(spent(optimizer.step), spent(lambda: target.copy_(source))) for _ in range(8)][2:]
     optimizer.close()

@@ -25,8 +25,8 @@ from eigengossip.runtime.network.thread import NetworkThread
 from eigengossip.runtime.protocol import messages
 from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.protocol.roster import Roster
-from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import Job
+from eigengossip.runtime.protocol.version import ModelVersion
 
 KEY = Key.fresh()
 
@@ -38,8 +38,8 @@ def started(site, addresses, key=KEY, timeout=30, listen=None, pairs=((0, 1),)):
         if (own := listen or addresses[site])
         else None
     )
-    standing = Standing(0, 0, site, frozenset())
-    return NetworkThread(job, standing, key, listener, 2**26)
+    version = ModelVersion(0, 0, site, frozenset())
+    return NetworkThread(job, version, key, listener, 2**26)
 
 
 @pytest.fixture

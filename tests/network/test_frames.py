@@ -18,23 +18,27 @@ from eigengossip.runtime.network.payloads import Receiver, Sender
 from eigengossip.runtime.protocol import messages as m
 from eigengossip.runtime.protocol.events import Receipt, Send, Sent
 from eigengossip.runtime.protocol.roster import Roster
-from eigengossip.runtime.protocol.standing import Standing
+from eigengossip.runtime.protocol.version import ModelVersion
 
-STANDING = Standing(3, 9, 1, frozenset({0, 1}), 2, True, "ab-cd")
+MODEL = ModelVersion(3, 9, 1, frozenset({0, 1}), 2, True, "ab-cd")
 RECORD = m.Record(1, 2, 3, 4, "host:1", "lr=1", links={0: 0.1}, relayed={2: 0}, tree=((1, 0),))
 ROSTER = Roster(("a:1", ""), ((0, 1),), "digest", "{}", frozenset({"earlier"}))
 MESSAGES = [
-    *(m.Grown(ROSTER), m.Inquiry(), m.Report(0, 1, ROSTER, (RECORD,), "dsgd", True, False)),
-    m.Drawn("text", {3: 843}),
-    *(m.Hello(1, 2, "job", "lr=1", STANDING), m.Welcome(), m.Refusal("no", {"a": ("b", "c")})),
-    *(m.Heartbeat(STANDING, stepping=(1, 2)), m.Records((RECORD,)), m.Claim((1, 2), True)),
-    *(m.Verdict((1, 2), False), m.StateRequest(), m.Decline((1, 2), (0, 0, 0, 0), 3), m.Parcel(5)),
-    m.StateTransfer((("model", "float32", (1, 2)),), STANDING, 1, frozenset({2}), 0),
+    *(
+        m.RosterUpdate(ROSTER),
+        m.StatusRequest(),
+        m.StatusReport(0, 1, ROSTER, (RECORD,), "dsgd", True, False),
+    ),
+    m.DataPositions("text", {3: 843}),
+    *(m.Hello(1, 2, "job", "lr=1", MODEL), m.Accept(), m.Refusal("no", {"a": ("b", "c")})),
+    *(m.Heartbeat(MODEL, stepping=(1, 2)), m.Records((RECORD,)), m.PairRequest((1, 2), True)),
+    *(m.PairReply((1, 2), False), m.StateRequest(), m.Decline((1, 2), (0, 0, 0, 0), 3), m.Data(5)),
+    m.StateTransfer((("model", "float32", (1, 2)),), MODEL, 1, frozenset({2}), 0),
     *(m.Offer((1, 2), (0, 0, 0, 0), 3, 0.5, 9, 0.1), m.Leave(), m.Ready(5)),
 ]
 FRAMES = [
     *(f.Open(1, 7, 0, 0.1, True), f.Relay(7, 1), f.Relayed(7, 1, 0.2), f.Ping(7, 1.5), f.End(7)),
-    *(f.Head(7, m.Parcel(5), 0, (3, 0)), f.Chunk(7, 0, 0, 0, 1, memoryview(b"abc"))),
+    *(f.Head(7, m.Data(5), 0, (3, 0)), f.Chunk(7, 0, 0, 0, 1, memoryview(b"abc"))),
     *(f.Credit(7, {1: 3}, 1), *(f.Plain(7, message) for message in MESSAGES)),
 ]
 
@@ -85,7 +89,7 @@ def test_payloads_arrive_whole_and_in_order_whatever_order_their_streams_take(si
     chance = random.Random(seed)
     payloads = [[np.frombuffer(chance.randbytes(size), np.uint8) for size in it] for it in sizes]
     sender, receiver = Sender(7, 0.0), Receiver(7, 2**21)
-    sends = (Send(7, m.Parcel(k), it, Receipt.DELIVERED) for k, it in enumerate(payloads))
+    sends = (Send(7, m.Data(k), it, Receipt.DELIVERED) for k, it in enumerate(payloads))
     streams, arrived, confirmed = (
         [list(map(sender.add, sends)), *([] for _ in range(lanes))],
         [],
@@ -113,8 +117,8 @@ def test_sizes_are_checked_before_memory_is_set_aside():
     receiver = Receiver(7, 100)
     for size in 51, 2**60:
         with pytest.raises(ValueError, match=f"a payload of {50 + size:,} bytes"):
-            receiver.head(f.Head(7, m.Parcel(0), 0, (50, size)))
-    receiver.head(f.Head(7, m.Parcel(0), 0, (4,)))
+            receiver.head(f.Head(7, m.Data(0), 0, (50, size)))
+    receiver.head(f.Head(7, m.Data(0), 0, (4,)))
     for part, offset in (0, 2), (1, 0), (0, 2**40):
         with pytest.raises(ValueError, match="outside its payload"):
             receiver.chunk(f.Chunk(7, 0, part, offset, 1, memoryview(b"abc")))

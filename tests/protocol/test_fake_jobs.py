@@ -7,8 +7,8 @@ from fake_jobs import FAULTS, TIMEOUT, Case
 
 from eigengossip.runtime.protocol.exchanges import Exchanges
 from eigengossip.runtime.protocol.link import Link, Relation
-from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import State
+from eigengossip.runtime.protocol.version import ModelVersion
 
 
 def tally(seeds):
@@ -52,7 +52,7 @@ def test_a_lone_site_never_overwrites_a_majority(seed):
 
 
 def test_the_checks_notice_a_rule_that_goes_by_work_alone(monkeypatch):
-    monkeypatch.setattr(Standing, "outvotes", lambda *_: False)
+    monkeypatch.setattr(ModelVersion, "outvotes", lambda *_: False)
     with pytest.raises(AssertionError, match="has given up a majority's work"):
         list(map(lone_site, range(6)))
 

@@ -7,10 +7,10 @@ import pytest
 from eigengossip.runtime.protocol import events as e
 from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.protocol.machine import Protocol
-from eigengossip.runtime.protocol.messages import Hello, Welcome
+from eigengossip.runtime.protocol.messages import Accept, Hello
 from eigengossip.runtime.protocol.roster import Roster
-from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import Job
+from eigengossip.runtime.protocol.version import ModelVersion
 
 
 @pytest.mark.parametrize(
@@ -18,12 +18,12 @@ from eigengossip.runtime.protocol.state import Job
 )
 def test_a_silent_link_gives_way_only_if_nothing_on_it_can_be_lost(elastic, second_process, kept):
     job = Job(0, Roster(("a:1", "b:1"), ((0, 1),)), Facts(), timeout=1, elastic=elastic)
-    standing = Standing(0, 0, 0, frozenset())
-    protocol = Protocol(job, standing, Random(0), 0)
+    version = ModelVersion(0, 0, 0, frozenset())
+    protocol = Protocol(job, version, Random(0), 0)
 
     def link(number, process, now):
         protocol.handle(e.Opened(number, 0.001, None), now)
-        for message in Hello(1, process, job.digest, "", standing), Welcome():
+        for message in Hello(1, process, job.digest, "", version), Accept():
             protocol.handle(e.Received(number, message, None), now)
 
     link(1, 7, 0)

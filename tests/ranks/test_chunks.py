@@ -318,9 +318,9 @@ def test_by_the_clock_every_chunk_mixes_although_one_site_is_slow():
 @pytest.mark.parametrize("survive", [False, True])
 def test_the_mean_costs_each_site_about_two_models(gossip, most, survive):
     def work(site, _, sites):
-        from eigengossip.runtime.sites.courier import Courier
+        from eigengossip.runtime.sites.gateway import Gateway
 
-        model, sizes, post = nn.ParameterList([torch.zeros(50_000)]), [], Courier.post
+        model, sizes, post = nn.ParameterList([torch.zeros(50_000)]), [], Gateway.post
         local = torch.optim.SGD(model.parameters())
         place = {"site": site, "sites": sites, "survive": survive}
         optimizer = egt.GossipOptimizer(model, local, gossip, **place)
@@ -330,7 +330,7 @@ def test_the_mean_costs_each_site_about_two_models(gossip, most, survive):
             sizes.extend(len(part) for own in payloads.values() for part in own)
             post(self, tag, payloads, held)
 
-        Courier.post = counted
+        Gateway.post = counted
         with optimizer.averaged():
             assert_allclose(model[0].detach(), 2, 1e-6)
         optimizer.close()

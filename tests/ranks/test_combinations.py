@@ -160,10 +160,10 @@ def await_site_0(optimizer, folder):
     """Hand the model over without a step, so that the result does not depend on the clock."""
 
     def joined():
-        optimizer.peers.call(lambda it: it.membership.attend())
+        optimizer.peers.call(lambda it: it.membership.sync_models())
         return optimizer.peers.ask(lambda it: any(it.running for it in it.state.paired.values()))
 
-    optimizer.peers.ask(lambda it: it.state.beat())
+    optimizer.peers.ask(lambda it: it.state.send_heartbeat())
     (folder.parent / "running").touch()
     wait_until(joined)
 

@@ -129,7 +129,7 @@ def test_a_lone_site_gives_way_to_a_majority_with_less_work_and_saves_its_model_
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always", egt.PeerWarning)
             while not (tmp_path / "done").exists():
-                work = optimizer.peers.standing.work
+                work = optimizer.peers.version.work
                 gradient = 1.0 if site else -1.0 * bool(optimizer.lost)
                 x = drift(model, optimizer, gradient, 0.05 * bool(site))
                 if site == 1 and optimizer.rounds == 5:
@@ -140,7 +140,7 @@ def test_a_lone_site_gives_way_to_a_majority_with_less_work_and_saves_its_model_
                 if site == 1 and optimizer.rounds >= 90 and (tmp_path / "far").exists():
                     (tmp_path / "cut").unlink(missing_ok=True)
                 if not site and "takes" in "".join(str(it.message) for it in said):
-                    assert work > 2 * optimizer.peers.standing.work
+                    assert work > 2 * optimizer.peers.version.work
                     (tmp_path / "done").touch()
         optimizer.close()
         if not site:
@@ -284,8 +284,8 @@ def test_by_the_clock_a_late_answer_is_part_of_the_next_message():
 
     slot, exchange = MagicMock(fragment=0, message=0, chunk=0, transfers=0), MagicMock()
     exchange.packed.side_effect = lambda message: [message]
-    slot.courier.begin.return_value = {1: 0}, [0, 1]
-    slot.courier.collect.side_effect = [([], [0], [0]), answer(1.0), answer(0.5)]
+    slot.gateway.begin.return_value = {1: 0}, [0, 1]
+    slot.gateway.collect.side_effect = [([], [0], [0]), answer(1.0), answer(0.5)]
     links, x = LinkMixer(exchange, None, 1.0, MagicMock()), torch.zeros(1, 2)
     assert links.start(slot, x)() == []
     slot.transfers = 0

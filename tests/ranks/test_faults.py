@@ -129,7 +129,7 @@ def test_a_rank_that_is_alive_is_waited_for_up_to_a_limit(pause, stays):
 
         optimizer = start("ring:2", survive=True, timeout=2)
         stepped(optimizer, 2)
-        state.PATIENCE = 100 if stays else 1
+        state.STALL_TIMEOUTS = 100 if stays else 1
         time.sleep(pause * rank)
         return stepped(optimizer, 2)
 

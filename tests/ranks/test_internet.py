@@ -126,7 +126,7 @@ def trained(site, sites, rounds, folder=None, lr=0.1, **options):
 def test_the_checkpoint_of_an_earlier_run_at_the_same_addresses_is_refused(tmp_path):
     def work(site, _, sites):
         def confirmed(optimizer):
-            return optimizer.peers.standing.term > 3 or optimizer.lost
+            return optimizer.peers.version.term > 3 or optimizer.lost
 
         trained(site, sites, lambda it: not confirmed(it), tmp_path / "old", survive=True)
         (tmp_path / f"ended-{site}").touch()

@@ -19,7 +19,7 @@ from sweeps import wait_until
 import eigengossip as eg
 from eigengossip.gossip.repair import weighted_pairs
 from eigengossip.runtime.data.lanes import dealt
-from eigengossip.runtime.protocol.messages import Record, Report
+from eigengossip.runtime.protocol.messages import Record, StatusReport
 from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.status.job import job_status
 
@@ -200,7 +200,7 @@ def test_any_gossip_has_a_noise_gain_once_a_site_is_lost(spec, exact):
         Record(k, 0, k, k, "", "", links=dict.fromkeys(it, 0.1), paired=frozenset(it), running=True)
         for k, it in enumerate(near)
     )
-    job = job_status(Report(0, 0, roster, records, "dsgd", True, False))
+    job = job_status(StatusReport(0, 0, roster, records, "dsgd", True, False))
     assert (job.exact, job.sites[3].state) == (exact, "absent")
     assert 0 < job.noise_gain < 1
     if "steps" in spec:  # A line of three has the eigenvalues 2/3 and 0.

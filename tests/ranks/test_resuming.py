@@ -245,7 +245,7 @@ def test_a_job_that_survives_again_goes_on_from_what_it_has_trained_meanwhile(tm
             firsts.append(egt.load_checkpoint(tmp_path, optimizer))
             for _ in range(25):
                 stepped(optimizer, 1, site), time.sleep(pause)
-            assert not pause or optimizer.peers.standing.term > 1
+            assert not pause or optimizer.peers.version.term > 1
             egt.save_checkpoint(tmp_path, optimizer), optimizer.close()
         return firsts
 
@@ -358,7 +358,7 @@ def test_by_the_clock_data_count_equally_and_all_end_together(unlike, by_speed, 
             else:
                 quick_steps[0] = optimizer.rounds
                 time.sleep(0.001)  # so that the job lasts for many periods
-            own = optimizer.peers.ask(lambda it: it.state.own.unlike)
+            own = optimizer.peers.ask(lambda it: it.state.own.heterogeneity)
             path[optimizer.rounds] = x.mean().item(), own
         optimizer.consensus_error(), optimizer.close()
         return path

@@ -11,7 +11,7 @@ from typing import NamedTuple, SupportsFloat
 from eigengossip.algorithms.composed import Composed
 from eigengossip.runtime.guards.sampling import model_sample
 from eigengossip.runtime.node import Node
-from eigengossip.runtime.protocol.messages import Vitals
+from eigengossip.runtime.protocol.messages import Telemetry
 from eigengossip.runtime.sites.peers import SitePeers
 from eigengossip.runtime.transport.exchange import Exchange
 from eigengossip.runtime.transport.peers import LinkStats
@@ -88,7 +88,7 @@ class Monitor:
         peers = node.peers
         self._network = peers.network if isinstance(peers, SitePeers) and peers.first else None
         if self._network:
-            self._network.protocol.inquiries.vitals = self._vitals
+            self._network.protocol.polls.telemetry = self._telemetry
 
     @property
     def stats(self) -> Stats:
@@ -112,7 +112,7 @@ class Monitor:
         self._checkpoint = rounds, when
         if self._network:
             with self._network.using() as protocol:
-                protocol.inquiries.refresh()
+                protocol.polls.refresh()
 
     def begin(self, learning_rate: float) -> None:
         """Note that a step begins."""
@@ -126,9 +126,9 @@ class Monitor:
         if self._node.peers.kind == "site" and not self._warned:
             self._warn_of_waiting()
         if self._network:
-            self._update_vitals()
+            self._update_telemetry()
 
-    def _update_vitals(self) -> None:
+    def _update_telemetry(self) -> None:
         self._stepped, marks, now = time(), self._recent, self._last
         if self._exchange.round % self._stride == 0:  # Sites of like speed sample the same rounds.
             self._weights = tuple(model_sample(self._node.row.parameters).tolist())
@@ -144,9 +144,9 @@ class Monitor:
             self.waiting = min(1, (now.waited - marks[0].waited) / seconds)
             self._stride = 2 ** int(self.speed).bit_length()
 
-    def _vitals(self) -> Vitals:
+    def _telemetry(self) -> Telemetry:
         own, links = self._exchange, self._node.peers.links()
-        return Vitals(
+        return Telemetry(
             *(time(), self._stepped, own.round, self.speed, self.waiting, self.learning_rate),
             *(own.sent, self._metrics, self._checkpoint),
             links={site: (it.latency, it.rate) for site, it in links.items()},

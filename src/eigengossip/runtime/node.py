@@ -134,7 +134,7 @@ class Node:
         """Return whether the model is finite. An elastic node first replaces one that is not."""
         finite, sound = self.health()
         if not sound and self.elastic:
-            self.elastic.heal(finite=finite)
+            self.elastic.replace_invalid_model(finite=finite)
             return True
         return finite
 

@@ -219,7 +219,7 @@ class GossipOptimizer(Wrapper):
         with self.peers.closing_on_error():
             self._leave.detach()
             if average:
-                with self._rounds.meeting() as present:
+                with self._rounds.collective() as present:
                     averaging.all_reduce(self.node, present, "mean")
             self._rounds.finish(own_model=not (average or self._averaging))
         self.peers.close()
@@ -232,7 +232,7 @@ class GossipOptimizer(Wrapper):
         """
         self._require_open()
         with ExitStack() as stack:
-            with self._rounds.meeting() as present:
+            with self._rounds.collective() as present:
                 stack.enter_context(self._undoing(averaging.backup(self.node)))
                 averaging.all_reduce(self.node, present, "mean")
             stack.callback(setattr, self, "_averaging", self._averaging)
@@ -245,7 +245,7 @@ class GossipOptimizer(Wrapper):
         Without sites, a sharded model gives that of this rank's shard.
         """
         self._require_open()
-        with self._rounds.meeting() as present:
+        with self._rounds.collective() as present:
             return averaging.all_reduce(self.node, present, "error")
 
     @torch.no_grad()
@@ -284,8 +284,8 @@ class GossipOptimizer(Wrapper):
                 snapshot.check(node, saved, plain["param_groups"])
                 if not elastic:
                     facts.state("the round of the saved state", saved["rounds"])
-        standing = snapshot.standing(saved, self.gossip.n)
-        outdated = elastic and elastic.outdates(standing)
+        version = snapshot.version(saved, self.gossip.n)
+        outdated = elastic and elastic.outdates(version)
         snapshot.restore_shared(node, saved, own)
         schedule = own.get("schedule", {"steps": own["rounds"]})
         groups = self.schedule.resumed(in_memory(plain["param_groups"]), schedule)
@@ -303,10 +303,10 @@ class GossipOptimizer(Wrapper):
             self._exchange.restart(saved["rounds"], saved["bytes_sent"])
         self._rounds.restart()
         if elastic:
-            elastic.resume(None if outdated else standing)
-            elastic.keep_count(standing.rounds if saved["rank"] == elastic.rank else 0)
+            elastic.resume(None if outdated else version)
+            elastic.keep_count(version.rounds if saved["rank"] == elastic.rank else 0)
         elif isinstance(self.peers, SitePeers):
-            self.peers.loaded(standing.lineage)
+            self.peers.loaded(version.lineage)
 
     def __repr__(self) -> str:
         kinds = " and ".join(type(each).__name__ for each in optimizers.each_of(self.optimizer))
@@ -340,7 +340,7 @@ def _on_sigterm(alive: Callable[[], GossipOptimizer | None], busy: bool) -> bool
     """Leave at once if that is safe. The ranks of a site do so together, after their next step."""
     if (self := alive()) is None or not self._elastic:
         return True
-    self._elastic.hurry()
+    self._elastic.begin_shutdown()
     if not (busy or self._averaging or self._elastic.several):
         self.peers.termination.leave(self)
     return self._elastic.several

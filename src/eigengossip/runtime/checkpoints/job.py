@@ -21,7 +21,7 @@ from eigengossip.runtime.errors import PeerError, PeerWarning
 from eigengossip.runtime.membership.agreement import agreeing
 from eigengossip.runtime.network.thread import logger
 from eigengossip.runtime.optimizer import GossipOptimizer
-from eigengossip.runtime.protocol.standing import Standing
+from eigengossip.runtime.protocol.version import ModelVersion
 from eigengossip.runtime.row import in_memory, is_sharded
 from eigengossip.runtime.sites.elastic import ElasticPeers
 from eigengossip.runtime.transport.collectives import share_by_name
@@ -127,8 +127,8 @@ def surpassed(folder: PathLike, optimizer: GossipOptimizer) -> bool:
     """Return whether a folder has a checkpoint that prevails, from a node that went on apart."""
     if not isinstance(peers := optimizer.peers, ElasticPeers):
         return False
-    found = _standings(RankFolder.of(folder, peers).of_others(), peers.size).values()
-    own = peers.standing
+    found = _versions(RankFolder.of(folder, peers).of_others(), peers.size).values()
+    own = peers.version
     return any(
         it.prevails(own) and peers.rank not in it.members for it in found if it.site in peers.lost
     )
@@ -140,7 +140,7 @@ def _require_continued(own: RankFolder, optimizer: GossipOptimizer) -> None:
         return
     latest, peers = max(map(rounds_of, saved)), optimizer.peers
     related = not isinstance(peers, ElasticPeers) or all(
-        it.related(peers.standing) for it in _standings(saved, peers.size).values()
+        it.related(peers.version) for it in _versions(saved, peers.size).values()
     )
     if not (optimizer.node.resumed and related and latest <= optimizer.rounds):
         raise ValueError(
@@ -196,7 +196,7 @@ def _copy(source: Path, path: Path) -> None:
 
 def _trained_apart(own: dict[str, Any], peers: ElasticPeers) -> bool:
     """Return whether a saved model has work that the one which has prevailed over it lacks."""
-    saved, now = snapshot.standing(own, peers.size), peers.standing
+    saved, now = snapshot.version(own, peers.size), peers.version
     return not now.fits(saved) and (saved.work > now.work or now.site not in saved.members)
 
 
@@ -240,7 +240,7 @@ def _by_work(own: RankFolder, optimizer: GossipOptimizer) -> list[Path]:
     """Return all files that this rank could use, from the best. Of one moment, its own is."""
     mine = list(own.saved().values())
     sharded = any(map(is_sharded, parameters_of(optimizer)))
-    found = _standings([*mine, *([] if sharded else own.of_others())], optimizer.peers.size)
+    found = _versions([*mine, *([] if sharded else own.of_others())], optimizer.peers.size)
 
     def merit(path: Path) -> tuple[Any, ...]:
         it = found[path]
@@ -253,12 +253,12 @@ def _by_work(own: RankFolder, optimizer: GossipOptimizer) -> list[Path]:
     return [*unread, *sorted(found, key=merit, reverse=True)]
 
 
-def _standings(paths: list[Path], nodes: int) -> dict[Path, Standing]:
+def _versions(paths: list[Path], nodes: int) -> dict[Path, ModelVersion]:
     found = {}
     for path in paths:
         with suppress(DamagedError, KeyError):  # Its writer may have just removed it.
             own = file.read(path, verify=False)["optimizer"]["gossip"]
-            found[path] = snapshot.standing(own, nodes)
+            found[path] = snapshot.version(own, nodes)
     return found
 
 

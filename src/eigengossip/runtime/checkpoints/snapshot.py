@@ -18,7 +18,7 @@ from eigengossip.runtime.network.thread import logger
 from eigengossip.runtime.node import Node
 from eigengossip.runtime.protocol.facts import OF_THE_GOSSIP, Facts
 from eigengossip.runtime.protocol.roster import Roster
-from eigengossip.runtime.protocol.standing import Standing
+from eigengossip.runtime.protocol.version import ModelVersion
 from eigengossip.runtime.row import (
     copy,
     in_memory,
@@ -63,7 +63,7 @@ def snapshot(node: Node, rounds: int, bytes_sent: int) -> dict[str, Any]:
         "positions": {data: list(lanes) for data, lanes in node.positions.items()},
     }
     if elastic := node.elastic:
-        it, roster = elastic.standing, elastic.roster
+        it, roster = elastic.version, elastic.roster
         own |= {
             "work": it.work,
             "company": sorted(it.members),
@@ -159,11 +159,11 @@ def _changed(node: Node, saved: dict[str, Any], subject: str) -> bool:
     return bool(now and then and now[0] != then[0])
 
 
-def standing(saved: dict[str, Any], nodes: int) -> Standing:
+def version(saved: dict[str, Any], nodes: int) -> ModelVersion:
     """Return where a saved model stands. Unless it says otherwise, all nodes were with it."""
     rounds = saved["rounds"]
     work, members = saved.get("work", rounds * nodes), frozenset(saved.get("company", range(nodes)))
-    return Standing(
+    return ModelVersion(
         rounds, work, saved["rank"], members, saved.get("term", 0), lineage=saved.get("lineage", "")
     )
 
@@ -263,7 +263,7 @@ def restore_shared(node: Node, *states: dict[str, Any]) -> None:
     elastic = node.elastic
     for saved in states:
         if elastic and saved.get("roster"):
-            elastic.recall(msgspec.convert(saved["roster"], Roster))
+            elastic.restore_roster(msgspec.convert(saved["roster"], Roster))
         for data, lanes in saved.get("positions", {}).items():
             known = node.positions.setdefault(data, list(lanes))
             known[:] = map(max, known, lanes) if elastic else lanes

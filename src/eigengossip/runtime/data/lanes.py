@@ -126,7 +126,7 @@ class Lanes:
             return (
                 any(it.running for it in others)
                 or all(samplers(it) >= samplers(own) or it.stage > own.stage for it in early)
-                or state.now > min(began + state.patience, state.deadline)
+                or state.now > min(began + state.stall_timeout, state.deadline)
             )
 
-        return protocol.membership.attend(done)
+        return protocol.membership.sync_models(done)

@@ -66,7 +66,7 @@ def merge(folders: files.PathLike | Iterable[files.PathLike], out: files.PathLik
     template = None if target.suffix == ".safetensors" else _template(places, target)
     if not (found := latest(places, notes)):
         raise ValueError(" ".join(["No site has a sound checkpoint.", *notes]))
-    best = reduce(lambda a, b: a if a.standing.prevails(b.standing) else b, found.values())
+    best = reduce(lambda a, b: a if a.version.prevails(b.version) else b, found.values())
     chosen = {site: it for site, it in found.items() if _belongs(it, best, notes)}
     missing = tuple(site for site in range(best.nodes) if site not in found)
     notes += [f"Site {site} is missing; add its folder, if it has one." for site in missing]
@@ -79,14 +79,14 @@ def merge(folders: files.PathLike | Iterable[files.PathLike], out: files.PathLik
         write_safetensors(target, tensors)
         if first.frozen:
             notes.append("The file has no frozen parameters; load it with strict=False.")
-    rounds = {site: it.standing.rounds for site, it in found.items()}
+    rounds = {site: it.version.rounds for site, it in found.items()}
     left_out = tuple(site for site in found if site not in chosen)
     return Merged(target, rounds, tuple(chosen), left_out, missing, tuple(notes))
 
 
 def _belongs(saved: Saved, best: Saved, notes: list[str]) -> bool:
     """Return whether a site's model goes into the mean, and add a note if it is behind."""
-    own, theirs = saved.standing, best.standing
+    own, theirs = saved.version, best.version
     if _shapes(saved) != _shapes(best):
         raise ValueError(f"{saved.path} and {best.path} are of different jobs; give those of one.")
     behind, site = theirs.rounds - own.rounds, f"Site {own.site}"

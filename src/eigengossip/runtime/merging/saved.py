@@ -18,7 +18,7 @@ from torch import Tensor
 from eigengossip.runtime.checkpoints import file, snapshot
 from eigengossip.runtime.checkpoints.file import DamagedError
 from eigengossip.runtime.merging.tensors import Stored, read_safetensors
-from eigengossip.runtime.protocol.standing import Standing
+from eigengossip.runtime.protocol.version import ModelVersion
 from eigengossip.runtime.row import plain_name
 from eigengossip.runtime.shards.share import Box
 
@@ -43,7 +43,7 @@ class Saved:
     """
 
     path: Path
-    standing: Standing
+    version: ModelVersion
     nodes: int
     tensors: dict[str, Stored]
     trained: Set[str]
@@ -55,13 +55,13 @@ class Saved:
 def latest(folders: Sequence[Path], notes: list[str]) -> dict[int, Saved]:
     """Return each site's latest intact checkpoint, and add a note on each that is passed over."""
     parts = defaultdict[tuple[int, int], dict[Path, Any]](dict)  # by site and round
-    runs: dict[str, tuple[Path, Standing]] = {}
+    runs: dict[str, tuple[Path, ModelVersion]] = {}
     weights = defaultdict[Path, dict[int, Path]](dict)  # of sites with no other checkpoints
     for folder in folders:
         states = list(_states(folder, notes))
         for path, own in states:
             parts[own["rank"], own["rounds"]][path] = own
-            runs[own.get("lineage", "")] = path, snapshot.standing(own, 0)
+            runs[own.get("lineage", "")] = path, snapshot.version(own, 0)
         exports = [] if states else sorted(trainer_checkpoints(folder), key=lambda it: it[1])
         for rounds, path in exports:
             weights[path if path == folder else path.parent][rounds] = path
@@ -127,8 +127,8 @@ def _state(path: Path) -> dict[str, Any] | None:
 def _from_weights(folder: Path, site: int, rounds: int, nodes: int) -> Saved:
     if not (tensors := read_safetensors(folder)):
         raise DamagedError(f"{folder} has no safetensors file")
-    standing = Standing(rounds, rounds * nodes, site, frozenset(range(nodes)))
-    return Saved(folder, standing, nodes, tensors, frozenset(tensors))
+    version = ModelVersion(rounds, rounds * nodes, site, frozenset(range(nodes)))
+    return Saved(folder, version, nodes, tensors, frozenset(tensors))
 
 
 def _from_states(files: dict[Path, Any]) -> Saved:
@@ -162,8 +162,8 @@ def _from_states(files: dict[Path, Any]) -> Saved:
         model[name] = Stored.of(shapes[name], parts[: len(boxes)], boxes)
     nodes = own.get("nodes") or _nodes(own)
     frozen, local = set(own.get("frozen", ())), set(own.get("untrained", ()))
-    standing, ties = snapshot.standing(own, nodes), own.get("ties", {})
-    return Saved(path, standing, nodes, model, set(trained), frozen, local, ties)
+    version, ties = snapshot.version(own, nodes), own.get("ties", {})
+    return Saved(path, version, nodes, model, set(trained), frozen, local, ties)
 
 
 def _shape(form: str) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from typing import Annotated, TypeAlias
 from msgspec import DecodeError, Meta, msgpack
 
 from eigengossip.runtime.protocol.messages import Message, Seconds, Typed
-from eigengossip.runtime.protocol.standing import Count
+from eigengossip.runtime.protocol.version import Count
 
 #: The most bytes of a payload in one frame, and those of any frame. ZeroMQ refuses a longer one.
 MOST_CHUNK, MOST_FRAME = 2**20, 2**21

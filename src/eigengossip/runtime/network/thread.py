@@ -17,8 +17,8 @@ from eigengossip.runtime.network.key import Key
 from eigengossip.runtime.network.switch import Switch
 from eigengossip.runtime.protocol.events import Call, Close, Log, Task, Tick
 from eigengossip.runtime.protocol.machine import Protocol
-from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import Job
+from eigengossip.runtime.protocol.version import ModelVersion
 
 T = TypeVar("T")
 logger = logging.getLogger("eigengossip")
@@ -34,12 +34,12 @@ class NetworkThread:
     def __init__(
         self,
         job: Job,
-        standing: Standing,
+        version: ModelVersion,
         key: Key,
         listener: socket.socket | None,
         most_bytes: int,
     ) -> None:
-        self.protocol = Protocol(job, standing, SystemRandom(), monotonic())
+        self.protocol = Protocol(job, version, SystemRandom(), monotonic())
         self._connections = Connections(key, listener, job.timeout)
         self._switch = Switch(job.site, self._connections, most_bytes)
         self._changed, self._process = threading.Condition(), os.getpid()

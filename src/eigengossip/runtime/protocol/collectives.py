@@ -13,7 +13,7 @@ from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.protocol.events import LEFT, Call, Receipt
 from eigengossip.runtime.protocol.link import Link
 from eigengossip.runtime.protocol.membership import Membership
-from eigengossip.runtime.protocol.messages import READY, Parcel, Ready
+from eigengossip.runtime.protocol.messages import READY, Data, Ready
 from eigengossip.runtime.protocol.starting import Wait
 from eigengossip.runtime.protocol.state import State
 
@@ -41,7 +41,7 @@ class Collectives:
         self._ready: set[tuple[int, int]] = set()
         self._held: dict[tuple[int, int], Any] = {}
 
-    def arrived(self, link: Link, message: Parcel, payload: Any) -> None:
+    def arrived(self, link: Link, message: Data, payload: Any) -> None:
         """Keep a payload until it is fetched."""
         self._inbox.setdefault((link.site, message.tag), deque()).append(payload)
 
@@ -100,7 +100,7 @@ class Collectives:
                 break
             if not told and state.now - began > _HELD_UP:
                 told = True
-                state.beat()
+                state.send_heartbeat()
             wait.check(awaited)
             yield None
         return {site: self._pop(site, tag) for site in senders if site not in missing}
@@ -125,8 +125,8 @@ class Collectives:
     def enter_collective(self, purpose: str) -> Call[tuple[int, tuple[tuple[int, int], ...]]]:
         """Wait for the sites that are present, and return the call's number and its tree."""
         state, wait = self._state, Wait(self._state)
-        state.beat()  # By the clock, the others then skip to this round.
-        yield from self._membership.attend(lambda: self._all_arrived(purpose, wait))
+        state.send_heartbeat()  # By the clock, the others then skip to this round.
+        yield from self._membership.sync_models(lambda: self._all_arrived(purpose, wait))
         for site in range(state.n) if state.own.running else ():
             if site not in state.directory.view.present:
                 self._membership.mark_lost(site, purpose)
@@ -192,7 +192,7 @@ class Collectives:
     def _send(self, link: Link, tag: int, payload: Any) -> None:
         """In an elastic job, a payload must arrive before its sender leaves the collective call."""
         receipt = Receipt.DELIVERED if self._state.job.elastic else Receipt.COPIED
-        self._state.send(link, Parcel(tag), payload, receipt)
+        self._state.send(link, Data(tag), payload, receipt)
 
     def _pop(self, site: int, tag: int) -> Any:
         payload = (queue := self._inbox[site, tag]).popleft()

@@ -84,7 +84,7 @@ class Exchanges:
 
     def send(self, key: Key, payloads: Mapping[int, Any], **fields: Any) -> None:
         """Send an offer in each exchange that has just begun, with the other fields of `Offer`."""
-        work = self._membership.standing.work
+        work = self._membership.version.work
         for it in self._latest[key]:
             it.offer = Offer(it.pairing.incarnations, key, it.round, it.weight, work, **fields)
             self._state.send(it.link, it.offer, payloads[it.link.site])
@@ -106,7 +106,7 @@ class Exchanges:
         self._latest.pop(key, None)
         for it in ended:
             del it.pairing.exchanges[key]
-            if it.answer and it.answer.work > self._membership.standing.work:
+            if it.answer and it.answer.work > self._membership.version.work:
                 self._membership.set_version(work=it.answer.work)
         absent.update(it.link.site for it in begun if not it.answer)
         for site in sorted(absent):
@@ -129,7 +129,7 @@ class Exchanges:
         turns = max([own + timed_out, *(it.heartbeat.turns for it in state.paired.values())])
         if turns > own:
             self._membership.advertise(turns=turns)
-            state.beat()
+            state.send_heartbeat()
         return range(own, turns)
 
     def offered(self, link: Link, offer: Offer, payload: Any) -> None:
@@ -183,7 +183,7 @@ class Exchanges:
         incarnation, *last = self._passed
         if incarnation == self._state.own.incarnation and [t, key[1]] <= last:
             return True
-        return t < self._membership.standing.rounds
+        return t < self._membership.version.rounds
 
     def _with_waiting(self, key: Key, planned: Mapping[int, float]) -> dict[int, float]:
         """By the clock, also answer those who wait, as far as this site's own weight allows."""

@@ -74,7 +74,7 @@ class Pairing:
 
     incarnations: m.Incarnations = (0, 0)
     relation: Relation = Relation.UNDECIDED
-    request: m.Claim | None = None
+    request: m.PairRequest | None = None
     exchanges: dict[m.Key, LinkExchange] = field(default_factory=dict)
     offers: dict[tuple[m.Key, int], tuple[m.Offer, Any]] = field(default_factory=dict)
     mixed: list[int] = field(default_factory=list)

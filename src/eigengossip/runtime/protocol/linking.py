@@ -16,8 +16,8 @@ from eigengossip.runtime.protocol import messages as m
 from eigengossip.runtime.protocol.facts import OF_THE_GOSSIP, Facts
 from eigengossip.runtime.protocol.link import Link, Phase
 from eigengossip.runtime.protocol.roster import Roster
-from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import GRACE, State
+from eigengossip.runtime.protocol.version import ModelVersion
 
 _FIRST_RETRY, _LAST_RETRY, _UPGRADE_RETRY = 0.1, 1.5, 30.0
 _RELAY_WAIT, _DIRECT_WAIT = 1.0, 5.0  # the seconds for relays, and for a direct call, to connect
@@ -46,7 +46,7 @@ class Linking:
         link = state.links.get(event.link) or self._new(event.link, -1)
         link.phase, link.heard = Phase.GREETING, state.now
         link.round_trip, link.relay = event.round_trip, event.relay
-        own = job.site, state.own.process, job.digest, job.settings, state.heartbeat.standing
+        own = job.site, state.own.process, job.digest, job.settings, state.heartbeat.version
         to_join = (job.join_facts.digest, job.roster) if job.join_facts else ("", None)
         state.send(link, m.Hello(*own, *to_join))
 
@@ -76,14 +76,14 @@ class Linking:
             state.send(link, m.Refusal("runs another job", self._first_facts()))
         elif hello.site != link.site or hello.site == job.site or hello.site >= listed:
             self._refuse(link, f"answers as site {hello.site}", "has another list of sites")
-        elif not hello.standing.related(state.heartbeat.standing):
-            state.refuse_lineage(link, hello.standing)
+        elif not hello.version.related(state.heartbeat.version):
+            state.refuse_lineage(link, hello.version)
         elif objection := self._objection(hello):
             self._refuse(link, None, objection)
         else:
             link.phase = Phase.ACCEPTING
             if job.site > link.site:
-                state.send(link, m.Welcome())
+                state.send(link, m.Accept())
 
     def accept(self, link: Link) -> None:
         """Open a link, unless this is the lower site and has a better one."""
@@ -96,12 +96,12 @@ class Linking:
             if old and not ((direct and repairable) or (dispensable and state.suspect(old))):
                 state.close(link)
                 return
-            state.send(link, m.Welcome())
+            state.send(link, m.Accept())
         if old:
             state.close(old)
         if roster := self._other_roster(link):
             state.grow(roster)
-            state.send(link, m.Grown(state.job.roster))  # It may have changed since `Hello`.
+            state.send(link, m.RosterUpdate(state.job.roster))  # It may have changed since `Hello`.
         link.phase, link.needed, state.neighbours[link.site] = Phase.OPEN, state.now, link
         own, theirs = (state.job.overlay.neighbours[it] for it in (state.site, link.site))
         degree = max(len(own), len(theirs), state.job.addresses.count(""))
@@ -113,10 +113,10 @@ class Linking:
         self._failures[link.site], state.changed = 0, True
         way = "" if link.relay is None else f", through {state.job.kind} {link.relay}"
         state.log(f"has a link to {state.job.kind} {link.site}{way}")
-        state.beat([link])
+        state.send_heartbeat([link])
         state.send(link, m.Records(tuple(state.directory.records.values())))
         for data, lanes in state.positions.items():
-            state.send(link, m.Drawn(data, dict(lanes)))
+            state.send(link, m.DataPositions(data, dict(lanes)))
 
     def refusal(self, link: Link, refusal: m.Refusal) -> None:
         """Note why the other end has refused this site."""
@@ -298,6 +298,6 @@ class Linking:
             state.close(link, e.LEFT)
 
     def _new(self, number: int, site: int, *, called: bool = False) -> Link:
-        state, unknown = self._state, m.Heartbeat(Standing(0, 0, 0, frozenset()))
+        state, unknown = self._state, m.Heartbeat(ModelVersion(0, 0, 0, frozenset()))
         link = state.links[number] = Link(number, site, Phase.DIALLING, state.now, unknown, called)
         return link

@@ -9,14 +9,14 @@ from eigengossip.runtime.protocol import messages as m
 from eigengossip.runtime.protocol.collectives import Collectives
 from eigengossip.runtime.protocol.events import Call
 from eigengossip.runtime.protocol.exchanges import Exchanges
-from eigengossip.runtime.protocol.inquiries import Polls
 from eigengossip.runtime.protocol.link import Link, Phase
 from eigengossip.runtime.protocol.linking import Linking
 from eigengossip.runtime.protocol.membership import Membership
+from eigengossip.runtime.protocol.polls import Polls
 from eigengossip.runtime.protocol.positions import Positions
-from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.starting import Stage, Wait
 from eigengossip.runtime.protocol.state import Job, State
+from eigengossip.runtime.protocol.version import ModelVersion
 
 T = TypeVar("T")
 _MAINTENANCE_SECONDS = 0.1
@@ -31,13 +31,13 @@ class Protocol:
     generator, which it drives by `resume`.
     """
 
-    def __init__(self, job: Job, standing: Standing, random: Random, now: float) -> None:
-        self.state = state = State(job, standing, random, now)
+    def __init__(self, job: Job, version: ModelVersion, random: Random, now: float) -> None:
+        self.state = state = State(job, version, random, now)
         self.linking = Linking(state)
         self.membership = Membership(state)
         self.exchanges = Exchanges(state, self.membership)
         self.collectives = Collectives(state, self.membership)
-        self.inquiries, self.positions = Polls(state), Positions(state)
+        self.polls, self.positions = Polls(state), Positions(state)
         self._last_heartbeat = self._maintained = now
 
     @property
@@ -89,12 +89,12 @@ class Protocol:
         """Agree with the others on the model to start from, at some `Stage` of the start."""
         self.membership.enter(stage)
         is_over = Stage(self.state, self.linking, stage, least, limit).is_over
-        yield from self.membership.attend(is_over)
+        yield from self.membership.sync_models(is_over)
         if stage == m.READY:
             self.membership.taken_at = None
             self.state.publish(running=True)
 
-    def hurry(self) -> None:
+    def begin_shutdown(self) -> None:
         """Stop waiting for other sites soon, as this one has been told to stop."""
         self.state.deadline = min(self.state.deadline, self.state.now + _SHUTDOWN_SECONDS)
 
@@ -122,10 +122,10 @@ class Protocol:
         state.leaving = True
         self.exchanges.match()
         yield from wait(lambda: state.job.elastic and relaying())
-        self.inquiries.refresh()
+        self.polls.refresh()
         state.publish(left=True)
         state.flood()
-        state.beat()
+        state.send_heartbeat()
         for link in links:
             state.send(link, m.Leave(), (), e.Receipt.DELIVERED)
         yield from wait(lambda: any(link.unsent for link in links) or relaying())
@@ -158,16 +158,16 @@ class Protocol:
             self._receive(link, event.message, event.payload)
         elif isinstance(event.message, m.Hello) and link.phase is Phase.GREETING:
             self.linking.hello(link, event.message)
-        elif isinstance(event.message, m.Welcome) and link.phase is Phase.ACCEPTING:
+        elif isinstance(event.message, m.Accept) and link.phase is Phase.ACCEPTING:
             self.linking.accept(link)
-        elif isinstance(event.message, m.Inquiry) and link.phase is Phase.GREETING:
-            self.inquiries.asked(link)
+        elif isinstance(event.message, m.StatusRequest) and link.phase is Phase.GREETING:
+            self.polls.asked(link)
         elif isinstance(event.message, m.Refusal):
             self.linking.refusal(link, event.message)
 
     def _receive(self, link: Link, message: m.Message, payload: Any) -> None:
         state = self.state
-        if isinstance(message, m.Offer | m.Decline | m.Claim | m.Verdict):
+        if isinstance(message, m.Offer | m.Decline | m.PairRequest | m.PairReply):
             if state.changed:
                 self._follow_records()
             if message.incarnations[::-1] != link.pairing.incarnations:
@@ -184,24 +184,24 @@ class Protocol:
                 self.exchanges.declined(link, message)
             case m.Ready():
                 self.collectives.ready(link, message)
-            case m.Parcel():
+            case m.Data():
                 self.collectives.arrived(link, message, payload)
             case m.Records():
                 for record in message.records:
                     if record.site < state.n:
                         state.directory.learn(record, link.site)
                     if record.poll > state.own.poll:
-                        self.inquiries.refresh(record.poll)
+                        self.polls.refresh(record.poll)
                 if state.directory.duplicate:
                     self.linking.stop_as_duplicate()
                 state.changed |= bool(state.directory.news)
-            case m.Grown():
+            case m.RosterUpdate():
                 state.grow(message.roster)
-            case m.Drawn():
+            case m.DataPositions():
                 self.positions.advance(message.data, message.lanes, link)
-            case m.Claim():
+            case m.PairRequest():
                 link.pairing.request, state.changed = message, True
-            case m.Verdict():
+            case m.PairReply():
                 self.membership.reply(link, message)
                 state.changed = True
             case m.StateRequest():
@@ -217,16 +217,16 @@ class Protocol:
         state = self.state
         if beats := state.now >= self._last_heartbeat + state.job.heartbeat_interval:
             self._last_heartbeat = state.now
-            stalled = state.job.elastic and state.now - state.active > state.patience
+            stalled = state.job.elastic and state.now - state.active > state.stall_timeout
             state.publish(stalled=stalled)
         if state.changed or beats:
             self._review()
         if beats:
-            state.beat()
+            state.send_heartbeat()
         if state.changed or state.now >= self._maintained + _MAINTENANCE_SECONDS:
             self._maintained, state.changed = state.now, False
             self.linking.maintain()
-            self.inquiries.review()
+            self.polls.review()
         state.flood()
 
     def _review(self) -> None:

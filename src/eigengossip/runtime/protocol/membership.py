@@ -1,7 +1,7 @@
 """With which neighbours a site exchanges, and whose model it takes instead.
 
 Two sites pair if they were present together a moment ago, or start from the same point. Otherwise
-one takes the other's model by a state transfer, as `Standing` decides. The lower site of a link
+one takes the other's model by a state transfer, as `ModelVersion` decides. The lower site of a link
 asks to pair and the higher decides, so the two cannot disagree.
 """
 
@@ -15,8 +15,8 @@ from eigengossip.runtime.errors import PeerError
 from eigengossip.runtime.protocol import messages as m
 from eigengossip.runtime.protocol.events import LEFT, Call, Task
 from eigengossip.runtime.protocol.link import Link, Phase, Relation
-from eigengossip.runtime.protocol.standing import Standing
 from eigengossip.runtime.protocol.state import GRACE, State
+from eigengossip.runtime.protocol.version import ModelVersion
 
 #: By the clock, a site that catches up stops at the multiples of these, where its loop may save.
 _STOPS, _FAR_BEHIND = (50, 64), 1000
@@ -50,9 +50,9 @@ class Membership:
         self._invalid_since = self._majority_until = -math.inf
 
     @property
-    def standing(self) -> Standing:
+    def version(self) -> ModelVersion:
         """The version of this site's model."""
-        return self._state.heartbeat.standing
+        return self._state.heartbeat.version
 
     @property
     def _defect(self) -> str:
@@ -64,23 +64,23 @@ class Membership:
 
     def set_version(self, **fields: Any) -> None:
         """Change the version of this site's model."""
-        self.advertise(standing=replace(self.standing, **fields))
+        self.advertise(version=replace(self.version, **fields))
 
     def stepped(self, rounds: int) -> None:
         """Count a step's work. The term rises once a majority, and all present, have reached it."""
         state, present = self._state, self._state.directory.view.present
-        work, acks = self.standing.work + len(present), state.heartbeat.acks
+        work, acks = self.version.work + len(present), state.heartbeat.acks
         if state.job.by_clock and rounds < self._furthest:
             scale = 10 if self._furthest - rounds > _FAR_BEHIND else 1
             rounds = min(self._furthest, *(rounds + -rounds % (scale * it) for it in _STOPS))
         self.set_version(rounds=rounds, work=work, site=state.site, members=present, origin="")
         if acks >= present and 2 * len(acks) > state.n:
-            self.set_version(term=self.standing.term + 1)
+            self.set_version(term=self.version.term + 1)
             self.advertise(acks=frozenset([state.site]))
 
     def follow_heartbeat(self, link: Link, heartbeat: m.Heartbeat) -> None:
         """Take up a paired neighbour's term and lineage, if they are later."""
-        own, theirs, state = self.standing, heartbeat.standing, self._state
+        own, theirs, state = self.version, heartbeat.version, self._state
         if link.paired:
             self._furthest = max(self._furthest, theirs.rounds)
         if not link.paired or (theirs.term, theirs.lineage) < (own.term, own.lineage):
@@ -91,7 +91,7 @@ class Membership:
         self.set_version(term=theirs.term, lineage=theirs.lineage)
         self.advertise(acks=heartbeat.acks | {state.site})
         if theirs.lineage != own.lineage:
-            state.beat()
+            state.send_heartbeat()
 
     def rates(self) -> m.Rates | None:
         """Return the learning rates of the neighbour whose schedule is nearest the job's."""
@@ -104,32 +104,32 @@ class Membership:
         if state.heartbeat.finite:
             self.advertise(finite=False)
             self._invalid_since, state.changed = state.now, True
-            state.beat()
-            rounds = self.standing.rounds
+            state.send_heartbeat()
+            rounds = self.version.rounds
             state.log(f"has a model that {self._defect} in round {rounds}", warns=True)
 
-    def replace_model(self, standing: Standing, parent: int = 0) -> None:
+    def replace_model(self, version: ModelVersion, parent: int = 0) -> None:
         """Begin with another model, which is paired with none."""
         state = self._state
-        self.advertise(standing=replace(standing, majority=False), finite=True)
+        self.advertise(version=replace(version, majority=False), finite=True)
         self.advertise(acks=frozenset([state.site]))
         self._present, self._departed, self._majority_until = frozenset(), {}, -math.inf
         self.taken_at, state.cut_off, self._furthest = None, False, 0
         state.publish(incarnation=state.new_name(), parent=parent, paired=frozenset())
         for link in state.neighbours.values():
             link.reset()
-        state.beat()
+        state.send_heartbeat()
 
-    def outdates(self, saved: Standing) -> bool:
+    def outdates(self, saved: ModelVersion) -> bool:
         """Return whether a running job's model, taken at this start, prevails over a saved one."""
         if self.taken_at is None:
             return False
-        if not saved.related(self.standing):
+        if not saved.related(self.version):
             raise ValueError(
                 f"The saved state is of another job, {saved.lineage}, than the one that is running "
-                f"at these addresses, {self.standing.lineage}; check the folder and the sites."
+                f"at these addresses, {self.version.lineage}; check the folder and the sites."
             )
-        return self.standing.prevails(saved) and not self.standing.fits(saved)
+        return self.version.prevails(saved) and not self.version.fits(saved)
 
     def enter(self, stage: int) -> None:
         """Enter a stage of the start. A model taken earlier may have gone out of date."""
@@ -137,11 +137,11 @@ class Membership:
         turns = [it.heartbeat.turns for it in state.neighbours.values() if it.running]
         if self.taken_at is not None and max(turns, default=0) > self.taken_at + 1:
             taken_at = self.taken_at
-            self.replace_model(self.standing)
+            self.replace_model(self.version)
             self.taken_at = taken_at
         if stage == m.READY:
             fresh = f"{state.job.lineage_prefix}-{state.random.getrandbits(48):012x}"
-            self.set_version(lineage=self.standing.lineage or fresh)
+            self.set_version(lineage=self.version.lineage or fresh)
             self._departed = {it: min(when, state.now) for it, when in self._departed.items()}
         state.publish(stage=stage, running=False)
 
@@ -174,7 +174,7 @@ class Membership:
         if own.parent and state.now - self._departed.get(own.parent, -math.inf) > GRACE:
             state.publish(parent=0)  # By now the others know it by its own incarnation.
         majority = 2 * len(present) > state.n or state.now < self._majority_until
-        if (majority := majority and own.running) != self.standing.majority:
+        if (majority := majority and own.running) != self.version.majority:
             self.set_version(majority=majority)
         for link in list(state.neighbours.values()):
             if link.pairing.relation is Relation.AHEAD and link.site in view.present:
@@ -188,11 +188,11 @@ class Membership:
             if undecided and able and link.heartbeat.finite:
                 (self._ask_to_pair if state.site < link.site else self._decide)(link)
 
-    def reply(self, link: Link, reply: m.Verdict) -> None:
+    def reply(self, link: Link, reply: m.PairReply) -> None:
         """Take up the higher site's decision."""
         self._settle(link, Relation.PAIRED if reply.paired else Relation.AHEAD)
 
-    def attend(self, done: Callable[[], bool] = lambda: True) -> Call[None]:
+    def sync_models(self, done: Callable[[], bool] = lambda: True) -> Call[None]:
         """Between two steps, send and take models as need be, until ``done``."""
         state = self._state
         while True:
@@ -214,21 +214,21 @@ class Membership:
         recent = frozenset([own.incarnation, *self._recent()])
         tensors, payload = (tensors, payload) if state.heartbeat.finite else (None, None)
         collective = own.collective - own.waits
-        message = m.StateTransfer(tensors, self.standing, own.incarnation, recent, collective)
+        message = m.StateTransfer(tensors, self.version, own.incarnation, recent, collective)
         for link in state.neighbours.values():
             if link.requested:
                 link.requested = False
                 state.log(f"hands its model to {state.job.kind} {link.site}")
-                state.beat([link])
+                state.send_heartbeat([link])
                 state.send(link, message, payload)
 
     def take_state(self) -> tuple[m.StateTransfer, Any]:
         """Return the model that has arrived, and take up its version."""
-        state, link, own = self._state, self.source, self.standing
+        state, link, own = self._state, self.source, self.version
         assert link
         assert link.transfer
         (message, payload), link.transfer, self.source = link.transfer, None, None
-        if (theirs := message.standing).rounds and self.taken_at is None:
+        if (theirs := message.version).rounds and self.taken_at is None:
             why = "is not a majority's" if theirs.outvotes(own) else "has had no more work"
             why = why if state.heartbeat.finite else self._defect
             why = f"as its own, of round {own.rounds}, {why}"
@@ -258,15 +258,15 @@ class Membership:
 
     def _ask_to_pair(self, link: Link) -> None:
         state, pairing = self._state, link.pairing
-        if (request := m.Claim(pairing.incarnations, self._knows(link))) != pairing.request:
+        if (request := m.PairRequest(pairing.incarnations, self._knows(link))) != pairing.request:
             pairing.request = request
             state.flood()
-            state.beat([link])
+            state.send_heartbeat([link])
             state.send(link, request)
 
     def _decide(self, link: Link) -> None:
         state, pairing = self._state, link.pairing
-        own, theirs = self.standing, link.heartbeat.standing
+        own, theirs = self.version, link.heartbeat.version
         if pairing.request is None:
             return
         known = pairing.request.knows and self._knows(link)
@@ -276,8 +276,8 @@ class Membership:
             pairing.relation = Relation.AHEAD
         else:
             self._settle(link, Relation.PAIRED if paired else Relation.BEHIND)
-            state.beat([link])
-            state.send(link, m.Verdict(pairing.incarnations, paired))
+            state.send_heartbeat([link])
+            state.send(link, m.PairReply(pairing.incarnations, paired))
 
     def _settle(self, link: Link, relation: Relation) -> None:
         link.pairing.relation = relation
@@ -312,7 +312,7 @@ class Membership:
         if not link or not (link.transfer or link.phase is Phase.ENDED):
             return False
         if link.transfer and link.transfer[0].tensors is not None:
-            own, theirs = self.standing, link.transfer[0].standing
+            own, theirs = self.version, link.transfer[0].version
             if own.related(theirs) and not (state.heartbeat.finite and own.outvotes(theirs)):
                 return True
             state.close(link, LEFT)
@@ -332,7 +332,7 @@ class Membership:
             if hopeless and self._blown_up:
                 self.advertise(finite=True)
                 state.changed = True
-                state.beat()
+                state.send_heartbeat()
             elif hopeless:
                 raise FloatingPointError(
                     f"{state.name} has a model that is not finite, and no neighbour has a better "
@@ -348,7 +348,7 @@ class Membership:
 
     def _outdates(self, link: Link) -> bool:
         assert link.record
-        own, theirs = self.standing, link.heartbeat.standing
+        own, theirs = self.version, link.heartbeat.version
         later = theirs.related(own) and theirs.prevails(own) and not theirs.fits(own)
         return later and not link.record.stalled
 
@@ -373,10 +373,10 @@ class Membership:
         if not (self._behind or overtaken) or state.own.stage < m.READY:
             return True
         running = [it for it in state.neighbours.values() if it.running and it.heartbeat.finite]
-        rounds = [it.heartbeat.standing.rounds for it in running if it.paired]
+        rounds = [it.heartbeat.version.rounds for it in running if it.paired]
         stepping = any(it.record and not it.record.stalled for it in running)
         if self._behind and stepping and not rounds:
             return False
-        self.set_version(rounds=max([self.standing.rounds, *rounds]))
+        self.set_version(rounds=max([self.version.rounds, *rounds]))
         self._behind = False
         return True

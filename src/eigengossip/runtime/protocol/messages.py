@@ -8,7 +8,7 @@ from typing import Annotated, TypeAlias
 from msgspec import Meta, Struct
 
 from eigengossip.runtime.protocol.roster import Roster, Text
-from eigengossip.runtime.protocol.standing import Count, Standing
+from eigengossip.runtime.protocol.version import Count, ModelVersion
 
 VERSION = 4
 #: The stage of a site that is about to step. Building the optimiser is stage 1, and a load adds 1.
@@ -38,7 +38,7 @@ class Rates(Struct, frozen=True, array_like=True):
     factors: tuple[float, ...]
 
 
-class Vitals(Struct, frozen=True, array_like=True):
+class Telemetry(Struct, frozen=True, array_like=True):
     """How a site's training is going, for `status`.
 
     Attributes
@@ -92,11 +92,11 @@ class Record(Struct, frozen=True, array_like=True):
     collective, purpose, tree
         The number of its latest collective call, what that is for while it lasts, and the pairs of
         child and parent among those who take part, once they are known.
-    notes, unlike
+    notes, heterogeneity
         What its training thread has published, and how far its data differ from a neighbour's.
     replaces, left
         The latest other process that has claimed its site's number, and whether it has left.
-    poll, vitals
+    poll, telemetry
         The latest poll for the status that it has answered, and its answer.
     """
 
@@ -117,11 +117,11 @@ class Record(Struct, frozen=True, array_like=True):
     purpose: Text = ""
     tree: tuple[tuple[Count, Count], ...] | None = None
     notes: dict[Text, Sample] = {}
-    unlike: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    heterogeneity: Annotated[float, Meta(ge=0, le=1)] = 0.0
     replaces: Count = 0
     left: bool = False
     poll: Count = 0
-    vitals: Vitals | None = None
+    telemetry: Telemetry | None = None
 
     @property
     def waits(self) -> bool:
@@ -140,26 +140,26 @@ class Hello(Typed, frozen=True):
     process: Count
     job: Text
     settings: Text
-    standing: Standing
+    version: ModelVersion
     join_digest: Text = ""
     roster: Roster | None = None
 
 
-class Welcome(Typed, frozen=True):
+class Accept(Typed, frozen=True):
     """The higher site is willing to use this link, or the lower one has chosen it."""
 
 
-class Grown(Typed, frozen=True):
+class RosterUpdate(Typed, frozen=True):
     """The sender has taken up another roster."""
 
     roster: Roster
 
 
-class Inquiry(Typed, frozen=True):
-    """In place of `Hello`: the caller is no site, and wants a `Report`."""
+class StatusRequest(Typed, frozen=True):
+    """In place of `Hello`: the caller is no site, and wants a `StatusReport`."""
 
 
-class Report(Typed, frozen=True):
+class StatusReport(Typed, frozen=True):
     """All that a site knows of its job. A record with an earlier ``poll`` is of a silent site."""
 
     site: Count
@@ -171,7 +171,7 @@ class Report(Typed, frozen=True):
     by_clock: bool
 
 
-class Drawn(Typed, frozen=True):
+class DataPositions(Typed, frozen=True):
     """The next position in some lanes of a data set."""
 
     data: Text
@@ -202,7 +202,7 @@ class Heartbeat(Typed, frozen=True):
         The learning rates of its latest step.
     """
 
-    standing: Standing
+    version: ModelVersion
     acks: frozenset[Count] = frozenset()
     turns: Count = 0
     finite: bool = True
@@ -217,14 +217,14 @@ class Records(Typed, frozen=True):
     records: tuple[Record, ...]
 
 
-class Claim(Typed, frozen=True):
+class PairRequest(Typed, frozen=True):
     """The lower site asks to pair, and says whether the two were present together a moment ago."""
 
     incarnations: Incarnations
     knows: bool
 
 
-class Verdict(Typed, frozen=True):
+class PairReply(Typed, frozen=True):
     """The higher site's answer: the two are paired, or else its model prevails."""
 
     incarnations: Incarnations
@@ -239,7 +239,7 @@ class StateTransfer(Typed, frozen=True):
     """A model, with the name, type and shape of each tensor of its payload. None is a refusal."""
 
     tensors: tuple[tuple[Text, Text, tuple[Count, ...]], ...] | None
-    standing: Standing
+    version: ModelVersion
     incarnation: Count
     recent: frozenset[Count]
     collective: Count
@@ -277,7 +277,7 @@ class Ready(Typed, frozen=True):
     tag: Count
 
 
-class Parcel(Typed, frozen=True):
+class Data(Typed, frozen=True):
     """The tensors of the transfer of some tag."""
 
     tag: Count
@@ -289,21 +289,21 @@ class Leave(Typed, frozen=True):
 
 Message: TypeAlias = (
     Hello
-    | Welcome
-    | Grown
-    | Inquiry
-    | Report
-    | Drawn
+    | Accept
+    | RosterUpdate
+    | StatusRequest
+    | StatusReport
+    | DataPositions
     | Refusal
     | Heartbeat
     | Records
-    | Claim
-    | Verdict
+    | PairRequest
+    | PairReply
     | StateRequest
     | StateTransfer
     | Offer
     | Decline
     | Ready
-    | Parcel
+    | Data
     | Leave
 )

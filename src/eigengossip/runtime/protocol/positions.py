@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from eigengossip.runtime.protocol.link import Link
-from eigengossip.runtime.protocol.messages import Drawn
+from eigengossip.runtime.protocol.messages import DataPositions
 from eigengossip.runtime.protocol.state import State
 
 
@@ -27,7 +27,7 @@ class Positions:
         told = {source.site, *(source.record.links if source.record else ())} if source else ()
         for site, link in state.neighbours.items():
             if site not in told:
-                state.send(link, Drawn(data, news))
+                state.send(link, DataPositions(data, news))
 
     def news(self, data: str) -> dict[int, int]:
         """Return what the other sites have drawn since the last call."""

@@ -13,7 +13,7 @@ from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.formats.gossip_file import decode, encode, identity
 from eigengossip.gossip.repair import Pair
 from eigengossip.io.fingerprints import fingerprint
-from eigengossip.runtime.protocol.standing import Count
+from eigengossip.runtime.protocol.version import Count
 
 Text = Annotated[str, Meta(max_length=2**12)]
 _MOST_CHARACTERS = 2**19  # of a gossip file that fits a message

@@ -82,7 +82,7 @@ class Stage:
             return False
         self._enough_since = min(self._enough_since, state.now)
         waited = state.now - self._enough_since
-        if waited > state.patience:
+        if waited > state.stall_timeout:
             return True
         if stage < READY and running:
             return any(it.running for it in state.neighbours.values())

@@ -16,10 +16,10 @@ from eigengossip.runtime.protocol.events import CLOSED, Action, Close, Log, Rece
 from eigengossip.runtime.protocol.facts import Facts
 from eigengossip.runtime.protocol.link import Link, Phase
 from eigengossip.runtime.protocol.roster import Roster
-from eigengossip.runtime.protocol.standing import Standing
+from eigengossip.runtime.protocol.version import ModelVersion
 
 #: For how many timeouts a site that is alive, but does not step, may keep another waiting.
-PATIENCE = 20
+STALL_TIMEOUTS = 20
 #: For how many seconds sites that have lost sight of each other still count as one part.
 GRACE = 5.0
 
@@ -66,9 +66,11 @@ class Job:
         return self.roster.addresses
 
     @property
-    def untrained(self) -> Standing:
+    def untrained(self) -> ModelVersion:
         """The version of this site's model as it was built."""
-        return Standing(0, 0, self.site, frozenset(range(len(self.addresses))), origin=self.origin)
+        return ModelVersion(
+            0, 0, self.site, frozenset(range(len(self.addresses))), origin=self.origin
+        )
 
     @cached_property
     def overlay(self) -> Overlay:
@@ -125,14 +127,14 @@ class State:
         Whether anything has happened that may alter who is linked or paired.
     """
 
-    def __init__(self, job: Job, standing: Standing, random: Random, now: float) -> None:
+    def __init__(self, job: Job, version: ModelVersion, random: Random, now: float) -> None:
         self.job, self.site, self.random = job, job.site, random
         self.name = f"{job.kind.title()} {job.site}"
         self.now = self.began = self.active = self.progressed = now
         names = self.new_name(), self.new_name()
         own = m.Record(job.site, 0, *names, job.addresses[job.site], job.settings)
         self.directory = Directory(own, job.overlay)
-        self.heartbeat = m.Heartbeat(standing, frozenset([job.site]))
+        self.heartbeat = m.Heartbeat(version, frozenset([job.site]))
         self.links: dict[int, Link] = {}
         self.neighbours: dict[int, Link] = {}
         self.end_reasons: dict[int, str] = {}
@@ -168,9 +170,9 @@ class State:
         return self.now - self.woke < self.job.timeout / 2
 
     @property
-    def patience(self) -> float:
+    def stall_timeout(self) -> float:
         """The seconds for which a site that is alive may keep another waiting."""
-        return PATIENCE * self.job.timeout
+        return STALL_TIMEOUTS * self.job.timeout
 
     def addresses_of(self, site: int) -> list[str]:
         """Return where a site is listed, and where it says that it is."""
@@ -195,7 +197,7 @@ class State:
             if receipt:
                 link.unsent.append(id(payload))
 
-    def beat(self, links: Iterable[Link] | None = None) -> None:
+    def send_heartbeat(self, links: Iterable[Link] | None = None) -> None:
         """Send a heartbeat to some neighbours, or to all."""
         for link in self.neighbours.values() if links is None else links:
             self.send(link, self.heartbeat)
@@ -214,7 +216,7 @@ class State:
         self.job, self.changed = replace(self.job, roster=merged), True
         self.directory.use_overlay(self.job.overlay)
         for link in self.neighbours.values():
-            self.send(link, m.Grown(merged))
+            self.send(link, m.RosterUpdate(merged))
 
     def flood(self) -> None:
         """Pass new records on to the neighbours that do not get them directly."""
@@ -242,11 +244,11 @@ class State:
             self.call_outcomes[link.site] = outcome
         self.close(link)
 
-    def refuse_lineage(self, link: Link, theirs: Standing) -> None:
+    def refuse_lineage(self, link: Link, theirs: ModelVersion) -> None:
         """Refuse a site whose model descends from another run."""
         self.disagree(
             f"site {link.site} has a model of another job, {theirs.lineage}, and site {self.site} "
-            f"one of {self.heartbeat.standing.lineage}; check the folders of their checkpoints, "
+            f"one of {self.heartbeat.version.lineage}; check the folders of their checkpoints, "
             "and their lists of sites."
         )
         self.hang_up(link, "runs another job")
@@ -275,8 +277,8 @@ class State:
         """Close the links to those of some neighbours that have kept this site waiting too long."""
         for link in list(awaited):
             stalled = link.record and link.record.stalled
-            if stalled or self.now - link.heard > self.patience:
-                self.close(link, f"has not stepped for {self.patience:g} s")
+            if stalled or self.now - link.heard > self.stall_timeout:
+                self.close(link, f"has not stepped for {self.stall_timeout:g} s")
             elif self.now > self.deadline:
                 self.close(link, "did not answer in time")
 

@@ -15,8 +15,8 @@ from eigengossip.runtime.protocol.events import Call, Task
 from eigengossip.runtime.protocol.machine import Protocol
 from eigengossip.runtime.protocol.messages import READY, Rates
 from eigengossip.runtime.protocol.roster import Roster
-from eigengossip.runtime.protocol.standing import Standing
-from eigengossip.runtime.protocol.state import PATIENCE, Job
+from eigengossip.runtime.protocol.state import STALL_TIMEOUTS, Job
+from eigengossip.runtime.protocol.version import ModelVersion
 from eigengossip.runtime.sites.peers import FOREVER, SitePeers
 from eigengossip.runtime.sites.tensors import payload_of, tensors_of
 from eigengossip.runtime.transport import collectives
@@ -41,7 +41,7 @@ class ElasticPeers(SitePeers):
 
     Attributes
     ----------
-    standing
+    version
         The version of the site's model.
     moved
         Called when the round has jumped or the model has been replaced, with the round and whether
@@ -65,8 +65,8 @@ class ElasticPeers(SitePeers):
 
     def __init__(self, job: Job, ranks: Peers, network: NetworkThread | None) -> None:
         super().__init__(job, ranks, network)
-        ranks.timeout, self.timeout = FOREVER, PATIENCE * job.timeout
-        self.standing, self._stage = job.untrained, 0
+        ranks.timeout, self.timeout = FOREVER, STALL_TIMEOUTS * job.timeout
+        self.version, self._stage = job.untrained, 0
         self.heard: Rates | None = None
         self.running = self.leaving = self._trained = False
 
@@ -76,17 +76,17 @@ class ElasticPeers(SitePeers):
         self.call(lambda it: it.agree(self._stage, least, timeout))
         self.running = ready
 
-    def outdates(self, saved: Standing) -> bool:
+    def outdates(self, saved: ModelVersion) -> bool:
         """Return whether a model that was taken at this start prevails over a saved one."""
         return self.ask(lambda it: it.membership.outdates(saved))
 
-    def recall(self, saved: Roster) -> None:
+    def restore_roster(self, saved: Roster) -> None:
         """Take up a saved roster, if the job that this site was started for has grown into it."""
         if self.roster.digest in {saved.digest, *saved.earlier}:
             self.ask(lambda it: it.state.grow(saved))
             self._grow(self.ask(self._later_roster))
 
-    def resume(self, loaded: Standing | None) -> None:
+    def resume(self, loaded: ModelVersion | None) -> None:
         """Go on after all have had the chance to load a state, as this site may have done.
 
         In a running job they first stop together, or each would take back what the others hold.
@@ -94,13 +94,13 @@ class ElasticPeers(SitePeers):
         self._trained = False
         if self.running:
             self.ask(lambda it: it.state.publish(stage=0))
-            with self.meeting("the loading of a state") as present:
+            with self.collective("the loading of a state") as present:
                 self.ask(lambda it: it.state.publish(running=False))
                 collectives.share(present, "the loading of a state")
             self.running, self._stage = False, 1
         if loaded:
             self.ask(lambda it: it.membership.replace_model(loaded))
-            self.standing = loaded
+            self.version = loaded
         self.rendezvous()
 
     def stepped(self, rounds: int, rates: Rates) -> None:
@@ -109,37 +109,37 @@ class ElasticPeers(SitePeers):
         def call(protocol: Protocol) -> Call[None]:
             protocol.membership.advertise(rates=rates)
             protocol.membership.stepped(rounds)
-            yield from protocol.membership.attend()
+            yield from protocol.membership.sync_models()
 
-        self.standing, self._trained = msgspec.structs.replace(self.standing, rounds=rounds), True
+        self.version, self._trained = msgspec.structs.replace(self.version, rounds=rounds), True
         self.call(call)
 
     def skip_to(self, rounds: int) -> None:
         """Go on at a later round, with the same model."""
         self.ask(lambda it: it.membership.set_version(rounds=rounds))
-        self._set_version(msgspec.structs.replace(self.standing, rounds=rounds), replaced=False)
+        self._set_version(msgspec.structs.replace(self.version, rounds=rounds), replaced=False)
 
     def keep_count(self, rounds: int) -> None:
         """By the clock, skip to a round that this site had reached before."""
-        if self._job.by_clock and rounds > self.standing.rounds:
+        if self._job.by_clock and rounds > self.version.rounds:
             self.skip_to(rounds)
 
-    def heal(self, *, finite: bool) -> None:
+    def replace_invalid_model(self, *, finite: bool) -> None:
         """Take a neighbour's model in place of one that is not finite, or has blown up."""
         self.ask(lambda it: it.membership.invalidate(finite=finite))
-        self.call(lambda it: it.membership.attend())
+        self.call(lambda it: it.membership.sync_models())
 
     def drawn(self, data: str, lanes: dict[int, int]) -> None:
         """Tell the other sites how far this one has read in some lanes of a data set."""
         self.tell(lambda it: it.positions.advance(data, lanes))
 
-    def hurry(self) -> None:
+    def begin_shutdown(self) -> None:
         """Stop waiting for other sites soon."""
         if self.first:
-            self.network.protocol.hurry()
+            self.network.protocol.begin_shutdown()
 
     @contextmanager
-    def meeting(self, purpose: str) -> Iterator[Peers]:
+    def collective(self, purpose: str) -> Iterator[Peers]:
         """Yield the sites that are present, once all of them have made this call."""
         try:
             number, tree = self.call(lambda it: it.collectives.enter_collective(purpose))
@@ -158,13 +158,13 @@ class ElasticPeers(SitePeers):
             with self.network.using() as protocol:
                 own = protocol.membership
                 leaving = self.termination.requested
-                news = own.standing, sorted(own.lost), own.rates(), self._later_roster(protocol)
+                news = own.version, sorted(own.lost), own.rates(), self._later_roster(protocol)
                 return [task, result, *news, leaving]
 
         while True:
-            task, result, standing, lost, rates, roster, self.leaving = self.decided(advance)
+            task, result, version, lost, rates, roster, self.leaving = self.decided(advance)
             self._grow(roster)
-            self._set_version(msgspec.convert(standing, Standing), replaced=False)
+            self._set_version(msgspec.convert(version, ModelVersion), replaced=False)
             self.lost, self.heard = set(lost), rates and msgspec.convert(rates, Rates)
             if task is None:
                 return result
@@ -184,10 +184,10 @@ class ElasticPeers(SitePeers):
         if other:
             self.regroup(roster.gossip())
 
-    def _set_version(self, standing: Standing, *, replaced: bool) -> None:
-        moved, self.standing = standing.rounds != self.standing.rounds, standing
+    def _set_version(self, version: ModelVersion, *, replaced: bool) -> None:
+        moved, self.version = version.rounds != self.version.rounds, version
         if moved or replaced:
-            self.moved(standing.rounds, replaced)
+            self.moved(version.rounds, replaced)
 
     def _send_state(self) -> None:
         named, (finite, sound) = self.replica.export(), self.replica.health()
@@ -212,9 +212,9 @@ class ElasticPeers(SitePeers):
         def take(protocol: Protocol) -> list[Any]:
             message, parts = protocol.membership.take_state()
             payload.extend(parts)
-            return [message.tensors, protocol.membership.standing]
+            return [message.tensors, protocol.membership.version]
 
-        named, standing = self.ask(take)
+        named, version = self.ask(take)
         forms = [(getattr(torch, dtype), shape) for _, dtype, shape in named]
         if self.first:
             tensors = tensors_of(payload, forms)
@@ -222,8 +222,8 @@ class ElasticPeers(SitePeers):
             tensors = [torch.empty((), dtype=dtype).expand(shape) for dtype, shape in forms]
         by_name = {name: it for (name, *_), it in zip(named, tensors, strict=True)}
         self.replica.adopt(by_name, spoiled=spoiled)
-        self._trained, rounds = False, self.standing.rounds
-        self._set_version(msgspec.convert(standing, Standing), replaced=True)
+        self._trained, rounds = False, self.version.rounds
+        self._set_version(msgspec.convert(version, ModelVersion), replaced=True)
         self.keep_count(rounds)
 
 

@@ -63,16 +63,16 @@ class ElasticExchange(Exchange):
         return slot
 
     @contextmanager
-    def carrying(self, slot: Slot) -> Iterator[None]:
+    def with_gateway(self, slot: Slot) -> Iterator[None]:
         """Give a message the first rank's `Offers`, unless that rank sends it for this one."""
         own = nullcontext(self.offers if self.peers.first else None)
-        with self.peers.forwarding(slot.name, self.offers) if slot.own else own as slot.courier:
+        with self.peers.forwarding(slot.name, self.offers) if slot.own else own as slot.gateway:
             yield
 
     def copies(self, slot: Slot) -> float:
         """Return how many copies of a chunk are under way. On a new link it is not compressed."""
-        courier = (slot.own or not self.peers.several) and slot.courier  # All ranks must agree.
-        anew = courier and courier.has_new_link(*slot.key)
+        gateway = (slot.own or not self.peers.several) and slot.gateway  # All ranks must agree.
+        anew = gateway and gateway.has_new_link(*slot.key)
         return self._in_full if anew else super().copies(slot)
 
     def concluded(self, slot: Slot) -> None:
@@ -109,8 +109,8 @@ class ElasticExchange(Exchange):
 
     def _launch(self, slot: Slot, message: Message) -> Adder:
         place = slot.round, slot.message, slot.chunk, slot.transfers
-        pulls: Pulls = self.links.start(slot, message) if slot.courier else list
-        slot.transfers += not slot.courier
+        pulls: Pulls = self.links.start(slot, message) if slot.gateway else list
+        slot.transfers += not slot.gateway
 
         def add(x: Tensor) -> Tensor:
             if self.peers.several and not slot.own:
@@ -186,9 +186,9 @@ class TimedExchange(ElasticExchange):
             return None, sorted(ready)
         self._due = now + self._period
         self.balance.turn(now)
-        protocol.state.publish(unlike=self.balance.unlike)
+        protocol.state.publish(heterogeneity=self.balance.unlike)
         view = protocol.state.directory.view
-        self.offers.unlike = max(view.records[site].unlike for site in view.present)
+        self.offers.unlike = max(view.records[site].heterogeneity for site in view.present)
         # A site that skips turns might otherwise never come to some fragment.
         latest = due[::-1][: timing.fragments]
         return min(latest, key=lambda k: self._begun.get(k % timing.fragments, -1)), sorted(ready)

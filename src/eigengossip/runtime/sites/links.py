@@ -123,8 +123,8 @@ class LinkMixer:
         parts = message.parts if isinstance(message, Encoded) else [message]
         numbers = [it for it in parts if it.is_floating_point() or it.is_complex()]
         if not self._growth.allows(numbers, key):
-            slot.courier.invalidate(all_finite(numbers))
-        return slot.courier.begin(key, None)
+            slot.gateway.invalidate(all_finite(numbers))
+        return slot.gateway.begin(key, None)
 
     def _send(
         self, slot: Slot, key: Key, messages: Mapping[tuple[int, int], Message], owners: int = 0
@@ -136,12 +136,12 @@ class LinkMixer:
             outboxes[site] = parts = packed[id(message)]
             self._kept[pairing].sent[key] = Unanswered(message, forms_of(parts), owners)
         self._exchange.count(slot, outboxes)
-        slot.courier.send(key, payloads_of(outboxes), owners)
+        slot.gateway.send(key, payloads_of(outboxes), owners)
 
     def _collect(self, slot: Slot, key: Key) -> list[Answer]:
         """Wait for an exchange, and return each link on which it, or an earlier one, counts."""
         with self._exchange.waiting(slot):
-            counted, uncollected, current = slot.courier.collect(key)
+            counted, uncollected, current = slot.gateway.collect(key)
         answers = []
         for site, pairing, t, weight, payload in counted:
             message, forms, owners = (kept := self._kept[pairing]).sent[key]
@@ -151,7 +151,7 @@ class LinkMixer:
                 both = decoded(message), unpacked(message, parts)
                 answers.append(Answer(site, kept, t, weight, owners, *both))
             else:
-                slot.courier.refuse(site)
+                slot.gateway.refuse(site)
         for pairing, kept in list(self._kept.items()):
             if pairing not in uncollected:
                 kept.sent.pop(key, None)

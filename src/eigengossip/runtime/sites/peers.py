@@ -18,7 +18,7 @@ from eigengossip.runtime.protocol.directory import Overlay
 from eigengossip.runtime.protocol.machine import Protocol
 from eigengossip.runtime.protocol.roster import Roster
 from eigengossip.runtime.protocol.state import Job
-from eigengossip.runtime.sites.courier import Courier, forwarded, receive_outcome, send_outcome
+from eigengossip.runtime.sites.gateway import Gateway, forwarded, receive_outcome, send_outcome
 from eigengossip.runtime.sites.tensors import payloads_of, received
 from eigengossip.runtime.transport.collectives import share
 from eigengossip.runtime.transport.peers import (
@@ -37,11 +37,11 @@ FOREVER = 1e7
 
 
 class _Transfer(Transfer):
-    """Only a rank that sends has a ``courier``. What arrives may be ``shared`` with all ranks."""
+    """Only a rank that sends has a ``gateway``. What arrives may be ``shared`` with all ranks."""
 
     wait: Callable[[], TensorsByNode]
     held: bool
-    courier: Any
+    gateway: Any
     shared: bool
 
 
@@ -49,7 +49,7 @@ class SitePeers(Peers):
     """Transfers between sites, which raise `PeerError` if a site is lost.
 
     All of a site's ranks make the same calls. They pass the same message, and the first sends it.
-    With a courier from `forwarding`, each makes its own transfers instead.
+    With a gateway from `forwarding`, each makes its own transfers instead.
 
     Attributes
     ----------
@@ -71,7 +71,7 @@ class SitePeers(Peers):
         self._epoch, self._loaded = 0, True
         self._sharing, self._closed = list[Future[TensorsByNode]](), False
         self.first = network is not None
-        self._courier = network and Courier(network, lambda: self.timeout)
+        self._gateway = network and Gateway(network, lambda: self.timeout)
 
     @property
     def several(self) -> bool:
@@ -112,8 +112,8 @@ class SitePeers(Peers):
             raise fault or revived(theirs)
 
     def forwarding(self, purpose: str, service: Any = None) -> AbstractContextManager[Any]:
-        """Yield the first rank's courier, or some other service of that rank's."""
-        return forwarded(self.ranks, service or self._courier, purpose)
+        """Yield the first rank's gateway, or some other service of that rank's."""
+        return forwarded(self.ranks, service or self._gateway, purpose)
 
     def ask(self, question: Callable[[Protocol], T]) -> T:
         """Call a function on the first rank's protocol, and return its result on every rank."""
@@ -142,7 +142,7 @@ class SitePeers(Peers):
         purpose: str,
         inboxes: TensorsByNode,
         key: Any = None,
-        courier: Any = None,
+        gateway: Any = None,
         *,
         held: bool = False,
     ) -> Transfer:
@@ -150,20 +150,20 @@ class SitePeers(Peers):
         self._require_open()
         epoch = None if key is None else self._epoch  # Collectives have no key, and no epoch.
         transfer = _Transfer(purpose, self.tag(purpose, key, epoch), inboxes)
-        transfer.courier = courier or self._courier
-        transfer.shared = self.several and not courier
+        transfer.gateway = gateway or self._gateway
+        transfer.shared = self.several and not gateway
         transfer.held = held or (self.senders_change and key is not None)
-        if transfer.courier and transfer.held:
-            transfer.courier.expect(transfer.tag, list(inboxes))
+        if transfer.gateway and transfer.held:
+            transfer.gateway.expect(transfer.tag, list(inboxes))
         return transfer
 
     def send(self, transfer: Transfer, outboxes: TensorsByNode) -> Transfer:
         """Add the sends. If the first rank has to pass on what arrives, a thread does that."""
         assert isinstance(transfer, _Transfer)
-        if transfer.courier:
+        if transfer.gateway:
             staged = {id(it): on_host(it) for it in outboxes.values()}
             payloads = payloads_of({site: staged[id(it)] for site, it in outboxes.items()})
-            transfer.courier.post(transfer.tag, payloads, transfer.held)
+            transfer.gateway.post(transfer.tag, payloads, transfer.held)
         transfer.wait = partial(self._receive, transfer)
         if transfer.shared:
             self._sharing = [it for it in self._sharing if not it.done()]
@@ -249,7 +249,7 @@ class SitePeers(Peers):
         purpose, tag, inboxes = transfer.purpose, transfer.tag, transfer.inboxes
 
         def fetch() -> Any:
-            return transfer.courier.fetch(tag, list(inboxes), purpose)
+            return transfer.gateway.fetch(tag, list(inboxes), purpose)
 
         payloads = self.decided(fetch, f"{purpose} ({tag})") if transfer.shared else fetch()
         return {

@@ -60,12 +60,12 @@ class SlicedAllReduce(LinkMixer):
             mean = total.div_(len(heard) + 1)
             pulls[me] += mean - rows[me]
             due.update({site: mean - theirs for site, theirs in heard.items()})
-            pairings = slot.courier.begin(second, list(heard))[0]
+            pairings = slot.gateway.begin(second, list(heard))[0]
             encode = self._codec or plain
             self._send(slot, second, {it: encode(due[it[0]]) for it in pairings.items()}, name)
 
         def finish() -> list[tuple[float, Tensor]]:
-            slot.pass_on()
+            slot.run_second_step()
             answers, delivered = self._collect(slot, second), []
             for it in answers:
                 if self._codec and it.kept.owners.get(chunk) == it.owners:
@@ -79,7 +79,7 @@ class SlicedAllReduce(LinkMixer):
                 self._residuals[chunk] = name, sum(due.values()) - sum(delivered)  # type: ignore[assignment]
             return [(1.0, pull[:, :width])]
 
-        slot.halfway.append(send_mean)
+        slot.second_step.append(send_mean)
         return finish
 
     def _heard(self, slot: Slot, key: Key, name: int) -> dict[int, Tensor]:

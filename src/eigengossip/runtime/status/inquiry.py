@@ -10,7 +10,7 @@ from eigengossip.runtime.network.key import KEY, key_in_use
 from eigengossip.runtime.network.sockets import WRONG_KEY
 from eigengossip.runtime.network.switch import Switch
 from eigengossip.runtime.protocol import events as e
-from eigengossip.runtime.protocol.messages import Inquiry, Report
+from eigengossip.runtime.protocol.messages import StatusReport, StatusRequest
 from eigengossip.runtime.status.job import JobStatus, job_status
 
 
@@ -35,22 +35,22 @@ def status(address: str, *, timeout: float = 10.0) -> JobStatus:
         found = _ask(Switch(0, connections, 0), str(place), monotonic() + seconds)
     finally:
         connections.sockets.destroy()
-    if isinstance(found, Report):
+    if isinstance(found, StatusReport):
         return job_status(found)
     usual = "check that it runs, or ask another site"
     advice = f"set {KEY} to what `eigengossip key` prints there" if found == WRONG_KEY else usual
     raise ConnectionError(f"The site at {place} {found}; {advice}.")
 
 
-def _ask(switch: Switch, address: str, deadline: float) -> Report | str:
+def _ask(switch: Switch, address: str, deadline: float) -> StatusReport | str:
     """Return a site's report, or what it has done instead."""
     switch.act(e.Dial(link := secrets.randbits(62), address))
     while (left := deadline - monotonic()) > 0:
         for event in switch.wait(left):
             match event:
                 case e.Opened():
-                    switch.act(e.Send(link, Inquiry()))
-                case e.Received(message=Report() as report):
+                    switch.act(e.Send(link, StatusRequest()))
+                case e.Received(message=StatusReport() as report):
                     return report
                 case e.Ended():
                     return event.reason

@@ -13,14 +13,14 @@ from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.repair import bridged, restricted
 from eigengossip.io.display import html_table
 from eigengossip.runtime.protocol.directory import MembershipView, Overlay
-from eigengossip.runtime.protocol.messages import Record, Report, Vitals
+from eigengossip.runtime.protocol.messages import Record, StatusReport, Telemetry
 from eigengossip.runtime.status.findings import findings
 from eigengossip.runtime.status.parts import UNHEALTHY, LinkStatus, SiteStatus
 from eigengossip.theory.analysis import analyze
 
 _STALLED_SECONDS, _STALLED_STEPS = 300.0, 20
 _DRAWS = 64  # of a random schedule, which stand for all once sites are missing
-_UNKNOWN = Vitals(math.nan, None, 0, math.nan, math.nan, math.nan, 0, {}, None, {}, (), "")
+_UNKNOWN = Telemetry(math.nan, None, 0, math.nan, math.nan, math.nan, 0, {}, None, {}, (), "")
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class JobStatus:
         return html_table(map(asdict, self.sites), *self.findings)
 
 
-def job_status(report: Report) -> JobStatus:
+def job_status(report: StatusReport) -> JobStatus:
     """Work out what a report says."""
     roster, records = report.roster, {it.site: it for it in report.records}
     overlay = Overlay(len(roster.addresses), roster.links)
@@ -93,14 +93,14 @@ def job_status(report: Report) -> JobStatus:
         )
         drawn = current is not gossip and gossip.schedule.period is None
         exact = not (drawn or found.spectral_gap_error or found.noise_gain_error)
-    cures = {site: (it.vitals or _UNKNOWN).cure for site, it in records.items()}
+    cures = {site: (it.telemetry or _UNKNOWN).cure for site, it in records.items()}
     said = tuple(findings(sites, links, cures, by_clock=report.by_clock))
     name = gossip.name if gossip else "a function of the round"
     return JobStatus(report.site, name, report.algorithm, sites, links, gap, gain, exact, said)
 
 
 def _state(
-    report: Report, record: Record | None, view: MembershipView, present: Iterable[int]
+    report: StatusReport, record: Record | None, view: MembershipView, present: Iterable[int]
 ) -> str:
     if record is None:
         return "absent"
@@ -110,7 +110,7 @@ def _state(
         return "lost"
     if record.poll < report.poll:
         return "silent"
-    own = record.vitals or _UNKNOWN
+    own = record.telemetry or _UNKNOWN
     if record.purpose and record.running:
         return "waiting"
     idle = own.time - (own.stepped or own.time)
@@ -118,14 +118,14 @@ def _state(
         return "stalled"
     if record.running and record.site in present and own.stepped:
         return "training"
-    others = (view.records[site].vitals for site in view.reachable - {record.site})
+    others = (view.records[site].telemetry for site in view.reachable - {record.site})
     return "joining" if report.elastic and any(it and it.stepped for it in others) else "starting"
 
 
 def _site(
     site: int, name: str | None, address: str, record: Record | None, state: str
 ) -> SiteStatus:
-    own, gone = (record and record.vitals) or _UNKNOWN, state in ("lost", "left", "silent")
+    own, gone = (record and record.telemetry) or _UNKNOWN, state in ("lost", "left", "silent")
     now = time.time() if gone else own.time
     saved, when = own.checkpoint or (None, math.nan)
     return SiteStatus(
@@ -143,7 +143,7 @@ def _site(
 
 
 def _link(first: Record, second: Record) -> LinkStatus:
-    a, b = first.vitals or _UNKNOWN, second.vitals or _UNKNOWN
+    a, b = first.telemetry or _UNKNOWN, second.telemetry or _UNKNOWN
     drift = math.nan
     if len(a.weights) == len(b.weights) and (size := np.linalg.norm(np.add(a.weights, b.weights))):
         drift = float(2 * np.linalg.norm(np.subtract(a.weights, b.weights)) / size)

@@ -86,7 +86,7 @@ class Pipeline:
         exchange, x = self._exchange, self._x
         with ExitStack() as stack:
             for work in self._works:
-                stack.enter_context(exchange.carrying(work.slot))
+                stack.enter_context(exchange.with_gateway(work.slot))
             waiting = ((work, chunk) for work in self._works for chunk in work.chunks)
             most = self._window()
             under_way = deque(self._start(*it, first=True) for it in islice(waiting, most))
@@ -94,7 +94,7 @@ class Pipeline:
             while under_way:
                 # An all-reduce hands its slices out well before it waits for those of the others.
                 for slot, _ in islice(under_way, (most + 1) // 2):
-                    self._attempt(slot.pass_on)
+                    self._attempt(slot.run_second_step)
                 under_way.popleft()[1]()
                 under_way.extend(self._start(*it, first=False) for it in islice(waiting, 1))
         if x.round_robin:

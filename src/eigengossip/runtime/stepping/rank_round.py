@@ -123,12 +123,12 @@ class RankRound(Round):
     def send_early(self, message: Message) -> None:
         """Start this round's first `correction` before its gradient is there."""
         (work, pull), exchange = self._correcting(message, delayed=True), self._exchange
-        work.slot.unpaid = unpaid = list[int]()
+        work.slot.uncounted = uncounted = list[int]()
         finish = self._begin(work)
 
         def early() -> Tensor:
             finish()
-            exchange.sent += sum(unpaid)
+            exchange.sent += sum(uncounted)
             return pull()
 
         exchange.early = early

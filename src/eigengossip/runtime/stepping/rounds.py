@@ -143,7 +143,7 @@ class Rounds:
         return loss
 
     @contextmanager
-    def meeting(self) -> Iterator[Peers]:
+    def collective(self) -> Iterator[Peers]:
         """Yield the nodes that take part in an average."""
         purpose = averaging.PURPOSE
         self.refresh()
@@ -152,7 +152,7 @@ class Rounds:
                 self._node.finite()
             else:
                 self._uneven.catch_up(purpose, self._gossip)
-        with self._node.peers.meeting(purpose) as present:
+        with self._node.peers.collective(purpose) as present:
             if self._elastic and not self.parts.timing.seconds:
                 said = collectives.share(present, purpose, self.exchange.round)
                 self._next_round = max(said.values())

@@ -137,7 +137,7 @@ def _all_gather(peers: Peers, purpose: str, value: Any) -> dict[int, list[Any]]:
     """Return the values of each node's ranks."""
     own = list(share(peers.local, purpose, value).values()) if peers.local else [value]
     known = {peers.rank: msgpack.decode(_Packer().encode(own))}  # as the others will see it
-    with peers.meeting(purpose) as present:
+    with peers.collective(purpose) as present:
         if present.all_connected:
             known |= swap_values(present, purpose, own, present.others, present.others)
         else:

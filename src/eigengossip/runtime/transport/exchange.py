@@ -213,12 +213,12 @@ class Exchange(Messenger):
             peers.send(second, dict.fromkeys(peers.others, self.packed(mean)))
 
         def finish() -> list[Tensor]:
-            slot.pass_on()
+            slot.run_second_step()
             for rank, inbox in self.finish(slot, second, device).items():
                 found[rank] = unpacked(parts[rank], inbox)
             return [found[rank] for rank in range(peers.size)]
 
-        slot.halfway.append(send_mean)
+        slot.second_step.append(send_mean)
         return finish
 
     def packed(self, message: Message) -> list[Tensor]:

@@ -42,11 +42,11 @@ class Slot:
         training thread goes on meanwhile.
     early
         Whether its receive is worth posting before its round.
-    courier
+    gateway
         Through which this rank reaches other sites, if it has a message of its own.
-    unpaid
+    uncounted
         If it is sent ahead of its round, its bytes, which are counted once it is used.
-    halfway
+    second_step
         What an all-reduce does between its start and its end: average a slice, and send that.
     layout
         The tensors in a chunk's columns.
@@ -63,9 +63,9 @@ class Slot:
     chunk: int = 0
     early: bool = False
     transfers: int = 0
-    courier: Any = None
-    unpaid: list[int] | None = None
-    halfway: list[Callable[[], None]] = field(default_factory=list)
+    gateway: Any = None
+    uncounted: list[int] | None = None
+    second_step: list[Callable[[], None]] = field(default_factory=list)
     layout: Layout = field(default_factory=Layout)
 
     @property
@@ -81,12 +81,14 @@ class Slot:
     def of_chunk(self, number: int | None, layout: Layout, *, first: bool) -> "Slot":
         """Return the slot of a chunk, which may be among the ``first`` to be under way."""
         early, idle = first and not (self.own or self.background), self.idle or number is None
-        return replace(self, chunk=number or 0, idle=idle, early=early, halfway=[], layout=layout)
+        return replace(
+            self, chunk=number or 0, idle=idle, early=early, second_step=[], layout=layout
+        )
 
-    def pass_on(self) -> None:
+    def run_second_step(self) -> None:
         """Take the second step of an all-reduce, if that is still due."""
-        while self.halfway:
-            self.halfway.pop()()
+        while self.second_step:
+            self.second_step.pop()()
 
 
 class Messenger:
@@ -148,10 +150,10 @@ class Messenger:
         return Slot(*place, self.idle, own, background)
 
     @contextmanager
-    def carrying(self, slot: Slot) -> Iterator[None]:
-        """Give a message its courier, for as long as it is under way."""
+    def with_gateway(self, slot: Slot) -> Iterator[None]:
+        """Give a message its gateway, for as long as it is under way."""
         forwarding = self.peers.forwarding(slot.name) if slot.own else nullcontext()
-        with forwarding as slot.courier:
+        with forwarding as slot.gateway:
             yield
 
     def concluded(self, slot: Slot) -> None:
@@ -174,7 +176,7 @@ class Messenger:
         key = slot.message, slot.chunk, slot.transfers, self.shard, forms
         # Where no message comes back, nothing else keeps a sender from running far ahead.
         held = bool(slot.chunk) and not self.traffic.gossip.symmetric
-        return self.peers.expect(f"round {slot.round}", inboxes, key, slot.courier, held=held)
+        return self.peers.expect(f"round {slot.round}", inboxes, key, slot.gateway, held=held)
 
     def send(self, slot: Slot, transfer: Transfer, outboxes: TensorsByNode) -> Transfer:
         """Add the sends to a transfer, and count them."""
@@ -246,10 +248,10 @@ class Messenger:
         """Add a chunk's messages to `sent`, if they come from this rank."""
         if slot.own or self.peers.first:
             size = sum(part.nbytes for parts in outboxes.values() for part in parts)
-            if slot.unpaid is None:
+            if slot.uncounted is None:
                 self.sent += size
             else:
-                slot.unpaid.append(size)
+                slot.uncounted.append(size)
 
     def advance(self) -> None:
         """Enter the next round, and post the receives for messages like the earlier ones."""

@@ -139,7 +139,7 @@ class Peers:
         purpose: str,
         inboxes: TensorsByNode,
         key: Any = None,
-        courier: Any = None,
+        gateway: Any = None,
         *,
         held: bool = False,
     ) -> Transfer:
@@ -239,7 +239,7 @@ class Peers:
             self.on_close.pop()()
 
     @contextmanager
-    def meeting(self, purpose: str) -> Iterator["Peers"]:
+    def collective(self, purpose: str) -> Iterator["Peers"]:
         """Yield the nodes among which collectives run. Here those are always all."""
         yield self
 

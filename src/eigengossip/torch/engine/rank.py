@@ -73,7 +73,7 @@ class RankTrainer:
         optimizer = self.optimizer
         if optimizer.peers.elastic:
             optimizer.node.finite()
-        with optimizer.peers.meeting("an evaluation") as present:
+        with optimizer.peers.collective("an evaluation") as present:
             buffers = dict(optimizer.model.named_buffers())
             x = torch.cat([p.flatten() for p in optimizer.model.parameters() if p.requires_grad])
             rows = [tensor[None] for tensor in (x, *buffers.values())]

@@ -8,7 +8,7 @@ Count = Annotated[int, Meta(ge=0, lt=2**62)]
 _NEAR, _LEVEL_STEPS = 0.01, 4
 
 
-class Standing(Struct, frozen=True, array_like=True):
+class ModelVersion(Struct, frozen=True, array_like=True):
     """The version of a model: how much training has gone into it, and by whom.
 
     Attributes
@@ -37,7 +37,7 @@ class Standing(Struct, frozen=True, array_like=True):
     lineage: str = ""
     origin: str = ""
 
-    def related(self, other: "Standing") -> bool:
+    def related(self, other: "ModelVersion") -> bool:
         """Return whether the two models are of one job.
 
         Sites that start apart each name a lineage. Until a majority has trained under one, it may
@@ -48,20 +48,20 @@ class Standing(Struct, frozen=True, array_like=True):
         same_addresses = self.lineage.partition("-")[0] == other.lineage.partition("-")[0]
         return same_addresses and min(self.term, other.term) < 2
 
-    def fits(self, other: "Standing") -> bool:
+    def fits(self, other: "ModelVersion") -> bool:
         """Return whether the two are of one round of one run, so that both may be kept."""
         together = self.site in other.members or other.site in self.members  # One may have left.
         apart = abs(self.work - other.work) - len(self.members | other.members)
         together &= apart <= _NEAR * self.work  # By the clock, one round comes at different times.
         return together and (self.rounds, self.origin) == (other.rounds, other.origin)
 
-    def outvotes(self, other: "Standing") -> bool:
+    def outvotes(self, other: "ModelVersion") -> bool:
         """Return whether a majority has trained this model further, or trains only this one."""
         if abs(self.term - other.term) > 1:
             return self.term > other.term
         return self.majority and not other.majority
 
-    def prevails(self, other: "Standing") -> bool:
+    def prevails(self, other: "ModelVersion") -> bool:
         """Return whether this model replaces the other: by a majority, or else by more work."""
         if self.outvotes(other) or other.outvotes(self):
             return self.outvotes(other)

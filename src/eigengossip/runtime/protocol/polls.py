@@ -7,7 +7,7 @@ number puts fresh figures in its own. So a job that nobody watches sends next to
 from collections.abc import Callable
 
 from eigengossip.runtime.protocol.link import Link, Phase
-from eigengossip.runtime.protocol.messages import Report, Vitals
+from eigengossip.runtime.protocol.messages import StatusReport, Telemetry
 from eigengossip.runtime.protocol.state import State
 
 _ANSWER_SECONDS = 3.0  # for all sites to answer a poll
@@ -19,14 +19,14 @@ class Polls:
 
     Attributes
     ----------
-    vitals
+    telemetry
         Gives this site's figures, without waiting for the training thread.
     """
 
     def __init__(self, state: State) -> None:
         self._state, self._refreshed = state, state.now
         self._waiting: dict[Link, tuple[int, float]] = {}  # with the poll, and its deadline
-        self.vitals: Callable[[], Vitals | None] = lambda: None
+        self.telemetry: Callable[[], Telemetry | None] = lambda: None
 
     def asked(self, link: Link) -> None:
         """Start a poll for a caller."""
@@ -36,7 +36,7 @@ class Polls:
     def refresh(self, poll: int = 0) -> None:
         """Publish this site's figures, which answers a poll."""
         self._refreshed = self._state.now
-        self._state.publish(vitals=self.vitals(), poll=max(poll, self._state.own.poll))
+        self._state.publish(telemetry=self.telemetry(), poll=max(poll, self._state.own.poll))
 
     def review(self) -> None:
         """Answer the callers whose polls are complete, or out of time."""
@@ -49,5 +49,5 @@ class Polls:
                 del self._waiting[link]
                 algorithm, _ = job.facts.get("the algorithm", ("", ""))
                 about = tuple(view.records.values()), algorithm, job.elastic, job.by_clock
-                state.send(link, Report(job.site, poll, job.roster, *about))
+                state.send(link, StatusReport(job.site, poll, job.roster, *about))
                 state.close(link)

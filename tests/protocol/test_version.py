@@ -4,14 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from eigengossip.runtime.protocol.standing import Standing
+from eigengossip.runtime.protocol.version import ModelVersion
 
 small = st.integers(0, 4)
-standings = st.builds(Standing, small, small, small, st.frozensets(small), small, st.booleans())
-TRAINED = Standing(10, 30, 0, frozenset({0, 1, 2}), term=5, lineage="abc-1")
+versions = st.builds(ModelVersion, small, small, small, st.frozensets(small), small, st.booleans())
+TRAINED = ModelVersion(10, 30, 0, frozenset({0, 1, 2}), term=5, lineage="abc-1")
 
 
-@given(standings, standings)
+@given(versions, versions)
 def test_of_two_sites_exactly_one_prevails_and_both_agree_whether_they_fit(a, b):
     b = replace(b, site=a.site + 1)
     assert a.prevails(b) != b.prevails(a)

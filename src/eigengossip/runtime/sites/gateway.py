@@ -15,7 +15,7 @@ from eigengossip.runtime.transport.peers import Peers, in_thread
 T = TypeVar("T")
 
 
-class Courier:
+class Gateway:
     """Sends and receives payloads. Its methods deal in plain data, so they can be `forwarded`."""
 
     def __init__(self, network: NetworkThread, timeout: Callable[[], float]) -> None:

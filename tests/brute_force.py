@@ -10,7 +10,7 @@ import numpy as np
 from scipy.linalg import null_space
 
 import eigengossip as eg
-from eigengossip.gossip.random import RandomLinks
+from eigengossip.gossip.schedules.random import RandomLinks
 
 
 def dense(gossip, t=0):

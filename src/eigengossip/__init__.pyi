@@ -10,9 +10,9 @@ from .algorithms.presets import algorithm as algorithm
 from .algorithms.round import Round as Round
 from .experiments.settings import load_experiment as load_experiment
 from .gossip.building.build import topology as topology
+from .gossip.building.same_gap import same_gap as same_gap
 from .gossip.core import Gossip as Gossip
 from .gossip.formats.writer import save_topology as save_topology
-from .gossip.same_gap import same_gap as same_gap
 from .planning.candidate import Candidate as Candidate
 from .planning.outages import Outage as Outage
 from .planning.planner import plan as plan
@@ -22,8 +22,8 @@ from .problems.constants import measure_constants as measure_constants
 from .problems.constants import sample_gradients as sample_gradients
 from .problems.data.dataset import Dataset as Dataset
 from .problems.data.load import load_data as load_data
-from .problems.linear import logistic as logistic
-from .problems.linear import ridge as ridge
+from .problems.linear.problem import logistic as logistic
+from .problems.linear.problem import ridge as ridge
 from .problems.metrics import Curve as Curve
 from .problems.metrics import Metrics as Metrics
 from .problems.objective import objective as objective

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import eigengossip as eg
-from eigengossip.gossip.random import pair_counts, walk_pairs
+from eigengossip.gossip.schedules.random import pair_counts, walk_pairs
 
 RANDOM = ["ring:12,drop=0.4", "random-matching:12", "equidyn:12", "equidyn:12,directed"]
 

@@ -10,7 +10,7 @@ from scipy import sparse
 
 import eigengossip as eg
 from eigengossip.gossip.mixing import Mixing
-from eigengossip.gossip.schedules import Cycle
+from eigengossip.gossip.schedules.periodic import Cycle
 from eigengossip.simulation.engines.fused import FusedEngine
 from eigengossip.simulation.engines.program import compile_mixing
 from eigengossip.simulation.engines.stepwise import StepwiseEngine

@@ -15,7 +15,7 @@ import eigengossip as eg
 from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.cli.output import notice
 from eigengossip.experiments.building import build_problem, own_algorithms
-from eigengossip.gossip.building.several import several
+from eigengossip.gossip.building.build import several
 from eigengossip.problems.task import Problem
 from eigengossip.simulation.sweep import assumptions
 

@@ -15,9 +15,9 @@ from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network, components
-from eigengossip.gossip.schedules import Cycle
+from eigengossip.gossip.schedules.periodic import Cycle
 from eigengossip.gossip.topologies import graphs
-from eigengossip.gossip.weights import metropolis
+from eigengossip.gossip.topologies.weights import metropolis
 
 
 def network_of(source: Topology, job: str, most: int) -> Network:

@@ -12,7 +12,7 @@ from eigengossip.algorithms.options import keys_of, parsed, require_known, specs
 from eigengossip.algorithms.presets import algorithm
 from eigengossip.core.limits import choice
 from eigengossip.problems.data.load import load_data
-from eigengossip.problems.linear import logistic, ridge
+from eigengossip.problems.linear.problem import logistic, ridge
 from eigengossip.problems.quadratic import quadratic
 from eigengossip.problems.task import Problem
 from eigengossip.problems.variants import is_named

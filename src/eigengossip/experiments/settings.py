@@ -17,8 +17,7 @@ from eigengossip.experiments.building import (
     own_algorithms,
     own_metrics,
 )
-from eigengossip.gossip.building.build import topology
-from eigengossip.gossip.building.several import several
+from eigengossip.gossip.building.build import several, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.io.files import PathLike, text_of
 from eigengossip.problems.data.named import NAMES

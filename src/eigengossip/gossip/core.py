@@ -10,12 +10,11 @@ from scipy import sparse
 
 from eigengossip.core.arrays import Indices, Sparse
 from eigengossip.core.limits import MAX_SEED, whole
-from eigengossip.gossip.bulk import Bulk
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network
-from eigengossip.gossip.schedules import Schedule, Uniform
-from eigengossip.gossip.scripted import Scripted
-from eigengossip.gossip.steps import Steps
+from eigengossip.gossip.schedules.periodic import Bulk, Schedule, Uniform
+from eigengossip.gossip.schedules.scripted import Scripted
+from eigengossip.gossip.schedules.steps import Steps
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -15,7 +15,7 @@ from eigengossip.gossip.building.build import topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network
-from eigengossip.gossip.schedules import Cycle
+from eigengossip.gossip.schedules.periodic import Cycle
 from eigengossip.planning.options import lossless_gain
 from eigengossip.timing.links import Links
 from eigengossip.timing.rounds import Machines

@@ -23,7 +23,7 @@ from eigengossip.planning.result import LARGE, Plan
 from eigengossip.planning.search import Keys, Search
 from eigengossip.planning.trials import Target, TrialRunner
 from eigengossip.problems.constants import Constants
-from eigengossip.problems.linear import logistic
+from eigengossip.problems.linear.problem import logistic
 from eigengossip.problems.task import Problem, require_problem
 from eigengossip.theory.loss.formula import ROUNDS, usual_rounds
 from eigengossip.timing.links import Links, read_links

@@ -9,8 +9,8 @@ import numpy as np
 
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import MAX_SEED, moderate, number, require_memory, whole
-from eigengossip.problems import optimum
-from eigengossip.problems.linear import LinearProblem
+from eigengossip.problems.linear import optimum
+from eigengossip.problems.linear.problem import LinearProblem
 from eigengossip.problems.quadratic import Quadratic
 from eigengossip.problems.task import Problem, require_problem
 

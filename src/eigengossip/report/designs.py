@@ -14,7 +14,7 @@ from eigengossip.core.arrays import Array, Indices
 from eigengossip.design import Design, Front, Ranking
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
-from eigengossip.gossip.random import RandomLinks
+from eigengossip.gossip.schedules.random import RandomLinks
 from eigengossip.io.files import PathLike
 from eigengossip.report import canvas
 

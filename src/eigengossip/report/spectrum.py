@@ -6,8 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from eigengossip.core.arrays import Indices
-from eigengossip.gossip.building.build import Topology
-from eigengossip.gossip.building.several import several
+from eigengossip.gossip.building.build import Topology, several
 from eigengossip.io.files import PathLike
 from eigengossip.report import canvas
 from eigengossip.theory.analysis import eigenvalues

@@ -2,8 +2,7 @@
 
 import warnings
 
-from eigengossip.gossip.building.build import Topology
-from eigengossip.gossip.building.several import several
+from eigengossip.gossip.building.build import Topology, several
 from eigengossip.problems.task import Problem, require_problem
 from eigengossip.simulation.sweep import Sweep
 from eigengossip.theory.forecasting.forecasts import Forecast, forecast

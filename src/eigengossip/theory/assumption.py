@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from eigengossip.gossip.bulk import Bulk
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import TOLERANCE
 from eigengossip.gossip.network import strengths
-from eigengossip.gossip.random import RandomLinks
-from eigengossip.gossip.schedules import Circulants, Cycle, Uniform
+from eigengossip.gossip.schedules.periodic import Bulk, Circulants, Cycle, Uniform
+from eigengossip.gossip.schedules.random import RandomLinks
 from eigengossip.theory.gains.exact import is_plain
 from eigengossip.theory.gains.gain import choose_method, gap_alone
 

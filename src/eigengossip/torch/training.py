@@ -12,7 +12,7 @@ from eigengossip.core.limits import MAX_SEED, number, whole
 from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.io.files import PathLike
-from eigengossip.problems.linear import LinearProblem, logistic
+from eigengossip.problems.linear.problem import LinearProblem, logistic
 from eigengossip.problems.metrics import Metrics, evaluation_rounds
 from eigengossip.problems.task import Problem
 from eigengossip.runtime.membership.launch import TIMEOUT, join_as

@@ -15,7 +15,7 @@ from eigengossip.algorithms.parts.outer import OuterStep
 from eigengossip.algorithms.round import Handle, Round
 from eigengossip.algorithms.rows import Rows, State
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.schedules import Schedule
+from eigengossip.gossip.schedules.periodic import Schedule
 
 #: By the bits of a codec: the weight that a node can give to its neighbours' copies, on symmetric
 #: and on directed gossip. Under more, nodes that keep little of their own can drift apart.

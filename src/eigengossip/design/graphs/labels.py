@@ -14,7 +14,7 @@ from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.network import Network
 from eigengossip.io.files import unguarded
 from eigengossip.io.tables import Table, folded, is_number
-from eigengossip.problems.linear import LinearProblem
+from eigengossip.problems.linear.problem import LinearProblem
 from eigengossip.problems.task import Problem
 
 _NODE_COLUMNS = ("", "node", "nodes", "name", "id", "rank", "client", "worker")

@@ -23,7 +23,7 @@ from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network
-from eigengossip.gossip.schedules import Circulants, Cycle, Shifts
+from eigengossip.gossip.schedules.periodic import Circulants, Cycle, Shifts
 from eigengossip.gossip.topologies import graphs
 from eigengossip.theory.analysis import analyze
 

@@ -32,7 +32,7 @@ from eigengossip.design.weighting.polytope import Polytope
 from eigengossip.gossip.building.build import Topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network, components
-from eigengossip.gossip.random import RandomLinks
+from eigengossip.gossip.schedules.random import RandomLinks
 from eigengossip.spectral.link_groups import DenseLinkGroups, LinkGroups
 from eigengossip.spectral.moments import UnstableError
 

@@ -28,7 +28,7 @@ from eigengossip.design.weighting.polytope import Polytope
 from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.network import Network
-from eigengossip.gossip.weights import best_constant, max_degree
+from eigengossip.gossip.topologies.weights import best_constant, max_degree
 from eigengossip.problems.constants import Constants
 from eigengossip.problems.task import Problem
 from eigengossip.theory.analysis import eigenvalues

@@ -3,6 +3,8 @@
 import os
 import re
 import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,8 +29,8 @@ from eigengossip.gossip.formats import reader
 from eigengossip.gossip.listings.hosts import united
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network
-from eigengossip.gossip.scripted import Scripted
-from eigengossip.gossip.weights import metropolis
+from eigengossip.gossip.schedules.scripted import Scripted
+from eigengossip.gossip.topologies.weights import metropolis
 
 #: Whatever `topology` accepts: a spec, a path, a graph, a matrix or a `Gossip`.
 Topology: TypeAlias = Any
@@ -230,3 +232,30 @@ def _is_stack(source: Any) -> bool:
     if not isinstance(source, list | tuple | np.ndarray) or len(source) == 0:
         return False
     return sparse.issparse(source[0]) or np.ndim(source[0]) == 2
+
+
+def several(topologies: Topology | list[Topology]) -> list[Gossip]:
+    """Build one topology, or a list of them, or a dictionary of them by name.
+
+    Those that share a name are numbered.
+
+    >>> [gossip.name for gossip in several(["ring:4", "ring:4", [[1.0]]])]
+    ['ring:4', 'ring:4 (2)', 'matrix']
+    """
+    if isinstance(topologies, Mapping) and not sparse.issparse(topologies):
+        topologies = [topology(source, name=str(name)) for name, source in topologies.items()]
+    elif isinstance(topologies, Iterator):
+        topologies = list(topologies)
+    listed = isinstance(topologies, list | tuple) and not _is_matrix(topologies)
+    gossips, seen = [], Counter[str]()
+    for gossip in map(topology, topologies if listed else [topologies]):
+        seen[gossip.name] += 1
+        count = seen[gossip.name]
+        gossips.append(gossip if count == 1 else replace(gossip, name=f"{gossip.name} ({count})"))
+    if not gossips:
+        raise ValueError("The list of topologies is empty; give at least one, such as ring:64.")
+    return gossips
+
+
+def _is_matrix(rows: list[Topology] | tuple[Topology, ...]) -> bool:
+    return bool(rows) and isinstance(rows[0], list | tuple) and np.ndim(rows[0]) == 1

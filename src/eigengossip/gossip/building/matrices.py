@@ -10,7 +10,7 @@ from scipy import sparse
 from eigengossip.core.arrays import Array, Sparse
 from eigengossip.gossip.mixing import TOLERANCE, Mixing
 from eigengossip.gossip.network import Network
-from eigengossip.gossip.schedules import Cycle
+from eigengossip.gossip.schedules.periodic import Cycle
 
 _STORAGE_ROUNDING = 1e-5  # float32, or six decimals
 _TYPED_ROUNDING = 0.05  # two decimals in each of ten entries

@@ -10,14 +10,13 @@ from scipy import sparse
 
 from eigengossip.core.arrays import Sparse
 from eigengossip.core.limits import choice, number, whole
-from eigengossip.gossip.bulk import Bulk
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import TOLERANCE, Mixing
-from eigengossip.gossip.random import RandomLinks
-from eigengossip.gossip.schedules import Cycle
-from eigengossip.gossip.steps import MAX_STEPS, Steps
+from eigengossip.gossip.schedules.periodic import Bulk, Cycle
+from eigengossip.gossip.schedules.random import RandomLinks
+from eigengossip.gossip.schedules.steps import MAX_STEPS, Steps
 from eigengossip.gossip.topologies import graphs
-from eigengossip.gossip.weights import RULES
+from eigengossip.gossip.topologies.weights import RULES
 from eigengossip.spectral import fill
 from eigengossip.spectral.extremes import extreme_rates, mode_of, range_of
 

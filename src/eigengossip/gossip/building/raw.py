@@ -15,7 +15,7 @@ from eigengossip.gossip.listings.columns import Column
 from eigengossip.gossip.listings.listing import Hosts, Listing, columns_of
 from eigengossip.gossip.listings.site_fields import coordinates_of
 from eigengossip.gossip.network import Network
-from eigengossip.gossip.schedules import Schedule
+from eigengossip.gossip.schedules.periodic import Schedule
 from eigengossip.io.tables import folded
 
 READINGS = ("weights", "adjacency", "costs", "edges")

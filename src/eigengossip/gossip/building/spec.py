@@ -8,7 +8,7 @@ from typing import Any
 
 from eigengossip.core.limits import choice, whole
 from eigengossip.gossip.network import Network
-from eigengossip.gossip.schedules import Schedule
+from eigengossip.gossip.schedules.periodic import Schedule
 from eigengossip.gossip.topologies import families, graphs
 
 MAX_NODES = 2**27

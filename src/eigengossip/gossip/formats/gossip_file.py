@@ -14,14 +14,13 @@ from scipy import sparse
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import MAX_SEED, number, require_memory, whole
 from eigengossip.gossip.building.spec import MAX_NODES
-from eigengossip.gossip.bulk import Bulk
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import TOLERANCE, Mixing
 from eigengossip.gossip.network import Network
-from eigengossip.gossip.random import EquiDyn, RandomLinks, RandomMatching
-from eigengossip.gossip.schedules import Circulants, Cycle, Schedule, Shifts, Uniform
-from eigengossip.gossip.scripted import Scripted
-from eigengossip.gossip.steps import MAX_STEPS, Steps
+from eigengossip.gossip.schedules.periodic import Bulk, Circulants, Cycle, Schedule, Shifts, Uniform
+from eigengossip.gossip.schedules.random import EquiDyn, RandomLinks, RandomMatching
+from eigengossip.gossip.schedules.scripted import Scripted
+from eigengossip.gossip.schedules.steps import MAX_STEPS, Steps
 from eigengossip.gossip.topologies import graphs
 from eigengossip.io.fingerprints import fingerprint
 

@@ -12,8 +12,8 @@ from eigengossip.core.limits import number, require_memory, whole
 from eigengossip.gossip.building.matrices import support
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network
-from eigengossip.gossip.random import EquiDyn, RandomMatching
-from eigengossip.gossip.schedules import Circulants, Cycle, Schedule, Shifts
+from eigengossip.gossip.schedules.periodic import Circulants, Cycle, Schedule, Shifts
+from eigengossip.gossip.schedules.random import EquiDyn, RandomMatching
 from eigengossip.gossip.topologies import graphs
 from eigengossip.gossip.topologies.base_graph import base_rounds
 

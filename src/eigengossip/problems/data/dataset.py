@@ -104,7 +104,7 @@ def checked(raw: Raw, kind: str | None, *, hold_out: bool = True) -> Dataset:
         notes += (NO_TEST,)
         return Dataset(raw.name, every := Examples(inputs[0], joined, scale), every, classes, notes)
     if len(inputs) == 1:
-        train, test = _split(len(joined))
+        train, test = split_off_test(len(joined))
         inputs, targets = [inputs[0][train], inputs[0][test]], [joined[train], joined[test]]
         notes += (
             f"A fixed {len(test):,} of the {len(joined):,} examples are held out for testing.",
@@ -203,7 +203,8 @@ def looks_like_classes(distinct: int, count: int) -> bool:
     return distinct <= max(10, min(100, count // 5))
 
 
-def _split(count: int) -> tuple[Indices, Indices]:
+def split_off_test(count: int) -> tuple[Indices, Indices]:
+    """Return the training and the test examples among so many."""
     if count < 2:
         raise ValueError(
             "The data have one example; give at least two, so that one can be held out."

@@ -1,6 +1,6 @@
 """Which engine trains a problem, and how much memory that takes."""
 
-from eigengossip.problems.linear import LinearProblem, LinearTask
+from eigengossip.problems.linear.problem import LinearProblem, LinearTask
 from eigengossip.problems.task import ArrayTask, Problem, Task
 from eigengossip.simulation.engines.base import BringsEngine, Engine
 from eigengossip.simulation.engines.stepwise import StepwiseEngine

@@ -2,7 +2,7 @@
 
 from eigengossip.core.arrays import Array, aligned_zeros
 from eigengossip.gossip.mixing import Mixing
-from eigengossip.problems.linear import LinearTask
+from eigengossip.problems.linear.problem import LinearTask
 from eigengossip.problems.metrics import Metrics
 from eigengossip.simulation.engines.launcher import Launcher
 from eigengossip.simulation.engines.program import Program, compile_mixing

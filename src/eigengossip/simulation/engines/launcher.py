@@ -10,7 +10,7 @@ import numba
 import numpy as np
 
 from eigengossip.core.arrays import Array, Indices, aligned_zeros
-from eigengossip.problems.linear import LinearTask
+from eigengossip.problems.linear.problem import LinearTask
 from eigengossip.simulation.engines import kernel
 from eigengossip.simulation.engines.program import Program, concatenate
 from eigengossip.simulation.recipe import Recipe

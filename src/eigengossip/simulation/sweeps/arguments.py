@@ -7,9 +7,9 @@ from typing import Any
 from eigengossip.algorithms.base import Algorithm
 from eigengossip.algorithms.presets import algorithms
 from eigengossip.core.limits import MAX_SEED, number, whole
-from eigengossip.gossip.building.several import several
+from eigengossip.gossip.building.build import several
 from eigengossip.gossip.core import Gossip
-from eigengossip.problems.linear import logistic
+from eigengossip.problems.linear.problem import logistic
 from eigengossip.problems.metrics import NAMES
 from eigengossip.simulation.faults.settings import faults_of
 from eigengossip.simulation.measures import Measures, measures_of

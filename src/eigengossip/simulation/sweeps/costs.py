@@ -8,7 +8,7 @@ import numpy as np
 
 from eigengossip.algorithms.layout import Layout
 from eigengossip.core.arrays import Array
-from eigengossip.gossip.scripted import Scripted
+from eigengossip.gossip.schedules.scripted import Scripted
 from eigengossip.problems.task import Problem
 from eigengossip.simulation.recipe import Recipe
 from eigengossip.simulation.sweeps.arguments import Arguments

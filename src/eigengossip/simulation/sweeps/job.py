@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from eigengossip.problems.linear import LinearTask
+from eigengossip.problems.linear.problem import LinearTask
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.task import Problem
 from eigengossip.simulation.engines.choice import start_engine

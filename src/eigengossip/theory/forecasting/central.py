@@ -15,8 +15,8 @@ from scipy import linalg
 from eigengossip.algorithms.round import Round
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.limits import require_memory
-from eigengossip.problems import optimum
-from eigengossip.problems.linear import LinearProblem, LinearTask
+from eigengossip.problems.linear import optimum
+from eigengossip.problems.linear.problem import LinearProblem, LinearTask
 from eigengossip.theory.forecasting.groups import Groups
 from eigengossip.theory.forecasting.job import Job
 from eigengossip.theory.forecasting.linearised import LEVELS, Local, Survey

@@ -9,7 +9,7 @@ from eigengossip.algorithms.presets import one_algorithm
 from eigengossip.core.limits import number, whole
 from eigengossip.gossip.building.build import Topology, topology
 from eigengossip.io.display import html_table, picked
-from eigengossip.problems.linear import LinearProblem
+from eigengossip.problems.linear.problem import LinearProblem
 from eigengossip.problems.metrics import Curve, Metrics
 from eigengossip.problems.quadratic import Quadratic
 from eigengossip.problems.task import Problem, require_problem

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from eigengossip.core.arrays import Array, Indices, Sparse
-from eigengossip.problems.linear import LinearProblem
+from eigengossip.problems.linear.problem import LinearProblem
 
 _ROWS = 6000  # with repeats, if there are fewer examples
 _QUANTILES = 32  # which stand in for classes

@@ -11,8 +11,8 @@ import numpy as np
 from eigengossip.core.limits import whole
 from eigengossip.gossip.core import Gossip
 from eigengossip.io.fingerprints import fingerprint
-from eigengossip.problems import optimum
-from eigengossip.problems.linear import LinearProblem
+from eigengossip.problems.linear import optimum
+from eigengossip.problems.linear.problem import LinearProblem
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.quadratic import Quadratic
 from eigengossip.theory.assumption import require_covered

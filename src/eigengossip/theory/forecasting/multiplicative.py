@@ -18,8 +18,8 @@ from typing import NamedTuple
 import numpy as np
 
 from eigengossip.core.arrays import Array
-from eigengossip.problems import optimum
-from eigengossip.problems.linear import LinearProblem
+from eigengossip.problems.linear import optimum
+from eigengossip.problems.linear.problem import LinearProblem
 from eigengossip.problems.metrics import Metrics
 from eigengossip.spectral.spectrum import Spectrum
 from eigengossip.theory.forecasting.additive import geometric

@@ -11,7 +11,7 @@ from scipy import linalg
 from eigengossip.algorithms.composed import Composed
 from eigengossip.core.arrays import Array
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.schedules import Circulants
+from eigengossip.gossip.schedules.periodic import Circulants
 from eigengossip.spectral import gains, lanczos, spectrum
 from eigengossip.spectral.estimate import Estimate
 from eigengossip.spectral.extremes import extreme_rates, oscillates, range_of

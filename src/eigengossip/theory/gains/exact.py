@@ -10,8 +10,8 @@ from eigengossip.core.arrays import Array, Sparse
 from eigengossip.core.limits import require_memory
 from eigengossip.gossip.core import Gossip
 from eigengossip.gossip.mixing import Mixing
-from eigengossip.gossip.random import EquiDyn, RandomLinks, RandomMatching, walk_pairs
-from eigengossip.gossip.schedules import Circulants, Schedule
+from eigengossip.gossip.schedules.periodic import Circulants, Schedule
+from eigengossip.gossip.schedules.random import EquiDyn, RandomLinks, RandomMatching, walk_pairs
 from eigengossip.spectral import spectrum
 from eigengossip.spectral.link_groups import DenseLinkGroups, LinkGroups
 from eigengossip.spectral.moments import CoupledModes, DenseCycle, Modes, Moments

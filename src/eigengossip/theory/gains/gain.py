@@ -10,8 +10,8 @@ import numpy as np
 
 from eigengossip.core.limits import choice
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.random import EquiDyn
-from eigengossip.gossip.scripted import Scripted
+from eigengossip.gossip.schedules.random import EquiDyn
+from eigengossip.gossip.schedules.scripted import Scripted
 from eigengossip.spectral import fill, gains, lanczos
 from eigengossip.spectral.estimate import Estimate
 from eigengossip.spectral.extremes import SMALL, extreme_rates, oscillates

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from eigengossip.core.arrays import Array, Sparse
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.random import EquiDyn, RandomLinks, pair_counts
+from eigengossip.gossip.schedules.random import EquiDyn, RandomLinks, pair_counts
 from eigengossip.spectral import fill, lanczos
 from eigengossip.spectral.estimate import Estimate, sample_mean
 from eigengossip.spectral.factorisation import Resolvent, lowest_rate

@@ -19,8 +19,8 @@ from eigengossip.algorithms.rules.dsgd import DSGD
 from eigengossip.core.arrays import Array
 from eigengossip.gossip.building.build import topology
 from eigengossip.gossip.core import Gossip
-from eigengossip.gossip.schedules import Circulants, Schedule
-from eigengossip.gossip.steps import Steps
+from eigengossip.gossip.schedules.periodic import Circulants, Schedule
+from eigengossip.gossip.schedules.steps import Steps
 from eigengossip.spectral.recurrences import Span
 from eigengossip.theory.gains import exact, monte_carlo
 from eigengossip.theory.gains.algorithm_gain import mode_gains, over_period

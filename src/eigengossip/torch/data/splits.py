@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
 from eigengossip.core.arrays import Array
-from eigengossip.problems.data.dataset import NO_TEST, Examples, _split
+from eigengossip.problems.data.dataset import NO_TEST, Examples, split_off_test
 from eigengossip.problems.data.load import load_for
 from eigengossip.problems.partitions import Partition
 from eigengossip.torch.data.reading import Split, read_dataset
@@ -70,7 +70,7 @@ def evaluated_examples(labels: int, classes: int) -> int:
 
 def hold_out(split: Split, noun: str) -> tuple[Split, Split, str]:
     """Return the examples to train on, a fixed fifth to test on, and a note that says so."""
-    train, test = map(split.subset, _split(len(split)))
+    train, test = map(split.subset, split_off_test(len(split)))
     return (
         train,
         test,

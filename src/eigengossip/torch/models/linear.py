@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from eigengossip.algorithms.layout import Layout
 from eigengossip.core.arrays import Array
 from eigengossip.core.tensors import Tensors, precision, require_device
-from eigengossip.problems.linear import LinearProblem, LinearTask
+from eigengossip.problems.linear.problem import LinearProblem, LinearTask
 from eigengossip.problems.metrics import OPTIONAL, Metrics
 from eigengossip.torch.engine.choice import SimulatedTask
 from eigengossip.torch.generators import forked_state

@@ -9,7 +9,7 @@ import numpy as np
 from eigengossip.algorithms.rows import State
 from eigengossip.core.arrays import Array, aligned_zeros
 from eigengossip.gossip.mixing import Mixing
-from eigengossip.problems.linear import LinearTask
+from eigengossip.problems.linear.problem import LinearTask
 from eigengossip.problems.metrics import Metrics
 from eigengossip.simulation.engines.launcher import Call, Launcher
 from eigengossip.simulation.engines.program import Program

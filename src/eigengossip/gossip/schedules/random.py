@@ -10,7 +10,7 @@ from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.draws import Purpose
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import components
-from eigengossip.gossip.schedules import Degrees, Schedule, Shifts
+from eigengossip.gossip.schedules.periodic import Degrees, Schedule, Shifts
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from eigengossip.gossip.mixing import Mixing
-from eigengossip.gossip.schedules import Cycle, Degrees, Schedule
+from eigengossip.gossip.schedules.periodic import Cycle, Degrees, Schedule
 from eigengossip.gossip.topologies import graphs
 
 _SAMPLE = 64  # rounds that tell what kind of gossip it is

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from eigengossip.core.arrays import Array, Indices
-from eigengossip.problems.linear_model import LinearModel
+from eigengossip.problems.linear.model import LinearModel
 
 MAX_FEATURES = 8192
 _BLOCK_NUMBERS = 2**19

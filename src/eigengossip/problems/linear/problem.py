@@ -15,14 +15,14 @@ from eigengossip.core.grids import grid_around
 from eigengossip.core.limits import number
 from eigengossip.problems import partitions
 from eigengossip.problems.data.load import Data, load_for
-from eigengossip.problems.linear_model import LinearModel
+from eigengossip.problems.linear.model import LinearModel
+from eigengossip.problems.linear.optimum import NoMinimiser, loss_and_gradient, optimum
 from eigengossip.problems.metrics import Metrics
-from eigengossip.problems.optimum import NoMinimiser, loss_and_gradient, optimum
 from eigengossip.problems.partitions import Partitions, Shares
 from eigengossip.problems.task import DIVERGED, split_sample
 
 if TYPE_CHECKING:
-    from eigengossip.problems.tiles import Design
+    from eigengossip.problems.linear.tiles import Design
 
 _QUICK_SAMPLE = 4096  # examples
 _DRAWN_AHEAD = 2**14  # examples, as a draw of few costs as much as a small round
@@ -82,7 +82,7 @@ class LinearProblem(LinearModel):
 
     def task(self, n: int, seed: int, batch_size: int, dtype: np.dtype[Any]) -> "LinearTask":
         """Partition the training examples among the nodes. All runs share the laid-out data."""
-        from eigengossip.problems.tiles import Design
+        from eigengossip.problems.linear.tiles import Design
 
         data = self.dataset
         shares = self.partition.split(data.train.targets, n, seed)
@@ -235,7 +235,7 @@ class LinearTask:
 
     def _spread(self, tiles: Array) -> tuple[Array, float, Array]:
         """Return the mean model, the consensus error, and each node's outputs less the mean's."""
-        from eigengossip.problems.tiles import spread
+        from eigengossip.problems.linear.tiles import spread
 
         train, means = self.train, np.empty_like(tiles[:, :1])
         shifts = np.zeros((*self._sample.shape, self.problem.shape[0]), train.dtype)

@@ -4,7 +4,7 @@ import numpy as np
 
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.gossip.network import Network, laplacian
-from eigengossip.gossip.schedules import Cycle, Schedule, Uniform
+from eigengossip.gossip.schedules.periodic import Cycle, Schedule, Uniform
 from eigengossip.spectral.extremes import extreme_rates, range_of
 
 

@@ -1,0 +1,1 @@
+"""Which matrix each gossip step uses, and how a round combines its steps."""

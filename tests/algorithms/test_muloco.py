@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import eigengossip as eg
 from eigengossip.algorithms.parts.muon import Muon, orthogonalised
-from eigengossip.simulation.engines.coded import HeldRound
+from eigengossip.simulation.engines.coded import CpuRound
 from eigengossip.theory.stability import instability
 
 SHAPES = {"embedding": (9, 4), "up": (12, 4), "bias": (12,), "down": (4, 12), "again": (12, 4)}
@@ -79,10 +79,10 @@ def test_the_kernel_of_block_codecs_is_their_definition(codec, gossip, train, mo
         engine = train(Wide(), gossip, f"dsgd,compress={codec}", 0.1, 5, stop=0)
         return engine.advance(5), engine.parameters()
 
-    used, real = [], HeldRound.code_change
-    monkeypatch.setattr(HeldRound, "code_change", lambda *it: used.append(real(*it)) or used[-1])
+    used, real = [], CpuRound.code_change
+    monkeypatch.setattr(CpuRound, "code_change", lambda *it: used.append(real(*it)) or used[-1])
     sent, quick = run()
-    monkeypatch.setattr(HeldRound, "code_change", lambda *_: False)
+    monkeypatch.setattr(CpuRound, "code_change", lambda *_: False)
     due, plain = run()
     assert (used, sent) == ([True] * 5, due)
     assert (

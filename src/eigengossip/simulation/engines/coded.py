@@ -14,7 +14,7 @@ _FEWEST_NUMBERS = 2**16  # in a message, from which the kernel is worth loading
 
 
 @dataclass
-class HeldRound(Round):
+class CpuRound(Round):
     """The round of an engine that holds all nodes on a CPU, and owns the state."""
 
     def code_change(self, y: Rows, codec: Codec, copy: Rows, total: Rows) -> bool:

@@ -13,7 +13,7 @@ from eigengossip.core.draws import Purpose
 from eigengossip.gossip.mixing import Mixing
 from eigengossip.problems.metrics import Metrics
 from eigengossip.problems.task import ArrayTask
-from eigengossip.simulation.engines.coded import HeldRound
+from eigengossip.simulation.engines.coded import CpuRound
 from eigengossip.simulation.recipe import Recipe
 
 _DRAWN_AT_ONCE = 2**15  # numbers whose temporaries fit the cache
@@ -66,7 +66,7 @@ class StepwiseEngine:
         recipe, t = self._recipe, self._round
         multiply, uniform = partial(self._multiply, mixing), partial(self._uniform, t)
         place = t, recipe.traffic, self._layout
-        return HeldRound(step_size, recipe.weight_decay, multiply, uniform, 0.0, *place)
+        return CpuRound(step_size, recipe.weight_decay, multiply, uniform, 0.0, *place)
 
     def _multiply(self, mixing: Mixing, message: Array) -> Array:
         if mixing is self._recipe.gossip.identity:  # A user's rule may write to the result.

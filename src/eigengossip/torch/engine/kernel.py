@@ -14,7 +14,7 @@ from eigengossip.algorithms.round import Round
 from eigengossip.algorithms.rows import Rows, State
 from eigengossip.algorithms.rules.dsgd import DDP, DSGD
 from eigengossip.core.arrays import Array, Indices
-from eigengossip.simulation.engines.coded import HeldRound
+from eigengossip.simulation.engines.coded import CpuRound
 from eigengossip.simulation.recipe import Recipe
 from eigengossip.torch.engine.stacked import TorchEngine
 from eigengossip.torch.engine.task import TorchTask
@@ -26,7 +26,7 @@ _NARROWEST_TILE = 64
 class KernelEngine(TorchEngine):
     """Puts Numba's kernels in the place of D-SGD's round, Adam's step and the block codecs."""
 
-    round_type = HeldRound
+    round_type = CpuRound
 
     def __init__(self, task: TorchTask, recipe: Recipe, threads: int) -> None:
         super().__init__(task, recipe, threads)

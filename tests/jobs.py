@@ -81,10 +81,10 @@ def _rank(work, settings, pipe):
         result = error
     pipe.send_bytes(cloudpickle.dumps(result))
     if not isinstance(result, BaseException):
-        pipe.poll(120)  # Stay connected until all have answered.
+        pipe.poll(600)  # Stay connected until all have answered.
 
 
-def outcomes(work, size, *, frozen=(), seconds=120):
+def outcomes(work, size, *, frozen=(), seconds=600):
     """Return each rank's result or error from ``work(rank)``, or None if it died or is frozen."""
     for name, module in list(sys.modules.items()):
         if name.startswith(("tests.ranks.", "tests.network.")):

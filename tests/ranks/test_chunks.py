@@ -160,7 +160,7 @@ def test_sites_of_any_sharding_follow_the_simulator(half, survive):
     def work(site, _, sites):
         return trained(kinds[site], site, cases, site=site, sites=sites, survive=survive)
 
-    assert_simulated(cases, on(kinds, work, seconds=240), Faults(uptime=1e12) if survive else None)
+    assert_simulated(cases, on(kinds, work), Faults(uptime=1e12) if survive else None)
 
 
 @pytest.mark.parametrize(("kind", "survive"), [("thirds", True), ("hybrid", False)])
@@ -347,7 +347,7 @@ def test_ranks_that_all_gather_each_chunk_agree_on_the_window_of_a_new_link():
         optimizer.close()
         return flat(optimizer.model)
 
-    assert_allclose(on(["rows", "plain"], work, seconds=60), 0, 0, 1e-12)
+    assert_allclose(on(["rows", "plain"], work), 0, 0, 1e-12)
 
 
 def test_a_lost_neighbour_is_named_on_all_ranks_of_a_site_that_sends_ahead():

@@ -59,7 +59,7 @@ def test_undisturbed_sites_follow_the_simulator(kinds, ranks, cases):
             optimizer.close()
         return found
 
-    for case, *found in zip(cases, *on_sites(work, ranks, seconds=600), strict=True):
+    for case, *found in zip(cases, *on_sites(work, ranks), strict=True):
         size, due = simulated(*case, faults=Faults(uptime=1e12))
         for site, x, mean, _ in found:
             assert_allclose([x, mean], [due[site], due.mean(0)], 0, 1e-9, err_msg=str(case))

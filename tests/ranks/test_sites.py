@@ -55,7 +55,7 @@ def test_sites_follow_the_simulator_and_send_each_message_once(kinds, ranks, cas
             optimizer.close()
         return found
 
-    for case, *found in zip(cases, *on_sites(work, ranks, seconds=600), strict=True):
+    for case, *found in zip(cases, *on_sites(work, ranks), strict=True):
         size, due = simulated(*case)
         for site, x, mean, error, _ in found:
             assert_allclose([x, mean], [due[site], due.mean(0)], 0, 1e-10, err_msg=str(case))

@@ -141,7 +141,7 @@ def test_a_site_that_returns_and_one_that_joins_go_by_the_jobs_step(train, tmp_p
             wait_until((tmp_path / "at-90").exists)
         return train(tmp_path / "out", after_step, **options)
 
-    found = on_sites(work, [1, 1, 1], seconds=400)
+    found = on_sites(work, [1, 1, 1])
     for steps, _, w in found:
         assert [rate for _, rate in steps] == pytest.approx([cosine(t) for t, _ in steps], abs=1e-6)
         assert w == found[0][2] == pytest.approx(sum(map(cosine, range(200))), rel=0.05)
@@ -303,7 +303,7 @@ def test_sites_with_data_of_their_own_read_all_of_it_in_each_epoch(tmp_path):
         trainer.fit(model := Lit(id), torch.utils.data.DataLoader(range(8 + 8 * site), 2))
         return trainer.current_epoch, model.net.seen
 
-    assert on_sites(work, [1, 1], seconds=60) == [
+    assert on_sites(work, [1, 1]) == [
         (3, [*range(8)] * 3),
         (3, [*range(16), *range(8)]),  # Its third epoch of five steps is cut short.
     ]

@@ -79,8 +79,9 @@ def require_nodes(gossip: Gossip, ranks: int, *, sites: bool = False) -> Gossip:
     if gossip.n != ranks:
         raise ValueError(
             f"{gossip.name} has {gossip.n} nodes, and each needs a process, but the job has "
-            f"{ranks}; start it with torchrun --nproc-per-node {gossip.n}, or as many over "
-            "several hosts."
+            f"{ranks}. For distant sites, set EIGENGOSSIP_SITES and EIGENGOSSIP_SITE. Within one "
+            f"cluster, start it with torchrun --nproc-per-node {gossip.n}, or as many over several "
+            "hosts."
         )
     return gossip
 

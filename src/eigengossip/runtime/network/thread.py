@@ -58,8 +58,8 @@ class NetworkThread:
                 yield self.protocol
         finally:
             self._wake_if_needed()
-            while state.warnings:
-                warnings.warn(state.warnings.pop(0), PeerWarning, stacklevel=4)
+            while state.warnings:  # No line of code is to blame for these, so they quote none.
+                warnings.warn_explicit(state.warnings.pop(0), PeerWarning, "eigengossip", 0)
 
     def run(self, call: Call[T]) -> T | Task:
         """Drive a call until it has a result, or a task for the training thread."""

@@ -162,8 +162,8 @@ class Peers:
         # Outside one batch, NCCL's sends would wait for each other. It refuses an empty one.
         elif batch := [
             dist.P2POp(operation, as_bytes(tensor), group=self.group, group_peer=rank)
-            for operation, parcels in ((dist.irecv, transfer.inboxes), (dist.isend, outboxes))
-            for rank, tensors in parcels.items()
+            for operation, by_rank in ((dist.irecv, transfer.inboxes), (dist.isend, outboxes))
+            for rank, tensors in by_rank.items()
             for tensor in tensors
             if tensor.numel()
         ]:
@@ -266,8 +266,8 @@ class Peers:
         """Start one operation on Gloo. It raises RuntimeError if the connection has closed."""
         return (self.group.send if sending else self.group.recv)([as_bytes(tensor)], rank, tag)
 
-    def _post(self, transfer: Transfer, parcels: TensorsByNode, *, sending: bool) -> None:
-        for rank, tensors in parcels.items():
+    def _post(self, transfer: Transfer, by_rank: TensorsByNode, *, sending: bool) -> None:
+        for rank, tensors in by_rank.items():
             try:
                 for tensor in filter(torch.numel, tensors):
                     work = self.start(tensor, rank, transfer.tag, sending=sending)

@@ -88,7 +88,7 @@ class RankTrainer:
                         self._report(optimizer.rounds, metrics)
                 for found in collectives.share(present, "an evaluation", named).values():
                     if found:
-                        optimizer.log(loss=found["train_loss"])
+                        optimizer.log(loss=found["train_loss"], evaluated_at=optimizer.rounds)
                         return Metrics(**found)
 
 

@@ -270,10 +270,11 @@ def test_plain_gossip_allocates_nothing_but_chunks_and_overlap_does_not_wait():
         optimizer.step()
         with torch.profiler.profile(profile_memory=True) as record:
             optimizer.step()
+        spare = [it for each in optimizer._exchange._spare.values() for it in each]
         inboxes = [
             it for each in optimizer._exchange._expected.values() for it in each.inboxes.values()
         ]
-        held = sum(part.numel() for parts in inboxes for part in parts) / 800_002
+        held = sum(part.numel() for parts in spare + inboxes for part in parts) / 800_002
         # The next round's messages are out already, so a step needs nothing from the others.
         early = start(rank, algorithm="overlap")
         early.step()
@@ -281,9 +282,7 @@ def test_plain_gossip_allocates_nothing_but_chunks_and_overlap_does_not_wait():
             if turn == rank:
                 early.step()
             dist.barrier()
-        events = record.events()
-        beyond_inboxes = max(it.cpu_memory_usage for it in events) - held * 4 * 800_002
-        return max(beyond_inboxes, *(it.self_cpu_memory_usage for it in events)), held
+        return max(event.cpu_memory_usage for event in record.events()), held
 
     largest, held = zip(*results(work, N), strict=True)
     assert max(largest) <= 4 * 2**13  # A model of so many chunks has them twice as large.

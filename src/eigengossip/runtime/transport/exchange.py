@@ -66,15 +66,15 @@ class Exchange(Messenger):
             own, senders, _ = slot.route
             # A running mean takes one pass a neighbour, and cannot scale the row by rounding.
             running = self._stochastic and min([own, *senders.values()]) >= 0
-            received = self.finish(slot, transfer, row.device)
-            if not running:
-                row.mul_(own)
-            for rank, (theirs,) in received.items():
-                own += (weight := senders[rank])
-                if running:
-                    row.lerp_(theirs, weight / own if weight else 0)
-                else:
-                    row.add_(theirs, alpha=weight)
+            with self.received(slot, transfer, row.device) as received:
+                if not running:
+                    row.mul_(own)
+                for rank, (theirs,) in received.items():
+                    own += (weight := senders[rank])
+                    if running:
+                        row.lerp_(theirs, weight / own if weight else 0)
+                    else:
+                        row.add_(theirs, alpha=weight)
             return row
 
         return finish
@@ -102,9 +102,9 @@ class Exchange(Messenger):
         transfer = self.send(slot, self.expect(slot, [part[:1] for part in parts]), outboxes)
 
         def finish() -> Tensor:
-            received = self.finish(slot, transfer, device)
-            rows = zip(*(received[rank] for rank in outboxes), strict=True)
-            return unpacked(message, list(map(torch.cat, rows)))
+            with self.received(slot, transfer, device) as received:
+                rows = zip(*(received[rank] for rank in outboxes), strict=True)
+                return unpacked(message, list(map(torch.cat, rows)))
 
         return finish
 
@@ -146,24 +146,24 @@ class Exchange(Messenger):
 
         def add(x: Tensor) -> Tensor:
             """Add up differences, whose rounding errors cancel across each symmetric link."""
-            received = self.finish(slot, transfer, x.device)
-            if self._codes_changes and _is_scaled(message, x):  # Their errors are small.
-                for rank, got in received.items():
-                    theirs = message._replace(parts=message.packing.unpack(None, *got))
-                    plus(x, theirs, route.senders[rank], x)
-                weight = -sum(route.senders.values()) if self._stochastic else route.own - 1
-                return plus(x, message, weight, x)
-            own, draw = decoded(message), partial(self.uniform, x, slot.round)
-            pulls = (
-                (route.senders[rank], unpacked(message, got, partial(draw, rank)).sub_(own))
-                for rank, got in received.items()
-            )
-            if not self._stochastic:
-                own, rest = own.clone(), route.own + sum(route.senders.values()) - 1
-                x.add_(own, alpha=rest)
-            for weight, pull in list(pulls) if own is x else pulls:
-                x.add_(pull, alpha=weight)
-            return x
+            with self.received(slot, transfer, x.device) as received:
+                if self._codes_changes and _is_scaled(message, x):  # Their errors are small.
+                    for rank, got in received.items():
+                        theirs = message._replace(parts=message.packing.unpack(None, *got))
+                        plus(x, theirs, route.senders[rank], x)
+                    weight = -sum(route.senders.values()) if self._stochastic else route.own - 1
+                    return plus(x, message, weight, x)
+                own, draw = decoded(message), partial(self.uniform, x, slot.round)
+                pulls = (
+                    (route.senders[rank], unpacked(message, got, partial(draw, rank)).sub_(own))
+                    for rank, got in received.items()
+                )
+                if not self._stochastic:
+                    own, rest = own.clone(), route.own + sum(route.senders.values()) - 1
+                    x.add_(own, alpha=rest)
+                for weight, pull in list(pulls) if own is x else pulls:
+                    x.add_(pull, alpha=weight)
+                return x
 
         return add
 
@@ -204,12 +204,12 @@ class Exchange(Messenger):
 
         def send_mean() -> None:
             own = parts[peers.rank]
-            received = self.finish(slot, first, device)
-            rows = [
-                unpacked(own, received[k]) if k in received else decoded(own)
-                for k in range(peers.size)
-            ]
-            found[peers.rank] = decoded(mean := average(rows))
+            with self.received(slot, first, device) as received:
+                rows = [
+                    unpacked(own, received[k]) if k in received else decoded(own)
+                    for k in range(peers.size)
+                ]
+                found[peers.rank] = decoded(mean := average(rows))
             peers.send(second, dict.fromkeys(peers.others, self.packed(mean)))
 
         def finish() -> list[Tensor]:

@@ -111,6 +111,7 @@ class Messenger:
 
     def __init__(self, peers: Peers, traffic: Traffic) -> None:
         self.peers, self.sent, self.waited, self.round = peers, 0, 0.0, 0
+        self._spare: dict[Forms, list[list[Tensor]]] = defaultdict(list)  # inboxes to reuse
         self._usual: dict[int | None, dict[tuple[int, int], Forms]] = defaultdict(dict)
         self._expected: dict[tuple[int, int, int, Forms], Transfer] = {}  # by round, message, chunk
         self._regular = True  # Whether every receive that was posted ahead has been used.
@@ -189,6 +190,15 @@ class Messenger:
             self.peers.finish(transfer)
         self._under_way.discard(transfer)
         return {rank: [part.to(device) for part in own] for rank, own in transfer.inboxes.items()}
+
+    @contextmanager
+    def received(
+        self, slot: Slot, transfer: Transfer, device: torch.device
+    ) -> Iterator[TensorsByNode]:
+        """Yield what `finish` returns, and then reuse the inboxes. New memory is slow to fill."""
+        yield self.finish(slot, transfer, device)
+        for inbox in transfer.inboxes.values() if self.peers.all_connected else ():
+            self._spare[forms_of(inbox)].append(list(inbox))
 
     def waiting(self, slot: Slot) -> AbstractContextManager[None]:
         """Count a block's time as a wait, if it holds the training up."""
@@ -277,6 +287,7 @@ class Messenger:
         self._enter(rounds)
         self.sent, self._expected, self.early, self._latest = sent, {}, None, None
         self._under_way.clear()
+        self._spare.clear()
 
     def settle(self) -> None:
         """Let all that is under way arrive. To abandon a message would block its connection."""
@@ -318,8 +329,11 @@ class Messenger:
         self.route = self._routes(self.turn)
 
     def _receive(self, slot: Slot, forms: Forms) -> Transfer:
-        peers = self.peers
-        inboxes = {rank: [peers.inbox(*form) for form in forms] for rank in slot.route.senders}
+        peers, spare = self.peers, self._spare[forms]
+        inboxes = {
+            rank: spare.pop() if spare else [peers.inbox(*form) for form in forms]
+            for rank in slot.route.senders
+        }
         # Gloo needs another tag for another size. But the slices of an all-reduce differ by rank.
         sized = peers.all_connected and not self.traffic.reduces
         return self.expect_in(slot, inboxes, forms if sized else None)

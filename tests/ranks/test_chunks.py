@@ -261,8 +261,15 @@ def test_a_late_site_takes_the_state_whatever_the_shards(kinds, tmp_path):
     assert_allclose(*moves, 0, 1e-3 * abs(moves[0]).max())
 
 
-@pytest.mark.parametrize("codec", ["none", "bfloat16", "int4", "top-k:0.3"])
-def test_a_surviving_all_reduce_sends_slices_keeps_the_mean_and_outlives_an_owner(codec, tmp_path):
+@pytest.mark.parametrize(
+    ("codec", "end"),
+    [(codec, signal.SIGKILL) for codec in ("none", "bfloat16", "int4", "top-k:0.3")]
+    + [(codec, signal.SIGSTOP) for codec in ("int4", "top-k:0.3")],
+)
+def test_a_surviving_all_reduce_sends_slices_keeps_the_mean_and_outlives_an_owner(
+    codec, end, tmp_path
+):
+    """An owner that freezes first has a slice in one more exchange, which leaves a residual."""
     kinds, start = (
         ("rows", "plain", "plain", "plain"),
         np.random.default_rng(0).normal(size=(4, 300)),
@@ -277,9 +284,14 @@ def test_a_surviving_all_reduce_sends_slices_keeps_the_mean_and_outlives_an_owne
         (tmp_path / f"{site}-{os.getpid()}").touch()
         wait_until(lambda: len(list(tmp_path.iterdir())) == 5)
         if site == 3:
-            os.kill(os.getpid(), signal.SIGKILL)
-        wait_until(lambda: not psutil.pid_exists(int(next(tmp_path.glob("3-*")).name[2:])))
-        ends.append([drift(optimizer, start[site] * (t == 0), 0) for t in range(40)][-1])
+            os.kill(os.getpid(), end)
+        owner = int(next(tmp_path.glob("3-*")).name[2:])
+        with suppress(psutil.NoSuchProcess):
+            wait_until(lambda: psutil.Process(owner).status() == psutil.STATUS_STOPPED)
+        drift(optimizer, start[site], 0)
+        if end == signal.SIGSTOP and site == 1:
+            os.kill(owner, signal.SIGKILL)
+        ends.append([drift(optimizer, np.zeros(300), 0) for _ in range(39)][-1])
         with optimizer.averaged():
             optimizer.close()
         return first, *ends

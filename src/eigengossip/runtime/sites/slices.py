@@ -6,6 +6,7 @@ unmixed for once. What was rounded off or not delivered is a residual, and goes 
 """
 
 import zlib
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,12 +20,20 @@ from eigengossip.runtime.transport.messenger import Slot
 _THEIRS, _OWN = 0, 1  # the two slices that pass along a link, by their owners
 
 
+class _Residual(NamedTuple):
+    """What a slice's mean has left over, with a checksum of the owners and its first column."""
+
+    owners: int
+    column: int
+    values: Tensor
+
+
 class SlicedAllReduce(LinkMixer):
     """For a coarse codec, both ends of a link keep a reference for the slice of each."""
 
     def __init__(self, *arguments: object) -> None:
         super().__init__(*arguments)  # type: ignore[arg-type]
-        self._residuals: dict[tuple[int, ...], tuple[int, Tensor]] = {}
+        self._residuals: dict[tuple[int, ...], _Residual] = {}
 
     def forget(self) -> None:
         """Let go of all that was kept for a model that has been replaced."""
@@ -56,7 +65,7 @@ class SlicedAllReduce(LinkMixer):
 
         def send_mean() -> None:
             heard = self._heard(slot, first, name)
-            total = sum(heard.values(), rows[me] + self._pop_residual(chunk, name))
+            total = sum(heard.values(), rows[me] + self._pop_residual(chunk, name, pull))
             mean = total.div_(len(heard) + 1)
             pulls[me] += mean - rows[me]
             due.update({site: mean - theirs for site, theirs in heard.items()})
@@ -76,7 +85,8 @@ class SlicedAllReduce(LinkMixer):
                     delivered.append(it.own)
             in_full = not self._codec and due.keys() == {it.site for it in answers}
             if (due or delivered) and not in_full:
-                self._residuals[chunk] = name, sum(due.values()) - sum(delivered)  # type: ignore[assignment]
+                left = sum(due.values(), torch.zeros_like(rows[me])) - sum(delivered)
+                self._residuals[chunk] = _Residual(name, owners.index(me) * left.shape[1], left)
             return [(1.0, pull[:, :width])]
 
         slot.second_step.append(send_mean)
@@ -100,6 +110,15 @@ class SlicedAllReduce(LinkMixer):
         self._add_to_reference(kept, (*chunk, _OWN), answer.theirs)
         return self.columns.fetched(kept.references[*chunk, _OWN])
 
-    def _pop_residual(self, chunk: tuple[int, ...], name: int) -> Tensor | int:
-        owners, due = self._residuals.pop(chunk, (None, 0))
-        return due if owners == name else 0
+    def _pop_residual(self, chunk: tuple[int, ...], name: int, pull: Tensor) -> Tensor | int:
+        """Return the residual of this site's slice.
+
+        One of other slices is added to this site's own ``pull`` instead, which keeps the mean.
+        """
+        if not (residual := self._residuals.pop(chunk, None)):
+            return 0
+        if residual.owners == name:
+            return residual.values
+        columns = pull[:, residual.column : residual.column + residual.values.shape[1]]
+        columns += residual.values[:, : columns.shape[1]]
+        return 0

@@ -14,6 +14,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 
 import cloudpickle
+from packaging.version import Version
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -31,12 +32,15 @@ CONTEXT.set_forkserver_preload(
 #: FSDP2 cannot run on a CPU in the oldest PyTorch, where such sites use DDP instead.
 FSDP = "ddp" if find_spec("torch") and version("torch").startswith("2.6.") else "fsdp"
 
+#: Whether PyTorch is installed, and has Muon.
+HAS_MUON = bool(find_spec("torch")) and Version(version("torch")) >= Version("2.9")
+
 
 @cache
 def _own_ports():
     """Claim a block of ports from other test runs, by holding its first for as long as this one."""
     claim = socket.socket()
-    for first in range(16_000, 32_000, 500):
+    for first in range(12_000, 29_000, 500):
         with suppress(OSError):
             claim.bind(("127.0.0.1", first))
             return claim, itertools.cycle(range(first + 1, first + 500))

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from jobs import free_port
 
 import eigengossip as eg
 from eigengossip.cli import build_app, main
@@ -36,6 +37,7 @@ def printed(line, capsys):
 
 def shell(script):
     path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    script = re.sub(r"(?<=127\.0\.0\.1:)2940\d", lambda _: str(free_port()), script)
     job = subprocess.Popen(["bash", "-ec", script], env=os.environ | path, start_new_session=True)
     try:
         assert job.wait(300) == 0

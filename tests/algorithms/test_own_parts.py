@@ -104,6 +104,9 @@ def test_a_rule_that_calls_torch_has_its_costs():
     [("group", ALL), ("sites", ALL), ("survive", ALL), ("group", "muloco,every=2")],
 )
 def test_real_nodes_make_the_simulated_run(way, algorithm, monkeypatch):
+    if algorithm != ALL:
+        pytest.importorskip("torch", "2.9")  # for Muon
+
     def problem():
         rows.CHUNK = 2048  # which cuts the first matrix
         return egt.gpt(layers=1, width=16, context=8) if algorithm != ALL else egt.mlp()

@@ -192,7 +192,7 @@ def test_a_16_bit_model_travels_in_16_bits():
 
 @pytest.mark.parametrize("which", [None, "DiLoCo", "DDP", "one site"])
 def test_the_script_runs_as_it_is_printed(plan, which, tmp_path):
-    pytest.importorskip("torch")
+    pytest.importorskip("torch", "2.9")  # for Muon
     each = plan.baselines[which] if which else plan.best
     one = replace(eg.topology("complete:1"), training={"algorithm": each.algorithm})
     eg.save_topology(one, path := str(tmp_path / "a \"b'.json"))

@@ -303,7 +303,7 @@ def test_equal_integers_beside_other_data_are_no_same_batches_and_copies_get_no_
                     wrapper.step(),
                     wrapper.zero_grad(),
                 )
-        model = torch.jit.script(nn.Linear(4, 1))
+        model = getattr(torch.jit, "script", lambda it: it)(nn.Linear(4, 1))  # Gone in new releases
         wrapper = egt.GossipOptimizer(model, optim.SGD(model.parameters(), 0.01), "ring:2")
         return [wrapper.step() for _ in range(17)] and wrapper.rounds
 

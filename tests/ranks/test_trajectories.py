@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from jobs import results
+from jobs import HAS_MUON, results
 from numpy.testing import assert_allclose
 
 import eigengossip as eg
@@ -41,7 +41,8 @@ class Sometimes(eg.Algorithm):
 
 ALGORITHMS = [
     *(name for name in PRESETS if name not in ("local-sgd", "diloco", "muloco")),
-    *("muloco,every=2", "muloco,every=2,compress=sign,fragments=2,delay=1", "ddp,optimizer=adamw"),
+    *("muloco,every=2", "muloco,every=2,compress=sign,fragments=2,delay=1") * HAS_MUON,
+    "ddp,optimizer=adamw",
     Sometimes(),
     *("local-sgd,every=3", "choco,random-k=0.3", "choco,bits=3", "choco,bits=8", Anchored()),
 ]

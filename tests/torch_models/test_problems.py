@@ -174,9 +174,11 @@ def test_a_short_run_loads_no_compiler():
     done = python("""
 import sys, eigengossip as eg, eigengossip.torch as egt
 eg.simulate("ring:3", egt.mlp(), rounds=2, step_size=0.1)
-print(sys.modules.keys() & {"numba", "sympy"})
+print(*sys.modules.keys() & {"numba", "sympy"})
 """)
-    assert done.stdout == "set()\n"
+    oldest = torch.__version__.startswith("2.6.")  # which loads SymPy by itself
+    assert set(done.stdout.split()) <= ({"sympy"} if oldest else set())
+    assert done.returncode == 0
 
 
 def test_without_pytorch_the_rest_works_and_the_error_names_the_extra():

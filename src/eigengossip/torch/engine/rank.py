@@ -124,7 +124,11 @@ def local_optimizers(model: nn.Module, recipe: Recipe) -> list[optim.Optimizer]:
 
 class _SkipBfloat16(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (torch.clone if func is torch.Tensor.bfloat16 else func)(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        converts = func is torch.Tensor.to and kwargs.get("dtype") is torch.bfloat16
+        if converts or func is torch.Tensor.bfloat16:
+            return args[0].clone()
+        return func(*args, **kwargs)
 
 
 def _without_bfloat16(muon: optim.Optimizer) -> None:

@@ -227,6 +227,9 @@ def test_replayed_rounds_are_the_rounds(linear, how, images, start, record):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["linear", "gpt"])
 def test_compiled_rounds_are_the_rounds_and_resume_exactly(model, images, start):
+    if model == "gpt" and torch.__version__.startswith("2.6."):
+        pytest.skip("this PyTorch cannot compile the gradient of attention in float64")
+
     def made(**options):
         if model == "linear":
             return start(on_device(eg.logistic(images), "cpu", **options), "line:4", batch_size=1)

@@ -8,9 +8,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from eigengossip.algorithms.round import Handle, Message, Round, Step
+from eigengossip.algorithms.round import Handle, Message, Round, Step, WrappedRound
 from eigengossip.algorithms.rows import Rows, State
-from eigengossip.algorithms.traffic import Edges
 from eigengossip.core.tensors import tree_map
 
 _PROPERTIES = Tensor.shape, Tensor.dtype, Tensor.device, Tensor.ndim, Tensor.itemsize
@@ -75,20 +74,12 @@ def deferring(step: Step, x: Rows, gradient: Lazy, state: State, now: Round) -> 
         deferred.close()
 
 
-class _Deferred(Round):
+class _Deferred(WrappedRound):
     def __init__(self, x: Rows, gradient: Lazy, now: Round) -> None:
-        vars(self).update(vars(now))
-        self._x, self._gradient, self._now = x, gradient, now
+        super().__init__(now)
+        self._x, self._gradient = x, gradient
         self._calls: list[Callable[[], object]] = []  # each of which makes the next of the values
         self._values, self._done = list[weakref.ref[Lazy]](), 0
-
-    @property
-    def exchanges(self) -> bool:
-        return self._now.exchanges
-
-    @property
-    def edges(self) -> Edges:
-        return self._now.edges
 
     def descend(self, x: Rows, direction: Rows) -> Rows:
         own = self._gradient if direction is self._gradient and direction.compute else None

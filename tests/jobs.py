@@ -14,7 +14,6 @@ from importlib.metadata import version
 from importlib.util import find_spec
 
 import cloudpickle
-from packaging.version import Version
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -31,9 +30,6 @@ CONTEXT.set_forkserver_preload(
 
 #: FSDP2 cannot run on a CPU in the oldest PyTorch, where such sites use DDP instead.
 FSDP = "ddp" if find_spec("torch") and version("torch").startswith("2.6.") else "fsdp"
-
-#: Whether PyTorch is installed, and has Muon.
-HAS_MUON = bool(find_spec("torch")) and Version(version("torch")) >= Version("2.9")
 
 
 @cache

@@ -146,7 +146,7 @@ def test_a_parcel_that_is_held_leaves_when_its_receiver_is_ready(start):
 def test_silent_streams_for_payloads_end_their_link_though_heartbeats_pass(start):
     tap, a, b = tapped(start, timeout=1)
     post(b, 0, bytes(10**5)), fetched(a, 1)
-    tap.silent.update(range(3, tap.count + 1))  # After the knock and the stream for messages
+    tap.silent.update(range(3, tap.count + 1))  # After find_site and the stream for messages
     post(b, 0, bytes(10**5))
     with pytest.raises(PeerError, match="lost its connection to site 1"):
         fetched(a, 1)

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from jobs import HAS_MUON, results
+from jobs import results
 from numpy.testing import assert_allclose
 
 import eigengossip as eg
@@ -19,6 +19,7 @@ from eigengossip.simulation.recipe import Recipe
 torch = pytest.importorskip("torch")
 egt = pytest.importorskip("eigengossip.torch")
 
+HAS_MUON = hasattr(torch.optim, "Muon")
 ROUNDS, SEED, DECAY, SIZES = 7, 3, 0.02, (2, 3, 5)
 PROBLEM = eg.quadratic(21, heterogeneity=2)
 

@@ -1,6 +1,7 @@
 """The protocol on a fake network and clock. ``python tests/fake_jobs.py SEED`` replays a case."""
 
 from collections import Counter
+from itertools import count
 
 import pytest
 from fake_jobs import FAULTS, TIMEOUT, Case
@@ -149,3 +150,22 @@ def test_a_site_in_a_collective_call_pairs_before_its_first_step_and_awaits_a_la
     link.reset(link.pairing.incarnations)
     protocol.membership.review()
     assert (link.pairing.relation, bool(link.pairing.request)) == (Relation.UNDECIDED, True)
+
+
+@pytest.mark.parametrize(
+    ("graph", "victims"), [("ring", {1, 4}), ("line", {2}), ("star", {0}), ("line", set())]
+)
+def test_a_collective_call_that_begins_at_a_loss_has_all_survivors(graph, victims):
+    for seed in range(10):
+        case = Case(seed, 6, faults=0, graph=graph, seconds=12, listening=range(6))
+        network = case.network
+        for tick in count(1000):
+            network.run(tick / 100)
+            if any(it.protocol.state.own.purpose for it in case.sites):
+                break
+        for site in victims:
+            network.kill(network.processes[site])
+        if not victims:
+            network.reset(next(iter(network.ways.values())))
+        survivors = set(range(6)) - victims
+        assert all(it.result.keys() >= survivors for it in case.run().sites if it.site in survivors)

@@ -2,7 +2,8 @@
 
 Each site says in its record that it waits for a collective call. When all do, the lowest names the
 tree along which they will talk. A site that is about to step, and is yet to be paired, is awaited
-too. A site that finds the call under way without it, or over, makes it alone.
+too. So is one that was present a moment ago, as it may only be behind a gap that is about to be
+bridged. A site that finds the call under way without it, or over, makes it alone.
 """
 
 from collections import deque
@@ -149,11 +150,14 @@ class Collectives:
         )
         absent = [it.site for it in others if it.collective < number or not it.waits]
         absent += [it.site for it in rejoining if not it.stalled]
+        absent += () if alone else self._membership.just_lost()
         tree = None
         if begun := [it for it in others if it.collective >= number and not it.waits]:
             trees = (it.tree for it in begun if it.collective == number and it.tree)
             tree = next((it for it in trees if any(own.site in edge for edge in it)), ())
             number = number if tree else max(it.collective for it in begun)
+            if not tree:
+                state.log(f"is too late for {purpose}, and has only its own model", warns=True)
         elif absent:
             wait.check(absent)
         elif all(it.site > own.site for it in others):

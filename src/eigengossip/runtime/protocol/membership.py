@@ -247,6 +247,13 @@ class Membership:
             self.taken_at = None if state.own.running else link.heartbeat.turns
         return message, payload
 
+    def just_lost(self) -> set[int]:
+        """Return the sites that were present a moment ago and have not left, so may yet be back."""
+        now, view = self._state.now, self._state.directory.view
+        gone = {it for it, when in self._departed.items() if when <= now < when + GRACE}
+        lost = {it.site for it in view.records.values() if it.incarnation in gone and not it.left}
+        return lost - view.present
+
     def _recent(self) -> set[int]:
         """Return the incarnations that are present, or were a moment ago."""
         now = self._state.now

@@ -224,7 +224,7 @@ import os, sys, time, psutil, torch.distributed as dist
 dist.init_process_group("gloo")
 both = psutil.Process(), psutil.Process().parent()
 hosts = {it.laddr.ip for own in both for it in own.net_connections("tcp") if it.status == "LISTEN"}
-print(dist.get_rank(), sys.argv[1], *hosts, flush=True)
+os.write(1, f"{dist.get_rank()} {sys.argv[1]} {' '.join(hosts)}\\n".encode())  # in one piece
 dist.barrier()
 os._exit(3) if dist.get_rank() else time.sleep(600)
 """
@@ -234,7 +234,7 @@ def test_launch_listens_on_loopback_alone_and_stops_all_ranks_when_one_fails(tmp
     (script := tmp_path / "rank.py").write_text(RANK)
     command = [sys.executable, "-m", "eigengossip", "launch", "--ranks", "2", script, "--own"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert sorted(done.stdout.split()) == sorted(["0", "1", *["--own", "127.0.0.1"] * 2])
+    assert sorted(done.stdout.splitlines()) == ["0 --own 127.0.0.1", "1 --own 127.0.0.1"]
     assert done.returncode == 3
 
 

@@ -128,6 +128,26 @@ def test_like_shards_gossip_in_a_group_and_a_model_may_be_sharded_after_wrapping
         np.testing.assert_allclose(found, -0.5, atol=1e-6)
 
 
+def test_a_sparse_all_reduce_is_refused_unless_it_survives_and_then_it_converges():
+    def work(rank):
+        torch.manual_seed(0)
+        noise, curvatures = torch.randn(1024).exp(), torch.rand(1024) ** 2
+        (x,) = model = nn.ParameterList([torch.zeros(1024)])
+        arguments = model, SGD(model.parameters(), 1.0), "complete:3"
+        algorithm = "all-reduce,outer=mixed,compress=top-k:0.01"
+        with pytest.raises(ValueError, match="is unstable"):
+            egt.GossipOptimizer(*arguments, algorithm=algorithm)
+        optimizer = egt.GossipOptimizer(*arguments, algorithm=algorithm, survive=True)
+        torch.manual_seed(rank + 1)
+        for _ in range(400):
+            x.grad = curvatures * x.detach() + noise * torch.randn(1024)
+            optimizer.step()
+        optimizer.close()
+        return ((curvatures * x**2).mean() / (noise**2).mean()).item()
+
+    assert max(results(work, 3)) < 10
+
+
 def test_an_unstable_pair_is_refused():
     def work(rank):
         model = nn.Linear(1, 1)

@@ -237,3 +237,11 @@ def test_a_sweep_warns_before_an_unstable_pair_starts_and_stores_each_gain(tmp_p
     labels = [text.get_text() for text in eg.plot_curves(sweep).legends[0].get_texts()]
     assert ["gain = " in label for label in labels] == [False, True, False, True]
     assert eg.tabulate(sweep, "algorithm_noise_gain").markdown().count("7.438") == 1
+
+
+def test_a_sweep_warns_of_a_sparse_all_reduce_only_where_a_job_would_refuse_it(recwarn):
+    options = {"algorithm": "all-reduce,outer=mixed,compress=top-k:0.01", "step_size": 0.01}
+    eg.simulate("ring:3", rounds=2, faults="uptime=1000", **options)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="is unstable"):
+        eg.simulate("ring:3", rounds=2, **options)

@@ -178,7 +178,8 @@ class LossSearch:
             local_search(_FIRST_OUTER, partial(steps, rule))
         # A job refuses an outer step that is unstable, which the loss hardly shows at its edge.
         for fewest, outer in sorted(found, key=lambda it: it[0]):
-            if not is_unstable(search.algorithm(graph, every, **keys, **outer), graph.gossip):
+            method = search.algorithm(graph, every, **keys, **outer)
+            if not is_unstable(method, graph.gossip, elastic=search.machines.elastic):
                 return fewest, outer
         return math.inf, {}
 

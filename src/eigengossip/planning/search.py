@@ -145,7 +145,7 @@ class Search:
             for given in named:
                 parts = Composed.of(given)
                 for every in [1] if parts.outer or parts.timing != Timing() else self.local_steps:
-                    if _accepts(given, replace(gossip, local_steps=every)):
+                    if self._accepts(given, replace(gossip, local_steps=every)):
                         words = [gossip.name, *[given.name] * (given.name != "dsgd")]
                         yield self._option(words + _every(every), graph, given, every)
 
@@ -216,8 +216,7 @@ class Search:
         machines, gossip = self.machines, graph.gossip
         if machines.by_clock and gossip.name == ALL_REDUCE:  # That would be a complete graph.
             return False
-        elastic = machines.by_clock or machines.survive
-        return not machines.unreachable(gossip) and (gossip.symmetric or not elastic)
+        return not machines.unreachable(gossip) and (gossip.symmetric or not machines.elastic)
 
     def algorithm(self, graph: Graph, every: int, **keys: Any) -> Composed:
         """Return the one that exchanges on a graph."""
@@ -270,6 +269,13 @@ class Search:
             self._costs[key] = cost_of(self.machines, gossip, parts)
         return self._costs[key]
 
+    def _accepts(self, method: Algorithm, gossip: Gossip) -> bool:
+        try:
+            gossip = method.gossip(gossip)
+        except ValueError:
+            return False
+        return not is_unstable(resolved(method, gossip), gossip, elastic=self.machines.elastic)
+
     def _obstacle(self, gossip: Gossip, method: Algorithm, cost: Cost) -> str | None:
         if self.machines.unreachable(gossip):
             return NO_ROUTE
@@ -287,11 +293,3 @@ def timing_keys(fragments: int, delay: int) -> Keys:
 
 def _every(steps: int) -> list[str]:
     return [f"every {steps}"] * (steps > 1)
-
-
-def _accepts(method: Algorithm, gossip: Gossip) -> bool:
-    try:
-        gossip = method.gossip(gossip)
-    except ValueError:
-        return False
-    return not is_unstable(resolved(method, gossip), gossip)

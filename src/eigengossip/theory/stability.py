@@ -76,15 +76,17 @@ def max_outer_lr(parts: Composed, gossip: Gossip) -> float | None:
     return float(f"{low:.6g}")
 
 
-def is_unstable(algorithm: Algorithm, gossip: Gossip, gain: float | None = None) -> bool:
+def is_unstable(
+    algorithm: Algorithm, gossip: Gossip, gain: float | None = None, *, elastic: bool = False
+) -> bool:
     """Return whether an algorithm diverges where plain gossip would not. Jobs refuse those.
 
     Unless the ``gain`` is given, this is kept quick, and misses most of what a codec causes on
-    gossip.
+    gossip. Nodes that may come and go are ``elastic``, and code an all-reduce link by link.
     """
     parts = as_analysed(Composed.of(algorithm))
-    if parts.reduces:  # All nodes then hold the same bits, so only their mean can diverge.
-        return _feedback_diverges(parts, gossip.n)
+    if parts.reduces:  # Only the nodes' mean can diverge, and a codec by link leaves that alone.
+        return not elastic and _feedback_diverges(parts, gossip.n)
     if parts.is_dsgd or not gossip.connected:
         return False
     if gain is None:
@@ -92,9 +94,11 @@ def is_unstable(algorithm: Algorithm, gossip: Gossip, gain: float | None = None)
     return gain == math.inf and _quick_gain(Composed(DSGD()), gossip) != math.inf
 
 
-def instability(algorithm: Algorithm, gossip: Gossip, gain: float | None = None) -> str | None:
+def instability(
+    algorithm: Algorithm, gossip: Gossip, gain: float | None = None, *, elastic: bool = False
+) -> str | None:
     """Say so if an algorithm `is_unstable`, and what to do instead."""
-    if not is_unstable(algorithm, gossip, gain):
+    if not is_unstable(algorithm, gossip, gain, elastic=elastic):
         return None
     parts = Composed.of(algorithm)
     if parts.reduces:

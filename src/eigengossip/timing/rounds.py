@@ -70,6 +70,11 @@ class Machines:
         return self.parameters >= GPU_PARAMETERS
 
     @property
+    def elastic(self) -> bool:
+        """Whether sites may come, go or lag."""
+        return self.survive or self.by_clock
+
+    @property
     def speedup_of_fastest(self) -> float:
         """The steps that the fastest site takes for each step at the modelled pace."""
         speeds = [site.speed for site in self.links.sites]

@@ -71,11 +71,11 @@ def start_node(
         admission.require_apart(model, trained.values(), nodes)
         require_fitting(parts := Composed.of(method), optimizer)
         parts.timing.require_width(sum(p.numel() for p in view.distinct.values()))
-        if is_elastic(method, survive):
+        if elastic := is_elastic(method, survive):
             parts.require_elastic(given)
         if survive and backend == "nccl":
             raise ValueError("NCCL cannot outlive a rank; to survive, start the group with gloo.")
-        if unstable := instability(chosen := resolved(method, given), given):
+        if unstable := instability(chosen := resolved(method, given), given, elastic=elastic):
             raise ValueError(unstable)
         admission.describe_job(facts, given, chosen, seed, survive)
         admission.describe_model(facts, model, trained)

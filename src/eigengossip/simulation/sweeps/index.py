@@ -114,7 +114,8 @@ class RunIndex:
             if (pair := (algorithm.name, gossip.name)) not in gains:
                 runs = len(step_sizes) * len(self.grid.settings["seeds"])
                 gain = gains[pair] = _algorithm_gain(job.recipe, self._analyses[gossip.name], runs)
-                if warning := instability(algorithm, gossip, gain and gain.value):
+                elastic = bool(job.recipe.faults)
+                if warning := instability(algorithm, gossip, gain and gain.value, elastic=elastic):
                     warnings.warn(warning, stacklevel=4)
             if gain := gains[pair]:
                 labels["algorithm_noise_gain"], labels["algorithm_noise_gain_error"] = gain

@@ -66,6 +66,14 @@ def meet(folder, name, site, count):
     return lambda: len(list(folder.glob(f"{name}-*"))) == count
 
 
+def set_clock(clock):
+    """Let a job by the clock count its periods and its speed by a clock of the test's."""
+    from eigengossip.runtime.sites import exchange
+    from eigengossip.runtime.stepping import rounds
+
+    exchange.monotonic = rounds.monotonic = clock
+
+
 def simulated(gossip, algorithm, rounds=ROUNDS, faults=None):
     algorithm = eg.algorithm(algorithm)
     recipe = Recipe(algorithm.gossip(eg.topology(gossip)), 0.1, rounds, algorithm, faults=faults)

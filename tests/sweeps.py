@@ -22,11 +22,16 @@ def assert_same_numbers(left, right):
     assert_equal(numbers(left), numbers(right))
 
 
+def idle():
+    """Let other processes run, in a loop that waits for an event. No test depends on how long."""
+    time.sleep(0.005)
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 300
     while not (found := condition()):
-        assert time.monotonic() < deadline, "the sweep made no progress"
-        time.sleep(0.005)
+        assert time.monotonic() < deadline, "what was awaited has not happened"
+        idle()
     return found
 
 

@@ -8,7 +8,7 @@ from fake_jobs import FAULTS, TIMEOUT, Case
 
 from eigengossip.runtime.protocol.exchanges import Exchanges
 from eigengossip.runtime.protocol.link import Link, Relation
-from eigengossip.runtime.protocol.state import State
+from eigengossip.runtime.protocol.state import STALL_TIMEOUTS, State
 from eigengossip.runtime.protocol.version import ModelVersion
 
 
@@ -91,6 +91,15 @@ def test_a_silent_site_is_not_waited_for_and_the_mean_is_kept_exactly(seed):
     assert logged(case, "has site 3 back")
     if not (case.by_clock or case.delayed):  # Otherwise the last exchange may be under way.
         assert sum(it.model.x for it in case.sites) == pytest.approx(case.gradients, abs=1e-9)
+
+
+@pytest.mark.parametrize(("timeouts", "stays"), [(5, True), (STALL_TIMEOUTS + 5, False)])
+def test_a_site_that_is_alive_is_waited_for_up_to_a_limit(timeouts, stays):
+    case = Case(0, 2, faults=0, graph="line", seconds=100, listening=range(2))
+    case.by_clock, case.speeds[1] = False, timeouts * TIMEOUT / case.step
+    case.network.run(90)
+    said = [text for _, text in logged(case, "Site 0 goes on without")]
+    assert not said if stays else "which has not stepped for 40 s" in said[0]
 
 
 def test_a_slow_link_is_not_declared_dead():

@@ -2,17 +2,17 @@
 
 import os
 import signal
-import time
 import warnings
 from contextlib import suppress
+from itertools import count, islice
 
 import numpy as np
 import psutil
 import pytest
 from jobs import FSDP, in_chunks_of, on_sites, outcomes, results
 from numpy.testing import assert_allclose
-from site_jobs import SHAPES, flat, simulated, task
-from sweeps import wait_until
+from site_jobs import SHAPES, flat, set_clock, simulated, task
+from sweeps import idle, wait_until
 
 import eigengossip as eg
 from eigengossip.algorithms import rows
@@ -228,8 +228,8 @@ def test_a_rank_that_lacks_the_files_of_the_others_is_told_so(tmp_path):
         resumed(PLAIN, tmp_path, 4, STREAMED)
 
 
-def drift(optimizer, gradient, seconds=0.005):
-    time.sleep(seconds)
+def drift(optimizer, gradient):
+    idle()
     step(optimizer, gradient)
     return flat(optimizer.model)
 
@@ -280,7 +280,7 @@ def test_a_surviving_all_reduce_sends_slices_keeps_the_mean_and_outlives_an_owne
         optimizer = built(kinds[site], "ring:4", f"all-reduce,compress={codec}", **place)
         step(optimizer, np.zeros(300))
         first = optimizer.bytes_sent
-        ends = [[drift(optimizer, start[site] * (t == 0), 0) for t in range(40)][-1]]
+        ends = [[drift(optimizer, start[site] * (t == 0)) for t in range(40)][-1]]
         (tmp_path / f"{site}-{os.getpid()}").touch()
         wait_until(lambda: len(list(tmp_path.iterdir())) == 5)
         if site == 3:
@@ -288,10 +288,10 @@ def test_a_surviving_all_reduce_sends_slices_keeps_the_mean_and_outlives_an_owne
         owner = int(next(tmp_path.glob("3-*")).name[2:])
         with suppress(psutil.NoSuchProcess):
             wait_until(lambda: psutil.Process(owner).status() == psutil.STATUS_STOPPED)
-        drift(optimizer, start[site], 0)
+        drift(optimizer, start[site])
         if end == signal.SIGSTOP and site == 1:
             os.kill(owner, signal.SIGKILL)
-        ends.append([drift(optimizer, np.zeros(300), 0) for _ in range(39)][-1])
+        ends.append([drift(optimizer, np.zeros(300)) for _ in range(39)][-1])
         with optimizer.averaged():
             optimizer.close()
         return first, *ends
@@ -304,18 +304,26 @@ def test_a_surviving_all_reduce_sends_slices_keeps_the_mean_and_outlives_an_owne
         assert sum(sent) == 3 * 2 * (4 - 1) / 4 * 300 * 8
 
 
-def test_by_the_clock_every_chunk_mixes_although_one_site_is_slow():
+def test_by_the_clock_every_chunk_mixes_although_one_site_is_slow(tmp_path):
+    """Site 2 takes one step for twenty of its neighbour's, which are eight turns."""
     kinds, start = ("rows", "plain", "plain"), np.random.default_rng(0).normal(size=(3, 300))
+    np.zeros(1, int).tofile(tmp_path / "steps")
 
     def work(site, _, sites):
         place = {"site": site, "sites": sites, "survive": True, "by_speed": True}
         optimizer = built(
             kinds[site], "line:3", "dsgd,every=50ms,fragments=2,compress=int8", **place
         )
+        steps, ticks = np.memmap(tmp_path / "steps", int), count(1)
+        set_clock(lambda: 1 + 0.01 * int(steps[0]))
         step(optimizer, start[site])
         while (error := optimizer.consensus_error()) > 1e-8 and optimizer.rounds < 10**4:
-            for _ in range(6 if site == 2 else 100):
-                drift(optimizer, np.zeros(300), 0.2 if site == 2 else 0.01)
+            for t in islice(ticks, 100):
+                if site == 1:
+                    steps[0] = t
+                if site < 2 or t % 20 == 10:
+                    wait_until(lambda t=t: steps[0] >= t)
+                    drift(optimizer, np.zeros(300))
         optimizer.close()
         return error, flat(optimizer.model)
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 import warnings
 from functools import partial
 from unittest.mock import MagicMock
@@ -12,8 +11,8 @@ import numpy as np
 import pytest
 from jobs import FSDP, free_port, in_chunks_of, on_sites, outcomes
 from numpy.testing import assert_allclose
-from site_jobs import ROUNDS, advance, built, flat, meet, simulated
-from sweeps import wait_until
+from site_jobs import ROUNDS, advance, built, flat, meet, set_clock, simulated
+from sweeps import idle, wait_until
 
 from eigengossip.simulation.faults.settings import Faults
 
@@ -34,10 +33,10 @@ def surviving(site, sites, kind="plain", gossip="line:3", algorithm=OUTER, **opt
     return built(kind, gossip, algorithm, site=site, sites=sites, survive=True, **options)
 
 
-def drift(model, optimizer, gradient=1.0, seconds=0.01):
+def drift(model, optimizer, gradient=1.0):
     """Take a step along a constant gradient, and return the first parameter."""
     model(torch.full((300,), gradient, dtype=torch.float64)).backward()
-    time.sleep(seconds)
+    idle()
     optimizer.step()
     optimizer.zero_grad()
     return flat(model)[0]
@@ -126,18 +125,23 @@ def test_a_lone_site_gives_way_to_a_majority_with_less_work_and_saves_its_model_
         chaos.silence_links(lambda other: 0 in (site, other) and (tmp_path / "cut").exists())
         model, optimizer = surviving(site, sites, algorithm="dsgd", timeout=2)
         egt.load_checkpoint(tmp_path / str(site), optimizer)
+
+        def apart(protocol):
+            present = protocol.state.directory.view.present
+            return len(present) < 3 and not protocol.membership.just_lost()
+
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always", egt.PeerWarning)
             while not (tmp_path / "done").exists():
                 work = optimizer.peers.version.work
                 gradient = 1.0 if site else -1.0 * bool(optimizer.lost)
-                x = drift(model, optimizer, gradient, 0.05 * bool(site))
+                x = drift(model, optimizer, gradient)
                 if site == 1 and optimizer.rounds == 5:
                     (tmp_path / "cut").touch()
-                if not site and x > 20 and not (tmp_path / "far").exists():
-                    optimizer.peers.ask(lambda it: it.membership.set_version(work=10**6))
-                    (tmp_path / "far").touch()
-                if site == 1 and optimizer.rounds >= 90 and (tmp_path / "far").exists():
+                far = (x < -9 if site else x > 20) and optimizer.peers.ask(apart)
+                if far and not site:
+                    optimizer.peers.ask(lambda it: it.membership.set_version(work=10**9))
+                if far and meet(tmp_path, "far", site, 3)():
                     (tmp_path / "cut").unlink(missing_ok=True)
                 if not site and "takes" in "".join(str(it.message) for it in said):
                     assert work > 2 * optimizer.peers.version.work
@@ -163,11 +167,12 @@ def test_by_speed_data_count_in_proportion_to_their_steps(tmp_path):
         options = {"site": site, "sites": sites, "by_speed": True}
         model, optimizer = built("plain", "ring:3", "dsgd,every=50ms", **options)
         optimizer.param_groups[0]["lr"], x, steps, sums = 0.004, 0.0, 0, np.zeros(2)
+        set_clock(lambda: 0.051 * period)
         for period in range(50):
             wait_until(meet(tmp_path, period, site, 3))
             for _ in range(1 if site == 2 else 12):
                 sums += 1, x - site
-                x, steps = drift(model, optimizer, x - site, 0.004), steps + 1
+                x, steps = drift(model, optimizer, x - site), steps + 1
         with optimizer.averaged():
             mean = flat(model)[0]
         optimizer.close()
@@ -251,16 +256,17 @@ def test_by_the_clock_a_slow_site_exchanges_every_fragment_and_no_count_goes_bac
         algorithm = "dsgd,every=0.1s,fragments=2"
         model, optimizer = surviving(site, sites, gossip="line:2", algorithm=algorithm)
         state, counts = optimizer.peers.network.protocol.state, [0]
+        set_clock(lambda: 0.003 * len(counts))
         drift(model, optimizer, 0.0)
         while not (tmp_path / "done").exists():
             due, other = state.heartbeat.turns + 2, state.neighbours.get(1)
             while other and other.heartbeat.turns < due and other.paired and other.heartbeat.finite:
-                time.sleep(0.002)  # So site 0 skips one turn each time.
+                idle()  # So site 0 skips one turn each time.
             if site and len(counts) == 100:
                 next(model.parameters()).data.fill_(float("nan"))
             for parameter in model.parameters() if site and len(counts) == 150 else ():
                 parameter.data.fill_(1)
-            drift(model, optimizer, 0.0, 0.002 * site)
+            drift(model, optimizer, 0.0)
             counts.append(optimizer.rounds)
             if np.abs(flat(model) - 0.5).max() < 0.05:
                 (tmp_path / f"mixed-{site}").touch()

@@ -51,7 +51,7 @@ def test_survivors_outlive_a_kill_at_a_random_moment(trial):
         if rank == victim:
             threading.Timer(delay, stop, [signal.SIGKILL]).start()
             stepped(optimizer, 8)
-            time.sleep(60)
+            signal.pause()
         said += stepped(optimizer, 15)
         x.grad.zero_()
         x.data.add_(rank)
@@ -120,21 +120,6 @@ def test_survivors_outlive_a_frozen_rank_and_keep_each_other():
     assert "without rank 0, which was silent for 1.2 s" in said[0]
     assert "".join(said).count("without") == 2
     assert np.ptp(values) < 1e-4
-
-
-@pytest.mark.parametrize(("pause", "stays"), [(3, True), (100, False)])
-def test_a_rank_that_is_alive_is_waited_for_up_to_a_limit(pause, stays):
-    def work(rank):
-        from eigengossip.runtime.protocol import state
-
-        optimizer = start("ring:2", survive=True, timeout=2)
-        stepped(optimizer, 2)
-        state.STALL_TIMEOUTS = 100 if stays else 1
-        time.sleep(pause * rank)
-        return stepped(optimizer, 2)
-
-    said = results(work, 2, frozen=[1])[0]
-    assert said == "" if stays else "without rank 1, which has not stepped for 2 s" in said
 
 
 def test_a_rank_that_wakes_after_the_end_writes_nothing(tmp_path):

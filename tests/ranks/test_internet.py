@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,7 +16,7 @@ import pytest
 from jobs import FSDP, free_port, on_sites
 from numpy.testing import assert_allclose
 from site_jobs import ROUNDS, advance, built, flat, simulated
-from sweeps import wait_until
+from sweeps import idle, wait_until
 
 torch = pytest.importorskip("torch")
 egt = pytest.importorskip("eigengossip.torch")
@@ -61,7 +60,7 @@ def test_two_that_only_dial_out_go_on_through_another_relay_and_one_returns_else
         _, optimizer = built("plain", "ring:4", site=site, sites=sites, survive=True)
         state, relays, first = optimizer.peers.network.protocol.state, [], optimizer.rounds
         while not (tmp_path / "done").exists():
-            time.sleep(0.01)
+            idle()
             optimizer.step()
             link = state.neighbours.get(3)
             if site == 2 and link and link.paired and link.relay not in relays:
@@ -115,7 +114,7 @@ def trained(site, sites, rounds, folder=None, lr=0.1, **options):
             egt.load_checkpoint(folder, optimizer)
         while rounds(optimizer):
             model[0].grad = torch.ones(1)
-            time.sleep(0.01)
+            idle()
             optimizer.step()
         if folder:
             egt.save_checkpoint(folder, optimizer)
@@ -188,7 +187,7 @@ def test_sites_by_the_clock_outlast_a_relay_that_leaves_and_may_meet_in_differen
         state, relays = optimizer.peers.network.protocol.state, set()
         model.running_mean.fill_(site)
         while not (tmp_path / "rerouted").exists():
-            time.sleep(0.005), optimizer.step()
+            idle(), optimizer.step()
             if site == 2 and (link := state.paired.get(3)):
                 relays.add(link.relay)
                 (tmp_path / ("rerouted" if len(relays) > 1 else str(link.relay))).touch()
@@ -220,13 +219,13 @@ def test_a_dataloaders_workers_do_no_harm():
 
 
 RANK = """
-import os, sys, time, psutil, torch.distributed as dist
+import os, signal, sys, psutil, torch.distributed as dist
 dist.init_process_group("gloo")
 both = psutil.Process(), psutil.Process().parent()
 hosts = {it.laddr.ip for own in both for it in own.net_connections("tcp") if it.status == "LISTEN"}
 os.write(1, f"{dist.get_rank()} {sys.argv[1]} {' '.join(hosts)}\\n".encode())  # in one piece
 dist.barrier()
-os._exit(3) if dist.get_rank() else time.sleep(600)
+os._exit(3) if dist.get_rank() else signal.pause()
 """
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from collections import Counter
 from itertools import islice
 
@@ -14,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jobs import on_sites, outcomes
 from site_jobs import egt, meet, torch
-from sweeps import wait_until
+from sweeps import idle, wait_until
 
 import eigengossip as eg
 from eigengossip.gossip.repair import weighted_pairs
@@ -34,10 +33,10 @@ def walker(gossip, site, sites, algorithm="dsgd", **options):
     return model, egt.GossipOptimizer(model, local, gossip, algorithm=algorithm, **options)
 
 
-def step_until(optimizer, done, pause=0.01):
+def step_until(optimizer, done):
     while not done():
         optimizer.step()
-        time.sleep(pause)
+        idle()
 
 
 @pytest.mark.parametrize(
@@ -70,7 +69,7 @@ def test_an_unlisted_site_joins_and_checkpoints_remember_it(algorithm, ranks, tm
         step_until(optimizer, lambda: end.exists() and optimizer.rounds >= int(end.read_text()))
         while "ms" in algorithm and optimizer.consensus_error() > 0.01:  # A site may have lagged.
             for _ in range(20):
-                optimizer.step(), time.sleep(0.01)
+                optimizer.step(), idle()
         egt.save_checkpoint(tmp_path / str(site), optimizer)
         found = [joined, optimizer.gossip.matrix().toarray(), model.weight.mean().item()]
         with optimizer.averaged():
@@ -137,12 +136,17 @@ def test_status_tells_of_each_site_and_of_the_gossip_that_is_left(tmp_path):
             printed = command("status", sites[1]), command("status", sites[1], "--json")
             (tmp_path / "end").touch()
             return whole, rest, printed
+        from eigengossip.runtime import monitor
+
+        # A step takes 0.1 s, most of which all but site 1 wait for.
+        mark, waits = monitor._Mark, 0.09 * (site != 1)
+        monitor._Mark = lambda _, steps, __: mark(0.1 * steps, steps, waits * steps)
         _, optimizer = walker("ring:5", site, sites[:5], "dsgd,every=2")
         optimizer.log(loss=torch.tensor(2.0 + site), **{"\x1b[31m[red]loss": 1})
         egt.save_checkpoint(tmp_path / "out", optimizer)
         (tmp_path / "running").touch()
         done = (tmp_path / ("go" if site > 2 else "end")).exists
-        step_until(optimizer, done, 0.08 if site == 1 else 0.005)
+        step_until(optimizer, done)
         if site == 3:
             os._exit(1)
         return optimizer.close()
@@ -152,7 +156,7 @@ def test_status_tells_of_each_site_and_of_the_gossip_that_is_left(tmp_path):
     assert whole.noise_gain == pytest.approx(eg.analyze("ring:5").noise_gain)
     assert [it.metrics["loss"] for it in whole.sites] == [2, 3, 4, 5, 6]
     assert {(it.learning_rate, it.checkpoint_rounds) for it in whole.sites} == {(0.1, 0)}
-    assert all(0 < it.steps_per_second < 1 / 0.06 for it in whole.sites)
+    assert [it.steps_per_second for it in whole.sites] == pytest.approx([10] * 5)
     assert [it.sites for it in whole.links] == [(0, 1), (0, 4), (1, 2), (2, 3), (3, 4)]
     assert max(it.drift for it in whole.links) < 1e-12
     line = np.linalg.eigvalsh(np.array([[2, 1, 0], [1, 1, 1], [0, 1, 2]]) / 3)[:-1]
@@ -252,7 +256,7 @@ def test_little_is_repeated_or_lost_as_sites_go_return_and_join(streamed, tmp_pa
             _, optimizer = walker(f"ring:{n}", site, sites[:n], "dsgd,every=5")
             for batch in egt.GossipSampler(data, optimizer, 4, shuffle=False):
                 seen.append((optimizer.rounds, batch))
-                optimizer.step(), time.sleep(0.01)
+                optimizer.step(), idle()
                 (tmp_path / str(optimizer.rounds)).touch()
                 if len(seen) == 1 and site == 3:
                     (tmp_path / "next").write_text(str(optimizer.rounds + 240))

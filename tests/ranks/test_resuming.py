@@ -3,14 +3,14 @@
 import errno
 import math
 import signal
-import time
 import warnings
 from functools import partial
 
 import numpy as np
 import pytest
 from jobs import on_sites, results
-from sweeps import wait_until
+from site_jobs import set_clock
+from sweeps import idle, wait_until
 
 import eigengossip as eg
 
@@ -239,13 +239,18 @@ def test_a_job_passes_through_timings_and_codecs_without_a_jolt(survive, tmp_pat
 
 def test_a_job_that_survives_again_goes_on_from_what_it_has_trained_meanwhile(tmp_path):
     def work(site, _, sites):
+        def acknowledged(protocol):
+            return protocol.membership.version.term > 1 or len(protocol.state.heartbeat.acks) == 2
+
         firsts = []
-        for survive, pause in (True, 0.1), (False, 0), (True, 0):
+        for survive in True, False, True:
             optimizer = built("ring:2", site=site, sites=sites, survive=survive)
             firsts.append(egt.load_checkpoint(tmp_path, optimizer))
             for _ in range(25):
-                stepped(optimizer, 1, site), time.sleep(pause)
-            assert not pause or optimizer.peers.version.term > 1
+                stepped(optimizer, 1, site)
+                if firsts == [0]:
+                    wait_until(partial(optimizer.peers.ask, acknowledged))
+            assert firsts != [0] or optimizer.peers.version.term > 1
             egt.save_checkpoint(tmp_path, optimizer), optimizer.close()
         return firsts
 
@@ -319,7 +324,8 @@ def test_a_site_that_joins_steps_at_the_job_s_rate(name, tmp_path):
             stepped(optimizer, 1, site), advance()
             if len(used) == (20 if site else 300):
                 (tmp_path / ("joined" if site else "far")).touch()
-            time.sleep(0.02 * (site == 0 and len(used) > 300))
+            if not site and len(used) > 300:
+                idle()
         optimizer.close()
         return used
 
@@ -348,6 +354,7 @@ def test_by_the_clock_data_count_equally_and_all_end_together(unlike, by_speed, 
         }
         (x,), path = (optimizer := built("ring:2", 0.01, 200, **options)).model, {}
         quick_steps = np.memmap(tmp_path / "steps", int)
+        set_clock(lambda: 1 + 0.002 * int(quick_steps[0]))
         torch.manual_seed(site)
         while optimizer.rounds < 2000:
             x.grad = x.detach() - unlike * site + 0.2 * torch.randn(200)
@@ -357,7 +364,6 @@ def test_by_the_clock_data_count_equally_and_all_end_together(unlike, by_speed, 
                 wait_until(lambda due=due: quick_steps[0] >= due)
             else:
                 quick_steps[0] = optimizer.rounds
-                time.sleep(0.001)  # so that the job lasts for many periods
             own = optimizer.peers.ask(lambda it: it.state.own.heterogeneity)
             path[optimizer.rounds] = x.mean().item(), own
         optimizer.consensus_error(), optimizer.close()

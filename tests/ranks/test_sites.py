@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 import warnings
 from contextlib import redirect_stderr
 
@@ -275,14 +274,15 @@ def test_a_delay_never_waits_and_close_finishes_without_the_neighbour(tmp_path):
 
 def test_large_messages_take_several_streams_and_long_waits_bring_one_warning():
     def work(site, rank, sites):
+        from eigengossip.runtime import monitor
 
+        monitor._LEAST_SECONDS = monitor._MOST_WAITING = 0
         striping.stream_count = lambda *link: 5
         optimizer = wrapped(700_001, site=site, sites=sites)
         values = torch.arange(1_400_002.0).view(2, -1)
         optimizer.model.weight.data.copy_(values * site)
         with warnings.catch_warnings(record=True, action="always") as said:
             for _ in range(6):
-                time.sleep(0.6 * site)
                 optimizer.step()
         assert torch.equal(optimizer.model.weight, values / 2)
         return [str(each.message) for each in said]

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -121,14 +120,25 @@ def cosine(step):
 @pytest.mark.parametrize("train", [under_trainer, under_lightning])
 def test_a_site_that_returns_and_one_that_joins_go_by_the_jobs_step(train, tmp_path):
     def work(site, rank, sites):
+        def may_step():
+            """Sites join at exchanges, so the job goes on only as far as a late one needs it to."""
+            with networks[-1].using() as protocol:
+                links = protocol.state.neighbours.values()
+                needed = any(it.requested or it.pairing.offers for it in links)
+            return needed or len(list(tmp_path.glob("back-*"))) == 3
+
         def after_step(step):
             (tmp_path / f"at-{step}").touch()
             (tmp_path / f"back-{site}").touch() if step > 90 else None
-            if step >= 100 and len(list(tmp_path.glob("back-*"))) < 3:
-                time.sleep(0.02 * (step - 99))  # Sites join at exchanges, so it can only slow down.
+            if step >= 100:
+                wait_until(may_step)
             if site == 1 and step == 50:
                 os.kill(os.getpid(), signal.SIGTERM)
 
+        from eigengossip.runtime.network.thread import NetworkThread
+
+        networks, start = [], NetworkThread.__init__
+        NetworkThread.__init__ = lambda it, *a, **k: networks.append(it) or start(it, *a, **k)
         launched(rank, 1)
         n = max(2, site + 1)
         options = {"gossip": f"ring:{n}", "site": site, "sites": sites[:n], "survive": True}

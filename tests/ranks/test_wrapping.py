@@ -7,7 +7,7 @@ import warnings
 
 import numpy as np
 import pytest
-from jobs import FSDP, on_sites, results
+from jobs import FSDP, on_sites, outcomes, results
 
 torch = pytest.importorskip("torch")
 egt = pytest.importorskip("eigengossip.torch")
@@ -146,6 +146,29 @@ def test_a_sparse_all_reduce_is_refused_unless_it_survives_and_then_it_converges
         return ((curvatures * x**2).mean() / (noise**2).mean()).item()
 
     assert max(results(work, 3)) < 10
+
+
+@pytest.mark.parametrize(
+    ("rule", "survive", "refused"),
+    [("diloco", False, False), ("all-reduce", False, False), ("all-reduce", True, True)],
+)
+def test_a_high_outer_rate_on_a_complete_graph_converges_or_is_refused(rule, survive, refused):
+    """Unless all nodes hold the same bits, a mixed step would amplify their rounding errors."""
+
+    def work(rank):
+        (x,) = model = nn.ParameterList([torch.zeros(64)])
+        algorithm = f"{rule},every=2,outer=auto,outer-lr=2,outer-momentum=0.5"
+        optimizer = egt.GossipOptimizer(
+            model, SGD(model.parameters(), 0.01), "complete:3", algorithm=algorithm, survive=survive
+        )
+        torch.manual_seed(rank)
+        for _ in range(200):
+            x.grad = x.detach() + torch.randn(64)
+            optimizer.step()
+        return x.detach().abs().max().item()
+
+    for found in outcomes(work, 3):
+        assert "outer=local, or an outer-lr below 1.5" in str(found) if refused else found < 1
 
 
 def test_an_unstable_pair_is_refused():

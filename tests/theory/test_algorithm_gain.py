@@ -181,7 +181,8 @@ def test_an_estimate_lies_within_its_error_of_the_exact_gain(spec):
 
 
 @pytest.mark.parametrize(
-    "spec", ["hypercube:16", "ring:300", "tree:1200", "star:5,weights=max-degree"]
+    "spec",
+    ["hypercube:16", "ring:300", "tree:1200", "star:5,weights=max-degree", "star:5", "complete:4"],
 )
 def test_the_largest_outer_rate_follows_the_lowest_eigenvalue(spec):
     found = eg.analyze(spec, algorithm="dsgd,outer=mixed,outer-momentum=0.8")
@@ -194,6 +195,14 @@ def test_the_gain_is_finite_just_below_the_largest_outer_rate_and_not_above():
     below, above = (f"dsgd,outer=mixed,outer-lr={limit * k}" for k in (0.95, 1.05))
     assert gain("base:6", below) < gain("base:6", above) == math.inf
     assert simulated("base:6", above, width=8) > 1e3 * simulated("base:6", below, width=8)
+
+
+@pytest.mark.parametrize("spec", ["complete:4", "complete:5000", "star:5"])
+def test_a_mixed_outer_step_is_unstable_also_where_only_rounding_disturbs_it(spec):
+    """Nesterov's limit is 2 (1 + 0.9) / (1 + 1.8) = 1.357, at the eigenvalue 0."""
+    below, above = (f"dsgd,every=10,outer=mixed,outer-lr={it}" for it in (1.35, 1.37))
+    assert gain(spec, below) < gain(spec, above) == math.inf
+    assert eg.analyze(spec, algorithm="diloco,outer-lr=1.37").outer == "local"
 
 
 def test_what_never_agrees_has_no_finite_gain_and_one_node_has_none_at_all():

@@ -7,7 +7,7 @@ import numpy as np
 from eigengossip.core.arrays import Array
 
 _MOST_DOUBLINGS = 45
-_SETTLED = 1e-11
+_SETTLED, _GROWTH = 1e-11, 1e-6
 
 
 class Span(NamedTuple):
@@ -84,6 +84,14 @@ class Span(NamedTuple):
             if not unsettled.any():
                 break
         return np.where(found > 1e-24, found / self.steps, 0.0)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def steady_under_rounding(self) -> Array:
+        """Return `steady`, or infinity if a disturbance grows, even one that no noise causes."""
+        radius = np.abs(
+            np.linalg.eigvals(np.nan_to_num(self.carry, posinf=1e40, neginf=-1e40))
+        ).max(-1)
+        return np.where(radius > 1 + _GROWTH, np.inf, self.steady())
 
 
 def _adjoint(matrix: Array) -> Array:

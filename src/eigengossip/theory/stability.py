@@ -58,8 +58,10 @@ def max_outer_lr(parts: Composed, gossip: Gossip) -> float | None:
     """Return the outer rate below which the gain is finite, or None if that is not known."""
     if not (parts.outer and gossip.connected and gossip.n > 1):
         return None
+    if parts.reduces:  # All nodes hold the same bits.
+        return math.inf
     parts, gossip = _untimed(as_analysed(parts), gossip)
-    test = stability_test(gossip)
+    test = stability_test(parts, gossip)
 
     def stable(lr: float) -> bool | None:
         response = Response.of(_with_outer(parts, lr=lr), gossip)
@@ -82,11 +84,13 @@ def is_unstable(
     """Return whether an algorithm diverges where plain gossip would not. Jobs refuse those.
 
     Unless the ``gain`` is given, this is kept quick, and misses most of what a codec causes on
-    gossip. Nodes that may come and go are ``elastic``, and code an all-reduce link by link.
+    gossip. Nodes that may come and go are ``elastic``.
     """
     parts = as_analysed(Composed.of(algorithm))
-    if parts.reduces:  # Only the nodes' mean can diverge, and a codec by link leaves that alone.
-        return not elastic and _feedback_diverges(parts, gossip.n)
+    if parts.reduces and elastic:
+        return is_unstable(_by_link(parts), gossip)
+    if parts.reduces:  # All nodes then hold the same bits, so only their mean can diverge.
+        return _feedback_diverges(parts, gossip.n)
     if parts.is_dsgd or not gossip.connected:
         return False
     if gain is None:
@@ -101,7 +105,9 @@ def instability(
     if not is_unstable(algorithm, gossip, gain, elastic=elastic):
         return None
     parts = Composed.of(algorithm)
-    if parts.reduces:
+    if parts.reduces and elastic:
+        parts = _by_link(parts)
+    elif parts.reduces:
         return (
             f"{algorithm.name} is unstable: what {parts.codec} leaves out arrives late, and the "
             "outer step then overshoots ever further; use int4, a lower outer-momentum, or gossip "
@@ -119,6 +125,11 @@ def instability(
         f"{algorithm.name} is unstable on {gossip.name}: noise drives the nodes ever further "
         f"apart, however small the step size; {cure}."
     )
+
+
+def _by_link(parts: Composed) -> Composed:
+    """Return what an all-reduce is among elastic nodes: gossip, whose codec keeps the mean."""
+    return replace(parts, rule=DSGD(), codec=None)
 
 
 def _gossips_models(parts: Composed) -> bool:

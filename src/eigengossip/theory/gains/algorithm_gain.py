@@ -51,10 +51,11 @@ def algorithm_gain(
         total, k = gain.gap_and_gain(gossip, chosen, seed).total_gain, parts.traffic(gossip).gap
         return Estimate(gains.with_local_steps(total.value, n - 1, k) / n, k * total.error / n)
     if response := Response.of(parts, gossip):
+        value = _variance(parts)
         if exact.is_plain(gossip):
-            total = _over_spectrum(partial(mode_gains, response), gossip, chosen, seed)
+            total = _over_spectrum(partial(mode_gains, response, value=value), gossip, chosen, seed)
             return Estimate(total.value / n, total.error / n)
-        if method != "stochastic" and (found := over_period(response, gossip)) is not None:
+        if method != "stochastic" and (found := over_period(response, gossip, value)) is not None:
             return Estimate(found / n)
     gap = gain.gap_alone(gossip, chosen).value
     return monte_carlo.algorithm_gain(parts, gossip, response, gap, seed, most_steps)
@@ -69,15 +70,27 @@ def mode_gains(response: Response, *phases: Array, value: Value = Span.steady) -
     return value(span)
 
 
-def stability_test(gossip: Gossip) -> Callable[[Response], bool | None]:
+def stability_test(parts: Composed, gossip: Gossip) -> Callable[[Response], bool | None]:
     """Return a quick test of whether a gain is finite, or None where none is exact."""
+    value = _variance(parts)
+
+    def is_finite(response: Response) -> bool | None:
+        total = over_period(response, gossip, value)
+        return None if total is None else total < math.inf
+
     if not exact.is_plain(gossip):
-        return lambda it: None if (total := over_period(it, gossip)) is None else total < math.inf
+        return is_finite
     if gossip.n <= _SAMPLED_RATES:
         rates = np.concatenate([piece.rates for piece in exact.round_spectrum(gossip)])
     else:
         rates = np.linspace(*_range(gossip, gain.choose_method(gossip)), _SAMPLED_RATES).clip(1e-6)
-    return lambda it: bool(np.isfinite(mode_gains(it, rates)).all())
+    return lambda it: bool(np.isfinite(mode_gains(it, rates, value=value)).all())
+
+
+def _variance(parts: Composed) -> Value:
+    """No noise reaches a mode whose eigenvalue is 0, but a mixed outer step amplifies rounding."""
+    mixed = parts.outer and parts.outer.rule == "mixed"
+    return Span.steady_under_rounding if mixed and not parts.reduces else Span.steady
 
 
 def _over_spectrum(

@@ -168,3 +168,18 @@ def test_an_optimistic_forecast_says_so(spec, step_size, warning):
 def test_what_the_model_does_not_cover_is_refused(spec, problem, reason):
     with pytest.raises(ValueError, match=reason):
         eg.forecast(spec, problem, step_size=0.01)
+
+
+def test_a_topology_that_a_function_gives_has_no_forecast():
+    apart = np.array([[1.2, -0.2], [-0.2, 1.2]])
+    gossip = eg.topology(lambda _: apart, signed=True, read_as="weights")
+    with pytest.raises(ValueError, match="not known to repeat"):
+        eg.forecast(gossip, eg.quadratic(), step_size=0.05, rounds=1000)
+
+
+def test_without_noise_the_loss_falls_below_the_rounding_error():
+    problem = eg.quadratic(noise=0)
+    h, best = problem.curvatures(), problem.minimiser()
+    found = eg.forecast("ring:8", problem, step_size=0.05, rounds=20_000)
+    assert_allclose(found.train_loss, (1 - 0.05 * h) ** 40_000 * best**2 @ h / 2, 1e-9)
+    assert found.steady_state.train_loss == 0

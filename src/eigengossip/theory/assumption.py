@@ -8,7 +8,7 @@ from eigengossip.gossip.network import strengths
 from eigengossip.gossip.schedules.periodic import Bulk, Circulants, Cycle, Uniform
 from eigengossip.gossip.schedules.random import RandomLinks
 from eigengossip.theory.gains.exact import is_plain
-from eigengossip.theory.gains.gain import choose_method, gap_alone
+from eigengossip.theory.gains.gain import choose_method, gap_alone, require_known
 
 _MOST_NODES_MULTIPLIED_OUT = 2000
 _MOST_NODES_NAMED = 10**6
@@ -47,6 +47,7 @@ def require_covered(gossip: Gossip) -> None:
             f"The theory is for D-SGD, which needs rows that sum to 1, and in {gossip.name} only "
             "the columns do; balance the weights, or make the links two-way (--undirected)."
         )
+    require_known(gossip)
     # Weights that are not negative make a single round contract, by Jensen. So does a gap.
     if _negative_entries(gossip) and (
         is_periodic(gossip) or not gap_alone(gossip, choose_method(gossip)).value

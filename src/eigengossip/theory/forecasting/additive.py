@@ -88,6 +88,9 @@ def moments(
     curved = h > 0  # Along a flat direction the variance may be infinite, and costs no loss.
     h, best = h[curved], problem.minimiser()[curved]
     variances, means = (it[:, 0] for it in follow(np.zeros(1), h, variance / n, 1.0))
-    losses = (np.square(best + h * best * means) + variances) @ h / 2
+    left = 1 + h * means  # of the distance to the minimiser
+    if not isinstance(algorithm, Response):  # That difference would stop at the rounding error.
+        left = np.abs(1 - algorithm * h) ** np.array(stops)[:, None]
+    losses = (np.square(best * left) + variances) @ h / 2
     found = zip(losses.tolist(), spread[:, curved] @ h / 2, spread.sum(axis=1), strict=True)
     return [Metrics(it, it + float(excess), float(apart), math.nan) for it, excess, apart in found]

@@ -41,11 +41,16 @@ class GapAndGain(NamedTuple):
 _NO_MIXING = GapAndGain(Estimate(0.0), Estimate(math.inf))
 
 
+def require_known(gossip: Gossip) -> None:
+    """Refuse gossip whose later rounds may be anything."""
+    if isinstance(gossip.schedule, Scripted):
+        raise ValueError(f"{gossip.name} is not known to repeat; to analyse it, give its period.")
+
+
 def choose_method(gossip: Gossip, wanted: str = "auto") -> str:
     """Return the quickest exact method if one is affordable, and ``stochastic`` if not."""
     wanted = choice("method", wanted, METHODS)
-    if isinstance(gossip.schedule, Scripted):
-        raise ValueError(f"{gossip.name} is not known to repeat; to analyse it, give its period.")
+    require_known(gossip)
     if wanted == "closed-form" and not exact.has_closed_form(gossip):
         raise ValueError(f"{gossip.name} has no closed form; leave the method out.")
     if wanted == "factorisation" and not exact.is_plain(gossip):

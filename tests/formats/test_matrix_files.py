@@ -1,5 +1,7 @@
 import csv
 import json
+import tracemalloc
+from contextlib import nullcontext
 
 import networkx as nx
 import numpy as np
@@ -212,3 +214,29 @@ def test_an_archive_without_one_plain_matrix_is_refused(tmp_path, arrays, messag
     np.savez(tmp_path / "net.npz", **arrays)
     with pytest.raises(ValueError, match=message):
         eg.topology(tmp_path / "net.npz")
+
+
+@pytest.mark.parametrize("form", ["%.18e", "%d"])
+def test_a_large_matrix_of_plain_numbers_is_read_as_one_with_a_header(form, tmp_path):
+    upper = np.triu(np.random.default_rng(0).integers(0, 9, (80, 80)), 1)
+    np.savetxt(plain := tmp_path / "plain.csv", upper + upper.T, form, ",")
+    header = ",".join(map(str, range(80)))
+    (headed := tmp_path / "headed.csv").write_text(f"{header}\n{plain.read_text()}")
+    first, second = eg.topology(plain), eg.topology(headed)
+    assert (first.matrix() != second.matrix()).nnz == 0
+    np.testing.assert_equal(first.network.costs["cost"], upper[upper > 0])
+    np.testing.assert_equal(second.network.costs["cost"], upper[upper > 0])
+
+
+@pytest.mark.parametrize(("label", "fits"), [("", True), ("n{},", False)])
+def test_a_matrix_is_refused_before_its_cells_fill_the_memory(label, fits, file, monkeypatch):
+    monkeypatch.setattr("eigengossip.core.limits.free_memory", lambda: 80 * 1700**2)
+    row = ["0"] * 1699
+    lines = (label.format(k) + ",".join([*row[: k - 1], "1", *row[k - 1 :]]) for k in range(1700))
+    path = file("\n".join(lines), "large.csv")
+    tracemalloc.start()
+    with nullcontext() if fits else pytest.raises(MemoryError, match="full matrix"):
+        eg.topology(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < (40 if fits else 4) * 1700**2

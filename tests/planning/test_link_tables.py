@@ -233,6 +233,7 @@ def iperf(local, remote, rate, reverse=0, **more):
         ping("me@oslo:~$ ping rome", "rome", "192.0.2.9", 40),
         ping("[me@oslo tmp]$ ping rome", "rome", "192.0.2.9", 40),
         ping("oslo:~ me$ ping rome", "rome", "192.0.2.9", 40),
+        ping("me@oslo:~$ ping rome", "rome", "192.0.2.9", 40).replace("\n", "\r"),
         "source: oslo\nPinging rome [192.0.2.9] with 32 bytes of data:\n Average = 40ms",
         "# from oslo\nPING rome (192.0.2.9): 56 data bytes\n time=39 ms\n time=41 ms\n^C",
     ],

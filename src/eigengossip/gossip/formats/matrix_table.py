@@ -29,6 +29,7 @@ from eigengossip.io.tables import (
 )
 
 _WIDEST_EDGE_LIST = 3  # Unlabelled squares up to this size might be lists of links.
+_LARGE, _BYTES_AS_NUMBER, _BYTES_AS_TEXT = 50, 40, 90  # rows, and the memory for each entry
 _SUMMARY = re.compile(r"|(grand )?total|sum|mean|average|avg|median|min|max", re.IGNORECASE)
 _REMARKS = re.compile(r"(note|remark|comment|description)s?", re.IGNORECASE)
 _NAMED_FOR_RATES = re.compile(r"(?<![a-z])(bandwidths?|throughputs?|bw)(?![a-z])", re.IGNORECASE)
@@ -52,6 +53,12 @@ def read(table: Table, certain: bool) -> Matrices | None:
     ``certain`` says that the user has called it a matrix, which settles the smallest squares.
     """
     width = max(len(row.cells) for row in [*table.head, *table.sample])
+    if min(width, len(table.sample)) > _LARGE:
+        _require_memory(width, _BYTES_AS_NUMBER)
+        if not table.head and (grid := table.grid()) is not None and len(grid) == width:
+            column = _column(table, grid.astype(float, copy=False), {}, "")
+            return Matrices([column.costs()], None, None, column)
+        _require_memory(width, _BYTES_AS_NUMBER + _BYTES_AS_TEXT)
     rows = list(islice(table.body(), 2 * width + 1))
     if len(rows) > 2 * width or any(row.braces for row in table.sample):
         return None
@@ -68,6 +75,10 @@ def read(table: Table, certain: bool) -> Matrices | None:
     if square := next(filter(_has_other_labels, squares), None):
         return _matrix(table, square)
     return _without_header(table, rows, certain) if _have_entries(rows[1:]) else None
+
+
+def _require_memory(n: int, bytes_each: int) -> None:
+    require_memory(bytes_each * n * n, f"Reading a full matrix on {n:,} nodes", "use an edge list")
 
 
 def _square(header: list[str], rows: list[Row]) -> _Square:
@@ -175,7 +186,7 @@ def _matrix(table: Table, square: _Square, full_rows: bool = False) -> Matrices:
     corner, *columns = square.header
     names, down, across = _places(*([*map(unguarded, it)] for it in (square.labels, columns)))
     n, width = len(names), len(columns)
-    require_memory(40 * n * n, f"Reading a full matrix on {n:,} nodes", "use an edge list")
+    _require_memory(n, _BYTES_AS_NUMBER)
     if square.notes:  # A remark may have looked like a number.
         table = replace(table, decimal_mark=decimal_mark_of(square.rows))
     values, closed, units = np.full((n, n), math.nan), np.zeros((n, n), bool), {}

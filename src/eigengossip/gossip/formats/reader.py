@@ -48,7 +48,7 @@ def read(path: Path, read_as: str | None) -> Pairs | Matrices | Gossip:
     if suffix in (".npy", ".npz"):
         return _numpy(path, read_as)
     with reading(path) as file:
-        start = file.read(_START_BYTES).decode("utf-8-sig", "replace")
+        start = file.read(_START_BYTES).decode("utf-8-sig", "replace").replace("\r", "\n")
     other_tools.refuse(path, start)
     match suffix:
         case ".graphml" | ".xml":

@@ -205,3 +205,25 @@ def test_the_summary_is_strict_json_with_each_gap(plan, tmp_path):
     eg.save_plan(plan, tmp_path)
     for each in json.loads((tmp_path / "plan.json").read_text())["plan"]["candidates"]:
         assert all(map(math.isfinite, (each["loss_gap"], each["loss_gap_error"])))
+
+
+@pytest.mark.parametrize(
+    ("keys", "due"),
+    [
+        ("momentum,beta=0.5", {"momentum": 0.5, "nesterov": False}),
+        ("nesterov,beta=0.7", {"momentum": 0.7, "nesterov": True}),
+        ("adamw,beta2=0.95,epsilon=1e-6", {"betas": (0.9, 0.95), "eps": 1e-6}),
+        ("muon,beta=0.8,beta1=0.5", {"momentum": 0.8, "betas": (0.5, 0.999)}),
+    ],
+)
+def test_the_script_builds_the_optimiser_that_was_planned(keys, due):
+    torch = pytest.importorskip("torch")
+    if "muon" in keys and not hasattr(torch.optim, "Muon"):
+        pytest.skip("This PyTorch has no Muon.")
+    job = {"parameters": 10**6, "compute": "10ms", "algorithm": f"dsgd,optimizer={keys}"}
+    lines = eg.plan(links(2), eg.Constants(), **job).script().split("optimizer = ")[0]
+    found = {"model": torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))}
+    exec(lines, found)
+    assert {
+        key: it for own in found["local"] for key, it in own.defaults.items() if key in due
+    } == due

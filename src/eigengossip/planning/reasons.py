@@ -24,7 +24,7 @@ def reason(plan: Shortlist) -> Iterator[str]:
     if plan.status == "interrupted":
         yield "The search was interrupted, and this is the best until then."
     elif best.baseline == ALIKE:
-        yield f"{DILOCO}, a baseline, is best here once it has these parts: no gossip did better."
+        yield f"{DILOCO} with these settings is best here. No topology of gossip did better."
     elif best.baseline:
         yield f"{_called(best)}, a baseline, is best here: nothing else did better."
     elif alike := next((it for it in plan.baselines.values() if _as_good(plan, it)), None):
@@ -98,10 +98,10 @@ def on_outages(plan: Shortlist) -> str:
             "The loss of any site or link stops this job. To go on with survive=True, plan "
             "with --survive."
         )
-    said = "If a site or a link is lost, with survive=True"
+    said = "This is the job if a site or a link is lost, with survive=True"
     if len(plan.outages) == 1 + plan.links.n:
         said += f" (links are left out, as it has over {MOST_LINKS})"
-    return f"{said}:"
+    return f"{said}. A lower gain keeps the sites' models closer."
 
 
 def _gain(value: float | None) -> str:

@@ -6,21 +6,12 @@ from eigengossip.algorithms.parts.muon import Muon
 from eigengossip.planning.candidate import Candidate
 from eigengossip.planning.options import ALONE, DDP
 
-_ONE = "local = [torch.optim.{}(model.parameters(), lr=lr{})]"
 _MUON = """hidden = hidden_matrices(model)
 others = [p for p in model.parameters() if p not in set(hidden)]
 local = [
-    torch.optim.Muon(hidden, lr=lr, adjust_lr_fn="match_rms_adamw"),
-    torch.optim.AdamW(others, lr=lr, weight_decay=0.1),
+    torch.optim.Muon(hidden, lr=lr{}, adjust_lr_fn="match_rms_adamw"),
+    torch.optim.AdamW(others, lr=lr{}, weight_decay=0.1),
 ]"""
-_OPTIMIZERS = (
-    (optimizers.AdamW, _ONE.format("AdamW", "")),
-    (optimizers.Adam, _ONE.format("Adam", "")),
-    (optimizers.Nesterov, _ONE.format("SGD", ", momentum=0.9, nesterov=True")),
-    (optimizers.Momentum, _ONE.format("SGD", ", momentum=0.9")),
-    (Muon, _MUON),
-    (optimizers.Optimizer, _ONE.format("SGD", "")),
-)
 _DDP = """torch.distributed.init_process_group()
 model = torch.nn.parallel.DistributedDataParallel(model)
 model.register_comm_hook(None, fp16_compress_hook)"""
@@ -55,7 +46,7 @@ def script(best: Candidate, path: str, learning_rate: float | None, *, scheduled
         lines.append(
             "# A site of several ranks must have sharded the model by now, with fully_shard."
         )
-    lines.append(next(code for kind, code in _OPTIMIZERS if isinstance(own, kind)))
+    lines.append(_local(own))
     if gossips:
         flags = "".join(f", {it}=True" for it in ("survive", "offload") if getattr(machines, it))
         lines.append(f"optimizer = GossipOptimizer(model, local, {path!r}{flags})")
@@ -67,4 +58,27 @@ def script(best: Candidate, path: str, learning_rate: float | None, *, scheduled
             _COSINE,
             "schedules = [torch.optim.lr_scheduler.LambdaLR(it, cosine) for it in local]",
         ]
+    if gossips:
+        lines.append("# End with optimizer.close(average=True), which leaves the mean in model.")
     return "\n".join(lines)
+
+
+def _local(own: optimizers.Optimizer) -> str:
+    """Return the lines that build PyTorch's own form of the planned optimiser."""
+    name, options = "SGD", ""  # which also steps along the direction of a user's own part
+    if own.built_in and isinstance(own, Muon):
+        momentum = f", momentum={own.beta!r}" * (own.beta != Muon.beta)
+        return _MUON.format(momentum, _adam_options(own.adam))
+    if own.built_in and isinstance(own, optimizers.Adam):
+        name, options = "AdamW" if isinstance(own, optimizers.AdamW) else "Adam", _adam_options(own)
+    elif own.built_in and isinstance(own, optimizers.Momentum) and own.beta:
+        nesterov = ", nesterov=True" * isinstance(own, optimizers.Nesterov)
+        options = f", momentum={own.beta!r}{nesterov}"
+    return f"local = [torch.optim.{name}(model.parameters(), lr=lr{options})]"
+
+
+def _adam_options(own: optimizers.Adam) -> str:
+    """Return those that differ from the defaults, which are PyTorch's too."""
+    usual, betas = optimizers.Adam(), (own.beta1, own.beta2)
+    options = f", betas={betas!r}" * (betas != (usual.beta1, usual.beta2))
+    return options + f", eps={own.epsilon!r}" * (own.epsilon != usual.epsilon)

@@ -231,7 +231,7 @@ class Membership:
         if (theirs := message.version).rounds and self.taken_at is None:
             why = "is not a majority's" if theirs.outvotes(own) else "has had no more work"
             why = why if state.heartbeat.finite else self._defect
-            why = f"as its own, of round {own.rounds}, {why}"
+            why = f"because its own model, of round {own.rounds}, {why}"
             why = why if own.rounds or not state.heartbeat.finite else "to join the job"
             taken = f"the model of {state.job.kind} {link.site} at round {theirs.rounds}"
             state.log(f"takes {taken}, {why}", warns=True)

@@ -122,3 +122,13 @@ def test_a_missing_extra_is_named(cli, monkeypatch, flags, missing, extra):
     result = cli(f"simulate ring:4 {flags}")
     assert result.status == 1
     assert f"eigengossip[{extra}]" in result.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"), [("--show node_loss,bogus", "no bogus"), ("--against seconds", "--links")]
+)
+def test_a_figure_that_cannot_be_drawn_is_refused_before_the_training(flags, words, cli):
+    result = cli(f"simulate ring:4 --rounds 4 --lr 0.1 -o out {flags}")
+    assert (result.status, words in result.err, Path("out").exists()) == (1, True, False)
+    drawable = "--metrics gradient-norm --show Gradient_Norm --against seconds --compute 1ms"
+    assert cli(f"simulate ring:4 --rounds 4 --lr 0.1 -o out {drawable} --latency 1ms").status == 0

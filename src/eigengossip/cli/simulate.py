@@ -1,10 +1,11 @@
 """``eigengossip simulate``."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -21,10 +22,13 @@ from eigengossip.cli.output import (
 )
 from eigengossip.core.limits import choice
 from eigengossip.io.display import figure
+from eigengossip.problems.metrics import NAMES
 from eigengossip.report import canvas
 from eigengossip.report.curves import AXES
 from eigengossip.report.series import value_of
+from eigengossip.simulation.measures import measures_of
 from eigengossip.simulation.storage.store import FILES
+from eigengossip.simulation.targets import COSTS, name_among
 
 _option, _running = groups.panel("Training"), groups.panel("Running")
 _compare, _show = groups.panel("Comparing"), groups.panel("Figures and tables")
@@ -167,6 +171,7 @@ def simulate(
         raise ValueError(
             "--forecast, --against, --show and --panels are for the figure; add -o FOLDER."
         )
+    _require_drawable(arguments, against, show)
     announced = groups.announce(arguments["topologies"], arguments["problem"])
     try:
         with progress_bar("Training") as progress:
@@ -208,6 +213,15 @@ def simulate(
         notice(f"{', '.join(name for name in FILES if (out / name).exists())} in {out}", "Saved")
     if not sweep.complete:
         raise typer.Exit(INTERRUPTED)
+
+
+def _require_drawable(arguments: Mapping[str, Any], against: str, show: str | None) -> None:
+    """Refuse before the training a figure that could not be drawn after it."""
+    if against == "seconds" and "links" not in arguments:
+        raise ValueError("--against seconds needs a model of the time; add --links and --compute.")
+    known = [*NAMES, *measures_of(arguments.get("metrics")), *(() if against in AXES else COSTS)]
+    for name in show.split(",") if show else ():
+        name_among(name, known)
 
 
 def _tuned_metric(sweep: eg.Sweep) -> str:

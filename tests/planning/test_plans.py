@@ -268,3 +268,19 @@ def test_a_stand_in_keeps_its_learning_rate_to_itself(simulated):
     assert replace(simulated, parameters=10**9).gossip.training == {
         "algorithm": simulated.best.algorithm
     }
+
+
+@pytest.mark.parametrize("neural", [False, True])
+def test_a_plan_takes_a_partition_of_indices_and_judges_by_its_loss(neural):
+    """The nodes hold four of the ten digits, so the loss on all would be far higher."""
+    labels = eg.load_data().train.targets
+    options = {"partition": [np.flatnonzero(labels == digit) for digit in range(4)]}
+    problem = (
+        pytest.importorskip("eigengossip.torch").mlp(**options)
+        if neural
+        else eg.logistic(**options)
+    )
+    own = {"algorithm": "dsgd", "rounds": 100, "batch_size": 8, "local_steps": 1, "seeds": 1}
+    plan = eg.plan(eg.read_links(4), problem, **own, **SIZE)
+    assert 0 < plan.target.value < 0.7 * math.log(4)
+    assert math.isfinite(plan.best.rounds_to_target)

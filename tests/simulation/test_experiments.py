@@ -231,3 +231,10 @@ def test_epochs_and_milestones():
     twin = eg.simulate("ring:4", eg.ridge(data, partition="iid,shuffle"), **counted, **options)
     assert sweep.runs[0].curve.final.train_loss == twin.runs[0].curve.final.train_loss
     assert list(sweep.curves())[-1]["epoch"] == 2.5
+
+
+def test_a_partition_can_be_weighed_anew_and_otherwise_keeps_its_weighing():
+    by_examples = eg.partition(eg.partition([[0], [1, 2, 3]]), weigh="examples")
+    assert by_examples.weights(4) is None
+    assert eg.partition(by_examples, shuffle=True).weights(4) is None
+    assert eg.partition(by_examples, weigh="nodes").weights(4)[0] == 2

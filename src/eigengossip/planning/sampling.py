@@ -8,6 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from eigengossip.problems import variants
 from eigengossip.problems.constants import Constants, sample_gradients
 from eigengossip.problems.task import Problem
 
@@ -45,6 +46,8 @@ def measure_spread(problem: Problem, nodes: int, batch_size: int, seed: int) -> 
 
 def size_and_pace(problem: Problem, batch_size: int) -> tuple[int, float]:
     """Return a model's parameters, and the median seconds of one node's step on this machine."""
+    if "partition" in variants.options_of(problem):  # It may list the examples of many nodes.
+        problem = variants.varied(problem, {"partition": "shared"})
     task = problem.task(1, 0, batch_size, np.dtype(np.float32))
     x = task.start()
     step: Callable[[], Any] = (

@@ -155,7 +155,7 @@ class Partition:
 Partitions: TypeAlias = str | Iterable[ArrayLike] | Partition
 
 
-def partition(given: Partitions, *, weigh: str = "nodes", shuffle: bool = False) -> Partition:
+def partition(given: Partitions, *, weigh: str | None = None, shuffle: bool = False) -> Partition:
     """Return a way to split the training examples, for the ``partition`` of a problem.
 
     Parameters
@@ -164,8 +164,9 @@ def partition(given: Partitions, *, weigh: str = "nodes", shuffle: bool = False)
         A name, as for `logistic`, or for each node the indices of its examples. The shares may
         differ in size, overlap, and leave examples out.
     weigh
-        ``nodes``: the loss is the mean of the nodes' own losses, as in the paper. ``examples``: it
-        is the mean over all that they hold, so a node's gradient is scaled by its share's size.
+        With ``nodes``, the default, the loss is the mean of the nodes' own losses, as in the paper.
+        With ``examples``, it is the mean over all that they hold, so a node's gradient is scaled by
+        its share's size.
     shuffle
         Pass over a node's examples in a new order each time, and not draw them with replacement.
 
@@ -174,9 +175,10 @@ def partition(given: Partitions, *, weigh: str = "nodes", shuffle: bool = False)
     >>> partition([[0], [1, 2, 3]]).weights(4).round(2)
     array([2.  , 0.67, 0.67, 0.67])
     """
-    weigh = choice("value of weigh", weigh, ("nodes", "examples"))
+    weigh = None if weigh is None else choice("value of weigh", weigh, ("nodes", "examples"))
     if isinstance(given, Partition):
-        return replace(given, shuffle=given.shuffle or shuffle)
+        weigh = weigh if weigh and given.given else given.weigh  # Named shares are of one size.
+        return replace(given, weigh=weigh, shuffle=given.shuffle or shuffle)
     if isinstance(given, str):
         return partition(Partition.parse(given), shuffle=shuffle)
     if isinstance(given, Mapping) and set(given) == set(range(len(given))):
@@ -189,7 +191,9 @@ def partition(given: Partitions, *, weigh: str = "nodes", shuffle: bool = False)
                 f"{node} is {'empty' if not own.size else 'none'}; for a mask, use np.flatnonzero."
             )
     shares = tuple(own.astype(np.int64) for own in shares)
-    return Partition("given", None, bool(shuffle), weigh, shares, fingerprint(shares)[:16])
+    return Partition(
+        "given", None, bool(shuffle), weigh or "nodes", shares, fingerprint(shares)[:16]
+    )
 
 
 def sampled(weights: Array, *counters: ArrayLike) -> Indices:

@@ -9,6 +9,7 @@ from eigengossip.core import draws
 from eigengossip.core.arrays import Array, Indices
 from eigengossip.core.draws import Purpose
 from eigengossip.problems.metrics import Metrics
+from eigengossip.problems.partitions import sampled
 
 #: A loss this many times its natural scale counts as diverged.
 DIVERGED = 1e4
@@ -90,8 +91,17 @@ def require_problem(problem: object) -> Problem:
     return problem
 
 
-@lru_cache(4)
-def split_sample(examples: int, n: int, most: int) -> Indices:
-    """Return a fixed row of examples for each node: about ``most`` in all, each at most twice."""
+def split_sample(examples: int, n: int, most: int, weights: Array | None = None) -> Indices:
+    """Return a fixed row of examples for each node, and about ``most`` in all.
+
+    They come in proportion to their ``weights``, or without those each at most twice.
+    """
     each = -(-min(most, 2 * examples) // n)
+    if weights is not None:
+        return sampled(weights, *np.ogrid[:n, :each])
+    return _shuffled_rows(examples, n, each)
+
+
+@lru_cache(4)
+def _shuffled_rows(examples: int, n: int, each: int) -> Indices:
     return np.resize(draws.permutation(examples, 0, Purpose.EVALUATION), (n, each))

@@ -186,8 +186,10 @@ class LinearTask:
     def evaluate_quickly(self, state: dict[str, Array], metric: str) -> float:
         """Score each node on its part of the sample."""
         problem, data, x = self.problem, self.problem.dataset, state["x"]
-        design = self.train if metric == "node_loss" else self.test
-        examples = split_sample(len(design.table), self.n, _QUICK_SAMPLE)
+        design, weights = (
+            (self.train, problem.weights) if metric == "node_loss" else (self.test, None)
+        )
+        examples = split_sample(len(design.table), self.n, _QUICK_SAMPLE, weights)
         outputs = x.reshape(self.n, *problem.shape) @ design.rows(examples).mT
         if metric == "test_accuracy":
             return float(np.mean(outputs.argmax(1) == data.test.targets[examples]))

@@ -130,6 +130,7 @@ class NeuralTask(SimulatedTask):
         """Score each node on its part of the sample, one at a time."""
         split, score = (self.train, self.loss) if metric == "node_loss" else (self.test, accuracy)
         count = min(_QUICK_SAMPLE, max(self.n, (self.evaluated or 4 * _QUICK_SAMPLE) // 4))
+        weights = self.weights if metric == "node_loss" else None
         alone = replace(self, replicas=Replicas(self.replicas.module))
         with forked_state(self.device):
             x, buffers = self._on_device(state)
@@ -137,7 +138,7 @@ class NeuralTask(SimulatedTask):
                 alone._score(
                     score, x[[k]], {name: b[[k]] for name, b in buffers.items()}, split, own
                 )
-                for k, own in enumerate(split_sample(len(split), self.n, count))
+                for k, own in enumerate(split_sample(len(split), self.n, count, weights))
             ]
             penalty = self.l2 / 2 * float(x.square().sum()) if metric == "node_loss" else 0
         return (sum(scores) + penalty) / self.n

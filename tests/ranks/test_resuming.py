@@ -13,6 +13,7 @@ from site_jobs import set_clock
 from sweeps import idle, wait_until
 
 import eigengossip as eg
+from eigengossip.runtime.protocol.messages import Rates
 
 torch = pytest.importorskip("torch")
 egt = pytest.importorskip("eigengossip.torch")
@@ -406,3 +407,19 @@ def test_top_k_sends_long_positions_for_a_long_row():
         packed = message.packing.pack(torch.ones(1, 1), positions)
         assert message.packing.unpack(None, *packed)[1].equal(positions)
         assert message.bytes_each == math.floor(width / 1e9) * size
+
+
+def test_a_scheduler_that_has_caught_up_does_not_follow_an_old_heartbeat():
+    def work(_):
+        optimizer = built()
+        scheduler = schedulers.ExponentialLR(optimizer, 0.99)
+        schedule, heard, used = optimizer._rounds.schedule, Rates(100, 0, (0.99**100,)), []
+        for rounds in range(100, 130):
+            with schedule.at(rounds, heard):
+                used.append(optimizer.param_groups[0]["lr"])
+                optimizer.optimizer.step()
+            schedule.steps += 1
+            scheduler.step()
+        np.testing.assert_allclose(used[3:], 0.1 * 0.99 ** np.arange(103, 130))
+
+    results(work, 1)

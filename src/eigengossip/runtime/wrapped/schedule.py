@@ -116,9 +116,9 @@ class Schedule:
         own = [group.get("lr") for group in groups]
         bases = [it["lr"] or 1.0 for it in self.built]
         factors = [float(rate or 0) / base for rate, base in zip(own, bases, strict=False)]
-        if self._history and self._history[-1][0] >= rounds:
+        if skipped != self._skipped or (self._history and self._history[-1][0] >= rounds):
             self._history.clear()
-        if skipped == self._skipped or not self._history:  # The user's next call may undo a skip.
+        if skipped == self._skipped:  # The user's next call may undo a skip.
             self._history.append((rounds, factors))
         self._follow(lag, factors, heard)
         if self.following is None:
@@ -138,7 +138,7 @@ class Schedule:
             same_groups = len(heard.factors) == len(own)
             theirs = heard.factors if same_groups else heard.factors[:1] * len(own)
             k = bisect_left(self._history, heard.round, key=lambda it: it[0])
-            then = self._history[min(k, len(self._history) - 1)][1]
+            then = self._history[min(k, len(self._history) - 1)][1] if self._history else own
             self.following = None if _near(then, theirs) or _near(own, theirs) else theirs
         elif not lag or (self.following and _near(own, self.following)):
             self.following = None

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from sweeps import wait_until
 
 import eigengossip as eg
 from eigengossip.simulation.engines.stepwise import StepwiseEngine
@@ -72,6 +73,22 @@ def set_clock(clock):
     from eigengossip.runtime.stepping import rounds
 
     exchange.monotonic = rounds.monotonic = clock
+
+
+class SharedClock:
+    """Ticks that sites count for themselves, and in which none gets far ahead of another."""
+
+    def __init__(self, folder, sites, seconds, slack):
+        self._path, self._seconds, self._slack = folder / "ticks", seconds, slack
+        np.zeros(sites, int).tofile(self._path)
+
+    def start(self, site):
+        self._site, self._ticks = site, np.memmap(self._path, int)
+        set_clock(lambda: 1 + self._seconds * int(self._ticks[site]))
+
+    def reach(self, tick):
+        self._ticks[self._site] = tick
+        wait_until(lambda: self._ticks.min() >= tick - self._slack)
 
 
 def simulated(gossip, algorithm, rounds=ROUNDS, faults=None):

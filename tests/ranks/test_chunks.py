@@ -11,7 +11,7 @@ import psutil
 import pytest
 from jobs import FSDP, in_chunks_of, on_sites, outcomes, results
 from numpy.testing import assert_allclose
-from site_jobs import SHAPES, flat, set_clock, simulated, task
+from site_jobs import SHAPES, SharedClock, flat, simulated, task
 from sweeps import idle, wait_until
 
 import eigengossip as eg
@@ -307,23 +307,21 @@ def test_a_surviving_all_reduce_sends_slices_keeps_the_mean_and_outlives_an_owne
 def test_by_the_clock_every_chunk_mixes_although_one_site_is_slow(tmp_path):
     """Site 2 takes one step for twenty of its neighbour's, which are eight turns."""
     kinds, start = ("rows", "plain", "plain"), np.random.default_rng(0).normal(size=(3, 300))
-    np.zeros(1, int).tofile(tmp_path / "steps")
+    clock = SharedClock(tmp_path, 3, seconds=0.01, slack=10)
 
     def work(site, _, sites):
         place = {"site": site, "sites": sites, "survive": True, "by_speed": True}
         optimizer = built(
             kinds[site], "line:3", "dsgd,every=50ms,fragments=2,compress=int8", **place
         )
-        steps, ticks = np.memmap(tmp_path / "steps", int), count(1)
-        set_clock(lambda: 1 + 0.01 * int(steps[0]))
+        clock.start(site)
+        ticks = count(1)
         step(optimizer, start[site])
         while (error := optimizer.consensus_error()) > 1e-8 and optimizer.rounds < 10**4:
             for t in islice(ticks, 100):
-                if site == 1:
-                    steps[0] = t
+                clock.reach(t)
                 if site < 2 or t % 20 == 10:
-                    wait_until(lambda t=t: steps[0] >= t)
-                    drift(optimizer, np.zeros(300))
+                    step(optimizer, np.zeros(300))
         optimizer.close()
         return error, flat(optimizer.model)
 

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 from jobs import on_sites, results
-from site_jobs import set_clock
+from site_jobs import SharedClock
 from sweeps import idle, wait_until
 
 import eigengossip as eg
@@ -344,7 +344,7 @@ def test_a_site_that_joins_steps_at_the_job_s_rate(name, tmp_path):
 @pytest.mark.parametrize(("unlike", "by_speed"), [(1, False), (0, False), (1, True)])
 def test_by_the_clock_data_count_equally_and_all_end_together(unlike, by_speed, tmp_path):
     """The slow site takes one step for twelve of the quick one's, however busy the machine is."""
-    np.zeros(1, int).tofile(tmp_path / "steps")
+    clock = SharedClock(tmp_path, 2, seconds=0.002, slack=12)
 
     def work(site, _, sites):
         options = {
@@ -354,17 +354,12 @@ def test_by_the_clock_data_count_equally_and_all_end_together(unlike, by_speed, 
             "sites": sites,
         }
         (x,), path = (optimizer := built("ring:2", 0.01, 200, **options)).model, {}
-        quick_steps = np.memmap(tmp_path / "steps", int)
-        set_clock(lambda: 1 + 0.002 * int(quick_steps[0]))
+        clock.start(site)
         torch.manual_seed(site)
         while optimizer.rounds < 2000:
             x.grad = x.detach() - unlike * site + 0.2 * torch.randn(200)
             optimizer.step()
-            if site:
-                due = min(quick_steps[0] + 12, 2000)
-                wait_until(lambda due=due: quick_steps[0] >= due)
-            else:
-                quick_steps[0] = optimizer.rounds
+            clock.reach(min(12 * (len(path) + 1), 2000) if site else optimizer.rounds)
             own = optimizer.peers.ask(lambda it: it.state.own.heterogeneity)
             path[optimizer.rounds] = x.mean().item(), own
         optimizer.consensus_error(), optimizer.close()

@@ -178,3 +178,10 @@ def test_a_collective_call_that_begins_at_a_loss_has_all_survivors(graph, victim
             network.reset(next(iter(network.ways.values())))
         survivors = set(range(6)) - victims
         assert all(it.result.keys() >= survivors for it in case.run().sites if it.site in survivors)
+
+
+@pytest.mark.parametrize(("seed", "site"), [(156, 3), (242, 2)])
+def test_a_site_that_is_too_late_for_a_collective_call_says_that_it_was_alone(seed, site):
+    case = Case(seed).run()
+    assert case.network.processes[site].result.keys() == {site}
+    assert [text[:6] for _, text in logged(case, "has only its own model")] == [f"Site {site}"]

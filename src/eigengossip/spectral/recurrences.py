@@ -88,9 +88,8 @@ class Span(NamedTuple):
     @np.errstate(over="ignore", invalid="ignore")
     def steady_under_rounding(self) -> Array:
         """Return `steady`, or infinity if a disturbance grows, even one that no noise causes."""
-        radius = np.abs(
-            np.linalg.eigvals(np.nan_to_num(self.carry, posinf=1e40, neginf=-1e40))
-        ).max(-1)
+        carry = np.nan_to_num(self.carry, posinf=1e40, neginf=-1e40)
+        radius = np.abs(np.linalg.eigvals(carry)).max(axis=-1)
         return np.where(radius > 1 + _GROWTH, np.inf, self.steady())
 
 

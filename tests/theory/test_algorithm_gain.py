@@ -254,3 +254,6 @@ def test_a_sweep_warns_of_a_sparse_all_reduce_only_where_a_job_would_refuse_it(r
     assert not recwarn
     with pytest.warns(UserWarning, match="is unstable"):
         eg.simulate("ring:3", rounds=2, **options)
+    with pytest.warns(UserWarning, match="is unstable") as caught:
+        eg.simulate("ring:3", rounds=2, faults=["uptime=1000", "none"], **options)
+    assert len(caught) == 1

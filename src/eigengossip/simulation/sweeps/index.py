@@ -103,6 +103,7 @@ class RunIndex:
     def _add_noise_gains(self) -> None:
         """Analyze each gossip, label each cell with its algorithm's gain, and warn if unstable."""
         gains: dict[tuple[str, str], Estimate | None] = {}
+        unstable: dict[tuple[str, str, bool], str | None] = {}
         for job, step_sizes, labels in self.grid.cells:
             algorithm, gossip = job.recipe.algorithm, job.recipe.gossip
             if gossip.name not in self._analyses:
@@ -113,12 +114,15 @@ class RunIndex:
                     self._notes.append(f"{gossip.name} has no noise gain in the results. {error}")
             if (pair := (algorithm.name, gossip.name)) not in gains:
                 runs = len(step_sizes) * len(self.grid.settings["seeds"])
-                gain = gains[pair] = _algorithm_gain(job.recipe, self._analyses[gossip.name], runs)
-                elastic = bool(job.recipe.faults)
-                if warning := instability(algorithm, gossip, gain and gain.value, elastic=elastic):
-                    warnings.warn(warning, stacklevel=4)
-            if gain := gains[pair]:
+                gains[pair] = _algorithm_gain(job.recipe, self._analyses[gossip.name], runs)
+            gain, elastic = gains[pair], bool(job.recipe.faults)
+            if (case := (*pair, elastic)) not in unstable:
+                value = gain and gain.value
+                unstable[case] = instability(algorithm, gossip, value, elastic=elastic)
+            if gain:
                 labels["algorithm_noise_gain"], labels["algorithm_noise_gain_error"] = gain
+        for warning in filter(None, dict.fromkeys(unstable.values())):
+            warnings.warn(warning, stacklevel=4)
 
     def _reuse_results(self, folder: Path) -> None:
         """Take runs from this very sweep's results too, in case their own files were deleted."""
